@@ -1,0 +1,1 @@
+//! The process inside each pod: probes, actions and supervision.

@@ -1,0 +1,1 @@
+//! The custom resources that Ashlar serves, with their names and labels.

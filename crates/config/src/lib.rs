@@ -1,0 +1,1 @@
+//! Go templates, as engine definitions use them.

@@ -1,0 +1,1 @@
+//! The loop that runs the planners against a real API server.

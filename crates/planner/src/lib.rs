@@ -1,0 +1,1 @@
+//! Pure functions from what is observed to what should be done.

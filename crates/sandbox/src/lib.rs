@@ -1,0 +1,1 @@
+//! A local Kubernetes in namespaces of its own, and its images.
