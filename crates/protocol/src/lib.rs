@@ -6,6 +6,7 @@
 
 mod action;
 mod message;
+pub mod peer;
 pub mod pod;
 
 pub use action::{Action, Grpc, Handler, Http, Probe};

@@ -1,0 +1,94 @@
+//! Running a program to its end and keeping a bounded part of what it prints.
+
+use std::{
+    process::{ExitStatus, Stdio},
+    time::Duration,
+};
+
+use anyhow::Context as _;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt},
+    process::Command,
+};
+
+use crate::Process;
+
+/// Small enough that even with every byte escaped, two streams fit in one message.
+const MAX_KEPT_BYTES: usize = 128 << 10;
+
+/// A background child may hold the pipes open for ever, so after the exit they are read for this long only.
+const DRAIN_TIME: Duration = Duration::from_millis(100);
+
+/// What a program left behind. Of each stream, the last 128 KiB are kept.
+#[derive(Debug)]
+pub struct Output {
+    pub status: ExitStatus,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Output {
+    /// The standard output, or an error with the exit status and what the program printed.
+    pub fn checked(self) -> anyhow::Result<String> {
+        let printed = if self.stderr.trim().is_empty() { &self.stdout } else { &self.stderr };
+        anyhow::ensure!(self.status.success(), "{}", format!("{}: {printed}", self.status).trim_end().trim_end_matches(':'));
+        Ok(self.stdout)
+    }
+}
+
+/// Runs a program. At the end, at the timeout or on cancellation, all that it started is killed.
+pub async fn output(command: &mut Command, timeout: Duration) -> anyhow::Result<Output> {
+    let mut process = Process::spawn(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()))?;
+    let finished = tokio::time::timeout(timeout, Capture::default().finish(&mut process)).await;
+    finished.ok().with_context(|| format!("timed out after {} s", timeout.as_secs()))
+}
+
+/// Lives outside the future that fills it, so that a timeout can still say what was printed.
+#[derive(Default)]
+pub(crate) struct Capture {
+    stdout: Vec<u8>,
+    stderr: Vec<u8>,
+}
+
+impl Capture {
+    /// Reads whichever of the two pipes the process still has, until it exits.
+    pub async fn finish(&mut self, process: &mut Process) -> Output {
+        let (mut stdout, mut stderr) = (process.stdout.take(), process.stderr.take());
+        let reading = async { tokio::join!(read_tail(&mut stdout, &mut self.stdout), read_tail(&mut stderr, &mut self.stderr)) };
+        let drained = async {
+            process.wait().await;
+            tokio::time::sleep(DRAIN_TIME).await;
+        };
+        tokio::select! {
+            biased;
+            _ = reading => {}
+            () = drained => {}
+        }
+        discard(stdout);
+        discard(stderr);
+        Output { status: process.wait().await, stdout: text(&self.stdout), stderr: self.stderr() }
+    }
+
+    pub fn stderr(&self) -> String {
+        text(&self.stderr)
+    }
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+async fn read_tail(pipe: &mut Option<impl AsyncRead + Unpin>, kept: &mut Vec<u8>) {
+    let Some(reader) = pipe else { return };
+    while reader.read_buf(kept).await.is_ok_and(|length| length > 0) {
+        kept.drain(..kept.len().saturating_sub(MAX_KEPT_BYTES));
+    }
+    *pipe = None;
+}
+
+/// Closing the pipe instead would end a background child with SIGPIPE.
+fn discard(pipe: Option<impl AsyncRead + Unpin + Send + 'static>) {
+    if let Some(mut pipe) = pipe {
+        tokio::spawn(async move { tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await });
+    }
+}

@@ -1,0 +1,63 @@
+//! Making text fit to report: no secrets, and of bounded length.
+
+use std::sync::{Mutex, PoisonError};
+
+const MASK: &str = "***";
+const MAX_MESSAGE_BYTES: usize = 1024;
+
+/// Every secret that this agent has seen. A retired password stays, since the engine may still print it.
+#[derive(Default)]
+pub struct Secrets(Mutex<Vec<String>>);
+
+impl Secrets {
+    pub fn add(&self, value: &str) {
+        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        // Errors often quote a value, which escapes it.
+        let quoted = format!("{value:?}");
+        let escaped = quoted.get(1..quoted.len() - 1).unwrap_or_default();
+        for form in [value, escaped] {
+            if !form.is_empty() && !known.iter().any(|secret| secret == form) {
+                known.push(form.to_owned());
+            }
+        }
+        // Longest first, or a secret that holds another would be masked only in part.
+        known.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+    }
+
+    pub fn mask(&self, text: &str) -> String {
+        let known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        known.iter().fold(text.to_owned(), |text, secret| text.replace(secret, MASK))
+    }
+}
+
+/// Keeps both ends of a long text: the start says what failed, and programs print the cause last.
+pub fn shorten(text: &str) -> String {
+    let text = text.trim();
+    if text.len() <= MAX_MESSAGE_BYTES {
+        return text.to_owned();
+    }
+    let head = text.floor_char_boundary(MAX_MESSAGE_BYTES / 8);
+    let tail = text.ceil_char_boundary(text.len() - MAX_MESSAGE_BYTES * 3 / 4);
+    format!("{} [...] {}", &text[..head], &text[tail..])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_secret_that_holds_another_is_masked_whole() {
+        let secrets = Secrets::default();
+        for value in ["", "root", "root-\"x\" 1"] {
+            secrets.add(value);
+        }
+        assert_eq!(secrets.mask("as root with root-\"x\" 1"), "as *** with ***");
+        assert_eq!(secrets.mask(&format!("{:?}", "root-\"x\" 1")), "\"***\"");
+    }
+
+    #[test]
+    fn long_text_keeps_both_ends_and_whole_characters() {
+        let short = shorten(&format!("start{}end", "語".repeat(20_000)));
+        assert!(short.starts_with("start語") && short.ends_with("語end") && short.len() <= MAX_MESSAGE_BYTES);
+    }
+}
