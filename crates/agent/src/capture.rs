@@ -14,7 +14,7 @@ use tokio::{
 use crate::Process;
 
 /// Small enough that even with every byte escaped, two streams fit in one message.
-const MAX_KEPT_BYTES: usize = 128 << 10;
+pub(crate) const MAX_KEPT_BYTES: usize = 128 << 10;
 
 /// A background child may hold the pipes open for ever, so after the exit they are read for this long only.
 const DRAIN_TIME: Duration = Duration::from_millis(100);
@@ -31,14 +31,19 @@ impl Output {
     /// The standard output, or an error with the exit status and what the program printed.
     pub fn checked(self) -> anyhow::Result<String> {
         let printed = if self.stderr.trim().is_empty() { &self.stdout } else { &self.stderr };
-        anyhow::ensure!(self.status.success(), "{}", format!("{}: {printed}", self.status).trim_end().trim_end_matches(':'));
+        anyhow::ensure!(
+            self.status.success(),
+            "{}",
+            format!("{}: {printed}", self.status).trim_end().trim_end_matches(':')
+        );
         Ok(self.stdout)
     }
 }
 
 /// Runs a program. At the end, at the timeout or on cancellation, all that it started is killed.
 pub async fn output(command: &mut Command, timeout: Duration) -> anyhow::Result<Output> {
-    let mut process = Process::spawn(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()))?;
+    let mut process =
+        Process::spawn_helper(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()))?;
     let finished = tokio::time::timeout(timeout, Capture::default().finish(&mut process)).await;
     finished.ok().with_context(|| format!("timed out after {} s", timeout.as_secs()))
 }
@@ -54,7 +59,8 @@ impl Capture {
     /// Reads whichever of the two pipes the process still has, until it exits.
     pub async fn finish(&mut self, process: &mut Process) -> Output {
         let (mut stdout, mut stderr) = (process.stdout.take(), process.stderr.take());
-        let reading = async { tokio::join!(read_tail(&mut stdout, &mut self.stdout), read_tail(&mut stderr, &mut self.stderr)) };
+        let reading =
+            async { tokio::join!(read_tail(&mut stdout, &mut self.stdout), read_tail(&mut stderr, &mut self.stderr)) };
         let drained = async {
             process.wait().await;
             tokio::time::sleep(DRAIN_TIME).await;
@@ -66,7 +72,11 @@ impl Capture {
         }
         discard(stdout);
         discard(stderr);
-        Output { status: process.wait().await, stdout: text(&self.stdout), stderr: self.stderr() }
+        Output { status: process.wait().await, stdout: self.stdout(), stderr: self.stderr() }
+    }
+
+    pub fn stdout(&self) -> String {
+        text(&self.stdout)
     }
 
     pub fn stderr(&self) -> String {

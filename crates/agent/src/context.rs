@@ -47,6 +47,7 @@ struct State {
 impl Context {
     /// Takes the container's environment. Tests pass their own, with [`ROOT_VARIABLE`] in it.
     pub fn new(environment: BTreeMap<String, String>) -> Self {
+        crate::link::choose_cryptography();
         let get = |name: &str| environment.get(name).cloned().unwrap_or_default();
         let pod = Pod {
             name: get(pod::env::POD_NAME),
@@ -57,9 +58,8 @@ impl Context {
             host_ip: get(pod::env::HOST_IP),
             node: get(pod::env::NODE_NAME),
         };
-        // Until the operator has said which variables are credentials, their names are all there is to go by.
         let secrets = Secrets::default();
-        environment.iter().filter(|(name, _)| name.ends_with("PASSWORD")).for_each(|(_, value)| secrets.add(value));
+        secrets.add_passwords(&environment);
         Self(Arc::new(State {
             pod,
             environment,
@@ -111,7 +111,7 @@ impl Context {
 
     /// Puts a configuration in force, as the operator does.
     pub fn configure(&self, configuration: Configuration) {
-        configuration.credentials.values().for_each(|value| self.0.secrets.add(value));
+        self.0.secrets.add_credentials(&configuration.credentials);
         self.0.configuration.send_if_modified(|current| replace(current, Some(Arc::new(configuration))));
     }
 
@@ -126,7 +126,8 @@ impl Context {
 
     /// Says why the engine is not serving or not whole. Repeating the same value costs nothing.
     pub fn set_waiting(&self, waiting: Option<Waiting>) {
-        let waiting = waiting.map(|w| Waiting { message: self.presentable(&w.message), remedy: self.presentable(&w.remedy) });
+        let waiting =
+            waiting.map(|w| Waiting { message: self.presentable(&w.message), remedy: self.presentable(&w.remedy) });
         if self.0.report.send_if_modified(|report| replace(&mut report.waiting, waiting.clone())) {
             match waiting {
                 Some(waiting) => tracing::info!("waiting: {}", waiting.message),

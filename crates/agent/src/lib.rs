@@ -2,15 +2,27 @@
 //!
 //! A built-in engine implements [`Driver`] and is handed a [`Context`].
 
+mod action;
+mod calls;
 mod capture;
+mod command;
 mod context;
 mod driver;
+mod health;
+mod link;
+mod log;
 mod peer;
+mod probe;
 mod process;
+mod server;
+mod session;
 mod text;
+mod transfer;
 
 pub use capture::{Output, output};
+pub use command::main;
 pub use context::{Context, Pod, ROOT_VARIABLE};
 pub use driver::{Driver, Factory, Parameters};
 pub use nix::sys::signal::Signal;
 pub use process::Process;
+pub use server::listen;

@@ -1,4 +1,46 @@
 //! Requests between the agents of one Component.
-pub async fn ask(_: &crate::Context, _: &str, _: serde_json::Value) -> anyhow::Result<serde_json::Value> {
-    anyhow::bail!("not connected")
+
+use std::time::Duration;
+
+use anyhow::Context as _;
+use ashlar_protocol::{
+    peer::{Reply, Request},
+    pod,
+};
+use serde_json::Value;
+use tokio::{io::AsyncWriteExt, time::timeout};
+
+use crate::{Context, action::Runner, link::Link, transfer};
+
+const QUESTION_TIME: Duration = Duration::from_secs(5);
+
+pub async fn ask(context: &Context, host: &str, question: Value) -> anyhow::Result<Value> {
+    let exchange = async {
+        let mut link = Link::connect(context, (host, context.port(pod::env::AGENT_PORT, pod::AGENT_PORT)?)).await?;
+        link.send(&Request::Ask { question }).await?;
+        receive_reply(&mut link).await
+    };
+    let answer = timeout(QUESTION_TIME, exchange).await.unwrap_or_else(|_| Err(anyhow::anyhow!("timed out")));
+    answer.with_context(|| format!("cannot ask {host}"))
+}
+
+pub async fn receive_reply(link: &mut Link) -> anyhow::Result<Value> {
+    match link.receive().await? {
+        Reply::Done(answer) => Ok(answer),
+        Reply::Failed(cause) => anyhow::bail!(cause),
+    }
+}
+
+pub async fn serve(runner: &Runner, mut link: Link) -> anyhow::Result<()> {
+    let result = match timeout(QUESTION_TIME, link.receive()).await?? {
+        Request::Ask { question } => timeout(QUESTION_TIME, async { runner.driver()?.answer(question).await }).await?,
+        Request::Dump { target_pod } => transfer::dump(runner, &mut link, target_pod).await?.map(|()| Value::Null),
+        Request::Unknown => Err(anyhow::anyhow!("a peer may only ask a question or request a dump")),
+    };
+    let reply =
+        result.map_or_else(|error| Reply::Failed(runner.context.presentable(&format!("{error:#}"))), Reply::Done);
+    timeout(QUESTION_TIME, link.send(&reply)).await??;
+    // The peer may hang up as soon as it has the reply.
+    let _ = timeout(QUESTION_TIME, link.stream.shutdown()).await;
+    Ok(())
 }

@@ -4,7 +4,7 @@
 //! that somebody awaits. So every child is started here, and the reaper takes only those that were not.
 
 use std::{
-    collections::BTreeSet,
+    collections::BTreeMap,
     io,
     os::unix::process::ExitStatusExt,
     process::ExitStatus,
@@ -26,10 +26,16 @@ use tokio::{
     sync::{Notify, watch},
 };
 
-static AWAITED: Mutex<BTreeSet<Pid>> = Mutex::new(BTreeSet::new());
+#[derive(Clone, Copy, PartialEq)]
+enum Child {
+    Engine,
+    Helper,
+}
+
+static AWAITED: Mutex<BTreeMap<Pid, Child>> = Mutex::new(BTreeMap::new());
 static AWAITED_CHILD_ENDED: Notify = Notify::const_new();
 
-fn awaited() -> MutexGuard<'static, BTreeSet<Pid>> {
+fn awaited() -> MutexGuard<'static, BTreeMap<Pid, Child>> {
     AWAITED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -46,14 +52,23 @@ pub struct Process {
 }
 
 impl Process {
+    /// Starts an engine. The agent passes SIGHUP, SIGQUIT, SIGUSR1 and SIGUSR2 on to it.
     pub fn spawn(command: &mut Command) -> anyhow::Result<Self> {
+        Self::start(command, Child::Engine)
+    }
+
+    pub(crate) fn spawn_helper(command: &mut Command) -> anyhow::Result<Self> {
+        Self::start(command, Child::Helper)
+    }
+
+    fn start(command: &mut Command, kind: Child) -> anyhow::Result<Self> {
         // SAFETY: setsid is async-signal-safe and allocates nothing.
         unsafe { command.pre_exec(|| setsid().map(drop).map_err(io::Error::from)) };
         let mut registry = awaited();
         let program = command.as_std().get_program().to_string_lossy().into_owned();
         let mut child = command.spawn().with_context(|| format!("cannot start {program}"))?;
         let pid = Pid::from_raw(child.id().context("a new child has no id")?.try_into()?);
-        registry.insert(pid);
+        registry.insert(pid, kind);
         drop(registry);
 
         let (stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
@@ -123,24 +138,32 @@ impl Drop for Process {
     }
 }
 
+pub(crate) fn signal_engines(signal: Signal) {
+    for (&pid, _) in awaited().iter().filter(|&(_, &kind)| kind == Child::Engine) {
+        let _ = kill(pid, signal);
+    }
+}
+
 /// Reaps orphans for ever, also where the pod shares its process namespace and another program is PID 1.
-pub(crate) async fn reap_orphans() -> io::Result<()> {
+pub(crate) fn reap_orphans() -> io::Result<impl Future<Output = ()>> {
     nix::sys::prctl::set_child_subreaper(true)?;
     let mut child_ended = signal(SignalKind::child())?;
-    loop {
-        reap_until_awaited_child();
-        tokio::select! {
-            _ = child_ended.recv() => {}
-            () = AWAITED_CHILD_ENDED.notified() => {}
+    Ok(async move {
+        loop {
+            reap_until_awaited_child();
+            tokio::select! {
+                _ = child_ended.recv() => {}
+                () = AWAITED_CHILD_ENDED.notified() => {}
+            }
         }
-    }
+    })
 }
 
 /// An awaited child hides the zombies behind it; its owner wakes the reaper again after collecting it.
 fn reap_until_awaited_child() {
     let registry = awaited();
     let peek = || waitid(Id::All, WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT).ok()?.pid();
-    while let Some(orphan) = peek().filter(|pid| !registry.contains(pid)) {
+    while let Some(orphan) = peek().filter(|pid| !registry.contains_key(pid)) {
         let _ = waitpid(orphan, Some(WaitPidFlag::WNOHANG));
     }
 }

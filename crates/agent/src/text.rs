@@ -1,6 +1,9 @@
 //! Making text fit to report: no secrets, and of bounded length.
 
-use std::sync::{Mutex, PoisonError};
+use std::{
+    collections::BTreeMap,
+    sync::{Mutex, PoisonError},
+};
 
 const MASK: &str = "***";
 const MAX_MESSAGE_BYTES: usize = 1024;
@@ -22,6 +25,21 @@ impl Secrets {
         }
         // Longest first, or a secret that holds another would be masked only in part.
         known.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+    }
+
+    /// For variables that nobody has marked as credentials: their names are all there is to go by.
+    pub fn add_passwords(&self, variables: &BTreeMap<String, String>) {
+        variables.iter().filter(|(name, _)| name.ends_with("PASSWORD")).for_each(|(_, value)| self.add(value));
+    }
+
+    /// User names are left readable: masking `default` or `root` would garble host names and paths.
+    pub fn add_credentials(&self, credentials: &BTreeMap<String, String>) {
+        let is_user_name = |name: &str| name.ends_with("USER") || name.ends_with("USERNAME");
+        credentials.iter().filter(|(name, _)| !is_user_name(name)).for_each(|(_, value)| self.add(value));
+    }
+
+    pub fn has(&self, value: &str) -> bool {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).iter().any(|secret| secret == value)
     }
 
     pub fn mask(&self, text: &str) -> String {

@@ -1,0 +1,129 @@
+//! Running one action: its environment, its handler, its timeout and its retries.
+
+mod grpc;
+mod http;
+mod reflection;
+
+use std::{collections::BTreeMap, process::Stdio, sync::Arc, time::Duration};
+
+use anyhow::Context as _;
+use ashlar_protocol::{Action, Handler, Outcome};
+use tokio::process::Command;
+
+use crate::{
+    Context, Driver, Parameters, Process,
+    capture::{Capture, Output},
+};
+
+pub type Environment = BTreeMap<String, String>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// May leave a process in the background when it succeeds.
+    Call,
+    /// Repeats for ever, so it may leave nothing behind.
+    Probe,
+}
+
+/// The outcome, fit to report, and what a program printed, which is neither masked nor shortened yet.
+pub struct Attempt {
+    pub outcome: Outcome,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+#[derive(Clone)]
+pub struct Runner {
+    pub context: Context,
+    driver: Option<Arc<dyn Driver>>,
+}
+
+impl Runner {
+    pub fn new(context: Context, driver: Option<Arc<dyn Driver>>) -> Self {
+        Self { context, driver }
+    }
+
+    pub fn driver(&self) -> anyhow::Result<&dyn Driver> {
+        self.driver.as_deref().context("this agent runs no driver: its command must be `ashlar-agent run ENGINE`")
+    }
+
+    pub async fn run(&self, action: &Action, parameters: &Parameters, purpose: Purpose) -> Attempt {
+        self.context.secrets().add_passwords(parameters);
+        for _ in 0..action.retries {
+            let attempt = self.attempt(action, parameters, purpose).await;
+            if !matches!(attempt.outcome, Outcome::Failed(_)) {
+                return attempt;
+            }
+            tokio::time::sleep(Duration::from_millis(action.retry_interval_millis)).await;
+        }
+        self.attempt(action, parameters, purpose).await
+    }
+
+    async fn attempt(&self, action: &Action, parameters: &Parameters, purpose: Purpose) -> Attempt {
+        let mut capture = Capture::default();
+        let handled = within_timeout(action, self.handle(&action.handler, parameters, purpose, &mut capture)).await;
+        let (mut stdout, mut stderr) = (capture.stdout(), capture.stderr());
+        let outcome = match handled.unwrap_or_else(|late| Err(anyhow::anyhow!("{late}\n{stderr}"))) {
+            Ok(Outcome::Succeeded(output)) => {
+                stdout = output;
+                Outcome::Succeeded(self.context.secrets().mask(&stdout))
+            }
+            Ok(Outcome::NotYet(reason)) => Outcome::NotYet(self.context.presentable(&reason)),
+            Ok(Outcome::Failed(cause)) => Outcome::Failed(self.context.presentable(&cause)),
+            Err(error) => Outcome::Failed(self.context.presentable(&format!("{error:#}"))),
+        };
+        if let Outcome::Failed(cause) | Outcome::NotYet(cause) = &outcome
+            && stderr.trim().is_empty()
+        {
+            stderr.clone_from(cause);
+        }
+        Attempt { outcome, stdout, stderr }
+    }
+
+    async fn handle(
+        &self,
+        handler: &Handler,
+        parameters: &Parameters,
+        purpose: Purpose,
+        capture: &mut Capture,
+    ) -> anyhow::Result<Outcome> {
+        let output = match handler {
+            Handler::Driver(operation) => return self.driver()?.operate(operation, parameters).await,
+            Handler::Http(request) => http::call(request, &self.environment(parameters)).await?,
+            Handler::Grpc(request) => grpc::call(request, &self.environment(parameters)).await?,
+            Handler::Exec(_) => {
+                let mut process = self.spawn(handler, parameters, Stdio::null())?;
+                let output = Output::checked(capture.finish(&mut process).await)?;
+                if purpose == Purpose::Call {
+                    process.release();
+                }
+                output
+            }
+        };
+        Ok(Outcome::Succeeded(output))
+    }
+
+    pub fn spawn(&self, handler: &Handler, parameters: &Parameters, stdin: Stdio) -> anyhow::Result<Process> {
+        let Handler::Exec(words) = handler else { anyhow::bail!("only an exec action can stream data") };
+        let (program, arguments) = words.split_first().context("the action's command is empty")?;
+        let mut command = Command::new(program);
+        command.args(arguments).env_clear().envs(self.environment(parameters));
+        Process::spawn_helper(command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()))
+    }
+
+    /// The container's variables, then the call's, then the definition's. A shell cannot read a name such as
+    /// `max-size`, so each also gets the alias `MAX_SIZE`, unless a variable really has that name.
+    fn environment(&self, parameters: &Parameters) -> Environment {
+        let configuration = self.context.configuration().unwrap_or_default();
+        let given = || parameters.iter().chain(&configuration.vars).chain(&configuration.credentials);
+        let aliases = given().map(|(name, value)| (name.to_uppercase().replace(['-', '.'], "_"), value.clone()));
+        let named = self.context.container_environment().iter().chain(given());
+        aliases.chain(named.map(|(name, value)| (name.clone(), value.clone()))).collect()
+    }
+}
+
+pub async fn within_timeout<T>(action: &Action, work: impl Future<Output = T>) -> anyhow::Result<T> {
+    let Some(seconds) = action.timeout_seconds else { return Ok(work.await) };
+    let finished = tokio::time::timeout(Duration::from_secs(seconds), work).await;
+    finished.ok().with_context(|| format!("timed out after {seconds} s"))
+}

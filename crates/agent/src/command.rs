@@ -1,0 +1,139 @@
+//! The `ashlar-agent` program.
+
+use std::{
+    fs,
+    os::unix::{fs::PermissionsExt, process::ExitStatusExt},
+    process::{ExitCode, ExitStatus},
+};
+
+use anyhow::Context as _;
+use ashlar_protocol::pod::{self, LoadTask};
+use clap::Parser;
+use futures::{StreamExt, stream};
+use nix::sys::signal::Signal;
+use tokio::signal::unix::signal;
+
+use crate::{Context, Factory, log, process, server, transfer};
+
+/// The kubelet shows this file in the pod's status.
+const TERMINATION_LOG: &str = "/dev/termination-log";
+
+/// Init containers run again when a node restarts, and a second load would overwrite newer data.
+const LOADED_MARKER: &str = "/ashlar/bin/loaded";
+
+/// Runs probes and actions inside a pod for the Ashlar operator.
+#[derive(Parser)]
+#[command(name = "ashlar-agent", version)]
+enum Command {
+    /// Copy this program to /ashlar/bin
+    Install,
+    /// Run probes and actions beside an engine
+    Serve,
+    /// Start a built-in engine and look after it
+    Run { engine: String },
+    /// Pipe another member's dataDump into this pod's dataLoad
+    Load,
+}
+
+/// The whole program, given the drivers by name.
+pub fn main(drivers: &[(&str, Factory)]) -> ExitCode {
+    let command = Command::parse();
+    let text = |value: std::ffi::OsString| value.to_string_lossy().into_owned();
+    let context = Context::new(std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect());
+    log::start(&context);
+    use_built_in_resolver();
+
+    let result = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Into::into);
+    let result = result.and_then(|runtime| {
+        let result = runtime.block_on(execute(command, &context, drivers));
+        // A look-up that hangs in the resolver must not hold up the exit.
+        runtime.shutdown_background();
+        result
+    });
+    match result {
+        Ok(status) => ExitCode::from(status.code().or(status.signal().map(|number| 128 + number)).unwrap_or(1) as u8),
+        Err(error) => {
+            let message = context.presentable(&format!("{error:#}"));
+            tracing::error!("{message}");
+            let log = fs::File::options().write(true).truncate(true).open(context.path(TERMINATION_LOG));
+            let _ = log.and_then(|mut log| std::io::Write::write_all(&mut log, message.as_bytes()));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn execute(command: Command, context: &Context, drivers: &[(&str, Factory)]) -> anyhow::Result<ExitStatus> {
+    tokio::spawn(handle_signals(context.clone())?);
+    tokio::spawn(process::reap_orphans()?);
+    match command {
+        Command::Install => install(context).with_context(|| format!("cannot install {}", pod::AGENT_PATH))?,
+        Command::Load => tokio::select! {
+            loaded = load(context) => loaded?,
+            () = context.stopping() => anyhow::bail!("stopped before the data was loaded"),
+        },
+        Command::Serve => {
+            let _tasks = server::listen(context, None).await?;
+            context.set_ready(true);
+            context.stopping().await;
+        }
+        Command::Run { engine } => {
+            let Some((_, factory)) = drivers.iter().find(|(name, _)| *name == engine) else {
+                let known: Vec<_> = drivers.iter().map(|(name, _)| *name).collect();
+                anyhow::bail!("there is no driver named {engine}; there are: {}", known.join(", "));
+            };
+            let driver = factory(context.clone())?;
+            let _tasks = server::listen(context, Some(driver.clone())).await?;
+            return driver.run().await;
+        }
+    }
+    Ok(ExitStatus::default())
+}
+
+fn handle_signals(context: Context) -> std::io::Result<impl Future<Output = ()>> {
+    let listen = |kind: Signal| {
+        let mut listener = signal((kind as i32).into())?;
+        Ok(stream::poll_fn(move |task| listener.poll_recv(task)).map(move |()| kind))
+    };
+    let kinds = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGQUIT, Signal::SIGUSR1, Signal::SIGUSR2];
+    let mut signals = stream::select_all(kinds.into_iter().map(listen).collect::<std::io::Result<Vec<_>>>()?);
+    Ok(async move {
+        while let Some(received) = signals.next().await {
+            match received {
+                Signal::SIGTERM | Signal::SIGINT => context.stop(),
+                other => process::signal_engines(other),
+            }
+        }
+    })
+}
+
+/// By renaming, because the old copy may be running.
+fn install(context: &Context) -> std::io::Result<()> {
+    let target = context.path(pod::AGENT_PATH);
+    let partial = target.with_extension("partial");
+    fs::copy(std::env::current_exe()?, &partial)?;
+    fs::set_permissions(&partial, fs::Permissions::from_mode(0o755))?;
+    fs::rename(partial, target)
+}
+
+async fn load(context: &Context) -> anyhow::Result<()> {
+    let marker = context.path(LOADED_MARKER);
+    let task = context.var(pod::env::LOAD_TASK).filter(|task| !task.is_empty() && !marker.exists());
+    let Some(task) = task else { return Ok(()) };
+    let task: LoadTask =
+        serde_json::from_str(&task).with_context(|| format!("{} is not valid", pod::env::LOAD_TASK))?;
+    transfer::load(context, &task).await?;
+    fs::write(marker, "").with_context(|| format!("cannot write {LOADED_MARKER}"))
+}
+
+/// An image's `nsswitch.conf` may name modules built for its own C library, which would crash a static program.
+fn use_built_in_resolver() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    {
+        use std::ffi::{c_char, c_int};
+        unsafe extern "C" {
+            fn __nss_configure_lookup(database: *const c_char, services: *const c_char) -> c_int;
+        }
+        // SAFETY: both strings end in NUL and are static, and no other thread exists yet.
+        unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
+    }
+}
