@@ -1,1 +1,211 @@
 //! A local Kubernetes in namespaces of its own, and its images.
+//!
+//! ```text
+//! ashlar up ── starts ──> keeper ──> control machine: etcd, API server, controllers, DNS
+//!                           │   └──> node machines:   containerd, kubelet, kube-proxy, pods
+//!                           └── serves volumes, load balancers and images
+//! ```
+//!
+//! The keeper and the machines are the calling program itself, started again with a special argument.
+
+#[cfg(not(target_os = "linux"))]
+compile_error!(
+    "Ashlar's sandbox is made of Linux namespaces and cgroups. Build and run it in a Linux virtual machine."
+);
+
+mod cgroup;
+mod containers;
+mod home;
+mod host;
+mod images;
+mod keeper;
+mod lifecycle;
+mod machine;
+mod network;
+mod packages;
+mod pki;
+mod process;
+mod readiness;
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail};
+use nix::sched::{CloneFlags, setns};
+
+use home::{Boot, State};
+pub use images::{ImageReport, ImageState};
+use machine::Machine;
+use packages::Workshop;
+use process::Presence;
+
+/// Each node costs a kubelet and a containerd on the one host.
+pub const MAX_NODES: u8 = 9;
+const DEFAULT_HOME: &str = "/var/lib/ashlar";
+const DEFAULT_CACHE: &str = "/var/cache/ashlar";
+
+/// Call first in `main`, before any thread or runtime starts. Returns `Some` when this process was one of the
+/// sandbox's own helpers and has finished.
+pub fn run_helper() -> Option<ExitCode> {
+    let arguments: Vec<_> = env::args_os().skip(1).collect();
+    let [marker, role, folder] = arguments.as_slice() else { return None };
+    if marker != process::HELPER_ARGUMENT {
+        return None;
+    }
+    match run_role(&role.to_string_lossy(), &State::new(folder.into())) {
+        Ok(()) => Some(ExitCode::SUCCESS),
+        Err(error) => {
+            eprintln!("{error:#}");
+            Some(ExitCode::FAILURE)
+        }
+    }
+}
+
+fn run_role(role: &str, state: &State) -> Result<()> {
+    anyhow::ensure!(std::process::id() == 1, "only `ashlar up` starts the sandbox's processes");
+    match Machine::named(role) {
+        Some(machine) => machine.run(state),
+        None if role == process::KEEPER_ROLE => keeper::run(state),
+        None => bail!("the sandbox has no process called {role}"),
+    }
+}
+
+/// What a long operation tells the user on its way.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// A step has begun, and the one before it has ended.
+    Step(String),
+    /// Something worth keeping on the screen.
+    Notice(String),
+}
+
+/// Receives [`Progress`].
+pub type Report<'a> = &'a (dyn Fn(Progress) + Sync);
+
+/// The outcome of [`Sandbox::up`].
+#[derive(Clone, Copy, Debug)]
+pub struct Started {
+    pub nodes: u8,
+    pub was_running: bool,
+}
+
+/// A sandbox, running or not. Any number may run side by side, each in its own home.
+#[derive(Clone, Debug)]
+pub struct Sandbox {
+    home: PathBuf,
+    state: State,
+    /// Downloads and built images, which all sandboxes share.
+    cache: PathBuf,
+}
+
+impl Sandbox {
+    /// The sandbox in `ASHLAR_HOME`, or in the default place.
+    pub fn from_env() -> Result<Self> {
+        Self::at(folder_setting("ASHLAR_HOME", DEFAULT_HOME))
+    }
+
+    pub fn at(home: impl AsRef<Path>) -> Result<Self> {
+        let absolute = |path: &Path| std::path::absolute(path).with_context(|| format!("cannot locate {path:?}"));
+        let (home, cache) = (absolute(home.as_ref())?, absolute(&folder_setting("ASHLAR_CACHE", DEFAULT_CACHE))?);
+        Ok(Self { state: State::new(home.join("sandbox")), home, cache })
+    }
+
+    pub fn home(&self) -> &Path {
+        &self.home
+    }
+
+    pub fn is_running(&self) -> bool {
+        Presence::holder(&self.state.presence()).is_some()
+    }
+
+    /// Starts or repairs the sandbox, and returns when it can run pods. Without `nodes` it has as many as last time.
+    pub async fn up(&self, nodes: Option<u8>, progress: Report<'_>) -> Result<Started> {
+        lifecycle::up(self, nodes, progress).await
+    }
+
+    /// Stops the sandbox. With `wipe`, removes its data too.
+    pub async fn down(&self, wipe: bool, progress: Report<'_>) -> Result<()> {
+        lifecycle::down(self, wipe, progress).await
+    }
+
+    /// Fails when the sandbox is not running.
+    pub fn kubeconfig(&self) -> Result<PathBuf> {
+        self.boot().map(|_| self.state.kubeconfig())
+    }
+
+    pub async fn client(&self) -> Result<kube::Client> {
+        pki::client(&self.kubeconfig()?).await
+    }
+
+    /// The kubectl of the sandbox's version of Kubernetes.
+    pub fn kubectl(&self) -> Result<PathBuf> {
+        Ok(packages::programs::kubectl(&self.boot()?.programs))
+    }
+
+    /// Imports an OCI or `docker save` archive into every node, and returns the names of its images.
+    pub async fn load(&self, archive: &Path) -> Result<Vec<String>> {
+        let (state, nodes, archive) = (self.state.clone(), self.boot()?.nodes, archive.to_owned());
+        let load = move || {
+            let names = images::import(&state, &archive)?;
+            for node in Machine::nodes(nodes) {
+                names.iter().try_for_each(|name| containers::pull(&state, node, name))?;
+            }
+            Ok(names)
+        };
+        tokio::task::spawn_blocking(load).await?
+    }
+
+    /// Writes one of the images that the sandbox builds to an archive. The sandbox need not be running.
+    pub async fn save(&self, image: &str, archive: &Path, progress: Report<'_>) -> Result<()> {
+        host::require_root()?;
+        let (name, archive) = (images::parse_name(image)?, archive.to_owned());
+        Workshop::run(&self.cache, progress, move |workshop| images::export(workshop, &name, &archive)).await
+    }
+
+    /// `programs` are (path in the image, file on the host). Returns `repository:<content hash>`.
+    pub async fn image_from_files(&self, repository: &str, programs: &[(&str, &Path)]) -> Result<String> {
+        let (state, repository) = (self.state.clone(), repository.to_owned());
+        let programs: Vec<_> =
+            programs.iter().map(|(place, file)| (PathBuf::from(place), file.to_path_buf())).collect();
+        tokio::task::spawn_blocking(move || images::of_programs(&state, &repository, &programs)).await?
+    }
+
+    /// The reports for those of `images` (as pods spell them) that the sandbox has built or tried to build.
+    pub fn image_reports<'a>(&self, images: impl IntoIterator<Item = &'a str>) -> Vec<ImageReport> {
+        let Ok(boot) = self.boot() else { return Vec::new() };
+        images.into_iter().filter_map(|image| images::report(&self.state, &boot.cache, image)).collect()
+    }
+
+    /// Moves the calling thread, and threads and processes that it starts later, into the sandbox's network.
+    pub fn enter_network(&self) -> Result<()> {
+        let keeper = Presence::holder(&self.state.presence()).ok_or_else(|| self.not_running())?;
+        setns(process::namespace(keeper, "net")?, CloneFlags::CLONE_NEWNET)
+            .context("cannot enter the sandbox's network")
+    }
+
+    /// The address of the cluster's DNS server, inside the sandbox's network.
+    pub fn name_server(&self) -> std::net::Ipv4Addr {
+        network::HUB
+    }
+
+    /// Sends SIGKILL to the first process of a container.
+    pub async fn kill_container(&self, namespace: &str, pod: &str, container: &str) -> Result<()> {
+        containers::kill(&self.state, self.client().await?, namespace, pod, container).await
+    }
+
+    /// The record of the running boot.
+    fn boot(&self) -> Result<Boot> {
+        host::require_root()?;
+        let boot = if self.is_running() { self.state.boot()? } else { None };
+        boot.ok_or_else(|| self.not_running())
+    }
+
+    fn not_running(&self) -> anyhow::Error {
+        anyhow::anyhow!("no sandbox is running in {}. Start it with `ashlar up`", self.home.display())
+    }
+}
+
+fn folder_setting(variable: &str, default: &str) -> PathBuf {
+    env::var_os(variable).filter(|value| !value.is_empty()).unwrap_or_else(|| default.into()).into()
+}

@@ -1,0 +1,30 @@
+//! Acts on a node's containerd from the host.
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::Pod;
+use kube::{Api, Client};
+
+use crate::home::State;
+use crate::machine::{Machine, REGISTRY_HOSTS};
+use crate::process::{self, Presence};
+
+/// Replaces what the node knows by that name, which the kubelet would not do.
+pub fn pull(state: &State, node: Machine, image: &str) -> Result<()> {
+    ctr(state, node, &["images", "pull", "--hosts-dir", REGISTRY_HOSTS, image])
+        .with_context(|| format!("{node} does not accept {image}"))
+}
+
+pub async fn kill(state: &State, client: Client, namespace: &str, pod: &str, container: &str) -> Result<()> {
+    let found = Api::<Pod>::namespaced(client, namespace).get(pod).await?;
+    let node = found.spec.and_then(|spec| Machine::named(&spec.node_name?));
+    let statuses = found.status.and_then(|status| status.container_statuses).unwrap_or_default();
+    let id = statuses.into_iter().find(|status| status.name == container).and_then(|status| status.container_id);
+    let (node, id) = node.zip(id).with_context(|| format!("the pod {pod} runs no container {container}"))?;
+    ctr(state, node, &["tasks", "kill", "--signal", "SIGKILL", id.trim_start_matches("containerd://")])
+}
+
+fn ctr(state: &State, node: Machine, arguments: &[&str]) -> Result<()> {
+    let first = Presence::holder(&node.presence(state)).with_context(|| format!("{node} is not running"))?;
+    let namespaces = vec![process::namespace(first, "net")?, process::namespace(first, "mnt")?];
+    process::run(process::program("ctr", namespaces).args(["--namespace", "k8s.io"]).args(arguments))
+}

@@ -1,0 +1,62 @@
+//! What happens between the API server's start and the nodes'.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use futures::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{Patch, PatchParams};
+use kube::{Api, Client, ResourceExt};
+use serde_json::json;
+use tokio::time::sleep;
+
+use super::{RETRY, volumes};
+use crate::home::{self, Boot, State};
+use crate::machine::Machine;
+use crate::readiness;
+
+pub async fn cluster(client: &Client, state: &State, boot: &Boot) -> Result<()> {
+    while readiness::api_server(client).await.is_err() {
+        sleep(Duration::from_millis(250)).await;
+    }
+    Machine::announce_api(state)?;
+    while let Err(error) = tokio::try_join!(
+        volumes::create_class(client),
+        remove_surplus_nodes(client, boot.nodes),
+        withdraw_readiness(client)
+    ) {
+        tracing::warn!("cannot prepare the cluster yet: {error:#}");
+        sleep(RETRY).await;
+    }
+    home::write(&state.prepared(), "")
+}
+
+/// Their volumes stay on disk, and are usable again when the node returns.
+async fn remove_surplus_nodes(client: &Client, count: u8) -> Result<()> {
+    let nodes = Api::<Node>::all(client.clone());
+    for name in nodes.list_metadata(&Default::default()).await?.iter().map(ResourceExt::name_any) {
+        if matches!(Machine::named(&name), Some(Machine::Node(number)) if number > count) {
+            nodes.delete(&name, &Default::default()).await?;
+        }
+    }
+    Ok(())
+}
+
+/// No container survives a stop, but the API says otherwise until each kubelet reports. Nobody should believe it.
+async fn withdraw_readiness(client: &Client) -> Result<()> {
+    let condition = |kind| {
+        json!({"type": kind, "status": "False", "reason": "SandboxRestarted",
+            "lastTransitionTime": Time(Timestamp::now())})
+    };
+    let patch =
+        &Patch::Strategic(json!({"status": {"conditions": [condition("Ready"), condition("ContainersReady")]}}));
+    let running = kube::api::ListParams::default().fields("status.phase=Running");
+    let pods = Api::<Pod>::all(client.clone()).list_metadata(&running).await?;
+    let withdraw = |pod: kube::core::PartialObjectMeta<Pod>| async move {
+        let pods = Api::<Pod>::namespaced(client.clone(), &pod.namespace().unwrap_or_default());
+        pods.patch_status(&pod.name_any(), &PatchParams::default(), patch).await.map(drop)
+    };
+    Ok(stream::iter(pods).map(withdraw).buffer_unordered(8).try_collect().await?)
+}

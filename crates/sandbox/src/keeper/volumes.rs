@@ -1,0 +1,116 @@
+//! The default storage class: one root-owned folder on a node for each claim, removed when the claim is.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
+use k8s_openapi::api::storage::v1::StorageClass;
+use kube::api::{DeleteParams, Preconditions};
+use kube::runtime::events::{Event, EventType, Recorder};
+use kube::{Api, Client, Resource, ResourceExt};
+use serde_json::json;
+
+use super::changes::for_each_change;
+use crate::home::{self, State};
+use crate::machine::{Machine, VOLUMES};
+
+const CLASS: &str = "local";
+const PROVISIONER: &str = "ashlar.dev/sandbox";
+const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
+const HOSTNAME: &str = "kubernetes.io/hostname";
+
+/// Leaves an existing class alone: the user may have made another one the default.
+pub async fn create_class(client: &Client) -> Result<()> {
+    let class: StorageClass = serde_json::from_value(json!({
+        "metadata": {"name": CLASS, "annotations": {"storageclass.kubernetes.io/is-default-class": "true"}},
+        "provisioner": PROVISIONER,
+        "reclaimPolicy": "Delete",
+        "volumeBindingMode": "WaitForFirstConsumer",
+    }))?;
+    unless(409, Api::all(client.clone()).create(&Default::default(), &class).await)
+}
+
+pub async fn provide(client: &Client, state: &State) {
+    tokio::join!(
+        for_each_change(client, async |claim| provision(client, state, claim).await),
+        for_each_change(client, async |volume| reclaim(client, state, volume).await),
+    );
+}
+
+async fn provision(client: &Client, state: &State, claim: &PersistentVolumeClaim) -> Result<()> {
+    let annotation = |key| claim.annotations().get(key).map(String::as_str);
+    let (Some(spec), Some(node)) = (&claim.spec, annotation("volume.kubernetes.io/selected-node")) else {
+        return Ok(());
+    };
+    let is_ours = annotation("volume.kubernetes.io/storage-provisioner") == Some(PROVISIONER);
+    if !is_ours || spec.volume_name.is_some() || claim.metadata.deletion_timestamp.is_some() {
+        return Ok(());
+    }
+    if spec.volume_mode.as_deref() == Some("Block") || spec.data_source_ref.is_some() {
+        let refusal = Event {
+            type_: EventType::Warning,
+            reason: "ProvisioningFailed".into(),
+            note: Some("The sandbox provides empty folders only: no block devices, clones or snapshots.".into()),
+            action: "Provision".into(),
+            secondary: None,
+        };
+        return Ok(Recorder::new(client.clone(), PROVISIONER.into()).publish(&refusal, &claim.object_ref(&())).await?);
+    }
+
+    let name = format!("pvc-{}", claim.uid().context("the claim has no UID")?);
+    let class =
+        Api::<StorageClass>::all(client.clone()).get(&spec.storage_class_name.clone().unwrap_or_default()).await?;
+    let volume: PersistentVolume = serde_json::from_value(json!({
+        "metadata": {"name": name, "labels": {HOSTNAME: node}, "annotations": {PROVISIONED_BY: PROVISIONER}},
+        "spec": {
+            "accessModes": spec.access_modes,
+            "capacity": spec.resources.as_ref().map(|resources| &resources.requests),
+            "claimRef": claim.object_ref(&()),
+            "local": {"path": format!("/var/lib/{VOLUMES}/{name}")},
+            "nodeAffinity": {"required": {"nodeSelectorTerms": [
+                {"matchExpressions": [{"key": HOSTNAME, "operator": "In", "values": [node]}]},
+            ]}},
+            "persistentVolumeReclaimPolicy": class.reclaim_policy,
+            "storageClassName": spec.storage_class_name,
+        },
+    }))?;
+    std::fs::create_dir_all(folder(state, &volume)?)?;
+    unless(409, Api::all(client.clone()).create(&Default::default(), &volume).await)
+}
+
+async fn reclaim(client: &Client, state: &State, seen: &PersistentVolume) -> Result<()> {
+    if !is_discarded(seen) {
+        return Ok(());
+    }
+    // What was seen may be stale, and the user may have changed the policy since.
+    let volumes = Api::<PersistentVolume>::all(client.clone());
+    let Some(volume) = volumes.get_opt(&seen.name_any()).await?.filter(is_discarded) else { return Ok(()) };
+    let folder = folder(state, &volume)?;
+    tokio::task::spawn_blocking(move || home::remove_tree(&folder)).await??;
+    let same = DeleteParams::default().preconditions(Preconditions { uid: volume.uid(), resource_version: None });
+    unless(404, volumes.delete(&volume.name_any(), &same).await)
+}
+
+fn is_discarded(volume: &PersistentVolume) -> bool {
+    volume.annotations().get(PROVISIONED_BY).is_some_and(|name| name == PROVISIONER)
+        && volume.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Released")
+        && volume.spec.as_ref().and_then(|spec| spec.persistent_volume_reclaim_policy.as_deref()) == Some("Delete")
+}
+
+/// Built from a known node and the object's name, which holds no slash, so it cannot lead out of the sandbox.
+fn folder(state: &State, volume: &PersistentVolume) -> Result<PathBuf> {
+    let node = volume.labels().get(HOSTNAME).and_then(|name| Machine::named(name));
+    Ok(state
+        .machine(node.context("the volume is on no node of the sandbox")?)
+        .join("lib")
+        .join(VOLUMES)
+        .join(volume.name_any()))
+}
+
+/// Treats one HTTP status as success.
+fn unless<T>(harmless: u16, outcome: kube::Result<T>) -> Result<()> {
+    match outcome {
+        Err(kube::Error::Api(status)) if status.code == harmless => Ok(()),
+        outcome => Ok(outcome.map(drop)?),
+    }
+}

@@ -1,0 +1,217 @@
+//! Starting and stopping the sandbox, from the user's process.
+
+use std::fs::{self, File, TryLockError};
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::signal::{Signal, kill};
+use sha2::{Digest, Sha256};
+use tokio::time::sleep;
+
+use crate::cgroup::Cgroup;
+use crate::home::{self, Boot, State};
+use crate::machine::{CONTAINER_GRACE, Machine};
+use crate::packages::{Workshop, programs};
+use crate::pki::{self, ADMINISTRATORS, Authority};
+use crate::process::{self, Presence};
+use crate::{MAX_NODES, Progress, Report, Sandbox, Started, host, images, readiness};
+
+const DEFAULT_NODES: u8 = 3;
+const POLL: Duration = Duration::from_millis(200);
+/// Far beyond a normal start, for hosts that are very busy.
+const START_LIMIT: Duration = Duration::from_secs(300);
+/// How long a running sandbox gets to prove itself before it is restarted.
+const RECOVERY_LIMIT: Duration = Duration::from_secs(60);
+const EXIT_LIMIT: Duration = Duration::from_secs(60);
+const STATE_SPACE_MIB: u64 = 1024;
+
+pub async fn up(sandbox: &Sandbox, nodes: Option<u8>, progress: Report<'_>) -> Result<Started> {
+    ensure!(nodes.is_none_or(|nodes| nodes <= MAX_NODES), "the sandbox has at most {MAX_NODES} nodes");
+    host::require_root()?;
+    home::create_private(sandbox.home())?;
+    let _turn = take_turn(sandbox, progress).await?;
+    let state = &sandbox.state;
+    claim_folder(state)?;
+    let earlier = state.boot()?;
+    let nodes = nodes.or(earlier.as_ref().map(|boot| boot.nodes)).unwrap_or(DEFAULT_NODES);
+
+    if let Some(boot) = earlier.as_ref().filter(|_| sandbox.is_running()) {
+        let reason = if boot.nodes == nodes {
+            match await_ready(state, boot, RECOVERY_LIMIT, &|_| {}).await {
+                Ok(()) => return Ok(Started { nodes, was_running: true }),
+                Err(error) => format!("it is not well: {error:#}"),
+            }
+        } else {
+            format!("its number of nodes goes from {} to {nodes}", boot.nodes)
+        };
+        progress(Progress::Notice(format!("Restarting the sandbox, because {reason}.")));
+    }
+    if earlier.as_ref().is_some_and(|boot| boot.nodes > nodes) {
+        let notice = "Volumes on the nodes that leave are kept, and their pods wait until those nodes return.";
+        progress(Progress::Notice(notice.into()));
+    }
+
+    host::require_overlay_support(state.folder())?;
+    host::require_space(state.folder(), STATE_SPACE_MIB, "ASHLAR_HOME")?;
+    let identity = Sha256::digest(state.folder().canonicalize()?.as_os_str().as_encoded_bytes());
+    let cgroup = Cgroup::locate(&format!("ashlar-{}", hex::encode(&identity[..6])))?;
+    let programs = Workshop::run(&sandbox.cache, progress, |workshop| {
+        let programs = programs::install(workshop)?;
+        images::build(workshop, &images::PAUSE_IMAGE.parse()?)?;
+        Ok(programs)
+    })
+    .await?;
+
+    stop(state, progress).await?;
+    let entrance = listen(earlier.map(|boot| boot.port))?;
+    let id = fs::read_to_string("/proc/sys/kernel/random/uuid")?.trim().to_owned();
+    let boot = Boot { id, nodes, port: entrance.local_addr()?.port(), cache: sandbox.cache.clone(), programs, cgroup };
+    if let Err(error) = start(state, &boot, entrance, progress).await {
+        // The failure to start is the one to report.
+        let _ = stop(state, &|_| {}).await;
+        return Err(error.context(format!("the sandbox did not start (its logs are in {})", state.folder().display())));
+    }
+    Ok(Started { nodes, was_running: false })
+}
+
+pub async fn down(sandbox: &Sandbox, wipe: bool, progress: Report<'_>) -> Result<()> {
+    host::require_root()?;
+    let state = &sandbox.state;
+    if !state.is_ours() {
+        return Ok(());
+    }
+    let _turn = take_turn(sandbox, progress).await?;
+    stop(state, progress).await?;
+    if wipe {
+        progress(Progress::Step("Removing the sandbox's data".into()));
+        // The mark of ownership goes last, so that an interrupted wipe can be repeated.
+        for entry in fs::read_dir(state.folder())?.flatten().filter(|entry| entry.path() != state.presence()) {
+            if entry.file_type()?.is_dir() { home::remove_tree(&entry.path())? } else { fs::remove_file(entry.path())? }
+        }
+        home::remove_tree(state.folder())?;
+    }
+    Ok(())
+}
+
+/// One `up` or `down` at a time. The turn ends when the file is closed.
+async fn take_turn(sandbox: &Sandbox, progress: Report<'_>) -> Result<File> {
+    let folder = File::open(sandbox.home()).with_context(|| format!("cannot open {}", sandbox.home().display()))?;
+    let mut announced = false;
+    loop {
+        match folder.try_lock() {
+            Ok(()) => return Ok(folder),
+            Err(TryLockError::Error(error)) => return Err(error).context("cannot lock the sandbox's folder"),
+            Err(TryLockError::WouldBlock) if announced => sleep(POLL).await,
+            Err(TryLockError::WouldBlock) => {
+                progress(Progress::Step("Waiting for another ashlar command to finish with the sandbox".into()));
+                announced = true;
+            }
+        }
+    }
+}
+
+fn claim_folder(state: &State) -> Result<()> {
+    home::create_private(state.folder())?;
+    ensure!(
+        state.is_ours(),
+        "{} holds files that are not a sandbox's. Set ASHLAR_HOME to another folder",
+        state.folder().display()
+    );
+    host::make_private(state.folder())?;
+    home::open_log(&state.presence()).map(drop)
+}
+
+/// Keeps the port of the last boot where it is free, so that copies of the kubeconfig go on working.
+fn listen(earlier: Option<u16>) -> Result<TcpListener> {
+    let bind = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port));
+    bind(earlier.unwrap_or(0)).or_else(|_| bind(0)).context("cannot listen on the loopback address")
+}
+
+async fn start(state: &State, boot: &Boot, entrance: TcpListener, progress: Report<'_>) -> Result<()> {
+    progress(Progress::Step("Starting Kubernetes".into()));
+    state.record(boot)?;
+    home::remove_tree(&state.transient())?;
+    home::create_private(&state.transient())?;
+    let authority = Authority::load_or_create(&state.authority())?;
+    let kubeconfig = authority.kubeconfig((Ipv4Addr::LOCALHOST, boot.port), "ashlar-admin", ADMINISTRATORS)?;
+    home::replace(&state.kubeconfig(), kubeconfig.as_bytes())?;
+    boot.cgroup.create()?;
+
+    fs::write(state.keeper_log(), "")?;
+    let log = home::open_log(&state.keeper_log())?;
+    let mut command = process::helper(process::KEEPER_ROLE, state);
+    command.stdin(OwnedFd::from(entrance)).stdout(log.try_clone()?).stderr(log);
+    let mut keeper = process::spawn_init(command)?;
+    while Presence::holder(&state.presence()).is_none() && keeper.try_wait()?.is_none() {
+        sleep(POLL / 10).await;
+    }
+    // Reaps the keeper, should it end while this process lives.
+    std::thread::spawn(move || keeper.wait());
+    await_ready(state, boot, START_LIMIT, progress).await
+}
+
+async fn await_ready(state: &State, boot: &Boot, limit: Duration, progress: Report<'_>) -> Result<()> {
+    let client = pki::client(&state.kubeconfig()).await?;
+    let deadline = Instant::now() + limit;
+    let tolerate = async |pending: anyhow::Error| {
+        check_processes(state, boot)?;
+        if Instant::now() >= deadline {
+            return Err(pending.context(format!("still waiting after {} s", limit.as_secs())));
+        }
+        sleep(POLL).await;
+        Ok(())
+    };
+    while let Err(pending) = readiness::control_plane(&client, state).await {
+        tolerate(pending).await?;
+    }
+    if boot.nodes > 0 {
+        progress(Progress::Step(format!("Starting {} node{}", boot.nodes, if boot.nodes == 1 { "" } else { "s" })));
+    }
+    while let Err(pending) = readiness::nodes(&client, state, boot).await {
+        tolerate(pending).await?;
+    }
+    check_processes(state, boot)
+}
+
+/// Fails when waiting longer would not help.
+fn check_processes(state: &State, boot: &Boot) -> Result<()> {
+    if Presence::holder(&state.presence()).is_none() {
+        bail!("its first process ended: {}", home::last_line(&state.keeper_log()));
+    }
+    for machine in [Machine::Control].into_iter().chain(Machine::nodes(boot.nodes)) {
+        if let Ok(reason) = fs::read_to_string(machine.failure(state)) {
+            bail!("{machine}: {reason}");
+        }
+    }
+    Ok(())
+}
+
+/// Ends the sandbox's processes, in whatever state they are, and removes its cgroups. Mounts and links go with
+/// their namespaces.
+async fn stop(state: &State, progress: Report<'_>) -> Result<()> {
+    if let Some(keeper) = Presence::holder(&state.presence()) {
+        progress(Progress::Step("Stopping the sandbox".into()));
+        for (signal, limit) in [(Signal::SIGTERM, CONTAINER_GRACE + POLL * 25), (Signal::SIGKILL, EXIT_LIMIT)] {
+            let deadline = Instant::now() + limit;
+            if process::is_alive(keeper) {
+                // It may have ended since the check, which is the aim.
+                let _ = kill(keeper, signal).and_then(|()| kill(keeper, Signal::SIGCONT));
+            }
+            while process::is_alive(keeper) && Instant::now() < deadline {
+                sleep(POLL / 4).await;
+            }
+        }
+        ensure!(!process::is_alive(keeper), "the sandbox's first process ({keeper}) does not end. Is a disk stuck?");
+    }
+    // A record that cannot be read must not stand in the way of a wipe.
+    let Ok(Some(boot)) = state.boot() else { return Ok(()) };
+    let deadline = Instant::now() + EXIT_LIMIT;
+    loop {
+        match boot.cgroup.remove() {
+            Err(_) if Instant::now() < deadline => sleep(POLL).await,
+            outcome => return outcome,
+        }
+    }
+}

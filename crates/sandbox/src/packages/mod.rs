@@ -1,0 +1,104 @@
+//! Fetches programs from conda-forge, Debian and Maven Central, and keeps what is made of them in the cache.
+
+pub mod conda;
+pub mod debian;
+mod download;
+pub mod programs;
+pub mod version;
+
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::runtime::{Builder, Runtime};
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+
+pub use download::{Download, Source};
+
+use crate::{Progress, Report, home, host, pki};
+
+/// The largest build, the JDK's, needs about half of this at once.
+const BUILD_SPACE_MIB: u64 = 2048;
+
+/// What a build needs. Its methods block, so it lives on a thread of its own.
+pub struct Workshop {
+    cache: PathBuf,
+    runtime: Runtime,
+    progress: UnboundedSender<Progress>,
+}
+
+impl Workshop {
+    /// Runs `work` on another thread, and passes on its progress.
+    pub async fn run<T: Send + 'static>(
+        cache: &Path,
+        progress: Report<'_>,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        home::create_private(cache)?;
+        host::require_exclusive(cache)?;
+        let (cache, (sender, mut reports)) = (cache.to_owned(), unbounded_channel());
+        let worker = tokio::task::spawn_blocking(move || {
+            work(&Self { cache, runtime: Builder::new_current_thread().enable_all().build()?, progress: sender })
+        });
+        while let Some(report) = reports.recv().await {
+            progress(report);
+        }
+        worker.await?
+    }
+
+    pub fn cache(&self) -> &Path {
+        &self.cache
+    }
+
+    pub fn report(&self, progress: Progress) {
+        // The work is worth finishing even when nobody listens any more.
+        let _ = self.progress.send(progress);
+    }
+
+    pub fn step(&self, step: impl Into<String>) {
+        self.report(Progress::Step(step.into()));
+    }
+
+    /// Makes `product`, a file or folder in the cache, unless it exists. Of several processes only one does the work.
+    ///
+    /// `make` gets an empty scratch folder and returns what it made there, so a product is never seen half made.
+    pub fn once(&self, product: &Path, make: impl FnOnce(&Path) -> Result<PathBuf>) -> Result<()> {
+        if product.exists() {
+            return Ok(());
+        }
+        let name = product.file_name().context("the product has no name")?;
+        let _turn = self.take_turn(&self.cache.join("locks").join(name))?;
+        if product.exists() {
+            return Ok(());
+        }
+        let scratch = self.cache.join("scratch").join(name);
+        home::remove_tree(&scratch)?;
+        host::require_space(&self.cache, BUILD_SPACE_MIB, "ASHLAR_CACHE")?;
+        home::create_private(&scratch)?;
+        let outcome = make(&scratch).and_then(|made| {
+            product.parent().map_or(Ok(()), home::create_private)?;
+            // A power cut must not leave a product whose files are empty.
+            nix::unistd::syncfs(File::open(&scratch)?)?;
+            fs::rename(made, product).with_context(|| format!("cannot create {}", product.display()))
+        });
+        outcome.and(home::remove_tree(&scratch))
+    }
+
+    fn take_turn(&self, lock: &Path) -> Result<File> {
+        lock.parent().map_or(Ok(()), home::create_private)?;
+        let file = home::open_log(lock)?;
+        if let Err(TryLockError::WouldBlock) = file.try_lock() {
+            self.step("Waiting for another build that makes the same files");
+        }
+        file.lock().with_context(|| format!("cannot lock {}", lock.display()))?;
+        Ok(file)
+    }
+}
+
+fn http_client() -> Result<reqwest::Client> {
+    pki::install_tls_provider();
+    let client = reqwest::Client::builder().user_agent(concat!("ashlar/", env!("CARGO_PKG_VERSION")));
+    let client = client.connect_timeout(Duration::from_secs(20)).read_timeout(Duration::from_secs(120));
+    client.build().context("cannot set up HTTPS. Is the package ca-certificates installed?")
+}
