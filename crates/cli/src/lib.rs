@@ -1,1 +1,116 @@
-//! The ashlar command.
+//! The `ashlar` command.
+
+mod apply;
+mod install;
+mod manifest;
+mod screen;
+mod up;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use ashlar_sandbox::Sandbox;
+use clap::{Parser, Subcommand};
+
+use screen::Screen;
+
+/// Databases and message brokers on Kubernetes, from KubeBlocks manifests.
+#[derive(Parser)]
+#[command(name = "ashlar", version, after_help = "The sandbox keeps its state in ASHLAR_HOME, if that is set.")]
+enum Command {
+    /// Start the local sandbox with the operator in it, apply manifests, and wait until they are ready
+    Up(up::Options),
+    /// Stop the sandbox and keep its data
+    Down {
+        /// Delete its data too, leaving only the download cache
+        #[arg(long)]
+        wipe: bool,
+    },
+    /// Print the CustomResourceDefinitions as YAML
+    Crds,
+    /// Work with the sandbox
+    #[command(subcommand)]
+    Sandbox(SandboxCommand),
+}
+
+#[derive(Subcommand)]
+enum SandboxCommand {
+    /// Print the path of the sandbox's kubeconfig
+    Kubeconfig,
+    /// Import the images in an OCI or `docker save` archive
+    Load { archive: PathBuf },
+    /// Write an image that the sandbox can build to an archive, for use in another cluster
+    Save { image: String, archive: PathBuf },
+    /// Run kubectl against the sandbox
+    #[command(disable_help_flag = true)]
+    Kubectl {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
+}
+
+/// Runs the command that the process was started with.
+pub fn main() -> ExitCode {
+    if let Some(code) = ashlar_sandbox::run_helper() {
+        return code;
+    }
+    let command = Command::parse();
+    let runtime = tokio::runtime::Runtime::new().context("cannot start");
+    match runtime.and_then(|runtime| runtime.block_on(run(command))).and_then(|text| print(&text)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            let _ = writeln!(io::stderr(), "error: {}", screen::printable(&format!("{error:#}")));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Returns the text for standard output. Progress goes to standard error.
+async fn run(command: Command) -> Result<String> {
+    match command {
+        Command::Up(options) => up::run(options).await,
+        Command::Down { wipe } => {
+            let screen = Screen::new();
+            Sandbox::from_env()?.down(wipe, &|progress| screen.progress(progress)).await?;
+            Ok(format!("The sandbox is stopped, and its data is {}.\n", if wipe { "deleted" } else { "kept" }))
+        }
+        Command::Crds => Ok(serde_saphyr::to_string_multiple(&install::crds()?)?),
+        Command::Sandbox(command) => run_in_sandbox(&Sandbox::from_env()?, command).await,
+    }
+}
+
+async fn run_in_sandbox(sandbox: &Sandbox, command: SandboxCommand) -> Result<String> {
+    match command {
+        SandboxCommand::Kubeconfig => Ok(format!("{}\n", sandbox.kubeconfig()?.display())),
+        SandboxCommand::Load { archive } => {
+            Ok(sandbox.load(&archive).await?.iter().map(|image| format!("Loaded {image}\n")).collect())
+        }
+        SandboxCommand::Save { image, archive } => {
+            let screen = Screen::new();
+            sandbox.save(&image, &archive, &|progress| screen.progress(progress)).await?;
+            screen.end_step();
+            Ok(format!("Saved {image} to {}\n", archive.display()))
+        }
+        SandboxCommand::Kubectl { args } => {
+            let kubeconfig = sandbox.kubeconfig()?;
+            let error = std::process::Command::new(sandbox.kubectl()?)
+                .args(args)
+                .env("KUBECACHEDIR", kubeconfig.with_file_name("kubectl-cache"))
+                .env("KUBECONFIG", kubeconfig)
+                .exec();
+            Err(error).context("cannot run kubectl")
+        }
+    }
+}
+
+fn print(text: &str) -> Result<()> {
+    match io::stdout().write_all(text.as_bytes()) {
+        // The reader has seen enough, as `head` does.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result.context("cannot write the output"),
+    }
+}

@@ -1,0 +1,97 @@
+# Everything that the operator may do.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: ashlar-operator
+  namespace: ashlar-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: ashlar-operator
+rules:
+  - apiGroups: [apps.kubeblocks.io]
+    resources:
+      - clusters
+      - clusterdefinitions
+      - componentdefinitions
+      - componentversions
+      - servicedescriptors
+      - shardingdefinitions
+    verbs: [get, list, watch, patch]
+  - apiGroups: [apps.kubeblocks.io]
+    resources: [components]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [apps.kubeblocks.io]
+    resources:
+      - clusters/status
+      - clusterdefinitions/status
+      - components/status
+      - componentdefinitions/status
+      - componentversions/status
+      - servicedescriptors/status
+      - shardingdefinitions/status
+    verbs: [patch]
+  # An owner reference that blocks its owner's deletion needs this.
+  - apiGroups: [apps.kubeblocks.io]
+    resources:
+      - clusters/finalizers
+      - clusterdefinitions/finalizers
+      - components/finalizers
+      - componentdefinitions/finalizers
+      - componentversions/finalizers
+      - servicedescriptors/finalizers
+      - shardingdefinitions/finalizers
+    verbs: [update]
+  - apiGroups: [workloads.kubeblocks.io]
+    resources: [instancesets]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [workloads.kubeblocks.io]
+    resources: [instancesets/status]
+    verbs: [patch]
+  - apiGroups: [workloads.kubeblocks.io]
+    resources: [instancesets/finalizers]
+    verbs: [update]
+  - apiGroups: [""]
+    resources: [configmaps, persistentvolumeclaims, pods, secrets, serviceaccounts, services]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  - apiGroups: [storage.k8s.io]
+    resources: [storageclasses]
+    verbs: [list, watch]
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [rolebindings]
+    verbs: [get, list, watch, create, patch, delete]
+  # A definition's policyRules become a ClusterRole, and may grant what the operator itself lacks.
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [clusterroles]
+    verbs: [get, list, watch, create, patch, delete, bind, escalate]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: ashlar-operator
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: ashlar-operator}
+subjects:
+  - {kind: ServiceAccount, name: ashlar-operator, namespace: ashlar-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: ashlar-leader-election
+  namespace: ashlar-system
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, create, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: ashlar-leader-election
+  namespace: ashlar-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: ashlar-leader-election}
+subjects:
+  - {kind: ServiceAccount, name: ashlar-operator, namespace: ashlar-system}

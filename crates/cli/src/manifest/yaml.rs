@@ -1,0 +1,215 @@
+//! Builds JSON values from a YAML parser's events.
+//!
+//! Serde's YAML readers type scalars and order merges differently from kubectl, so only the syntax is theirs.
+
+use std::collections::HashMap;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::de::IgnoredAny;
+use serde_json::{Map, Value};
+use serde_saphyr::granit_parser::{Event, Options, Parser, ScalarStyle, StrInput, Tag};
+
+use super::{Document, Fault, MAX_BYTES, MAX_DEPTH, MAX_VALUES, scalar};
+
+pub(super) fn documents(text: &str) -> Result<Vec<Document>, Fault> {
+    let mut documents = Vec::new();
+    let mut spent = Size::default();
+    let mut lines_before = 0;
+    for part in parts(text) {
+        // kubectl reads by lines, and ends the last one too.
+        let terminated = format!("{}\n", part.strip_suffix('\n').unwrap_or(part));
+        let mut builder = Builder::new(&terminated, lines_before, spent);
+        builder.read_into(&mut documents).map_err(|message| Fault { line: builder.line, message })?;
+        spent = builder.spent;
+        lines_before += part.matches('\n').count();
+    }
+    Ok(documents)
+}
+
+/// Splits a stream of JSON objects, which is not YAML as a whole, although each of them is.
+fn parts(text: &str) -> Vec<&str> {
+    let mut parts = Vec::new();
+    let mut rest = text;
+    while rest.trim_start().starts_with('{') {
+        let mut stream = serde_json::Deserializer::from_str(rest).into_iter::<IgnoredAny>();
+        let Some(Ok(_)) = stream.next() else { break };
+        let Some((object, after)) = rest.split_at_checked(stream.byte_offset()) else { break };
+        parts.push(object);
+        rest = after;
+    }
+    parts.push(rest);
+    parts
+}
+
+#[derive(Clone, Copy, Default)]
+struct Size {
+    values: usize,
+    bytes: usize,
+}
+
+struct Anchored {
+    value: Value,
+    size: Size,
+}
+
+struct Builder<'a> {
+    parser: Parser<'a, StrInput<'a>>,
+    anchors: HashMap<usize, Anchored>,
+    /// What has been built so far, copies for anchors and aliases included.
+    spent: Size,
+    lines_before: usize,
+    /// The line of the latest event or error.
+    line: usize,
+}
+
+impl<'a> Builder<'a> {
+    fn new(text: &'a str, lines_before: usize, spent: Size) -> Self {
+        let mut options = Options::default();
+        options.set_emit_comments(false);
+        let parser = Parser::new_from_str_with_options(text, options);
+        Self { parser, anchors: HashMap::new(), spent, lines_before, line: lines_before + 1 }
+    }
+
+    fn read_into(&mut self, documents: &mut Vec<Document>) -> Result<(), String> {
+        loop {
+            match self.next()? {
+                Event::StreamEnd { .. } => return Ok(()),
+                event if event.is_node() => documents.push(Document { line: self.line, value: self.value(event, 0)? }),
+                _ => {}
+            }
+        }
+    }
+
+    fn next(&mut self) -> Result<Event<'a>, String> {
+        match self.parser.next_event().ok_or("the text ends too early")? {
+            Ok((event, span)) => {
+                self.line = self.lines_before + span.start.line();
+                Ok(event)
+            }
+            Err(error) => {
+                self.line = self.lines_before + error.marker().line();
+                Err(format!("invalid YAML at column {}: {}", error.marker().col() + 1, error.info()))
+            }
+        }
+    }
+
+    fn value(&mut self, event: Event<'a>, depth: usize) -> Result<Value, String> {
+        check_depth(depth)?;
+        let before = self.spent;
+        let anchor = event.anchor_id();
+        self.spend(Size { values: 1, bytes: event.scalar().map_or(0, |(text, _)| text.len()) })?;
+        let value = match event {
+            Event::Scalar { value, style, tag, .. } => typed(&value, style, tag.as_deref())?,
+            Event::SequenceStart { .. } => self.sequence(depth)?,
+            Event::MappingStart { .. } => self.mapping(depth)?,
+            Event::Alias { anchor_id, .. } => self.alias(anchor_id, depth)?,
+            _ => return Err("expected a value".into()),
+        };
+        if let Some(anchor) = anchor {
+            let size = Size { values: self.spent.values - before.values, bytes: self.spent.bytes - before.bytes };
+            self.spend(size)?;
+            self.anchors.insert(anchor, Anchored { value: value.clone(), size });
+        }
+        Ok(value)
+    }
+
+    fn alias(&mut self, anchor: usize, depth: usize) -> Result<Value, String> {
+        let anchored = self.anchors.get(&anchor).ok_or("an alias refers to a value that contains it")?;
+        let (value, size) = (anchored.value.clone(), anchored.size);
+        check_depth(depth + height(&value))?;
+        self.spend(size)?;
+        Ok(value)
+    }
+
+    fn sequence(&mut self, depth: usize) -> Result<Value, String> {
+        let mut items = Vec::new();
+        loop {
+            match self.next()? {
+                Event::SequenceEnd { .. } => return Ok(items.into()),
+                event => items.push(self.value(event, depth + 1)?),
+            }
+        }
+    }
+
+    /// Entries take effect in order, so the last of a repeated key wins, and a merge replaces what precedes it.
+    fn mapping(&mut self, depth: usize) -> Result<Value, String> {
+        let mut entries = Map::new();
+        loop {
+            let event = self.next()?;
+            if matches!(event, Event::MappingEnd { .. }) {
+                return Ok(entries.into());
+            }
+            let is_merge = matches!(event.scalar(), Some(("<<", ScalarStyle::Plain { .. })));
+            let key = match self.value(event, depth + 1)? {
+                Value::String(key) => key,
+                key @ (Value::Bool(_) | Value::Number(_)) => key.to_string(),
+                Value::Null => return Err("a key is empty or null; put it in quotes".into()),
+                _ => return Err("a key must be text; is this a template that has not been rendered?".into()),
+            };
+            let event = self.next()?;
+            let value = self.value(event, depth + 1)?;
+            if is_merge {
+                merge(&mut entries, value)?;
+            } else {
+                entries.insert(key, value);
+            }
+        }
+    }
+
+    fn spend(&mut self, size: Size) -> Result<(), String> {
+        self.spent.values += size.values;
+        self.spent.bytes += size.bytes;
+        if self.spent.values > MAX_VALUES || self.spent.bytes > MAX_BYTES {
+            let mebibytes = MAX_BYTES >> 20;
+            return Err(format!(
+                "with aliases expanded, this passes the limit of {MAX_VALUES} values or {mebibytes} MiB"
+            ));
+        }
+        Ok(())
+    }
+}
+
+fn merge(entries: &mut Map<String, Value>, source: Value) -> Result<(), String> {
+    let sources = if let Value::Array(sources) = source { sources } else { vec![source] };
+    for source in sources.into_iter().rev() {
+        let Value::Object(source) = source else { return Err("<< needs a mapping, or a list of mappings".into()) };
+        entries.extend(source);
+    }
+    Ok(())
+}
+
+fn typed(text: &str, style: ScalarStyle, tag: Option<&Tag>) -> Result<Value, String> {
+    let Some(tag) = tag else {
+        return if matches!(style, ScalarStyle::Plain { .. }) { scalar::resolve(text) } else { Ok(text.into()) };
+    };
+    let (is_fitting, name): (fn(&Value) -> bool, _) = match tag.suffix_in_namespace("tag:yaml.org,2002:").as_deref() {
+        Some("null") => (Value::is_null, "null"),
+        Some("bool") => (Value::is_boolean, "a boolean"),
+        Some("int") => (|value| value.is_i64() || value.is_u64(), "an integer"),
+        Some("float") => (Value::is_number, "a number"),
+        Some("binary") => {
+            let bytes = BASE64_STANDARD.decode(text.split_whitespace().collect::<String>()).ok();
+            let decoded = bytes.and_then(|bytes| String::from_utf8(bytes).ok());
+            return decoded.map(Value::from).ok_or_else(|| "a !!binary value must be UTF-8 text in base64".into());
+        }
+        _ => return Ok(text.into()),
+    };
+    Some(scalar::resolve(text)?).filter(is_fitting).ok_or_else(|| format!("the value is tagged as {name}, but is not"))
+}
+
+fn check_depth(depth: usize) -> Result<(), String> {
+    if depth > MAX_DEPTH {
+        Err(format!("values are nested deeper than the limit of {MAX_DEPTH} levels"))
+    } else {
+        Ok(())
+    }
+}
+
+fn height(value: &Value) -> usize {
+    let below = match value {
+        Value::Array(items) => items.iter().map(height).max(),
+        Value::Object(entries) => entries.values().map(height).max(),
+        _ => None,
+    };
+    below.map_or(0, |below| below + 1)
+}

@@ -1,0 +1,75 @@
+//! `ashlar up`: from nothing to a database that answers.
+
+mod connect;
+mod readiness;
+mod wait;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use ashlar_sandbox::Sandbox;
+use k8s_openapi::jiff::Timestamp;
+
+use crate::apply::Applier;
+use crate::screen::Screen;
+use crate::{install, manifest};
+use wait::Waiter;
+
+/// The operator's start is not the user's to time: `--timeout` is about their manifests.
+const OPERATOR_TIMEOUT: Duration = Duration::from_secs(300);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// A manifest, a folder of manifests, or - for standard input; may be repeated
+    #[arg(short, long = "file", value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// How many nodes to run; 0 is the control plane alone [default: as many as last time]
+    #[arg(long, value_name = "N")]
+    nodes: Option<u8>,
+    /// How long to wait for the applied objects to become ready
+    #[arg(long, value_name = "SECONDS", default_value_t = 600)]
+    timeout: u32,
+}
+
+pub async fn run(options: Options) -> Result<String> {
+    let manifests = manifest::read(&options.files)?;
+    let (sandbox, screen, began) = (Sandbox::from_env()?, Screen::new(), Timestamp::now());
+    let started = sandbox.up(options.nodes, &|progress| screen.progress(progress)).await?;
+    let client = sandbox.client().await?;
+    let mut applier = Applier::new(client.clone());
+    let waiter = Waiter {
+        client: &client,
+        sandbox: &sandbox,
+        screen: &screen,
+        restart: (!started.was_running).then_some(began),
+    };
+    let has_nodes = started.nodes > 0;
+
+    screen.step("Installing the CRDs and the built-in engines");
+    applier.apply(&install::foundation()?).await?;
+    if has_nodes {
+        screen.step("Starting the operator");
+        let operator = applier.apply(&install::operator(&install::build_image(&sandbox).await?)?).await?;
+        waiter.wait(&operator, OPERATOR_TIMEOUT).await.context("the operator did not start")?;
+    }
+
+    let mut summary = String::new();
+    if !manifests.is_empty() {
+        screen.step(&format!("Applying {}", count(manifests.len(), "object")));
+        let applied = applier.check_and_apply(&manifests).await?;
+        if has_nodes {
+            screen.step("Waiting until everything is ready");
+            waiter.wait(&applied, Duration::from_secs(options.timeout.into())).await?;
+            summary = connect::describe(&client, &applied).await?;
+        } else {
+            screen.notice("with no nodes there is no operator, so the objects are stored and nothing runs");
+        }
+    }
+    screen.end_step();
+    Ok(summary + &connect::describe_sandbox(started.nodes))
+}
+
+fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}

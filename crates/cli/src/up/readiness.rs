@@ -1,0 +1,235 @@
+//! Judges from an object's status whether it is ready, and if not, why.
+
+use k8s_openapi::jiff::Timestamp;
+use kube::api::GroupVersionKind;
+use serde_json::Value;
+
+/// How an object of some kind shows that it is ready.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Sign {
+    /// A Cluster or a Component.
+    Phase,
+    InstanceSet,
+    Definition,
+    /// A Deployment or a StatefulSet.
+    Rollout,
+    Pod,
+    Job,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Unready {
+    pub reason: String,
+    pub remedy: Option<String>,
+    /// Waiting alone is unlikely to help.
+    pub has_failed: bool,
+}
+
+impl Unready {
+    pub fn pending(reason: impl Into<String>) -> Self {
+        Self { reason: reason.into(), remedy: None, has_failed: false }
+    }
+
+    pub fn failed(reason: impl Into<String>) -> Self {
+        Self { has_failed: true, ..Self::pending(reason) }
+    }
+}
+
+impl Sign {
+    /// `None` for kinds that are ready as soon as they exist.
+    pub fn of(kind: &GroupVersionKind) -> Option<Self> {
+        Some(match (kind.group.as_str(), kind.kind.as_str()) {
+            ("apps.kubeblocks.io", "Cluster" | "Component") => Self::Phase,
+            ("apps.kubeblocks.io", _) => Self::Definition,
+            ("workloads.kubeblocks.io", "InstanceSet") => Self::InstanceSet,
+            ("apps", "Deployment" | "StatefulSet") => Self::Rollout,
+            ("batch", "Job") => Self::Job,
+            ("", "Pod") => Self::Pod,
+            _ => return None,
+        })
+    }
+
+    /// The label selector of the object's pods.
+    pub fn pods(self, object: &Value) -> Option<String> {
+        let name = text(&object["metadata"]["name"]);
+        match self {
+            Self::Phase if object["kind"] == "Cluster" => {
+                Some(format!("app.kubernetes.io/instance={name},workloads.kubeblocks.io/instance"))
+            }
+            Self::Phase | Self::InstanceSet => Some(format!("workloads.kubeblocks.io/instance={name}")),
+            Self::Rollout => {
+                let labels = object["spec"]["selector"]["matchLabels"].as_object()?.iter();
+                Some(labels.map(|(key, value)| format!("{key}={}", text(value))).collect::<Vec<_>>().join(","))
+            }
+            Self::Definition | Self::Pod | Self::Job => None,
+        }
+    }
+
+    /// `restart` is when the sandbox started, if that was just now. Pod status from before then is stale.
+    pub fn judge(self, object: &Value, pods: &[Value], restart: Option<Timestamp>) -> Result<(), Unready> {
+        let status = &object["status"];
+        if !object["metadata"]["deletionTimestamp"].is_null() {
+            let cause = first_wait(object).map(|wait| format!(": {}", wait.reason)).unwrap_or_default();
+            return Err(Unready::pending(format!("it is being deleted{cause}")));
+        }
+        let is_current = status["observedGeneration"] == object["metadata"]["generation"];
+        let phase = text(&status["phase"]);
+        let pods_are_ready = || pods.iter().try_for_each(|pod| judge_pod(pod, restart));
+        match self {
+            Self::Pod => judge_pod(object, restart),
+            Self::Job => match (condition(object, "Complete"), condition(object, "Failed")) {
+                (Some(_), _) => Ok(()),
+                (_, Some(failure)) => Err(Unready::failed(text(&failure["message"]))),
+                _ => Err(Unready::pending("it has not completed")),
+            },
+            Self::Rollout => {
+                let is_leaving = |pod: &&Value| !pod["metadata"]["deletionTimestamp"].is_null();
+                pods.iter().filter(|pod| !is_leaving(pod)).try_for_each(|pod| judge_pod(pod, restart))?;
+                judge_rollout(object, is_current)
+            }
+            Self::Phase if is_current && matches!(phase, "Running" | "Stopped") => pods_are_ready(),
+            Self::InstanceSet if is_current && condition(object, "Ready").is_some() => pods_are_ready(),
+            Self::Definition if is_current && phase == "Available" => Ok(()),
+            Self::Definition if is_current => Err(Unready::failed(format!("{phase}: {}", text(&status["message"])))),
+            _ => Err(match first_wait(object) {
+                Some(wait) => Unready { has_failed: is_current && phase == "Failed", ..wait },
+                None if is_current => Unready::pending(phase),
+                None => Unready::pending("the operator has not acted on it yet"),
+            }),
+        }
+    }
+}
+
+/// The operator lists the deepest cause first.
+fn first_wait(object: &Value) -> Option<Unready> {
+    let wait = object["status"]["waits"].get(0)?;
+    let phase = object["status"]["phase"].as_str().map(|phase| format!("{phase}: ")).unwrap_or_default();
+    let remedy = wait["remedy"].as_str().filter(|remedy| !remedy.is_empty()).map(str::to_owned);
+    Some(Unready { remedy, ..Unready::pending(format!("{phase}{}", text(&wait["message"]))) })
+}
+
+fn judge_rollout(object: &Value, is_current: bool) -> Result<(), Unready> {
+    let count = |key: &str| object["status"][key].as_u64().unwrap_or(0);
+    let wanted = object["spec"]["replicas"].as_u64().unwrap_or(1);
+    if is_current && ["replicas", "updatedReplicas", "readyReplicas"].iter().all(|key| count(key) == wanted) {
+        return Ok(());
+    }
+    Err(Unready::pending(match condition(object, "ReplicaFailure") {
+        Some(failure) => text(&failure["message"]).to_owned(),
+        None => format!(
+            "{} of {wanted} pods are up to date and ready",
+            count("updatedReplicas").min(count("readyReplicas"))
+        ),
+    }))
+}
+
+fn judge_pod(pod: &Value, restart: Option<Timestamp>) -> Result<(), Unready> {
+    let (name, status) = (text(&pod["metadata"]["name"]), &pod["status"]);
+    if status["phase"] == "Succeeded" {
+        return Ok(());
+    }
+    let containers = || items(&status["containerStatuses"]);
+    if condition(pod, "Ready").is_some() && pod["metadata"]["deletionTimestamp"].is_null() {
+        let started = |container: &Value| text(&container["state"]["running"]["startedAt"]).parse::<Timestamp>().ok();
+        let is_fresh =
+            |at: Timestamp| containers().all(|c| started(c).is_some_and(|t| t.as_second() >= at.as_second()));
+        let stale = || Unready::pending(format!("the pod {name} is starting again"));
+        return if restart.is_none_or(is_fresh) { Ok(()) } else { Err(stale()) };
+    }
+    for container in items(&status["initContainerStatuses"]).chain(containers()) {
+        let waiting = &container["state"]["waiting"];
+        if waiting["reason"] == "CrashLoopBackOff" {
+            let end = &container["lastState"]["terminated"];
+            let last_words = text(&end["message"]).lines().last().unwrap_or(text(&end["reason"]));
+            return Err(Unready::pending(format!(
+                "the pod {name} keeps exiting with code {}: {last_words}",
+                end["exitCode"]
+            )));
+        }
+        if let Some(message) = waiting["message"].as_str() {
+            return Err(Unready::pending(format!("the pod {name} cannot start: {message}")));
+        }
+    }
+    let unscheduled = items(&status["conditions"]).find(|c| c["type"] == "PodScheduled" && c["status"] == "False");
+    Err(match unscheduled {
+        Some(cause) => Unready::pending(format!("the pod {name} has no node: {}", text(&cause["message"]))),
+        None if status["phase"] == "Failed" => Unready::failed(format!("the pod {name} has failed")),
+        None => Unready::pending(format!("the pod {name} is not ready")),
+    })
+}
+
+/// What the user should know although the object is ready.
+pub fn notices(object: &Value) -> impl Iterator<Item = &str> {
+    ["Notice", "FieldsIgnored"].into_iter().filter_map(|kind| condition(object, kind)?["message"].as_str())
+}
+
+pub fn images(pod: &Value) -> impl Iterator<Item = &str> {
+    let containers = items(&pod["spec"]["initContainers"]).chain(items(&pod["spec"]["containers"]));
+    containers.filter_map(|container| container["image"].as_str())
+}
+
+/// The condition, if it holds.
+fn condition<'a>(object: &'a Value, kind: &str) -> Option<&'a Value> {
+    items(&object["status"]["conditions"]).find(|condition| condition["type"] == kind && condition["status"] == "True")
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn cluster(generation: u32, status: Value) -> Value {
+        json!({"kind": "Cluster", "metadata": {"name": "c", "generation": generation}, "status": status})
+    }
+
+    fn ready_pod(started: &str) -> Value {
+        json!({"metadata": {"name": "p"}, "status": {
+            "conditions": [{"type": "Ready", "status": "True"}],
+            "containerStatuses": [{"state": {"running": {"startedAt": started}}}],
+        }})
+    }
+
+    #[test]
+    fn running_counts_only_at_the_current_generation() {
+        let status = json!({"phase": "Running", "observedGeneration": 1});
+        assert_eq!(Sign::Phase.judge(&cluster(1, status.clone()), &[], None), Ok(()));
+        assert!(Sign::Phase.judge(&cluster(2, status), &[], None).is_err());
+    }
+
+    #[test]
+    fn readiness_from_before_a_restart_is_not_believed() {
+        let running = cluster(1, json!({"phase": "Running", "observedGeneration": 1}));
+        let restart = "2026-01-01T10:00:00.5Z".parse().ok();
+        let judge = |started| Sign::Phase.judge(&running, &[ready_pod(started)], restart);
+        assert_eq!(judge("2026-01-01T09:59:59Z"), Err(Unready::pending("the pod p is starting again")));
+        assert_eq!(judge("2026-01-01T10:00:00Z"), Ok(()));
+    }
+
+    #[test]
+    fn the_deepest_wait_is_the_reason() {
+        let waits = json!([{"message": "no Secret s", "remedy": "create it"}, {"message": "no pod"}]);
+        let creating = cluster(1, json!({"phase": "Creating", "observedGeneration": 1, "waits": waits}));
+        let expected = Unready { remedy: Some("create it".into()), ..Unready::pending("Creating: no Secret s") };
+        assert_eq!(Sign::Phase.judge(&creating, &[], None), Err(expected));
+    }
+
+    #[test]
+    fn a_rollout_is_not_done_while_an_old_pod_serves() {
+        let deployment = |replicas| {
+            let status =
+                json!({"observedGeneration": 2, "replicas": replicas, "updatedReplicas": 1, "readyReplicas": 1});
+            json!({"metadata": {"generation": 2}, "spec": {"replicas": 1}, "status": status})
+        };
+        assert!(Sign::Rollout.judge(&deployment(2), &[], None).is_err());
+        assert_eq!(Sign::Rollout.judge(&deployment(1), &[], None), Ok(()));
+    }
+}

@@ -1,0 +1,126 @@
+//! Waits for applied objects, and shows what each of them is waiting for.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use ashlar_sandbox::{ImageReport, ImageState, Sandbox};
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{Api, ListParams};
+use serde_json::Value;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::readiness::{self, Sign, Unready};
+use crate::apply::{Applied, explain};
+use crate::screen::Screen;
+
+const INTERVAL: Duration = Duration::from_millis(500);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
+/// A failure that lasts this long ends the wait early. A shorter one may be from before the change, or mend itself.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub struct Waiter<'a> {
+    pub client: &'a kube::Client,
+    pub sandbox: &'a Sandbox,
+    pub screen: &'a Screen,
+    /// When the sandbox was started, if by this command.
+    pub restart: Option<Timestamp>,
+}
+
+/// Something that is not ready, under the name that the user knows it by.
+struct Holdup {
+    subject: String,
+    cause: Unready,
+}
+
+impl Waiter<'_> {
+    /// Returns when all objects are ready at the same time.
+    pub async fn wait(&self, objects: &[Applied], limit: Duration) -> Result<()> {
+        let began = Instant::now();
+        let mut last_without_failure = began;
+        loop {
+            let holdups = self.survey(objects).await;
+            if holdups.is_empty() {
+                return Ok(());
+            }
+            if !holdups.iter().any(|holdup| holdup.cause.has_failed) {
+                last_without_failure = Instant::now();
+            }
+            if began.elapsed() >= limit || last_without_failure.elapsed() >= PATIENCE {
+                let causes: String = holdups.iter().map(|holdup| format!("\n  {}", holdup.with_remedy())).collect();
+                bail!("not ready after {} s:{causes}", began.elapsed().as_secs());
+            }
+            self.screen.details(holdups.iter().map(Holdup::line).collect());
+            sleep(INTERVAL).await;
+        }
+    }
+
+    async fn survey(&self, objects: &[Applied]) -> Vec<Holdup> {
+        let (mut holdups, mut images) = (Vec::new(), BTreeSet::new());
+        for object in objects {
+            let Some(sign) = Sign::of(&object.kind) else { continue };
+            let subject = match &object.namespace {
+                Some(namespace) => format!("{} {namespace}/{}", object.kind.kind, object.name),
+                None => format!("{} {}", object.kind.kind, object.name),
+            };
+            let verdict = match timeout(REQUEST_TIMEOUT, self.fetch(object, sign)).await {
+                Ok(Ok(Some((state, pods)))) => {
+                    images.extend(pods.iter().chain([&state]).flat_map(readiness::images).map(str::to_owned));
+                    readiness::notices(&state).for_each(|notice| self.screen.notice(&format!("{subject}: {notice}")));
+                    sign.judge(&state, &pods, self.restart)
+                }
+                Ok(Ok(None)) => Err(Unready::failed("it has been deleted; run this command again to create it anew")),
+                Ok(Err(error)) => Err(Unready::failed(format!("{error:#}"))),
+                Err(_) => Err(Unready::pending("the API server does not answer")),
+            };
+            holdups.extend(verdict.err().map(|cause| Holdup { subject, cause }));
+        }
+        let reports = self.sandbox.image_reports(images.iter().map(String::as_str));
+        let builds: Vec<_> = reports.into_iter().filter_map(|report| self.judge_image(report)).collect();
+        if holdups.is_empty() {
+            return holdups;
+        }
+        // To Kubernetes, an image that is still being built is a pull that fails.
+        if builds.iter().any(|build| !build.cause.has_failed) {
+            holdups.iter_mut().for_each(|holdup| holdup.cause.has_failed = false);
+        }
+        builds.into_iter().chain(holdups).collect()
+    }
+
+    /// The object and its pods.
+    async fn fetch(&self, object: &Applied, sign: Sign) -> Result<Option<(Value, Vec<Value>)>> {
+        let Some(state) = object.api.get_opt(&object.name).await.map_err(explain)? else { return Ok(None) };
+        let state = serde_json::to_value(state)?;
+        let mut pods = Vec::new();
+        if let Some((namespace, selector)) = object.namespace.as_ref().zip(sign.pods(&state)) {
+            let api = Api::<Pod>::namespaced(self.client.clone(), namespace);
+            for pod in api.list(&ListParams::default().labels(&selector)).await.map_err(explain)? {
+                pods.push(serde_json::to_value(pod)?);
+            }
+        }
+        Ok(Some((state, pods)))
+    }
+
+    fn judge_image(&self, ImageReport { image, state }: ImageReport) -> Option<Holdup> {
+        let cause = match state {
+            ImageState::Building { step } => Unready::pending(step),
+            ImageState::Failed { reason } => Unready::failed(reason),
+            ImageState::Ready { notice } => {
+                self.screen.notice(&notice?);
+                return None;
+            }
+        };
+        Some(Holdup { subject: format!("Image {image}"), cause })
+    }
+}
+
+impl Holdup {
+    fn line(&self) -> String {
+        format!("{}: {}", self.subject, self.cause.reason)
+    }
+
+    fn with_remedy(&self) -> String {
+        self.line() + &self.cause.remedy.as_ref().map(|remedy| format!("\n    {remedy}")).unwrap_or_default()
+    }
+}
