@@ -72,7 +72,8 @@ impl State {
             version: u32,
         }
         let path = self.0.join("boot.json");
-        let Some(Versioned { version }) = read_json(&path)? else { return Ok(None) };
+        // A damaged record counts as none, since the next start writes all of it again.
+        let Ok(Some(Versioned { version })) = read_json(&path) else { return Ok(None) };
         ensure!(
             version == STATE_VERSION,
             "another version of Ashlar made the sandbox in {}. Use that version, or run `ashlar down --wipe`",
@@ -132,6 +133,7 @@ pub fn replace(path: &Path, content: &[u8]) -> Result<()> {
         fs::create_dir_all(folder)?;
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
         file.write_all(content)?;
+        file.as_file().sync_data()?;
         file.persist(path)?;
         Ok(())
     };

@@ -83,13 +83,6 @@ pub enum Progress {
 /// Receives [`Progress`].
 pub type Report<'a> = &'a (dyn Fn(Progress) + Sync);
 
-/// The outcome of [`Sandbox::up`].
-#[derive(Clone, Copy, Debug)]
-pub struct Started {
-    pub nodes: u8,
-    pub was_running: bool,
-}
-
 /// A sandbox, running or not. Any number may run side by side, each in its own home.
 #[derive(Clone, Debug)]
 pub struct Sandbox {
@@ -119,8 +112,10 @@ impl Sandbox {
         Presence::holder(&self.state.presence()).is_some()
     }
 
-    /// Starts or repairs the sandbox, and returns when it can run pods. Without `nodes` it has as many as last time.
-    pub async fn up(&self, nodes: Option<u8>, progress: Report<'_>) -> Result<Started> {
+    /// Starts or repairs the sandbox, and returns its number of nodes once it can run pods.
+    ///
+    /// Without `nodes` it has as many as last time.
+    pub async fn up(&self, nodes: Option<u8>, progress: Report<'_>) -> Result<u8> {
         lifecycle::up(self, nodes, progress).await
     }
 

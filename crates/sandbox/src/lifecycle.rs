@@ -16,7 +16,7 @@ use crate::machine::{CONTAINER_GRACE, Machine};
 use crate::packages::{Workshop, programs};
 use crate::pki::{self, ADMINISTRATORS, Authority};
 use crate::process::{self, Presence};
-use crate::{MAX_NODES, Progress, Report, Sandbox, Started, host, images, readiness};
+use crate::{MAX_NODES, Progress, Report, Sandbox, host, images, readiness};
 
 const DEFAULT_NODES: u8 = 3;
 const POLL: Duration = Duration::from_millis(200);
@@ -27,7 +27,7 @@ const RECOVERY_LIMIT: Duration = Duration::from_secs(60);
 const EXIT_LIMIT: Duration = Duration::from_secs(60);
 const STATE_SPACE_MIB: u64 = 1024;
 
-pub async fn up(sandbox: &Sandbox, nodes: Option<u8>, progress: Report<'_>) -> Result<Started> {
+pub async fn up(sandbox: &Sandbox, nodes: Option<u8>, progress: Report<'_>) -> Result<u8> {
     ensure!(nodes.is_none_or(|nodes| nodes <= MAX_NODES), "the sandbox has at most {MAX_NODES} nodes");
     host::require_root()?;
     home::create_private(sandbox.home())?;
@@ -40,7 +40,7 @@ pub async fn up(sandbox: &Sandbox, nodes: Option<u8>, progress: Report<'_>) -> R
     if let Some(boot) = earlier.as_ref().filter(|_| sandbox.is_running()) {
         let reason = if boot.nodes == nodes {
             match await_ready(state, boot, RECOVERY_LIMIT, &|_| {}).await {
-                Ok(()) => return Ok(Started { nodes, was_running: true }),
+                Ok(()) => return Ok(nodes),
                 Err(error) => format!("it is not well: {error:#}"),
             }
         } else {
@@ -65,6 +65,8 @@ pub async fn up(sandbox: &Sandbox, nodes: Option<u8>, progress: Report<'_>) -> R
     .await?;
 
     stop(state, progress).await?;
+    // A sandbox whose folder was deleted has left no record, but it had this name and ends by itself.
+    remove_when_empty(&cgroup).await?;
     let entrance = listen(earlier.map(|boot| boot.port))?;
     let id = fs::read_to_string("/proc/sys/kernel/random/uuid")?.trim().to_owned();
     let boot = Boot { id, nodes, port: entrance.local_addr()?.port(), cache: sandbox.cache.clone(), programs, cgroup };
@@ -73,15 +75,16 @@ pub async fn up(sandbox: &Sandbox, nodes: Option<u8>, progress: Report<'_>) -> R
         let _ = stop(state, &|_| {}).await;
         return Err(error.context(format!("the sandbox did not start (its logs are in {})", state.folder().display())));
     }
-    Ok(Started { nodes, was_running: false })
+    Ok(nodes)
 }
 
 pub async fn down(sandbox: &Sandbox, wipe: bool, progress: Report<'_>) -> Result<()> {
     host::require_root()?;
     let state = &sandbox.state;
-    if !state.is_ours() {
+    if !state.folder().exists() {
         return Ok(());
     }
+    require_ours(state)?;
     let _turn = take_turn(sandbox, progress).await?;
     stop(state, progress).await?;
     if wipe {
@@ -91,6 +94,8 @@ pub async fn down(sandbox: &Sandbox, wipe: bool, progress: Report<'_>) -> Result
             if entry.file_type()?.is_dir() { home::remove_tree(&entry.path())? } else { fs::remove_file(entry.path())? }
         }
         home::remove_tree(state.folder())?;
+        // Fails when the user keeps other files there.
+        let _ = fs::remove_dir(sandbox.home());
     }
     Ok(())
 }
@@ -114,13 +119,18 @@ async fn take_turn(sandbox: &Sandbox, progress: Report<'_>) -> Result<File> {
 
 fn claim_folder(state: &State) -> Result<()> {
     home::create_private(state.folder())?;
+    require_ours(state)?;
+    host::make_private(state.folder())?;
+    home::open_log(&state.presence()).map(drop)
+}
+
+fn require_ours(state: &State) -> Result<()> {
     ensure!(
         state.is_ours(),
         "{} holds files that are not a sandbox's. Set ASHLAR_HOME to another folder",
         state.folder().display()
     );
-    host::make_private(state.folder())?;
-    home::open_log(&state.presence()).map(drop)
+    Ok(())
 }
 
 /// Keeps the port of the last boot where it is free, so that copies of the kubeconfig go on working.
@@ -207,9 +217,13 @@ async fn stop(state: &State, progress: Report<'_>) -> Result<()> {
     }
     // A record that cannot be read must not stand in the way of a wipe.
     let Ok(Some(boot)) = state.boot() else { return Ok(()) };
+    remove_when_empty(&boot.cgroup).await
+}
+
+async fn remove_when_empty(cgroup: &Cgroup) -> Result<()> {
     let deadline = Instant::now() + EXIT_LIMIT;
     loop {
-        match boot.cgroup.remove() {
+        match cgroup.remove() {
             Err(_) if Instant::now() < deadline => sleep(POLL).await,
             outcome => return outcome,
         }

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command};
@@ -51,13 +52,18 @@ pub fn spawn_init(mut command: Command) -> Result<Child> {
 
 /// A lock that shows a process to be alive. The kernel drops it on death and names its holder, so unlike a file
 /// with a process id it is never stale.
-pub struct Presence(#[expect(dead_code, reason = "closing the file drops the lock")] File);
+pub struct Presence(File);
 
 impl Presence {
     pub fn announce(path: &Path) -> Result<Self> {
         let file = File::create(path).with_context(|| format!("cannot create {}", path.display()))?;
         fcntl(&file, FcntlArg::F_SETLK(&whole_file())).with_context(|| format!("{} is taken", path.display()))?;
         Ok(Self(file))
+    }
+
+    /// Whether the file has been deleted, so that nobody can find its holder.
+    pub fn is_lost(&self) -> bool {
+        self.0.metadata().is_ok_and(|file| file.nlink() == 0)
     }
 
     /// The holder itself must not ask: closing any handle to the file would drop its lock.

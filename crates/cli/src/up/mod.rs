@@ -9,7 +9,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use ashlar_sandbox::Sandbox;
-use k8s_openapi::jiff::Timestamp;
 
 use crate::apply::Applier;
 use crate::screen::Screen;
@@ -24,7 +23,7 @@ pub struct Options {
     /// A manifest, a folder of manifests, or - for standard input; may be repeated
     #[arg(short, long = "file", value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// How many nodes to run; 0 is the control plane alone [default: as many as last time]
+    /// How many nodes to run; 0 is the control plane alone [default: as many as last time, or 3]
     #[arg(long, value_name = "N")]
     nodes: Option<u8>,
     /// How long to wait for the applied objects to become ready
@@ -34,17 +33,12 @@ pub struct Options {
 
 pub async fn run(options: Options) -> Result<String> {
     let manifests = manifest::read(&options.files)?;
-    let (sandbox, screen, began) = (Sandbox::from_env()?, Screen::new(), Timestamp::now());
-    let started = sandbox.up(options.nodes, &|progress| screen.progress(progress)).await?;
+    let (sandbox, screen) = (Sandbox::from_env()?, Screen::new());
+    let nodes = sandbox.up(options.nodes, &|progress| screen.progress(progress)).await?;
     let client = sandbox.client().await?;
     let mut applier = Applier::new(client.clone());
-    let waiter = Waiter {
-        client: &client,
-        sandbox: &sandbox,
-        screen: &screen,
-        restart: (!started.was_running).then_some(began),
-    };
-    let has_nodes = started.nodes > 0;
+    let waiter = Waiter { client: &client, sandbox: &sandbox, screen: &screen };
+    let has_nodes = nodes > 0;
 
     screen.step("Installing the CRDs and the built-in engines");
     applier.apply(&install::foundation()?).await?;
@@ -67,7 +61,7 @@ pub async fn run(options: Options) -> Result<String> {
         }
     }
     screen.end_step();
-    Ok(summary + &connect::describe_sandbox(started.nodes))
+    Ok(summary + &connect::describe_sandbox(nodes))
 }
 
 fn count(number: usize, noun: &str) -> String {

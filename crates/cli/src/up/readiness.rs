@@ -1,8 +1,10 @@
 //! Judges from an object's status whether it is ready, and if not, why.
 
-use k8s_openapi::jiff::Timestamp;
 use kube::api::GroupVersionKind;
 use serde_json::Value;
+
+/// After this many restarts, a container that is not ready counts as failing.
+const CRASHES: u64 = 2;
 
 /// How an object of some kind shows that it is ready.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -65,8 +67,8 @@ impl Sign {
         }
     }
 
-    /// `restart` is when the sandbox started, if that was just now. Pod status from before then is stale.
-    pub fn judge(self, object: &Value, pods: &[Value], restart: Option<Timestamp>) -> Result<(), Unready> {
+    /// The operator's word lags behind its pods, so they must agree.
+    pub fn judge(self, object: &Value, pods: &[Value]) -> Result<(), Unready> {
         let status = &object["status"];
         if !object["metadata"]["deletionTimestamp"].is_null() {
             let cause = first_wait(object).map(|wait| format!(": {}", wait.reason)).unwrap_or_default();
@@ -74,9 +76,9 @@ impl Sign {
         }
         let is_current = status["observedGeneration"] == object["metadata"]["generation"];
         let phase = text(&status["phase"]);
-        let pods_are_ready = || pods.iter().try_for_each(|pod| judge_pod(pod, restart));
+        let pods_are_ready = || pods.iter().try_for_each(judge_pod);
         match self {
-            Self::Pod => judge_pod(object, restart),
+            Self::Pod => judge_pod(object),
             Self::Job => match (condition(object, "Complete"), condition(object, "Failed")) {
                 (Some(_), _) => Ok(()),
                 (_, Some(failure)) => Err(Unready::failed(text(&failure["message"]))),
@@ -84,7 +86,7 @@ impl Sign {
             },
             Self::Rollout => {
                 let is_leaving = |pod: &&Value| !pod["metadata"]["deletionTimestamp"].is_null();
-                pods.iter().filter(|pod| !is_leaving(pod)).try_for_each(|pod| judge_pod(pod, restart))?;
+                pods.iter().filter(|pod| !is_leaving(pod)).try_for_each(judge_pod)?;
                 judge_rollout(object, is_current)
             }
             Self::Phase if is_current && matches!(phase, "Running" | "Stopped") => pods_are_ready(),
@@ -123,30 +125,27 @@ fn judge_rollout(object: &Value, is_current: bool) -> Result<(), Unready> {
     }))
 }
 
-fn judge_pod(pod: &Value, restart: Option<Timestamp>) -> Result<(), Unready> {
+fn judge_pod(pod: &Value) -> Result<(), Unready> {
     let (name, status) = (text(&pod["metadata"]["name"]), &pod["status"]);
     if status["phase"] == "Succeeded" {
         return Ok(());
     }
-    let containers = || items(&status["containerStatuses"]);
     if condition(pod, "Ready").is_some() && pod["metadata"]["deletionTimestamp"].is_null() {
-        let started = |container: &Value| text(&container["state"]["running"]["startedAt"]).parse::<Timestamp>().ok();
-        let is_fresh =
-            |at: Timestamp| containers().all(|c| started(c).is_some_and(|t| t.as_second() >= at.as_second()));
-        let stale = || Unready::pending(format!("the pod {name} is starting again"));
-        return if restart.is_none_or(is_fresh) { Ok(()) } else { Err(stale()) };
+        return Ok(());
     }
-    for container in items(&status["initContainerStatuses"]).chain(containers()) {
+    for container in items(&status["initContainerStatuses"]).chain(items(&status["containerStatuses"])) {
         let waiting = &container["state"]["waiting"];
-        if waiting["reason"] == "CrashLoopBackOff" {
-            let end = &container["lastState"]["terminated"];
-            let last_words = text(&end["message"]).lines().last().unwrap_or(text(&end["reason"]));
-            return Err(Unready::pending(format!(
-                "the pod {name} keeps exiting with code {}: {last_words}",
-                end["exitCode"]
-            )));
+        let ends = ["state", "lastState"].map(|key| &container[key]["terminated"]);
+        // A stop of the sandbox ends containers for an unknown reason, which says nothing against them.
+        let end = ends.into_iter().find(|end| !end.is_null() && end["reason"] != "Unknown");
+        if let Some(end) =
+            end.filter(|_| container["restartCount"].as_u64() >= Some(CRASHES) && container["ready"] != true)
+        {
+            let (code, last_words) = (&end["exitCode"], text(&end["message"]).lines().last());
+            let last_words = last_words.unwrap_or(text(&end["reason"]));
+            return Err(Unready::failed(format!("the pod {name} keeps exiting with code {code}: {last_words}")));
         }
-        if let Some(message) = waiting["message"].as_str() {
+        if let Some(message) = waiting["message"].as_str().filter(|_| waiting["reason"] != "CrashLoopBackOff") {
             return Err(Unready::pending(format!("the pod {name} cannot start: {message}")));
         }
     }
@@ -191,27 +190,31 @@ mod tests {
         json!({"kind": "Cluster", "metadata": {"name": "c", "generation": generation}, "status": status})
     }
 
-    fn ready_pod(started: &str) -> Value {
-        json!({"metadata": {"name": "p"}, "status": {
-            "conditions": [{"type": "Ready", "status": "True"}],
-            "containerStatuses": [{"state": {"running": {"startedAt": started}}}],
-        }})
-    }
-
     #[test]
     fn running_counts_only_at_the_current_generation() {
         let status = json!({"phase": "Running", "observedGeneration": 1});
-        assert_eq!(Sign::Phase.judge(&cluster(1, status.clone()), &[], None), Ok(()));
-        assert!(Sign::Phase.judge(&cluster(2, status), &[], None).is_err());
+        assert_eq!(Sign::Phase.judge(&cluster(1, status.clone()), &[]), Ok(()));
+        assert!(Sign::Phase.judge(&cluster(2, status), &[]).is_err());
     }
 
     #[test]
-    fn readiness_from_before_a_restart_is_not_believed() {
+    fn running_is_not_believed_while_a_pod_is_not_ready() {
         let running = cluster(1, json!({"phase": "Running", "observedGeneration": 1}));
-        let restart = "2026-01-01T10:00:00.5Z".parse().ok();
-        let judge = |started| Sign::Phase.judge(&running, &[ready_pod(started)], restart);
-        assert_eq!(judge("2026-01-01T09:59:59Z"), Err(Unready::pending("the pod p is starting again")));
-        assert_eq!(judge("2026-01-01T10:00:00Z"), Ok(()));
+        let pod =
+            |ready| json!({"metadata": {"name": "p"}, "status": {"conditions": [{"type": "Ready", "status": ready}]}});
+        assert_eq!(Sign::Phase.judge(&running, &[pod("False")]), Err(Unready::pending("the pod p is not ready")));
+        assert_eq!(Sign::Phase.judge(&running, &[pod("True")]), Ok(()));
+    }
+
+    #[test]
+    fn a_pod_that_keeps_exiting_has_failed_unless_the_sandbox_stopped_it() {
+        let judge = |reason| {
+            let end = json!({"terminated": {"exitCode": 3, "reason": reason, "message": "starting\nbad flag"}});
+            let status = json!({"containerStatuses": [{"restartCount": 4, "ready": false, "lastState": end}]});
+            Sign::Pod.judge(&json!({"metadata": {"name": "p"}, "status": status}), &[])
+        };
+        assert_eq!(judge("Error"), Err(Unready::failed("the pod p keeps exiting with code 3: bad flag")));
+        assert_eq!(judge("Unknown"), Err(Unready::pending("the pod p is not ready")));
     }
 
     #[test]
@@ -219,7 +222,7 @@ mod tests {
         let waits = json!([{"message": "no Secret s", "remedy": "create it"}, {"message": "no pod"}]);
         let creating = cluster(1, json!({"phase": "Creating", "observedGeneration": 1, "waits": waits}));
         let expected = Unready { remedy: Some("create it".into()), ..Unready::pending("Creating: no Secret s") };
-        assert_eq!(Sign::Phase.judge(&creating, &[], None), Err(expected));
+        assert_eq!(Sign::Phase.judge(&creating, &[]), Err(expected));
     }
 
     #[test]
@@ -229,7 +232,7 @@ mod tests {
                 json!({"observedGeneration": 2, "replicas": replicas, "updatedReplicas": 1, "readyReplicas": 1});
             json!({"metadata": {"generation": 2}, "spec": {"replicas": 1}, "status": status})
         };
-        assert!(Sign::Rollout.judge(&deployment(2), &[], None).is_err());
-        assert_eq!(Sign::Rollout.judge(&deployment(1), &[], None), Ok(()));
+        assert!(Sign::Rollout.judge(&deployment(2), &[]).is_err());
+        assert_eq!(Sign::Rollout.judge(&deployment(1), &[]), Ok(()));
     }
 }

@@ -6,7 +6,6 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use ashlar_sandbox::{ImageReport, ImageState, Sandbox};
 use k8s_openapi::api::core::v1::Pod;
-use k8s_openapi::jiff::Timestamp;
 use kube::api::{Api, ListParams};
 use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout};
@@ -24,8 +23,6 @@ pub struct Waiter<'a> {
     pub client: &'a kube::Client,
     pub sandbox: &'a Sandbox,
     pub screen: &'a Screen,
-    /// When the sandbox was started, if by this command.
-    pub restart: Option<Timestamp>,
 }
 
 /// Something that is not ready, under the name that the user knows it by.
@@ -68,7 +65,7 @@ impl Waiter<'_> {
                 Ok(Ok(Some((state, pods)))) => {
                     images.extend(pods.iter().chain([&state]).flat_map(readiness::images).map(str::to_owned));
                     readiness::notices(&state).for_each(|notice| self.screen.notice(&format!("{subject}: {notice}")));
-                    sign.judge(&state, &pods, self.restart)
+                    sign.judge(&state, &pods)
                 }
                 Ok(Ok(None)) => Err(Unready::failed("it has been deleted; run this command again to create it anew")),
                 Ok(Err(error)) => Err(Unready::failed(format!("{error:#}"))),

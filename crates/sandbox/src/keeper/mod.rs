@@ -38,8 +38,8 @@ const RETRY: Duration = Duration::from_secs(2);
 
 /// Standard input is the socket on the host's loopback that leads to the API server.
 pub fn run(state: &State) -> Result<()> {
-    let _presence = Presence::announce(&state.presence())?;
-    tracing_subscriber::fmt().with_ansi(false).with_env_filter("warn,ashlar_sandbox=info,kube_client=off").init();
+    let presence = Presence::announce(&state.presence())?;
+    tracing_subscriber::fmt().with_ansi(false).with_env_filter("error,ashlar_sandbox=info,kube_client=off").init();
     let boot = state.boot()?.context("the sandbox has no record of this boot")?;
     let entrance = TcpListener::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     umask(Mode::from_bits_truncate(0o022));
@@ -59,7 +59,7 @@ pub fn run(state: &State) -> Result<()> {
     });
     unshare(CloneFlags::CLONE_NEWNET).context("cannot create a network namespace")?;
     hand_over.send(TcpListener::bind((Ipv4Addr::UNSPECIFIED, REGISTRY_PORT))?)?;
-    runtime()?.block_on(keep(state, &boot, entrance))
+    runtime()?.block_on(keep(state, &boot, &presence, entrance))
 }
 
 fn runtime() -> Result<Runtime> {
@@ -72,7 +72,7 @@ fn mount_own_proc() -> Result<()> {
     mount(Some("proc"), "/proc", Some("proc"), MsFlags::empty(), None::<&str>).context("cannot mount /proc")
 }
 
-async fn keep(state: &State, boot: &Boot, entrance: TcpListener) -> Result<()> {
+async fn keep(state: &State, boot: &Boot, presence: &Presence, entrance: TcpListener) -> Result<()> {
     let mut termination = signal(SignalKind::terminate())?;
     let kubeconfig = state.transient().join("keeper.conf");
     let authority = Authority::load_or_create(&state.authority())?;
@@ -89,7 +89,7 @@ async fn keep(state: &State, boot: &Boot, entrance: TcpListener) -> Result<()> {
     let stopped = async {
         tokio::select! {
             _ = termination.recv() => {}
-            () = abandoned(state) => tracing::error!("the sandbox's folder is gone"),
+            () = abandoned(presence) => tracing::error!("the sandbox's folder is gone"),
         }
         phase.send_replace(Phase::Stopping);
     };
@@ -111,8 +111,8 @@ enum Phase {
 }
 
 /// Without its folder nobody could find the sandbox to stop it.
-async fn abandoned(state: &State) {
-    while state.presence().exists() {
+async fn abandoned(presence: &Presence) {
+    while !presence.is_lost() {
         sleep(RETRY).await;
     }
 }

@@ -24,6 +24,8 @@ public final class Launcher {
             fail("CAMELLIA_ROUTE is not a route that Camellia accepts");
         }
         CamelliaRedisProxyStarter.updatePassword(setting("CAMELLIA_PASSWORD", null));
+        // Release 1.1.1 never answers the commands that follow AUTH or PING in a batch, and clients pipeline those.
+        CamelliaRedisProxyStarter.getServerProperties().setCommandDecodeMaxBatchSize(1);
         CamelliaRedisProxyStarter.start();
         if (!CamelliaRedisProxyStarter.isStart()) {
             fail("the proxy did not start; the lines above say why");
