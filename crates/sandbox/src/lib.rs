@@ -31,7 +31,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use nix::sched::{CloneFlags, setns};
 
 use home::{Boot, State};
@@ -63,7 +63,7 @@ pub fn run_helper() -> Option<ExitCode> {
 }
 
 fn run_role(role: &str, state: &State) -> Result<()> {
-    anyhow::ensure!(std::process::id() == 1, "only `ashlar up` starts the sandbox's processes");
+    ensure!(std::process::id() == 1, "only `ashlar up` starts the sandbox's processes");
     match Machine::named(role) {
         Some(machine) => machine.run(state),
         None if role == process::KEEPER_ROLE => keeper::run(state),
@@ -101,6 +101,8 @@ impl Sandbox {
     pub fn at(home: impl AsRef<Path>) -> Result<Self> {
         let absolute = |path: &Path| std::path::absolute(path).with_context(|| format!("cannot locate {path:?}"));
         let (home, cache) = (absolute(home.as_ref())?, absolute(&folder_setting("ASHLAR_CACHE", DEFAULT_CACHE))?);
+        // kubectl would read the kubeconfig's path as a list, find none of it, and try a default server instead.
+        ensure!(!home.to_string_lossy().contains(':'), "the path {} has a colon. Set ASHLAR_HOME to one without", home.display());
         Ok(Self { state: State::new(home.join("sandbox")), home, cache })
     }
 
