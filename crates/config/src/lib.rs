@@ -1,1 +1,97 @@
-//! Go templates, as engine definitions use them.
+//! Go templates, as engine definitions use them: `text/template` with the pure part of Sprig.
+//!
+//! The output depends on the template and its vars alone, and its cost is bounded. `docs/templates.md` lists the
+//! functions and the limits.
+
+mod functions;
+mod limits;
+mod program;
+mod value;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use gotmpl::{MissingKey, Template, ToValue, Value};
+
+use limits::{Budget, MAX_BYTES, Output};
+use program::{Fault, Program};
+
+/// Errors end up in status, and may quote a value of any size.
+const MAX_CAUSE_CHARS: usize = 300;
+
+/// Why a template was refused or could not be rendered.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("template {place}: {cause}")]
+pub struct TemplateError {
+    place: String,
+    cause: String,
+}
+
+impl TemplateError {
+    fn new(name: &str, Fault { line, cause }: Fault) -> Self {
+        let place = if line == 0 { name.to_owned() } else { format!("{name}, line {line}") };
+        Self { place, cause: cause.chars().take(MAX_CAUSE_CHARS).collect() }
+    }
+}
+
+/// Renders `source` with `vars` as its data. A missing var is an error. `name` appears in errors only.
+pub fn render(name: &str, source: &str, vars: &BTreeMap<String, String>) -> Result<String, TemplateError> {
+    // Most files are plain text.
+    if source.len() <= MAX_BYTES && !source.contains("{{") {
+        return Ok(source.to_owned());
+    }
+    Program::compile(source).and_then(|program| run(program, vars)).map_err(|fault| TemplateError::new(name, fault))
+}
+
+/// Finds the faults that do not depend on the data: syntax, and unknown functions, variables and templates.
+pub fn check(name: &str, source: &str) -> Result<(), TemplateError> {
+    Program::compile(source).map(drop).map_err(|fault| TemplateError::new(name, fault))
+}
+
+fn run(program: Program, vars: &BTreeMap<String, String>) -> Result<String, Fault> {
+    let budget = Arc::new(Budget::default());
+    let mut template = Template::new("").missing_key(MissingKey::Error);
+    for (name, function) in program.functions {
+        let (budget, label) = (budget.clone(), name.clone());
+        template = template.func(&name, move |args| {
+            functions::call(function, args, &budget).map_err(|cause| failure(format!("{label}: {cause}")))
+        });
+    }
+    let stepping = budget.clone();
+    template = template.func(program::STEP, move |args| {
+        let number = |index| args.get(index).map_or(0, value::to_int) as usize;
+        stepping.step(number(0), number(1)).map(|()| "".into()).map_err(failure)
+    });
+    template = template.func(program::SHOW, |args| {
+        Ok(match args.first() {
+            None | Some(Value::Nil) => Value::Nil,
+            Some(printed) => value::show(printed).into(),
+        })
+    });
+
+    // Longer than any name that the template defines.
+    let main = "<".repeat(program.defined.keys().map(String::len).max().unwrap_or(0) + 1);
+    for (name, tree) in program.defined {
+        template = template.add_parse_tree(&name, tree);
+    }
+    let mut output = Output::default();
+    match template.add_parse_tree(&main, program.main).execute_template_fmt(&mut output, &main, &vars.to_value()) {
+        Ok(()) => Ok(output.0),
+        Err(error) => Err(Fault { line: budget.line(), cause: explain(error) }),
+    }
+}
+
+fn failure(cause: String) -> gotmpl::TemplateError {
+    gotmpl::TemplateError::Exec(cause)
+}
+
+fn explain(error: gotmpl::TemplateError) -> String {
+    use gotmpl::TemplateError::{Exec, MissingKey, RecursionLimit, Write};
+    match error {
+        Exec(cause) => cause,
+        MissingKey { key } => format!("{key} is not set; `index . \"{key}\"` reads a var that may be absent"),
+        RecursionLimit => "blocks and calls of templates are nested more than 200 deep".to_owned(),
+        Write => format!("the output is larger than {} MiB", MAX_BYTES >> 20),
+        other => other.to_string(),
+    }
+}

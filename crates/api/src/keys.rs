@@ -1,0 +1,86 @@
+//! Labels, annotations and finalizers. Those under `kubeblocks.io` are the ones that users' scripts already read.
+
+pub mod label {
+    pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
+    /// The value of [`MANAGED_BY`] on everything that the operator makes.
+    pub const MANAGER: &str = "kubeblocks";
+    /// The Cluster's name.
+    pub const INSTANCE: &str = "app.kubernetes.io/instance";
+    /// The ComponentDefinition's name.
+    pub const APP_COMPONENT: &str = "app.kubernetes.io/component";
+
+    pub const CLUSTER_DEFINITION: &str = "clusterdefinition.kubeblocks.io/name";
+    pub const COMPONENT_DEFINITION: &str = "componentdefinition.kubeblocks.io/name";
+    pub const SHARDING_DEFINITION: &str = "shardingdefinition.kubeblocks.io/name";
+
+    /// The Component's name without the Cluster's.
+    pub const COMPONENT: &str = "apps.kubeblocks.io/component-name";
+    pub const SHARDING: &str = "apps.kubeblocks.io/sharding-name";
+    pub const SHARD_TEMPLATE: &str = "apps.kubeblocks.io/shard-template";
+    pub const RELEASE_PHASE: &str = "apps.kubeblocks.io/release-phase";
+    pub const SERVICE_VERSION: &str = "apps.kubeblocks.io/service-version";
+    pub const POD: &str = "apps.kubeblocks.io/pod-name";
+    pub const INSTANCE_TEMPLATE: &str = "apps.kubeblocks.io/instance-template";
+    pub const CLAIM_TEMPLATE: &str = "apps.kubeblocks.io/vct-name";
+    pub const ACCOUNT: &str = "apps.kubeblocks.io/system-account";
+    pub const FILE_TEMPLATE: &str = "apps.kubeblocks.io/file-template";
+    pub const ROLE: &str = "kubeblocks.io/role";
+
+    pub const SET: &str = "workloads.kubeblocks.io/instance";
+    pub const SET_MANAGED_BY: &str = "workloads.kubeblocks.io/managed-by";
+    pub const SET_TEMPLATE: &str = "workloads.kubeblocks.io/template-name";
+    pub const REVISION: &str = "controller-revision-hash";
+}
+
+pub mod annotation {
+    pub const CLUSTER_UID: &str = "apps.kubeblocks.io/cluster-uid";
+    pub const POST_PROVISION_DONE: &str = "kubeblocks.io/post-provision-done";
+    pub const PRE_TERMINATE_DONE: &str = "kubeblocks.io/pre-terminate-done";
+    pub const SKIP_PRE_TERMINATE: &str = "apps.kubeblocks.io/skip-pre-terminate";
+    pub const SKIP_IMMUTABLE_CHECK: &str = "apps.kubeblocks.io/skip-immutable-check";
+    pub const HOST_NETWORK: &str = "kubeblocks.io/host-network";
+    pub const RESTART: &str = "kubeblocks.io/restart";
+    pub const RESTORE: &str = "kubeblocks.io/restore-from-backup";
+    pub const SECRET_REVISION: &str = "apps.kubeblocks.io/secret-revision";
+    pub const ACCOUNT_PROVISIONED: &str = "apps.kubeblocks.io/system-account-provisioned";
+    pub const SHARD_ANTI_AFFINITY: &str = "apps.kubeblocks.io/shard-pod-anti-affinity";
+    pub const CLAIM_PREFIX: &str = "apps.kubeblocks.io/pvc-name-prefix";
+
+    /// On a Secret: the other namespaces whose Clusters may read it, joined by commas, or `*`.
+    pub const ALLOWED_NAMESPACES: &str = "ashlar.dev/allowed-namespaces";
+    /// On a ComponentDefinition: its engine takes a new password without a restart.
+    pub const RELOADS_CREDENTIALS: &str = "ashlar.dev/reloads-credentials";
+    /// On a pod or a shard's Component: let it go without the actions that would prepare for that.
+    pub const SKIP_ACTIONS: &str = "ashlar.dev/skip-actions";
+
+    /// A digest of what was last applied.
+    pub const APPLIED: &str = "ashlar.dev/applied";
+    /// On an account's Secret: a keyed digest of the password that the engine has.
+    pub const APPLIED_PASSWORD: &str = "ashlar.dev/applied-password";
+    /// On a pod: digests of the user's inputs that it was made from.
+    pub const INPUTS: &str = "ashlar.dev/inputs";
+    /// On a pod: the version that came with its role.
+    pub const ROLE_VERSION: &str = "ashlar.dev/role-version";
+    /// On a certificate's Secret: when it is next renewed.
+    pub const RENEW_AT: &str = "ashlar.dev/renew-at";
+    /// On a Component or InstanceSet: its owner has let it go, so its deletion is no accident.
+    pub const RETIRED: &str = "ashlar.dev/retired";
+    /// On a shard's Component, while it joins or leaves.
+    pub const SHARD_STATE: &str = "ashlar.dev/shard-state";
+    /// On an InstanceSet: its claims get no owner, so that no cascade can reach them.
+    pub const PROTECTED: &str = "ashlar.dev/protected";
+    /// On an InstanceSet: its pods need their ServiceAccount's token.
+    pub const USES_TOKEN: &str = "ashlar.dev/uses-token";
+}
+
+pub mod finalizer {
+    pub const CLUSTER: &str = "cluster.kubeblocks.io/finalizer";
+    pub const COMPONENT: &str = "component.kubeblocks.io/finalizer";
+    pub const INSTANCE_SET: &str = "instanceset.workloads.kubeblocks.io/finalizer";
+    pub const CLUSTER_DEFINITION: &str = "clusterdefinition.kubeblocks.io/finalizer";
+    pub const COMPONENT_DEFINITION: &str = "componentdefinition.kubeblocks.io/finalizer";
+    pub const SHARDING_DEFINITION: &str = "shardingdefinition.kubeblocks.io/finalizer";
+
+    pub const ALL: [&str; 6] =
+        [CLUSTER, COMPONENT, INSTANCE_SET, CLUSTER_DEFINITION, COMPONENT_DEFINITION, SHARDING_DEFINITION];
+}

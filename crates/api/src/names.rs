@@ -1,0 +1,43 @@
+//! The names of derived objects. `component` is always a Component's full name.
+
+/// `base`, or `base-suffix`. Components and Services are named this way.
+pub fn join(base: &str, suffix: &str) -> String {
+    if suffix.is_empty() { base.to_owned() } else { format!("{base}-{suffix}") }
+}
+
+pub fn headless_service(component: &str) -> String {
+    format!("{component}-headless")
+}
+
+pub fn account_secret(component: &str, account: &str) -> String {
+    format!("{component}-account-{}", account.replace('_', "-").to_lowercase())
+}
+
+pub fn shared_account_secret(cluster: &str, sharding: &str, account: &str) -> String {
+    format!("{cluster}-{sharding}-{}", account.replace('_', "-").to_lowercase())
+}
+
+pub fn env_config_map(component: &str) -> String {
+    format!("{component}-env")
+}
+
+/// Holds credentials that a ServiceDescriptor spells out.
+pub fn vars_secret(component: &str) -> String {
+    format!("{component}-secret-vars")
+}
+
+pub fn agent_secret(component: &str) -> String {
+    format!("{component}-agent-tls")
+}
+
+pub fn service_account(component: &str) -> String {
+    format!("kb-{component}")
+}
+
+pub fn cluster_role(definition: &str) -> String {
+    format!("kb-{definition}")
+}
+
+pub fn pod_fqdn(pod: &str, component: &str, namespace: &str, domain: &str) -> String {
+    format!("{pod}.{component}-headless.{namespace}.svc.{domain}")
+}

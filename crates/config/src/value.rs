@@ -1,0 +1,85 @@
+//! How Go prints and converts values.
+
+use gotmpl::Value;
+
+/// Go's `%v`.
+pub fn show(value: &Value) -> String {
+    match value {
+        Value::Float(number) => show_float(*number),
+        Value::List(items) => format!("[{}]", items.iter().map(show).collect::<Vec<_>>().join(" ")),
+        Value::Map(entries) => {
+            let entries: Vec<_> = entries.iter().map(|(key, item)| format!("{key}:{}", show(item))).collect();
+            format!("map[{}]", entries.join(" "))
+        }
+        other => other.to_string(),
+    }
+}
+
+/// The shortest digits, with an exponent from 1e+21 in JSON but already from 1e+06 here.
+fn show_float(number: f64) -> String {
+    if number.is_infinite() {
+        return if number > 0.0 { "+Inf" } else { "-Inf" }.to_owned();
+    }
+    match scientific(number) {
+        Some((digits, exponent)) if !(-4..6).contains(&exponent) => format!("{digits}e{exponent:+03}"),
+        _ => number.to_string(),
+    }
+}
+
+/// The shortest digits that give the number back, as `d.ddd`, and the power of ten. None unless it is finite.
+pub fn scientific(number: f64) -> Option<(String, i32)> {
+    let text = format!("{number:e}");
+    let (digits, exponent) = text.split_once('e')?;
+    Some((digits.to_owned(), exponent.parse().ok()?))
+}
+
+/// Sprig's conversion, in which whatever is no number counts as zero.
+pub fn to_int(value: &Value) -> i64 {
+    match value {
+        Value::Bool(truth) => i64::from(*truth),
+        Value::String(text) => parse_int(text).unwrap_or(0),
+        other => other.as_int().unwrap_or(0),
+    }
+}
+
+pub fn to_float(value: &Value) -> f64 {
+    match value {
+        Value::Bool(truth) => f64::from(*truth),
+        Value::String(text) => text.parse().unwrap_or(0.0),
+        other => other.as_float().unwrap_or(0.0),
+    }
+}
+
+/// An integer as Go source spells it, so `010` is eight. A fraction of zeros is allowed.
+fn parse_int(text: &str) -> Option<i64> {
+    let text = match text.split_once('.') {
+        Some((whole, fraction)) if !fraction.is_empty() && fraction.bytes().all(|digit| digit == b'0') => whole,
+        _ => text,
+    };
+    let (sign, unsigned) = text.split_at(usize::from(text.starts_with(['-', '+'])));
+    if unsigned.starts_with('_') || unsigned.ends_with('_') || unsigned.contains("__") {
+        return None;
+    }
+    let unsigned = unsigned.replace('_', "").to_ascii_lowercase();
+    let (radix, digits) = [("0x", 16), ("0b", 2), ("0o", 8), ("0", 8), ("", 10)]
+        .into_iter()
+        .find_map(|(prefix, radix)| Some((radix, unsigned.strip_prefix(prefix)?)))?;
+    if digits.starts_with(['-', '+']) {
+        return None;
+    }
+    i64::from_str_radix(&format!("{sign}{digits}"), radix).ok()
+}
+
+/// The items of a list as text, without its nils; anything else counts as a list of itself.
+pub fn to_strings(value: &Value) -> Vec<String> {
+    let items = if let Value::List(items) = value { items } else { std::slice::from_ref(value) };
+    items.iter().filter(|item| !matches!(item, Value::Nil)).map(show).collect()
+}
+
+pub fn list<T: Into<Value>>(items: impl IntoIterator<Item = T>) -> Value {
+    Value::List(items.into_iter().map(Into::into).collect())
+}
+
+pub fn map<K: AsRef<str>>(entries: impl IntoIterator<Item = (K, Value)>) -> Value {
+    Value::Map(std::sync::Arc::new(entries.into_iter().map(|(key, item)| (key.as_ref().into(), item)).collect()))
+}
