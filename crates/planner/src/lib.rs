@@ -1,1 +1,59 @@
 //! Pure functions from what is observed to what should be done.
+//!
+//! [`plan`] looks at one object. Everything else that it needs, it looks up in a [`Store`], and each look-up is
+//! recorded in the [`Plan`], so that the caller knows when to plan again.
+
+mod accounts;
+mod action;
+mod authority;
+mod cluster;
+mod component;
+mod conditions;
+mod definitions;
+mod deletion;
+mod digest;
+mod instance_set;
+mod kind;
+mod numbering;
+mod pass;
+mod plan;
+mod pods;
+mod quantity;
+mod service;
+mod store;
+mod versions;
+
+pub use authority::{Authority, Certificate};
+pub use kind::{AnyObject, Key, Kind, Object};
+pub use plan::*;
+pub use store::{Agent, Dependency, Group, Scope, Source, Store};
+
+use pass::Pass;
+
+/// What the operator was started with.
+pub struct Settings {
+    /// Where the operator keeps its own objects.
+    pub namespace: String,
+    /// The image from which pods copy the agent.
+    pub agent_image: String,
+    pub cluster_domain: String,
+    pub authority: Authority,
+}
+
+/// Plans one step towards what `key` asks for.
+pub fn plan(store: &Store, key: &Key, input: &Input) -> Plan {
+    let mut pass = Pass::new(store, input);
+    match key.kind {
+        Kind::Cluster => pass.run(key, cluster::plan),
+        Kind::Component => pass.run(key, component::plan),
+        Kind::InstanceSet => pass.run(key, instance_set::plan),
+        Kind::ClusterDefinition => pass.run(key, definitions::cluster_definition),
+        Kind::ComponentDefinition => pass.run(key, definitions::component_definition),
+        Kind::ComponentVersion => pass.run(key, definitions::component_version),
+        Kind::ShardingDefinition => pass.run(key, definitions::sharding_definition),
+        Kind::ServiceDescriptor => pass.run(key, definitions::service_descriptor),
+        _ if *key == Authority::key(&input.settings.namespace) => authority::plan(&mut pass),
+        _ => {}
+    }
+    pass.finish()
+}

@@ -1,0 +1,156 @@
+//! Cluster: from a topology and a user's members to Components, in their order.
+
+mod accounts;
+mod components;
+mod layout;
+mod services;
+mod shard_actions;
+mod sharding;
+mod shards;
+mod status;
+mod teardown;
+
+use std::collections::BTreeMap;
+
+use ashlar_api::{
+    Cluster, Component, MemberStatus, Phase, Reason, ShardingStatus,
+    keys::{annotation, finalizer, label},
+    names,
+};
+use serde_json::json;
+
+use self::layout::{Layout, Order, Wish};
+use crate::{AnyObject, Scope, deletion, pass::Pass};
+
+/// A component or a sharding, as it is.
+#[derive(Default)]
+struct Member<'a> {
+    is_sharding: bool,
+    is_wanted: bool,
+    live: Vec<&'a Component>,
+    /// What the status is to say. A component uses only `member`.
+    status: ShardingStatus,
+    /// Whether its Components have the spec that they should. None if that spec cannot be worked out.
+    is_applied: Option<bool>,
+}
+
+type Members<'a> = BTreeMap<String, Member<'a>>;
+
+pub fn plan<'a>(pass: &mut Pass<'a>, cluster: &'a Cluster) {
+    let mut members = observe(pass, cluster);
+    if !deletion::lives_on(cluster) {
+        teardown::plan(pass, cluster, &mut members);
+    } else if keep(pass, cluster) {
+        let layout = Layout::of(pass, cluster);
+        if let Some(layout) = pass.attempt(layout) {
+            provide(pass, cluster, &layout, &mut members);
+        }
+    }
+    status::report(pass, cluster, members);
+}
+
+fn observe<'a>(pass: &Pass<'a>, cluster: &Cluster) -> Members<'a> {
+    let mut members = Members::new();
+    for component in pass.list::<Component>(&scope(cluster)) {
+        if component.controller().is_none() || component.is_owned_by(cluster) {
+            let sharding = Some(component.label(label::SHARDING)).filter(|name| !name.is_empty());
+            let member = members.entry(sharding.unwrap_or(component.label(label::COMPONENT)).into()).or_default();
+            member.is_sharding = sharding.is_some();
+            member.live.push(component);
+        }
+    }
+    if let Some(old) = &cluster.status {
+        for (name, status) in &old.components {
+            members.entry(name.clone()).or_default().status.member = status.clone();
+        }
+        for (name, status) in &old.shardings {
+            let member = members.entry(name.clone()).or_default();
+            (member.status, member.is_sharding) = (status.clone(), true);
+        }
+    }
+    members.values_mut().for_each(|member| member.is_wanted = true);
+    members
+}
+
+/// Holds on to the Cluster. Returns whether it is safe to make things for it.
+fn keep(pass: &mut Pass, cluster: &Cluster) -> bool {
+    if cluster.is_terminating() {
+        let wait = cluster.key().wait(Reason::DeletionBlocked, "it was deleted, but its policy is DoNotTerminate");
+        pass.wait(wait.with_remedy("It keeps running until terminationPolicy is Delete or WipeOut."));
+        // With this finalizer, the garbage collector would delete the Components as fast as they come back.
+        pass.remove_finalizers(cluster, &["foregroundDeletion"]);
+    }
+    if !pass.hold(cluster, finalizer::CLUSTER) {
+        return false;
+    }
+    let definition = Some(&cluster.spec.cluster_def).filter(|name| !name.is_empty());
+    if pass.is_settled() && cluster.label(label::CLUSTER_DEFINITION) != cluster.spec.cluster_def {
+        pass.patch(cluster, json!({"metadata": {"labels": {label::CLUSTER_DEFINITION: definition}}}), None);
+    }
+    true
+}
+
+fn provide<'a>(pass: &mut Pass<'a>, cluster: &'a Cluster, layout: &Layout<'a>, members: &mut Members<'a>) {
+    for (name, member) in members.iter_mut() {
+        member.is_wanted = layout.wishes.iter().any(|wish| wish.name == *name);
+    }
+    teardown::remove_unwanted(pass, cluster, layout.topology, members);
+    for wish in &layout.wishes {
+        members.entry(wish.name.clone()).or_default().is_wanted = true;
+    }
+    // A member's turn depends on whether those before it have their new spec, so they go first.
+    let mut wishes: Vec<&Wish> = layout.wishes.iter().collect();
+    wishes.sort_by_key(|wish| Order::Update.stage(layout.topology, &wish.name));
+    for wish in wishes {
+        let turn = components::Turn {
+            creation: Order::Provision.obstacle(cluster, layout.topology, &wish.name, members),
+            update: Order::Update.obstacle(cluster, layout.topology, &wish.name, members),
+        };
+        let Some(member) = members.get_mut(&wish.name) else { continue };
+        let result = if !member.live.is_empty() && member.is_sharding != wish.sharding.is_some() {
+            let message = format!("{} cannot change between a component and a sharding", wish.name);
+            Err(cluster.key().invalid(message).with_remedy("Give the new member another name."))
+        } else if let Some(spec) = &wish.sharding {
+            member.is_sharding = true;
+            sharding::provide(pass, cluster, wish, spec, &turn, member)
+        } else {
+            member.is_sharding = false;
+            components::provide(pass, cluster, wish, &turn, member)
+        };
+        member.is_applied = pass.attempt(result);
+    }
+    services::provide(pass, cluster, members);
+    accounts::prune(pass, cluster, members);
+}
+
+impl Member<'_> {
+    /// Whether it runs, or has stopped, as its Components ask.
+    fn is_at_rest(&self) -> bool {
+        !self.live.is_empty() && self.live.iter().all(|component| is_at_rest(component))
+    }
+
+    fn record(&self) -> &MemberStatus {
+        &self.status.member
+    }
+}
+
+/// The phase of a Component that has taken in its latest spec.
+fn current_phase(component: &Component) -> Option<Phase> {
+    component.status.as_ref().filter(|status| status.observed_generation == component.metadata.generation)?.phase
+}
+
+fn is_at_rest(component: &Component) -> bool {
+    matches!(current_phase(component), Some(Phase::Running | Phase::Stopped)) && !component.is_terminating()
+}
+
+fn is_retired(component: &Component) -> bool {
+    component.annotation(annotation::RETIRED).is_some()
+}
+
+fn scope(cluster: &Cluster) -> Scope {
+    Scope::Cluster(cluster.namespace().into(), cluster.name().into())
+}
+
+fn full_name(cluster: &Cluster, member: &str) -> String {
+    names::join(cluster.name(), member)
+}

@@ -1,0 +1,62 @@
+//! A Cluster's own Services, which select a member and perhaps a role.
+
+use ashlar_api::{Cluster, ClusterService, ComponentDefinition, Wait, keys::label, names};
+
+use super::{Members, scope};
+use crate::{
+    AnyObject, Kind, deletion,
+    kind::{Labels, labels},
+    pass::Pass,
+    service,
+};
+
+pub fn provide(pass: &mut Pass, cluster: &Cluster, members: &Members) {
+    let mut wanted = Vec::new();
+    for declared in &cluster.spec.services {
+        let name = names::join(cluster.name(), &declared.service_name);
+        let own = labels([(label::MANAGED_BY, label::MANAGER), (label::INSTANCE, cluster.name())]);
+        let selector = if wanted.contains(&name) {
+            Err(cluster.key().invalid(format!("two services would be named {name}; give each a serviceName")))
+        } else {
+            selector(pass, cluster, declared, members)
+        };
+        if let Some(mut selector) = pass.attempt(selector) {
+            selector.extend(own.clone());
+            let spec = declared.spec.clone().unwrap_or_default();
+            pass.keep(service::build(cluster.child(&name, own), &declared.annotations, spec, selector));
+        }
+        wanted.push(name);
+    }
+    for live in deletion::owned(pass, cluster, &scope(cluster), &[Kind::Service]) {
+        if !wanted.iter().any(|name| name == live.name()) {
+            deletion::discard(pass, live);
+        }
+    }
+}
+
+fn selector(pass: &Pass, cluster: &Cluster, declared: &ClusterService, members: &Members) -> Result<Labels, Wait> {
+    let invalid = |fault: String| cluster.key().invalid(format!("service {}: {fault}", declared.name));
+    let (target, role) = (&declared.component_selector, &declared.role_selector);
+    let mut selector = labels([(label::RELEASE_PHASE, "stable")]);
+    if target.is_empty() {
+        return if role.is_empty() {
+            Ok(selector)
+        } else {
+            Err(invalid("a roleSelector needs a componentSelector".into()))
+        };
+    }
+    let member = members.get(target).filter(|member| member.is_wanted);
+    let member = member.ok_or_else(|| invalid(format!("the Cluster has no member named {target}")))?;
+    selector.insert(if member.is_sharding { label::SHARDING } else { label::COMPONENT }.into(), target.clone());
+    if !role.is_empty() {
+        // While the member's definition is unknown, its own wait says so.
+        let roles = pass.get::<ComponentDefinition>("", &member.record().comp_def).map(|it| &it.spec.roles);
+        let known = roles.map(|roles| roles.iter().find(|known| known.name.eq_ignore_ascii_case(role)).ok_or(roles));
+        let known = known.transpose().map_err(|roles| {
+            let names: Vec<&str> = roles.iter().map(|role| role.name.as_str()).collect();
+            invalid(format!("{target} has no role {role}; it has {names:?}"))
+        })?;
+        selector.insert(label::ROLE.into(), known.map_or(role, |known| &known.name).clone());
+    }
+    Ok(selector)
+}

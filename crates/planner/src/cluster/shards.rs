@@ -1,0 +1,125 @@
+//! Which shards a sharding has, and which of them stay.
+
+use std::collections::BTreeMap;
+
+use ashlar_api::{
+    Cluster, ClusterSharding, Component, Wait,
+    keys::{annotation, label},
+};
+
+use super::{Member, full_name, is_retired, scope};
+use crate::{AnyObject, Key, Kind, definitions::distinct, digest, pass::Pass};
+
+pub const MAX_SHARDS: i32 = 2048;
+
+/// No vowels and nothing that looks like one, so that no id is a word.
+const ID_ALPHABET: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
+
+/// In the order in which shards are kept when there are too many.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::EnumString)]
+pub enum State {
+    Active,
+    /// shardAdd may have moved data here.
+    Adding,
+    /// shardAdd has not started.
+    Due,
+    /// shardRemove has to succeed before it goes.
+    Leaving,
+}
+
+pub struct Shard<'a> {
+    /// The sharding's name and the shard's id.
+    pub name: String,
+    /// Empty for the default one.
+    pub template: String,
+    pub live: Option<&'a Component>,
+    pub state: State,
+    pub is_wanted: bool,
+}
+
+/// The shards that exist or should, by name. Those that were let go are left out.
+pub fn assign<'a>(
+    pass: &Pass<'a>,
+    cluster: &Cluster,
+    spec: &ClusterSharding,
+    member: &Member<'a>,
+) -> Result<Vec<Shard<'a>>, Wait> {
+    let counts = counts(spec).map_err(|fault| cluster.key().invalid(format!("sharding {}: {fault}", spec.name)))?;
+    let mut shards = existing(pass, cluster, spec, member);
+    let is_offline = |name: &str| spec.offline.iter().any(|it| *it == full_name(cluster, name) || it == name);
+    for shard in shards.values_mut().filter(|shard| shard.template.is_empty()) {
+        let id = shard.name.rsplit('-').next().unwrap_or_default();
+        let claimant = spec.shard_templates.iter().find(|template| template.shard_ids.iter().any(|it| it == id));
+        shard.template = claimant.map(|template| template.name.clone()).unwrap_or_default();
+    }
+
+    // The same pass gives the same ids, so a creation that is repeated makes no second shard.
+    let mut fresh = (0..u32::from(u16::MAX)).map(|turn| {
+        let bytes = digest::bytes(&(cluster.uid(), cluster.metadata.generation, &spec.name, turn));
+        let id: String =
+            bytes[..3].iter().map(|byte| char::from(ID_ALPHABET[usize::from(*byte) % ID_ALPHABET.len()])).collect();
+        format!("{}-{id}", spec.name)
+    });
+    for (template, count) in counts {
+        let mut own: Vec<&mut Shard> =
+            shards.values_mut().filter(|it| it.template == template && !is_offline(&it.name)).collect();
+        own.sort_by_key(|shard| shard.state);
+        let lacking = count.saturating_sub(own.len());
+        own.into_iter().take(count).for_each(|shard| shard.is_wanted = true);
+        for _ in 0..lacking {
+            let is_taken =
+                |name: &str| pass.exists(&Key::new(Kind::Component, cluster.namespace(), &full_name(cluster, name)));
+            let name = fresh.find(|name| !shards.contains_key(name) && !is_offline(name) && !is_taken(name));
+            let name = name.ok_or_else(|| cluster.key().invalid(format!("sharding {} has no id left", spec.name)))?;
+            let state = if member.status.founded { State::Due } else { State::Active };
+            shards.insert(name.clone(), Shard { name, template: template.into(), live: None, state, is_wanted: true });
+        }
+    }
+    Ok(shards.into_values().collect())
+}
+
+/// How many shards each template has.
+fn counts(spec: &ClusterSharding) -> Result<Vec<(&str, usize)>, String> {
+    distinct("shardTemplates", spec.shard_templates.iter().map(|template| &template.name))?;
+    let count = |number: i32| usize::try_from(number).map_err(|_| format!("{number} is no number of shards"));
+    let named = spec.shard_templates.iter().map(|it| Ok((it.name.as_str(), count(it.shards.unwrap_or(0))?)));
+    let mut counts = named.collect::<Result<Vec<_>, String>>()?;
+    let taken: usize = counts.iter().map(|(_, count)| count).sum();
+    let rest = count(spec.shards)?.checked_sub(taken);
+    counts.push((
+        "",
+        rest.ok_or_else(|| format!("its shardTemplates have {taken} shards, and it has only {}", spec.shards))?,
+    ));
+    Ok(counts)
+}
+
+/// A shard whose Component was deleted by accident is known by what that left behind.
+fn existing<'a>(
+    pass: &Pass<'a>,
+    cluster: &Cluster,
+    spec: &ClusterSharding,
+    member: &Member<'a>,
+) -> BTreeMap<String, Shard<'a>> {
+    let shard = |witness: &dyn AnyObject, live: Option<&'a Component>| {
+        let name = witness.label(label::COMPONENT).to_owned();
+        let state = witness.annotation(annotation::SHARD_STATE).and_then(|state| state.parse().ok());
+        let template = witness.label(label::SHARD_TEMPLATE).into();
+        (name.clone(), Shard { name, template, live, state: state.unwrap_or(State::Active), is_wanted: false })
+    };
+    let kept = member.live.iter().filter(|component| !is_retired(component));
+    let mut shards: BTreeMap<_, _> = kept.map(|component| shard(*component, Some(component))).collect();
+
+    let has_component = |name: &str| member.live.iter().any(|component| component.name() == name);
+    let sets = pass.names(Kind::InstanceSet, &scope(cluster)).filter(|key| !has_component(&key.name));
+    let mut witnesses: Vec<&dyn AnyObject> = sets.filter_map(|key| pass.get_any(key)).collect();
+    if shards.len() < usize::try_from(spec.shards).unwrap_or_default() {
+        witnesses.extend(pass.list_any(Kind::Pod, &scope(cluster)).into_iter().filter(|pod| !pod.is_terminating()));
+    }
+    for witness in witnesses.into_iter().filter(|it| it.label(label::SHARDING) == spec.name) {
+        let (name, shard) = shard(witness, None);
+        if !has_component(&full_name(cluster, &name)) && witness.annotation(annotation::RETIRED).is_none() {
+            shards.entry(name).or_insert(shard);
+        }
+    }
+    shards
+}

@@ -1,0 +1,147 @@
+//! Component: from a definition and a user's settings to an InstanceSet and all that its pods need.
+
+mod accounts;
+mod actions;
+mod availability;
+mod checks;
+mod files;
+mod host_ports;
+mod pod;
+mod rbac;
+mod services;
+mod status;
+mod teardown;
+mod vars;
+mod workload;
+
+use ashlar_api::{
+    Cluster, Component, ComponentDefinition, ComponentDefinitionSpec, ComponentSettings, InstanceSet, Reason, Wait,
+    keys::{annotation, finalizer, label},
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+
+pub use self::{
+    actions::{Precondition, run as run_action},
+    pod::schedule,
+};
+use crate::{
+    AnyObject, Scope, definitions,
+    kind::{Labels, labels},
+    numbering::{self, Instance},
+    pass::Pass,
+};
+
+/// A Component with what it is made from.
+struct Subject<'a> {
+    object: &'a Component,
+    settings: &'a ComponentSettings,
+    definition: &'a ComponentDefinition,
+    defined: &'a ComponentDefinitionSpec,
+    cluster: Option<&'a Cluster>,
+    set: Option<&'a InstanceSet>,
+    instances: Vec<Instance>,
+}
+
+pub fn plan<'a>(pass: &mut Pass<'a>, object: &'a Component) {
+    if object.is_terminating() {
+        teardown::plan(pass, object);
+        return status::report(pass, object, false);
+    }
+    let subject = pass.hold(object, finalizer::COMPONENT).then(|| Subject::observe(pass, object));
+    let subject = subject.and_then(|subject| pass.attempt(subject));
+    let spec = subject.as_ref().and_then(|subject| provide(pass, subject));
+    let is_applied = workload::apply(pass, object, subject.as_ref().zip(spec));
+    if let Some(subject) = subject.filter(|_| !pass.repair_only) {
+        actions::post_provision(pass, &subject);
+        accounts::provision(pass, &subject);
+    }
+    status::report(pass, object, is_applied);
+}
+
+/// Makes what pods need, each part whatever becomes of the others. Returns the workload once its inputs are in place.
+fn provide(pass: &mut Pass, subject: &Subject) -> Option<ashlar_api::InstanceSetSpec> {
+    rbac::provide(pass, subject);
+    accounts::provide(pass, subject);
+    services::provide(pass, subject);
+    let ports = host_ports::allocate(pass, subject);
+    let ports = pass.attempt(ports)?;
+    let vars = vars::resolve(pass, subject);
+    let vars = pass.attempt(vars)?;
+    let is_stored = vars.store(pass, subject);
+    let files = files::provide(pass, subject, &vars)?;
+    let spec = workload::build(pass, subject, &vars, &files, &ports);
+    pass.attempt(spec).filter(|_| is_stored && !pass.repair_only)
+}
+
+impl<'a> Subject<'a> {
+    fn observe(pass: &mut Pass<'a>, object: &'a Component) -> Result<Self, Wait> {
+        let definition = pass.require::<ComponentDefinition>("", &object.spec.comp_def)?;
+        let subject = Self {
+            object,
+            settings: &object.spec.settings,
+            definition,
+            defined: &definition.spec,
+            cluster: cluster_of(pass, object),
+            set: pass.get(object.namespace(), object.name()),
+            instances: numbering::of_component(pass, object)?,
+        };
+        if let Err(wait) = definitions::usable(definition, definition.status.as_ref().map(|status| &status.common)) {
+            subject.set.ok_or(wait.clone())?;
+            pass.wait(wait);
+            pass.repair_only = true;
+        }
+        checks::check(&subject)?;
+        // A Cluster reports once it has created all that it can. Before that, optional vars would miss siblings.
+        let is_current =
+            |it: &&Cluster| it.status.as_ref().is_some_and(|s| s.observed_generation == it.metadata.generation);
+        if let Some(cluster) = subject.cluster.filter(|cluster| subject.set.is_none() && !is_current(cluster)) {
+            return Err(cluster.key().wait(Reason::Reconciling, "its members are being created"));
+        }
+        Ok(subject)
+    }
+
+    fn name(&self) -> &'a str {
+        self.object.name()
+    }
+
+    fn namespace(&self) -> &'a str {
+        self.object.namespace()
+    }
+
+    fn invalid(&self, message: impl Into<String>) -> Wait {
+        self.object.key().invalid(message)
+    }
+
+    /// The metadata of an owned object, with the definition's labels and annotations.
+    fn child(&self, name: &str) -> ObjectMeta {
+        let mut labels = self.defined.labels.clone();
+        labels.extend(base_labels(self.object));
+        ObjectMeta { annotations: Some(self.defined.annotations.clone()), ..self.object.child(name, labels) }
+    }
+
+    /// The definition's labels, then the user's, then ours.
+    fn all_labels(&self) -> Labels {
+        [self.defined.labels.clone(), self.settings.labels.clone(), base_labels(self.object)]
+            .into_iter()
+            .flatten()
+            .collect()
+    }
+
+    fn all_annotations(&self) -> Labels {
+        self.defined.annotations.clone().into_iter().chain(self.settings.annotations.clone()).collect()
+    }
+}
+
+fn cluster_of<'a>(pass: &Pass<'a>, component: &Component) -> Option<&'a Cluster> {
+    let cluster = pass.get::<Cluster>(component.namespace(), component.label(label::INSTANCE));
+    cluster.filter(|cluster| component.annotation(annotation::CLUSTER_UID) == Some(cluster.uid()))
+}
+
+fn base_labels(component: &Component) -> Labels {
+    let own = |name| (name, component.label(name));
+    labels([(label::MANAGED_BY, label::MANAGER), own(label::INSTANCE), own(label::COMPONENT)])
+}
+
+fn scope(component: &Component) -> Scope {
+    Scope::Component(component.namespace().into(), component.name().into())
+}

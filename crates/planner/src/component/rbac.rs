@@ -1,0 +1,63 @@
+//! The pods' ServiceAccount, and its binding to the definition's role.
+
+use ashlar_api::names;
+use k8s_openapi::api::{
+    core::v1::ServiceAccount,
+    rbac::v1::{self, RoleBinding, RoleRef},
+};
+
+use super::{Subject, scope};
+use crate::{AnyObject, Key, Kind, deletion, pass::Pass};
+
+fn is_users_own(subject: &Subject) -> bool {
+    !subject.settings.service_account_name.is_empty()
+}
+
+pub fn account_name(subject: &Subject) -> String {
+    if is_users_own(subject) {
+        subject.settings.service_account_name.clone()
+    } else {
+        names::service_account(subject.name())
+    }
+}
+
+/// Whether the pods have a token that opens anything.
+pub fn uses_token(subject: &Subject) -> bool {
+    subject.defined.runtime.automount_service_account_token != Some(false)
+        && (is_users_own(subject) || !subject.defined.policy_rules.is_empty())
+}
+
+pub fn provide(pass: &mut Pass, subject: &Subject) {
+    let (namespace, name) = (subject.namespace(), account_name(subject));
+    let key = Key::new(Kind::ServiceAccount, namespace, &name);
+    if !is_users_own(subject) {
+        pass.keep(ServiceAccount { metadata: subject.child(&name), ..Default::default() });
+    } else if !pass.exists(&key) {
+        pass.wait(key.missing().with_remedy("Create it, or leave serviceAccountName out and one is made."));
+    }
+
+    let role = names::cluster_role(subject.definition.name());
+    // Several Components may share the user's account, so each has a binding of its own name.
+    let binding = names::service_account(subject.name());
+    let is_wanted = !subject.defined.policy_rules.is_empty();
+    match pass.get::<RoleBinding>(namespace, &binding).filter(|live| live.is_owned_by(subject.object)) {
+        // The role of a binding cannot be changed.
+        Some(live) if is_wanted && live.role_ref.name != role => pass.delete(live, None),
+        _ if is_wanted => pass.keep(RoleBinding {
+            metadata: subject.child(&binding),
+            role_ref: RoleRef { api_group: "rbac.authorization.k8s.io".into(), kind: "ClusterRole".into(), name: role },
+            subjects: Some(vec![v1::Subject {
+                kind: "ServiceAccount".into(),
+                name,
+                namespace: Some(namespace.into()),
+                api_group: None,
+            }]),
+        }),
+        _ if pass.repair_only => {}
+        _ => {
+            for stale in deletion::owned(pass, subject.object, &scope(subject.object), &[Kind::RoleBinding]) {
+                pass.delete(stale, None);
+            }
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! Conditions and events, which both show what the waits say.
+
+use ashlar_api::{Phase, Reason, Wait};
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+
+use crate::{AnyObject, Event, pass::Pass};
+
+/// Lasting facts that hold nothing up.
+pub const NOTICE: &str = "Notice";
+/// Fields that are stored but not acted on.
+pub const FIELDS_IGNORED: &str = "FieldsIgnored";
+pub const AVAILABLE: &str = "Available";
+
+const SEPARATOR: &str = "\n";
+
+pub struct Conditions<'a> {
+    old: &'a [Condition],
+    generation: Option<i64>,
+    now: Timestamp,
+    pub list: Vec<Condition>,
+}
+
+impl<'a> Conditions<'a> {
+    pub fn new(pass: &Pass, object: &dyn AnyObject, old: &'a [Condition]) -> Self {
+        // The API keeps whole seconds.
+        let now = Timestamp::from_second(pass.now().as_second()).unwrap_or_default();
+        Self { old, generation: object.metadata().generation, now, list: Vec::new() }
+    }
+
+    pub fn set(&mut self, name: &str, holds: bool, reason: impl ToString, message: impl Into<String>) {
+        let status = if holds { "True" } else { "False" };
+        let unchanged = find(self.old, name).filter(|old| old.status == status);
+        self.list.push(Condition {
+            type_: name.into(),
+            status: status.into(),
+            reason: reason.to_string(),
+            message: message.into(),
+            observed_generation: self.generation,
+            last_transition_time: unchanged.map_or(Time(self.now), |old| old.last_transition_time.clone()),
+        });
+    }
+
+    /// True with `reason` if nothing is awaited, and otherwise false with what is.
+    pub fn unless(&mut self, name: &str, reason: &str, wait: Option<&Wait>) {
+        match wait {
+            None => self.set(name, true, reason, ""),
+            Some(wait) => self.set(name, false, wait.reason, wait.to_string()),
+        }
+    }
+
+    /// `Ready` and `ProvisioningStarted`, with `Stalled` and `Reconciling` as Flux and kstatus read them.
+    pub fn set_readiness(&mut self, phase: Phase, waits: &[Wait], ready_reason: &str) {
+        let refusal = waits.first().filter(|wait| wait.reason.depth() == 0 && wait.reason != Reason::DeletionBlocked);
+        self.unless("ProvisioningStarted", "PreCheckSucceed", refusal);
+        match waits.first() {
+            None if phase != Phase::Running => self.set("Ready", false, phase, ""),
+            wait => self.unless("Ready", ready_reason, wait),
+        }
+        if let Some(wait) = waits.first() {
+            let is_stalled = matches!(wait.reason, Reason::InvalidSpec | Reason::Unsupported);
+            self.set(if is_stalled { "Stalled" } else { "Reconciling" }, true, wait.reason, "");
+        }
+    }
+
+    /// A condition that is present only while it has something to list.
+    pub fn set_list(&mut self, name: &str, items: impl IntoIterator<Item = String>) {
+        let items: std::collections::BTreeSet<String> = items.into_iter().collect();
+        if !items.is_empty() {
+            self.set(name, true, name, items.into_iter().take(32).collect::<Vec<_>>().join(SEPARATOR));
+        }
+    }
+}
+
+pub fn find<'a>(conditions: &'a [Condition], name: &str) -> Option<&'a Condition> {
+    conditions.iter().find(|condition| condition.type_ == name)
+}
+
+pub fn holds(conditions: &[Condition], name: &str) -> bool {
+    find(conditions, name).is_some_and(|condition| condition.status == "True")
+}
+
+/// The items of a condition made by [`Conditions::set_list`].
+pub fn listed(conditions: &[Condition], name: &str) -> Vec<String> {
+    find(conditions, name).iter().flat_map(|condition| condition.message.split(SEPARATOR)).map(Into::into).collect()
+}
+
+/// Events for a new phase, and for a new deepest cause that a person can do something about.
+pub fn events(old: (Option<Phase>, &[Wait]), phase: Phase, waits: &[Wait]) -> Vec<Event> {
+    let is_known = |wait: &Wait| old.1.iter().any(|old| (old.reason, &old.object) == (wait.reason, &wait.object));
+    let cause = waits.first().filter(|wait| !wait.remedy.is_empty() && !is_known(wait));
+    let change = (old.0 != Some(phase)).then(|| Event::normal(phase, format!("the phase is {phase}")));
+    change.into_iter().chain(cause.map(|wait| Event::warning(wait.reason, wait.to_string()))).collect()
+}

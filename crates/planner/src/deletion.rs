@@ -1,0 +1,61 @@
+//! What the teardowns of all kinds share.
+
+use ashlar_api::{
+    Cluster, Reason, TerminationPolicy, Wait,
+    keys::{annotation, finalizer, label},
+};
+
+use crate::{AnyObject, Event, Kind, Scope, pass::Pass};
+
+/// The kinds that a Cluster or Component owns besides its workload.
+pub const ACCESSORIES: [Kind; 5] =
+    [Kind::Service, Kind::ConfigMap, Kind::Secret, Kind::ServiceAccount, Kind::RoleBinding];
+
+pub fn terminating(object: &dyn AnyObject) -> Wait {
+    let finalizers = object.metadata().finalizers.iter().flatten().map(String::as_str);
+    let foreign: Vec<&str> = finalizers.filter(|name| !finalizer::ALL.contains(name)).collect();
+    let held = if foreign.is_empty() { String::new() } else { format!(", and held by {}", foreign.join(", ")) };
+    object.key().wait(Reason::Terminating, format!("it is being deleted{held}"))
+}
+
+/// Whether a Cluster still wants its members.
+pub fn lives_on(cluster: &Cluster) -> bool {
+    !cluster.is_terminating() || cluster.spec.termination_policy == TerminationPolicy::DoNotTerminate
+}
+
+/// Whether a Component or InstanceSet that is being deleted must leave what it owns behind: because the user asked
+/// for that, or because its Cluster still wants it and will make a successor.
+pub fn leaves_orphans(pass: &Pass, object: &dyn AnyObject) -> bool {
+    let cluster = pass.get::<Cluster>(object.namespace(), object.label(label::INSTANCE));
+    let cluster = cluster.filter(|cluster| object.annotation(annotation::CLUSTER_UID) == Some(cluster.uid()));
+    object.has_finalizer("orphan")
+        || (object.annotation(annotation::RETIRED).is_none() && cluster.is_some_and(lives_on))
+}
+
+/// Lets `owner` go once it owns nothing, so that the garbage collector finds nothing to take.
+pub fn orphan(pass: &mut Pass, owner: &dyn AnyObject, scope: &Scope, kinds: &[Kind]) {
+    let owned = owned(pass, owner, scope, kinds);
+    for object in &owned {
+        pass.set_owner(*object, None);
+    }
+    if owned.is_empty() {
+        pass.release(owner);
+    }
+}
+
+pub fn owned<'a>(pass: &Pass<'a>, owner: &dyn AnyObject, scope: &Scope, kinds: &[Kind]) -> Vec<&'a dyn AnyObject> {
+    kinds.iter().flat_map(|kind| pass.list_any(*kind, scope)).filter(|object| object.is_owned_by(owner)).collect()
+}
+
+/// Deletes a Component or InstanceSet on purpose, and records that first.
+pub fn retire(pass: &mut Pass, object: &dyn AnyObject) {
+    if object.is_terminating() || pass.annotate(object, annotation::RETIRED, "true", None) {
+        pass.delete(object, Some(Event::normal("Deleted", format!("deleted {}", object.key()))));
+    }
+}
+
+/// Deletes an object that has no planner of its own to remove our finalizer.
+pub fn discard(pass: &mut Pass, object: &dyn AnyObject) {
+    pass.release(object);
+    pass.delete(object, None);
+}

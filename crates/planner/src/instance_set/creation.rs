@@ -1,0 +1,118 @@
+//! Making the pods that are missing.
+
+use ashlar_api::{
+    Membership, PodManagementPolicy, Reason, Wait,
+    keys::{annotation, label},
+};
+use k8s_openapi::api::core::v1::{PersistentVolumeClaimVolumeSource, Pod, PodSpec, Volume};
+
+use super::{
+    Replica, Set, agents, claims,
+    template::{Template, claim_name},
+};
+use crate::{
+    AnyObject, Event, Kind,
+    kind::{Labels, labels},
+    pass::{Pass, may_take},
+    pods,
+};
+
+pub fn create_missing(pass: &mut Pass, set: &Set) {
+    let spec = &set.object.spec;
+    let is_ordered = spec.pod_management_policy != Some(PodManagementPolicy::Parallel);
+    let width = set.scaled(spec.parallel_pod_management_concurrency.as_ref()).unwrap_or(usize::MAX).max(1);
+    let mut starting: Vec<&Replica> = Vec::new();
+    for replica in &set.replicas {
+        let is_new = matches!(replica.recorded(), Some(Membership::Founding | Membership::Pending));
+        // A member comes back whatever the others do: they may be waiting for it. One that is to leave comes back
+        // too, since it may hold the only copy of something.
+        let is_member = matches!(replica.recorded(), Some(Membership::Member | Membership::Joining));
+        let is_due = if replica.wanted { is_new || is_member } else { is_member && set.wanted().next().is_some() };
+        if let Some(template) = set.template(replica).filter(|_| is_due && replica.pod.is_none()) {
+            match starting.last().filter(|_| is_new && (is_ordered || starting.len() >= width)) {
+                Some(last) => {
+                    let message = format!("it is created after {} is ready", last.name());
+                    pass.wait(set.key(Kind::Pod, replica.name()).wait(Reason::Predecessor, message));
+                }
+                None => create(pass, set, replica, template),
+            }
+        }
+        let is_up = replica.pod.is_some_and(pods::is_ready);
+        if replica.wanted && !is_up && (is_ordered || is_new) && starting.len() < width {
+            starting.push(replica);
+        }
+    }
+}
+
+fn create(pass: &mut Pass, set: &Set, replica: &Replica, template: &Template) {
+    let is_provided = claims::provide(pass, set, replica);
+    let pod = build(pass, set, replica, template);
+    if let Some(pod) = pass.attempt(pod).filter(|_| is_provided) {
+        pass.create(&pod, Some(Event::normal("Created", format!("created pod {}", replica.name()))));
+    }
+}
+
+pub fn pod_labels(replica: &Replica, template: &Template) -> Labels {
+    let (name, template_name) = (replica.name(), replica.instance.template.as_str());
+    let mut all = template.labels.clone();
+    all.extend(labels([
+        (label::POD, name),
+        (label::INSTANCE_TEMPLATE, template_name),
+        (label::SET_TEMPLATE, template_name),
+    ]));
+    all
+}
+
+fn build(pass: &Pass, set: &Set, replica: &Replica, template: &Template) -> Result<Pod, Wait> {
+    if let Some(other) = pass.get::<Pod>(set.object.namespace(), replica.name()) {
+        may_take(other, Some(&set.object.as_owner()))?;
+    }
+    let mut spec = template.spec.clone();
+    spec.hostname = Some(replica.name().into());
+    spec.subdomain = Some(ashlar_api::names::headless_service(set.object.name()));
+    for claim in &template.claims {
+        let claim_name_in_namespace = claims::name(set, claim, replica.name());
+        let source = PersistentVolumeClaimVolumeSource { claim_name: claim_name_in_namespace, read_only: None };
+        let volumes = spec.volumes.get_or_insert_default();
+        volumes.retain(|volume| volume.name != claim_name(claim));
+        volumes.push(Volume {
+            name: claim_name(claim).into(),
+            persistent_volume_claim: Some(source),
+            ..Default::default()
+        });
+    }
+    agents::inject(pass, set, replica, &mut spec)?;
+    missing_input(pass, set, &spec).map_or(Ok(()), Err)?;
+    set.credentials.as_ref().map_err(Wait::clone)?;
+
+    let mut metadata = set.object.child(replica.name(), pod_labels(replica, template));
+    metadata.labels.get_or_insert_default().insert(label::REVISION.into(), replica.inputs.revision());
+    metadata.annotations.insert(template.annotations.clone()).insert(annotation::INPUTS.into(), replica.inputs.text());
+    Ok(Pod { metadata, spec: Some(spec), status: None })
+}
+
+/// The first object that the pod needs and that does not exist. The kubelet would name it only in an event.
+pub fn missing_input(pass: &Pass, set: &Set, spec: &PodSpec) -> Option<Wait> {
+    let mut needs: Vec<(Kind, &String, Option<bool>)> = Vec::new();
+    needs.extend(spec.service_account_name.iter().map(|name| (Kind::ServiceAccount, name, None)));
+    for volume in spec.volumes.iter().flatten() {
+        needs.extend(volume.config_map.iter().map(|it| (Kind::ConfigMap, &it.name, it.optional)));
+        needs.extend(volume.secret.iter().filter_map(|it| Some((Kind::Secret, it.secret_name.as_ref()?, it.optional))));
+    }
+    for container in pods::containers(spec) {
+        for source in container.env_from.iter().flatten() {
+            needs.extend(source.config_map_ref.iter().map(|it| (Kind::ConfigMap, &it.name, it.optional)));
+            needs.extend(source.secret_ref.iter().map(|it| (Kind::Secret, &it.name, it.optional)));
+        }
+        for source in container.env.iter().flatten().filter_map(|variable| variable.value_from.as_ref()) {
+            needs.extend(source.config_map_key_ref.iter().map(|it| (Kind::ConfigMap, &it.name, it.optional)));
+            needs.extend(source.secret_key_ref.iter().map(|it| (Kind::Secret, &it.name, it.optional)));
+        }
+    }
+    let required = needs.into_iter().filter(|(.., optional)| *optional != Some(true));
+    required.map(|(kind, name, _)| set.key(kind, name)).find(|key| !pass.exists(key)).map(|key| {
+        // Ours are named after the set, and come by themselves once what holds them up is mended.
+        let is_ours = key.name.trim_start_matches("kb-").starts_with(set.object.name());
+        if is_ours { key.wait(Reason::MissingValue, "it does not exist yet, and pods need it") } else { key.missing() }
+    })
+}

@@ -1,0 +1,200 @@
+//! How each pod is doing, and what it waits for.
+
+use ashlar_api::{Reason, Wait};
+use ashlar_protocol::{ProbeResult, Report};
+use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod};
+
+use super::{Replica, Set, claims, inputs};
+use crate::{AnyObject, deletion, pass::Pass, pods};
+
+/// How long an agent may take to answer, as after a restart of the operator, before status says so.
+const SILENCE_SECONDS: i64 = 15;
+/// How long a pod may be unready before nothing waits for it to recover.
+const PATIENCE_SECONDS: i64 = 120;
+/// How long past its grace period a pod may linger before its node is suspected.
+const LINGER_SECONDS: i64 = 30;
+
+#[derive(Default)]
+pub struct Health {
+    /// Ready, with a role if there are roles, and with nothing awaited by the engine.
+    pub is_available: bool,
+    /// Its agent has not spoken yet, so `is_available` is what the status said. Nothing is disrupted on that.
+    pub is_assumed: bool,
+    /// Not serving, and not about to.
+    pub is_broken: bool,
+    pub has_failed: bool,
+}
+
+pub fn assess(pass: &mut Pass, set: &mut Set) {
+    let all: Vec<Health> = set.replicas.iter().map(|replica| assess_one(pass, set, replica)).collect();
+    set.replicas.iter_mut().zip(all).for_each(|(replica, health)| replica.health = health);
+}
+
+fn assess_one(pass: &mut Pass, set: &Set, replica: &Replica) -> Health {
+    let Some(pod) = replica.pod else { return Health::default() };
+    let agent = pass.agent(pod.uid());
+    let report = agent.and_then(|agent| agent.report.as_ref());
+    let has_agent = pods::agent_port(pod).is_some();
+    let is_unheard = has_agent && report.is_none();
+    let is_assumed = is_unheard && !agent.is_some_and(|agent| pass.has_elapsed(agent.silent_since, SILENCE_SECONDS));
+    let key = pod.key();
+    let min_ready = set.object.spec.min_ready_seconds.unwrap_or(0).into();
+
+    let wait = if pod.is_terminating() {
+        Some(lingering(pass, pod))
+    } else if let Some(obstacle) = obstacle(pass, set, replica, pod) {
+        Some(obstacle)
+    } else if inputs::is_replacing(pod) {
+        Some(key.wait(Reason::Updating, "its containers are being replaced"))
+    } else if let Some(waiting) = report.and_then(|report| report.waiting.as_ref()) {
+        Some(key.wait(Reason::EngineNotReady, &waiting.message).with_remedy(&waiting.remedy))
+    } else if !pods::is_ready(pod) {
+        Some(unready(pod))
+    } else if is_assumed {
+        let was_available = replica.record.is_some_and(|record| record.available);
+        (!was_available).then(|| key.wait(Reason::PodStarting, "its agent has not reported yet"))
+    } else if is_unheard {
+        let cause = agent.map_or("", |agent| &agent.error);
+        let port = pods::agent_port(pod).unwrap_or_default();
+        let wait = key.wait(Reason::AgentUnreachable, format!("its agent does not answer: {cause}"));
+        Some(wait.with_remedy(format!("Check the pod's node, and that the operator may reach port {port} of the pod.")))
+    } else if !set.object.spec.roles.is_empty() && replica.role.is_empty() && has_role_probe(set) {
+        Some(key.wait(Reason::RoleUnknown, why_no_role(set, report)))
+    } else if min_ready > 0 && !pass.has_elapsed(pods::readiness_since(pod), min_ready) {
+        Some(key.wait(Reason::PodStarting, "it has not been ready for minReadySeconds yet"))
+    } else {
+        None
+    };
+
+    let has_failed = wait.as_ref().is_some_and(|wait| wait.reason.is_failure());
+    let cannot_start =
+        wait.as_ref().is_some_and(|it| matches!(it.reason, Reason::Unschedulable | Reason::VolumeNotBound));
+    let is_broken = !pods::is_ready(pod)
+        && !pod.is_terminating()
+        && (has_failed || cannot_start || pass.has_elapsed(pods::readiness_since(pod), PATIENCE_SECONDS));
+    let health = Health { is_available: wait.is_none(), is_assumed, is_broken, has_failed };
+    // A pod that is on its way out has no need to be well.
+    if let Some(wait) = wait.filter(|_| pod.is_terminating() || (replica.wanted && !set.is_stopped())) {
+        pass.wait(Wait { message: mask(set, wait.message), ..wait });
+    }
+    health
+}
+
+fn has_role_probe(set: &Set) -> bool {
+    set.object.spec.agent.as_ref().is_some_and(|agent| agent.role_probe.is_some())
+}
+
+fn why_no_role(set: &Set, report: Option<&Report>) -> String {
+    match report.and_then(|report| report.role.as_ref()) {
+        None => "its role probe has no result yet".into(),
+        Some(ProbeResult { succeeded: false, stderr, .. }) => format!("its role probe fails: {stderr}"),
+        Some(ProbeResult { stdout, .. }) => {
+            let claimed = stdout.split_whitespace().next().unwrap_or_default();
+            match set.replicas.iter().find(|other| !claimed.is_empty() && other.role.eq_ignore_ascii_case(claimed)) {
+                Some(holder) => format!("it claims to be {claimed}, but {} is", holder.name()),
+                None => format!("its role probe says {:?}, which is none of the definition's roles", stdout.trim()),
+            }
+        }
+    }
+}
+
+/// A crashed container's last words may hold anything.
+fn mask(set: &Set, message: String) -> String {
+    let secrets = set.credentials.iter().flatten().filter(|(name, value)| value.len() >= 4 && !name.contains("USER"));
+    secrets.fold(message, |message, (_, value)| message.replace(value, "***"))
+}
+
+pub fn lingering(pass: &mut Pass, pod: &Pod) -> Wait {
+    let wait = deletion::terminating(pod);
+    // The timestamp is the end of the grace period.
+    if !pod.metadata.deletion_timestamp.as_ref().is_some_and(|end| pass.has_elapsed(end.0, LINGER_SECONDS)) {
+        return wait;
+    }
+    let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_deref()).unwrap_or_default();
+    wait.with_remedy(format!("Check node {node}. If it is gone for good, delete the Node; the pod is never forced."))
+}
+
+/// What keeps a pod's containers from running.
+fn obstacle(pass: &Pass, set: &Set, replica: &Replica, pod: &Pod) -> Option<Wait> {
+    let key = pod.key();
+    let status = pod.status.clone().unwrap_or_default();
+    if matches!(status.phase.as_deref(), Some("Failed" | "Succeeded")) {
+        let cause = status.message.or(status.reason).unwrap_or("its containers have ended".into());
+        return Some(key.wait(Reason::PodFailed, cause));
+    }
+    if pod.spec.as_ref().is_some_and(|spec| spec.node_name.is_none()) {
+        let refusal = pods::condition(pod, "PodScheduled").and_then(|condition| condition.message.as_deref());
+        // What follows is the scheduler's account of whom it could not evict.
+        let refusal = refusal.map(|message| message.split(" preemption:").next().unwrap_or(message));
+        return claims::obstacle(pass, set, replica, refusal.is_some()).or(Some(match refusal {
+            Some(message) => key
+                .wait(Reason::Unschedulable, message)
+                .with_remedy("Add capacity, or change the resources or the scheduling policy."),
+            None => key.wait(Reason::PodStarting, "it waits for a node"),
+        }));
+    }
+    let failure = pods::statuses(pod).find_map(|status| container_failure(pod, status));
+    failure.or_else(|| {
+        let first =
+            pods::statuses(pod).find(|status| status.state.as_ref().is_some_and(|state| state.waiting.is_some()));
+        let is_starting = first.is_some() || pods::statuses(pod).next().is_none();
+        let missing = || super::creation::missing_input(pass, set, pod.spec.as_ref()?);
+        is_starting.then(|| missing().unwrap_or_else(|| key.wait(Reason::PodStarting, "its containers are starting")))
+    })
+}
+
+fn container_failure(pod: &Pod, status: &ContainerStatus) -> Option<Wait> {
+    let (key, name, state) = (pod.key(), &status.name, status.state.as_ref()?);
+    let last_end = status.last_state.as_ref().and_then(|state| state.terminated.as_ref());
+    let crash = |end: &ContainerStateTerminated| {
+        if end.reason.as_deref() == Some("OOMKilled") {
+            let wait = key.wait(Reason::OutOfMemory, format!("container {name} ran out of memory"));
+            return wait.with_remedy("Raise the memory limit.");
+        }
+        let words = end.message.as_deref().map(|message| format!(": {}", message.trim())).unwrap_or_default();
+        key.wait(Reason::CrashLooping, format!("container {name} exits with code {}{words}", end.exit_code))
+            .with_remedy(format!("See `kubectl logs -n {} {} -c {name} --previous`.", pod.namespace(), pod.name()))
+    };
+    let Some(waiting) = &state.waiting else {
+        // Between two crashes a container runs for a moment, and is still the same problem.
+        let is_looping = status.restart_count >= 2 && !status.ready;
+        let end = state.terminated.as_ref().or(last_end).filter(|end| end.exit_code != 0);
+        let lived = |end: &&ContainerStateTerminated| {
+            end.finished_at
+                .as_ref()
+                .zip(end.started_at.as_ref())
+                .map(|(end, start)| end.0.as_second() - start.0.as_second())
+        };
+        let is_recent = |end: &&ContainerStateTerminated| {
+            end.finished_at.as_ref().is_some_and(|it| it.0 > pods::readiness_since(pod))
+        };
+        return end
+            .filter(|end| is_looping && is_recent(end) && lived(end).is_some_and(|seconds| seconds < 60))
+            .map(crash);
+    };
+    let message = waiting.message.as_deref().unwrap_or_default();
+    match waiting.reason.as_deref()? {
+        "ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" | "ErrImageNeverPull" => {
+            // The kubelet alternates between the cause and the cause with a prefix.
+            let cause = message.rsplit("ErrImagePull: ").next().unwrap_or(message);
+            let wait = key.wait(Reason::ImagePullFailed, format!("image {} cannot be pulled: {cause}", status.image));
+            Some(wait.with_remedy("Correct the image's name, or give the node access to it."))
+        }
+        "CrashLoopBackOff" | "RunContainerError" => last_end.map(crash),
+        "ContainerCreating" | "PodInitializing" => None,
+        _ if message.is_empty() => None,
+        _ => Some(key.wait(Reason::PodFailed, format!("container {name} cannot start: {message}"))),
+    }
+}
+
+fn unready(pod: &Pod) -> Wait {
+    let containers = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
+    let names: Vec<&str> = containers.filter(|status| !status.ready).map(|status| status.name.as_str()).collect();
+    if names.is_empty() {
+        let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_deref()).unwrap_or_default();
+        let gate = pods::condition(pod, "Ready").and_then(|ready| ready.message.clone());
+        let message = gate.unwrap_or(format!("it is not ready, as when its node {node} does not answer"));
+        return pod.key().wait(Reason::PodNotReady, message);
+    }
+    pod.key().wait(Reason::PodNotReady, format!("container {} has not passed its readiness probe", names.join(", ")))
+}

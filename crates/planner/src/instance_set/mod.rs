@@ -1,0 +1,186 @@
+//! InstanceSet: pods and claims, their roles, and the order in which they come, change and go.
+
+mod agents;
+mod claims;
+mod creation;
+mod health;
+mod inputs;
+mod membership;
+mod network;
+mod roles;
+mod status;
+mod teardown;
+mod template;
+mod update;
+
+use std::collections::BTreeMap;
+
+use ashlar_api::{
+    Action, InstanceSet, InstanceStatus, Membership, Wait,
+    keys::{finalizer, label},
+};
+use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::util::intstr::IntOrString};
+
+pub use template::SIDECAR;
+
+use self::{health::Health, inputs::Inputs, template::Template};
+use crate::{
+    AnyObject, Key, Kind, Scope,
+    action::Request,
+    kind::{Labels, labels},
+    numbering::{self, Instance},
+    pass::Pass,
+    pods,
+};
+
+/// An InstanceSet with what belongs to it.
+struct Set<'a> {
+    object: &'a InstanceSet,
+    /// The pods that exist, wanted or not.
+    pods: Vec<&'a Pod>,
+    /// Those that are wanted come first, in their order.
+    replicas: Vec<Replica<'a>>,
+    /// By name; the default one's is empty.
+    templates: BTreeMap<&'a str, Template>,
+    /// The values of `credentialVars`.
+    credentials: Result<BTreeMap<String, String>, Wait>,
+}
+
+/// A pod that is wanted, exists, or is on record.
+struct Replica<'a> {
+    instance: Instance,
+    wanted: bool,
+    pod: Option<&'a Pod>,
+    /// What the status says now.
+    record: Option<&'a InstanceStatus>,
+    /// What the status is to say next. Steps follow the record, so each is on record before it is taken.
+    membership: Option<Membership>,
+    role: String,
+    health: Health,
+    /// What a pod made now would be made from.
+    inputs: Inputs,
+}
+
+pub fn plan<'a>(pass: &mut Pass<'a>, object: &'a InstanceSet) {
+    if object.is_terminating() {
+        return teardown::plan(pass, object);
+    }
+    if !pass.hold(object, finalizer::INSTANCE_SET) {
+        return status::report_waits(pass, object);
+    }
+    let wanted = numbering::of_set(object);
+    let Some(wanted) = pass.attempt(wanted) else { return status::report_waits(pass, object) };
+    let mut set = Set::observe(pass, object, wanted);
+
+    network::headless_service(pass, &set);
+    agents::certificate(pass, &set);
+    agents::link(pass, &set);
+    roles::label(pass, &mut set);
+    health::assess(pass, &mut set);
+    claims::maintain(pass, &set);
+    if set.is_stopped() {
+        teardown::stop(pass, &set);
+    } else {
+        creation::create_missing(pass, &set);
+        update::mend(pass, &set);
+        if membership::advance(pass, &mut set) {
+            update::roll(pass, &set);
+        }
+    }
+    status::report(pass, &set);
+}
+
+impl<'a> Set<'a> {
+    fn observe(pass: &mut Pass<'a>, object: &'a InstanceSet, wanted: Vec<Instance>) -> Self {
+        let mut pods = pods::of_set(pass, object.namespace(), object.name());
+        pods.retain(|pod| pod.controller().is_none() || pod.is_owned_by(object));
+        let records = object.status.iter().flat_map(|status| &status.instance_status);
+        let mut records: BTreeMap<&str, &InstanceStatus> = records.map(|it| (it.pod_name.as_str(), it)).collect();
+        let mut existing: BTreeMap<&str, &Pod> = pods.iter().map(|pod| (pod.name(), *pod)).collect();
+
+        let mut surplus: BTreeMap<&str, &str> = records.iter().map(|(name, it)| (*name, &*it.template_name)).collect();
+        surplus.extend(existing.iter().map(|(name, pod)| (*name, pod.label(label::SET_TEMPLATE))));
+        wanted.iter().for_each(|instance| _ = surplus.remove(instance.name.as_str()));
+        let surplus = surplus.into_iter().map(|(name, template)| {
+            (Instance { name: name.into(), template: template.into(), ordinal: numbering::ordinal_of(name) }, false)
+        });
+
+        let templates = template::all(object);
+        let credentials = inputs::credentials(pass, object);
+        let inputs = inputs::by_template(pass, object, &templates, credentials.as_ref().ok());
+        let replicas = wanted.into_iter().map(|instance| (instance, true)).chain(surplus).map(|(instance, wanted)| {
+            let record = records.remove(instance.name.as_str());
+            Replica {
+                wanted,
+                pod: existing.remove(instance.name.as_str()),
+                record,
+                membership: record.and_then(|record| record.membership),
+                role: String::new(),
+                health: Health::default(),
+                inputs: inputs.get(instance.template.as_str()).cloned().unwrap_or_default(),
+                instance,
+            }
+        });
+        Self { object, replicas: replicas.collect(), pods, templates, credentials }
+    }
+
+    fn is_stopped(&self) -> bool {
+        self.object.spec.stop == Some(true)
+    }
+
+    fn wanted(&self) -> impl Iterator<Item = &Replica<'a>> + Clone {
+        self.replicas.iter().filter(|replica| replica.wanted)
+    }
+
+    fn template(&self, replica: &Replica) -> Option<&Template> {
+        self.templates.get(replica.instance.template.as_str())
+    }
+
+    fn key(&self, kind: Kind, name: &str) -> Key {
+        Key::new(kind, self.object.namespace(), name)
+    }
+
+    fn fqdn(&self, pass: &Pass, pod: &str) -> String {
+        ashlar_api::names::pod_fqdn(pod, self.object.name(), self.object.namespace(), &pass.settings().cluster_domain)
+    }
+
+    /// A number, or a percentage of the replicas rounded up.
+    fn scaled(&self, amount: Option<&IntOrString>) -> Option<usize> {
+        match amount? {
+            IntOrString::Int(number) => usize::try_from(*number).ok(),
+            IntOrString::String(text) => match text.strip_suffix('%') {
+                Some(percent) => Some((percent.parse::<usize>().ok()?.min(100) * self.wanted().count()).div_ceil(100)),
+                None => text.parse().ok(),
+            },
+        }
+    }
+
+    fn request<'r>(
+        &'r self,
+        name: &'r str,
+        action: &'r Action,
+        subject: &'r Replica,
+        parameters: Labels,
+    ) -> Request<'r> {
+        Request { name, action, parameters, set: self.object.key(), pods: &self.pods, subject: Some(subject.name()) }
+    }
+}
+
+impl Replica<'_> {
+    fn name(&self) -> &str {
+        &self.instance.name
+    }
+
+    fn recorded(&self) -> Option<Membership> {
+        self.record?.membership
+    }
+}
+
+fn scope(set: &InstanceSet) -> Scope {
+    Scope::Set(set.namespace().into(), set.name().into())
+}
+
+/// The labels of everything that the set makes.
+fn own_labels(set: &InstanceSet) -> Labels {
+    labels([(label::MANAGED_BY, label::MANAGER), (label::SET_MANAGED_BY, "InstanceSet"), (label::SET, set.name())])
+}

@@ -1,0 +1,194 @@
+//! Bringing pods up to date: broken ones at once, the others in role order and only while the rest are well.
+
+use std::cmp::Reverse;
+
+use ashlar_api::{
+    Action, InstanceUpdateType, Membership, PodUpdatePolicy, Reason, UpdateStrategy, Wait,
+    keys::{annotation, label},
+};
+use k8s_openapi::api::core::v1::Pod;
+use serde_json::json;
+
+use super::{
+    Replica, Set, creation,
+    inputs::{Change, Inputs},
+    membership, roles,
+};
+use crate::{AnyObject, Event, Verb, kind::labels, pass::Pass, pods};
+
+/// How long the role may take to move after a switchover has succeeded.
+const HANDOVER_SECONDS: i64 = 30;
+
+pub fn change(replica: &Replica) -> Option<Change> {
+    replica.inputs.change_since(&Inputs::of(replica.pod?))
+}
+
+/// What disturbs no pod that serves: owners, labels and annotations, and the replacement of pods that are lost.
+pub fn mend(pass: &mut Pass, set: &Set) {
+    let is_automatic = !is_manual(set);
+    for replica in &set.replicas {
+        let Some(pod) = replica.pod.filter(|pod| !pod.is_terminating()) else { continue };
+        let has_ended =
+            pod.status.as_ref().is_some_and(|it| matches!(it.phase.as_deref(), Some("Failed" | "Succeeded")));
+        let is_lost = replica.health.is_broken || !has_been_ready(pod);
+        if !pass.set_owner(pod, Some(set.object)) {
+            continue;
+        } else if has_ended {
+            // The pause keeps a node that rejects the pod from causing a loop, and lets status show why it did.
+            let created = pod.metadata.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default();
+            if pass.has_elapsed(created, 30) {
+                pass.delete(
+                    pod,
+                    Some(Event::warning("Replaced", format!("deleted pod {}, which had ended", pod.name()))),
+                );
+            }
+        } else if let Some(change) = change(replica).filter(|_| is_automatic && replica.wanted && is_lost) {
+            recreate(pass, pod, change);
+        } else {
+            relabel(pass, set, replica, pod);
+        }
+    }
+}
+
+/// A pod's Ready condition first appears when the pod starts, so one that has not changed since was never true.
+fn has_been_ready(pod: &Pod) -> bool {
+    let started = pod.status.as_ref().and_then(|status| status.start_time.as_ref());
+    pods::is_ready(pod) || started.is_some_and(|start| pods::readiness_since(pod).as_second() > start.0.as_second() + 1)
+}
+
+fn relabel(pass: &mut Pass, set: &Set, replica: &Replica, pod: &Pod) {
+    let Some(template) = set.template(replica) else { return };
+    let mut labels = creation::pod_labels(replica, template);
+    let mut annotations = template.annotations.clone();
+    // These describe what runs, so they change with it.
+    if change(replica).is_some() {
+        labels.retain(|name, _| name != label::SERVICE_VERSION && name != label::APP_COMPONENT);
+        annotations.remove(annotation::RESTART);
+    }
+    annotations.insert(annotation::INPUTS.into(), replica.inputs.complete(&Inputs::of(pod)).text());
+    let held = |name: &String| pod.metadata.labels.as_ref().and_then(|labels| labels.get(name));
+    labels.retain(|name, value| held(name) != Some(value));
+    annotations.retain(|name, value| pod.annotation(name) != Some(value));
+    if !labels.is_empty() || !annotations.is_empty() {
+        pass.patch(pod, json!({"metadata": {"labels": labels, "annotations": annotations}}), None);
+    }
+}
+
+fn is_manual(set: &Set) -> bool {
+    let strategy = set.object.spec.instance_update_strategy.as_ref();
+    set.object.spec.paused || strategy.is_some_and(|it| it.r#type == Some(InstanceUpdateType::OnDelete))
+}
+
+pub fn roll(pass: &mut Pass, set: &Set) {
+    let spec = &set.object.spec;
+    let mut outdated: Vec<(&Replica, &Pod, Change)> =
+        set.wanted().filter_map(|it| Some((it, it.pod.filter(|pod| !pod.is_terminating())?, change(it)?))).collect();
+    outdated
+        .sort_by_key(|(it, ..)| (it.health.is_available, roles::priority(set, &it.role), Reverse(it.instance.ordinal)));
+    let Some(&(first, first_pod, first_change)) = outdated.first() else { return };
+    let pending = |reason, why: &str| first_pod.key().wait(reason, format!("{first_change}, and {why}"));
+
+    let rolling = spec.instance_update_strategy.as_ref().and_then(|it| it.rolling_update.clone()).unwrap_or_default();
+    let updated = set.wanted().count() - outdated.len();
+    let allowed = set.scaled(rolling.replicas.as_ref()).map_or(usize::MAX, |limit| limit.saturating_sub(updated));
+    if is_manual(set) || allowed == 0 {
+        let remedy = "Delete the pod when it suits you, or change instanceUpdateStrategy.";
+        return pass.wait(pending(Reason::UpdateHeld, "the update strategy holds it back").with_remedy(remedy));
+    }
+
+    let is_serial = !spec.roles.is_empty() && spec.member_update_strategy != Some(UpdateStrategy::Parallel);
+    let width = if is_serial { 1 } else { set.scaled(rolling.max_unavailable.as_ref()).unwrap_or(1).max(1) };
+    // Pods that are ready but not whole may be waiting for this very update, so outdated ones hold nothing up.
+    let is_down = |it: &&Replica| {
+        let awaits_update = !first.health.is_available && it.pod.is_some_and(pods::is_ready) && change(it).is_some();
+        let is_joining = it.recorded() != Some(Membership::Member) && it.name() != first.name();
+        it.health.is_assumed || is_joining || !(it.health.is_available || awaits_update)
+    };
+    let down: Vec<&Replica> = set.wanted().filter(is_down).collect();
+    let room = width.saturating_sub(down.len()).min(allowed);
+    if let Some(other) = down.first().filter(|_| room == 0) {
+        return pass.wait(pending(Reason::Updating, &format!("it is updated once {} is available", other.name())));
+    }
+
+    let priority = roles::priority(set, &first.role);
+    let peers = outdated.iter().take_while(|(replica, ..)| roles::priority(set, &replica.role) == priority);
+    for &(replica, pod, change) in peers.take(room) {
+        let result = update(pass, set, replica, pod, change);
+        pass.attempt(result);
+    }
+    pass.wait(pending(Reason::Updating, "it is being updated"));
+}
+
+fn update(pass: &mut Pass, set: &Set, replica: &Replica, pod: &Pod, change: Change) -> Result<(), Wait> {
+    let spec = &set.object.spec;
+    let are_images_new = replica.inputs.images != Inputs::of(pod).images;
+    let policy = spec.pod_upgrade_policy.filter(|_| are_images_new).or(spec.pod_update_policy);
+    if policy == Some(PodUpdatePolicy::StrictInPlace) && change != Change::Images {
+        let wait = pod.key().wait(Reason::UpdateHeld, format!("{change}, but StrictInPlace forbids recreating it"));
+        return Err(wait.with_remedy("Delete the pod when it suits you, or change the policy."));
+    }
+    hand_over(pass, set, replica)?;
+    if change == Change::Images && policy != Some(PodUpdatePolicy::ReCreate) {
+        replace_images(pass, set, replica, pod);
+    } else {
+        recreate(pass, pod, change);
+    }
+    Ok(())
+}
+
+fn recreate(pass: &mut Pass, pod: &Pod, change: Change) {
+    pass.delete(pod, Some(Event::normal("Updated", format!("deleted pod {}, because {change}", pod.name()))));
+}
+
+fn replace_images(pass: &mut Pass, set: &Set, replica: &Replica, pod: &Pod) {
+    let live = |name: &str| pod.spec.iter().flat_map(|spec| &spec.containers).find(|container| container.name == name);
+    let wanted = set.template(replica).into_iter().flat_map(|template| &template.spec.containers);
+    let changed: Vec<_> = wanted.filter(|it| live(&it.name).is_some_and(|live| live.image != it.image)).collect();
+    let replaced = pods::statuses(pod).filter(|status| changed.iter().any(|container| container.name == status.name));
+    let replacing = replaced.filter_map(|status| status.container_id.clone()).collect();
+    let inputs = Inputs { replacing, ..replica.inputs.clone() };
+    let images: Vec<_> = changed.iter().map(|it| json!({"name": it.name, "image": it.image})).collect();
+    let patch =
+        json!({"metadata": {"annotations": {annotation::INPUTS: inputs.text()}}, "spec": {"containers": images}});
+    pass.modify(
+        pod,
+        Verb::Update,
+        patch,
+        Some(Event::normal("Updated", format!("gave pod {} new images", pod.name()))),
+    );
+}
+
+pub fn switchover_action<'a>(set: &Set<'a>) -> Option<&'a Action> {
+    let spec = &set.object.spec;
+    let older = spec.membership_reconfiguration.as_ref().and_then(|actions| actions.switchover.as_ref());
+    spec.lifecycle_actions.as_ref().and_then(|actions| actions.switchover.as_ref()).or(older)
+}
+
+/// Succeeds once the engine has agreed to lose the pod, and its role has moved.
+pub fn hand_over(pass: &mut Pass, set: &Set, replica: &Replica) -> Result<(), Wait> {
+    let is_alone = set.replicas.len() == 1;
+    let Some(action) = switchover_action(set).filter(|_| !is_alone && !membership::is_excused(replica)) else {
+        return Ok(());
+    };
+    let parameters = labels([
+        ("KB_SWITCHOVER_CURRENT_NAME", replica.name()),
+        ("KB_SWITCHOVER_CURRENT_FQDN", &set.fqdn(pass, replica.name())),
+        ("KB_SWITCHOVER_ROLE", &replica.role),
+    ]);
+    let succeeded = set.request("switchover", action, replica, parameters).run(pass).map_err(|wait| {
+        let escape =
+            format!("To go ahead regardless, annotate {} with {}=true.", replica.name(), annotation::SKIP_ACTIONS);
+        if wait.reason == Reason::ActionFailed {
+            Wait { remedy: format!("{} {escape}", wait.remedy), ..wait }
+        } else {
+            wait
+        }
+    })?;
+    let has_leading_role = set.object.spec.roles.iter().any(|role| roles::is_leading(set, &role.name));
+    let has_successor = set.replicas.iter().any(|it| it.name() != replica.name() && roles::is_leading(set, &it.role));
+    if has_leading_role && !has_successor && !pass.has_elapsed(succeeded, HANDOVER_SECONDS) {
+        let message = "switchover has run, and no other pod has taken the leading role yet";
+        return Err(set.key(crate::Kind::Pod, replica.name()).wait(Reason::ActionRunning, message));
+    }
+    Ok(())
+}

@@ -1,0 +1,176 @@
+//! One run of one planner: what it reads, and what it decides.
+
+mod writes;
+
+pub use writes::may_take;
+
+use std::{any::Any, cell::RefCell, collections::HashSet};
+
+use ashlar_api::{Reason, Wait};
+use jiff::{SignedDuration, Timestamp};
+use serde_json::json;
+
+use crate::{
+    Agent, AnyObject, Dependency, Group, Input, Key, Kind, Object, Plan, Scope, Settings, Store, Verb, digest,
+    store::Content,
+};
+
+/// Status stays small and writable whatever an action or an API server had to say.
+const MAX_WAITS: usize = 16;
+const MAX_MESSAGE_CHARS: usize = 1000;
+
+pub struct Pass<'a> {
+    store: &'a Store,
+    pub input: &'a Input<'a>,
+    reads: RefCell<HashSet<Dependency>>,
+    unfetched: RefCell<Vec<Key>>,
+    pub plan: Plan,
+    waits: Vec<Wait>,
+    /// A write is about to be tried again, so the picture is not worth reporting.
+    retrying: bool,
+    /// Make what is missing, and leave what exists as it is.
+    pub repair_only: bool,
+}
+
+impl<'a> Pass<'a> {
+    pub fn new(store: &'a Store, input: &'a Input<'a>) -> Self {
+        let (reads, unfetched, plan, waits) = Default::default();
+        Self { store, input, reads, unfetched, plan, waits, retrying: false, repair_only: false }
+    }
+
+    pub fn run<T: Object>(&mut self, key: &Key, planner: fn(&mut Self, &'a T)) {
+        if let Some(object) = self.get(&key.namespace, &key.name) {
+            planner(self, object);
+        } else if let Some(Content::Malformed(error)) = self.store.content(key) {
+            self.report_malformed(key, error);
+        }
+    }
+
+    /// The schema lets through a little that the types refuse. The rest of the status is kept for when it is mended.
+    fn report_malformed(&mut self, key: &Key, error: &str) {
+        let wait = key.invalid(format!("it cannot be read: {error}"));
+        let status = match key.kind {
+            Kind::Cluster | Kind::Component | Kind::InstanceSet => json!({"waits": [wait]}),
+            _ => json!({"phase": "Unavailable", "message": wait.message}),
+        };
+        self.write(key.clone(), Verb::Report, json!({"status": status}), Vec::new());
+    }
+
+    pub fn finish(self) -> Plan {
+        Plan { reads: self.reads.into_inner(), unfetched: self.unfetched.into_inner(), ..self.plan }
+    }
+
+    pub fn settings(&self) -> &'a Settings {
+        self.input.settings
+    }
+
+    pub fn now(&self) -> Timestamp {
+        self.input.now
+    }
+
+    /// Whether `seconds` have gone by since `start`. If not, the object is planned again when they have.
+    pub fn has_elapsed(&mut self, start: Timestamp, seconds: i64) -> bool {
+        let end = start.saturating_add(SignedDuration::from_secs(seconds)).unwrap_or(Timestamp::MAX);
+        if end > self.now() {
+            self.plan.wake_at = Some(self.plan.wake_at.map_or(end, |earlier| earlier.min(end)));
+        }
+        end <= self.now()
+    }
+
+    /// Secret bytes, different for each purpose and pass.
+    pub fn random(&self, purpose: &str) -> [u8; 32] {
+        digest::bytes(&(self.input.entropy, purpose))
+    }
+
+    fn record(&self, dependency: Dependency) {
+        self.reads.borrow_mut().insert(dependency);
+    }
+
+    pub fn exists(&self, key: &Key) -> bool {
+        self.record(Dependency::Object(key.clone()));
+        self.store.content(key).is_some()
+    }
+
+    pub fn get_any(&self, key: &Key) -> Option<&'a dyn AnyObject> {
+        if self.exists(key) && matches!(self.store.content(key), Some(Content::Outline)) {
+            self.unfetched.borrow_mut().push(key.clone());
+        }
+        self.store.object(key)
+    }
+
+    pub fn get<T: Object>(&self, namespace: &str, name: &str) -> Option<&'a T> {
+        (self.get_any(&Key::new(T::KIND, namespace, name))? as &dyn Any).downcast_ref()
+    }
+
+    pub fn require<T: Object>(&self, namespace: &str, name: &str) -> Result<&'a T, Wait> {
+        self.get(namespace, name).ok_or_else(|| {
+            let key = Key::new(T::KIND, namespace, name);
+            match self.store.content(&key) {
+                Some(Content::Malformed(error)) => key.invalid(format!("it cannot be read: {error}")),
+                _ => key.missing(),
+            }
+        })
+    }
+
+    /// In the order of their names.
+    pub fn list_any(&self, kind: Kind, scope: &Scope) -> Vec<&'a dyn AnyObject> {
+        let group = Group { kind, scope: scope.clone() };
+        let objects = self.store.members(&group).filter_map(|key| self.store.object(key)).collect();
+        self.record(Dependency::Group(group));
+        objects
+    }
+
+    pub fn list<T: Object>(&self, scope: &Scope) -> Vec<&'a T> {
+        self.list_any(T::KIND, scope).into_iter().filter_map(|object| (object as &dyn Any).downcast_ref()).collect()
+    }
+
+    /// Wakes the reader only when objects come or go.
+    pub fn names(&self, kind: Kind, scope: &Scope) -> impl Iterator<Item = &'a Key> + use<'a> {
+        let group = Group { kind, scope: scope.clone() };
+        let members = self.store.members(&group);
+        self.record(Dependency::Members(group));
+        members
+    }
+
+    pub fn agent(&self, pod_uid: &str) -> Option<&'a Agent> {
+        self.record(Dependency::Agent(pod_uid.into()));
+        self.store.agent(pod_uid)
+    }
+
+    pub fn wait(&mut self, wait: Wait) {
+        self.waits.push(wait);
+    }
+
+    /// Notes the wait, if the result is one, and lets the planner go on with what does not need it.
+    pub fn attempt<T>(&mut self, result: Result<T, Wait>) -> Option<T> {
+        result.map_err(|wait| self.wait(wait)).ok()
+    }
+
+    /// The deepest causes first, and each once.
+    pub fn waits(&self) -> Vec<Wait> {
+        let mut all: Vec<&Wait> = self.waits.iter().collect();
+        all.sort_by_key(|wait| wait.reason.depth());
+        let mut shown: Vec<Wait> = Vec::new();
+        for wait in all {
+            let wait = Wait { message: shorten(&wait.message), ..wait.clone() };
+            let is_cause_known = wait.reason == Reason::Reconciling && !shown.is_empty();
+            if !is_cause_known && !shown.contains(&wait) {
+                shown.push(wait);
+            }
+            if shown.len() == MAX_WAITS {
+                break;
+            }
+        }
+        shown
+    }
+}
+
+/// Keeps both ends: the start says what failed, and the end usually says why.
+fn shorten(message: &str) -> String {
+    let characters: Vec<char> = message.trim().chars().collect();
+    if characters.len() <= MAX_MESSAGE_CHARS {
+        return characters.into_iter().collect();
+    }
+    let (head, tail) = (MAX_MESSAGE_CHARS / 4, MAX_MESSAGE_CHARS - MAX_MESSAGE_CHARS / 4 - 1);
+    characters[..head].iter().chain(&['…']).chain(&characters[characters.len() - tail..]).collect()
+}

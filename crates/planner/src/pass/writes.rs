@@ -1,0 +1,216 @@
+//! The ways in which a planner changes objects. None of them writes when nothing would change.
+
+use ashlar_api::{
+    Reason, Wait,
+    keys::{annotation, finalizer, label},
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::Pass;
+use crate::{AnyObject, Event, Key, Object, Verb, Write, Written, digest::digest, kind::json_of};
+
+/// How often a write may lose a race before that is reported.
+const QUIET_ATTEMPTS: u32 = 5;
+
+impl<'a> Pass<'a> {
+    /// Returns false if this very write was accepted before and the object has not changed since.
+    pub(super) fn write(&mut self, key: Key, verb: Verb, body: Value, events: Vec<Event>) -> bool {
+        let digest = digest(&body);
+        match self.input.history.writes.get(&(key.clone(), verb)) {
+            Some(Written::Accepted { digest: last, version })
+                if *last == digest && self.store.version(&key) == Some(*version) =>
+            {
+                return false;
+            }
+            Some(Written::Refused { message, stale, attempts, retry_at }) if !self.has_elapsed(*retry_at, 0) => {
+                if *stale && *attempts < QUIET_ATTEMPTS {
+                    self.retrying = true;
+                } else {
+                    let wait =
+                        key.wait(Reason::WriteRefused, format!("the API server refused to {verb} it: {message}"));
+                    self.wait(wait.with_remedy("Remove the cause. The request is repeated."));
+                }
+            }
+            _ => self.plan.writes.push(Write { key, verb, body, digest, events }),
+        }
+        true
+    }
+
+    pub fn create(&mut self, object: &impl Object, event: Option<Event>) {
+        self.write(object.key(), Verb::Create, object.to_json(), event.into_iter().collect());
+    }
+
+    /// Makes the object so. Returns it once it is, and until then the reason why it is not.
+    pub fn ensure<T: Object>(&mut self, desired: T) -> Result<&'a T, Wait> {
+        let key = desired.key();
+        let live = self.get::<T>(&key.namespace, &key.name);
+        if let Some(live) = live {
+            may_take(live, desired.controller())?;
+            if self.repair_only && live.controller().is_some() {
+                return Ok(live);
+            }
+        }
+        let mut body = stamped(&desired);
+        if let Some(live) = live {
+            // The digest notices what we no longer want; the comparison notices what others have changed.
+            if covers(&live.to_json(), &body) {
+                return Ok(live);
+            }
+            body["metadata"]["uid"] = live.uid().into();
+        }
+        let is_pending = self.write(key.clone(), Verb::Apply, body, Vec::new());
+        live.filter(|_| !is_pending).ok_or_else(|| key.wait(Reason::Reconciling, "it is being written"))
+    }
+
+    /// Whether [`Self::ensure`] would have nothing of ours to change.
+    pub fn is_applied(&self, desired: &impl Object) -> bool {
+        let applied = self.get_any(&desired.key()).and_then(|live| live.annotation(annotation::APPLIED));
+        stamped(desired)["metadata"]["annotations"][annotation::APPLIED].as_str() == applied
+    }
+
+    /// Like [`Self::ensure`], where nothing depends on the result.
+    pub fn keep<T: Object>(&mut self, desired: T) {
+        let result = self.ensure(desired);
+        self.attempt(result);
+    }
+
+    /// Merges `patch` into this very object, and not into a successor of the same name.
+    pub fn patch(&mut self, object: &dyn AnyObject, patch: Value, event: Option<Event>) {
+        self.modify(object, Verb::Patch, patch, event);
+    }
+
+    pub fn modify(&mut self, object: &dyn AnyObject, verb: Verb, mut patch: Value, event: Option<Event>) {
+        patch["metadata"]["uid"] = object.uid().into();
+        self.write(object.key(), verb, patch, event.into_iter().collect());
+    }
+
+    /// Merges `patch` only if nobody has changed the object since it was read.
+    pub fn swap(&mut self, object: &dyn AnyObject, mut patch: Value) {
+        patch["metadata"]["resourceVersion"] = json!(object.metadata().resource_version);
+        self.patch(object, patch, None);
+    }
+
+    /// Returns whether the annotation is on record.
+    pub fn annotate(&mut self, object: &dyn AnyObject, name: &str, value: &str, event: Option<Event>) -> bool {
+        let is_set = object.annotation(name) == Some(value);
+        if !is_set {
+            self.patch(object, json!({"metadata": {"annotations": {name: value}}}), event);
+        }
+        is_set
+    }
+
+    pub fn delete(&mut self, object: &dyn AnyObject, event: Option<Event>) {
+        if !object.is_terminating() {
+            let options = json!({"preconditions": {"uid": object.uid()}, "propagationPolicy": "Background"});
+            self.write(object.key(), Verb::Delete, options, event.into_iter().collect());
+        }
+    }
+
+    /// Adds a finalizer. Returns whether it is there.
+    pub fn hold(&mut self, object: &dyn AnyObject, name: &str) -> bool {
+        let is_held = object.has_finalizer(name);
+        if !is_held && !object.is_terminating() {
+            let finalizers: Vec<&str> = finalizers(object).chain([name]).collect();
+            self.swap(object, json!({"metadata": {"finalizers": finalizers}}));
+        }
+        is_held
+    }
+
+    /// Removes all of our finalizers.
+    pub fn release(&mut self, object: &dyn AnyObject) {
+        self.remove_finalizers(object, &finalizer::ALL);
+    }
+
+    pub fn remove_finalizers(&mut self, object: &dyn AnyObject, names: &[&str]) {
+        if names.iter().any(|name| object.has_finalizer(name)) {
+            let rest: Vec<&str> = finalizers(object).filter(|name| !names.contains(name)).collect();
+            self.swap(object, json!({"metadata": {"finalizers": rest}}));
+        }
+    }
+
+    /// Gives the object this controller, or none. Returns whether it is so.
+    pub fn set_owner(&mut self, object: &dyn AnyObject, owner: Option<&dyn AnyObject>) -> bool {
+        let is_so = object.controller().map(|controller| controller.uid.as_str()) == owner.map(AnyObject::uid);
+        if !is_so {
+            let others = object.metadata().owner_references.iter().flatten().filter(|it| it.controller != Some(true));
+            let owners: Vec<_> = others.cloned().chain(owner.map(AnyObject::as_owner)).collect();
+            self.swap(object, json!({"metadata": {"ownerReferences": owners}}));
+        }
+        is_so
+    }
+
+    /// Whether this pass has found nothing to write so far.
+    pub fn is_settled(&self) -> bool {
+        self.plan.writes.is_empty() && !self.retrying
+    }
+
+    /// Only a pass that writes nothing else reports, so a status never describes a state that is about to change.
+    pub fn report<S>(&mut self, object: &dyn AnyObject, old: Option<&S>, new: &S, events: Vec<Event>)
+    where
+        S: Serialize + PartialEq,
+    {
+        if self.is_settled() && old != Some(new) {
+            let mut status = json_of(new);
+            mark_removals(&json_of(&old), &mut status);
+            let patch = json!({"metadata": {"resourceVersion": object.metadata().resource_version}, "status": status});
+            self.write(object.key(), Verb::Report, patch, events);
+        }
+    }
+}
+
+fn stamped(desired: &impl Object) -> Value {
+    let mut body = desired.to_json();
+    body["metadata"]["annotations"][annotation::APPLIED] = digest(&body).into();
+    body
+}
+
+fn finalizers(object: &dyn AnyObject) -> impl Iterator<Item = &str> {
+    object.metadata().finalizers.iter().flatten().map(String::as_str)
+}
+
+/// Whether `owner` may write to an object that exists. One of ours that has no owner is adopted.
+pub fn may_take(live: &dyn AnyObject, owner: Option<&OwnerReference>) -> Result<(), Wait> {
+    let taken = |message: String| {
+        Err(live.key().wait(Reason::NameTaken, message).with_remedy("Delete it, or give the Cluster another name."))
+    };
+    match (live.controller(), owner) {
+        _ if live.is_terminating() => Err(crate::deletion::terminating(live)),
+        (Some(holder), Some(owner)) if holder.uid == owner.uid => Ok(()),
+        (Some(holder), Some(owner)) if (&holder.kind, &holder.name) == (&owner.kind, &owner.name) => {
+            let message = format!("it belongs to an earlier {} of the same name, and goes with it", holder.kind);
+            Err(live.key().wait(Reason::Terminating, message))
+        }
+        (Some(holder), _) => taken(format!("it belongs to {} {}", holder.kind, holder.name)),
+        (None, _) if live.label(label::MANAGED_BY) == label::MANAGER => Ok(()),
+        (None, _) => taken("it exists already, and the operator did not make it".into()),
+    }
+}
+
+/// Whether `live` has all that `desired` has.
+fn covers(live: &Value, desired: &Value) -> bool {
+    match (live, desired) {
+        (Value::Object(live), Value::Object(desired)) => desired.iter().all(|(name, value)| {
+            let held = live.get(name).unwrap_or(&Value::Null);
+            // A selector with a further label selects something else.
+            if name == "selector" { held == value } else { covers(held, value) }
+        }),
+        (Value::Array(live), Value::Array(desired)) => {
+            let mut rest = live.iter();
+            desired.iter().all(|value| rest.any(|held| covers(held, value)))
+        }
+        (Value::Null, Value::Object(desired)) => desired.is_empty(),
+        (Value::Null, Value::Array(desired)) => desired.is_empty(),
+        _ => live == desired,
+    }
+}
+
+/// Turns `new` into the merge patch that leads to it from `old`.
+fn mark_removals(old: &Value, new: &mut Value) {
+    if let (Value::Object(old), Value::Object(new)) = (old, new) {
+        for (name, value) in old {
+            mark_removals(value, new.entry(name).or_insert(Value::Null));
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! What goes into a planner besides the store, and what comes out.
+
+use std::{
+    collections::{HashMap, HashSet},
+    net::SocketAddr,
+    sync::Arc,
+};
+
+use ashlar_protocol::{Call, Configuration, Outcome};
+use jiff::Timestamp;
+use serde_json::Value;
+
+use crate::{Dependency, Key, Settings};
+
+pub struct Input<'a> {
+    pub settings: &'a Settings,
+    pub now: Timestamp,
+    pub entropy: [u8; 32],
+    pub history: &'a History,
+}
+
+/// What became of one object's earlier plans.
+#[derive(Default)]
+pub struct History {
+    pub writes: HashMap<(Key, Verb), Written>,
+    /// The latest outcome of each call that is still asked for.
+    pub calls: HashMap<CallId, Answer>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Written {
+    /// While the object stays at this version, the same write would change nothing, whatever the server made of it.
+    Accepted { digest: String, version: u64 },
+    /// `stale` means that the cache was behind, which is worth no report unless it goes on.
+    Refused { message: String, stale: bool, attempts: u32, retry_at: Timestamp },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Answer {
+    pub outcome: Outcome,
+    pub at: Timestamp,
+}
+
+/// Writes do not depend on each other: whatever must come after a write waits for a pass that observes it.
+#[derive(Default)]
+pub struct Plan {
+    pub reads: HashSet<Dependency>,
+    /// Foreign objects that the planner wanted. If there are any, fetch them and plan again.
+    pub unfetched: Vec<Key>,
+    pub writes: Vec<Write>,
+    /// Each is repeated until it succeeds or is no longer asked for.
+    pub calls: Vec<(CallId, Call)>,
+    /// The agents to stay connected to.
+    pub links: Vec<Link>,
+    pub wake_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Verb {
+    Create,
+    /// Server-side apply.
+    Apply,
+    /// A JSON merge patch.
+    Patch,
+    /// A strategic merge patch.
+    Update,
+    /// The body is DeleteOptions.
+    Delete,
+    /// A JSON merge patch of the status subresource.
+    Report,
+}
+
+pub struct Write {
+    pub key: Key,
+    pub verb: Verb,
+    pub body: Value,
+    pub digest: String,
+    /// Recorded on the planned object if the write succeeds.
+    pub events: Vec<Event>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Event {
+    pub warning: bool,
+    pub reason: String,
+    pub message: String,
+}
+
+impl Event {
+    pub(crate) fn normal(reason: impl ToString, message: impl Into<String>) -> Self {
+        Self { warning: false, reason: reason.to_string(), message: message.into() }
+    }
+
+    pub(crate) fn warning(reason: impl ToString, message: impl Into<String>) -> Self {
+        Self { warning: true, ..Self::normal(reason, message) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct CallId {
+    pub pod_uid: String,
+    pub id: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Link {
+    pub pod_uid: String,
+    pub address: SocketAddr,
+    /// The name that the agent's certificate must hold.
+    pub identity: String,
+    /// A new container is worth dialling at once.
+    pub container_id: String,
+    /// None while part of it is missing; the agent then keeps what it has.
+    pub configuration: Option<Arc<Configuration>>,
+}

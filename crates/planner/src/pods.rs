@@ -1,0 +1,79 @@
+//! Questions about pods that several planners ask.
+
+use ashlar_protocol::pod::{AGENT_PATH, AGENT_PORT_NAME};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Container, ContainerStatus, EnvVar, Pod, PodCondition, PodSpec};
+
+use crate::{AnyObject, Scope, numbering::ordinal_of, pass::Pass};
+
+/// In the order of their ordinals.
+pub fn of_set<'a>(pass: &Pass<'a>, namespace: &str, set: &str) -> Vec<&'a Pod> {
+    let mut pods = pass.list::<Pod>(&Scope::Set(namespace.into(), set.into()));
+    pods.sort_by_key(|pod| ordinal_of(pod.name()));
+    pods
+}
+
+/// Init containers first.
+pub fn containers(spec: &PodSpec) -> impl Iterator<Item = &Container> {
+    spec.init_containers.iter().flatten().chain(&spec.containers)
+}
+
+pub fn containers_mut(spec: &mut PodSpec) -> impl Iterator<Item = &mut Container> {
+    spec.init_containers.iter_mut().flatten().chain(&mut spec.containers)
+}
+
+pub fn statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
+    pod.status.iter().flat_map(|it| it.init_container_statuses.iter().chain(&it.container_statuses)).flatten()
+}
+
+pub fn condition<'a>(pod: &'a Pod, name: &str) -> Option<&'a PodCondition> {
+    pod.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == name)
+}
+
+pub fn is_ready(pod: &Pod) -> bool {
+    !pod.is_terminating() && condition(pod, "Ready").is_some_and(|ready| ready.status == "True")
+}
+
+/// When the pod became as ready or unready as it is now.
+pub fn readiness_since(pod: &Pod) -> Timestamp {
+    let changed = condition(pod, "Ready").and_then(|ready| ready.last_transition_time.as_ref());
+    changed.or(pod.metadata.creation_timestamp.as_ref()).map(|time| time.0).unwrap_or_default()
+}
+
+pub fn runs_agent(container: &Container) -> bool {
+    container.command.iter().flatten().next().is_some_and(|program| program == AGENT_PATH)
+}
+
+pub fn agent_container(spec: &PodSpec) -> Option<&Container> {
+    spec.containers.iter().find(|container| runs_agent(container))
+}
+
+/// The status of the agent's container, while it runs.
+pub fn running_agent(pod: &Pod) -> Option<&ContainerStatus> {
+    let container = agent_container(pod.spec.as_ref()?)?;
+    statuses(pod).find(|it| it.name == container.name && it.state.as_ref().is_some_and(|state| state.running.is_some()))
+}
+
+pub fn port(container: &Container, name: &str) -> Option<u16> {
+    let named = container.ports.iter().flatten().find(|port| port.name.as_deref() == Some(name))?;
+    named.container_port.try_into().ok()
+}
+
+pub fn agent_port(pod: &Pod) -> Option<u16> {
+    port(agent_container(pod.spec.as_ref()?)?, AGENT_PORT_NAME)
+}
+
+pub fn literal(name: &str, value: impl Into<String>) -> EnvVar {
+    EnvVar { name: name.into(), value: Some(value.into()), value_from: None }
+}
+
+/// Adds variables at the end. One of a name that is there takes its place, so that those after it can refer to it.
+pub fn merge_env(container: &mut Container, further: impl IntoIterator<Item = EnvVar>) {
+    for variable in further {
+        let env = container.env.get_or_insert_default();
+        match env.iter_mut().find(|held| held.name == variable.name) {
+            Some(held) => *held = variable,
+            None => env.push(variable),
+        }
+    }
+}
