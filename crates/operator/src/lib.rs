@@ -1,1 +1,148 @@
 //! The loop that runs the planners against a real API server.
+//!
+//! ```text
+//! watches, agents ─▶ inbox ─▶ controller ─▶ planner ─▶ executor ─▶ API server
+//!                      ▲      (the store)                 │
+//!                      └──────────── answers ─────────────┘
+//! ```
+//!
+//! One task owns all state. The others only do input and output, and send it what they learn.
+
+mod agents;
+mod authority;
+mod controller;
+mod executor;
+mod health;
+mod lease;
+mod link;
+mod log;
+mod schedule;
+mod watch;
+
+use std::{convert::Infallible, net::SocketAddr, path::PathBuf, process::ExitCode, time::Duration};
+
+use anyhow::Context;
+use ashlar_planner::Settings;
+use clap::Parser;
+use kube::{Client, Config, config::Kubeconfig};
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::{controller::Controller, health::Readiness, lease::Election};
+
+/// Runs databases and message brokers on Kubernetes.
+#[derive(Parser)]
+#[command(name = "ashlar-operator", version)]
+struct Options {
+    /// The image from which pods copy the agent.
+    #[arg(long)]
+    agent_image: String,
+    /// Where the operator keeps its lease, its certificate authority and its record of host ports.
+    #[arg(long, default_value = "ashlar-system")]
+    namespace: String,
+    /// Work only while holding the lease, so that several operators can run.
+    #[arg(long)]
+    leader_elect: bool,
+    /// This operator's name in the lease.
+    #[arg(long, env = "POD_NAME", default_value_t = hex::encode(&entropy()[..8]), hide_default_value = true)]
+    identity: String,
+    /// Where /healthz and /readyz are served.
+    #[arg(long, default_value = "127.0.0.1:8081")]
+    health_address: SocketAddr,
+    #[arg(long, value_enum, default_value_t)]
+    log_format: log::Format,
+    /// error, warn, info or debug.
+    #[arg(long, default_value = "info")]
+    log_level: tracing::Level,
+    #[arg(long, env = "KUBERNETES_CLUSTER_DOMAIN", default_value = "cluster.local")]
+    cluster_domain: String,
+    /// Use this file instead of the pod's own account.
+    #[arg(long)]
+    kubeconfig: Option<PathBuf>,
+}
+
+pub fn main() -> ExitCode {
+    let options = Options::parse();
+    log::start(options.log_format, options.log_level);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    match runtime.context("cannot start").and_then(|runtime| runtime.block_on(run(&options))) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            tracing::error!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn run(options: &Options) -> anyhow::Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let _ = link::cryptography().install_default();
+    let client = connect(options).await?;
+    let readiness = health::serve(options.health_address).await?;
+    let mut election =
+        options.leader_elect.then(|| Election::new(client.clone(), &options.namespace, &options.identity));
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), "started");
+    // Every write may be the last, so there is nothing to finish.
+    tokio::select! {
+        never = take_turns(&client, options, election.as_mut(), &readiness) => match never {},
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    if let Some(election) = election {
+        election.resign().await;
+    }
+    tracing::info!("stopped");
+    Ok(())
+}
+
+async fn connect(options: &Options) -> anyhow::Result<Client> {
+    let config = match &options.kubeconfig {
+        Some(path) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &Default::default()).await?,
+        None => Config::incluster().context("outside a pod, the operator needs --kubeconfig")?,
+    };
+    Ok(Client::try_from(config)?)
+}
+
+/// A lost lease ends the work but not the process, whose restarts would be delayed ever longer.
+async fn take_turns(
+    client: &Client,
+    options: &Options,
+    election: Option<&mut Election>,
+    readiness: &Readiness,
+) -> Infallible {
+    let Some(election) = election else { return work(client, options, readiness).await };
+    loop {
+        election.win(readiness).await;
+        tokio::select! {
+            () = election.hold() => {}
+            never = work(client, options, readiness) => return never,
+        }
+    }
+}
+
+async fn work(client: &Client, options: &Options, readiness: &Readiness) -> Infallible {
+    loop {
+        match authority::load(client, &options.namespace).await {
+            Ok((authority, dialer)) => {
+                readiness.set(true);
+                let settings = Settings {
+                    namespace: options.namespace.clone(),
+                    agent_image: options.agent_image.clone(),
+                    cluster_domain: options.cluster_domain.clone(),
+                    authority,
+                };
+                return Controller::new(client.clone(), settings, dialer).run().await;
+            }
+            Err(error) => {
+                readiness.set(false);
+                tracing::error!("{error:#}");
+                tokio::time::sleep(Duration::from_secs(5)).await;
+            }
+        }
+    }
+}
+
+fn entropy() -> [u8; 32] {
+    let mut bytes = [0; 32];
+    getrandom::fill(&mut bytes).expect("the kernel gives random bytes");
+    bytes
+}

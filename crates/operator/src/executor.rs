@@ -1,0 +1,157 @@
+//! Carries out a plan's requests, one after the other, and makes no choice of its own.
+
+use std::time::Duration;
+
+use ashlar_planner::{Event, Key, Kind, Verb, Write};
+use jiff::{SignedDuration, Timestamp};
+use kube::{
+    Client, Resource,
+    api::{Patch, PatchParams, PostParams},
+    core::{DynamicObject, Request},
+};
+use serde_json::{Value, json};
+
+use crate::{
+    controller::{Inbox, Message},
+    log::Reconcile,
+};
+
+pub const REQUEST_TIME: Duration = Duration::from_secs(30);
+const LONGEST_PAUSE: SignedDuration = SignedDuration::from_secs(15);
+const MANAGER: &str = "ashlar";
+
+pub struct Refusal {
+    pub message: String,
+    /// The request was made from a picture that is out of date.
+    pub stale: bool,
+    pub is_gone: bool,
+}
+
+/// The pause after so many failures in a row.
+pub fn back_off(first: SignedDuration, failures: u32) -> SignedDuration {
+    LONGEST_PAUSE.min(first * (1 << failures.saturating_sub(1).min(16)))
+}
+
+#[derive(Clone)]
+pub struct Executor {
+    pub client: Client,
+    pub inbox: Inbox,
+}
+
+impl Executor {
+    pub async fn fetch(self, reconcile: Reconcile, keys: Vec<(Key, u64)>) {
+        for (key, version) in keys {
+            let result = self.send(requests(&key).get(&key.name, &Default::default())).await;
+            if let Some(refusal) = result.as_ref().err().filter(|refusal| !refusal.is_gone) {
+                reconcile.warn(format_args!("cannot read {key}: {}", refusal.message));
+                tokio::time::sleep(Duration::from_secs(2)).await;
+            } else {
+                self.inbox.send(Message::Fetched(key, version, result.ok())).await;
+            }
+        }
+        self.inbox.send(Message::Finished(reconcile.key)).await;
+    }
+
+    /// `uid` is the planned object's, for its events.
+    pub async fn write(self, reconcile: Reconcile, uid: String, writes: Vec<Write>) {
+        let mut events = Vec::new();
+        for mut write in writes {
+            let (key, verb) = (&write.key, write.verb);
+            let mut result = self.send(request(&write)).await;
+            match &mut result {
+                Ok(_) if verb == Verb::Report => {
+                    reconcile.info(format_args!("status: {}", summary(&write.body["status"])))
+                }
+                Ok(_) => reconcile.info(format_args!("{verb} {key}")),
+                Err(refusal) => {
+                    // The server quotes the whole object when it cannot decode a patch.
+                    if key.kind == Kind::Secret && refusal.message.contains('{') {
+                        refusal.message.truncate(refusal.message.find('{').unwrap_or_default());
+                    }
+                    let log = if refusal.stale { Reconcile::debug } else { Reconcile::warn };
+                    log(&reconcile, format_args!("cannot {verb} {key}: {}", refusal.message));
+                }
+            }
+            if result.is_ok() {
+                events.append(&mut write.events);
+            }
+            self.inbox.send(Message::Wrote(reconcile.key.clone(), Box::new(write), result)).await;
+        }
+        // The next pass does not wait for these, and one that is lost costs nothing: status says the same.
+        self.inbox.send(Message::Finished(reconcile.key.clone())).await;
+        for event in events {
+            self.record(&reconcile, &uid, event).await;
+        }
+    }
+
+    async fn record(&self, reconcile: &Reconcile, uid: &str, Event { warning, reason, message }: Event) {
+        let (key, now) = (&reconcile.key, format!("{:.0}", Timestamp::now()));
+        let event = json!({
+            "metadata": {"generateName": format!("{}-", key.name)},
+            "involvedObject": {
+                "apiVersion": key.kind.resource().api_version,
+                "kind": key.kind.to_string(),
+                "namespace": key.namespace,
+                "name": key.name,
+                "uid": uid,
+            },
+            "type": if warning { "Warning" } else { "Normal" },
+            "reason": reason,
+            "message": message,
+            "source": {"component": MANAGER},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        });
+        let events = Request::new(format!("/api/v1/namespaces/{}/events", key.namespace));
+        if let Err(refusal) = self.send(events.create(&Default::default(), event.to_string().into())).await {
+            reconcile.debug(format_args!("cannot record an event: {}", refusal.message));
+        }
+    }
+
+    async fn send(
+        &self,
+        request: Result<http::Request<Vec<u8>>, kube::core::request::Error>,
+    ) -> Result<Value, Refusal> {
+        let failure = |message: String| Refusal { message, stale: false, is_gone: false };
+        let request = request.map_err(|error| failure(error.to_string()))?;
+        match tokio::time::timeout(REQUEST_TIME, self.client.request(request)).await {
+            Ok(Ok(answer)) => Ok(answer),
+            Ok(Err(kube::Error::Api(status))) => Err(Refusal {
+                stale: matches!(status.code, 404 | 409)
+                    || (status.code == 422 && status.message.contains("metadata.uid")),
+                is_gone: status.code == 404,
+                message: status.message,
+            }),
+            Ok(Err(error)) => Err(failure(error.to_string())),
+            Err(_) => Err(failure("no answer in time".into())),
+        }
+    }
+}
+
+fn requests(key: &Key) -> Request {
+    let namespace = Some(key.namespace.as_str()).filter(|namespace| !namespace.is_empty());
+    Request::new(DynamicObject::url_path(&key.kind.resource(), namespace))
+}
+
+fn request(Write { key, verb, body, .. }: &Write) -> Result<http::Request<Vec<u8>>, kube::core::request::Error> {
+    let (requests, name, bytes) = (requests(key), &key.name, || body.to_string().into_bytes());
+    let own = PatchParams { field_manager: Some(MANAGER.into()), ..Default::default() };
+    match verb {
+        Verb::Create => requests.create(&PostParams { field_manager: own.field_manager, dry_run: false }, bytes()),
+        Verb::Apply => requests.patch(name, &own.force(), &Patch::Apply(body)),
+        Verb::Patch => requests.patch(name, &own, &Patch::Merge(body)),
+        Verb::Update => requests.patch(name, &own, &Patch::Strategic(body)),
+        Verb::Report => requests.patch_subresource("status", name, &own, &Patch::Merge(body)),
+        Verb::Delete => Ok(requests.delete(name, &Default::default())?.map(|_| bytes())),
+    }
+}
+
+fn summary(status: &Value) -> String {
+    let wait = serde_json::from_value::<ashlar_api::Wait>(status["waits"][0].clone()).ok();
+    let wait = wait.map(|wait| format!("waiting for {wait}"));
+    let parts = [status["phase"].as_str(), wait.as_deref().or(status["message"].as_str())];
+    Some(parts.into_iter().flatten().collect::<Vec<_>>().join(", "))
+        .filter(|it| !it.is_empty())
+        .unwrap_or("in order".into())
+}

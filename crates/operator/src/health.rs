@@ -1,0 +1,59 @@
+//! `/healthz` and `/readyz`. They are served by the one thread, so a loop that hangs fails them.
+
+use std::{
+    convert::Infallible,
+    future::ready,
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use anyhow::Context;
+use futures::StreamExt;
+use http::{Request, Response, StatusCode};
+use hyper::{server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use tokio::net::{TcpListener, TcpStream};
+
+const REQUEST_TIME: Duration = Duration::from_secs(5);
+const MAX_REQUEST_BYTES: usize = 8 << 10;
+const MAX_CONNECTIONS: usize = 64;
+
+/// Whether the operator can do its part. Standing by is a part, or no new operator could replace an old one.
+#[derive(Clone, Default)]
+pub struct Readiness(Arc<AtomicBool>);
+
+impl Readiness {
+    pub fn set(&self, is_ready: bool) {
+        self.0.store(is_ready, Ordering::Relaxed);
+    }
+}
+
+pub async fn serve(address: SocketAddr) -> anyhow::Result<Readiness> {
+    let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+    let readiness = Readiness::default();
+    let shared = readiness.clone();
+    let accepted = futures::stream::poll_fn(move |context| listener.poll_accept(context).map(Some));
+    tokio::spawn(accepted.for_each_concurrent(MAX_CONNECTIONS, move |accepted| answer(accepted, shared.clone())));
+    Ok(readiness)
+}
+
+async fn answer(accepted: std::io::Result<(TcpStream, SocketAddr)>, readiness: Readiness) {
+    let Ok((socket, _)) = accepted else { return tokio::time::sleep(REQUEST_TIME).await };
+    let service = service_fn(|request: Request<_>| {
+        let mut response = Response::new(String::new());
+        *response.status_mut() = match request.uri().path() {
+            "/healthz" => StatusCode::OK,
+            "/readyz" if readiness.0.load(Ordering::Relaxed) => StatusCode::OK,
+            "/readyz" => StatusCode::SERVICE_UNAVAILABLE,
+            _ => StatusCode::NOT_FOUND,
+        };
+        ready(Ok::<_, Infallible>(response))
+    });
+    let mut server = http1::Builder::new();
+    server.keep_alive(false).max_buf_size(MAX_REQUEST_BYTES);
+    let _ = tokio::time::timeout(REQUEST_TIME, server.serve_connection(TokioIo::new(socket), service)).await;
+}

@@ -1,0 +1,115 @@
+//! Leader election. No clock is compared with another host's: a lease has run out when this process has seen it
+//! unchanged for its whole duration.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
+use kube::{Api, Client};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use crate::health::Readiness;
+
+const NAME: &str = "ashlar-operator";
+const DURATION: Duration = Duration::from_secs(30);
+const RENEW_EVERY: Duration = Duration::from_secs(10);
+/// The leader stops this long after the last renewal began, well before anyone else may start.
+const RENEW_WITHIN: Duration = Duration::from_secs(24);
+const RETRY_EVERY: Duration = Duration::from_secs(2);
+const REQUEST_TIME: Duration = Duration::from_secs(6);
+
+pub struct Election {
+    leases: Api<Lease>,
+    identity: String,
+    /// The lease as last seen, and since when it has been so.
+    seen: Option<(Lease, Instant)>,
+}
+
+impl Election {
+    pub fn new(client: Client, namespace: &str, identity: &str) -> Self {
+        Self { leases: Api::namespaced(client, namespace), identity: identity.into(), seen: None }
+    }
+
+    pub async fn win(&mut self, readiness: &Readiness) {
+        loop {
+            let result = self.attempt().await;
+            readiness.set(result.is_ok());
+            match result {
+                Ok(true) => return tracing::info!("leading, as {}", self.identity),
+                Ok(false) => {}
+                Err(error) => tracing::warn!("cannot reach the lease: {error:#}"),
+            }
+            sleep(RETRY_EVERY).await;
+        }
+    }
+
+    /// Returns when the lease is lost.
+    pub async fn hold(&mut self) {
+        while let Some((_, renewed)) = self.seen {
+            let renewal = async {
+                sleep(RENEW_EVERY).await;
+                loop {
+                    match self.attempt().await {
+                        Ok(is_held) => return is_held,
+                        Err(error) => tracing::warn!("cannot renew the lease: {error:#}"),
+                    }
+                    sleep(RETRY_EVERY).await;
+                }
+            };
+            if timeout_at(renewed + RENEW_WITHIN, renewal).await != Ok(true) {
+                return tracing::warn!("the lease is lost; standing by");
+            }
+        }
+    }
+
+    /// Lets the next operator start at once.
+    pub async fn resign(self) {
+        if let Some((mut lease, _)) = self.seen.filter(|(lease, _)| holder(lease) == self.identity) {
+            lease.spec.get_or_insert_default().holder_identity = None;
+            let _ = timeout(REQUEST_TIME, self.leases.replace(NAME, &Default::default(), &lease)).await;
+        }
+    }
+
+    async fn attempt(&mut self) -> anyhow::Result<bool> {
+        let result = timeout(REQUEST_TIME, self.claim()).await;
+        if !matches!(result, Ok(Ok(_))) {
+            // The write may have gone through or not, so the next attempt reads first.
+            self.seen.take_if(|(lease, _)| holder(lease) == self.identity);
+        }
+        Ok(result??)
+    }
+
+    async fn claim(&mut self) -> kube::Result<bool> {
+        let started = Instant::now();
+        let own = self.seen.as_ref().map(|(lease, _)| lease).filter(|lease| holder(lease) == self.identity);
+        let mut lease = match own {
+            Some(lease) => lease.clone(),
+            None => self.leases.get_opt(NAME).await?.unwrap_or_default(),
+        };
+        let is_own = holder(&lease) == self.identity;
+        if !is_own && !holder(&lease).is_empty() {
+            self.seen.take_if(|(seen, _)| seen.metadata.resource_version != lease.metadata.resource_version);
+            if self.seen.get_or_insert_with(|| (lease.clone(), Instant::now())).1.elapsed() < DURATION {
+                return Ok(false);
+            }
+        }
+        let (spec, now) = (lease.spec.get_or_insert_default(), MicroTime(Timestamp::now()));
+        if !is_own {
+            spec.holder_identity = Some(self.identity.clone());
+            spec.acquire_time = Some(now.clone());
+            spec.lease_transitions = Some(spec.lease_transitions.map_or(0, |count| count.saturating_add(1)));
+        }
+        spec.lease_duration_seconds = DURATION.as_secs().try_into().ok();
+        spec.renew_time = Some(now);
+        let written = match lease.metadata.name.replace(NAME.into()) {
+            Some(_) => self.leases.replace(NAME, &Default::default(), &lease).await?,
+            None => self.leases.create(&Default::default(), &lease).await?,
+        };
+        self.seen = Some((written, started));
+        Ok(true)
+    }
+}
+
+fn holder(lease: &Lease) -> &str {
+    lease.spec.as_ref().and_then(|spec| spec.holder_identity.as_deref()).unwrap_or_default()
+}
