@@ -47,7 +47,8 @@ struct State {
 impl Context {
     /// Takes the container's environment. Tests pass their own, with [`ROOT_VARIABLE`] in it.
     pub fn new(environment: BTreeMap<String, String>) -> Self {
-        crate::link::choose_cryptography();
+        // HTTP clients, which drivers make too, take the process's default.
+        let _ = crate::link::cryptography().install_default();
         let get = |name: &str| environment.get(name).cloned().unwrap_or_default();
         let pod = Pod {
             name: get(pod::env::POD_NAME),

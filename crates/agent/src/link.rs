@@ -19,10 +19,9 @@ use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
 use crate::Context;
 
-/// Must come before any use of TLS or of an HTTP client.
-pub fn choose_cryptography() {
-    #[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+#[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]
+pub fn cryptography() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
 }
 
 /// Who is at the other end, by the name in its certificate.
@@ -40,8 +39,9 @@ pub struct Link {
 impl Link {
     pub async fn accept(context: &Context, socket: TcpStream) -> anyhow::Result<(Self, Caller)> {
         let Certificates { roots, chain, key } = Certificates::read(context)?;
-        let verifier = WebPkiClientVerifier::builder(roots).build()?;
-        let mut config = ServerConfig::builder_with_protocol_versions(&[&rustls::version::TLS13])
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots, cryptography().into()).build()?;
+        let mut config = ServerConfig::builder_with_provider(cryptography().into())
+            .with_protocol_versions(&[&rustls::version::TLS13])?
             .with_client_cert_verifier(verifier)
             .with_single_cert(chain, key)?;
         config.session_storage = Arc::new(NoServerSessionStorage {});
@@ -63,7 +63,8 @@ impl Link {
     /// Dials another agent of this Component.
     pub async fn connect(context: &Context, address: impl ToSocketAddrs) -> anyhow::Result<Self> {
         let Certificates { roots, chain, key } = Certificates::read(context)?;
-        let config = ClientConfig::builder_with_protocol_versions(&[&rustls::version::TLS13])
+        let config = ClientConfig::builder_with_provider(cryptography().into())
+            .with_protocol_versions(&[&rustls::version::TLS13])?
             .with_root_certificates(roots)
             .with_client_auth_cert(chain, key)?;
         let socket = TcpStream::connect(address).await?;

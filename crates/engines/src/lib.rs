@@ -1,1 +1,21 @@
 //! The built-in engines: definitions, templates and drivers.
+
+mod rabbitmq;
+mod redis;
+
+use ashlar_agent::Factory;
+
+/// The definitions and templates of every built-in engine, each a YAML stream of several documents.
+pub fn manifests() -> Vec<&'static str> {
+    [rabbitmq::MANIFESTS, &redis::manifests()].concat()
+}
+
+/// The drivers, by the name that follows `ashlar-agent run`.
+pub const DRIVERS: &[(&str, Factory)] = &[
+    ("rabbitmq", rabbitmq::driver),
+    ("redis", redis::redis),
+    ("redis-cluster", redis::redis_cluster),
+    ("redis-sentinel", redis::redis_sentinel),
+    ("valkey", redis::valkey),
+    ("valkey-sentinel", redis::valkey_sentinel),
+];

@@ -65,7 +65,10 @@ pub struct Configuration {
 
 impl std::fmt::Debug for Configuration {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Configuration").field("vars", &self.vars).field("members", &self.members).finish_non_exhaustive()
+        f.debug_struct("Configuration")
+            .field("vars", &self.vars)
+            .field("members", &self.members)
+            .finish_non_exhaustive()
     }
 }
 

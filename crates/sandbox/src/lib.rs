@@ -102,7 +102,11 @@ impl Sandbox {
         let absolute = |path: &Path| std::path::absolute(path).with_context(|| format!("cannot locate {path:?}"));
         let (home, cache) = (absolute(home.as_ref())?, absolute(&folder_setting("ASHLAR_CACHE", DEFAULT_CACHE))?);
         // kubectl would read the kubeconfig's path as a list, find none of it, and try a default server instead.
-        ensure!(!home.to_string_lossy().contains(':'), "the path {} has a colon. Set ASHLAR_HOME to one without", home.display());
+        ensure!(
+            !home.to_string_lossy().contains(':'),
+            "the path {} has a colon. Set ASHLAR_HOME to one without",
+            home.display()
+        );
         Ok(Self { state: State::new(home.join("sandbox")), home, cache })
     }
 
@@ -128,7 +132,11 @@ impl Sandbox {
 
     /// Fails when the sandbox is not running.
     pub fn kubeconfig(&self) -> Result<PathBuf> {
-        self.boot().map(|_| self.state.kubeconfig())
+        self.boot()?;
+        // Given a path without a file, kubectl would try a default server instead.
+        let path = self.state.kubeconfig();
+        ensure!(path.exists(), "{} is missing. `ashlar up` writes it again", path.display());
+        Ok(path)
     }
 
     pub async fn client(&self) -> Result<kube::Client> {

@@ -1,0 +1,182 @@
+//! Members that stop, come and go, and the replicas that follow them.
+//!
+//! Each function does a bounded share of the work and says what is left, so it is called until nothing is.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Context as _;
+use ashlar_protocol::Outcome;
+use serde::de::IgnoredAny;
+use tokio::task::JoinHandle;
+
+use super::{
+    RabbitMq,
+    bridge::Change,
+    peers::Question,
+    quorum::{FAULT_TOLERANT_SIZE, Group, NodeName, Step, Subject},
+    volume::Stage,
+};
+
+/// How long one look at the queues is acted on.
+const PASS_TIME: Duration = Duration::from_secs(5);
+
+/// Why the work is not finished.
+type Unfinished = Option<String>;
+
+/// The removal of a member whose volume is lost. It takes longer than a peer waits for an answer.
+#[derive(Default)]
+pub struct Eviction {
+    task: Option<JoinHandle<anyhow::Result<Unfinished>>>,
+    last_obstacle: Unfinished,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Departure {
+    ScaledIn,
+    DataLost,
+}
+
+impl RabbitMq {
+    /// The `switchover` action: no role moves, but the pod is not taken down before this succeeds.
+    pub(super) async fn permit_stop(&self) -> anyhow::Result<Outcome> {
+        let groups = self.bridge.groups_of(&self.node).await?;
+        if let Some(group) = groups.iter().rev().find(|group| group.must_wait_to_stop(&self.node)) {
+            return Ok(Outcome::NotYet(endangered(group, &self.node)));
+        }
+        let outage = groups.iter().find(|group| group.members.len() < FAULT_TOLERANT_SIZE).map(|group| {
+            format!("{} has fewer than three members, and has no majority while this node is away", group.subject)
+        });
+        outage.iter().for_each(|outage| tracing::warn!("{outage}"));
+        Ok(Outcome::Succeeded(outage.unwrap_or_default()))
+    }
+
+    /// The `memberJoin` action. A node joins and takes its replicas by itself, so this only waits for it.
+    pub(super) fn await_join(&self) -> Outcome {
+        match self.volume.stage() {
+            Stage::Member => Outcome::Succeeded(String::new()),
+            _ => Outcome::NotYet("the node is taking its replicas of the queues".into()),
+        }
+    }
+
+    /// Gives this node its replicas. True once there are none left to take.
+    pub(super) async fn grow(&self) -> anyhow::Result<bool> {
+        let (groups, start) = (self.bridge.queues().await?, Instant::now());
+        let wanting = groups.iter().filter(|group| group.wants_replica_on(&self.node));
+        let mut result = Ok(true);
+        for group in wanting {
+            let Subject::Queue(queue) = &group.subject else { continue };
+            let added = self.bridge.change(Change::AddReplica { queue, node: &self.node }).await;
+            result = result.and(added.map(|()| false).with_context(|| format!("cannot take a replica of {queue}")));
+            if start.elapsed() > PASS_TIME {
+                break;
+            }
+        }
+        result
+    }
+
+    /// The `memberLeave` action, on a pod that stays.
+    pub(super) async fn leave(&self, pod: &str) -> anyhow::Result<Outcome> {
+        let node = self.node.in_pod(pod);
+        if node == self.node || self.wanted().is_none_or(|wanted| wanted.contains(&node)) {
+            return Ok(Outcome::NotYet(format!("no member that stays is ready to take over from {pod}")));
+        }
+        let has_no_data = self.survey(std::slice::from_ref(&node)).await.all_empty();
+        let departure = if has_no_data { Departure::DataLost } else { Departure::ScaledIn };
+        Ok(self.remove(&node, departure).await?.map_or(Outcome::Succeeded(String::new()), Outcome::NotYet))
+    }
+
+    /// An empty node must not take the place of its former self: Raft counts on each member to remember its votes.
+    pub(super) async fn admit(&self, node: NodeName) -> anyhow::Result<Unfinished> {
+        let mut eviction = self.eviction.lock().await;
+        if let Some(task) = eviction.task.take_if(|task| task.is_finished()) {
+            eviction.last_obstacle = task.await?.unwrap_or_else(|error| Some(format!("{error:#}")));
+        }
+        if eviction.task.is_none() {
+            if !self.membership().await?.members.contains(&node) {
+                return Ok(None);
+            }
+            let driver = self.this.upgrade().context("this node is stopping")?;
+            eviction.task = Some(tokio::spawn(async move { driver.remove(&node, Departure::DataLost).await }));
+        }
+        Ok(Some(eviction.last_obstacle.clone().unwrap_or_else(|| "a lost member is being removed first".into())))
+    }
+
+    async fn remove(&self, node: &NodeName, departure: Departure) -> anyhow::Result<Unfinished> {
+        if !self.membership().await?.members.contains(node) {
+            return Ok(None);
+        }
+        if departure == Departure::ScaledIn
+            && let Some(obstacle) = self.stranded_messages(node).await?
+        {
+            return Ok(Some(obstacle));
+        }
+        if let Some(unfinished) = self.move_replicas(node, departure).await? {
+            return Ok(Some(unfinished));
+        }
+        if departure == Departure::ScaledIn {
+            let question = Question::Retire { node: node.clone() };
+            let retired = self.context.ask_peer::<IgnoredAny>(node.host(), &question).await;
+            // A node that is down learns it from its peers when it returns.
+            if self.bridge.status().await?.connected.contains(node) {
+                retired?;
+            }
+        }
+        let forget = Change::Forget { node, stop: departure == Departure::ScaledIn };
+        self.bridge.change(forget).await.with_context(|| format!("cannot forget {}", node.pod()))?;
+        tracing::info!("{} is no longer a member", node.pod());
+        Ok(None)
+    }
+
+    /// A classic queue lives on one node, and would go with it.
+    async fn stranded_messages(&self, node: &NodeName) -> anyhow::Result<Unfinished> {
+        let queues = self.bridge.classic_queues_of(node).await?;
+        let pod = node.pod();
+        Ok(queues.iter().find(|classic| classic.messages != Some(0)).map(|classic| match classic.messages {
+            Some(_) => format!("classic {} has messages on {pod} alone; consume them or delete it", classic.queue),
+            None => format!(
+                "classic {} may have messages on {pod}, which is down; bring it back, or give them up with \
+                 `rabbitmqctl forget_cluster_node {}`",
+                classic.queue, node.0
+            ),
+        }))
+    }
+
+    async fn move_replicas(&self, node: &NodeName, departure: Departure) -> anyhow::Result<Unfinished> {
+        let (groups, start) = (self.bridge.groups_of(node).await?, Instant::now());
+        let cluster = groups.iter().find(|group| matches!(group.subject, Subject::Cluster));
+        let mut successors = self.wanted().unwrap_or_default();
+        // A node that has lost its data comes back, and is its own successor.
+        let is_returning = successors.contains(node);
+        successors.retain(|other| !is_returning && cluster.is_some_and(|cluster| cluster.healthy.contains(other)));
+
+        let (mut obstacle, mut moving) = (None, false);
+        for group in &groups {
+            if departure == Departure::DataLost && group.members.len() == 1 {
+                continue;
+            }
+            let (queue, change) = match (&group.subject, group.step_to_remove(node, &successors)) {
+                (Subject::Queue(queue), Step::Add(node)) => (queue, Change::AddReplica { queue, node }),
+                (Subject::Queue(queue), Step::Remove) => (queue, Change::RemoveReplica { queue, node }),
+                (_, Step::Add(_) | Step::Remove) => continue,
+                (_, Step::Wait) => {
+                    obstacle = Some(endangered(group, node));
+                    continue;
+                }
+            };
+            moving = true;
+            if start.elapsed() < PASS_TIME
+                && let Err(error) = self.bridge.change(change).await
+            {
+                obstacle = Some(format!("cannot move {queue} off {}: {error:#}", node.pod()));
+            }
+        }
+        Ok(obstacle.or_else(|| moving.then(|| format!("replicas are moving off {}", node.pod()))))
+    }
+}
+
+fn endangered(group: &Group, node: &NodeName) -> String {
+    match (group.awaited(node), &group.subject, node.pod()) {
+        (awaited, subject, pod) if awaited.is_empty() => format!("{subject} has no majority without {pod}"),
+        (awaited, subject, pod) => format!("{subject} has no majority without {pod} while {awaited} is down or behind"),
+    }
+}

@@ -1,0 +1,88 @@
+//! RabbitMQ: one cluster, whose quorum queues follow its members. `docs/rabbitmq.md` has the user's view.
+
+mod bridge;
+mod formation;
+mod launch;
+mod membership;
+mod peers;
+mod quorum;
+mod supervision;
+mod volume;
+
+use std::{
+    process::ExitStatus,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use anyhow::Context as _;
+use ashlar_agent::{Context, Driver, Parameters};
+use ashlar_protocol::{Outcome, Waiting};
+use async_trait::async_trait;
+use serde_json::Value;
+use tokio::sync::Mutex;
+
+use self::{bridge::Bridge, membership::Eviction, quorum::NodeName, volume::Volume};
+
+pub const MANIFESTS: &[&str] = &[include_str!("definitions.yaml")];
+
+const USER: &str = "RABBITMQ_DEFAULT_USER";
+const PASSWORD: &str = "RABBITMQ_DEFAULT_PASS";
+const COOKIE: &str = "ERLANG_COOKIE";
+
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+struct RabbitMq {
+    this: Weak<Self>,
+    context: Context,
+    node: NodeName,
+    volume: Volume,
+    bridge: Bridge,
+    eviction: Mutex<Eviction>,
+}
+
+pub fn driver(context: Context) -> anyhow::Result<Arc<dyn Driver>> {
+    context.add_secret(&context.require(PASSWORD)?);
+    context.add_secret(&context.require(COOKIE)?);
+    let node = NodeName(context.require("RABBITMQ_NODENAME")?);
+    let volume = Volume::open(context.path(launch::DATA_DIR), &node)?;
+    let bridge = Bridge { socket: context.path(launch::BRIDGE_SOCKET) };
+    let eviction = Mutex::default();
+    Ok(Arc::<RabbitMq>::new_cyclic(|this| RabbitMq { this: this.clone(), context, node, volume, bridge, eviction }))
+}
+
+#[async_trait]
+impl Driver for RabbitMq {
+    async fn run(&self) -> anyhow::Result<ExitStatus> {
+        self.supervise().await
+    }
+
+    async fn operate(&self, operation: &str, parameters: &Parameters) -> anyhow::Result<Outcome> {
+        match operation {
+            "found" => self.found().await,
+            "permit-stop" => self.permit_stop().await,
+            "join" => Ok(self.await_join()),
+            "leave" => self.leave(parameters.get("KB_LEAVE_MEMBER_POD_NAME").context("no leaving pod is named")?).await,
+            _ => anyhow::bail!("the RabbitMQ driver has no operation {operation}"),
+        }
+    }
+
+    async fn answer(&self, question: Value) -> anyhow::Result<Value> {
+        self.reply(serde_json::from_value(question)?).await
+    }
+}
+
+impl RabbitMq {
+    /// The nodes that the Component should have, once the operator has said.
+    fn wanted(&self) -> Option<Vec<NodeName>> {
+        Some(self.context.configuration()?.members.iter().map(|member| self.node.in_pod(&member.name)).collect())
+    }
+
+    fn is_wanted(&self) -> Option<bool> {
+        Some(self.wanted()?.contains(&self.node))
+    }
+}
+
+fn waiting(message: impl Into<String>, remedy: &str) -> Waiting {
+    Waiting { message: message.into(), remedy: remedy.into() }
+}

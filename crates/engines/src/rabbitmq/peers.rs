@@ -1,0 +1,132 @@
+//! What the drivers of one cluster ask each other.
+
+use std::time::Duration;
+
+use anyhow::Context as _;
+use futures::future::join_all;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, to_value};
+
+use super::{RabbitMq, quorum::NodeName, volume::Stage};
+
+/// Less than a peer waits for the answer.
+const STATUS_TIME: Duration = Duration::from_secs(3);
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "camelCase")]
+pub enum Question {
+    /// Answered with a [`Standing`].
+    Standing,
+    /// An empty node wants to join. Answered with why it must wait, or null.
+    Admit { node: NodeName },
+    /// The asked node is about to be forgotten, and must never start on its data again.
+    Retire { node: NodeName },
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Standing {
+    pub node: NodeName,
+    pub empty: bool,
+    /// Set while it runs as a member.
+    pub cluster: Option<Membership>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Membership {
+    pub id: String,
+    pub members: Vec<NodeName>,
+}
+
+/// The answers of some peers, and those that gave none.
+#[derive(Default)]
+pub struct Survey {
+    pub answers: Vec<Standing>,
+    pub silent: Vec<NodeName>,
+}
+
+impl Survey {
+    pub fn running(&self) -> impl Iterator<Item = (&NodeName, &Membership)> {
+        self.answers.iter().filter_map(|answer| Some((&answer.node, answer.cluster.as_ref()?)))
+    }
+
+    pub fn all_empty(&self) -> bool {
+        self.silent.is_empty() && self.answers.iter().all(|answer| answer.empty)
+    }
+
+    /// Whether the given cluster runs on without the node. Another cluster's word counts for nothing.
+    pub fn has_forgotten(&self, node: &NodeName, cluster_id: &str) -> bool {
+        let own: Vec<_> = self.running().filter(|(_, cluster)| cluster.id == cluster_id).collect();
+        !cluster_id.is_empty() && !own.is_empty() && own.iter().all(|(_, cluster)| !cluster.members.contains(node))
+    }
+}
+
+impl RabbitMq {
+    pub(super) async fn survey(&self, nodes: &[NodeName]) -> Survey {
+        let ask = async |node: &NodeName| {
+            let answer = self.context.ask_peer::<Standing>(node.host(), &Question::Standing).await;
+            // A stale address may lead to another pod.
+            answer.ok().filter(|answer| answer.node == *node).ok_or_else(|| node.clone())
+        };
+        let mut survey = Survey::default();
+        let asked: Vec<_> = nodes.iter().filter(|node| **node != self.node).map(ask).collect();
+        for result in join_all(asked).await {
+            match result {
+                Ok(answer) => survey.answers.push(answer),
+                Err(node) => survey.silent.push(node),
+            }
+        }
+        survey
+    }
+
+    pub(super) async fn reply(&self, question: Question) -> anyhow::Result<Value> {
+        Ok(match question {
+            Question::Standing => {
+                let cluster = self.membership().await.ok();
+                to_value(Standing { node: self.node.clone(), empty: self.volume.stage() == Stage::Empty, cluster })?
+            }
+            Question::Admit { node } => to_value(self.admit(node).await?)?,
+            Question::Retire { node } => {
+                anyhow::ensure!(node == self.node && self.is_wanted() == Some(false), "this pod is not leaving");
+                to_value(self.volume.enter(Stage::Left)?)?
+            }
+        })
+    }
+
+    /// Read afresh, because peers act on it.
+    pub(super) async fn membership(&self) -> anyhow::Result<Membership> {
+        let status = tokio::time::timeout(STATUS_TIME, self.bridge.status()).await.context("RabbitMQ is busy")??;
+        anyhow::ensure!(status.running && self.volume.stage().is_member(), "this node is not a running member");
+        Ok(Membership { id: status.cluster_id, members: status.members })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn node(pod: char) -> NodeName {
+        NodeName(format!("rabbit@{pod}"))
+    }
+
+    /// Each peer is given as its cluster's id and members.
+    fn survey(peers: &[(&str, &str)]) -> Survey {
+        let standing = |&(id, members): &(&str, &str)| Standing {
+            node: node('b'),
+            empty: false,
+            cluster: Some(Membership { id: id.into(), members: members.chars().map(node).collect() }),
+        };
+        Survey { answers: peers.iter().map(standing).collect(), silent: vec![node('z')] }
+    }
+
+    #[test]
+    fn a_node_is_forgotten_only_if_all_who_run_its_own_cluster_say_so() {
+        let forgotten = |peers: &[_]| survey(peers).has_forgotten(&node('a'), "ours");
+        assert!(forgotten(&[("ours", "bc")]));
+        assert!(!forgotten(&[]));
+        assert!(!forgotten(&[("other", "b")]));
+        assert!(!forgotten(&[("ours", "bc"), ("ours", "abc")]));
+        assert!(!survey(&[("", "b")]).has_forgotten(&node('a'), ""));
+    }
+}

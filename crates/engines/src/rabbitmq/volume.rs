@@ -1,0 +1,171 @@
+//! What the data volume says about this node's place in the cluster.
+
+use std::{
+    fs::{self, File},
+    io::{self, ErrorKind, Write},
+    path::{Path, PathBuf},
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use anyhow::Context as _;
+use serde::{Deserialize, Serialize};
+
+use super::quorum::NodeName;
+
+/// Inside the data folder, so that one rename takes away both.
+const RECORD_FILE: &str = "ashlar.json";
+const RECORD_VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Stage {
+    Empty,
+    /// The one node that may start a cluster.
+    Founding,
+    Joining {
+        through: NodeName,
+    },
+    /// A member that has yet to take its replicas.
+    Growing,
+    Member,
+    /// Holds no replica any more, and is forgotten or about to be.
+    Left,
+}
+
+impl Stage {
+    pub fn is_member(&self) -> bool {
+        matches!(self, Self::Growing | Self::Member)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    version: u32,
+    pub stage: Stage,
+    /// The cluster and its other members, as last seen.
+    pub cluster_id: String,
+    pub mates: Vec<NodeName>,
+}
+
+impl Record {
+    fn new(stage: Stage) -> Self {
+        Self { version: RECORD_VERSION, stage, cluster_id: String::new(), mates: Vec::new() }
+    }
+}
+
+pub struct Volume {
+    folder: PathBuf,
+    record: Mutex<Record>,
+}
+
+impl Volume {
+    pub fn open(folder: PathBuf, node: &NodeName) -> anyhow::Result<Self> {
+        let path = folder.join(RECORD_FILE);
+        let has_data =
+            unless_absent(fs::read_dir(folder.join(&node.0)))?.is_some_and(|mut files| files.next().is_some());
+        let record = match unless_absent(fs::read(&path))? {
+            Some(bytes) => serde_json::from_slice(&bytes).with_context(|| format!("{} is damaged", path.display()))?,
+            // Data that another operator made.
+            None => Record::new(Stage::Member),
+        };
+        anyhow::ensure!(record.version == RECORD_VERSION, "{} is from a newer Ashlar", path.display());
+        // Started without its data, a member would become a second cluster.
+        let record = if record.stage.is_member() && !has_data { Record::new(Stage::Empty) } else { record };
+        Ok(Self { folder, record: Mutex::new(record) })
+    }
+
+    pub fn record(&self) -> Record {
+        self.lock().clone()
+    }
+
+    pub fn stage(&self) -> Stage {
+        self.lock().stage.clone()
+    }
+
+    /// The change counts only once it is on disk.
+    pub fn update(&self, change: impl FnOnce(&mut Record)) -> anyhow::Result<()> {
+        let mut current = self.lock();
+        let mut changed = current.clone();
+        change(&mut changed);
+        if changed != *current {
+            self.write(&changed).with_context(|| format!("cannot write to {}", self.folder.display()))?;
+            if changed.stage != current.stage {
+                tracing::info!("this node's stage is now {:?}", changed.stage);
+            }
+            *current = changed;
+        }
+        Ok(())
+    }
+
+    pub fn enter(&self, stage: Stage) -> anyhow::Result<()> {
+        self.update(|record| record.stage = stage)
+    }
+
+    /// Makes the node empty, and keeps its data as `mnesia.former` in place of any older.
+    pub fn set_aside(&self) -> anyhow::Result<()> {
+        self.move_to("former").map(|path| tracing::warn!("this node is no member; its data is now {}", path.display()))
+    }
+
+    /// Makes the node empty. Only for data that no client has ever used.
+    pub fn erase(&self) -> anyhow::Result<()> {
+        unless_absent(fs::remove_dir_all(self.move_to("erased")?)).map(drop)
+    }
+
+    fn move_to(&self, extension: &str) -> anyhow::Result<PathBuf> {
+        let target = self.folder.with_extension(extension);
+        unless_absent(fs::remove_dir_all(&target))?;
+        unless_absent(fs::rename(&self.folder, &target))?;
+        *self.lock() = Record::new(Stage::Empty);
+        Ok(target)
+    }
+
+    fn write(&self, record: &Record) -> io::Result<()> {
+        fs::create_dir_all(&self.folder)?;
+        let path = self.folder.join(RECORD_FILE);
+        let partial = path.with_extension("partial");
+        let mut file = File::create(&partial)?;
+        file.write_all(&serde_json::to_vec(record)?)?;
+        file.sync_all()?;
+        fs::rename(partial, path)?;
+        self.folder.ancestors().take(2).try_for_each(|folder: &Path| File::open(folder)?.sync_all())
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Record> {
+        self.record.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn unless_absent<T>(result: io::Result<T>) -> anyhow::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some).context("cannot use the data volume"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_node_with_data_comes_back_as_a_member() {
+        let root = tempfile::tempdir().unwrap();
+        let (folder, node) = (root.path().join("mnesia"), NodeName("rabbit@a.b.c".into()));
+        let open = || Volume::open(folder.clone(), &node).unwrap();
+        assert_eq!(open().stage(), Stage::Empty);
+        open().enter(Stage::Founding).unwrap();
+        assert_eq!(open().stage(), Stage::Founding);
+        open().enter(Stage::Member).unwrap();
+        assert_eq!(open().stage(), Stage::Empty);
+
+        fs::create_dir_all(folder.join("rabbit@a.b.c/quorum")).unwrap();
+        assert_eq!(open().stage(), Stage::Member);
+        fs::remove_file(folder.join(RECORD_FILE)).unwrap();
+        assert_eq!(open().stage(), Stage::Member);
+
+        open().set_aside().unwrap();
+        assert_eq!(open().stage(), Stage::Empty);
+        open().erase().unwrap();
+        assert!(root.path().join("mnesia.former/rabbit@a.b.c/quorum").exists());
+    }
+}

@@ -1,0 +1,264 @@
+//! The driver of one node of a Redis Cluster. A shard is a Component.
+//!
+//! Each node announces its pod's FQDN as its hostname, which ties the cluster's node ids to pods.
+
+mod balance;
+#[cfg(test)]
+mod fixture;
+mod handover;
+mod mend;
+mod reshard;
+mod survey;
+mod view;
+
+use std::{net::SocketAddr, process::ExitStatus};
+
+use anyhow::Context as _;
+use ashlar_agent::{Context, Driver, Parameters, Process};
+use ashlar_protocol::{Outcome, Waiting};
+use async_trait::async_trait;
+use mend::Step;
+use reshard::Change;
+use survey::{Survey, roster};
+use view::View;
+
+use super::{
+    Flavor, Shared,
+    address::component_of,
+    candidate, pod_name,
+    server::{Role, Server, TICK},
+    unanswered, waiting,
+};
+
+const NODES_FILE: &str = "/data/nodes.conf";
+
+/// A survey connects to every pod. After this many in a row, trouble is lasting and they are spaced out.
+const EAGER_SURVEYS: u32 = 60;
+
+pub struct Member {
+    server: Server,
+    /// Whether the shard's other pods were asked since the start. Until then `nodes.conf` may be out of date.
+    confirmed: Shared<bool>,
+    /// The pods that did not answer the last survey.
+    silent: Shared<Vec<String>>,
+    resharding: tokio::sync::Mutex<()>,
+}
+
+impl Member {
+    pub fn new(context: Context) -> anyhow::Result<Self> {
+        component_of(&context.pod().fqdn).context("this pod's FQDN names no headless Service")?;
+        Ok(Self {
+            server: Server::new(context, Flavor::Redis, 6379)?,
+            confirmed: Shared::default(),
+            silent: Shared::default(),
+            resharding: tokio::sync::Mutex::default(),
+        })
+    }
+
+    async fn start(&self) -> anyhow::Result<Process> {
+        self.yield_to_replica().await;
+        let context = &self.server.context;
+        let (address, bus_port) = self.server.announced()?;
+        let mut settings = self.server.data_settings()?;
+        settings.add(&["cluster-enabled", "yes"]);
+        settings.add_path("cluster-config-file", &context.path(NODES_FILE));
+        settings.add(&["cluster-port", &self.server.listening.bus.to_string()]);
+        settings.add(&["cluster-announce-hostname", &context.pod().fqdn]);
+        // A pod belongs to its Component, so it must never join another shard.
+        settings.add(&["cluster-allow-replica-migration", "no"]);
+        for (name, value) in announcement(address, bus_port) {
+            settings.add(&[name, &value]);
+        }
+        self.server.start(&settings).await
+    }
+
+    async fn view(&self) -> anyhow::Result<View> {
+        View::parse(&self.server.link.ask::<String>(("CLUSTER", "NODES")).await?)
+    }
+
+    /// Reports the server's state. It talks to nobody else, so a dead peer cannot delay a new role.
+    async fn watch(&self) {
+        loop {
+            if let Err(error) = self.observe().await {
+                self.server.report_silence(&error);
+            }
+            self.server.update_notices(Some("A shard whose pods are all replaced at once forms again, empty."));
+            tokio::time::sleep(TICK).await;
+        }
+    }
+
+    async fn observe(&self) -> anyhow::Result<()> {
+        let info = self.server.info().await?;
+        if info.loading {
+            self.server.report_data(&info, self.server.role(), None);
+            return Ok(());
+        }
+        let view = self.view().await?;
+        let role = if view.myself.follows.is_some() {
+            (info.linked || self.server.role().is_some()).then_some(Role::Secondary)
+        } else {
+            (self.confirmed.get() && self.leads(&view)).then_some(Role::Primary)
+        };
+        let trouble = if !view.serves_all_slots() {
+            Some(waiting("not all slots are served", "If this lasts, look at the pods of the other shards."))
+        } else if view.myself.follows.is_some() && !info.linked {
+            Some(waiting("the link to the primary is down", "If this lasts, read this pod's log."))
+        } else {
+            role.is_none().then(|| waiting("this pod is joining its shard", "If this lasts, read this pod's log."))
+        };
+        let silent = self.silent.get();
+        let reason = trouble.map(|trouble| if silent.is_empty() { trouble } else { explain(trouble, &silent) });
+        self.server.report_data(&info, role, reason);
+        Ok(())
+    }
+
+    /// A shard that was just added or drained has a primary too, without slots.
+    fn leads(&self, view: &View) -> bool {
+        let me = &view.myself;
+        let alone = || {
+            roster(&self.server.context).iter().all(|host| *host == me.host || component_of(host) != Some(me.shard()))
+        };
+        me.serves()
+            || (view.serves_all_slots()
+                && !view.siblings().any(|node| node.serves())
+                && (view.siblings().any(|node| node.is_replica_of(&me.id)) || alone()))
+    }
+
+    /// Whether this node's own view shows nothing to mend, in which case nobody else is asked.
+    fn is_settled(&self, view: &View) -> bool {
+        let roster = roster(&self.server.context);
+        let placed = match &view.myself.follows {
+            Some(id) => view.siblings().any(|node| node.id == *id && node.follows.is_none()),
+            None => self.confirmed.get() && self.leads(view),
+        };
+        placed
+            && view.serves_all_slots()
+            && view.nodes().count() == roster.len()
+            && roster.iter().all(|host| view.nodes().any(|node| node.host == *host && !node.failing))
+    }
+
+    async fn mend(&self) {
+        let (mut surveys, mut promotions) = (0, 0);
+        loop {
+            if let Err(error) = self.follow_changes().await {
+                self.server.complain(&error);
+            }
+            // The first survey is unconditional: at the start no node is known to be failing, however stale.
+            if self.confirmed.get() && self.view().await.is_ok_and(|view| self.is_settled(&view)) {
+                self.silent.set(Vec::new());
+                (surveys, promotions) = (0, 0);
+            } else {
+                surveys += 1;
+                if let Err(error) = self.mend_once(&mut promotions).await {
+                    self.server.complain(&error);
+                }
+            }
+            tokio::time::sleep(if surveys < EAGER_SURVEYS { TICK } else { 5 * TICK }).await;
+        }
+    }
+
+    async fn follow_changes(&self) -> anyhow::Result<()> {
+        let link = &self.server.link;
+        self.server.account.rotate(link, &["CONFIG", "SET", "masterauth"]).await?;
+        let announce =
+            |address, bus_port| async move { link.run(("CONFIG", "SET", &announcement(address, bus_port)[..])).await };
+        self.server.follow_address(announce).await
+    }
+
+    async fn mend_once(&self, promotions: &mut u32) -> anyhow::Result<()> {
+        let context = &self.server.context;
+        let survey = Survey::take(&self.server, roster(context)).await;
+        self.silent.set(survey.silent.clone());
+        let Some(own) = survey.by_host(&context.pod().fqdn).filter(|own| !own.info.loading) else { return Ok(()) };
+        let me = own.node();
+        let deposed = me.serves() && survey.leader(me.shard()).is_some_and(|leader| leader.node().id != me.id);
+        self.confirmed.with(|confirmed| *confirmed |= !deposed);
+        // A survey can take seconds. Acting on it is safe only if this node has not changed meanwhile.
+        let view = self.view().await?;
+        if view.myself != *me {
+            return Ok(());
+        }
+        for step in mend::plan(&view, &survey) {
+            self.take(step, &view, promotions).await?;
+        }
+        Ok(())
+    }
+
+    async fn take(&self, step: Step, view: &View, promotions: &mut u32) -> anyhow::Result<()> {
+        let link = &self.server.link;
+        let name = |id: &str| view.node(id).map_or("", |node| pod_name(&node.host)).to_owned();
+        match step {
+            Step::Meet(address, bus_port) => {
+                link.run(("CLUSTER", "MEET", address.ip().to_string(), address.port(), bus_port)).await
+            }
+            Step::Follow(id) => {
+                tracing::info!("following {}", name(&id));
+                link.run(("CLUSTER", "REPLICATE", id)).await
+            }
+            Step::Promote => {
+                tracing::info!("the primary is gone for good: taking over");
+                *promotions += 1;
+                handover::promote(link, *promotions).await
+            }
+            Step::Claim(slots) => {
+                tracing::info!("claiming {} slots that nobody serves", slots.len());
+                let held: Vec<_> = slots.iter().filter(|slot| view.nodes().any(|node| node.owns(**slot))).collect();
+                if !held.is_empty() {
+                    link.run(("CLUSTER", "DELSLOTS", held)).await?;
+                }
+                link.run(("CLUSTER", "BUMPEPOCH")).await?;
+                link.run(("CLUSTER", "ADDSLOTS", slots)).await
+            }
+            Step::Forget(id) => {
+                tracing::info!("forgetting node {id}, once pod {}", name(&id));
+                link.run(("CLUSTER", "FORGET", id)).await
+            }
+        }
+    }
+
+    async fn reshard(&self, parameters: &Parameters, variable: &str, change: Change) -> anyhow::Result<Outcome> {
+        let shard = parameters.get(variable).with_context(|| format!("{variable} is not set"))?;
+        let _alone = self.resharding.lock().await;
+        reshard::reshard(&self.server, shard, change).await
+    }
+
+    async fn farewell(&self) {
+        if let Err(error) = self.hand_over(None).await {
+            self.server.complain(&error);
+        }
+    }
+}
+
+fn explain(trouble: Waiting, silent: &[String]) -> Waiting {
+    let cause = unanswered(silent);
+    Waiting { message: format!("{}: {}", trouble.message, cause.message), remedy: cause.remedy }
+}
+
+fn announcement(address: SocketAddr, bus_port: u16) -> [(&'static str, String); 3] {
+    [
+        ("cluster-announce-ip", address.ip().to_string()),
+        ("cluster-announce-port", address.port().to_string()),
+        ("cluster-announce-bus-port", bus_port.to_string()),
+    ]
+}
+
+#[async_trait]
+impl Driver for Member {
+    async fn run(&self) -> anyhow::Result<ExitStatus> {
+        let Some(process) = self.server.before_start(self.start()).await.transpose()? else {
+            return Ok(ExitStatus::default());
+        };
+        let tending = futures::future::join(self.watch(), self.mend());
+        Ok(self.server.supervise(&process, tending, self.farewell()).await)
+    }
+
+    async fn operate(&self, operation: &str, parameters: &Parameters) -> anyhow::Result<Outcome> {
+        match operation {
+            "role" => Ok(self.server.role_probe()),
+            "switchover" => self.hand_over(candidate(parameters)).await,
+            "add-shard" => self.reshard(parameters, "KB_ADD_SHARD_NAME", Change::Add).await,
+            "remove-shard" => self.reshard(parameters, "KB_REMOVE_SHARD_NAME", Change::Remove).await,
+            _ => anyhow::bail!("this engine has no operation {operation:?}"),
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Redis and Valkey: a primary with replicas, the Sentinels that watch it, and Redis Cluster.
+//!
+//! The engine's own consensus decides failovers. The drivers add what it lacks on Kubernetes: members that come back
+//! on other addresses or without their data, and handovers that lose no write. Members announce IP addresses, since
+//! Sentinel blocks while it resolves a name; the drivers use pod names to find who is where now.
+
+mod account;
+mod address;
+mod cluster;
+mod definitions;
+mod info;
+mod link;
+mod replication;
+mod sentinel;
+mod server;
+
+use std::sync::Arc;
+
+use ashlar_agent::{Context, Driver, Parameters};
+use ashlar_protocol::{Outcome, Waiting};
+pub use definitions::manifests;
+
+/// The two engines speak the same protocol and read the same settings.
+#[derive(Clone, Copy)]
+enum Flavor {
+    Redis,
+    Valkey,
+}
+
+impl Flavor {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Redis => "redis",
+            Self::Valkey => "valkey",
+        }
+    }
+}
+
+pub fn redis(context: Context) -> anyhow::Result<Arc<dyn Driver>> {
+    Ok(Arc::new(replication::Member::new(context, Flavor::Redis)?))
+}
+
+pub fn valkey(context: Context) -> anyhow::Result<Arc<dyn Driver>> {
+    Ok(Arc::new(replication::Member::new(context, Flavor::Valkey)?))
+}
+
+pub fn redis_sentinel(context: Context) -> anyhow::Result<Arc<dyn Driver>> {
+    Ok(Arc::new(sentinel::Sentinel::new(context, Flavor::Redis)?))
+}
+
+pub fn valkey_sentinel(context: Context) -> anyhow::Result<Arc<dyn Driver>> {
+    Ok(Arc::new(sentinel::Sentinel::new(context, Flavor::Valkey)?))
+}
+
+pub fn redis_cluster(context: Context) -> anyhow::Result<Arc<dyn Driver>> {
+    Ok(Arc::new(cluster::Member::new(context)?))
+}
+
+fn waiting(message: impl Into<String>, remedy: &str) -> Waiting {
+    Waiting { message: message.into(), remedy: remedy.to_owned() }
+}
+
+/// Names the first few pods only, so that a large cluster's status stays short and changes seldom.
+fn unanswered(hosts: &[String]) -> Waiting {
+    let names: Vec<_> = hosts.iter().take(3).map(|host| pod_name(host)).collect();
+    let others = if hosts.len() > names.len() { " and others" } else { "" };
+    waiting(
+        format!("no answer from pod {}{others}", names.join(", ")),
+        "It may hold data, so it is awaited. If it is gone for good, list it in offlineInstances.",
+    )
+}
+
+fn pod_name(fqdn: &str) -> &str {
+    fqdn.split('.').next().unwrap_or(fqdn)
+}
+
+/// The items of a comma-separated var. An absent var has none.
+fn list(context: &Context, name: &str) -> Vec<String> {
+    let text = context.var(name).unwrap_or_default();
+    text.split(',').filter(|item| !item.is_empty()).map(str::to_owned).collect()
+}
+
+fn port(context: &Context, name: &str, default: u16) -> u16 {
+    context.var(name).and_then(|text| text.parse().ok()).unwrap_or(default)
+}
+
+/// A value shared by the concurrent parts of a driver. Nothing holds its lock across an `await`.
+#[derive(Default)]
+struct Shared<T>(std::sync::Mutex<T>);
+
+impl<T> Shared<T> {
+    fn new(value: T) -> Self {
+        Self(std::sync::Mutex::new(value))
+    }
+
+    fn with<R>(&self, use_it: impl FnOnce(&mut T) -> R) -> R {
+        use_it(&mut self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner))
+    }
+
+    fn get(&self) -> T
+    where
+        T: Clone,
+    {
+        self.with(|value| value.clone())
+    }
+
+    /// Returns the value that was there.
+    fn set(&self, new: T) -> T {
+        self.with(|value| std::mem::replace(value, new))
+    }
+}
+
+/// The pod that a switchover must choose, if the caller names one.
+fn candidate(parameters: &Parameters) -> Option<&str> {
+    parameters.get("KB_SWITCHOVER_CANDIDATE_NAME").map(String::as_str).filter(|name| !name.is_empty())
+}
+
+fn no_successor(candidate: Option<&str>) -> Outcome {
+    Outcome::NotYet(match candidate {
+        Some(pod) => format!("pod {pod} is not a replica that is in step with the primary"),
+        None => "no replica is in step with the primary".to_owned(),
+    })
+}

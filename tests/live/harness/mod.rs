@@ -1,0 +1,258 @@
+//! What every live test needs: a running sandbox, a namespace of its own, and a place in the cluster's network.
+//!
+//! ```ignore
+//! #[test]
+//! fn a_cache_starts() {
+//!     Live::light().run(async |t| {
+//!         t.apply(include_str!("../../examples/redis.yaml")).await?;
+//!         t.wait_running("cache").await?;
+//!         Ok(())
+//!     });
+//! }
+//! ```
+
+mod diagnostics;
+mod host;
+mod network;
+mod objects;
+mod turns;
+mod waiting;
+
+use std::panic::{AssertUnwindSafe, resume_unwind};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::{Duration, SystemTime};
+use std::{env, thread};
+
+use anyhow::{Context, Result, ensure};
+use ashlar_sandbox::Sandbox;
+use futures::FutureExt;
+use serde_json::json;
+
+pub use host::{ASHLAR, Forward, Output, ashlar};
+pub use objects::{name, uid};
+use turns::{Turn, Weight};
+pub use waiting::{eventually, is_pod_ready, waits};
+
+const POD_SECURITY: &str = "pod-security.kubernetes.io/enforce";
+pub const SYSTEM_NAMESPACE: &str = "ashlar-system";
+
+/// The path of `relative` in the material that only `shared_*` tests read.
+pub fn shared(relative: &str) -> PathBuf {
+    let root = env::var_os("ASHLAR_SHARED").unwrap_or_else(|| "../shared".into());
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(root).join(relative)
+}
+
+/// How a test is to be run.
+pub struct Live {
+    weight: Weight,
+    namespace: Option<&'static str>,
+    pod_security: &'static str,
+}
+
+impl Live {
+    /// For a few small pods. Runs beside any number of others.
+    pub fn light() -> Self {
+        Self { weight: Weight::Light, namespace: None, pod_security: "restricted" }
+    }
+
+    /// For brokers, JVMs and many pods. Only `ASHLAR_TEST_HEAVY` (default 2) of these run at once.
+    pub fn heavy() -> Self {
+        Self { weight: Weight::Heavy, ..Self::light() }
+    }
+
+    /// For a test that restarts the sandbox or the operator, or that measures time. Runs alone.
+    pub fn exclusive() -> Self {
+        Self { weight: Weight::Exclusive, ..Self::light() }
+    }
+
+    /// For manifests that name their namespace. Tests that want the same one take turns.
+    pub fn in_namespace(self, namespace: &'static str) -> Self {
+        Self { namespace: Some(namespace), ..self }
+    }
+
+    /// For host networking, and for other people's definitions that run as root.
+    pub fn unrestricted(self) -> Self {
+        Self { pod_security: "privileged", ..self }
+    }
+
+    /// Runs `body` on a thread that reaches pods, Services and their DNS names directly. An error or a panic
+    /// fails the test and prints the state of its namespace.
+    pub fn run(self, body: impl AsyncFnOnce(&Test) -> Result<()> + Send) {
+        let sandbox = host::sandbox();
+        let namespace = self.namespace.map_or_else(fresh_namespace, str::to_owned);
+        let _turn = Turn::take(sandbox.home(), self.weight, self.namespace).expect("cannot take a turn");
+        // A thread of its own, because it never leaves the sandbox's network.
+        let outcome = thread::scope(|scope| scope.spawn(|| self.run_here(sandbox, namespace, body)).join());
+        if let Err(error) = outcome.unwrap_or_else(|panic| resume_unwind(panic)) {
+            panic!("{error:#}");
+        }
+    }
+
+    fn run_here(&self, sandbox: Sandbox, namespace: String, body: impl AsyncFnOnce(&Test) -> Result<()>) -> Result<()> {
+        // An idle helper thread would stay in the old network when the sandbox restarts.
+        let runtime =
+            tokio::runtime::Builder::new_current_thread().enable_all().thread_keep_alive(Duration::ZERO).build()?;
+        runtime.block_on(async {
+            let test = Test { namespace, client: host::client(), sandbox, definitions: Mutex::default() };
+            test.reconnect().await?;
+            test.create_namespace(self.pod_security).await?;
+            let started = std::time::Instant::now();
+            let outcome = AssertUnwindSafe(body(&test)).catch_unwind().await;
+            println!("the test took {:.0?} in the namespace {}", started.elapsed(), test.namespace);
+            let has_passed = matches!(outcome, Ok(Ok(())));
+            if !has_passed {
+                test.print_diagnostics().await;
+            }
+            let is_kept = !has_passed && env::var_os("ASHLAR_TEST_KEEP").is_some();
+            let cleaned = if is_kept { Ok(()) } else { test.clean_up(self.weight).await.context("cleaning up") };
+            outcome.unwrap_or_else(|panic| resume_unwind(panic)).and(cleaned)
+        })
+    }
+}
+
+/// Names the namespace after the running test.
+fn fresh_namespace() -> String {
+    let thread = thread::current();
+    let words = thread.name().unwrap_or("test").replace("::", "-").replace('_', "-");
+    let micros = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
+    format!("{words:.20}-{:06x}", micros & 0xff_ffff)
+}
+
+/// A running test. Its methods act in its namespace.
+pub struct Test {
+    pub namespace: String,
+    /// Keeps working when the sandbox restarts.
+    pub client: kube::Client,
+    pub sandbox: Sandbox,
+    /// What it applied outside its namespace, as kubectl names it.
+    definitions: Mutex<Vec<String>>,
+}
+
+impl Test {
+    /// Runs the `ashlar` command, as a user on the host would.
+    pub async fn ashlar(&self, args: &[&str]) -> Result<Output> {
+        host::run(host::ashlar(&self.sandbox, args), "").await
+    }
+
+    /// Runs `ashlar up` on manifests, with `__NS__` replaced by the test's namespace.
+    pub async fn up(&self, manifests: &str, timeout: &str) -> Result<Output> {
+        let command = host::ashlar(&self.sandbox, &["up", "--timeout", timeout, "-f", "-"]);
+        host::run(command, &manifests.replace("__NS__", &self.namespace)).await
+    }
+
+    /// Starts a shell command that runs `kubectl port-forward` on the host, and waits until it listens.
+    pub async fn port_forward(&self, command: &str) -> Result<Forward> {
+        host::port_forward(&self.sandbox, command).await
+    }
+
+    /// Runs a program on the host, with this sandbox's kubectl first on its PATH and `input` as standard input.
+    pub async fn run(&self, mut command: std::process::Command, input: &str) -> Result<Output> {
+        let kubectl = self.sandbox.kubectl()?;
+        let path = env::var_os("PATH").unwrap_or_default();
+        let folders = kubectl.parent().map(Path::to_owned).into_iter().chain(env::split_paths(&path));
+        command.env("PATH", env::join_paths(folders)?).env("KUBECONFIG", self.sandbox.kubeconfig()?);
+        command.env("KUBECACHEDIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("kubectl"));
+        command.env("ASHLAR_HOME", self.sandbox.home());
+        host::run(command, input).await
+    }
+
+    /// Runs `work` in the host's network.
+    pub async fn on_host<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        host::spawn(work).await
+    }
+
+    /// Runs kubectl in the test's namespace, and returns what it printed.
+    pub async fn kubectl(&self, args: &[&str]) -> Result<String> {
+        self.kubectl_with_input(args, "").await
+    }
+
+    async fn kubectl_with_input(&self, args: &[&str], input: &str) -> Result<String> {
+        let mut command = std::process::Command::new(self.sandbox.kubectl()?);
+        command.args(["--namespace", &self.namespace]).args(args);
+        self.run(command, input).await?.success().with_context(|| format!("kubectl {}", args.join(" ")))
+    }
+
+    /// Runs `ashlar down`, then `ashlar up` with `up_args`. Only for [`Live::exclusive`] tests.
+    pub async fn restart_sandbox(&self, up_args: &[&str]) -> Result<()> {
+        self.ashlar(&["down"]).await?.success()?;
+        let up = self.ashlar(&[&["up"], up_args].concat()).await?;
+        self.reconnect().await?;
+        up.success().map(drop)
+    }
+
+    /// Enters the sandbox's network again, for a test that has restarted the sandbox in its own way.
+    pub async fn reconnect(&self) -> Result<()> {
+        host::reconnect(&self.sandbox).await?;
+        network::enter(self)
+    }
+
+    /// Sends SIGKILL to a container's first process. The kubelet starts the container again.
+    pub async fn kill_container(&self, pod: &str, container: &str) -> Result<()> {
+        let (sandbox, namespace) = (self.sandbox.clone(), self.namespace.clone());
+        let (pod, container) = (pod.to_owned(), container.to_owned());
+        host::spawn(async move { sandbox.kill_container(&namespace, &pod, &container).await }).await
+    }
+
+    /// Sends SIGKILL to the operator. Only for [`Live::exclusive`] tests.
+    pub async fn kill_operator(&self) -> Result<()> {
+        let (sandbox, pod) = (self.sandbox.clone(), self.operator_pod().await?);
+        host::spawn(async move { sandbox.kill_container(SYSTEM_NAMESPACE, &pod, "operator").await }).await
+    }
+
+    /// The operator's log since its last start, a JSON object on each line.
+    pub async fn operator_log(&self) -> Result<String> {
+        self.kubectl(&["logs", "--namespace", SYSTEM_NAMESPACE, &self.operator_pod().await?]).await
+    }
+
+    async fn operator_pod(&self) -> Result<String> {
+        let pods = self.list_in(SYSTEM_NAMESPACE, "Pod", "app.kubernetes.io/name=ashlar-operator").await?;
+        let pod = pods.iter().find(|pod| pod["metadata"]["deletionTimestamp"].is_null());
+        Ok(name(pod.context("the operator has no pod")?).to_owned())
+    }
+
+    async fn create_namespace(&self, pod_security: &str) -> Result<()> {
+        let labels = json!({"metadata": {"labels": {POD_SECURITY: pod_security}}});
+        if self.namespace == "default" {
+            self.empty_default_namespace().await?;
+        } else {
+            self.delete("Namespace", &self.namespace).await?;
+            self.wait_gone("Namespace", &self.namespace).await?;
+            self.create(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.namespace}})).await?;
+        }
+        self.patch("Namespace", &self.namespace, labels).await?;
+        self.wait_for("ServiceAccount", "default", 60, |_| true).await.map(drop)
+    }
+
+    async fn empty_default_namespace(&self) -> Result<()> {
+        self.kubectl(&["delete", "clusters.apps.kubeblocks.io", "--all", "--timeout=180s"]).await.map(drop)
+    }
+
+    async fn clean_up(&self, weight: Weight) -> Result<()> {
+        if self.namespace == "default" {
+            self.empty_default_namespace().await?;
+            self.patch("Namespace", "default", json!({"metadata": {"labels": {POD_SECURITY: null}}})).await?;
+        } else {
+            self.delete("Namespace", &self.namespace).await?;
+        }
+        let definitions = self.definitions.lock().unwrap().clone();
+        if !definitions.is_empty() {
+            let names = definitions.iter().map(String::as_str);
+            let args: Vec<_> = ["delete", "--wait=false", "--ignore-not-found"].into_iter().chain(names).collect();
+            self.kubectl(&args).await?;
+        }
+        if weight == Weight::Light {
+            return Ok(());
+        }
+        // The next heavy test gets the processor only when these pods have let go of it.
+        eventually("the test's pods to end", 180, async || {
+            let pods = self.list("Pod", "").await?;
+            ensure!(pods.is_empty(), "{:?} remain", pods.iter().map(name).collect::<Vec<_>>());
+            Ok(())
+        })
+        .await
+    }
+}

@@ -1,0 +1,11 @@
+//! Tests on real pods, in the sandbox. They need root on Linux. `docs/sandbox.md` says how to run some of them.
+
+pub mod harness;
+
+mod cli;
+mod custom;
+mod healing;
+mod logs;
+mod observed;
+mod sandbox;
+mod store;
