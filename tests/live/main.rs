@@ -7,5 +7,6 @@ mod custom;
 mod healing;
 mod logs;
 mod observed;
+mod rabbitmq;
 mod sandbox;
 mod store;

@@ -51,6 +51,14 @@ fn tidy(schema: &mut JSONSchemaProps) {
     schema.description.take_if(|text| text.len() > LONGEST_DESCRIPTION);
     // The API server drops a null where it is not allowed, which is what a key left empty in YAML means.
     schema.nullable = None;
+    // A reference to a ConfigMap has an optional name in Kubernetes' own schemas.
+    if schema
+        .properties
+        .as_ref()
+        .is_some_and(|all| ["name", "items", "optional"].iter().all(|it| all.contains_key(*it)))
+    {
+        schema.required = None;
+    }
     schema.enum_.iter_mut().for_each(|values| values.retain(|value| !value.0.is_null()));
     schema.properties.iter_mut().flat_map(|properties| properties.values_mut()).for_each(tidy);
     if let Some(JSONSchemaPropsOrArray::Schema(items)) = &mut schema.items {

@@ -1,5 +1,6 @@
 //! The built-in engines: definitions, templates and drivers.
 
+mod camellia;
 mod rabbitmq;
 mod redis;
 
@@ -7,11 +8,12 @@ use ashlar_agent::Factory;
 
 /// The definitions and templates of every built-in engine, each a YAML stream of several documents.
 pub fn manifests() -> Vec<&'static str> {
-    [rabbitmq::MANIFESTS, &redis::manifests()].concat()
+    [camellia::MANIFESTS, rabbitmq::MANIFESTS, &redis::manifests()].concat()
 }
 
 /// The drivers, by the name that follows `ashlar-agent run`.
 pub const DRIVERS: &[(&str, Factory)] = &[
+    ("camellia-redis-proxy", camellia::driver),
     ("rabbitmq", rabbitmq::driver),
     ("redis", redis::redis),
     ("redis-cluster", redis::redis_cluster),

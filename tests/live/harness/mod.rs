@@ -43,6 +43,13 @@ pub fn shared(relative: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(root).join(relative)
 }
 
+/// A manifest as its reporter wrote it, if `ASHLAR_SHARED` is set, and otherwise our example of the same name.
+pub fn scenario(file: &str) -> Result<String> {
+    let examples = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples");
+    let folder = if env::var_os("ASHLAR_SHARED").is_some() { shared("scenarios") } else { examples };
+    std::fs::read_to_string(folder.join(file)).with_context(|| format!("cannot read {file}"))
+}
+
 /// How a test is to be run.
 pub struct Live {
     weight: Weight,

@@ -77,6 +77,12 @@ impl Test {
         self.wait_for("Pod", super::name(pod), 300, |now| uid(now) != uid(pod) && is_pod_ready(now)).await
     }
 
+    /// Waits until a pod whose first container has been killed once is ready again.
+    pub async fn wait_restarted(&self, pod: &str) -> Result<Value> {
+        let has_restarted = |pod: &Value| pod["status"]["containerStatuses"][0]["restartCount"] != 0;
+        self.wait_for("Pod", pod, 300, |pod| has_restarted(pod) && is_pod_ready(pod)).await
+    }
+
     pub async fn wait_gone(&self, kind: &str, name: &str) -> Result<()> {
         eventually(&format!("{kind} {name} to go"), 180, async || match self.find(kind, name).await? {
             Some(object) => Err(anyhow!("its status is {}", object["status"])),
