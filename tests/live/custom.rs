@@ -190,6 +190,31 @@ fn deletion_follows_the_termination_policy() {
 }
 
 #[test]
+fn retained_volumes_keep_their_accounts_and_nothing_holds_up_the_namespace() {
+    Live::light().run(async |t| {
+        store::install(t).await?;
+        let mut component = store::component(t, "store", 1);
+        component["persistentVolumeClaimRetentionPolicy"] = json!({"whenDeleted": "Retain"});
+        let cluster = store::cluster("db", &[component]);
+        t.create(cluster.clone()).await?;
+        t.wait_running("db").await?;
+        in_store(t, "db-store-0", "echo kept >/data/mark").await?;
+        let password = t.secret("db-store-account-admin", "password").await?;
+
+        t.kubectl(&["delete", "cluster", "db", "--cascade=foreground", "--timeout=120s"]).await?;
+        t.create(cluster).await?;
+        t.wait_running("db").await?;
+        assert_eq!(in_store(t, "db-store-0", "cat /data/mark").await?, "kept");
+        assert!(t.secret("db-store-account-admin", "password").await? == password, "the data has another password");
+
+        t.kubectl(&["delete", "cluster", "db", "--cascade=orphan", "--timeout=120s"]).await?;
+        store::wait_served_by(t, "db-store-write", "db-store-0").await?;
+        t.delete("Namespace", &t.namespace).await?;
+        t.wait_gone("Namespace", &t.namespace).await
+    });
+}
+
+#[test]
 fn components_start_and_end_in_the_order_of_their_topology() {
     const TOPOLOGY: &str = "
 apiVersion: apps.kubeblocks.io/v1

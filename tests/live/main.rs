@@ -8,5 +8,6 @@ mod healing;
 mod logs;
 mod observed;
 mod rabbitmq;
+mod redis;
 mod sandbox;
 mod store;

@@ -8,7 +8,9 @@ use std::{
     time::Duration,
 };
 
-use ashlar_planner::{Authority, Dependency, History, Input, Key, Plan, Settings, Source, Store, Verb, Write, Written};
+use ashlar_planner::{
+    Authority, Dependency, History, Input, Key, Plan, Settings, Source, Store, Verb, Write, Written, needs_plan,
+};
 use jiff::{SignedDuration, Timestamp};
 use kube::Client;
 use serde_json::Value;
@@ -107,7 +109,7 @@ impl Controller {
         for change in self.store.take_changes() {
             self.schedule.wake_readers(&change);
             if let Dependency::Object(key) = change
-                && key.kind.is_planned()
+                && (self.memories.contains_key(&key) || needs_plan(&self.store, &key, &self.settings))
             {
                 self.schedule.wake(&key);
             }
@@ -136,7 +138,7 @@ impl Controller {
             reconcile.error(format_args!("the planner has crashed, which is a bug; it runs again in a minute"));
             return self.schedule.wake_at(&key, now + SignedDuration::from_mins(1));
         };
-        let is_gone = key.kind.is_planned() && self.store.version(&key).is_none();
+        let is_gone = !needs_plan(&self.store, &key, &self.settings);
         if is_gone {
             plan.reads.clear();
         }

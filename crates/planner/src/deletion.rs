@@ -3,9 +3,10 @@
 use ashlar_api::{
     Cluster, Reason, TerminationPolicy, Wait,
     keys::{annotation, finalizer, label},
+    names,
 };
 
-use crate::{AnyObject, Event, Kind, Scope, pass::Pass};
+use crate::{AnyObject, Event, Key, Kind, Scope, pass::Pass};
 
 /// The kinds that a Cluster or Component owns besides its workload.
 pub const ACCESSORIES: [Kind; 5] =
@@ -51,6 +52,33 @@ pub fn owned<'a>(pass: &Pass<'a>, owner: &dyn AnyObject, scope: &Scope, kinds: &
 pub fn retire(pass: &mut Pass, object: &dyn AnyObject) {
     if object.is_terminating() || pass.annotate(object, annotation::RETIRED, "true", None) {
         pass.delete(object, Some(Event::normal("Deleted", format!("deleted {}", object.key()))));
+    }
+}
+
+/// Whether one of our finalizers may be holding an object for nobody.
+pub fn may_be_abandoned(object: &dyn AnyObject) -> bool {
+    let is_held = finalizer::ALL.iter().any(|name| object.has_finalizer(name));
+    is_held && (object.is_terminating() || object.controller().is_none())
+}
+
+/// Lets go of an object unless it is an account that something still uses. Otherwise what was orphaned, or kept with
+/// its volumes, could never be deleted, and nor could its namespace.
+pub fn release_if_abandoned(pass: &mut Pass, key: &Key) {
+    let Some(object) = pass.get_any(key).filter(|object| may_be_abandoned(*object)) else { return };
+    let (namespace, cluster) = (object.namespace(), object.label(label::INSTANCE));
+    let is_used = match object.label(label::COMPONENT) {
+        _ if object.kind() != Kind::Secret || object.label(label::ACCOUNT).is_empty() => false,
+        "" => pass.get::<Cluster>(namespace, cluster).is_some_and(|cluster| {
+            let sharding = object.label(label::SHARDING);
+            object.is_owned_by(cluster)
+                || (lives_on(cluster) && cluster.spec.shardings.iter().any(|it| it.name == sharding))
+        }),
+        member => [Kind::Component, Kind::InstanceSet].into_iter().any(|kind| {
+            pass.names(kind, &Scope::Component(namespace.into(), names::join(cluster, member))).next().is_some()
+        }),
+    };
+    if !is_used {
+        pass.release(object);
     }
 }
 

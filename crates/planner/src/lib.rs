@@ -40,6 +40,15 @@ pub struct Settings {
     pub authority: Authority,
 }
 
+/// Whether [`plan`] has anything to say about `key`.
+pub fn needs_plan(store: &Store, key: &Key, settings: &Settings) -> bool {
+    match store.object(key) {
+        _ if key.kind.is_planned() => store.version(key).is_some(),
+        Some(object) if deletion::may_be_abandoned(object) => true,
+        _ => key.kind == Kind::Secret && *key == Authority::key(&settings.namespace),
+    }
+}
+
 /// Plans one step towards what `key` asks for.
 pub fn plan(store: &Store, key: &Key, input: &Input) -> Plan {
     let mut pass = Pass::new(store, input);
@@ -53,7 +62,7 @@ pub fn plan(store: &Store, key: &Key, input: &Input) -> Plan {
         Kind::ShardingDefinition => pass.run(key, definitions::sharding_definition),
         Kind::ServiceDescriptor => pass.run(key, definitions::service_descriptor),
         _ if *key == Authority::key(&input.settings.namespace) => authority::plan(&mut pass),
-        _ => {}
+        _ => deletion::release_if_abandoned(&mut pass, key),
     }
     pass.finish()
 }

@@ -21,7 +21,7 @@ data:
     queue_leader_locator = balanced
     vm_memory_high_watermark.relative = 0.6
     log.console = true
-    log.console.use_colors = false
+    log.console.use_colors = off
     log.file = false
   enabled_plugins: |
     [rabbitmq_management, rabbitmq_prometheus].

@@ -68,6 +68,8 @@ pub struct Account<'a> {
     pub secret: String,
     pub labels: Labels,
     pub annotations: Labels,
+    /// Its volumes outlive the owner, so the Secret has none that a cascading deletion could follow.
+    pub is_retained: bool,
 }
 
 impl Account<'_> {
@@ -116,7 +118,9 @@ impl Account<'_> {
                 }
                 saved.into_iter().for_each(|saved| deletion::discard(pass, saved));
                 require_text(live, PASSWORD)?;
-                if pass.set_owner(live, Some(self.owner)) && pass.hold(live, finalizer::COMPONENT) {
+                if pass.set_owner(live, Some(self.owner).filter(|_| !self.is_retained))
+                    && pass.hold(live, finalizer::COMPONENT)
+                {
                     self.mend(pass, live);
                 }
                 return Ok(live);

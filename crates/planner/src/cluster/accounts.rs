@@ -38,6 +38,7 @@ pub fn share(
                 (label::SHARDING, &wish.name),
             ]),
             annotations: Labels::new(),
+            is_retained: wish.component.settings.leaves_volumes(),
         };
         if !account.settings.is_some_and(|settings| settings.disabled) {
             let kept = keep(pass, &account);

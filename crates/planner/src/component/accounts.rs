@@ -26,6 +26,7 @@ fn all<'a>(subject: &Subject<'a>) -> Vec<Account<'a>> {
         secret: names::account_secret(subject.name(), &definition.name),
         labels: subject.all_labels(),
         annotations: subject.all_annotations(),
+        is_retained: subject.settings.leaves_volumes(),
     };
     let mut accounts: Vec<Account> = subject.defined.system_accounts.iter().map(account).collect();
     accounts.sort_by_key(|account| &account.definition.name);

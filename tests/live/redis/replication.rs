@@ -1,0 +1,111 @@
+//! A primary, its replica and their Sentinels.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use super::client::{Ledger, Target, Way};
+use super::{AWKWARD_PASSWORD, assert_not_in_the_open, replace_pods, set_password, with_role};
+use crate::harness::{Live, Test, eventually, uid};
+
+pub const EXAMPLE: &str = include_str!("../../../examples/redis-sentinel.yaml");
+
+/// The ways to the primary of the Cluster `pair`: by its Service, and by its Sentinels.
+pub async fn targets(t: &Test, engine: &str) -> Result<(Target, Target)> {
+    let password = t.secret(&format!("pair-{engine}-account-default"), "password").await?;
+    let way = Way::Sentinel {
+        name: format!("pair-{engine}"),
+        password: t.secret(&format!("pair-{engine}-sentinel-account-default"), "password").await?,
+    };
+    let service = Target::new(t.host(&format!("pair-{engine}-{engine}")), 6379, &password, Way::Direct);
+    Ok((service, Target::new(t.host(&format!("pair-{engine}-sentinel-{engine}-sentinel")), 26379, &password, way)))
+}
+
+/// A crash may lose what the replica has not got, so tests crash only once it has everything.
+pub async fn wait_replicated(primary: &Target) -> Result<()> {
+    eventually("the replica to catch up", 60, async || {
+        let mut connection = primary.connect().await?;
+        connection.ask::<()>(redis::cmd("INCR").arg("fence")).await?;
+        ensure!(connection.ask::<u32>(redis::cmd("WAIT").arg(1).arg(1000)).await? == 1, "it has not");
+        Ok(())
+    })
+    .await
+}
+
+fn survives_crashes_updates_and_new_addresses(engine: &'static str) {
+    Live::heavy().run(async |t| {
+        t.apply(&EXAMPLE.replace("redis", engine)).await?;
+        t.wait_running("pair").await?;
+        let ((service, sentinels), ledger) = (targets(t, engine).await?, Ledger::default());
+        ledger.write(&service, 2000).await?;
+
+        let first = with_role(t, "pair", "primary", 1).await?.remove(0);
+        wait_replicated(&service).await?;
+        t.kill_container(&first, engine).await?;
+        ledger.write(&sentinels, 100).await?;
+        t.wait_restarted(&first).await?;
+        t.wait_running("pair").await?;
+        assert_eq!(with_role(t, "pair", "secondary", 1).await?, [first]);
+        ledger.check(&service).await?;
+
+        let (before, started) = (t.list("Pod", "kubeblocks.io/role").await?, Instant::now());
+        t.set("Cluster", "pair", "/spec/componentSpecs/0/resources/limits/memory", json!("300Mi")).await?;
+        ledger.write_during(&service, t.wait_running("pair")).await?;
+        println!("the update paused writes for {:.1?} at most", ledger.longest_pause(started));
+        let after = t.list("Pod", "kubeblocks.io/role").await?;
+        assert!(after.len() == 2 && after.iter().zip(&before).all(|(new, old)| uid(new) != uid(old)));
+        ledger.check(&sentinels).await?;
+
+        replace_pods(t, "pair", &t.pods("pair").await?).await?;
+        ledger.write(&sentinels, 100).await?;
+        ledger.check(&service).await
+    });
+}
+
+#[test]
+fn redis_keeps_its_keys_through_a_crash_an_update_and_new_addresses() {
+    survives_crashes_updates_and_new_addresses("redis");
+}
+
+#[test]
+fn valkey_keeps_its_keys_through_a_crash_an_update_and_new_addresses() {
+    survives_crashes_updates_and_new_addresses("valkey");
+}
+
+#[test]
+fn a_primary_that_returns_empty_follows_its_replica_and_a_new_password_reaches_all() {
+    Live::heavy().run(async |t| {
+        set_password(t, "the-first-password").await?;
+        let account = "replicas: 2\n      systemAccounts: [{name: default, secretRef: {name: mine}}]";
+        t.apply(&EXAMPLE.replace("replicas: 2", account)).await?;
+        t.wait_running("pair").await?;
+        let ((old, _), ledger, pods) = (targets(t, "redis").await?, Ledger::default(), t.pods("pair").await?);
+        ledger.write(&old, 2000).await?;
+
+        set_password(t, AWKWARD_PASSWORD).await?;
+        let new = Target { password: AWKWARD_PASSWORD.into(), ..old.clone() };
+        ledger.write(&new, 100).await?;
+        old.ask::<()>(&["PING"]).await?;
+        eventually("the old password to be retired", 90, async || {
+            tokio::time::sleep(Duration::from_secs(2)).await;
+            ensure!(old.ask::<()>(&["PING"]).await.is_err(), "it is still accepted");
+            Ok(())
+        })
+        .await?;
+        t.wait_running("pair").await?;
+        assert!(t.pods("pair").await?.iter().map(uid).eq(pods.iter().map(uid)), "the new password restarted a pod");
+
+        // It is back long before the Sentinels would miss it.
+        let primary = with_role(t, "pair", "primary", 1).await?.remove(0);
+        wait_replicated(&new).await?;
+        t.exec(&primary, "redis", &["sh", "-c", "rm -rf /data/*"]).await?;
+        t.kill_container(&primary, "redis").await?;
+        t.wait_restarted(&primary).await?;
+        t.wait_running("pair").await?;
+        assert_eq!(with_role(t, "pair", "secondary", 1).await?, [primary]);
+        ledger.check(&targets(t, "redis").await?.1).await?;
+        wait_replicated(&new).await?;
+        assert_not_in_the_open(t, AWKWARD_PASSWORD).await
+    });
+}

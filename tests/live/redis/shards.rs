@@ -1,0 +1,197 @@
+//! Redis Cluster.
+
+use std::collections::BTreeSet;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use super::client::{Ledger, Target, Way};
+use super::{replace_pods, with_role};
+use crate::harness::{Live, Test, eventually, name, uid};
+
+pub const EXAMPLE: &str = include_str!("../../../examples/redis-shards.yaml");
+pub const VOLUMES: &str = "replicas: 2
+        volumeClaimTemplates: [{name: data, spec: {resources: {requests: {storage: 1Gi}}}}]";
+const SHARDING: &str = "/spec/shardings/0";
+
+pub async fn start(t: &Test, manifest: &str) -> Result<Target> {
+    t.apply(manifest).await?;
+    t.wait_running("sharded").await?;
+    let password = t.secret("sharded-shard-default", "password").await?;
+    Ok(Target::new(t.host("sharded-replicas"), 6379, &password, Way::Cluster))
+}
+
+/// Waits until a node sees exactly these shards, each with a fair share of the slots and one replica.
+async fn wait_layout(redis: &Target, shards: usize) -> Result<Vec<String>> {
+    eventually(&format!("{shards} even shards"), 90, async || {
+        let text: String = Target { way: Way::Direct, ..redis.clone() }.ask(&["CLUSTER", "NODES"]).await?;
+        let size = |range: &str| {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            anyhow::Ok(last.parse::<usize>()? - first.parse::<usize>()? + 1)
+        };
+        let primaries = text.lines().filter(|line| line.contains("master"));
+        let slots: Vec<usize> = primaries.map(|line| line.split(' ').skip(8).map(size).sum()).collect::<Result<_>>()?;
+        let is_even = slots.len() == shards && slots.iter().all(|count| count.abs_diff(16384 / shards) <= shards);
+        ensure!(is_even && text.lines().count() == 2 * shards && !text.contains("fail"), "the nodes are\n{text}");
+        Ok(text.lines().filter_map(|line| Some(line.split([' ', '@']).nth(1)?.to_owned())).collect())
+    })
+    .await
+}
+
+async fn shard_names(t: &Test) -> Result<BTreeSet<String>> {
+    Ok(t.list("Component", "").await?.iter().map(|shard| name(shard).to_owned()).collect())
+}
+
+#[test]
+fn shards_come_and_go_under_load_even_when_the_operator_is_killed() {
+    Live::exclusive().run(async |t| {
+        let (redis, ledger) = (start(t, EXAMPLE).await?, Ledger::default());
+        let first = shard_names(t).await?;
+        ledger.write(&redis, 20_000).await?;
+        for (shards, action) in [(4, "shardAdd"), (3, "shardRemove")] {
+            let started = Instant::now();
+            let change = async {
+                t.set("Cluster", "sharded", &format!("{SHARDING}/shards"), json!(shards)).await?;
+                wait_slots_moving(t, &redis).await.context(action)?;
+                t.kill_operator().await?;
+                t.wait_running("sharded").await
+            };
+            ledger.write_during(&redis, change).await?;
+            println!(
+                "{action} took {:.0?}, and paused writes for {:.1?} at most",
+                started.elapsed(),
+                ledger.longest_pause(started)
+            );
+            wait_layout(&redis, shards).await?;
+            ledger.check(&redis).await?;
+            assert_eq!(t.pods("sharded").await?.len(), 2 * shards);
+        }
+        assert!(shard_names(t).await?.intersection(&first).count() >= 2);
+        Ok(())
+    });
+}
+
+/// Returns as soon as the slots are no longer where they were.
+async fn wait_slots_moving(t: &Test, redis: &Target) -> Result<()> {
+    let pod = t.pods("sharded").await?.remove(0);
+    let mut node = Target { host: t.pod_ip(name(&pod)).await?, way: Way::Direct, ..redis.clone() }.connect().await?;
+    let mut slots = async || {
+        let text: String = node.ask(redis::cmd("CLUSTER").arg("NODES")).await?;
+        anyhow::Ok(text.lines().flat_map(|line| line.split(' ').skip(8)).map(str::to_owned).collect::<BTreeSet<_>>())
+    };
+    let before = slots().await?;
+    eventually("slots to move", 180, async || {
+        ensure!(slots().await? != before, "they have not");
+        Ok(())
+    })
+    .await
+}
+
+#[test]
+fn a_cluster_with_volumes_keeps_its_keys_through_a_crash_an_update_and_new_addresses() {
+    Live::heavy().run(async |t| {
+        let (redis, ledger) = (start(t, &EXAMPLE.replace("replicas: 2", VOLUMES)).await?, Ledger::default());
+        let pods = t.pods("sharded").await?;
+        for shard in pods.chunks(2) {
+            assert_ne!(shard[0]["spec"]["nodeName"], shard[1]["spec"]["nodeName"], "a shard is on one node");
+        }
+        ledger.write(&redis, 5000).await?;
+        ledger.check(&redis).await?;
+
+        let primary = with_role(t, "sharded", "primary", 3).await?.remove(0);
+        t.kill_container(&primary, "redis-cluster").await?;
+        t.wait_restarted(&primary).await?;
+        t.wait_running("sharded").await?;
+        assert!(with_role(t, "sharded", "secondary", 3).await?.contains(&primary));
+        let address = t.pod_ip(&primary).await?;
+        eventually("the Service to follow the roles", 30, async || {
+            let slices = t.list("EndpointSlice", "kubernetes.io/service-name=sharded-replicas").await?;
+            ensure!(Value::from(slices).to_string().contains(&format!("\"{address}\"")), "it lacks {primary}");
+            Ok(())
+        })
+        .await?;
+
+        let started = Instant::now();
+        t.set("Cluster", "sharded", &format!("{SHARDING}/template/resources"), json!({"limits": {"memory": "200Mi"}}))
+            .await?;
+        ledger.write_during(&redis, t.wait_running("sharded")).await?;
+        println!("the update paused writes for {:.1?} at most", ledger.longest_pause(started));
+        let updated = t.pods("sharded").await?;
+        assert!(updated.iter().zip(&pods).all(|(new, old)| uid(new) != uid(old)), "a pod was not updated");
+        ledger.check(&redis).await?;
+
+        replace_pods(t, "sharded", &updated).await?;
+        wait_layout(&redis, 3).await?;
+        ledger.check(&redis).await
+    });
+}
+
+#[test]
+fn without_volumes_a_replica_saves_its_shard_and_a_lost_cluster_forms_again_empty() {
+    Live::heavy().run(async |t| {
+        let (redis, ledger) = (start(t, EXAMPLE).await?, Ledger::default());
+        let conditions = t.get("Cluster", "sharded").await?["status"]["conditions"].to_string();
+        assert!(conditions.contains("Data is not kept"), "{conditions}");
+        ledger.write(&redis, 3000).await?;
+        ledger.check(&redis).await?;
+
+        // No handover, no volume, and a new identity.
+        let primary = t.get("Pod", &with_role(t, "sharded", "primary", 3).await?[0]).await?;
+        t.kill_container(name(&primary), "redis-cluster").await?;
+        t.kubectl(&["delete", "pod", name(&primary), "--now"]).await?;
+        t.wait_replaced(&primary).await?;
+        t.wait_running("sharded").await?;
+        wait_layout(&redis, 3).await?;
+        ledger.check(&redis).await?;
+
+        t.set("Cluster", "sharded", &format!("{SHARDING}/template/stop"), json!(true)).await?;
+        t.wait_phase("sharded", "Stopped", 120).await?;
+        t.set("Cluster", "sharded", &format!("{SHARDING}/template/stop"), json!(false)).await?;
+        t.wait_running("sharded").await?;
+        wait_layout(&redis, 3).await?;
+        let fresh = Ledger::default();
+        fresh.write(&redis, 100).await?;
+        assert_eq!(redis.ask::<Option<u64>>(&["GET", "key:2999"]).await?, None);
+        fresh.check(&redis).await
+    });
+}
+
+fn advertises(settings: &str, is_outside: impl Fn(&str, u16, &[String]) -> bool + Send + Sync) {
+    Live::heavy().unrestricted().run(async |t| {
+        let redis = start(t, &EXAMPLE.replace("replicas: 2", &format!("replicas: 2\n        {settings}"))).await?;
+        let pods = t.pods("sharded").await?;
+        let hosts: Vec<String> =
+            pods.iter().filter_map(|pod| Some(pod["status"]["hostIP"].as_str()?.to_owned())).collect();
+        let addresses = wait_layout(&redis, 3).await?;
+        for address in &addresses {
+            let (host, port) = address.rsplit_once(':').context("no port")?;
+            assert!(is_outside(host, port.parse()?, &hosts), "{address} is announced");
+        }
+        let ledger = Ledger::default();
+        ledger.write(&redis, 1000).await?;
+        ledger.write_during(&redis, replace_pods(t, "sharded", &pods[..1])).await?;
+        ledger.check(&redis).await
+    });
+}
+
+#[test]
+fn node_ports_are_advertised() {
+    advertises("services: [{name: redis-advertised, serviceType: NodePort, podService: true}]", |host, port, nodes| {
+        nodes.iter().any(|node| node == host) && (30000..32768).contains(&port)
+    });
+}
+
+#[test]
+fn load_balancers_are_advertised() {
+    advertises("services: [{name: redis-lb-advertised, podService: true}]", |host, port, _| {
+        host.starts_with("10.97.") && port == 6379
+    });
+}
+
+#[test]
+fn host_ports_are_advertised() {
+    advertises("network: {hostNetwork: true}", |host, port, nodes| {
+        nodes.iter().any(|node| node == host) && port >= 55000
+    });
+}
