@@ -1,6 +1,6 @@
 //! Go templates, as engine definitions use them: `text/template` with the pure part of Sprig.
 //!
-//! The output depends on the template and its vars alone, and its cost is bounded. `docs/templates.md` lists the
+//! The output depends on the template and its vars alone, and its cost is bounded. `docs/definitions.md` lists the
 //! functions and the limits.
 
 mod functions;

@@ -33,6 +33,7 @@ serve(Socket) ->
             #{'Ok' => handle(binary_to_atom(Call), Request)}
         catch
             %% No stack trace: it would hold the arguments, and so a password.
+            error:undef:Stack -> failure({undef, element(1, hd(Stack)), element(2, hd(Stack))});
             error:{badmatch, Reason} -> failure(Reason);
             _:Reason -> failure(Reason)
         end,
@@ -54,7 +55,7 @@ handle(status, _) ->
               drained => rabbit_maintenance:is_being_drained_local_read(node()),
               connected => nodes(),
               members => Members,
-              cluster_id => rabbit_runtime_parameters:value_global(internal_cluster_id, <<>>),
+              cluster_id => <<_/binary>> = rabbit_runtime_parameters:value_global(internal_cluster_id),
               alarms => [Resource || {{resource_limit, Resource, Node}, _} <- rabbit_alarm:get_alarms(), Node =:= node()]}
     end;
 handle(queues, _) ->

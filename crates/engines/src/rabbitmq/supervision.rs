@@ -63,7 +63,11 @@ impl RabbitMq {
     async fn tend(&self, run: &mut Run) {
         let mut configurations = self.context.watch_configuration();
         loop {
-            let status = self.bridge.status().await.unwrap_or_default();
+            // The socket appears only once Erlang runs.
+            let (status, failure) = match self.bridge.status().await {
+                Ok(status) => (status, None),
+                Err(error) => (Status::default(), self.bridge.socket.exists().then_some(error)),
+            };
             run.has_booted |= status.running;
             let must_start_over = match self.volume.stage() {
                 // When its peers do not answer, RabbitMQ carries on alone.
@@ -74,7 +78,8 @@ impl RabbitMq {
             if must_start_over {
                 return;
             }
-            let problem = self.advance(run, &status).await.unwrap_or_else(|error| {
+            let advanced = self.advance(run, &status).await;
+            let problem = failure.map_or(advanced, Err).unwrap_or_else(|error| {
                 Some(waiting(format!("{error:#}"), "This is tried again. If it lasts, see the pod's log."))
             });
             let interval = if problem.is_some() { RETRY_INTERVAL } else { IDLE_INTERVAL };
