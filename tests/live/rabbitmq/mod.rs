@@ -47,8 +47,7 @@ fn confirmed_messages_outlive_a_killed_node_and_a_restart_of_the_sandbox() {
             let account = first["spec"]["serviceAccountName"].as_str().context("the pod has no account")?.to_owned();
             t.delete("ServiceAccount", &account).await.map(|()| account)
         };
-        let (up, account) = tokio::try_join!(t.up(&manifest, "420"), account)?;
-        up.success()?;
+        let (_, account) = tokio::try_join!(async { t.up(&manifest, "420").await?.success() }, account)?;
         let cluster = &name(&t.list("Cluster", "").await?[0]).to_owned();
         let client = Client::new(t, cluster).await?;
         wait_members(t, cluster, 3).await?;

@@ -19,6 +19,8 @@ const MAX_BYTES: usize = 16 << 20;
 const MAX_DEPTH: usize = 100;
 const MAX_VALUES: usize = 1_000_000;
 
+const OWN_GROUPS: &str = ".kubeblocks.io";
+
 /// Metadata that the server sets. An exported object carries it, and server-side apply would refuse it.
 const SERVER_METADATA: [&str; 6] =
     ["creationTimestamp", "generation", "managedFields", "resourceVersion", "selfLink", "uid"];
@@ -156,6 +158,9 @@ fn identify(origin: &str, api_version: &str, kind: &str, mut object: Map<String,
     ensure!(is_valid_type, "{api_version:?} is not a valid apiVersion");
     // An exported object has one. It is the server's to write, and may hold another operator's fields.
     object.remove("status");
+    if group_version.group.ends_with(OWN_GROUPS) {
+        object.values_mut().for_each(drop_nulls);
+    }
     let Some(Value::Object(metadata)) = object.get_mut("metadata") else {
         bail!("metadata with a name is missing");
     };
@@ -172,6 +177,18 @@ fn identify(origin: &str, api_version: &str, kind: &str, mut object: Map<String,
         namespace,
         body: Value::Object(object),
     })
+}
+
+/// A key left empty means "not set". The server drops it from what kubectl sends, but refuses it in a server-side apply.
+fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(entries) => {
+            entries.retain(|_, value| !value.is_null());
+            entries.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
 }
 
 /// Names become part of a URL, so they must stay one segment of its path. The server checks the finer rules.

@@ -165,3 +165,9 @@ fn a_folder_gives_its_manifest_files_in_name_order() {
     }
     assert_eq!(names(read(&paths)), ["one", "two"]);
 }
+
+#[test]
+fn a_key_left_empty_in_a_cluster_is_not_set() {
+    let text = "apiVersion: apps.kubeblocks.io/v1\nkind: Cluster\nmetadata: {name: a}\nspec:\n  services:\n  - name: b\n    spec:\n";
+    assert_eq!(parse("file", text).unwrap()[0].body["spec"], serde_json::json!({"services": [{"name": "b"}]}));
+}

@@ -173,10 +173,10 @@ progress(none, Nodes) ->
 progress(Raft, Nodes) ->
     [{Node, Committed, Written}
      || Node <- Nodes,
-        {ok, Overview, _} <- [catch ra:member_overview({Raft, Node}, ?CALL_TIME)],
-        #{state := State, commit_index := Committed, log := #{last_written_index_term := {Written, _}}} <- [Overview],
+        Metrics = #{state := State, commit_index := Committed, last_written_index := Written}
+            <- [catch erpc:call(Node, ra, key_metrics, [{Raft, Node}], ?CALL_TIME)],
         State =:= leader orelse State =:= follower,
-        maps:get(membership, Overview, voter) =:= voter].
+        maps:get(membership, Metrics, voter) =:= voter].
 
 %% Empty until the first stream is declared.
 coordinators(Nodes) ->

@@ -6,6 +6,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
+use reqwest::StatusCode;
 use sha2::{Digest, Sha256};
 
 use super::{Workshop, http_client};
@@ -63,6 +64,17 @@ impl Workshop {
     pub fn fetch(&self, source: Source, path: &str) -> Result<Vec<u8>> {
         let client = http_client()?;
         self.runtime.block_on(source.persist(path, async || get(&client, &source.url(path)).await))
+    }
+
+    /// False when the source answers that it has no such file, or will not give it.
+    pub fn is_served(&self, source: Source, path: &str) -> Result<bool> {
+        let client = http_client()?;
+        let ask = async || {
+            let response = client.get(source.url(path)).send().await?;
+            let is_refused = matches!(response.status(), StatusCode::NOT_FOUND | StatusCode::FORBIDDEN);
+            Ok(!is_refused && response.error_for_status().map(|_| true)?)
+        };
+        self.runtime.block_on(source.persist(path, ask))
     }
 
     /// Returns the files in the cache, in the order asked for.

@@ -5,7 +5,7 @@ import com.netease.nim.camellia.redis.proxy.util.CamelliaRedisProxyStarter;
  * password is on a command line: CAMELLIA_ROUTE, and optionally CAMELLIA_PORT and CAMELLIA_PASSWORD.
  */
 public final class Launcher {
-    public static void main(String[] arguments) {
+    public static void main(String[] arguments) throws ReflectiveOperationException {
         // Below this level Camellia logs passwords.
         System.getProperties().putIfAbsent("org.slf4j.simpleLogger.defaultLogLevel", "warn");
         String route = setting("CAMELLIA_ROUTE", null);
@@ -24,13 +24,22 @@ public final class Launcher {
             fail("CAMELLIA_ROUTE is not a route that Camellia accepts");
         }
         CamelliaRedisProxyStarter.updatePassword(setting("CAMELLIA_PASSWORD", null));
-        // Release 1.1.1 never answers the commands that follow AUTH or PING in a batch, and clients pipeline those.
-        CamelliaRedisProxyStarter.getServerProperties().setCommandDecodeMaxBatchSize(1);
+        decodeOneCommandAtATime();
         CamelliaRedisProxyStarter.start();
         if (!CamelliaRedisProxyStarter.isStart()) {
             fail("the proxy did not start; the lines above say why");
         }
         System.err.println("the proxy is ready");
+    }
+
+    /** Release 1.1.1 never answers the commands that follow AUTH or PING in a batch, and clients pipeline those. */
+    private static void decodeOneCommandAtATime() throws ReflectiveOperationException {
+        try {
+            Object properties = CamelliaRedisProxyStarter.class.getMethod("getServerProperties").invoke(null);
+            properties.getClass().getMethod("setCommandDecodeMaxBatchSize", int.class).invoke(properties, 1);
+        } catch (NoSuchMethodException absent) {
+            // Later releases have neither the fault nor the method.
+        }
     }
 
     private static String setting(String name, String otherwise) {
