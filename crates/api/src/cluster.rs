@@ -135,6 +135,8 @@ shapes! {
         pub observed_generation: Option<i64>,
         pub phase: Option<Phase>,
         pub shardings: BTreeMap<String, ShardingStatus>,
+        /// The reason and the object of the first wait.
+        pub waiting_for: String,
         /// Why the Cluster is not ready, deepest cause first.
         pub waits: Vec<Wait>,
     }

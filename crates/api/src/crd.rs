@@ -32,6 +32,13 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
                 columns.push(column("STATUS", "string", ".status.phase"));
             }
             columns.push(column("AGE", "date", ".metadata.creationTimestamp"));
+            if crd.spec.names.kind == "Cluster" {
+                columns.push(column("WAITING-FOR", "string", ".status.waitingFor"));
+                columns.push(CustomResourceColumnDefinition {
+                    priority: Some(1),
+                    ..column("MESSAGE", "string", ".status.message")
+                });
+            }
             version.schema.iter_mut().flat_map(|schema| &mut schema.open_api_v3_schema).for_each(tidy);
         }
     }

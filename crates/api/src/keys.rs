@@ -50,6 +50,8 @@ pub mod annotation {
     pub const ALLOWED_NAMESPACES: &str = "ashlar.dev/allowed-namespaces";
     /// On a ComponentDefinition: its engine takes a new password without a restart.
     pub const RELOADS_CREDENTIALS: &str = "ashlar.dev/reloads-credentials";
+    /// On a Cluster, or on the ConfigMap [`crate::names::BRAKE`] for all of them: change and repair nothing.
+    pub const PAUSED: &str = "ashlar.dev/paused";
     /// On a pod or a shard's Component: let it go without the actions that would prepare for that.
     pub const SKIP_ACTIONS: &str = "ashlar.dev/skip-actions";
 

@@ -1,5 +1,15 @@
 //! The names of derived objects. `component` is always a Component's full name.
 
+/// The ConfigMap in the operator's namespace that pauses all Clusters.
+pub const BRAKE: &str = "ashlar-brake";
+/// The Lease in the operator's namespace.
+pub const LEASE: &str = "ashlar-operator";
+
+/// The names of the Clusters that an object of this name could be derived from, longest first.
+pub fn prefixes(name: &str) -> impl Iterator<Item = &str> {
+    [name].into_iter().chain(name.rmatch_indices('-').map(|(end, _)| &name[..end]))
+}
+
 /// `base`, or `base-suffix`. Components and Services are named this way.
 pub fn join(base: &str, suffix: &str) -> String {
     if suffix.is_empty() { base.to_owned() } else { format!("{base}-{suffix}") }

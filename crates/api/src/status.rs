@@ -2,48 +2,13 @@
 
 use std::fmt;
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
+use crate::Reason;
+
 choices! {
     pub enum Phase { Abnormal, Creating, Deleting, Failed, Running, Starting, Stopped, Stopping, Updating }
     pub enum DefinitionPhase { Available, Unavailable }
-
-    /// Why something waits. New releases add reasons.
-    #[derive(Default)]
-    pub enum Reason {
-        ActionFailed,
-        ActionRunning,
-        AgentUnreachable,
-        CrashLooping,
-        DefinitionUnavailable,
-        DeletionBlocked,
-        EngineNotReady,
-        ImagePullFailed,
-        InvalidSpec,
-        MissingKey,
-        MissingObject,
-        MissingValue,
-        NameTaken,
-        NotAllowed,
-        OutOfMemory,
-        PodFailed,
-        PodNotReady,
-        PodStarting,
-        Predecessor,
-        Reconciling,
-        RevisionMismatch,
-        RoleUnknown,
-        TemplateFailed,
-        Terminating,
-        Unschedulable,
-        Unsupported,
-        UpdateHeld,
-        Updating,
-        VolumeNotBound,
-        VolumeResizing,
-        WriteRefused,
-        #[default]
-        #[serde(other)]
-        Unknown,
-    }
 }
 
 shapes! {
@@ -63,6 +28,13 @@ shapes! {
         pub message: String,
         /// What a person can do. Empty when the wait ends by itself.
         pub remedy: String,
+        /// The Component that is held up. This and the rest are set in a Cluster's status.
+        pub component: String,
+        /// The place in the Cluster that the wait comes from.
+        pub field: String,
+        pub since: Option<Time>,
+        /// It has lasted longer than is normal for its reason.
+        pub overdue: bool,
     }
 
     pub struct DefinitionStatus {
@@ -72,30 +44,12 @@ shapes! {
     }
 }
 
-impl Reason {
-    /// Whether a pod is broken, which makes its Component `Failed`.
-    pub fn is_failure(self) -> bool {
-        matches!(self, Self::CrashLooping | Self::ImagePullFailed | Self::OutOfMemory | Self::PodFailed)
-    }
-
-    /// Lower is nearer the root cause: waits are listed in this order.
-    pub fn depth(self) -> u8 {
-        use Reason::*;
-        match self {
-            InvalidSpec | Unsupported | NotAllowed | NameTaken | DeletionBlocked | DefinitionUnavailable => 0,
-            WriteRefused | TemplateFailed | RevisionMismatch => 1,
-            MissingObject | MissingKey => 2,
-            CrashLooping | ImagePullFailed | OutOfMemory | PodFailed | Unschedulable | VolumeNotBound => 3,
-            ActionFailed | MissingValue => 4,
-            PodStarting | Terminating => 5,
-            EngineNotReady | AgentUnreachable => 6,
-            PodNotReady | RoleUnknown | ActionRunning | VolumeResizing | UpdateHeld => 7,
-            Updating | Predecessor | Reconciling | Unknown => 8,
-        }
-    }
-}
-
 impl Wait {
+    /// `field` is a path in the member's spec or, if no member is concerned, in the Cluster.
+    pub fn at(self, field: impl Into<String>) -> Self {
+        Self { field: field.into(), ..self }
+    }
+
     pub fn with_remedy(self, remedy: impl Into<String>) -> Self {
         Self { remedy: remedy.into(), ..self }
     }

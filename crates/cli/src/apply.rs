@@ -131,6 +131,7 @@ impl Applier {
                 && !self.has_namespace(name).await?
             {
                 missing.push(Manifest {
+                    place: Default::default(),
                     origin: manifest.origin.clone(),
                     kind: GroupVersionKind::gvk("", "v1", "Namespace"),
                     name: name.clone(),

@@ -1,10 +1,15 @@
 //! The `ashlar` command.
 
 mod apply;
+mod brake;
+mod check;
 mod install;
 mod manifest;
+mod plan;
 mod screen;
+mod target;
 mod up;
+mod why;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -30,6 +35,16 @@ enum Command {
         #[arg(long)]
         wipe: bool,
     },
+    /// Say what a Cluster waits for, down to the root cause; exits 0 only if it waits for nothing
+    Why(why::Options),
+    /// Find what in manifests would be refused or would get stuck; needs no cluster
+    Check(check::Options),
+    /// Print the objects that manifests would lead to, or what they would do to a running cluster
+    Plan(plan::Options),
+    /// Stop every change and repair, for one Cluster or all
+    Pause(brake::Options),
+    /// Undo `pause`
+    Resume(brake::Options),
     /// Print the CustomResourceDefinitions as YAML
     Crds,
     /// Work with the sandbox
@@ -60,8 +75,12 @@ pub fn main() -> ExitCode {
     }
     let command = Command::parse();
     let runtime = tokio::runtime::Runtime::new().context("cannot start");
-    match runtime.and_then(|runtime| runtime.block_on(run(command))).and_then(|text| print(&text)) {
-        Ok(()) => ExitCode::SUCCESS,
+    match runtime
+        .and_then(|runtime| runtime.block_on(run(command)))
+        .and_then(|answer| print(&answer.text).map(|()| answer))
+    {
+        Ok(Answer { is_good: true, .. }) => ExitCode::SUCCESS,
+        Ok(_) => ExitCode::FAILURE,
         Err(error) => {
             let _ = writeln!(io::stderr(), "error: {}", screen::printable(&format!("{error:#}")));
             ExitCode::FAILURE
@@ -69,18 +88,29 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// Returns the text for standard output. Progress goes to standard error.
-async fn run(command: Command) -> Result<String> {
-    match command {
-        Command::Up(options) => up::run(options).await,
+struct Answer {
+    /// For standard output. Progress goes to standard error.
+    text: String,
+    is_good: bool,
+}
+
+async fn run(command: Command) -> Result<Answer> {
+    let text = match command {
+        Command::Why(options) => return why::run(options).await,
+        Command::Check(options) => return check::run(&options),
+        Command::Plan(options) => plan::run(options).await?,
+        Command::Pause(options) => brake::set(options, true).await?,
+        Command::Resume(options) => brake::set(options, false).await?,
+        Command::Up(options) => up::run(options).await?,
         Command::Down { wipe } => {
             let screen = Screen::new();
             Sandbox::from_env()?.down(wipe, &|progress| screen.progress(progress)).await?;
-            Ok(format!("The sandbox is stopped, and its data is {}.\n", if wipe { "deleted" } else { "kept" }))
+            format!("The sandbox is stopped, and its data is {}.\n", if wipe { "deleted" } else { "kept" })
         }
-        Command::Crds => Ok(serde_saphyr::to_string_multiple(&install::crds()?)?),
-        Command::Sandbox(command) => run_in_sandbox(&Sandbox::from_env()?, command).await,
-    }
+        Command::Crds => serde_saphyr::to_string_multiple(&install::crds()?)?,
+        Command::Sandbox(command) => run_in_sandbox(&Sandbox::from_env()?, command).await?,
+    };
+    Ok(Answer { text, is_good: true })
 }
 
 async fn run_in_sandbox(sandbox: &Sandbox, command: SandboxCommand) -> Result<String> {
@@ -113,4 +143,12 @@ fn print(text: &str) -> Result<()> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => result.context("cannot write the output"),
     }
+}
+
+fn json_text(value: &impl serde::Serialize) -> Result<String> {
+    Ok(serde_json::to_string_pretty(value)? + "\n")
+}
+
+fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use ashlar_planner::{Agent, Answer, CallId, Key, Link, Store};
+use ashlar_planner::{Agent, Answer, CallId, Key, Link, Store, back_off};
 use ashlar_protocol::{Call, Configuration, Outcome, Report, ToAgent};
 use jiff::{SignedDuration, Timestamp};
 use tokio::sync::mpsc::UnboundedSender;
@@ -13,7 +13,6 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     controller::Inbox,
-    executor::back_off,
     link::{Dialer, News, Origin},
     log::Reconcile,
 };

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use ashlar_planner::{Event, Key, Kind, Verb, Write};
-use jiff::{SignedDuration, Timestamp};
+use ashlar_planner::{Event, Key, Kind, Refusal, Verb, Write};
+use jiff::Timestamp;
 use kube::{
     Client, Resource,
     api::{Patch, PatchParams, PostParams},
@@ -17,20 +17,7 @@ use crate::{
 };
 
 pub const REQUEST_TIME: Duration = Duration::from_secs(30);
-const LONGEST_PAUSE: SignedDuration = SignedDuration::from_secs(15);
 const MANAGER: &str = "ashlar";
-
-pub struct Refusal {
-    pub message: String,
-    /// The request was made from a picture that is out of date.
-    pub stale: bool,
-    pub is_gone: bool,
-}
-
-/// The pause after so many failures in a row.
-pub fn back_off(first: SignedDuration, failures: u32) -> SignedDuration {
-    LONGEST_PAUSE.min(first * (1 << failures.saturating_sub(1).min(16)))
-}
 
 #[derive(Clone)]
 pub struct Executor {
@@ -42,7 +29,7 @@ impl Executor {
     pub async fn fetch(self, reconcile: Reconcile, keys: Vec<(Key, u64)>) {
         for (key, version) in keys {
             let result = self.send(requests(&key).get(&key.name, &Default::default())).await;
-            if let Some(refusal) = result.as_ref().err().filter(|refusal| !refusal.is_gone) {
+            if let Some(refusal) = result.as_ref().err().filter(|refusal| !refusal.stale) {
                 reconcile.warn(format_args!("cannot read {key}: {}", refusal.message));
                 tokio::time::sleep(Duration::from_secs(2)).await;
             } else {
@@ -113,14 +100,13 @@ impl Executor {
         &self,
         request: Result<http::Request<Vec<u8>>, kube::core::request::Error>,
     ) -> Result<Value, Refusal> {
-        let failure = |message: String| Refusal { message, stale: false, is_gone: false };
+        let failure = |message: String| Refusal { message, stale: false };
         let request = request.map_err(|error| failure(error.to_string()))?;
         match tokio::time::timeout(REQUEST_TIME, self.client.request(request)).await {
             Ok(Ok(answer)) => Ok(answer),
             Ok(Err(kube::Error::Api(status))) => Err(Refusal {
                 stale: matches!(status.code, 404 | 409)
                     || (status.code == 422 && status.message.contains("metadata.uid")),
-                is_gone: status.code == 404,
                 message: status.message,
             }),
             Ok(Err(error)) => Err(failure(error.to_string())),

@@ -1,4 +1,4 @@
-//! `/healthz` and `/readyz`. They are served by the one thread, so a loop that hangs fails them.
+//! `/healthz`, `/readyz` and `/metrics`. They are served by the one thread, so a loop that hangs fails them.
 
 use std::{
     convert::Infallible,
@@ -13,11 +13,13 @@ use std::{
 
 use anyhow::Context;
 use futures::StreamExt;
-use http::{Request, Response, StatusCode};
+use http::{HeaderValue, Request, Response, StatusCode, header::CONTENT_TYPE};
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
+use prometheus_client::{encoding::text::encode, registry::Registry};
 use tokio::net::{TcpListener, TcpStream};
 
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const REQUEST_TIME: Duration = Duration::from_secs(5);
 const MAX_REQUEST_BYTES: usize = 8 << 10;
 const MAX_CONNECTIONS: usize = 64;
@@ -32,16 +34,19 @@ impl Readiness {
     }
 }
 
-pub async fn serve(address: SocketAddr) -> anyhow::Result<Readiness> {
+pub async fn serve(address: SocketAddr, registry: Registry) -> anyhow::Result<Readiness> {
     let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
     let readiness = Readiness::default();
-    let shared = readiness.clone();
+    let (shared, registry) = (readiness.clone(), Arc::new(registry));
     let accepted = futures::stream::poll_fn(move |context| listener.poll_accept(context).map(Some));
-    tokio::spawn(accepted.for_each_concurrent(MAX_CONNECTIONS, move |accepted| answer(accepted, shared.clone())));
+    tokio::spawn(
+        accepted
+            .for_each_concurrent(MAX_CONNECTIONS, move |accepted| answer(accepted, shared.clone(), registry.clone())),
+    );
     Ok(readiness)
 }
 
-async fn answer(accepted: std::io::Result<(TcpStream, SocketAddr)>, readiness: Readiness) {
+async fn answer(accepted: std::io::Result<(TcpStream, SocketAddr)>, readiness: Readiness, registry: Arc<Registry>) {
     let Ok((socket, _)) = accepted else { return tokio::time::sleep(REQUEST_TIME).await };
     let service = service_fn(|request: Request<_>| {
         let mut response = Response::new(String::new());
@@ -49,6 +54,10 @@ async fn answer(accepted: std::io::Result<(TcpStream, SocketAddr)>, readiness: R
             "/healthz" => StatusCode::OK,
             "/readyz" if readiness.0.load(Ordering::Relaxed) => StatusCode::OK,
             "/readyz" => StatusCode::SERVICE_UNAVAILABLE,
+            "/metrics" => {
+                response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(OPEN_METRICS));
+                encode(response.body_mut(), &registry).map_or(StatusCode::INTERNAL_SERVER_ERROR, |()| StatusCode::OK)
+            }
             _ => StatusCode::NOT_FOUND,
         };
         ready(Ok::<_, Infallible>(response))

@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use ashlar_api::names::LEASE as NAME;
 use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
 use kube::{Api, Client};
@@ -10,7 +11,6 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::health::Readiness;
 
-const NAME: &str = "ashlar-operator";
 const DURATION: Duration = Duration::from_secs(30);
 const RENEW_EVERY: Duration = Duration::from_secs(10);
 /// The leader stops this long after the last renewal began, well before anyone else may start.

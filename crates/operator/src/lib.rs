@@ -16,7 +16,7 @@ mod health;
 mod lease;
 mod link;
 mod log;
-mod schedule;
+mod metrics;
 mod watch;
 
 use std::{convert::Infallible, net::SocketAddr, path::PathBuf, process::ExitCode, time::Duration};
@@ -27,7 +27,7 @@ use clap::Parser;
 use kube::{Client, Config, config::Kubeconfig};
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::{controller::Controller, health::Readiness, lease::Election};
+use self::{controller::Controller, health::Readiness, lease::Election, metrics::Metrics};
 
 /// Runs databases and message brokers on Kubernetes.
 #[derive(Parser)]
@@ -45,7 +45,7 @@ struct Options {
     /// This operator's name in the lease.
     #[arg(long, env = "POD_NAME", default_value_t = hex::encode(&entropy()[..8]), hide_default_value = true)]
     identity: String,
-    /// Where /healthz and /readyz are served.
+    /// Where /healthz, /readyz and /metrics are served.
     #[arg(long, default_value = "127.0.0.1:8081")]
     health_address: SocketAddr,
     #[arg(long, value_enum, default_value_t)]
@@ -77,13 +77,14 @@ async fn run(options: &Options) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let _ = link::cryptography().install_default();
     let client = connect(options).await?;
-    let readiness = health::serve(options.health_address).await?;
+    let metrics = Metrics::default();
+    let readiness = health::serve(options.health_address, metrics.registry()).await?;
     let mut election =
         options.leader_elect.then(|| Election::new(client.clone(), &options.namespace, &options.identity));
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "started");
     // Every write may be the last, so there is nothing to finish.
     tokio::select! {
-        never = take_turns(&client, options, election.as_mut(), &readiness) => match never {},
+        never = take_turns(election.as_mut(), &readiness, async || work(&client, options, &readiness, &metrics).await) => match never {},
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
@@ -104,22 +105,21 @@ async fn connect(options: &Options) -> anyhow::Result<Client> {
 
 /// A lost lease ends the work but not the process, whose restarts would be delayed ever longer.
 async fn take_turns(
-    client: &Client,
-    options: &Options,
     election: Option<&mut Election>,
     readiness: &Readiness,
+    work: impl AsyncFn() -> Infallible,
 ) -> Infallible {
-    let Some(election) = election else { return work(client, options, readiness).await };
+    let Some(election) = election else { return work().await };
     loop {
         election.win(readiness).await;
         tokio::select! {
             () = election.hold() => {}
-            never = work(client, options, readiness) => return never,
+            never = work() => return never,
         }
     }
 }
 
-async fn work(client: &Client, options: &Options, readiness: &Readiness) -> Infallible {
+async fn work(client: &Client, options: &Options, readiness: &Readiness, metrics: &Metrics) -> Infallible {
     loop {
         match authority::load(client, &options.namespace).await {
             Ok((authority, dialer)) => {
@@ -130,7 +130,7 @@ async fn work(client: &Client, options: &Options, readiness: &Readiness) -> Infa
                     cluster_domain: options.cluster_domain.clone(),
                     authority,
                 };
-                return Controller::new(client.clone(), settings, dialer).run().await;
+                return Controller::new(client.clone(), settings, dialer, metrics.clone()).run().await;
             }
             Err(error) => {
                 readiness.set(false);

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, fmt::Debug, time::Duration};
 
 use ashlar_api::keys::label;
-use ashlar_planner::{Key, Kind, Source, Store};
+use ashlar_planner::{Blindness, Key, Kind, Source, Store};
 use futures::StreamExt;
 use kube::{
     Api, Client, Resource,
@@ -29,6 +29,8 @@ pub enum Change {
     Seen(Key, u64, Option<Value>),
     Listed,
     Deleted(Key, u64),
+    /// The API server answers, and refuses. None once it no longer does.
+    Refused(Option<String>),
 }
 
 /// Applies changes to the store. A list replaces what its watch delivered before.
@@ -36,6 +38,7 @@ pub struct Watches {
     /// For each watch that is listing, what it has not mentioned yet.
     unconfirmed: HashMap<Watch, HashMap<Key, u64>>,
     never_listed: Vec<Watch>,
+    refused: HashMap<Watch, String>,
 }
 
 impl Watches {
@@ -59,12 +62,12 @@ impl Watches {
                 never_listed.push((kind, Source::Foreign));
             }
         }
-        Self { unconfirmed: HashMap::new(), never_listed }
+        Self { unconfirmed: HashMap::new(), never_listed, refused: HashMap::new() }
     }
 
-    /// Until then, an object that is not in the store may well exist.
-    pub fn are_synced(&self) -> bool {
-        self.never_listed.is_empty()
+    /// Whether the store is complete, or knows that it is not.
+    pub fn have_started(&self) -> bool {
+        self.never_listed.iter().all(|watch| self.refused.contains_key(watch))
     }
 
     pub fn apply(&mut self, store: &mut Store, watch: Watch, change: Change) {
@@ -85,7 +88,16 @@ impl Watches {
                 self.never_listed.retain(|other| *other != watch);
             }
             Change::Deleted(key, version) => store.remove(key, version, source),
+            Change::Refused(Some(message)) => _ = self.refused.insert(watch, message),
+            Change::Refused(None) => _ = self.refused.remove(&watch),
         }
+        let first = self.refused.iter().min_by_key(|((kind, _), message)| (*kind, *message));
+        let is_total = !self.never_listed.is_empty();
+        store.set_blindness(first.map(|((kind, _), message)| Blindness {
+            kind: *kind,
+            message: message.clone(),
+            is_total,
+        }));
     }
 }
 
@@ -95,14 +107,15 @@ where
 {
     let kind = watch.0;
     let config = watcher::Config::default().labels(&selector).page_size(PAGE_SIZE);
-    let mut events = watcher::watcher(Api::<K>::all_with(client, &kind.resource()), config).boxed();
+    let api = Api::<K>::all_with(client, &kind.resource());
+    let mut events = watcher::watcher(api.clone(), config.clone()).boxed();
     let identify = |object: &K| {
         let text = |field: &Option<String>| field.clone().unwrap_or_default();
         let metadata = object.meta();
         let key = Key { kind, namespace: text(&metadata.namespace), name: text(&metadata.name) };
         (key, text(&metadata.resource_version).parse().unwrap_or_default())
     };
-    let (mut pause, mut failed_at) = (FIRST_RETRY, tokio::time::Instant::now());
+    let (mut pause, mut failed_at, mut is_refused) = (FIRST_RETRY, tokio::time::Instant::now(), false);
     while let Some(event) = events.next().await {
         let change = match event {
             Ok(Event::Init) => Change::Listing,
@@ -119,10 +132,31 @@ where
                 tracing::warn!("cannot watch {}: {error}", kind.resource().plural);
                 pause = if failed_at.elapsed() > 2 * LAST_RETRY { FIRST_RETRY } else { LAST_RETRY.min(2 * pause) };
                 failed_at = tokio::time::Instant::now();
+                if let Some(message) = refusal(&error) {
+                    inbox.send(Message::Changed(watch, Change::Refused(Some(message)))).await;
+                    // A watch that merely resumes says nothing until something changes, so it starts over with a list.
+                    events = watcher::watcher(api.clone(), config.clone()).boxed();
+                    is_refused = true;
+                }
                 tokio::time::sleep(pause).await;
                 continue;
             }
         };
+        let is_whole_again = is_refused && matches!(change, Change::Listed);
         inbox.send(Message::Changed(watch, change)).await;
+        if is_whole_again {
+            inbox.send(Message::Changed(watch, Change::Refused(None))).await;
+            is_refused = false;
+        }
     }
+}
+
+fn refusal(error: &watcher::Error) -> Option<String> {
+    use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
+    let status = match error {
+        InitialListFailed(kube::Error::Api(status)) | WatchStartFailed(kube::Error::Api(status)) => status,
+        WatchFailed(kube::Error::Api(status)) | WatchError(status) => status,
+        _ => return None,
+    };
+    matches!(status.code, 403 | 404).then(|| status.message.clone())
 }

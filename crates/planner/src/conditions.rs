@@ -1,10 +1,10 @@
-//! Conditions and events, which both show what the waits say.
+//! Conditions, which show what the waits say.
 
 use ashlar_api::{Phase, Reason, Wait};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
-use crate::{AnyObject, Event, pass::Pass};
+use crate::{AnyObject, pass::Pass};
 
 /// Lasting facts that hold nothing up.
 pub const NOTICE: &str = "Notice";
@@ -51,14 +51,14 @@ impl<'a> Conditions<'a> {
 
     /// `Ready` and `ProvisioningStarted`, with `Stalled` and `Reconciling` as Flux and kstatus read them.
     pub fn set_readiness(&mut self, phase: Phase, waits: &[Wait], ready_reason: &str) {
-        let refusal = waits.first().filter(|wait| wait.reason.depth() == 0 && wait.reason != Reason::DeletionBlocked);
+        let refusal = waits.first().filter(|wait| wait.reason.is_refusal());
         self.unless("ProvisioningStarted", "PreCheckSucceed", refusal);
         match waits.first() {
             None if phase != Phase::Running => self.set("Ready", false, phase, ""),
             wait => self.unless("Ready", ready_reason, wait),
         }
         if let Some(wait) = waits.first() {
-            let is_stalled = matches!(wait.reason, Reason::InvalidSpec | Reason::Unsupported);
+            let is_stalled = matches!(wait.reason, Reason::InvalidSpec | Reason::Unsupported | Reason::ReferenceCycle);
             self.set(if is_stalled { "Stalled" } else { "Reconciling" }, true, wait.reason, "");
         }
     }
@@ -83,12 +83,4 @@ pub fn holds(conditions: &[Condition], name: &str) -> bool {
 /// The items of a condition made by [`Conditions::set_list`].
 pub fn listed(conditions: &[Condition], name: &str) -> Vec<String> {
     find(conditions, name).iter().flat_map(|condition| condition.message.split(SEPARATOR)).map(Into::into).collect()
-}
-
-/// Events for a new phase, and for a new deepest cause that a person can do something about.
-pub fn events(old: (Option<Phase>, &[Wait]), phase: Phase, waits: &[Wait]) -> Vec<Event> {
-    let is_known = |wait: &Wait| old.1.iter().any(|old| (old.reason, &old.object) == (wait.reason, &wait.object));
-    let cause = waits.first().filter(|wait| !wait.remedy.is_empty() && !is_known(wait));
-    let change = (old.0 != Some(phase)).then(|| Event::normal(phase, format!("the phase is {phase}")));
-    change.into_iter().chain(cause.map(|wait| Event::warning(wait.reason, wait.to_string()))).collect()
 }

@@ -14,9 +14,18 @@ pub const ACCESSORIES: [Kind; 5] =
 
 pub fn terminating(object: &dyn AnyObject) -> Wait {
     let finalizers = object.metadata().finalizers.iter().flatten().map(String::as_str);
-    let foreign: Vec<&str> = finalizers.filter(|name| !finalizer::ALL.contains(name)).collect();
-    let held = if foreign.is_empty() { String::new() } else { format!(", and held by {}", foreign.join(", ")) };
-    object.key().wait(Reason::Terminating, format!("it is being deleted{held}"))
+    let others =
+        finalizers.filter(|name| !finalizer::ALL.contains(name) && !["orphan", "foregroundDeletion"].contains(name));
+    let (built_in, foreign): (Vec<&str>, Vec<&str>) = others.partition(|name| name.contains("kubernetes.io/"));
+    let held_by = |names: &[&str]| format!("it is being deleted, and held by {}", names.join(", "));
+    match (built_in.is_empty(), foreign.is_empty() || !object.is_terminating()) {
+        (_, false) => object
+            .key()
+            .wait(Reason::ForeignFinalizer, held_by(&foreign))
+            .with_remedy("Check the controller that set it. If that is gone, remove the finalizer."),
+        (false, true) => object.key().wait(Reason::Terminating, held_by(&built_in)),
+        (true, true) => object.key().wait(Reason::Terminating, "it is being deleted"),
+    }
 }
 
 /// Whether a Cluster still wants its members.

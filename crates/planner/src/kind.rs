@@ -8,7 +8,7 @@ use ashlar_api::{
 };
 use k8s_openapi::{
     api::{
-        core::v1::{ConfigMap, PersistentVolumeClaim, Pod, Secret, Service, ServiceAccount},
+        core::v1::{ConfigMap, Node, PersistentVolumeClaim, Pod, Secret, Service, ServiceAccount},
         rbac::v1::{ClusterRole, RoleBinding},
         storage::v1::StorageClass,
     },
@@ -141,7 +141,8 @@ macro_rules! kinds {
 kinds! {
     Cluster, Component, InstanceSet,
     ClusterDefinition, ComponentDefinition, ComponentVersion, ShardingDefinition, ServiceDescriptor,
-    Pod, PersistentVolumeClaim, Service, ConfigMap, Secret, ServiceAccount, RoleBinding, ClusterRole, StorageClass,
+    Pod, PersistentVolumeClaim, Service, ConfigMap, Secret, ServiceAccount, RoleBinding, ClusterRole,
+    StorageClass, Node,
 }
 
 /// API types have only string keys, so they always have a JSON form.
@@ -155,9 +156,23 @@ impl Kind {
         self <= Self::ServiceDescriptor
     }
 
+    pub fn is_namespaced(self) -> bool {
+        use Kind::*;
+        !matches!(
+            self,
+            ClusterDefinition
+                | ComponentDefinition
+                | ComponentVersion
+                | ShardingDefinition
+                | ClusterRole
+                | StorageClass
+                | Node
+        )
+    }
+
     /// Whether every object of the kind is cached whole. Of the others, only those with our label are.
     pub fn is_cached_whole(self) -> bool {
-        self.is_planned() || self == Self::StorageClass
+        self.is_planned() || self >= Self::StorageClass
     }
 }
 
@@ -174,12 +189,12 @@ impl Key {
         Self { kind, namespace: namespace.into(), name: name.into() }
     }
 
-    fn object_name(&self) -> ObjectName {
+    pub fn object_name(&self) -> ObjectName {
         ObjectName { kind: self.kind.to_string(), namespace: self.namespace.clone(), name: self.name.clone() }
     }
 
     pub(crate) fn wait(&self, reason: Reason, message: impl Into<String>) -> Wait {
-        Wait { reason, object: self.object_name(), message: message.into(), remedy: String::new() }
+        Wait { reason, object: self.object_name(), message: message.into(), ..Default::default() }
     }
 
     pub(crate) fn invalid(&self, message: impl Into<String>) -> Wait {

@@ -6,6 +6,7 @@
 mod accounts;
 mod action;
 mod authority;
+mod brake;
 mod cluster;
 mod component;
 mod conditions;
@@ -19,6 +20,8 @@ mod pass;
 mod plan;
 mod pods;
 mod quantity;
+mod reconciler;
+mod schedule;
 mod service;
 mod store;
 mod versions;
@@ -26,7 +29,9 @@ mod versions;
 pub use authority::{Authority, Certificate};
 pub use kind::{AnyObject, Key, Kind, Object};
 pub use plan::*;
-pub use store::{Agent, Dependency, Group, Scope, Source, Store};
+pub use reconciler::{Reconciler, Refusal, back_off};
+pub use schedule::Schedule;
+pub use store::{Agent, Blindness, Dependency, Group, Scope, Source, Store};
 
 use pass::Pass;
 
@@ -41,7 +46,7 @@ pub struct Settings {
 }
 
 /// Whether [`plan`] has anything to say about `key`.
-pub fn needs_plan(store: &Store, key: &Key, settings: &Settings) -> bool {
+fn needs_plan(store: &Store, key: &Key, settings: &Settings) -> bool {
     match store.object(key) {
         _ if key.kind.is_planned() => store.version(key).is_some(),
         Some(object) if deletion::may_be_abandoned(object) => true,
@@ -52,6 +57,13 @@ pub fn needs_plan(store: &Store, key: &Key, settings: &Settings) -> bool {
 /// Plans one step towards what `key` asks for.
 pub fn plan(store: &Store, key: &Key, input: &Input) -> Plan {
     let mut pass = Pass::new(store, input);
+    if pass.blindness().is_some_and(|blindness| blindness.is_total) {
+        if key.kind == Kind::Cluster {
+            pass.run(key, cluster::report_blindness);
+        }
+        return pass.finish();
+    }
+    pass.brake = brake::find(&pass, key);
     match key.kind {
         Kind::Cluster => pass.run(key, cluster::plan),
         Kind::Component => pass.run(key, component::plan),

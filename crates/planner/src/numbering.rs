@@ -6,7 +6,8 @@ use ashlar_api::{Component, InstanceSet, InstanceVariation, Ordinals, Wait, name
 
 use crate::{AnyObject, pass::Pass};
 
-pub const MAX_REPLICAS: i32 = 16384;
+/// An InstanceSet's status lists every pod, and must fit in one object.
+pub const MAX_REPLICAS: i32 = 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Instance {
@@ -36,7 +37,7 @@ pub fn of_component(pass: &Pass, component: &Component) -> Result<Vec<Instance>,
         offline: &settings.offline_instances,
         flat: settings.flat_instance_ordinal.then(|| assigned(pass.get(component.namespace(), component.name()))),
     };
-    numbering.instances().map_err(|message| component.key().invalid(message))
+    numbering.instances().map_err(|message| component.key().invalid(message).at("replicas"))
 }
 
 pub fn of_set(set: &InstanceSet) -> Result<Vec<Instance>, Wait> {

@@ -5,7 +5,10 @@ use std::{
     sync::Arc,
 };
 
-use ashlar_api::{keys::label, names};
+use ashlar_api::{
+    keys::{annotation, label},
+    names,
+};
 use ashlar_protocol::Report;
 use jiff::Timestamp;
 use serde_json::Value;
@@ -22,6 +25,19 @@ pub enum Dependency {
     Members(Group),
     /// By the pod's UID.
     Agent(String),
+    /// Whether the watches work.
+    Sight,
+    /// Only whether the brake is on for this Cluster.
+    Brake(Key),
+}
+
+/// A kind that the API server does not let the operator watch.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Blindness {
+    pub kind: Kind,
+    pub message: String,
+    /// Some kind was never listed, so what is not in the store may well exist. Otherwise the store is merely stale.
+    pub is_total: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -81,6 +97,7 @@ pub struct Store {
     /// Two generations of what was deleted, so that a late answer cannot bring it back.
     deleted: [HashMap<Key, (u64, Source)>; 2],
     agents: HashMap<String, Agent>,
+    pub(crate) blindness: Option<Blindness>,
     changes: Vec<Dependency>,
 }
 
@@ -95,7 +112,7 @@ impl Store {
         if held.is_some_and(|entry| entry.version == version) {
             return;
         }
-        trim(&mut json);
+        trim(kind, &mut json);
         let content = kind.parse(json).map_or_else(|error| Content::Malformed(error.to_string()), Content::Whole);
         self.insert(key, Entry { version, source, content });
     }
@@ -114,7 +131,11 @@ impl Store {
             return;
         }
         let groups = groups_of(&entry);
+        let was_paused = self.is_paused(&key);
         let old = self.entries.insert(key.clone(), entry);
+        if self.is_paused(&key) != was_paused {
+            self.changes.push(Dependency::Brake(key.clone()));
+        }
         self.regroup(key, old.as_ref().map(groups_of).unwrap_or_default(), groups);
     }
 
@@ -122,6 +143,7 @@ impl Store {
     pub fn remove(&mut self, key: Key, version: u64, source: Source) {
         self.deleted[0].insert(key.clone(), (version, source));
         if self.entries.get(&key).is_some_and(|entry| entry.version <= version && entry.source == source) {
+            self.changes.extend(self.is_paused(&key).then(|| Dependency::Brake(key.clone())));
             let old = self.entries.remove(&key);
             self.regroup(key, old.as_ref().map(groups_of).unwrap_or_default(), Vec::new());
         }
@@ -205,13 +227,29 @@ impl Store {
         }
     }
 
+    pub fn set_blindness(&mut self, blindness: Option<Blindness>) {
+        if self.blindness != blindness {
+            self.blindness = blindness;
+            self.changes.push(Dependency::Sight);
+        }
+    }
+
+    pub(crate) fn is_paused(&self, key: &Key) -> bool {
+        self.object(key).is_some_and(|object| object.annotation(annotation::PAUSED) == Some("true"))
+    }
+
     /// What has changed since the last call.
     pub fn take_changes(&mut self) -> Vec<Dependency> {
         std::mem::take(&mut self.changes)
     }
 }
 
-fn trim(json: &mut Value) {
+fn trim(kind: Kind, json: &mut Value) {
+    if kind == Kind::Node {
+        let conditions = json["status"]["conditions"].as_array().into_iter().flatten();
+        let ready: Vec<&Value> = conditions.filter(|condition| condition["type"] == "Ready").collect();
+        *json = serde_json::json!({"metadata": {"name": json["metadata"]["name"]}, "status": {"conditions": ready}});
+    }
     if let Some(metadata) = json.get_mut("metadata").and_then(Value::as_object_mut) {
         metadata.remove("managedFields");
         if let Some(annotations) = metadata.get_mut("annotations").and_then(Value::as_object_mut) {

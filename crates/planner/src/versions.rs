@@ -76,7 +76,7 @@ pub fn choose(pass: &Pass, pattern: &str, version: &str, pinned: Option<&Choice>
         return Ok(pinned.clone());
     }
     let mut offers = Vec::new();
-    for definition in candidates::<ComponentDefinition>(pass, pattern)? {
+    for definition in candidates::<ComponentDefinition>(pass, pattern).map_err(|wait| wait.at("componentDef"))? {
         let releases = releases(pass, definition).into_iter().map(|release| &release.service_version);
         let versions = releases.chain([&definition.spec.service_version]);
         offers
@@ -92,6 +92,7 @@ pub fn choose(pass: &Pass, pattern: &str, version: &str, pinned: Option<&Choice>
         let message = format!("it has no version {version}; it has {}", known.join(", "));
         let wait = Key::new(Kind::ComponentDefinition, "", pattern).wait(Reason::InvalidSpec, message);
         wait.with_remedy("Set serviceVersion to one of them, or add the version to the ComponentVersion.")
+            .at("serviceVersion")
     })
 }
 

@@ -12,12 +12,13 @@ use super::Test;
 pub fn enter(test: &Test) -> Result<()> {
     test.sandbox.enter_network()?;
     let server = test.sandbox.name_server();
-    let file = tempfile::NamedTempFile::new_in(Path::new(env!("CARGO_TARGET_TMPDIR")))?;
+    // It stays, because nothing can be mounted over a deleted file when the test comes in again.
+    let file = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("resolv-{}.conf", test.namespace));
     let search = format!("{}.svc.cluster.local svc.cluster.local cluster.local", test.namespace);
     fs::write(&file, format!("nameserver {server}\nsearch {search}\noptions ndots:4 timeout:2\n"))?;
     // Only this thread sees the mount, so the host's resolver is untouched.
     unshare(CloneFlags::CLONE_NEWNS)?;
     mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_SLAVE, None::<&str>)?;
-    mount(Some(file.path()), "/etc/resolv.conf", None::<&str>, MsFlags::MS_BIND, None::<&str>)
+    mount(Some(&file), "/etc/resolv.conf", None::<&str>, MsFlags::MS_BIND, None::<&str>)
         .context("cannot give the test the cluster's resolver")
 }

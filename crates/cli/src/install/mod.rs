@@ -20,10 +20,16 @@ pub fn crds() -> Result<Vec<Value>> {
 pub fn foundation() -> Result<Vec<Manifest>> {
     let mut manifests = Vec::new();
     for crd in crds()? {
-        manifest::collect("built-in CRDs", crd, &mut manifests)?;
+        manifest::collect("built-in CRDs", &Default::default(), crd, &mut manifests)?;
     }
     manifests.extend(manifest::parse("built-in namespace.yaml", include_str!("namespace.yaml"))?);
     manifests.extend(manifest::parse("built-in rbac.yaml", include_str!("rbac.yaml"))?);
+    manifests.extend(engines()?);
+    Ok(manifests)
+}
+
+pub fn engines() -> Result<Vec<Manifest>> {
+    let mut manifests = Vec::new();
     for text in ashlar_engines::manifests() {
         for mut manifest in manifest::parse("built-in engine", text)? {
             manifest.body["metadata"]["annotations"][SKIP_IMMUTABLE_CHECK] = "true".into();

@@ -1,5 +1,6 @@
 //! Reads manifests from files, folders and standard input, with the result that kubectl would get.
 
+mod place;
 mod scalar;
 #[cfg(test)]
 mod tests;
@@ -14,11 +15,14 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use kube::core::{GroupVersion, GroupVersionKind};
 use serde_json::{Map, Value};
 
+pub use self::place::Place;
+
 /// The most that one file may hold, as written and with its aliases expanded.
 const MAX_BYTES: usize = 16 << 20;
 const MAX_DEPTH: usize = 100;
 const MAX_VALUES: usize = 1_000_000;
 
+const STANDARD_INPUT: &str = "standard input";
 const OWN_GROUPS: &str = ".kubeblocks.io";
 
 /// Metadata that the server sets. An exported object carries it, and server-side apply would refuse it.
@@ -30,6 +34,7 @@ const SERVER_METADATA: [&str; 6] =
 pub struct Manifest {
     /// Where it was written, as `FILE:LINE`.
     pub origin: String,
+    pub place: Place,
     pub kind: GroupVersionKind,
     pub name: String,
     pub namespace: Option<String>,
@@ -51,6 +56,7 @@ impl fmt::Display for Manifest {
 /// A top-level value and the line on which it starts.
 struct Document {
     line: usize,
+    lines: place::Lines,
     value: Value,
 }
 
@@ -60,25 +66,53 @@ struct Fault {
     message: String,
 }
 
+/// A file that gives no manifests. The line is 0 if the fault has none.
+pub struct Unreadable {
+    pub file: String,
+    pub line: usize,
+    pub message: String,
+}
+
 /// Reads each path: a file, a folder of `.yaml`, `.yml` and `.json` files, or `-` for standard input.
 pub fn read(paths: &[PathBuf]) -> Result<Vec<Manifest>> {
     let mut manifests = Vec::new();
-    for path in paths {
-        if path == Path::new("-") {
-            manifests.extend(read_stream("standard input", io::stdin())?);
-            continue;
-        }
-        for file in files_at(path)? {
-            let name = file.display().to_string();
-            let stream = File::open(&file).with_context(|| format!("cannot read {name}"))?;
-            manifests.extend(read_stream(&name, stream)?);
-        }
+    for (_, result) in read_each(paths) {
+        manifests.extend(result?);
     }
     if manifests.is_empty() && !paths.is_empty() {
         let names: Vec<_> = paths.iter().map(|path| path.display().to_string()).collect();
         bail!("no objects to apply in {}", names.join(", "));
     }
     Ok(manifests)
+}
+
+/// Like [`read`], but one bad file does not hide the rest.
+pub fn read_all(paths: &[PathBuf]) -> (Vec<Manifest>, Vec<Unreadable>) {
+    let (mut manifests, mut unreadable) = (Vec::new(), Vec::new());
+    for (file, result) in read_each(paths) {
+        let Err(text) = result.map(|read| manifests.extend(read)).map_err(|error| format!("{error:#}")) else {
+            continue;
+        };
+        let placed = text.strip_prefix(&format!("{file}:")).and_then(|rest| rest.split_once([':', ',']));
+        let (line, message) =
+            placed.and_then(|(line, rest)| Some((line.parse().ok()?, rest.trim_start()))).unwrap_or((0, &text));
+        unreadable.push(Unreadable { file, line, message: message.into() });
+    }
+    (manifests, unreadable)
+}
+
+fn read_each(paths: &[PathBuf]) -> impl Iterator<Item = (String, Result<Vec<Manifest>>)> {
+    let read_file = |file: PathBuf| {
+        let name = file.display().to_string();
+        let read =
+            File::open(&file).with_context(|| format!("cannot read {name}")).and_then(|it| read_stream(&name, it));
+        (name, read)
+    };
+    paths.iter().flat_map(move |path| match files_at(path) {
+        _ if path == Path::new("-") => vec![(STANDARD_INPUT.into(), read_stream(STANDARD_INPUT, io::stdin()))],
+        Ok(files) => files.into_iter().map(read_file).collect(),
+        Err(error) => vec![(path.display().to_string(), Err(error))],
+    })
 }
 
 fn files_at(path: &Path) -> Result<Vec<PathBuf>> {
@@ -115,16 +149,17 @@ fn read_stream(source: &str, stream: impl Read) -> Result<Vec<Manifest>> {
 pub fn parse(source: &str, text: &str) -> Result<Vec<Manifest>> {
     let documents = yaml::documents(text).map_err(|fault| anyhow!("{source}:{}: {}", fault.line, fault.message))?;
     let mut manifests = Vec::new();
-    for Document { line, value } in documents {
+    for Document { line, lines, value } in documents {
         if !value.is_null() {
-            collect(&format!("{source}:{line}"), value, &mut manifests)?;
+            let place = Place { file: source.into(), line, lines: lines.into(), ..Default::default() };
+            collect(&format!("{source}:{line}"), &place, value, &mut manifests)?;
         }
     }
     Ok(manifests)
 }
 
 /// Adds the object, or the items of a list.
-pub fn collect(origin: &str, value: Value, manifests: &mut Vec<Manifest>) -> Result<()> {
+pub fn collect(origin: &str, place: &Place, value: Value, manifests: &mut Vec<Manifest>) -> Result<()> {
     let Value::Object(mut object) = value else {
         bail!("{origin}: expected a Kubernetes object, with apiVersion, kind and metadata");
     };
@@ -142,12 +177,17 @@ pub fn collect(origin: &str, value: Value, manifests: &mut Vec<Manifest>) -> Res
                 item.insert("kind".into(), item_kind.into());
                 item.entry("apiVersion").or_insert(api_version.as_str().into());
             }
-            collect(&format!("{origin}, item {}", index + 1), item, manifests)?;
+            collect(
+                &format!("{origin}, item {}", index + 1),
+                &place.then("items").then(&index.to_string()),
+                item,
+                manifests,
+            )?;
         }
         return Ok(());
     }
     let manifest = identify(origin, &api_version, &kind, object).with_context(|| format!("{origin}: {kind}"))?;
-    manifests.push(manifest);
+    manifests.push(Manifest { place: place.clone(), ..manifest });
     Ok(())
 }
 
@@ -172,6 +212,7 @@ fn identify(origin: &str, api_version: &str, kind: &str, mut object: Map<String,
     }
     Ok(Manifest {
         origin: origin.to_owned(),
+        place: Place::default(),
         kind: group_version.with_kind(kind),
         name,
         namespace,

@@ -9,6 +9,7 @@ use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 use serde_saphyr::granit_parser::{Event, Options, Parser, ScalarStyle, StrInput, Tag};
 
+use super::place::{Lines, Trail};
 use super::{Document, Fault, MAX_BYTES, MAX_DEPTH, MAX_VALUES, scalar};
 
 pub(super) fn documents(text: &str) -> Result<Vec<Document>, Fault> {
@@ -60,6 +61,7 @@ struct Builder<'a> {
     lines_before: usize,
     /// The line of the latest event or error.
     line: usize,
+    lines: Lines,
 }
 
 impl<'a> Builder<'a> {
@@ -67,14 +69,17 @@ impl<'a> Builder<'a> {
         let mut options = Options::default();
         options.set_emit_comments(false);
         let parser = Parser::new_from_str_with_options(text, options);
-        Self { parser, anchors: HashMap::new(), spent, lines_before, line: lines_before + 1 }
+        Self { parser, anchors: HashMap::new(), spent, lines_before, line: lines_before + 1, lines: Lines::new() }
     }
 
     fn read_into(&mut self, documents: &mut Vec<Document>) -> Result<(), String> {
         loop {
             match self.next()? {
                 Event::StreamEnd { .. } => return Ok(()),
-                event if event.is_node() => documents.push(Document { line: self.line, value: self.value(event, 0)? }),
+                event if event.is_node() => {
+                    let (line, value) = (self.line, self.value(event, 0, Trail::default())?);
+                    documents.push(Document { line, value, lines: std::mem::take(&mut self.lines) });
+                }
                 _ => {}
             }
         }
@@ -93,15 +98,15 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn value(&mut self, event: Event<'a>, depth: usize) -> Result<Value, String> {
+    fn value(&mut self, event: Event<'a>, depth: usize, trail: Trail) -> Result<Value, String> {
         check_depth(depth)?;
         let before = self.spent;
         let anchor = event.anchor_id();
         self.spend(Size { values: 1, bytes: event.scalar().map_or(0, |(text, _)| text.len()) })?;
         let value = match event {
             Event::Scalar { value, style, tag, .. } => typed(&value, style, tag.as_deref())?,
-            Event::SequenceStart { .. } => self.sequence(depth)?,
-            Event::MappingStart { .. } => self.mapping(depth)?,
+            Event::SequenceStart { .. } => self.sequence(depth, trail)?,
+            Event::MappingStart { .. } => self.mapping(depth, trail)?,
             Event::Alias { anchor_id, .. } => self.alias(anchor_id, depth)?,
             _ => return Err("expected a value".into()),
         };
@@ -121,18 +126,22 @@ impl<'a> Builder<'a> {
         Ok(value)
     }
 
-    fn sequence(&mut self, depth: usize) -> Result<Value, String> {
+    fn sequence(&mut self, depth: usize, trail: Trail) -> Result<Value, String> {
         let mut items = Vec::new();
         loop {
             match self.next()? {
                 Event::SequenceEnd { .. } => return Ok(items.into()),
-                event => items.push(self.value(event, depth + 1)?),
+                event => {
+                    let trail = trail.then(&items.len().to_string());
+                    self.lines.insert(trail, self.line);
+                    items.push(self.value(event, depth + 1, trail)?);
+                }
             }
         }
     }
 
     /// Entries take effect in order, so the last of a repeated key wins, and a merge replaces what precedes it.
-    fn mapping(&mut self, depth: usize) -> Result<Value, String> {
+    fn mapping(&mut self, depth: usize, trail: Trail) -> Result<Value, String> {
         let mut entries = Map::new();
         loop {
             let event = self.next()?;
@@ -140,14 +149,16 @@ impl<'a> Builder<'a> {
                 return Ok(entries.into());
             }
             let is_merge = matches!(event.scalar(), Some(("<<", ScalarStyle::Plain { .. })));
-            let key = match self.value(event, depth + 1)? {
+            let key = match self.value(event, depth + 1, trail)? {
                 Value::String(key) => key,
                 key @ (Value::Bool(_) | Value::Number(_)) => key.to_string(),
                 Value::Null => return Err("a key is empty or null; put it in quotes".into()),
                 _ => return Err("a key must be text; is this a template that has not been rendered?".into()),
             };
+            let trail = trail.then(&key);
+            self.lines.insert(trail, self.line);
             let event = self.next()?;
-            let value = self.value(event, depth + 1)?;
+            let value = self.value(event, depth + 1, trail)?;
             if is_merge {
                 merge(&mut entries, value)?;
             } else {

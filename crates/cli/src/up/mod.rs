@@ -12,7 +12,7 @@ use ashlar_sandbox::Sandbox;
 
 use crate::apply::Applier;
 use crate::screen::Screen;
-use crate::{install, manifest};
+use crate::{count, install, manifest};
 use wait::Waiter;
 
 /// The operator's start is not the user's to time: `--timeout` is about their manifests.
@@ -62,8 +62,4 @@ pub async fn run(options: Options) -> Result<String> {
     }
     screen.end_step();
     Ok(summary + &connect::describe_sandbox(nodes))
-}
-
-fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

@@ -42,7 +42,7 @@ pub fn share(
         };
         if !account.settings.is_some_and(|settings| settings.disabled) {
             let kept = keep(pass, &account);
-            pass.attempt(kept);
+            pass.attempt(kept.map_err(|wait| wait.at("systemAccounts")));
             let secret_ref = Some(PasswordSecret { name: account.secret, ..Default::default() });
             result.retain(|account| account.name != definition.name);
             result.push(AccountOverride { name: definition.name.clone(), secret_ref, ..Default::default() });

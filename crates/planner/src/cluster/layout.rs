@@ -7,7 +7,7 @@ use ashlar_api::{
 };
 
 use super::{Members, full_name};
-use crate::{AnyObject, Key, Kind, definitions, pass::Pass};
+use crate::{AnyObject, Key, Kind, Scope, definitions, pass::Pass};
 
 const MAX_MEMBERS: usize = 128;
 const MAX_NAME: usize = 63;
@@ -29,18 +29,18 @@ impl<'a> Layout<'a> {
     pub fn of(pass: &Pass<'a>, cluster: &Cluster) -> Result<Self, Wait> {
         if cluster.spec.restore.is_some() || cluster.annotation(annotation::RESTORE).is_some() {
             let wait = cluster.key().wait(Reason::Unsupported, "restoring from a backup is not supported yet");
-            return Err(wait.with_remedy("Remove the request to restore, to start empty."));
+            return Err(wait.with_remedy("Remove the request to restore, to start empty.").at("spec.restore"));
         }
         let topology = topology(pass, cluster)?;
         let components = cluster.spec.component_specs.iter().cloned().map(Wish::component);
         let mut wishes: Vec<Wish> =
             components.chain(cluster.spec.shardings.iter().cloned().map(Wish::sharding)).collect();
-        check_names(cluster, &wishes).map_err(|fault| cluster.key().invalid(fault))?;
+        check_names(cluster, &wishes)?;
         if let Some(topology) = topology {
-            complete(&mut wishes, topology).map_err(|fault| cluster.key().invalid(fault))?;
+            complete(cluster, &mut wishes, topology)?;
         }
         if wishes.is_empty() {
-            return Err(cluster.key().invalid("it has no clusterDef, no componentSpecs and no shardings"));
+            return Err(cluster.key().invalid("it has no clusterDef, no componentSpecs and no shardings").at("spec"));
         }
         Ok(Self { topology, wishes })
     }
@@ -66,10 +66,13 @@ pub fn topology<'a>(pass: &Pass<'a>, cluster: &Cluster) -> Result<Option<&'a Top
         return if wanted.is_empty() {
             Ok(None)
         } else {
-            Err(cluster.key().invalid("it has a topology but no clusterDef"))
+            Err(cluster.key().invalid("it has a topology but no clusterDef").at("spec.topology"))
         };
     }
-    let definition = pass.require::<ClusterDefinition>("", name)?;
+    let definition = pass.require::<ClusterDefinition>("", name).map_err(|wait| {
+        let known: Vec<&str> = pass.names(Kind::ClusterDefinition, &Scope::All).map(|key| key.name.as_str()).collect();
+        Wait { message: format!("{}; there are {}", wait.message, known.join(", ")), ..wait }.at("spec.clusterDef")
+    })?;
     definitions::usable(definition, definition.status.as_ref().map(|status| &status.common))?;
     let topologies = &definition.spec.topologies;
     let found = topologies.iter().find(|it| if wanted.is_empty() { it.default } else { it.name == *wanted });
@@ -77,24 +80,36 @@ pub fn topology<'a>(pass: &Pass<'a>, cluster: &Cluster) -> Result<Option<&'a Top
         let which = if wanted.is_empty() { "default topology".to_owned() } else { format!("topology {wanted}") };
         let known: Vec<&str> = topologies.iter().map(|topology| topology.name.as_str()).collect();
         let wait = cluster.key().invalid(format!("{} has no {which}; it has {}", definition.key(), known.join(", ")));
-        wait.with_remedy("Set topology to one of them.")
+        wait.with_remedy("Set topology to one of them.").at("spec.topology")
     })
 }
 
-fn check_names(cluster: &Cluster, wishes: &[Wish]) -> Result<(), String> {
+/// Where the user names a member, if at all. Of two with one name, the later.
+fn name_field(cluster: &Cluster, name: &str) -> String {
+    let component =
+        cluster.spec.component_specs.iter().rposition(|it| it.name == name).map(|index| ("componentSpecs", index));
+    let sharding = cluster.spec.shardings.iter().rposition(|it| it.name == name).map(|index| ("shardings", index));
+    sharding.or(component).map_or("metadata.name".into(), |(list, index)| format!("spec.{list}[{index}].name"))
+}
+
+fn check_names(cluster: &Cluster, wishes: &[Wish]) -> Result<(), Wait> {
     if wishes.len() > MAX_MEMBERS {
-        return Err(format!("it has more than {MAX_MEMBERS} members"));
+        return Err(cluster.key().invalid(format!("it has more than {MAX_MEMBERS} members")).at("spec"));
     }
     let is_label = |name: &str| {
         let is_plain = name.bytes().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == b'-');
         is_plain && name.len() <= MAX_NAME && name.starts_with(|c: char| c.is_ascii_lowercase()) && !name.ends_with('-')
     };
-    let mut names = [cluster.name()].into_iter().chain(wishes.iter().map(|wish| wish.name.as_str()));
-    if let Some(name) = names.find(|name| !is_label(name)) {
+    let (members, mut seen) = (wishes.iter().map(|wish| wish.name.as_str()), BTreeSet::new());
+    let invalid = |name, fault| Err(cluster.key().invalid(fault).at(name_field(cluster, name)));
+    if let Some(name) = [cluster.name()].into_iter().chain(members.clone()).find(|name| !is_label(name)) {
         let rule = "start with a letter and hold at most 63 small letters, digits and dashes";
-        return Err(format!("the name {name:?} becomes part of Services' names, so it must {rule}"));
+        return invalid(name, format!("the name {name:?} becomes part of Services' names, so it must {rule}"));
     }
-    definitions::distinct("members", wishes.iter().map(|wish| &wish.name))
+    members
+        .into_iter()
+        .find(|name| !seen.insert(*name))
+        .map_or(Ok(()), |name| invalid(name, format!("two members are named {name}")))
 }
 
 /// The topology's name for a member.
@@ -105,7 +120,7 @@ fn place<'a>(topology: &'a Topology, name: &str) -> Option<&'a str> {
 }
 
 /// Members that the user leaves out are added without replicas, which most definitions refuse by name.
-fn complete(wishes: &mut Vec<Wish>, topology: &Topology) -> Result<(), String> {
+fn complete(cluster: &Cluster, wishes: &mut Vec<Wish>, topology: &Topology) -> Result<(), Wait> {
     let given: BTreeSet<String> = wishes.iter().map(|wish| wish.name.clone()).collect();
     let components = topology.components.iter().filter(|it| !it.template && !given.contains(&it.name));
     wishes
@@ -129,7 +144,8 @@ fn complete(wishes: &mut Vec<Wish>, topology: &Topology) -> Result<(), String> {
         };
         let Some((_, pattern)) = known.iter().find(|(name, _)| Some(*name) == place) else {
             let names: Vec<&str> = known.iter().map(|(name, _)| *name).collect();
-            return Err(format!("topology {} has no {kind} named {}; it has {names:?}", topology.name, wish.name));
+            let message = format!("topology {} has no {kind} named {}; it has {names:?}", topology.name, wish.name);
+            return Err(cluster.key().invalid(message).at(name_field(cluster, &wish.name)));
         };
         if own.is_empty() {
             own.clone_from(pattern);
@@ -174,12 +190,12 @@ impl Order {
             Self::Terminate => !other.is_wanted && !other.live.is_empty(),
         })?;
         let message = match self {
-            Self::Provision => format!("it is created once {name} runs"),
-            Self::Update => format!("it is updated once {name} is"),
-            Self::Terminate => format!("it is deleted once {name} is gone"),
+            Self::Provision => format!("{member} is created once it runs"),
+            Self::Update => format!("{member} is updated after it"),
+            Self::Terminate => format!("{member} is deleted once it is gone"),
         };
         Some(
-            Key::new(Kind::Component, cluster.namespace(), &full_name(cluster, member))
+            Key::new(Kind::Component, cluster.namespace(), &full_name(cluster, name))
                 .wait(Reason::Predecessor, message),
         )
     }

@@ -2,6 +2,7 @@
 
 mod accounts;
 mod components;
+mod cycles;
 mod layout;
 mod services;
 mod shard_actions;
@@ -9,6 +10,7 @@ mod sharding;
 mod shards;
 mod status;
 mod teardown;
+mod waits;
 
 use std::collections::BTreeMap;
 
@@ -20,6 +22,7 @@ use ashlar_api::{
 use serde_json::json;
 
 use self::layout::{Layout, Order, Wish};
+pub use self::status::report_blindness;
 use crate::{AnyObject, Scope, deletion, pass::Pass};
 
 /// A component or a sharding, as it is.
@@ -107,6 +110,7 @@ fn provide<'a>(pass: &mut Pass<'a>, cluster: &'a Cluster, layout: &Layout<'a>, m
             update: Order::Update.obstacle(cluster, layout.topology, &wish.name, members),
         };
         let Some(member) = members.get_mut(&wish.name) else { continue };
+        pass.waiter = full_name(cluster, &wish.name);
         let result = if !member.live.is_empty() && member.is_sharding != wish.sharding.is_some() {
             let message = format!("{} cannot change between a component and a sharding", wish.name);
             Err(cluster.key().invalid(message).with_remedy("Give the new member another name."))
@@ -119,6 +123,7 @@ fn provide<'a>(pass: &mut Pass<'a>, cluster: &'a Cluster, layout: &Layout<'a>, m
         };
         member.is_applied = pass.attempt(result);
     }
+    pass.waiter.clear();
     services::provide(pass, cluster, members);
     accounts::prune(pass, cluster, members);
 }

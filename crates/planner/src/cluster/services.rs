@@ -12,7 +12,7 @@ use crate::{
 
 pub fn provide(pass: &mut Pass, cluster: &Cluster, members: &Members) {
     let mut wanted = Vec::new();
-    for declared in &cluster.spec.services {
+    for (index, declared) in cluster.spec.services.iter().enumerate() {
         let name = names::join(cluster.name(), &declared.service_name);
         let own = labels([(label::MANAGED_BY, label::MANAGER), (label::INSTANCE, cluster.name())]);
         let selector = if wanted.contains(&name) {
@@ -20,7 +20,7 @@ pub fn provide(pass: &mut Pass, cluster: &Cluster, members: &Members) {
         } else {
             selector(pass, cluster, declared, members)
         };
-        if let Some(mut selector) = pass.attempt(selector) {
+        if let Some(mut selector) = pass.attempt(selector.map_err(|wait| wait.at(format!("spec.services[{index}]")))) {
             selector.extend(own.clone());
             let spec = declared.spec.clone().unwrap_or_default();
             pass.keep(service::build(cluster.child(&name, own), &declared.annotations, spec, selector));
@@ -36,6 +36,11 @@ pub fn provide(pass: &mut Pass, cluster: &Cluster, members: &Members) {
 
 fn selector(pass: &Pass, cluster: &Cluster, declared: &ClusterService, members: &Members) -> Result<Labels, Wait> {
     let invalid = |fault: String| cluster.key().invalid(format!("service {}: {fault}", declared.name));
+    let spec = declared.spec.as_ref();
+    let needs_ports = spec.is_none_or(|it| it.cluster_ip.as_deref() != Some("None") && it.external_name.is_none());
+    if needs_ports && spec.and_then(|spec| spec.ports.as_ref()).is_none_or(Vec::is_empty) {
+        return Err(invalid("its spec has no ports".into()));
+    }
     let (target, role) = (&declared.component_selector, &declared.role_selector);
     let mut selector = labels([(label::RELEASE_PHASE, "stable")]);
     if target.is_empty() {

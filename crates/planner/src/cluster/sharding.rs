@@ -27,7 +27,8 @@ pub fn provide<'a>(
     turn: &Turn,
     member: &mut Member<'a>,
 ) -> Result<bool, Wait> {
-    let definition = definition(pass, &spec.sharding_def, &member.status.sharding_def)?;
+    let definition =
+        definition(pass, &spec.sharding_def, &member.status.sharding_def).map_err(|wait| wait.at("shardingDef"))?;
     member.status.sharding_def = definition.map(|it| it.name().to_owned()).unwrap_or_default();
     check_count(cluster, spec, definition)?;
     member.status.founded |= member.live.iter().any(|live| current_phase(live) == Some(Phase::Running));
@@ -97,7 +98,7 @@ fn check_count(cluster: &Cluster, spec: &ClusterSharding, definition: Option<&Sh
     let limit = definition.and_then(|it| it.spec.shards_limit.as_ref());
     let (min, max) = limit.map_or((1, MAX_SHARDS), |limit| (limit.min_shards.max(1), limit.max_shards.min(MAX_SHARDS)));
     let message = format!("sharding {} has {} shards, and may have {min} to {max}", spec.name, spec.shards);
-    (min..=max).contains(&spec.shards).then_some(()).ok_or_else(|| cluster.key().invalid(message))
+    (min..=max).contains(&spec.shards).then_some(()).ok_or_else(|| cluster.key().invalid(message).at("shards"))
 }
 
 fn with_pattern(mut component: ClusterComponent, definition: Option<&ShardingDefinition>) -> ClusterComponent {

@@ -44,7 +44,8 @@ pub fn assign<'a>(
     spec: &ClusterSharding,
     member: &Member<'a>,
 ) -> Result<Vec<Shard<'a>>, Wait> {
-    let counts = counts(spec).map_err(|fault| cluster.key().invalid(format!("sharding {}: {fault}", spec.name)))?;
+    let counts = counts(spec)
+        .map_err(|fault| cluster.key().invalid(format!("sharding {}: {fault}", spec.name)).at("shardTemplates"))?;
     let mut shards = existing(pass, cluster, spec, member);
     let is_offline = |name: &str| spec.offline.iter().any(|it| *it == full_name(cluster, name) || it == name);
     for shard in shards.values_mut().filter(|shard| shard.template.is_empty()) {

@@ -1,30 +1,34 @@
 //! A Cluster's status: its own waits, then its Components'.
 
-use ashlar_api::{Cluster, ClusterStatus, Component, Phase, Reason, keys::label};
+use ashlar_api::{Cluster, ClusterStatus, Component, Phase, Reason, Wait, keys::label};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
-use super::{Member, Members, current_phase};
+use super::{Member, Members, current_phase, waits};
 use crate::{
-    AnyObject,
+    AnyObject, Blindness, Event, Key, Kind,
     conditions::{self, AVAILABLE, Conditions, FIELDS_IGNORED, NOTICE},
     deletion,
     pass::Pass,
 };
 
-pub fn report(pass: &mut Pass, cluster: &Cluster, mut members: Members) {
+pub fn report<'a>(pass: &mut Pass<'a>, cluster: &'a Cluster, mut members: Members) {
     members.retain(|_, member| member.is_wanted || !member.live.is_empty());
     let live: Vec<&Component> = members.values().flat_map(|member| member.live.iter().copied()).collect();
     for component in &live {
+        pass.waiter = component.name().into();
         match component.status.as_ref().filter(|_| current_phase(component).is_some()) {
             Some(status) => status.waits.iter().for_each(|wait| pass.wait(wait.clone())),
             None => pass.wait(component.key().wait(Reason::Reconciling, "its new spec is being applied")),
         }
     }
+    pass.waiter.clear();
+    pass.brake.clone().into_iter().chain(blindness(pass)).for_each(|wait| pass.wait(wait));
     if !pass.is_settled() {
         return;
     }
     let (old, generation) = (cluster.status.clone().unwrap_or_default(), cluster.metadata.generation);
-    let mut new = ClusterStatus { observed_generation: generation, waits: pass.waits(), ..Default::default() };
+    let waits = waits::gather(pass, cluster, &members);
+    let mut new = ClusterStatus { observed_generation: generation, waits, ..Default::default() };
     let mut phases = Vec::new();
     for (name, mut member) in members {
         phases.push(assess(&mut member, generation));
@@ -61,10 +65,38 @@ pub fn report(pass: &mut Pass, cluster: &Cluster, mut members: Members) {
     conditions.set_list(NOTICE, passed_up(&live, NOTICE));
 
     new.conditions = conditions.list;
-    new.message = new.waits.first().map(ToString::to_string).unwrap_or_default();
     new.phase = Some(phase);
-    let events = conditions::events((old.phase, &old.waits), phase, &new.waits);
-    pass.report(cluster, cluster.status.as_ref(), &new, events);
+    publish(pass, cluster, new);
+}
+
+/// For an operator that cannot see all kinds, and so knows nothing of the members.
+pub fn report_blindness<'a>(pass: &mut Pass<'a>, cluster: &'a Cluster) {
+    blindness(pass).into_iter().for_each(|wait| pass.wait(wait));
+    let (old, waits) = (cluster.status.clone().unwrap_or_default(), waits::gather(pass, cluster, &Members::new()));
+    let mut conditions = Conditions::new(pass, cluster, &old.conditions);
+    conditions.set_readiness(old.phase.unwrap_or(Phase::Creating), &waits, "ClusterReady");
+    publish(pass, cluster, ClusterStatus { conditions: conditions.list, waits, ..old });
+}
+
+fn blindness(pass: &Pass) -> Option<Wait> {
+    let Blindness { kind, message, .. } = pass.blindness()?;
+    let message = format!("the operator cannot watch {}: {message}", kind.resource().plural);
+    Some(
+        Key::new(Kind::ClusterRole, "", "ashlar-operator")
+            .wait(Reason::Forbidden, message)
+            .with_remedy("Restore it, and the CRDs."),
+    )
+}
+
+fn publish(pass: &mut Pass, cluster: &Cluster, mut new: ClusterStatus) {
+    let (old, first) = (cluster.status.as_ref(), new.waits.first());
+    new.message = first.map(ToString::to_string).unwrap_or_default();
+    new.waiting_for =
+        first.map(|it| format!("{}: {} {}", it.reason, it.object.kind, it.object.name)).unwrap_or_default();
+    let phase = new.phase.filter(|_| old.and_then(|old| old.phase) != new.phase);
+    let change = phase.map(|phase| Event::normal(phase, format!("the phase is {phase}")));
+    let events = change.into_iter().chain(waits::warnings(old.map_or(&[], |old| &old.waits), &new.waits)).collect();
+    pass.report(cluster, old, &new, events);
 }
 
 fn conditions_of(component: &Component) -> &[Condition] {

@@ -37,6 +37,7 @@ pub fn plan(pass: &mut Pass, cluster: &Cluster, members: &mut Members) {
     }
     if accounts::prune(pass, cluster, members) && rest.is_empty() {
         pass.release(cluster);
+        pass.wait(deletion::terminating(cluster));
     }
 }
 
@@ -63,11 +64,13 @@ pub fn remove_unwanted(pass: &mut Pass, cluster: &Cluster, topology: Option<&Top
         if member.live.is_empty() {
             continue;
         }
+        pass.waiter = full_name(cluster, &name);
         let prepared = obstacle.map_or_else(|| shard_actions::pre_terminate(pass, cluster, member), Err);
         if pass.attempt(prepared).is_some() {
             member.live.iter().for_each(|component| retire(pass, cluster, &name, component));
         }
     }
+    pass.waiter.clear();
 }
 
 /// A change of what becomes of the volumes counts, even if it came together with the deletion.

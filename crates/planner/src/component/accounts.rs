@@ -40,7 +40,7 @@ fn is_disabled(account: &Account) -> bool {
 pub fn provide(pass: &mut Pass, subject: &Subject) {
     for account in all(subject).iter().filter(|account| !is_disabled(account)) {
         let kept = account.keep(pass);
-        pass.attempt(kept);
+        pass.attempt(kept.map_err(|wait| wait.at("systemAccounts")));
     }
 }
 

@@ -33,7 +33,11 @@ pub fn provide(pass: &mut Pass, subject: &Subject) {
     if !is_users_own(subject) {
         pass.keep(ServiceAccount { metadata: subject.child(&name), ..Default::default() });
     } else if !pass.exists(&key) {
-        pass.wait(key.missing().with_remedy("Create it, or leave serviceAccountName out and one is made."));
+        pass.wait(
+            key.missing()
+                .with_remedy("Create it, or leave serviceAccountName out and one is made.")
+                .at("serviceAccountName"),
+        );
     }
 
     let role = names::cluster_role(subject.definition.name());

@@ -159,9 +159,9 @@ pub fn obstacle(pass: &Pass, set: &Set, replica: &Replica, is_refused: bool) -> 
                 ..Key::new(Kind::StorageClass, "", name).missing()
             }),
             Some(class) if is_refused && class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer") => None,
-            Some(class) => {
-                Some(claim.key().wait(Reason::PodStarting, format!("it waits for a volume from {}", class.provisioner)))
-            }
+            Some(class) => Some(
+                claim.key().wait(Reason::VolumePending, format!("it waits for a volume from {}", class.provisioner)),
+            ),
         }
     })
 }

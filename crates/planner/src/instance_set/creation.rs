@@ -81,6 +81,10 @@ fn build(pass: &Pass, set: &Set, replica: &Replica, template: &Template) -> Resu
             ..Default::default()
         });
     }
+    // So that status can quote the last lines of a container that crashes.
+    for container in pods::containers_mut(&mut spec) {
+        container.termination_message_policy.get_or_insert("FallbackToLogsOnError".into());
+    }
     agents::inject(pass, set, replica, &mut spec)?;
     missing_input(pass, set, &spec).map_or(Ok(()), Err)?;
     set.credentials.as_ref().map_err(Wait::clone)?;

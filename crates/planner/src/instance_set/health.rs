@@ -2,13 +2,15 @@
 
 use ashlar_api::{Reason, Wait};
 use ashlar_protocol::{ProbeResult, Report};
-use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod};
+use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Node, Pod};
 
 use super::{Replica, Set, claims, inputs};
-use crate::{AnyObject, deletion, pass::Pass, pods};
+use crate::{Agent, AnyObject, deletion, pass::Pass, pods};
 
 /// How long an agent may take to answer, as after a restart of the operator, before status says so.
 const SILENCE_SECONDS: i64 = 15;
+/// The same, once an attempt to reach it has failed.
+const FAILURE_SECONDS: i64 = 4;
 /// How long a pod may be unready before nothing waits for it to recover.
 const PATIENCE_SECONDS: i64 = 120;
 /// How long past its grace period a pod may linger before its node is suspected.
@@ -36,12 +38,15 @@ fn assess_one(pass: &mut Pass, set: &Set, replica: &Replica) -> Health {
     let report = agent.and_then(|agent| agent.report.as_ref());
     let has_agent = pods::agent_port(pod).is_some();
     let is_unheard = has_agent && report.is_none();
-    let is_assumed = is_unheard && !agent.is_some_and(|agent| pass.has_elapsed(agent.silent_since, SILENCE_SECONDS));
+    let patience = |agent: &Agent| if agent.error.is_empty() { SILENCE_SECONDS } else { FAILURE_SECONDS };
+    let is_assumed = is_unheard && !agent.is_some_and(|agent| pass.has_elapsed(agent.silent_since, patience(agent)));
     let key = pod.key();
     let min_ready = set.object.spec.min_ready_seconds.unwrap_or(0).into();
 
     let wait = if pod.is_terminating() {
         Some(lingering(pass, pod))
+    } else if let Some(lost) = (is_unheard || !pods::is_ready(pod)).then(|| lost_node(pass, pod)).flatten() {
+        Some(lost)
     } else if let Some(obstacle) = obstacle(pass, set, replica, pod) {
         Some(obstacle)
     } else if inputs::is_replacing(pod) {
@@ -71,6 +76,7 @@ fn assess_one(pass: &mut Pass, set: &Set, replica: &Replica) -> Health {
         wait.as_ref().is_some_and(|it| matches!(it.reason, Reason::Unschedulable | Reason::VolumeNotBound));
     let is_broken = !pods::is_ready(pod)
         && !pod.is_terminating()
+        && wait.as_ref().is_none_or(|wait| wait.reason != Reason::NodeLost)
         && (has_failed || cannot_start || pass.has_elapsed(pods::readiness_since(pod), PATIENCE_SECONDS));
     let health = Health { is_available: wait.is_none(), is_assumed, is_broken, has_failed };
     // A pod that is on its way out has no need to be well.
@@ -104,10 +110,27 @@ fn mask(set: &Set, message: String) -> String {
     secrets.fold(message, |message, (_, value)| message.replace(value, "***"))
 }
 
+fn lost_node(pass: &Pass, pod: &Pod) -> Option<Wait> {
+    let node = pass.get::<Node>("", pod.spec.as_ref()?.node_name.as_ref()?)?;
+    let ready = node.status.as_ref()?.conditions.as_ref()?.first().filter(|ready| ready.status != "True")?;
+    let message =
+        format!("it holds pod {}, and is not ready: {}", pod.name(), ready.message.as_deref().unwrap_or_default());
+    Some(
+        node.key()
+            .wait(Reason::NodeLost, message)
+            .with_remedy("Bring it back. If it is gone for good, delete the Node."),
+    )
+}
+
 pub fn lingering(pass: &mut Pass, pod: &Pod) -> Wait {
+    if let Some(lost) = lost_node(pass, pod) {
+        return lost;
+    }
     let wait = deletion::terminating(pod);
     // The timestamp is the end of the grace period.
-    if !pod.metadata.deletion_timestamp.as_ref().is_some_and(|end| pass.has_elapsed(end.0, LINGER_SECONDS)) {
+    if !wait.remedy.is_empty()
+        || !pod.metadata.deletion_timestamp.as_ref().is_some_and(|end| pass.has_elapsed(end.0, LINGER_SECONDS))
+    {
         return wait;
     }
     let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_deref()).unwrap_or_default();
@@ -157,8 +180,13 @@ fn container_failure(pod: &Pod, status: &ContainerStatus) -> Option<Wait> {
     };
     let Some(waiting) = &state.waiting else {
         // Between two crashes a container runs for a moment, and is still the same problem.
-        let is_looping = status.restart_count >= 2 && !status.ready;
-        let end = state.terminated.as_ref().or(last_end).filter(|end| end.exit_code != 0);
+        let is_looping = status.restart_count + i32::from(state.terminated.is_some()) >= 2 && !status.ready;
+        // A node that restarts ends its containers for an unknown reason.
+        let end = state
+            .terminated
+            .as_ref()
+            .or(last_end)
+            .filter(|end| end.exit_code != 0 && end.reason.as_deref() != Some("Unknown"));
         let lived = |end: &&ContainerStateTerminated| {
             end.finished_at
                 .as_ref()

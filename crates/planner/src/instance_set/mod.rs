@@ -78,7 +78,9 @@ pub fn plan<'a>(pass: &mut Pass<'a>, object: &'a InstanceSet) {
     roles::label(pass, &mut set);
     health::assess(pass, &mut set);
     claims::maintain(pass, &set);
-    if set.is_stopped() {
+    if pass.brake.is_some() {
+        // The status is also the record of who joins and leaves, and that must stand still too.
+    } else if set.is_stopped() {
         teardown::stop(pass, &set);
     } else {
         creation::create_missing(pass, &set);

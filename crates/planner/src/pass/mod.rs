@@ -11,8 +11,8 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
 use crate::{
-    Agent, AnyObject, Dependency, Group, Input, Key, Kind, Object, Plan, Scope, Settings, Store, Verb, digest,
-    store::Content,
+    Agent, AnyObject, Blindness, Dependency, Group, Input, Key, Kind, Object, Plan, Scope, Settings, Store, Verb,
+    digest, store::Content,
 };
 
 /// Status stays small and writable whatever an action or an API server had to say.
@@ -30,12 +30,27 @@ pub struct Pass<'a> {
     retrying: bool,
     /// Make what is missing, and leave what exists as it is.
     pub repair_only: bool,
+    /// While this is set, nothing but status is written, and agents are neither called nor told anything.
+    pub brake: Option<Wait>,
+    /// The Component that waits are noted for.
+    pub waiter: String,
 }
 
 impl<'a> Pass<'a> {
     pub fn new(store: &'a Store, input: &'a Input<'a>) -> Self {
         let (reads, unfetched, plan, waits) = Default::default();
-        Self { store, input, reads, unfetched, plan, waits, retrying: false, repair_only: false }
+        Self {
+            store,
+            input,
+            reads,
+            unfetched,
+            plan,
+            waits,
+            retrying: false,
+            repair_only: false,
+            brake: None,
+            waiter: String::new(),
+        }
     }
 
     pub fn run<T: Object>(&mut self, key: &Key, planner: fn(&mut Self, &'a T)) {
@@ -56,7 +71,13 @@ impl<'a> Pass<'a> {
         self.write(key.clone(), Verb::Report, json!({"status": status}), Vec::new());
     }
 
-    pub fn finish(self) -> Plan {
+    pub fn finish(mut self) -> Plan {
+        if self.brake.is_some() {
+            self.plan.calls.clear();
+            self.plan.links.iter_mut().for_each(|link| link.configuration = None);
+        }
+        self.unfetched.get_mut().sort();
+        self.unfetched.get_mut().dedup();
         Plan { reads: self.reads.into_inner(), unfetched: self.unfetched.into_inner(), ..self.plan }
     }
 
@@ -137,8 +158,19 @@ impl<'a> Pass<'a> {
         self.store.agent(pod_uid)
     }
 
+    pub fn blindness(&self) -> Option<&'a Blindness> {
+        self.record(Dependency::Sight);
+        self.store.blindness.as_ref()
+    }
+
+    /// Does not wake the reader for the Cluster's other changes.
+    pub fn is_paused(&self, cluster: &Key) -> bool {
+        self.record(Dependency::Brake(cluster.clone()));
+        self.store.is_paused(cluster)
+    }
+
     pub fn wait(&mut self, wait: Wait) {
-        self.waits.push(wait);
+        self.waits.push(Wait { component: self.waiter.clone(), ..wait });
     }
 
     /// Notes the wait, if the result is one, and lets the planner go on with what does not need it.
@@ -149,12 +181,15 @@ impl<'a> Pass<'a> {
     /// The deepest causes first, and each once.
     pub fn waits(&self) -> Vec<Wait> {
         let mut all: Vec<&Wait> = self.waits.iter().collect();
-        all.sort_by_key(|wait| wait.reason.depth());
+        all.sort_by_key(|wait| wait.reason.nature().depth);
         let mut shown: Vec<Wait> = Vec::new();
         for wait in all {
             let wait = Wait { message: shorten(&wait.message), ..wait.clone() };
             let is_cause_known = wait.reason == Reason::Reconciling && !shown.is_empty();
-            if !is_cause_known && !shown.contains(&wait) {
+            let is_same = |other: &Wait| {
+                (other.reason, &other.object, &other.message) == (wait.reason, &wait.object, &wait.message)
+            };
+            if !is_cause_known && !shown.iter().any(is_same) {
                 shown.push(wait);
             }
             if shown.len() == MAX_WAITS {

@@ -17,6 +17,9 @@ const QUIET_ATTEMPTS: u32 = 5;
 impl<'a> Pass<'a> {
     /// Returns false if this very write was accepted before and the object has not changed since.
     pub(super) fn write(&mut self, key: Key, verb: Verb, body: Value, events: Vec<Event>) -> bool {
+        if self.brake.is_some() && verb != Verb::Report {
+            return true;
+        }
         let digest = digest(&body);
         match self.input.history.writes.get(&(key.clone(), verb)) {
             Some(Written::Accepted { digest: last, version })
@@ -28,9 +31,14 @@ impl<'a> Pass<'a> {
                 if *stale && *attempts < QUIET_ATTEMPTS {
                     self.retrying = true;
                 } else {
-                    let wait =
-                        key.wait(Reason::WriteRefused, format!("the API server refused to {verb} it: {message}"));
-                    self.wait(wait.with_remedy("Remove the cause. The request is repeated."));
+                    let (reason, remedy) = match message.contains("is forbidden: User ") && message.contains(" cannot ")
+                    {
+                        true => (Reason::Forbidden, "Restore the operator's ClusterRole."),
+                        false => (Reason::WriteRefused, "Remove the cause. The request is repeated."),
+                    };
+                    self.wait(
+                        key.wait(reason, format!("the API server refused to {verb} it: {message}")).with_remedy(remedy),
+                    );
                 }
             }
             _ => self.plan.writes.push(Write { key, verb, body, digest, events }),

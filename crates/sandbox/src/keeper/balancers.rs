@@ -1,19 +1,39 @@
-//! Addresses for Services of type LoadBalancer. kube-proxy does the rest.
+//! Addresses for Services of type LoadBalancer, and routes to nodes that have their pods. kube-proxy does the rest.
 
-use anyhow::Result;
+use std::net::Ipv4Addr;
+
+use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Service;
-use kube::api::Patch;
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::api::{ListParams, Patch};
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
 use super::changes::for_each_change;
-use crate::network::balancer_address;
+use crate::home::State;
+use crate::machine::Machine;
+use crate::network::{balancer_address, node_address};
+use crate::process::{self, Presence};
 
-pub async fn provide(client: &Client) {
-    for_each_change(client, async |service| assign(client, service).await).await;
+const SERVICE_LABEL: &str = "kubernetes.io/service-name";
+
+pub async fn provide(client: &Client, state: &State) {
+    let follow = async |slice: &EndpointSlice| {
+        let Some(name) = slice.labels().get(SERVICE_LABEL) else { return Ok(()) };
+        let service =
+            Api::<Service>::namespaced(client.clone(), &slice.namespace().unwrap_or_default()).get_opt(name).await?;
+        match service {
+            Some(service) => assign(client, state, &service).await,
+            None => Ok(()),
+        }
+    };
+    tokio::join!(
+        for_each_change(client, async |service| assign(client, state, service).await),
+        for_each_change(client, follow)
+    );
 }
 
-async fn assign(client: &Client, service: &Service) -> Result<()> {
+async fn assign(client: &Client, state: &State, service: &Service) -> Result<()> {
     let spec = service.spec.as_ref().filter(|spec| spec.type_.as_deref() == Some("LoadBalancer"));
     let spec = spec.filter(|spec| spec.load_balancer_class.is_none());
     let Some(cluster_address) = spec.and_then(|spec| spec.cluster_ip.as_ref()?.parse().ok()) else { return Ok(()) };
@@ -22,5 +42,20 @@ async fn assign(client: &Client, service: &Service) -> Result<()> {
         let services = Api::<Service>::namespaced(client.clone(), &service.namespace().unwrap_or_default());
         services.patch_status(&service.name_any(), &Default::default(), &Patch::Merge(status)).await?;
     }
-    Ok(())
+    route(client, state, service, balancer_address(cluster_address)).await
+}
+
+/// With the traffic policy `Local`, any other node would drop the packets.
+async fn route(client: &Client, state: &State, service: &Service, address: Ipv4Addr) -> Result<()> {
+    let own = ListParams::default().labels(&format!("{SERVICE_LABEL}={}", service.name_any()));
+    let slices =
+        Api::<EndpointSlice>::namespaced(client.clone(), &service.namespace().unwrap_or_default()).list(&own).await?;
+    let mut endpoints = slices.iter().flat_map(|slice| &slice.endpoints);
+    let ready = endpoints.find(|endpoint| endpoint.conditions.as_ref().is_none_or(|it| it.ready != Some(false)));
+    let Some(Machine::Node(node)) = ready.and_then(|endpoint| Machine::named(endpoint.node_name.as_ref()?)) else {
+        return Ok(());
+    };
+    let control = Presence::holder(&Machine::Control.presence(state)).context("the control machine is not running")?;
+    let mut ip = process::program("ip", vec![process::namespace(control, "mnt")?]);
+    process::run(ip.args(["route", "replace", &address.to_string(), "via", &node_address(node).to_string()]))
 }

@@ -83,7 +83,7 @@ async fn keep(state: &State, boot: &Boot, presence: &Presence, entrance: TcpList
     let services = async {
         prepare::cluster(&client, state, boot).await?;
         phase.send_replace(Phase::Running);
-        tokio::join!(volumes::provide(&client, state), balancers::provide(&client));
+        tokio::join!(volumes::provide(&client, state), balancers::provide(&client, state));
         Ok(())
     };
     let stopped = async {

@@ -16,6 +16,7 @@ use super::{
 };
 use crate::redis::{link::Link, server::Server, unanswered};
 
+const LOCK_NAME: &str = "ashlar-mover";
 const WORK_TIME: Duration = Duration::from_secs(8);
 
 /// Each change of slots makes every node write `nodes.conf` to disk, so they are changed many at a time.
@@ -33,6 +34,7 @@ pub enum Change {
 }
 
 pub async fn reshard(server: &Server, shard: &str, change: Change) -> anyhow::Result<Outcome> {
+    let Some(_lock) = lock(server).await? else { return Ok(Outcome::NotYet("another pod is moving slots".into())) };
     let survey = Survey::take(server, roster(&server.context)).await;
     let primaries = match settled_primaries(&survey) {
         Ok(primaries) => primaries,
@@ -70,6 +72,22 @@ pub async fn reshard(server: &Server, shard: &str, change: Change) -> anyhow::Re
         }
     }
     Ok(Outcome::NotYet("waiting for every node to learn where the slots are".into()))
+}
+
+/// The operator may ask another pod while an earlier call still runs. So a mover holds a named connection to every
+/// node, and gives way to any older one. The lock ends with the connections, however the call ends.
+async fn lock(server: &Server) -> anyhow::Result<Option<Vec<Link>>> {
+    let mut links = Vec::new();
+    for answer in Survey::take(server, roster(&server.context)).await.answers {
+        let (link, mut commands) = (answer.link(&server.account), redis::pipe());
+        commands.cmd("CLIENT").arg(("SETNAME", LOCK_NAME)).ignore().cmd("CLIENT").arg(("LIST", "TYPE", "normal"));
+        let (clients,): (String,) = link.send(&commands, ANSWER_TIME).await?;
+        if clients.matches(&format!(" name={LOCK_NAME} ")).count() > 1 {
+            return Ok(None);
+        }
+        links.push(link);
+    }
+    Ok(Some(links))
 }
 
 /// The primary of each shard, once all nodes agree on them and on their slots.

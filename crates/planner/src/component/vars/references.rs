@@ -92,7 +92,7 @@ fn from_cluster(
             let role = Some(pods.role.as_str()).filter(|role| !role.is_empty());
             let component = component(&pods.component)?;
             let names = sources::pod_names(pass, component, role, true)?;
-            Ok(Some(names.ok_or_else(|| lacks(component, &format!("pod with the role {}", pods.role)))?))
+            Ok(Some(names.ok_or_else(|| sources::lacks_role(component, &pods.role))?))
         }
         Field::Endpoint | Field::Host | Field::Port => {
             let Some(wanted) = &selector.service else { return Ok(None) };

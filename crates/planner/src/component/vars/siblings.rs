@@ -2,11 +2,11 @@
 
 use ashlar_api::{
     Cluster, Component, ComponentDefinition, ComponentDefinitionSpec, MultipleOption, MultipleStrategy, Reason,
-    Referent, Wait, keys::label,
+    Referent, Wait, keys::label, names,
 };
 
 use super::{Found, Miss, Subject, Value};
-use crate::{AnyObject, Scope, pass::Pass, versions::Pattern};
+use crate::{AnyObject, Key, Kind, Scope, pass::Pass, versions::Pattern};
 
 pub fn defined<'a>(pass: &Pass<'a>, component: &Component) -> Result<&'a ComponentDefinitionSpec, Wait> {
     Ok(&pass.require::<ComponentDefinition>("", &component.spec.comp_def)?.spec)
@@ -69,6 +69,12 @@ fn select<'a>(pass: &Pass<'a>, subject: &Subject<'a>, referent: &Referent) -> Re
     }
     match (found.len(), option) {
         (0, _) if !referent.optional => {
+            let members = subject.cluster.iter().flat_map(|it| &it.status).flat_map(|status| &status.components);
+            if let Some((name, _)) = members.into_iter().find(|(_, member)| pattern.matches(&member.comp_def)) {
+                let name = names::join(subject.object.label(label::INSTANCE), name);
+                return Err(Key::new(Kind::Component, subject.namespace(), &name)
+                    .wait(Reason::Predecessor, "it has not been created yet"));
+            }
             let message = format!("no Component of the Cluster has the definition {}", referent.comp_def);
             Err(subject
                 .object

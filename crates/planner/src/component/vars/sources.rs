@@ -41,7 +41,7 @@ pub fn read(pass: &Pass, subject: &Subject, name: &str, source: &VarSource) -> R
             needed(var.enabled, is_on.then(|| text("true")), || lacks(component, "TLS"))
         })
     } else if let Some(var) = &source.service_ref_var_ref {
-        one(references::read(pass, subject, var), var.referent.optional)
+        one(references::read(pass, subject, var), var.referent.optional).map_err(|wait: Wait| wait.at("serviceRefs"))
     } else if let Some(var) = &source.resource_var_ref {
         each(&var.referent, &|component| resource(component, var))
     } else if let Some(var) = &source.component_var_ref {
@@ -59,6 +59,10 @@ pub fn text(value: impl ToString) -> Value {
 
 pub fn lacks(object: &dyn AnyObject, what: &str) -> Wait {
     object.key().wait(Reason::MissingValue, format!("it has no {what}"))
+}
+
+pub fn lacks_role(component: &Component, role: &str) -> Wait {
+    component.key().wait(Reason::RoleUnknown, format!("it has no pod with the role {role}"))
 }
 
 pub fn config_map_key(pass: &Pass, namespace: &str, var: &KeyVar) -> Found {
@@ -235,7 +239,7 @@ pub fn pod_names(
 fn component_fact(pass: &Pass, component: &Component, var: &ComponentVar) -> Found {
     let settings = &component.spec.settings;
     let pods = |need, role: Option<&str>, is_qualified| {
-        let absence = || lacks(component, &format!("pod with the role {}", role.unwrap_or_default()));
+        let absence = || lacks_role(component, role.unwrap_or_default());
         needed(need, pod_names(pass, component, role, is_qualified)?, absence)
     };
     match var {

@@ -5,8 +5,9 @@ use std::{
     sync::Arc,
 };
 
-use ashlar_planner::{Dependency, Key};
 use jiff::{SignedDuration, Timestamp};
+
+use crate::{Dependency, Key};
 
 /// Two controllers that undo each other's writes would do so as fast as the API server lets them. So each pass that
 /// writes runs up this much debt, and an object whose debt is above the limit has to wait.
@@ -26,7 +27,8 @@ struct Slot {
 #[derive(Default)]
 pub struct Schedule {
     slots: HashMap<Arc<Key>, Slot>,
-    readers: HashMap<Dependency, HashSet<Arc<Key>>>,
+    /// In order, so that a simulation can be replayed.
+    readers: HashMap<Dependency, BTreeSet<Arc<Key>>>,
     alarms: BTreeSet<(Timestamp, Arc<Key>)>,
     queue: VecDeque<Arc<Key>>,
 }
@@ -40,7 +42,7 @@ impl Schedule {
         }
     }
 
-    pub fn wake_readers(&mut self, change: &Dependency) {
+    pub(crate) fn wake_readers(&mut self, change: &Dependency) {
         for key in self.readers.get(change).cloned().unwrap_or_default() {
             self.wake(&key);
         }
@@ -69,7 +71,9 @@ impl Schedule {
         loop {
             let key = self.queue.pop_front()?;
             let slot = self.slots.entry(key.clone()).or_default();
-            slot.is_due = false;
+            if slot.is_busy || !std::mem::take(&mut slot.is_due) {
+                continue;
+            }
             slot.alarm.take().map(|alarm| self.alarms.remove(&(alarm, key.clone())));
             match slot.debt_ends - MAX_DEBT {
                 allowed if allowed > now => self.wake_at(&key, allowed),
@@ -79,7 +83,7 @@ impl Schedule {
     }
 
     /// Replaces what the object depends on. Returns what nobody reads any more.
-    pub fn set_reads(&mut self, key: &Arc<Key>, reads: HashSet<Dependency>) -> Vec<Dependency> {
+    pub(crate) fn set_reads(&mut self, key: &Arc<Key>, reads: HashSet<Dependency>) -> Vec<Dependency> {
         let slot = self.slots.entry(key.clone()).or_default();
         for read in reads.difference(&slot.reads) {
             self.readers.entry(read.clone()).or_default().insert(key.clone());
@@ -95,7 +99,7 @@ impl Schedule {
     }
 
     /// The object is not planned again before [`Self::finish`].
-    pub fn begin(&mut self, key: &Arc<Key>, now: Timestamp) {
+    pub(crate) fn begin(&mut self, key: &Arc<Key>, now: Timestamp) {
         let slot = self.slots.entry(key.clone()).or_default();
         (slot.is_busy, slot.debt_ends) = (true, slot.debt_ends.max(now) + COST_OF_WRITING);
     }
@@ -107,16 +111,15 @@ impl Schedule {
     }
 
     /// For an object that is gone, reads nothing and was just taken from the queue.
-    pub fn forget(&mut self, key: &Key) {
+    pub(crate) fn forget(&mut self, key: &Key) {
         self.slots.remove(key);
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use ashlar_planner::Kind;
-
     use super::*;
+    use crate::Kind;
 
     fn key(name: &str) -> Arc<Key> {
         Arc::new(Key::new(Kind::Cluster, "n", name))

@@ -1,0 +1,191 @@
+//! Every reason for which something can wait. `docs/troubleshooting.md` is made from this list.
+
+/// What holds for all waits of one reason.
+pub struct Nature {
+    /// Lower is nearer the root cause: waits are listed in this order.
+    pub depth: u8,
+    /// A wait that lasts longer is overdue.
+    pub normal_seconds: u16,
+    pub meaning: &'static str,
+    pub advice: &'static str,
+}
+
+macro_rules! reasons {
+    ($($name:ident, $depth:literal, $seconds:literal, $meaning:literal, $advice:literal;)*) => {
+        choices! {
+            /// Why something waits. New releases add reasons.
+            #[derive(Default, PartialOrd, Ord, Hash)]
+            pub enum Reason {
+                $($name,)*
+                #[default]
+                #[serde(other)]
+                Unknown,
+            }
+        }
+
+        impl Reason {
+            pub const ALL: &[Self] = &[$(Self::$name,)* Self::Unknown];
+
+            pub fn nature(self) -> Nature {
+                let (depth, normal_seconds, meaning, advice) = match self {
+                    $(Self::$name => ($depth, $seconds, $meaning, $advice),)*
+                    Self::Unknown => (9, 300, "A newer operator gave a reason that this program lacks.", "Read the message."),
+                };
+                Nature { depth, normal_seconds, meaning, advice }
+            }
+        }
+    };
+}
+
+reasons! {
+    Paused, 0, 3600,
+        "Someone has pulled the brake, so nothing is changed or repaired.",
+        "Run `ashlar resume`.";
+    NoOperator, 0, 0,
+        "No operator holds the lease. Only `ashlar why` can say this.",
+        "Look at the pods of the Deployment `ashlar-operator`.";
+    InvalidSpec, 1, 0,
+        "The object asks for something impossible.",
+        "Correct the field. `ashlar check` finds these before they are applied.";
+    Unsupported, 1, 0,
+        "The object needs a feature that Ashlar lacks.",
+        "Remove the field.";
+    NotAllowed, 1, 0,
+        "A Secret or ServiceDescriptor of another namespace is absent, or does not let this one read it.",
+        "Annotate it with `ashlar.dev/allowed-namespaces`.";
+    NameTaken, 1, 0,
+        "An object that the Cluster needs exists, and is someone else's.",
+        "Delete that object, or give the Cluster another name.";
+    DeletionBlocked, 1, 0,
+        "The Cluster was deleted, but its policy is `DoNotTerminate`.",
+        "Change `terminationPolicy` if you mean it. Until then it keeps running.";
+    DefinitionUnavailable, 1, 0,
+        "A definition is faulty, or was changed while in use.",
+        "Correct it. Clusters that use it keep running and are repaired.";
+    ReferenceCycle, 1, 0,
+        "Members wait for each other, through references, vars or the topology's order.",
+        "Remove one of the links that the message lists.";
+    Forbidden, 2, 0,
+        "The operator lacks a permission.",
+        "Restore its ClusterRole.";
+    WriteRefused, 2, 30,
+        "The API server refuses an object: a quota, Pod Security, a webhook or validation.",
+        "Remove the cause that the message quotes.";
+    TemplateFailed, 2, 0,
+        "A config, a script or a var's expression cannot be rendered.",
+        "Correct it at the line that the message gives.";
+    RevisionMismatch, 2, 30,
+        "An account's `secretRefRevision` differs from its Secret's.",
+        "Set it to the Secret's, or leave it out to follow the Secret.";
+    MissingObject, 3, 30,
+        "Something that the Cluster refers to does not exist.",
+        "Create it, or correct the reference.";
+    MissingKey, 3, 30,
+        "A Secret or ConfigMap lacks a key.",
+        "Add the key, or correct the reference.";
+    NodeLost, 3, 30,
+        "A pod's node is not ready.",
+        "Bring the node back. If it is gone for good, delete the Node; a pod is never forced off it.";
+    ForeignFinalizer, 3, 60,
+        "Another controller's finalizer holds an object that is being deleted.",
+        "Check that controller. Remove the finalizer only if it is gone.";
+    CrashLooping, 4, 30,
+        "A container keeps exiting.",
+        "Read its last lines in the message. A corrected spec replaces the pod at once.";
+    ImagePullFailed, 4, 60,
+        "A node cannot pull an image.",
+        "Correct the image's name, or the node's access to the registry.";
+    OutOfMemory, 4, 0,
+        "A container keeps being killed for its memory.",
+        "Raise the memory limit.";
+    PodFailed, 4, 30,
+        "A pod has ended, as by eviction, or a container cannot be created.",
+        "An ended pod is replaced. Otherwise remove the cause that the message quotes.";
+    Unschedulable, 4, 60,
+        "No node fits the pod.",
+        "Add capacity, or change the resources or the scheduling policy.";
+    VolumeNotBound, 4, 30,
+        "A claim can get no volume, for want of a StorageClass.",
+        "Create the class, or mark one as the default.";
+    ActionFailed, 5, 30,
+        "A lifecycle action fails.",
+        "Remove the cause that its output shows. It is repeated.";
+    MissingValue, 5, 120,
+        "A var's source has no value yet, such as a load balancer's address.",
+        "Look at the object that is named.";
+    VolumePending, 6, 120,
+        "A claim waits for its provisioner.",
+        "Check the provisioner, and the claim's events.";
+    PodStarting, 6, 300,
+        "A pod is being scheduled, or its containers are starting.",
+        "If this lasts, see the pod's events, which `ashlar why` shows.";
+    Terminating, 6, 180,
+        "An object is being deleted.",
+        "If this lasts, see what the message says holds it.";
+    EngineNotReady, 7, 300,
+        "The engine's driver says that it is not serving, or not whole.",
+        "Follow the remedy, which is the driver's.";
+    AgentUnreachable, 7, 30,
+        "The operator cannot reach a pod's agent. The pod keeps its role, and is not updated.",
+        "Let the operator reach the pod's port 3501.";
+    PodNotReady, 8, 300,
+        "A container does not pass its readiness probe.",
+        "See the pod's log and events.";
+    RoleUnknown, 8, 120,
+        "A pod has no role, or no pod has the role that is needed.",
+        "See the role probe's output in the message.";
+    ActionRunning, 8, 600,
+        "A lifecycle action is running, or the engine says that it is too early.",
+        "The message says what the engine waits for.";
+    VolumeResizing, 8, 600,
+        "A volume is growing.",
+        "If this lasts, see the claim's events. Setting the old size again calls it off.";
+    UpdateHeld, 8, 3600,
+        "The update strategy or policy holds a pod back.",
+        "Delete the pod when it suits you, or change the strategy.";
+    Updating, 9, 900,
+        "A pod is being updated, or waits for its turn.",
+        "Nothing, unless a deeper wait is listed.";
+    Predecessor, 9, 900,
+        "Something else comes first.",
+        "Nothing, unless a deeper wait is listed.";
+    Reconciling, 9, 60,
+        "The operator is between two steps.",
+        "If this lasts, see the operator's log, and report a bug.";
+}
+
+impl Reason {
+    /// Whether a pod is broken, which makes its Component `Failed`.
+    pub fn is_failure(self) -> bool {
+        matches!(self, Self::CrashLooping | Self::ImagePullFailed | Self::OutOfMemory | Self::PodFailed)
+    }
+
+    /// Whether the spec cannot be acted on as it is.
+    pub fn is_refusal(self) -> bool {
+        self.nature().depth == 1 && self != Self::DeletionBlocked
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// `UPDATE_DOCS=1 cargo test -p ashlar-api` writes the table.
+    #[test]
+    fn the_manual_lists_every_reason() {
+        const HEAD: &str = "| Reason | Meaning | What to do | Overdue after |\n|---|---|---|---|\n";
+        let row = |reason: &Reason| {
+            let Nature { normal_seconds: seconds, meaning, advice, .. } = reason.nature();
+            let time = if seconds > 60 { format!("{} min", seconds / 60) } else { format!("{seconds} s") };
+            format!("| `{reason}` | {meaning} | {advice} | {time} |\n")
+        };
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/troubleshooting.md");
+        let page = std::fs::read_to_string(path).unwrap();
+        let wanted =
+            [page.split_once(HEAD).unwrap().0, HEAD, &Reason::ALL.iter().map(row).collect::<String>()].concat();
+        if std::env::var_os("UPDATE_DOCS").is_some() {
+            std::fs::write(path, &wanted).unwrap();
+        }
+        assert!(std::fs::read_to_string(path).unwrap() == wanted, "run this test with UPDATE_DOCS=1");
+    }
+}

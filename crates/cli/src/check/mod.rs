@@ -1,0 +1,225 @@
+//! `ashlar check`: what would be refused, by the schemas, and what would get stuck, by running the planners on a model.
+
+mod schema;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use ashlar_api::{ClusterStatus, Reason, Wait};
+use ashlar_model::World;
+use ashlar_planner::{Key, Kind};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::manifest::{self, Manifest};
+use crate::target::Format;
+use crate::{Answer, install};
+
+/// The model's clock, so that its output is the same each time.
+const EPOCH: Timestamp = Timestamp::constant(1_800_000_000, 0);
+pub const DEFAULT_DOMAIN: &str = "cluster.local";
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// A manifest, a folder of manifests, or - for standard input; several may follow
+    #[arg(short, long = "file", value_name = "FILE", required = true, num_args = 1..)]
+    files: Vec<PathBuf>,
+    #[arg(short, long, value_enum, default_value_t)]
+    output: Format,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    Fault,
+    Note,
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Finding {
+    file: String,
+    line: usize,
+    pub severity: Severity,
+    /// The kind and name of the object in the input.
+    object: String,
+    field: String,
+    message: String,
+}
+
+pub fn run(options: &Options) -> Result<Answer> {
+    let (manifests, unreadable) = manifest::read_all(&options.files);
+    let mut findings: Vec<Finding> = unreadable.into_iter().map(Finding::from).collect();
+    findings.extend(rehearse(&manifests, DEFAULT_DOMAIN)?.1);
+    let faults = findings.iter().filter(|finding| finding.severity == Severity::Fault).count();
+    let text = match options.output {
+        Format::Json => crate::json_text(&json!({"ok": faults == 0, "findings": findings}))?,
+        Format::Text => {
+            let own = manifests
+                .iter()
+                .filter(|it| ashlar_model::key_of(&it.body).is_some_and(|key| key.kind.is_planned()))
+                .count();
+            let totals = [(own, "object"), (faults, "fault"), (findings.len() - faults, "note")]
+                .map(|(n, noun)| crate::count(n, noun));
+            let lines: String = findings.iter().map(|finding| format!("{finding}\n")).collect();
+            format!("{lines}Checked {}: {}, {}.\n", totals[0], totals[1], totals[2])
+        }
+    };
+    Ok(Answer { text, is_good: faults == 0 })
+}
+
+/// Lets the manifests take effect in an empty model that has the built-in engines.
+pub fn rehearse(manifests: &[Manifest], cluster_domain: &str) -> Result<(World, Vec<Finding>)> {
+    let mut world = World::new(EPOCH, cluster_domain)?;
+    world.operator.is_hasty = true;
+    install::engines()?.iter().try_for_each(|manifest| world.apply(&manifest.body).map(drop))?;
+    let (applied, mut findings) = apply(&mut world, manifests)?;
+    world.settle()?;
+
+    let verdicts: Vec<_> = applied.iter().map(|(key, manifest)| (manifest, examine(&world, key, manifest))).collect();
+    let is_explained = !findings.is_empty() || verdicts.iter().any(|(_, verdict)| verdict.causes > 0);
+    for (manifest, verdict) in verdicts {
+        findings.extend(verdict.findings);
+        let stuck = verdict.first_wait.filter(|_| !is_explained);
+        findings.extend(stuck.map(|wait| Finding::of_wait(manifest, Severity::Fault, &wait)));
+    }
+    findings.sort();
+    findings.dedup();
+    Ok((world, findings))
+}
+
+/// Applies the manifests that the API server would accept. Of two for one object, the later counts.
+pub fn apply<'a>(world: &mut World, manifests: &'a [Manifest]) -> Result<(BTreeMap<Key, &'a Manifest>, Vec<Finding>)> {
+    let (crds, mut applied, mut findings) = (ashlar_api::crds(), BTreeMap::new(), Vec::new());
+    for manifest in manifests {
+        let own_group = crds.iter().filter(|crd| crd.spec.group == manifest.kind.group);
+        let refuse = |field: &str, message| vec![schema::Fault { path: vec![field.into()], message }];
+        let faults = match own_group.clone().find(|crd| crd.spec.names.kind == manifest.kind.kind) {
+            Some(crd) => match crd.spec.versions.iter().find(|version| version.name == manifest.kind.version) {
+                Some(version) => version
+                    .schema
+                    .iter()
+                    .flat_map(|it| &it.open_api_v3_schema)
+                    .flat_map(|it| schema::validate(&manifest.body, it))
+                    .collect(),
+                None => refuse("apiVersion", format!("only {}/v1 is served", crd.spec.group)),
+            },
+            None => {
+                let meant = schema::nearest(&manifest.kind.kind, own_group.map(|crd| crd.spec.names.kind.as_str()));
+                let is_slip = |kind: &&str| kind.len().abs_diff(manifest.kind.kind.len()) <= 2;
+                meant
+                    .filter(is_slip)
+                    .map(|kind| refuse("kind", format!("unknown kind; did you mean {kind}?")))
+                    .unwrap_or_default()
+            }
+        };
+        findings
+            .extend(faults.iter().map(|fault| Finding::new(manifest, Severity::Fault, &fault.path, &fault.message)));
+        let Some(key) = ashlar_model::key_of(&manifest.body).filter(|_| faults.is_empty()) else { continue };
+        if let Err(error) = key.kind.parse(manifest.body.clone()) {
+            // Whether other kinds are valid is not ours to say.
+            let severity = if key.kind.is_planned() { Severity::Fault } else { Severity::Note };
+            findings.push(Finding::new(manifest, severity, &[], &format!("it cannot be read: {error}")));
+        } else if key.kind != Kind::Pod {
+            world.apply(&manifest.body)?;
+            let earlier = applied.insert(key, manifest).filter(|earlier| earlier.body != manifest.body);
+            findings.extend(
+                earlier.map(|it| Finding::new(it, Severity::Note, &[], &format!("{} replaces it", manifest.origin))),
+            );
+        }
+    }
+    Ok((applied, findings))
+}
+
+#[derive(Default)]
+struct Verdict {
+    findings: Vec<Finding>,
+    /// How many of them hold the object up.
+    causes: usize,
+    first_wait: Option<Wait>,
+}
+
+fn examine(world: &World, key: &Key, manifest: &Manifest) -> Verdict {
+    let mut verdict = Verdict::default();
+    let Some(status) = world.server.get(key).map(|object| &object["status"]).filter(|_| key.kind.is_planned()) else {
+        return verdict;
+    };
+    if status["phase"] == "Unavailable" {
+        let finding =
+            Finding::new(manifest, Severity::Fault, &["spec".into()], status["message"].as_str().unwrap_or_default());
+        return Verdict { findings: vec![finding], causes: 1, first_wait: None };
+    }
+    // Components and InstanceSets have the same waits and conditions.
+    let ClusterStatus { waits, conditions, .. } = ClusterStatus::deserialize(status).unwrap_or_default();
+    for wait in &waits {
+        let awaited =
+            wait.object.kind.parse().ok().map(|kind| Key::new(kind, &wait.object.namespace, &wait.object.name));
+        let is_outside = awaited.is_some_and(|key| world.server.get(&key).is_none());
+        let finding = match wait.reason {
+            Reason::MissingObject | Reason::NotAllowed if is_outside && !wait.remedy.is_empty() => {
+                let message =
+                    format!("it is not in the input, so the Cluster waits unless it exists ({})", wait.message);
+                Finding::of_wait(manifest, Severity::Note, &Wait { message, remedy: String::new(), ..wait.clone() })
+            }
+            Reason::Paused => Finding::of_wait(manifest, Severity::Note, wait),
+            Reason::MissingObject if is_outside => continue,
+            reason if reason.nature().depth <= Reason::MissingObject.nature().depth => {
+                Finding::of_wait(manifest, Severity::Fault, wait)
+            }
+            _ => continue,
+        };
+        verdict.findings.push(finding);
+        verdict.causes += 1;
+    }
+    let ignored = conditions.iter().filter(|it| it.type_ == "FieldsIgnored").flat_map(|it| it.message.lines());
+    verdict.findings.extend(ignored.map(|line| Finding::new(manifest, Severity::Note, &["spec".into()], line)));
+    Verdict { first_wait: waits.into_iter().next(), ..verdict }
+}
+
+impl Finding {
+    fn new(manifest: &Manifest, severity: Severity, path: &[String], message: &str) -> Self {
+        let step = |step: &String| if step.parse::<usize>().is_ok() { format!("[{step}]") } else { format!(".{step}") };
+        Self {
+            file: manifest.place.file.to_string(),
+            line: manifest.place.line_of(path),
+            severity,
+            object: format!("{} {}", manifest.kind.kind, manifest.name),
+            field: path.iter().map(step).collect::<String>().trim_start_matches('.').into(),
+            message: message.into(),
+        }
+    }
+
+    fn of_wait(manifest: &Manifest, severity: Severity, wait: &Wait) -> Self {
+        let path: Vec<String> =
+            wait.field.split(['.', '[', ']']).filter(|step| !step.is_empty()).map(Into::into).collect();
+        let text = wait.to_string();
+        let is_own = (&wait.object.kind, &wait.object.name) == (&manifest.kind.kind, &manifest.name);
+        Self::new(
+            manifest,
+            severity,
+            &path,
+            text.strip_prefix(&format!("{}: ", wait.object)).filter(|_| is_own).unwrap_or(&text),
+        )
+    }
+}
+
+impl From<manifest::Unreadable> for Finding {
+    fn from(manifest::Unreadable { file, line, message }: manifest::Unreadable) -> Self {
+        Self { file, line, severity: Severity::Fault, object: String::new(), field: String::new(), message }
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let place = if self.line == 0 { self.file.clone() } else { format!("{}:{}", self.file, self.line) };
+        let severity = if self.severity == Severity::Fault { "fault" } else { "note" };
+        let parts = [&place, severity, &self.object, &self.field, &self.message];
+        f.write_str(&crate::screen::printable(
+            &parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(": "),
+        ))
+    }
+}

@@ -1,0 +1,170 @@
+//! What the API server would refuse in one of our objects, by the schema of its CRD.
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+    JSONSchemaProps, JSONSchemaPropsOrArray, JSONSchemaPropsOrBool,
+};
+use serde_json::Value;
+
+const METADATA: [&str; 9] = [
+    "annotations",
+    "deletionGracePeriodSeconds",
+    "deletionTimestamp",
+    "finalizers",
+    "generateName",
+    "labels",
+    "name",
+    "namespace",
+    "ownerReferences",
+];
+/// Comparing a word costs its length times the other's.
+const LONGEST_TYPO: usize = 64;
+const MAX_FAULTS: usize = 100;
+
+pub struct Fault {
+    /// Keys and indices, from the object's root.
+    pub path: Vec<String>,
+    pub message: String,
+}
+
+pub fn validate(object: &Value, schema: &JSONSchemaProps) -> Vec<Fault> {
+    let mut walk = Walk { path: Vec::new(), faults: Vec::new() };
+    for (name, value) in object.as_object().into_iter().flatten() {
+        match name.as_str() {
+            "apiVersion" | "kind" => {}
+            "metadata" => walk.enter(name, |walk| walk.metadata(value)),
+            _ => walk.field(name, value, schema),
+        }
+    }
+    walk.required(object, schema);
+    walk.faults
+}
+
+/// The known word that `word` is most likely a slip for.
+pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word = Some(word).filter(|word| word.len() <= LONGEST_TYPO)?.to_lowercase();
+    let distance = |other: &str| {
+        let other = other.to_lowercase();
+        let is_akin = word.len().min(other.len()) >= 5 && (other.contains(&word) || word.contains(&other));
+        let edits = strsim::damerau_levenshtein(&word, &other);
+        (is_akin || edits <= (word.len() / 3).max(1)).then_some(edits)
+    };
+    known.into_iter().filter_map(|other| Some((distance(other)?, other))).min().map(|(_, other)| other)
+}
+
+struct Walk {
+    path: Vec<String>,
+    faults: Vec<Fault>,
+}
+
+impl Walk {
+    fn fail(&mut self, message: String) {
+        self.faults.push(Fault { path: self.path.clone(), message });
+    }
+
+    fn enter(&mut self, step: &str, visit: impl FnOnce(&mut Self)) {
+        if self.faults.len() < MAX_FAULTS {
+            self.path.push(step.into());
+            visit(self);
+            self.path.pop();
+        }
+    }
+
+    fn unknown<'a>(&mut self, name: &str, known: impl IntoIterator<Item = &'a str>, home: Option<&str>) {
+        let hint = home
+            .map(|home| format!("; it belongs under {home}"))
+            .or(nearest(name, known).map(|it| format!("; did you mean {it}?")));
+        self.enter(name, |walk| walk.fail(format!("unknown field{}", hint.unwrap_or_default())));
+    }
+
+    fn metadata(&mut self, metadata: &Value) {
+        let of_type = |name: &str| JSONSchemaProps { type_: Some(name.into()), ..Default::default() };
+        let texts = JSONSchemaProps {
+            additional_properties: Some(JSONSchemaPropsOrBool::Schema(of_type("string").into())),
+            ..of_type("object")
+        };
+        for (name, value) in metadata.as_object().into_iter().flatten() {
+            match name.as_str() {
+                "labels" | "annotations" => self.enter(name, |walk| walk.value(value, &texts)),
+                "finalizers" | "ownerReferences" => self.enter(name, |walk| walk.value(value, &of_type("array"))),
+                _ if METADATA.contains(&name.as_str()) => {}
+                _ => self.unknown(name, METADATA, None),
+            }
+        }
+    }
+
+    fn field(&mut self, name: &str, value: &Value, parent: &JSONSchemaProps) {
+        let known = parent.properties.iter().flatten();
+        match (parent.properties.as_ref().and_then(|known| known.get(name)), &parent.additional_properties) {
+            (Some(schema), _) => self.enter(name, |walk| walk.value(value, schema)),
+            (None, Some(JSONSchemaPropsOrBool::Schema(schema))) => self.enter(name, |walk| walk.value(value, schema)),
+            (None, Some(JSONSchemaPropsOrBool::Bool(true))) => {}
+            _ if parent.x_kubernetes_preserve_unknown_fields == Some(true) => {}
+            _ => {
+                let has_it = |schema: &JSONSchemaProps| {
+                    item_of(schema).unwrap_or(schema).properties.as_ref().is_some_and(|it| it.contains_key(name))
+                };
+                let homes: Vec<&String> =
+                    known.clone().filter(|(_, schema)| has_it(schema)).map(|(home, _)| home).collect();
+                self.unknown(
+                    name,
+                    known.map(|(name, _)| name.as_str()),
+                    homes.first().filter(|_| homes.len() == 1).map(|home| home.as_str()),
+                );
+            }
+        }
+    }
+
+    fn required(&mut self, object: &Value, schema: &JSONSchemaProps) {
+        for name in schema.required.iter().flatten().filter(|name| object.get(name).is_none()) {
+            self.fail(format!("the field {name} is missing"));
+        }
+    }
+
+    fn value(&mut self, value: &Value, schema: &JSONSchemaProps) {
+        let is_text_or_whole = value.is_string() || value.is_i64();
+        let wanted = match schema.type_.as_deref() {
+            _ if schema.x_kubernetes_int_or_string == Some(true) => {
+                (!is_text_or_whole).then_some("a whole number, or text in quotes")
+            }
+            Some("string") => (!value.is_string()).then_some(if value.is_number() || value.is_boolean() {
+                "text; put it in quotes"
+            } else {
+                "text"
+            }),
+            Some("integer") if schema.format.as_deref() == Some("int32") => value
+                .as_i64()
+                .is_none_or(|number| i32::try_from(number).is_err())
+                .then_some("a whole number below 2147483648, without quotes"),
+            Some("integer") => (!value.is_i64()).then_some("a whole number, without quotes"),
+            Some("number") => (!value.is_number()).then_some("a number"),
+            Some("boolean") => (!value.is_boolean()).then_some("true or false, without quotes"),
+            Some("array") => (!value.is_array()).then_some("a list, with a dash before each item"),
+            Some("object") => (!value.is_object()).then_some("a mapping of keys to values"),
+            _ => None,
+        };
+        let choices: Vec<&str> = schema.enum_.iter().flatten().filter_map(|choice| choice.0.as_str()).collect();
+        match value {
+            _ if wanted.is_some() => self.fail(format!("it must be {}", wanted.unwrap_or_default())),
+            Value::String(text) if !choices.is_empty() && !choices.contains(&text.as_str()) => {
+                self.fail(format!("it must be one of {}", choices.join(", ")))
+            }
+            Value::Array(items) => {
+                for ((index, item), schema) in items.iter().enumerate().zip(item_of(schema).into_iter().cycle()) {
+                    self.enter(&index.to_string(), |walk| walk.value(item, schema));
+                }
+            }
+            Value::Object(fields) => {
+                fields.iter().for_each(|(name, value)| self.field(name, value, schema));
+                self.required(value, schema);
+            }
+            _ => {}
+        }
+    }
+}
+
+fn item_of(schema: &JSONSchemaProps) -> Option<&JSONSchemaProps> {
+    match schema.items.as_ref()? {
+        JSONSchemaPropsOrArray::Schema(item) => Some(item),
+        JSONSchemaPropsOrArray::Schemas(_) => None,
+    }
+}

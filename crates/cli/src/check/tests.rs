@@ -1,0 +1,115 @@
+use std::time::{Duration, Instant};
+
+use super::*;
+
+const REDIS: &str = include_str!("../../../../examples/redis.yaml");
+const SHARDS: &str = include_str!("../../../../examples/redis-shards.yaml");
+const PROXY: &str = include_str!("../../../../examples/camellia.yaml");
+
+fn findings(text: &str) -> Vec<Finding> {
+    rehearse(&manifest::parse("file", text).unwrap(), DEFAULT_DOMAIN).unwrap().1
+}
+
+#[test]
+fn the_examples_together_have_nothing_to_find() {
+    let manifests = manifest::read(&[concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples").into()]).unwrap();
+    assert_eq!(rehearse(&manifests, DEFAULT_DOMAIN).unwrap().1, []);
+}
+
+#[test]
+fn each_fault_is_found_on_its_line() {
+    let long_name = format!("name: {}", "c".repeat(45));
+    for (base, good, bad, words) in [
+        (REDIS, "replicas: 1", "replica: 1", "spec.componentSpecs[0].replica: unknown field; did you mean replicas?"),
+        (REDIS, "clusterDef: redis", "clusterDefinitionRef: redis", "did you mean clusterDef?"),
+        (REDIS, "topology: standalone", "serviceVersion: 8.4.0", "it belongs under componentSpecs"),
+        (REDIS, "kind: Cluster", "kind: Clustr", "did you mean Cluster?"),
+        (REDIS, "kubeblocks.io/v1", "kubeblocks.io/v1alpha1", "only apps.kubeblocks.io/v1 is served"),
+        (REDIS, "replicas: 1", "replicas: '1'", "a whole number"),
+        (REDIS, "replicas: 1", "replicas: 3000000000", "a whole number below"),
+        (REDIS, "replicas: 1", "serviceVersion: 7.2", "put it in quotes"),
+        (REDIS, "Policy: Delete", "Policy: delete", "one of Delete, DoNotTerminate, WipeOut"),
+        (REDIS, "replicas: 1", "serviceVersion: 7.2.99", "it has no version 7.2.99; it has 8.6.3, 8.4.3"),
+        (REDIS, "topology: standalone", "topology: single", "it has standalone, replication"),
+        (REDIS, "name: cache", &long_name, "a name of at most 39 characters"),
+        (REDIS, "name: cache", "name: 1st.cache", "must start with a letter"),
+        (REDIS, "- name: redis", "- name: server", "has no component named server"),
+        (REDIS, "replicas: 1", "replicas: 0", "allows 1 to 1024"),
+        (REDIS, "replicas: 1", "replicas: -1", "between 0 and 1024"),
+        (REDIS, "replicas: 1", "replicas: 2000000000", "between 0 and 1024"),
+        (REDIS, "replicas: 1", "tls: true", "not supported yet"),
+        (REDIS, "replicas: 1", "labels: {team: a b}", "the label team is not valid"),
+        (REDIS, "replicas: 1", "systemAccounts: [{name: root}]", "there is no account root"),
+        (REDIS, "cpu: 500m, memory: 256Mi", "cpu: 500m, memory: 256MB", r#""256MB" is no quantity"#),
+        (REDIS, "cpu: 100m", "cpu: 600m", "requests more cpu than its limit"),
+        (REDIS, "{storage: 1Gi}", "{}", "volume data has no size"),
+        (SHARDS, "shards: 3", "shards: 2", "may have 3 to 64"),
+        (SHARDS, "replicas: 2", "replicas: 0", "spec.shardings[0].template.replicas"),
+        (SHARDS, "serviceVersion: 8.4.0", "serviceVersion: 6.0.0", "spec.shardings[0].template.serviceVersion"),
+    ] {
+        let line = base.lines().position(|line| line.contains(good)).unwrap() + 1;
+        let found = findings(&base.replacen(good, bad, 1));
+        let is_it = |it: &Finding| it.severity == Severity::Fault && it.line == line && it.to_string().contains(words);
+        assert!(!found.is_empty() && found.iter().all(is_it), "{bad}, on line {line}: {found:#?}");
+    }
+}
+
+#[test]
+fn a_reference_outside_the_input_is_a_note_and_a_wrong_one_inside_is_a_fault() {
+    let alone = findings(PROXY);
+    assert!(alone.len() == 2 && alone.iter().all(|finding| finding.severity == Severity::Note), "{alone:#?}");
+
+    let wrong = findings(&format!("{}---\n{SHARDS}", PROXY.replace("service: replicas", "service: primaries")));
+    assert!(
+        matches!(&wrong[..], [Finding { severity: Severity::Fault, line: 15, message, .. }] if message.contains("replicas")),
+        "{wrong:#?}"
+    );
+}
+
+#[test]
+fn other_kinds_are_passed_over_and_a_list_keeps_its_lines() {
+    let other =
+        "apiVersion: operations.kubeblocks.io/v1alpha1\nkind: OpsRequest\nmetadata: {name: a}\nspec: {any: thing}\n";
+    assert_eq!(findings(&format!("{other}---\n{REDIS}")), []);
+
+    let indented: String =
+        REDIS.replace("replicas:", "replica:").lines().skip(1).map(|line| format!("    {line}\n")).collect();
+    let list = format!("apiVersion: v1\nkind: List\nitems:\n  -\n{indented}");
+    assert_eq!(findings(&list)[0].line, list.lines().position(|line| line.contains("replica:")).unwrap() + 1);
+}
+
+#[test]
+fn members_that_wait_for_each_other_are_a_fault() {
+    let borrowing = |name: &str, lender: &str| {
+        let account =
+            format!("systemAccounts: [{{name: default, secretRef: {{name: {lender}-redis-account-default}}}}]");
+        REDIS.replace("name: cache", &format!("name: {name}")).replace("replicas: 1", &account)
+    };
+    let found = findings(&[borrowing("a", "b"), borrowing("b", "c"), borrowing("c", "a")].join("---\n"));
+    assert_eq!(
+        found.iter().filter(|it| it.severity == Severity::Fault && it.message.contains("cycle")).count(),
+        3,
+        "{found:#?}"
+    );
+    assert_eq!(findings(&[borrowing("a", "b"), borrowing("b", "cache"), REDIS.into()].join("---\n")), []);
+}
+
+#[test]
+fn a_template_that_would_never_end_is_refused_quickly() {
+    let definition = "
+apiVersion: apps.kubeblocks.io/v1
+kind: ComponentDefinition
+metadata: {name: greedy}
+spec:
+  vars: [{name: A, expression: '{{ range until 9999 }}{{ range until 9999 }}{{ repeat 9999 \"x\" }}{{ end }}{{ end }}'}]
+  runtime: {containers: [{name: a, image: a}]}
+---
+apiVersion: apps.kubeblocks.io/v1
+kind: Cluster
+metadata: {name: a}
+spec: {terminationPolicy: Delete, componentSpecs: [{name: a, componentDef: greedy}]}
+";
+    let started = Instant::now();
+    assert!(findings(definition)[0].message.contains("MiB"));
+    assert!(started.elapsed() < Duration::from_secs(20));
+}

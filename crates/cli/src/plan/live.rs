@@ -1,0 +1,194 @@
+//! What a change would do to a running cluster: its objects are copied into the model, and the change is made there.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+use ashlar_api::{ClusterStatus, ObjectName, Wait, keys::label};
+use ashlar_model::{Deed, World};
+use ashlar_planner::{Key, Kind, Verb};
+use jiff::Timestamp;
+use kube::Client;
+use kube::api::{Api, DynamicObject, ListParams};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Options, heed};
+use crate::apply::explain;
+use crate::check;
+use crate::manifest::Manifest;
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Action {
+    Create,
+    Update,
+    Restart,
+    Delete,
+    /// A lifecycle action, in the pod.
+    Run,
+}
+
+#[derive(Serialize)]
+struct Step {
+    action: Action,
+    object: ObjectName,
+    detail: String,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Forecast {
+    steps: Vec<Step>,
+    restarted_pods: Vec<ObjectName>,
+    deleted_volumes: Vec<ObjectName>,
+    /// What the Clusters would be waiting for in the end.
+    waits: Vec<Wait>,
+}
+
+pub async fn forecast(options: &Options, manifests: &[Manifest]) -> Result<Forecast> {
+    let mut world = World::new(Timestamp::now(), &options.cluster_domain)?;
+    copy(&options.target.client().await?, manifests, &options.target.operator_namespace, &mut world).await?;
+    foresee(world, manifests)
+}
+
+pub fn foresee(mut world: World, manifests: &[Manifest]) -> Result<Forecast> {
+    // What is under way already is not this change's doing.
+    world.settle()?;
+    world.journal.clear();
+    let (applied, findings) = check::apply(&mut world, manifests)?;
+    heed(&findings)?;
+    world.settle()?;
+
+    let steps = steps(&world.journal);
+    let those = |action, kind: &str| {
+        steps.iter().filter(|it| it.action == action && it.object.kind == kind).map(|it| it.object.clone()).collect()
+    };
+    let statuses = applied.keys().filter(|key| key.kind == Kind::Cluster).filter_map(|key| world.server.get(key));
+    let waits = statuses
+        .filter_map(|cluster| ClusterStatus::deserialize(&cluster["status"]).ok())
+        .flat_map(|status| status.waits);
+    let waits = waits.map(|wait| Wait { since: None, overdue: false, ..wait }).collect();
+    Ok(Forecast {
+        restarted_pods: those(Action::Restart, "Pod"),
+        deleted_volumes: those(Action::Delete, "PersistentVolumeClaim"),
+        steps,
+        waits,
+    })
+}
+
+/// Copies the namespaces that the input touches or refers to. A definition may concern any.
+async fn copy(client: &Client, manifests: &[Manifest], operator_namespace: &str, world: &mut World) -> Result<()> {
+    let keys: Vec<Key> = manifests.iter().filter_map(|manifest| ashlar_model::key_of(&manifest.body)).collect();
+    let mut namespaces: BTreeSet<String> =
+        keys.iter().map(|key| key.namespace.clone()).chain(["default".into(), operator_namespace.into()]).collect();
+    manifests.iter().for_each(|manifest| note_namespaces(&manifest.body["spec"], &mut namespaces));
+    let is_everywhere = namespaces.remove("");
+    for &kind in Kind::ALL {
+        let resource = kind.resource();
+        let apis: Vec<Api<DynamicObject>> = match kind.is_namespaced() && !(is_everywhere && kind.is_planned()) {
+            true => {
+                namespaces.iter().map(|namespace| Api::namespaced_with(client.clone(), namespace, &resource)).collect()
+            }
+            false => vec![Api::all_with(client.clone(), &resource)],
+        };
+        let is_own_only = matches!(kind, Kind::Pod | Kind::ClusterRole);
+        let which = if is_own_only {
+            ListParams::default().labels(&format!("{}={}", label::MANAGED_BY, label::MANAGER))
+        } else {
+            ListParams::default()
+        };
+        for api in apis {
+            for object in
+                api.list(&which).await.map_err(explain).with_context(|| format!("cannot list {}", resource.plural))?
+            {
+                let mut object = serde_json::to_value(object)?;
+                (object["apiVersion"], object["kind"]) =
+                    (resource.api_version.as_str().into(), kind.to_string().into());
+                let Some(mut key) = ashlar_model::key_of(&object) else { continue };
+                if kind.is_planned() {
+                    note_namespaces(&object["spec"], &mut namespaces);
+                    namespaces.extend(Some(key.namespace.clone()).filter(|namespace| !namespace.is_empty()));
+                }
+                // The model's operator has its own namespace, whatever the real one's is.
+                if key.namespace == operator_namespace
+                    && object["metadata"]["labels"][label::MANAGED_BY] == label::MANAGER
+                    && object["metadata"]["ownerReferences"].is_null()
+                {
+                    key.namespace = ashlar_model::OPERATOR_NAMESPACE.into();
+                    object["metadata"]["namespace"] = key.namespace.as_str().into();
+                }
+                world.server.put(&key, object);
+            }
+        }
+    }
+    Ok(())
+}
+
+fn note_namespaces(value: &Value, namespaces: &mut BTreeSet<String>) {
+    match value {
+        Value::Object(fields) => {
+            namespaces.extend(
+                fields.get("namespace").and_then(Value::as_str).and_then(|name| crate::target::object_name(name).ok()),
+            );
+            fields.values().for_each(|value| note_namespaces(value, namespaces));
+        }
+        Value::Array(items) => items.iter().for_each(|value| note_namespaces(value, namespaces)),
+        _ => {}
+    }
+}
+
+/// A pod that is deleted and made again is one step. Bookkeeping, such as a role's label, is none.
+fn steps(journal: &[Deed]) -> Vec<Step> {
+    let (mut steps, mut known): (Vec<Step>, BTreeSet<&Key>) = Default::default();
+    for deed in journal {
+        let (action, key, detail) = match deed {
+            Deed::Called { action, pod, parameters } => {
+                let subject = parameters.iter().find(|(name, value)| name.ends_with("_NAME") && **value != pod.name);
+                (Action::Run, pod, subject.map_or(action.clone(), |(_, subject)| format!("{action} for {subject}")))
+            }
+            Deed::Wrote { key, verb, is_new, remark } => {
+                let because = remark.split_once(", because ").map_or("", |(_, cause)| cause).to_owned();
+                let action = match (verb, key.kind) {
+                    (Verb::Update, Kind::Pod) => Action::Restart,
+                    (Verb::Delete, Kind::Pod) if !because.is_empty() => Action::Restart,
+                    (Verb::Delete, _) => Action::Delete,
+                    _ if *is_new => Action::Create,
+                    (Verb::Apply, _) | (Verb::Patch, Kind::Secret | Kind::PersistentVolumeClaim) => Action::Update,
+                    _ => continue,
+                };
+                if !known.insert(key) && matches!(action, Action::Create | Action::Update) {
+                    continue;
+                }
+                (action, key, if *verb == Verb::Update { "its image has changed".into() } else { because })
+            }
+        };
+        steps.push(Step { action, object: key.object_name(), detail });
+    }
+    steps
+}
+
+impl Forecast {
+    pub fn describe(&self) -> String {
+        let step = |(index, Step { action, object, detail }): (usize, &Step)| {
+            let verb = match action {
+                Action::Create => "create",
+                Action::Update => "update",
+                Action::Restart => "restart",
+                Action::Delete if object.kind == "PersistentVolumeClaim" => "DELETE THE DATA of",
+                Action::Delete => "delete",
+                Action::Run => return format!("{:>3}. run {detail} in {object}\n", index + 1),
+            };
+            format!("{:>3}. {verb} {object}{}{detail}\n", index + 1, if detail.is_empty() { "" } else { ": " })
+        };
+        let mut text: String = self.steps.iter().enumerate().map(step).collect();
+        let (pods, volumes) =
+            (crate::count(self.restarted_pods.len(), "pod"), crate::count(self.deleted_volumes.len(), "volume"));
+        text += &if self.steps.is_empty() {
+            "Nothing would change.\n".into()
+        } else {
+            format!("This would restart {pods} and delete {volumes}.\n")
+        };
+        text.extend(self.waits.iter().map(|wait| format!("It would wait for {wait}\n")));
+        crate::screen::printable(&text)
+    }
+}

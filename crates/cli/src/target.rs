@@ -1,0 +1,52 @@
+//! Which cluster a command acts on: the sandbox, unless a flag names another.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use ashlar_sandbox::Sandbox;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Client, Config};
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// Act on the cluster of this kubeconfig, not on the sandbox
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// Act on this context of your kubeconfig, not on the sandbox
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+    /// Where the operator runs
+    #[arg(long, value_name = "NAMESPACE", default_value = ashlar_model::OPERATOR_NAMESPACE)]
+    pub operator_namespace: String,
+}
+
+impl Target {
+    pub async fn client(&self) -> Result<Client> {
+        let kubeconfig = match (&self.kubeconfig, &self.context) {
+            (Some(path), _) => Kubeconfig::read_from(path)?,
+            (None, Some(_)) => Kubeconfig::read()?,
+            (None, None) => {
+                let client = async { Sandbox::from_env()?.client().await };
+                return client
+                    .await
+                    .context("cannot use the sandbox (for another cluster, give --context or --kubeconfig)");
+            }
+        };
+        let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
+        Ok(Client::try_from(Config::from_custom_kubeconfig(kubeconfig, &options).await?)?)
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+pub enum Format {
+    #[default]
+    Text,
+    Json,
+}
+
+/// Names become part of a URL.
+pub fn object_name(text: &str) -> Result<String, String> {
+    let is_valid = text.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
+    is_valid.then(|| text.into()).ok_or_else(|| "a name holds only letters, digits, dashes and dots".into())
+}

@@ -1,0 +1,188 @@
+//! `ashlar why`: from a Cluster to the root of what it waits for.
+
+mod text;
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+use ashlar_api::{Cluster, ObjectName, Phase, Reason, Wait, names};
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::Event;
+use kube::api::{Api, ListParams};
+use kube::{Client, ResourceExt};
+use serde::Serialize;
+
+use crate::Answer;
+use crate::apply::explain;
+use crate::target::{Format, Target, object_name};
+
+const MAX_CLUSTERS: usize = 16;
+const MAX_EVENTS: usize = 3;
+/// For this machine's clock, which may differ from the operator's.
+const CLOCK_SLACK: SignedDuration = SignedDuration::from_secs(5);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The Cluster
+    #[arg(value_parser = object_name)]
+    name: String,
+    #[arg(short, long, default_value = "default", value_parser = object_name)]
+    namespace: String,
+    #[arg(short, long, value_enum, default_value_t)]
+    output: Format,
+    #[command(flatten)]
+    target: Target,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Explanation {
+    cluster: ObjectName,
+    phase: Option<Phase>,
+    waiting: bool,
+    /// None if the lease may not be read.
+    operator_running: Option<bool>,
+    /// What lies between the Cluster and the cause, both included.
+    chain: Vec<ObjectName>,
+    cause: Option<Wait>,
+    /// Kubernetes' latest warnings about the cause's object.
+    events: Vec<String>,
+    /// All of the Cluster's own.
+    waits: Vec<Wait>,
+}
+
+pub async fn run(options: Options) -> Result<Answer> {
+    let client = options.target.client().await?;
+    let found =
+        Api::<Cluster>::namespaced(client.clone(), &options.namespace).get_opt(&options.name).await.map_err(explain)?;
+    let cluster = found
+        .with_context(|| format!("there is no Cluster {} in the namespace {}", options.name, options.namespace))?;
+    let (operator_running, waits) =
+        (is_operator_running(&client, &options.target.operator_namespace).await, waits_of(&cluster));
+    let (mut chain, mut cause) = trace(&client, cluster.clone()).await;
+    if operator_running == Some(false) {
+        let object = ObjectName {
+            kind: "Deployment".into(),
+            namespace: options.target.operator_namespace,
+            name: "ashlar-operator".into(),
+        };
+        let message = "no operator is running, so nothing is changed or repaired, and status may be out of date".into();
+        let wait = Wait { reason: Reason::NoOperator, object: object.clone(), message, ..Default::default() };
+        (chain, cause) =
+            (vec![name_of(&cluster), object], Some(wait.with_remedy("Look at its pods, or run `ashlar up`.")));
+    }
+    let explanation = Explanation {
+        cluster: name_of(&cluster),
+        phase: cluster.status.and_then(|status| status.phase),
+        waiting: cause.is_some(),
+        operator_running,
+        chain,
+        events: warnings(&client, cause.as_ref()).await.unwrap_or_default(),
+        cause,
+        waits,
+    };
+    let text =
+        if options.output == Format::Json { crate::json_text(&explanation)? } else { text::describe(&explanation) };
+    Ok(Answer { text, is_good: !explanation.waiting })
+}
+
+async fn is_operator_running(client: &Client, namespace: &str) -> Option<bool> {
+    let lease = Api::<Lease>::namespaced(client.clone(), namespace).get_opt(names::LEASE).await.ok()?;
+    let held = lease
+        .and_then(|lease| lease.spec)
+        .filter(|spec| spec.holder_identity.as_ref().is_some_and(|it| !it.is_empty()));
+    let term = held.and_then(|spec| spec.renew_time.zip(spec.lease_duration_seconds));
+    Some(term.is_some_and(|(renewed, seconds)| {
+        Timestamp::now().duration_since(renewed.0) < SignedDuration::from_secs(seconds.into()) + CLOCK_SLACK
+    }))
+}
+
+fn name_of(cluster: &Cluster) -> ObjectName {
+    ObjectName { kind: "Cluster".into(), namespace: cluster.namespace().unwrap_or_default(), name: cluster.name_any() }
+}
+
+/// What the status says, unless it is about an earlier spec.
+fn waits_of(cluster: &Cluster) -> Vec<Wait> {
+    let status = cluster.status.clone().unwrap_or_default();
+    let is_paused = status.waits.first().is_some_and(|wait| wait.reason == Reason::Paused);
+    let is_current =
+        status.observed_generation == cluster.metadata.generation && (is_paused || !crate::brake::is_on(cluster));
+    if is_current || status.waits.first().is_some_and(|wait| wait.reason == Reason::Forbidden) {
+        return status.waits;
+    }
+    let message = "the operator has not acted on its latest change yet".into();
+    vec![Wait { reason: Reason::Reconciling, object: name_of(cluster), message, ..Default::default() }]
+}
+
+/// Follows the deepest wait, into other Clusters for as long as one of them is behind it.
+async fn trace(client: &Client, mut cluster: Cluster) -> (Vec<ObjectName>, Option<Wait>) {
+    let (mut chain, mut seen) = (Vec::new(), BTreeSet::new());
+    loop {
+        let own = name_of(&cluster);
+        seen.insert((own.namespace.clone(), own.name.clone()));
+        let wait = waits_of(&cluster).into_iter().next();
+        chain.push(own.clone());
+        let Some(wait) = wait else { return (chain, None) };
+        let is_of_set = matches!(wait.object.kind.as_str(), "Pod" | "PersistentVolumeClaim" | "Node" | "StorageClass");
+        let between =
+            ["Component"].into_iter().chain(is_of_set.then_some("InstanceSet")).filter(|_| !wait.component.is_empty());
+        chain.extend(between.map(|kind| ObjectName { kind: kind.into(), name: wait.component.clone(), ..own.clone() }));
+        chain.push(wait.object.clone());
+        chain.dedup();
+
+        let mut behind = None;
+        for (namespace, name) in
+            suspects(&cluster, &wait).into_iter().filter(|it| !seen.contains(it) && seen.len() < MAX_CLUSTERS)
+        {
+            let other = Api::<Cluster>::namespaced(client.clone(), &namespace).get_opt(&name).await.ok().flatten();
+            behind = behind.or(other.filter(|other| !waits_of(other).is_empty()));
+        }
+        match behind {
+            Some(other) => {
+                chain.pop_if(|last| *last == name_of(&other));
+                cluster = other;
+            }
+            None => return (chain, Some(wait)),
+        }
+    }
+}
+
+/// The other Clusters whose trouble could be the cause of this wait, by namespace and name.
+fn suspects(cluster: &Cluster, wait: &Wait) -> Vec<(String, String)> {
+    let is_derived = matches!(wait.object.kind.as_str(), "Secret" | "Service" | "Component");
+    match wait.reason {
+        Reason::MissingObject | Reason::MissingValue | Reason::RoleUnknown | Reason::Reconciling if is_derived => {
+            names::prefixes(&wait.object.name).map(|name| (wait.object.namespace.clone(), name.into())).collect()
+        }
+        // A pod that cannot use its backend knows only an address.
+        Reason::EngineNotReady | Reason::PodNotReady => {
+            let is_its = |member: &str| wait.component.starts_with(&names::join(&cluster.name_any(), member));
+            let components = cluster.spec.component_specs.iter().filter(|it| is_its(&it.name));
+            let templates = cluster.spec.shardings.iter().filter(|it| is_its(&it.name)).flat_map(|it| &it.template);
+            let references = components.chain(templates).flat_map(|member| &member.settings.service_refs);
+            let selected = references
+                .filter_map(|it| Some((it.namespace.clone(), it.cluster_service_selector.as_ref()?.cluster.clone())));
+            selected
+                .map(|(namespace, name)| {
+                    (if namespace.is_empty() { name_of(cluster).namespace } else { namespace }, name)
+                })
+                .collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+/// Some causes, such as a volume that cannot be mounted, are told only in events.
+async fn warnings(client: &Client, cause: Option<&Wait>) -> Option<Vec<String>> {
+    let wait = cause.filter(|wait| matches!(wait.object.kind.as_str(), "Pod" | "PersistentVolumeClaim"))?;
+    let ObjectName { kind, namespace, name } = &wait.object;
+    let about =
+        ListParams::default().fields(&format!("type=Warning,involvedObject.kind={kind},involvedObject.name={name}"));
+    let mut events = Api::<Event>::namespaced(client.clone(), namespace).list(&about).await.ok()?.items;
+    let time =
+        |event: &Event| event.last_timestamp.as_ref().map(|it| it.0).or(event.event_time.as_ref().map(|it| it.0));
+    events.retain(|event| time(event) >= wait.since.as_ref().map(|since| since.0));
+    events.sort_by_key(|event| std::cmp::Reverse(time(event)));
+    Some(events.into_iter().filter_map(|event| event.message).take(MAX_EVENTS).collect())
+}

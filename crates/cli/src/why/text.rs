@@ -1,0 +1,37 @@
+//! An explanation, for people.
+
+use ashlar_api::Wait;
+use jiff::{SignedDuration, Timestamp};
+
+use super::Explanation;
+
+pub fn describe(explanation: &Explanation) -> String {
+    let Explanation { cluster, phase, chain, events, waits, .. } = explanation;
+    let phase = phase.map_or("new".into(), |phase| phase.to_string());
+    let Some(cause) = &explanation.cause else { return format!("{cluster} is {phase}, and waits for nothing.\n") };
+    let mut lines = vec![format!("{cluster} is {phase}")];
+    lines.extend(chain.iter().skip(1).enumerate().map(|(depth, link)| format!("{}└─ {link}", "   ".repeat(depth))));
+    lines.extend([String::new(), format!("{}{}: {}", cause.reason, age(cause), cause.message)]);
+    lines.extend(events.iter().map(|event| format!("Event: {event}")));
+    lines.extend((!cause.field.is_empty()).then(|| format!("From: {}", cause.field)));
+    lines.push(format!(
+        "What to do: {}",
+        if cause.remedy.is_empty() { cause.reason.nature().advice } else { &cause.remedy }
+    ));
+
+    let others: Vec<&Wait> = waits.iter().filter(|wait| *wait != cause).collect();
+    if !others.is_empty() {
+        lines.extend([String::new(), format!("{cluster} also waits for:")]);
+        let first_line = |wait: &Wait| wait.message.lines().next().unwrap_or_default().to_owned();
+        lines.extend(others.into_iter().map(|wait| format!("  {}{}: {}", wait.object, age(wait), first_line(wait))));
+    }
+    crate::screen::printable(&(lines.join("\n") + "\n"))
+}
+
+fn age(wait: &Wait) -> String {
+    let age = wait
+        .since
+        .as_ref()
+        .map(|since| SignedDuration::from_secs((Timestamp::now().as_second() - since.0.as_second()).max(0)));
+    age.map(|age| format!(" (for {age:#}{})", if wait.overdue { ", overdue" } else { "" })).unwrap_or_default()
+}

@@ -1,0 +1,71 @@
+//! The engines behind the agents: each set of pods has a leader, and elects another when that one goes.
+
+use std::collections::BTreeMap;
+
+use ashlar_api::keys::label;
+use ashlar_planner::{Key, Kind};
+use ashlar_protocol::{Call, ProbeResult, Report};
+use serde_json::Value;
+
+use crate::{Server, is_ready, items, text};
+
+#[derive(Default)]
+pub struct Engines {
+    /// The leading pod of each InstanceSet.
+    leaders: BTreeMap<Key, Key>,
+}
+
+fn set_of(key: &Key, pod: &Value) -> Key {
+    Key::new(Kind::InstanceSet, &key.namespace, text(&pod["metadata"]["labels"][label::SET]))
+}
+
+fn ready_pods<'a>(server: &'a Server, set: &Key) -> Vec<(&'a Key, &'a Value)> {
+    let prefix = Key { kind: Kind::Pod, ..set.clone() };
+    server
+        .list_from(&prefix)
+        .filter(|(_, pod)| is_ready(pod) && pod["metadata"]["labels"][label::SET] == set.name)
+        .collect()
+}
+
+impl Engines {
+    /// What the pod's agent says. The role that is updated last leads, and the next follows.
+    pub(crate) fn report(&mut self, server: &Server, key: &Key, pod: &Value) -> Report {
+        let set = set_of(key, pod);
+        let mut roles: Vec<&Value> =
+            server.get(&set).into_iter().flat_map(|set| items(&set["spec"]["roles"])).collect();
+        roles.sort_by_key(|role| -role["updatePriority"].as_i64().unwrap_or(0));
+        let result = |stdout: &str| ProbeResult { succeeded: true, stdout: stdout.into(), stderr: String::new() };
+        let role = roles.first().filter(|_| is_ready(pod)).map(|leading| {
+            if !self.leaders.get(&set).and_then(|leader| server.get(leader)).is_some_and(is_ready) {
+                let pods = ready_pods(server, &set);
+                let labelled = pods.iter().find(|(_, pod)| pod["metadata"]["labels"][label::ROLE] == leading["name"]);
+                self.leaders.insert(set.clone(), labelled.or(pods.first()).map_or(key, |(key, _)| key).clone());
+            }
+            let own = if self.leaders.get(&set) == Some(key) { leading } else { roles.get(1).unwrap_or(leading) };
+            result(text(&own["name"]))
+        });
+        Report { role: role.or(Some(result(""))), available: Some(result("")), ..Default::default() }
+    }
+
+    pub(crate) fn run(&mut self, server: &Server, key: &Key, call: &Call) {
+        let (Some(pod), Some(leaving)) = (server.get(key), call.parameters.get("KB_SWITCHOVER_CURRENT_NAME")) else {
+            return;
+        };
+        let set = set_of(key, pod);
+        let successor = ready_pods(server, &set).into_iter().map(|(key, _)| key).find(|key| key.name != *leaving);
+        if let Some((leader, successor)) =
+            self.leaders.get_mut(&set).filter(|leader| leader.name == *leaving).zip(successor)
+        {
+            leader.clone_from(successor);
+        }
+    }
+
+    /// Makes a pod the leader of its set, as an election would.
+    pub fn elect(&mut self, key: &Key, pod: &Value) {
+        self.leaders.insert(set_of(key, pod), key.clone());
+    }
+
+    pub fn leads(&self, key: &Key, pod: &Value) -> bool {
+        self.leaders.get(&set_of(key, pod)) == Some(key)
+    }
+}

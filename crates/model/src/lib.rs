@@ -1,0 +1,182 @@
+//! A model of the API server, the kubelet and the agents, in which the real planners run.
+//!
+//! `ashlar check` and `ashlar plan` let it [settle](World::settle). The simulator takes its steps one by one, in any
+//! order, with faults in between. Nothing here reads a clock or a random source, so every run can be replayed.
+
+mod engines;
+mod kubelet;
+mod operator;
+mod server;
+
+use anyhow::bail;
+use ashlar_planner::{Authority, Key, Kind, Settings, Verb, Write};
+use ashlar_protocol::Outcome;
+use jiff::{SignedDuration, Timestamp};
+use serde_json::Value;
+
+pub use self::{
+    engines::Engines,
+    kubelet::{is_ready, is_terminating},
+    operator::Operator,
+    server::{Change, Server},
+};
+
+pub const OPERATOR_NAMESPACE: &str = "ashlar-system";
+
+/// Alarms further off only mark waits as overdue, or renew certificates.
+const HORIZON: SignedDuration = SignedDuration::from_secs(150);
+
+/// Something that the operator has done.
+#[derive(Clone, Debug)]
+pub enum Deed {
+    Wrote { key: Key, verb: Verb, is_new: bool, remark: String },
+    Called { action: String, pod: Key, parameters: std::collections::BTreeMap<String, String> },
+}
+
+pub struct World {
+    pub server: Server,
+    pub engines: Engines,
+    pub operator: Operator,
+    pub journal: Vec<Deed>,
+    authority: Authority,
+    cluster_domain: String,
+}
+
+impl World {
+    pub fn new(now: Timestamp, cluster_domain: &str) -> anyhow::Result<Self> {
+        let (authority, server) = (Authority::generate([0; 32], now)?, Server::new(now));
+        let operator = Operator::start(settings(&authority, cluster_domain), &server);
+        Ok(Self {
+            server,
+            engines: Engines::default(),
+            operator,
+            journal: Vec::new(),
+            authority,
+            cluster_domain: cluster_domain.into(),
+        })
+    }
+
+    /// The operator forgets all that it knew, and whatever it was about to write.
+    pub fn restart_operator(&mut self) {
+        self.operator = Operator::start(settings(&self.authority, &self.cluster_domain), &self.server);
+    }
+
+    /// Applies a manifest as a user would. Kinds that no planner reads are passed over.
+    pub fn apply(&mut self, manifest: &Value) -> anyhow::Result<Option<Key>> {
+        let Some(key) = key_of(manifest) else { return Ok(None) };
+        let result = self.server.execute(&key, Verb::Apply, manifest);
+        result.map(|_| Some(key)).map_err(|refusal| anyhow::anyhow!(refusal.message))
+    }
+
+    /// Takes the next write of the `index`th object that has some. Returns whether there was one.
+    pub fn write(&mut self, index: usize, is_answer_lost: bool) -> bool {
+        self.operator.write(index, is_answer_lost, &mut self.server, &mut self.journal)
+    }
+
+    /// Runs the `index`th call that is due, or lets it end with `failure`. Returns whether there was one.
+    pub fn call(&mut self, index: usize, failure: Option<Outcome>) -> bool {
+        let Some((pod, call)) = self.operator.due_call(index, &self.server) else { return false };
+        let outcome = failure.unwrap_or_else(|| {
+            self.engines.run(&self.server, &pod, &call);
+            self.journal.push(Deed::Called {
+                action: call.name.clone(),
+                pod: pod.clone(),
+                parameters: call.parameters.clone(),
+            });
+            Outcome::Succeeded(String::new())
+        });
+        self.operator.answer(&pod, &call, outcome, &self.server);
+        true
+    }
+
+    /// Moves every pod and claim one step on, and collects garbage.
+    pub fn tend(&mut self) {
+        for key in self.server.keys(Kind::Pod) {
+            self.tend_pod(&key);
+        }
+        self.server.collect_garbage();
+    }
+
+    pub fn tend_pod(&mut self, key: &Key) {
+        kubelet::tend(&mut self.server, key);
+    }
+
+    /// Tells the operator what its agents say now.
+    pub fn hear_agents(&mut self) {
+        self.operator.hear(&mut self.engines, &self.server);
+    }
+
+    /// Runs without faults or delays until nothing happens any more.
+    pub fn settle(&mut self) -> anyhow::Result<()> {
+        self.settle_with(|_, _| Ok(()))
+    }
+
+    /// `watch` is shown each write before it is made, and the world after each step.
+    pub fn settle_with(
+        &mut self,
+        mut watch: impl FnMut(&Self, Option<&Write>) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        let (mut last_change, mut rounds) = (self.server.now, 0);
+        loop {
+            let (version, mut is_busy) = (self.server.version(), false);
+            Kind::ALL.iter().for_each(|kind| self.operator.deliver(*kind, usize::MAX, false, &self.server));
+            self.hear_agents();
+            loop {
+                if let Some(write) = self.operator.next_write(0) {
+                    watch(self, Some(write))?;
+                }
+                if !(self.write(0, false) || self.operator.plan(&self.server) || self.call(0, None)) {
+                    break;
+                }
+                watch(self, None)?;
+                is_busy = true;
+            }
+            self.tend();
+            watch(self, None)?;
+            rounds += 1;
+            if rounds > 1_000 + 100 * self.server.len() {
+                bail!(
+                    "the operator never comes to rest; its last steps were {:?}",
+                    &self.journal[self.journal.len().saturating_sub(6)..]
+                );
+            }
+            if self.server.version() != version {
+                last_change = self.server.now;
+            } else if !is_busy {
+                match self.operator.next_alarm().filter(|alarm| *alarm < last_change + HORIZON) {
+                    Some(alarm) => self.server.now = alarm.max(self.server.now),
+                    None => return Ok(()),
+                }
+            }
+        }
+    }
+}
+
+fn settings(authority: &Authority, cluster_domain: &str) -> Settings {
+    Settings {
+        namespace: OPERATOR_NAMESPACE.into(),
+        agent_image: "ashlar".into(),
+        cluster_domain: cluster_domain.into(),
+        authority: authority.clone(),
+    }
+}
+
+/// None for a kind that no planner reads. An object that names no namespace is in `default`.
+pub fn key_of(object: &Value) -> Option<Key> {
+    let kind: Kind = object["kind"].as_str()?.parse().ok()?;
+    let namespace =
+        if kind.is_namespaced() { object["metadata"]["namespace"].as_str().unwrap_or("default") } else { "" };
+    (object["apiVersion"] == kind.resource().api_version).then_some(Key::new(
+        kind,
+        namespace,
+        object["metadata"]["name"].as_str()?,
+    ))
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> + Clone {
+    list.as_array().into_iter().flatten()
+}

@@ -1,0 +1,237 @@
+//! The operator's input and output, around its real loop.
+
+use std::{
+    collections::{BTreeMap, HashMap, VecDeque},
+    sync::Arc,
+};
+
+use ashlar_api::keys::label;
+use ashlar_planner::{Agent, Answer, CallId, Key, Kind, Reconciler, Refusal, Settings, Source, Verb, Write};
+use ashlar_protocol::{Call, Outcome, Report};
+use jiff::{SignedDuration, Timestamp};
+use serde_json::Value;
+
+use crate::{Change, Deed, Engines, Server, text};
+
+const CALL_AGAIN: SignedDuration = SignedDuration::from_secs(1);
+
+struct Pending {
+    id: CallId,
+    call: Call,
+    answer: Option<Answer>,
+}
+
+pub struct Operator {
+    pub core: Reconciler,
+    /// Creates all pods of a set at once. The outcome is the same, and takes one pass instead of one for each.
+    pub is_hasty: bool,
+    /// How far each kind's watch has read the server's log.
+    cursors: HashMap<Kind, usize>,
+    outbox: Vec<(Arc<Key>, VecDeque<Write>)>,
+    /// The UIDs of the pods that each set is connected to, and whether their agents have been configured.
+    links: BTreeMap<Arc<Key>, BTreeMap<String, bool>>,
+    calls: BTreeMap<Arc<Key>, Vec<Pending>>,
+    /// By UID.
+    pods: HashMap<String, Key>,
+    counter: u64,
+}
+
+impl Operator {
+    pub(crate) fn start(settings: Settings, server: &Server) -> Self {
+        let cursors = Kind::ALL.iter().map(|kind| (*kind, server.log.len())).collect();
+        let (outbox, links, calls, pods) = Default::default();
+        let mut operator = Self {
+            core: Reconciler::new(settings),
+            is_hasty: false,
+            cursors,
+            outbox,
+            links,
+            calls,
+            pods,
+            counter: server.version() << 20,
+        };
+        server.all().for_each(|(key, object)| operator.see(key, object));
+        operator
+    }
+
+    fn see(&mut self, key: &Key, object: &Value) {
+        let version = text(&object["metadata"]["resourceVersion"]).parse().unwrap_or_default();
+        if key.kind == Kind::Pod {
+            self.pods.insert(text(&object["metadata"]["uid"]).into(), key.clone());
+        }
+        match source(key, object) {
+            _ if self.core.store.version(key) == Some(version) => {}
+            Source::Managed => self.core.store.put(key.kind, self.as_seen(key, object.clone())),
+            Source::Foreign if key.kind == Kind::Pod => {}
+            Source::Foreign => self.core.store.put_outline(key.clone(), version),
+        }
+    }
+
+    fn as_seen(&self, key: &Key, mut object: Value) -> Value {
+        if let Some(spec) = object
+            .get_mut("spec")
+            .and_then(Value::as_object_mut)
+            .filter(|_| self.is_hasty && key.kind == Kind::InstanceSet)
+        {
+            spec.insert("podManagementPolicy".into(), "Parallel".into());
+            spec.remove("parallelPodManagementConcurrency");
+        }
+        object
+    }
+
+    /// Lets one watch deliver up to `count` notices. One that has to list again skips all but each object's last.
+    pub fn deliver(&mut self, kind: Kind, count: usize, skips: bool, server: &Server) {
+        let start = self.cursors.get(&kind).copied().unwrap_or_default();
+        let unread = server.log[start..].iter().filter(|change| change.key.kind == kind);
+        let changes: Vec<&Change> = unread.take(count).collect();
+        let end = changes.last().filter(|_| changes.len() == count).map_or(server.version(), |last| last.version);
+        self.cursors.insert(kind, end as usize);
+        for (index, change) in changes.iter().enumerate() {
+            if skips && changes[index + 1..].iter().any(|later| later.key == change.key) {
+                continue;
+            } else if change.is_gone {
+                self.core.store.remove(change.key.clone(), change.version, source(&change.key, &change.object));
+            } else {
+                self.see(&change.key, &change.object);
+            }
+        }
+    }
+
+    pub fn next_alarm(&self) -> Option<Timestamp> {
+        self.core.schedule.next_alarm()
+    }
+
+    /// Plans the next object that is due. Returns whether there was one.
+    pub fn plan(&mut self, server: &Server) -> bool {
+        self.core.notice_changes();
+        let Some(key) = self.core.schedule.next(server.now) else { return false };
+        self.counter += 1;
+        let mut entropy = [0; 32];
+        entropy[..8].copy_from_slice(&self.counter.to_le_bytes());
+        let answered =
+            self.calls.get(&key).into_iter().flatten().filter_map(|it| Some((it.id.clone(), it.answer.clone()?)));
+        let plan = self.core.plan(&key, server.now, entropy, answered.collect());
+        if !plan.unfetched.is_empty() {
+            for wanted in plan.unfetched {
+                match server.get(&wanted) {
+                    Some(object) => self.core.store.put(wanted.kind, object.clone()),
+                    None => self.core.store.remove(wanted, server.version(), Source::Foreign),
+                }
+            }
+            self.core.schedule.finish(&key);
+            return true;
+        }
+        let mut old = self.links.remove(&key).unwrap_or_default();
+        let links = plan
+            .links
+            .into_iter()
+            .map(|it| (it.pod_uid.clone(), old.remove(&it.pod_uid) == Some(true) || it.configuration.is_some()));
+        let links: BTreeMap<String, bool> = links.collect();
+        old.keys().for_each(|uid| self.core.store.set_agent(uid, None));
+        self.links.extend((!links.is_empty()).then(|| (key.clone(), links)));
+
+        let old = self.calls.remove(&key).unwrap_or_default();
+        let carry_on = |(id, call)| Pending {
+            answer: old.iter().find(|it| it.id == id).and_then(|it| it.answer.clone()),
+            id,
+            call,
+        };
+        let calls: Vec<Pending> = plan.calls.into_iter().map(carry_on).collect();
+        calls
+            .iter()
+            .filter_map(Pending::retry_at)
+            .filter(|time| *time > server.now)
+            .for_each(|time| self.core.schedule.wake_at(&key, time));
+        self.calls.extend((!calls.is_empty()).then(|| (key.clone(), calls)));
+        self.outbox.extend((!plan.writes.is_empty()).then(|| (key, plan.writes.into())));
+        true
+    }
+
+    /// The write that [`crate::World::write`] would take.
+    pub fn next_write(&self, index: usize) -> Option<&Write> {
+        self.outbox.get(index.checked_rem(self.outbox.len())?)?.1.front()
+    }
+
+    pub(crate) fn write(
+        &mut self,
+        index: usize,
+        is_answer_lost: bool,
+        server: &mut Server,
+        journal: &mut Vec<Deed>,
+    ) -> bool {
+        let Some(index) = index.checked_rem(self.outbox.len()) else { return false };
+        let (owner, writes) = &mut self.outbox[index];
+        let (owner, Some(write), is_last) = (owner.clone(), writes.pop_front(), writes.is_empty()) else {
+            return false;
+        };
+        let (version, is_new) = (server.version(), server.get(&write.key).is_none());
+        let mut result =
+            server.execute(&write.key, write.verb, &write.body).map(|answer| self.as_seen(&write.key, answer));
+        if server.version() != version && write.verb != Verb::Report {
+            let remark = write.events.first().map(|event| event.message.clone()).unwrap_or_default();
+            journal.push(Deed::Wrote { key: write.key.clone(), verb: write.verb, is_new, remark });
+        }
+        if is_answer_lost {
+            result = Err(Refusal { message: "no answer in time".into(), stale: false });
+        }
+        self.core.remember(owner.clone(), write, result, server.now);
+        if is_last {
+            self.outbox.remove(index);
+            self.core.schedule.finish(&owner);
+        }
+        true
+    }
+
+    fn pod<'a>(&self, uid: &str, server: &'a Server) -> Option<(&Key, &'a Value)> {
+        let key = self.pods.get(uid)?;
+        server.get(key).filter(|pod| pod["metadata"]["uid"] == uid).map(|pod| (key, pod))
+    }
+
+    pub(crate) fn due_call(&self, index: usize, server: &Server) -> Option<(Key, Call)> {
+        let is_connected = |uid: &String| self.links.values().any(|links| links.get(uid) == Some(&true));
+        let is_due = |it: &&Pending| it.answer.is_none() || it.retry_at().is_some_and(|time| time <= server.now);
+        let due = self.calls.values().flatten().filter(is_due).filter(|it| is_connected(&it.id.pod_uid));
+        let due: Vec<_> = due.filter_map(|it| Some((self.pod(&it.id.pod_uid, server)?.0, &it.call))).collect();
+        due.get(index.checked_rem(due.len())?).map(|(key, call)| (Key::clone(key), Call::clone(call)))
+    }
+
+    pub(crate) fn answer(&mut self, pod: &Key, call: &Call, outcome: Outcome, server: &Server) {
+        for (owner, calls) in &mut self.calls {
+            for pending in
+                calls.iter_mut().filter(|it| it.id.id == call.id && self.pods.get(&it.id.pod_uid) == Some(pod))
+            {
+                pending.answer = Some(Answer { outcome: outcome.clone(), at: server.now });
+                self.core.schedule.wake(owner);
+            }
+        }
+    }
+
+    pub(crate) fn hear(&mut self, engines: &mut Engines, server: &Server) {
+        for uid in self.links.values().flat_map(BTreeMap::keys) {
+            let report = self.pod(uid, server).map(|(key, pod)| engines.report(server, key, pod));
+            let old = self.core.store.agent(uid);
+            if old.is_none_or(|old| old.report != report) {
+                self.counter += 1;
+                let is_news = old.is_some_and(|old| old.report.is_some()) && report.is_some();
+                let (report, claim): (Option<Report>, _) = (report, if is_news { self.counter } else { 0 });
+                self.core
+                    .store
+                    .set_agent(uid, Some(Agent { report, error: String::new(), silent_since: server.now, claim }));
+            }
+        }
+    }
+}
+
+impl Pending {
+    fn retry_at(&self) -> Option<Timestamp> {
+        self.answer
+            .as_ref()
+            .filter(|answer| !matches!(answer.outcome, Outcome::Succeeded(_)))
+            .map(|answer| answer.at + CALL_AGAIN)
+    }
+}
+
+fn source(key: &Key, object: &Value) -> Source {
+    let is_managed = key.kind.is_cached_whole() || object["metadata"]["labels"][label::MANAGED_BY] == label::MANAGER;
+    if is_managed { Source::Managed } else { Source::Foreign }
+}

@@ -1,0 +1,276 @@
+//! The API server: versions, preconditions, finalizers, graceful deletion and the garbage collector.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
+};
+
+use ashlar_planner::{Key, Kind, Refusal, Verb};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use crate::{is_terminating, items, text};
+
+/// How the UIDs of objects that the model has made begin.
+pub const UID_PREFIX: &str = "00000000-0000-0000-0000-";
+const CLAIM_PROTECTION: &str = "kubernetes.io/pvc-protection";
+
+/// What a watch reports.
+#[derive(Clone)]
+pub struct Change {
+    pub key: Key,
+    pub version: u64,
+    pub object: Arc<Value>,
+    pub is_gone: bool,
+}
+
+pub struct Server {
+    pub now: Timestamp,
+    pub log: Vec<Change>,
+    objects: BTreeMap<Key, Arc<Value>>,
+    /// The labels and annotations of each object's last server-side apply.
+    applied: HashMap<Key, Value>,
+    created: u64,
+}
+
+fn stale(message: &str) -> Refusal {
+    Refusal { message: message.into(), stale: true }
+}
+
+impl Server {
+    pub fn new(now: Timestamp) -> Self {
+        Self { now, log: Vec::new(), objects: BTreeMap::new(), applied: HashMap::new(), created: 0 }
+    }
+
+    pub fn version(&self) -> u64 {
+        self.log.len() as u64
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.objects.len()
+    }
+
+    pub fn get(&self, key: &Key) -> Option<&Value> {
+        self.objects.get(key).map(|object| &**object)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = (&Key, &Value)> {
+        self.objects.iter().map(|(key, object)| (key, &**object))
+    }
+
+    pub fn list(&self, kind: Kind) -> impl Iterator<Item = (&Key, &Value)> {
+        let own = self.objects.range(Key::new(kind, "", "")..).take_while(move |(key, _)| key.kind == kind);
+        own.map(|(key, object)| (key, &**object))
+    }
+
+    /// Those whose names begin with `prefix`'s.
+    pub fn list_from<'a>(&'a self, prefix: &Key) -> impl Iterator<Item = (&'a Key, &'a Value)> {
+        let is_own = |key: &Key| {
+            (key.kind, &key.namespace) == (prefix.kind, &prefix.namespace) && key.name.starts_with(&prefix.name)
+        };
+        self.objects.range(prefix..).take_while(move |(key, _)| is_own(key)).map(|(key, object)| (key, &**object))
+    }
+
+    pub fn keys(&self, kind: Kind) -> Vec<Key> {
+        self.list(kind).map(|(key, _)| key.clone()).collect()
+    }
+
+    pub fn timestamp(&self) -> Value {
+        format!("{:.0}", self.now).into()
+    }
+
+    pub fn execute(&mut self, key: &Key, verb: Verb, body: &Value) -> Result<Value, Refusal> {
+        let Some(old) = self.objects.get(key).cloned() else {
+            return match verb {
+                Verb::Create | Verb::Apply if body["metadata"]["uid"].is_null() => self.create(key, body),
+                _ => Err(stale("not found")),
+            };
+        };
+        let expected = if verb == Verb::Delete { &body["preconditions"] } else { &body["metadata"] };
+        if ["uid", "resourceVersion"].iter().any(|it| !expected[it].is_null() && expected[it] != old["metadata"][it]) {
+            return Err(stale("the object has been modified"));
+        }
+        let mut new = Value::clone(&old);
+        match verb {
+            Verb::Create => return Err(stale("already exists")),
+            Verb::Delete => return Ok(self.delete(key).unwrap_or_default()),
+            Verb::Apply => self.apply(key, &mut new, body),
+            Verb::Patch => json_patch::merge(&mut new, body),
+            Verb::Report => json_patch::merge(&mut new["status"], &body["status"]),
+            Verb::Update => {
+                json_patch::merge(&mut new["metadata"], &body["metadata"]);
+                for container in new["spec"]["containers"].as_array_mut().into_iter().flatten() {
+                    items(&body["spec"]["containers"])
+                        .filter(|it| it["name"] == container["name"])
+                        .cloned()
+                        .collect::<Vec<_>>()
+                        .iter()
+                        .for_each(|it| json_patch::merge(container, it));
+                }
+                // The kubelet is to start its containers again.
+                new["status"]["resize"] = "Proposed".into();
+            }
+        }
+        let is_held_by = |name: &Value| items(&old["metadata"]["finalizers"]).any(|held| held == name);
+        if is_terminating(&old) && !items(&new["metadata"]["finalizers"]).all(is_held_by) {
+            return Err(Refusal {
+                message: "no new finalizers can be added if the object is being deleted".into(),
+                stale: false,
+            });
+        }
+        Ok(self.put(key, new))
+    }
+
+    fn create(&mut self, key: &Key, body: &Value) -> Result<Value, Refusal> {
+        let account = body["spec"]["serviceAccountName"].as_str().filter(|_| key.kind == Kind::Pod);
+        if let Some(name) =
+            account.filter(|name| self.get(&Key::new(Kind::ServiceAccount, &key.namespace, name)).is_none())
+        {
+            return Err(Refusal { message: format!("serviceaccount {name:?} not found"), stale: false });
+        }
+        self.created += 1;
+        let mut object = body.clone();
+        let metadata = &mut object["metadata"];
+        self.applied.insert(key.clone(), json!({"labels": metadata["labels"], "annotations": metadata["annotations"]}));
+        metadata["uid"] = format!("{UID_PREFIX}{:012}", self.created).into();
+        metadata["creationTimestamp"] = self.timestamp();
+        metadata["generation"] = 1.into();
+        if !key.namespace.is_empty() {
+            metadata["namespace"] = key.namespace.as_str().into();
+        }
+        if key.kind == Kind::PersistentVolumeClaim {
+            metadata["finalizers"] = json!([CLAIM_PROTECTION]);
+        }
+        Ok(self.put(key, object))
+    }
+
+    /// Each object has one applier here, which owns all but the status and other people's metadata.
+    fn apply(&mut self, key: &Key, object: &mut Value, body: &Value) {
+        let (mut metadata, status) = (object["metadata"].take(), object["status"].take());
+        let given = &body["metadata"];
+        let last =
+            self.applied.insert(key.clone(), json!({"labels": given["labels"], "annotations": given["annotations"]}));
+        for field in ["labels", "annotations"] {
+            for name in last.iter().filter_map(|last| last[field].as_object()).flat_map(|entries| entries.keys()) {
+                metadata.get_mut(field).and_then(Value::as_object_mut).map(|entries| entries.remove(name));
+            }
+            for (name, value) in given[field].as_object().into_iter().flatten() {
+                metadata[field][name] = value.clone();
+            }
+        }
+        for field in ["finalizers", "ownerReferences"].into_iter().filter(|field| !given[field].is_null()) {
+            let added = items(&given[field]).filter(|item| !items(&metadata[field]).any(|held| held == *item));
+            metadata[field] = items(&metadata[field]).chain(added).cloned().collect();
+        }
+        *object = body.clone();
+        object["metadata"] = metadata;
+        if !status.is_null() {
+            object["status"] = status;
+        }
+    }
+
+    /// Stores the object as it is, with defaults. Returns what the server would answer.
+    pub fn put(&mut self, key: &Key, mut object: Value) -> Value {
+        let old = self.objects.get(key).cloned();
+        set_defaults(key, &mut object, old.as_deref());
+        if old.as_deref() == Some(&object) {
+            return object;
+        }
+        if let Some(old) =
+            old.filter(|old| old["spec"] != object["spec"] || is_terminating(old) != is_terminating(&object))
+        {
+            object["metadata"]["generation"] = (old["metadata"]["generation"].as_i64().unwrap_or(0) + 1).into();
+        }
+        let (version, metadata) = (self.version() + 1, &object["metadata"]);
+        let is_free = items(&metadata["finalizers"]).next().is_none()
+            && metadata["deletionGracePeriodSeconds"].as_i64().unwrap_or(0) == 0;
+        let is_gone = is_terminating(&object) && is_free;
+        object["metadata"]["resourceVersion"] = version.to_string().into();
+        let shared = Arc::new(object.clone());
+        if is_gone {
+            self.objects.remove(key);
+            self.applied.remove(key);
+        } else {
+            self.objects.insert(key.clone(), shared.clone());
+        }
+        self.log.push(Change { key: key.clone(), version, object: shared, is_gone });
+        object
+    }
+
+    pub fn edit(&mut self, key: &Key, change: impl FnOnce(&mut Value)) -> Option<Value> {
+        let mut object = self.get(key)?.clone();
+        change(&mut object);
+        Some(self.put(key, object))
+    }
+
+    /// Deletes in the background. A pod that has a node stays until its kubelet is done with it.
+    pub fn delete(&mut self, key: &Key) -> Option<Value> {
+        let now = self.timestamp();
+        self.edit(key, |object| {
+            if !is_terminating(object) {
+                let is_running = key.kind == Kind::Pod && !object["spec"]["nodeName"].is_null();
+                object["metadata"]["deletionTimestamp"] = now;
+                object["metadata"]["deletionGracePeriodSeconds"] = if is_running { 30 } else { 0 }.into();
+            }
+        })
+    }
+
+    /// Deletes what has lost its owners, and lets go of the claims that no pod uses.
+    pub fn collect_garbage(&mut self) {
+        let living: HashSet<&str> = self.all().map(|(_, object)| text(&object["metadata"]["uid"])).collect();
+        let is_dead =
+            |owner: &Value| !living.contains(text(&owner["uid"])) && text(&owner["kind"]).parse::<Kind>().is_ok();
+        let is_abandoned = |object: &Value| {
+            let mut owners = items(&object["metadata"]["ownerReferences"]).peekable();
+            owners.peek().is_some() && !is_terminating(object) && owners.all(is_dead)
+        };
+        let abandoned: Vec<Key> =
+            self.all().filter(|(_, object)| is_abandoned(object)).map(|(key, _)| key.clone()).collect();
+        abandoned.iter().for_each(|key| _ = self.delete(key));
+
+        let leaving = self.list(Kind::PersistentVolumeClaim).filter(|(_, claim)| is_terminating(claim));
+        let mut leaving: Vec<Key> = leaving.map(|(key, _)| key.clone()).collect();
+        if !leaving.is_empty() {
+            let used: HashSet<Key> =
+                self.list(Kind::Pod).flat_map(|(key, pod)| crate::kubelet::claims(key, pod)).collect();
+            leaving.retain(|key| !used.contains(key));
+        }
+        for key in leaving {
+            self.edit(&key, |claim| {
+                claim["metadata"]["finalizers"] =
+                    items(&claim["metadata"]["finalizers"]).filter(|it| *it != CLAIM_PROTECTION).cloned().collect();
+            });
+        }
+    }
+}
+
+fn set_defaults(key: &Key, object: &mut Value, old: Option<&Value>) {
+    match key.kind {
+        Kind::Secret => {
+            let Some(Value::Object(texts)) = object.as_object_mut().and_then(|fields| fields.remove("stringData"))
+            else {
+                return;
+            };
+            let encoded = texts.into_iter().map(|(name, value)| (name, BASE64_STANDARD.encode(text(&value)).into()));
+            json_patch::merge(object, &json!({"data": Value::Object(encoded.collect())}));
+        }
+        Kind::Service if ["NodePort", "LoadBalancer"].contains(&text(&object["spec"]["type"])) => {
+            let held = old.into_iter().flat_map(|old| items(&old["spec"]["ports"]));
+            let ports = object["spec"].get_mut("ports").and_then(Value::as_array_mut).into_iter().flatten();
+            for port in ports.filter(|port| port.is_object() && port["nodePort"].is_null()) {
+                let kept =
+                    held.clone().find(|held| held["port"] == port["port"]).and_then(|held| held["nodePort"].as_u64());
+                let mixed = key
+                    .name
+                    .bytes()
+                    .fold(port["port"].as_u64().unwrap_or(0) % 2768, |sum, byte| (sum * 31 + u64::from(byte)) % 2768);
+                port["nodePort"] = kept.unwrap_or(30_000 + mixed).into();
+            }
+            if object["spec"]["type"] == "LoadBalancer" && object["status"].is_null() {
+                object["status"] = json!({"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}]}});
+            }
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,262 @@
+//! The real planners under faults, one seed at a time.
+//!
+//! `ASHLAR_SEEDS=FIRST..END` chooses the seeds. A single seed, `ASHLAR_SEEDS=N`, prints what happens.
+
+mod outcome;
+mod safety;
+mod wish;
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::{LazyLock, Mutex};
+use std::{env, thread};
+
+use anyhow::{Context, Result};
+use ashlar_api::keys::label;
+use ashlar_model::{World, is_ready};
+use ashlar_planner::{Key, Kind};
+use ashlar_protocol::Outcome;
+use fastrand::Rng;
+use jiff::{SignedDuration, Timestamp};
+use serde_json::Value;
+
+use self::{outcome::Facts, safety::Watchman, wish::Wish};
+
+const SEEDS: Range<u64> = 0..1000;
+
+static DEFINITIONS: LazyLock<Vec<Value>> =
+    LazyLock::new(|| serde_saphyr::from_multiple(include_str!("definitions.yaml")).unwrap());
+
+struct Run {
+    world: World,
+    rng: Rng,
+    wish: Wish,
+    watchman: Watchman,
+    /// The watch that lags for now, and for how many more steps.
+    lagging: (Kind, u32),
+    story: Vec<(u64, String)>,
+}
+
+fn new_world(wish: Wish) -> Result<World> {
+    let mut world = World::new(Timestamp::from_second(1_800_000_000)?, "cluster.local")?;
+    DEFINITIONS.iter().chain(&wish.manifests()).try_for_each(|manifest| world.apply(manifest).map(drop))?;
+    Ok(world)
+}
+
+fn undisturbed(wish: Wish) -> Result<Facts> {
+    static KNOWN: LazyLock<Mutex<HashMap<Wish, Facts>>> = LazyLock::new(Mutex::default);
+    if let Some(facts) = KNOWN.lock().unwrap().get(&wish) {
+        return Ok(facts.clone());
+    }
+    let mut world = new_world(wish)?;
+    world.settle()?;
+    Ok(KNOWN.lock().unwrap().entry(wish).or_insert(outcome::facts(&world)).clone())
+}
+
+impl Run {
+    fn new(seed: u64) -> Result<Self> {
+        let mut rng = Rng::with_seed(seed);
+        let (wish, mut watchman) = (Wish::new(&mut rng), Watchman::default());
+        watchman.note(wish);
+        Ok(Self {
+            world: new_world(wish)?,
+            rng,
+            wish,
+            watchman,
+            lagging: (Kind::Pod, 0),
+            story: vec![(0, format!("{wish:?}"))],
+        })
+    }
+
+    fn play(&mut self) -> Result<()> {
+        // Half of the runs are struck while the Cluster is being created, and half once it runs.
+        if self.rng.bool() {
+            self.settle()?;
+        }
+        for _ in 0..self.rng.u32(1..=6) {
+            self.strike()?;
+            for _ in 0..[3, 20, 100, 400][self.rng.usize(..4)] {
+                self.step()?;
+            }
+        }
+        self.ask(self.wish.started())?;
+        if self.rng.u8(..10) == 0 {
+            self.start_over()?;
+        }
+        (0..self.rng.u32(..600)).try_for_each(|_| self.step())?;
+        self.settle()?;
+        outcome::check_health(&self.world)?;
+        outcome::compare(&outcome::facts(&self.world), &undisturbed(self.wish)?)?;
+        outcome::check_rest(&mut self.world)
+    }
+
+    fn settle(&mut self) -> Result<()> {
+        self.tell("the faults stop".into());
+        self.world.settle_with(|world, write| match write {
+            Some(write) => self.watchman.before(world, write),
+            None => self.watchman.after(world),
+        })?;
+        self.watchman.start_afresh(self.wish);
+        Ok(())
+    }
+
+    fn tell(&mut self, what: String) {
+        self.story.push((self.world.server.version(), what));
+    }
+
+    fn ask(&mut self, wish: Wish) -> Result<()> {
+        self.tell(format!("the user asks for {wish:?}"));
+        self.wish = wish;
+        self.watchman.note(wish);
+        wish.manifests().iter().try_for_each(|manifest| self.world.apply(manifest).map(drop))
+    }
+
+    /// The user deletes the Cluster, and creates another of its name as soon as that is possible.
+    fn start_over(&mut self) -> Result<()> {
+        self.ask(self.wish.unprotected())?;
+        self.tell("the user deletes the Cluster".into());
+        let key = Key::new(Kind::Cluster, "default", "db");
+        self.watchman.is_doomed = true;
+        self.world.server.delete(&key);
+        for _ in 0..100_000 {
+            if self.world.server.get(&key).is_none() {
+                return self.ask(self.wish);
+            }
+            self.step()?;
+        }
+        anyhow::bail!("the deletion hangs: {}", self.world.server.get(&key).context("no Cluster")?["status"])
+    }
+
+    fn pick(&mut self, is_fit: impl Fn(&Key, &Value) -> bool) -> Option<Key> {
+        let keys: Vec<&Key> =
+            self.world.server.all().filter(|(key, object)| is_fit(key, object)).map(|(key, _)| key).collect();
+        self.rng.choice(keys).cloned()
+    }
+
+    fn strike(&mut self) -> Result<()> {
+        use Kind::*;
+        match self.rng.u8(..10) {
+            0..=4 => {
+                let wish = self.wish.edited(&mut self.rng);
+                self.ask(wish)?;
+            }
+            5..=8 => {
+                let kinds =
+                    [Component, InstanceSet, Pod, Service, ConfigMap, Secret, ServiceAccount, RoleBinding, ClusterRole];
+                let kind = kinds[self.rng.usize(..kinds.len())];
+                if let Some(key) = self.pick(|key, it| {
+                    key.kind == kind
+                        && it["metadata"]["labels"][label::MANAGED_BY] == label::MANAGER
+                        && key.name != "ashlar-agent-ca"
+                }) {
+                    self.tell(format!("someone deletes {key}"));
+                    self.world.server.delete(&key);
+                }
+            }
+            _ => {
+                if let Some(key) = self.pick(|key, pod| key.kind == Pod && is_ready(pod) && !key.name.contains("proxy"))
+                {
+                    self.tell(format!("{key} wins an election"));
+                    self.world.engines.elect(&key, self.world.server.get(&key).context("no pod")?);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn step(&mut self) -> Result<()> {
+        let index = self.rng.usize(..64);
+        self.lagging.1 = self.lagging.1.saturating_sub(1);
+        match self.rng.u16(..1000) {
+            0..250 => _ = self.world.operator.plan(&self.world.server),
+            250..600 => {
+                if let Some(write) = self.world.operator.next_write(index) {
+                    self.watchman.before(&self.world, write)?;
+                    self.world.write(index, self.rng.u8(..40) == 0);
+                    if self.rng.u8(..120) == 0 {
+                        self.tell("the operator crashes".into());
+                        self.world.restart_operator();
+                    }
+                }
+            }
+            600..720 => {
+                for kind in Kind::ALL.iter().filter(|kind| self.lagging.1 == 0 || **kind != self.lagging.0) {
+                    self.world.operator.deliver(*kind, self.rng.usize(..8), self.rng.u8(..4) == 0, &self.world.server);
+                }
+            }
+            720..800 => self.world.hear_agents(),
+            800..850 => {
+                let failures = [Outcome::Failed("no".into()), Outcome::NotYet("later".into())];
+                self.world.call(index, failures.get(self.rng.usize(..10)).cloned());
+            }
+            850..930 => self.pick(|key, _| key.kind == Kind::Pod).iter().for_each(|pod| self.world.tend_pod(pod)),
+            930..950 => self.world.server.collect_garbage(),
+            950..993 => self.world.server.now += SignedDuration::from_millis(self.rng.i64(0..1500)),
+            _ => self.lagging = (Kind::ALL[self.rng.usize(..Kind::ALL.len())], self.rng.u32(..200)),
+        }
+        self.watchman.after(&self.world)
+    }
+
+    fn print(&self) {
+        let mut story = self.story.iter().peekable();
+        for change in &self.world.server.log {
+            while let Some((_, what)) = story.next_if(|(version, _)| *version < change.version) {
+                println!("-- {what}");
+            }
+            let (metadata, status) = (&change.object["metadata"], &change.object["status"]);
+            let life = if change.is_gone {
+                "gone"
+            } else if metadata["deletionTimestamp"].is_null() {
+                ""
+            } else {
+                "terminating"
+            };
+            let records = status["instanceStatus"].as_array().into_iter().flatten();
+            let members: Vec<String> = records.map(|it| format!("{}={}", it["podName"], it["membership"])).collect();
+            let facts = [&status["phase"], &status["conditions"][0]["status"], &status["waits"][0]["message"]]
+                .map(|it| it.as_str().unwrap_or("-"));
+            println!(
+                "{:>4} {} {life} {} {}",
+                change.version,
+                change.key,
+                facts.join(" "),
+                members.join(" ").replace('"', "")
+            );
+        }
+    }
+}
+
+#[test]
+fn whatever_the_faults_nothing_is_lost_and_the_end_is_the_same() {
+    let seeds = env::var("ASHLAR_SEEDS").map_or(SEEDS, |text| match text.split_once("..") {
+        Some((first, end)) => first.parse().unwrap()..end.parse().unwrap(),
+        None => text.parse().map(|seed| seed..seed + 1).unwrap(),
+    });
+    let (is_single, queue, failures) = (seeds.clone().count() == 1, Mutex::new(seeds.clone()), Mutex::new(Vec::new()));
+    let work = || {
+        while let Some(seed) = { queue.lock().unwrap().next() }.filter(|_| failures.lock().unwrap().len() < 10) {
+            let mut run = Run::new(seed).unwrap();
+            let result = run.play();
+            if is_single {
+                run.print();
+            }
+            failures.lock().unwrap().extend(result.err().map(|error| format!("ASHLAR_SEEDS={seed}: {error:#}")));
+        }
+    };
+    thread::scope(|scope| {
+        (0..thread::available_parallelism().map_or(1, usize::from)).for_each(|_| _ = scope.spawn(work))
+    });
+    let failures = failures.into_inner().unwrap();
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+    println!("seeds {seeds:?} have passed");
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let history = || {
+        let mut run = Run::new(7).unwrap();
+        let _ = run.play();
+        run.world.server.log.iter().map(|change| change.object.to_string()).collect::<Vec<_>>()
+    };
+    assert!(history().len() > 50 && history() == history());
+}

@@ -1,0 +1,153 @@
+//! What must hold at every moment, whatever the faults.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, ensure};
+use ashlar_api::keys::{annotation, label};
+use ashlar_model::{Change, Deed, World, is_ready, is_terminating};
+use ashlar_planner::{Key, Kind, Verb, Write};
+use serde_json::Value;
+
+use crate::wish::Wish;
+
+#[derive(Default)]
+pub struct Watchman {
+    log_read: usize,
+    journal_read: usize,
+    /// For each claim, the fewest replicas and shards that were asked for while it could have been known.
+    claims: BTreeMap<String, (usize, usize)>,
+    /// The same for a claim that appears now: the operator may still be acting on an earlier wish.
+    least: Option<(usize, usize)>,
+    most_shards: usize,
+    /// The pods and the shards that the engine counts on, as its actions have told it.
+    members: BTreeSet<String>,
+    /// The pods that the operator has taken down, and that have not been ready since.
+    taken_down: BTreeSet<String>,
+    has_been_stopped: bool,
+    passwords: BTreeMap<String, Value>,
+    /// The user has deleted the Cluster, so anything goes.
+    pub is_doomed: bool,
+}
+
+fn label_of<'a>(object: &'a Value, name: &str) -> &'a str {
+    object["metadata"]["labels"][name].as_str().unwrap_or_default()
+}
+
+impl Watchman {
+    pub fn note(&mut self, wish: Wish) {
+        let lower = |least: &mut (usize, usize)| *least = (least.0.min(wish.replicas), least.1.min(wish.shards));
+        self.claims.values_mut().for_each(lower);
+        lower(self.least.get_or_insert((usize::MAX, usize::MAX)));
+        self.most_shards = self.most_shards.max(wish.shards);
+        self.has_been_stopped |= wish.is_stopped;
+    }
+
+    /// For when all has come to rest, so that earlier wishes excuse nothing any more.
+    pub fn start_afresh(&mut self, wish: Wish) {
+        self.claims.values_mut().for_each(|least| *least = (usize::MAX, usize::MAX));
+        (self.least, self.most_shards, self.has_been_stopped) = (None, 0, false);
+        self.note(wish);
+    }
+
+    /// The operator may take a member down only while it knows of no other that is down.
+    pub fn before(&mut self, world: &World, write: &Write) -> Result<()> {
+        let is_disruption = write.key.kind == Kind::Pod && matches!(write.verb, Verb::Delete | Verb::Update);
+        let is_update = write.events.iter().any(|event| event.reason == "Updated");
+        let uid = write.body["preconditions"].get("uid").unwrap_or(&write.body["metadata"]["uid"]);
+        let pod =
+            world.server.get(&write.key).filter(|pod| is_disruption && is_ready(pod) && pod["metadata"]["uid"] == *uid);
+        let Some(pod) = pod.filter(|_| !self.is_doomed && !self.has_been_stopped) else { return Ok(()) };
+        let (name, set) = (&write.key.name, label_of(pod, label::SET));
+        if !is_update {
+            ensure!(!self.members.contains(name), "{name} is deleted, and has not left");
+            return Ok(());
+        }
+        let is_known_ready =
+            world.operator.core.store.object(&write.key).is_some_and(|known| is_ready(&known.to_json()));
+        let down = self
+            .taken_down
+            .iter()
+            .find(|other| other.rsplit_once('-').is_some_and(|(own, _)| own == set) && self.members.contains(*other));
+        ensure!(down.is_none() || !is_known_ready, "{name} is taken down while {down:?} still is");
+        self.taken_down.insert(name.clone());
+        Ok(())
+    }
+
+    pub fn after(&mut self, world: &World) -> Result<()> {
+        for deed in &world.journal[std::mem::replace(&mut self.journal_read, world.journal.len())..] {
+            let Deed::Called { parameters, .. } = deed else { continue };
+            for (name, value) in parameters {
+                match name.as_str() {
+                    "KB_JOIN_MEMBER_POD_NAME" | "KB_ADD_SHARD_NAME" => self.members.insert(value.clone()),
+                    "KB_LEAVE_MEMBER_POD_NAME" | "KB_REMOVE_SHARD_NAME" => self.members.remove(value),
+                    _ => continue,
+                };
+            }
+        }
+        let read = std::mem::replace(&mut self.log_read, world.server.log.len());
+        world.server.log[read..].iter().try_for_each(|change| self.examine(world, change))
+    }
+
+    fn examine(&mut self, world: &World, Change { key, object, .. }: &Change) -> Result<()> {
+        let (name, status) = (&key.name, &object["status"]);
+        match key.kind {
+            Kind::Pod if is_ready(object) && status["resize"].is_null() => _ = self.taken_down.remove(name),
+            // The first pods are members without joining, and so are the first shards.
+            Kind::InstanceSet => {
+                for record in status["instanceStatus"].as_array().into_iter().flatten() {
+                    let pod = record["podName"].as_str().unwrap_or_default();
+                    if record["membership"] == "Founding"
+                        && world.server.get(&Key::new(Kind::Pod, &key.namespace, pod)).is_none()
+                    {
+                        self.members.remove(pod);
+                    } else if record["membership"] == "Member"
+                        && record["ready"] == true
+                        && label_of(object, label::COMPONENT) != "proxy"
+                        && !self.claims.contains_key(pod)
+                    {
+                        self.claims.insert(pod.into(), (0, 0));
+                        self.members.insert(pod.into());
+                    }
+                }
+            }
+            Kind::Component if !label_of(object, label::SHARDING).is_empty() && !self.claims.contains_key(name) => {
+                self.claims.insert(name.clone(), (0, 0));
+                if object["metadata"]["annotations"][annotation::SHARD_STATE].is_null() {
+                    self.members.insert(name.clone());
+                }
+            }
+            Kind::PersistentVolumeClaim if is_terminating(object) => return self.examine_loss(name, object),
+            Kind::PersistentVolumeClaim => {
+                _ = self.claims.entry(name.clone()).or_insert(self.least.unwrap_or_default())
+            }
+            Kind::Secret
+                if name.ends_with("admin")
+                    && world.server.get(&Key::new(Kind::Secret, "default", "mine")).is_none() =>
+            {
+                let first = self.passwords.entry(name.clone()).or_insert_with(|| object["data"].clone());
+                ensure!(*first == object["data"] || self.is_doomed, "the generated password in {name} has changed");
+            }
+            Kind::Cluster | Kind::Component if !status["phase"].is_null() => {
+                let has_reason = status["waits"][0]["message"].as_str().is_some_and(|message| !message.is_empty());
+                ensure!(
+                    has_reason || status["phase"] == "Running" || status["phase"] == "Stopped",
+                    "{key} is {} for no reason",
+                    status["phase"]
+                );
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn examine_loss(&mut self, name: &str, claim: &Value) -> Result<()> {
+        let Some((replicas, shards)) = self.claims.remove(name).filter(|_| !self.is_doomed) else { return Ok(()) };
+        let (pod, set) = (label_of(claim, label::POD), label_of(claim, label::SET));
+        let ordinal: usize = pod.rsplit('-').next().unwrap_or_default().parse()?;
+        let is_scaled_in = ordinal >= replicas && !self.members.contains(pod);
+        let is_shard_gone = shards < self.most_shards && !self.members.contains(set);
+        ensure!(is_scaled_in || is_shard_gone, "claim {name} is deleted, and the spec or the engine still needs it");
+        self.members.remove(pod);
+        Ok(())
+    }
+}

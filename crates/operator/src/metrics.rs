@@ -1,0 +1,82 @@
+//! Metrics, in the OpenMetrics text format.
+
+use std::{
+    any::Any,
+    collections::{BTreeMap, HashMap},
+};
+
+use ashlar_api::Cluster;
+use ashlar_planner::{Key, Store};
+use prometheus_client::{
+    encoding::EncodeLabelSet,
+    metrics::{family::Family, gauge::Gauge},
+    registry::Registry,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, EncodeLabelSet)]
+struct WaitLabels {
+    namespace: String,
+    cluster: String,
+    reason: String,
+}
+
+#[derive(Clone, Default)]
+pub struct Metrics {
+    waits: Family<WaitLabels, Gauge>,
+    overdue_waits: Family<WaitLabels, Gauge>,
+}
+
+impl Metrics {
+    pub fn registry(&self) -> Registry {
+        let mut registry = Registry::with_prefix("ashlar");
+        registry.register("cluster_waits", "The waits in a Cluster's status", self.waits.clone());
+        registry.register(
+            "cluster_overdue_waits",
+            "Those that have outlasted their normal time",
+            self.overdue_waits.clone(),
+        );
+        registry
+    }
+}
+
+/// Keeps the metrics in step with the Clusters. They go with it, so an operator that stands by reports none.
+pub struct Recorder {
+    metrics: Metrics,
+    shown: HashMap<Key, Vec<WaitLabels>>,
+}
+
+impl Recorder {
+    pub fn new(metrics: Metrics) -> Self {
+        Self { metrics, shown: HashMap::new() }
+    }
+
+    pub fn update(&mut self, store: &Store, key: &Key) {
+        for labels in self.shown.remove(key).unwrap_or_default() {
+            self.metrics.waits.remove(&labels);
+            self.metrics.overdue_waits.remove(&labels);
+        }
+        let cluster = store.object(key).and_then(|object| (object as &dyn Any).downcast_ref::<Cluster>());
+        let mut counts: BTreeMap<WaitLabels, (i64, i64)> = BTreeMap::new();
+        for wait in cluster.iter().flat_map(|cluster| &cluster.status).flat_map(|status| &status.waits) {
+            let labels = WaitLabels {
+                namespace: key.namespace.clone(),
+                cluster: key.name.clone(),
+                reason: wait.reason.to_string(),
+            };
+            let (all, overdue) = counts.entry(labels).or_default();
+            (*all, *overdue) = (*all + 1, *overdue + i64::from(wait.overdue));
+        }
+        for (labels, (all, overdue)) in counts {
+            self.metrics.waits.get_or_create(&labels).set(all);
+            self.metrics.overdue_waits.get_or_create(&labels).set(overdue);
+            self.shown.entry(key.clone()).or_default().push(labels);
+        }
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        self.metrics.waits.clear();
+        self.metrics.overdue_waits.clear();
+    }
+}
