@@ -2,6 +2,7 @@
 
 pub mod harness;
 
+mod causes;
 mod cli;
 mod custom;
 mod healing;

@@ -4,7 +4,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceColumnDefinition, CustomResourceDefinition, JSONSchemaProps, JSONSchemaPropsOrArray,
     JSONSchemaPropsOrBool,
 };
-use kube::CustomResourceExt;
+use kube::{CustomResourceExt, core::ApiResource};
 
 use crate::{
     Cluster, ClusterDefinition, Component, ComponentDefinition, ComponentVersion, InstanceSet, ServiceDescriptor,
@@ -14,35 +14,50 @@ use crate::{
 /// Kubernetes' own types come with pages of text, which would make each CRD too large for `kubectl apply`.
 const LONGEST_DESCRIPTION: usize = 100;
 
+/// A kind that Ashlar serves. Making its CRD takes a moment, so that is done on demand.
+pub struct Served {
+    pub resource: ApiResource,
+    generate: fn() -> CustomResourceDefinition,
+}
+
+pub fn served() -> [Served; 8] {
+    fn of<T: CustomResourceExt>() -> Served {
+        Served { resource: T::api_resource(), generate: T::crd }
+    }
+    [
+        of::<Cluster>(),
+        of::<ClusterDefinition>(),
+        of::<Component>(),
+        of::<ComponentDefinition>(),
+        of::<ComponentVersion>(),
+        of::<InstanceSet>(),
+        of::<ServiceDescriptor>(),
+        of::<ShardingDefinition>(),
+    ]
+}
+
 pub fn crds() -> Vec<CustomResourceDefinition> {
-    let mut crds = vec![
-        Cluster::crd(),
-        ClusterDefinition::crd(),
-        Component::crd(),
-        ComponentDefinition::crd(),
-        ComponentVersion::crd(),
-        InstanceSet::crd(),
-        ServiceDescriptor::crd(),
-        ShardingDefinition::crd(),
-    ];
-    for crd in &mut crds {
+    served().iter().map(Served::crd).collect()
+}
+
+impl Served {
+    pub fn crd(&self) -> CustomResourceDefinition {
+        let mut crd = (self.generate)();
         for version in &mut crd.spec.versions {
             let columns = version.additional_printer_columns.get_or_insert_default();
-            if crd.spec.names.kind != "InstanceSet" {
+            if self.resource.kind != "InstanceSet" {
                 columns.push(column("STATUS", "string", ".status.phase"));
             }
             columns.push(column("AGE", "date", ".metadata.creationTimestamp"));
-            if crd.spec.names.kind == "Cluster" {
+            if self.resource.kind == "Cluster" {
                 columns.push(column("WAITING-FOR", "string", ".status.waitingFor"));
-                columns.push(CustomResourceColumnDefinition {
-                    priority: Some(1),
-                    ..column("MESSAGE", "string", ".status.message")
-                });
+                let message = column("MESSAGE", "string", ".status.message");
+                columns.push(CustomResourceColumnDefinition { priority: Some(1), ..message });
             }
             version.schema.iter_mut().flat_map(|schema| &mut schema.open_api_v3_schema).for_each(tidy);
         }
+        crd
     }
-    crds
 }
 
 fn column(name: &str, kind: &str, path: &str) -> CustomResourceColumnDefinition {

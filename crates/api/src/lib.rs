@@ -45,7 +45,7 @@ pub use action::*;
 pub use cluster::*;
 pub use component::*;
 pub use component_definition::*;
-pub use crd::crds;
+pub use crd::{Served, crds, served};
 pub use definitions::*;
 pub use instance_set::*;
 pub use reason::{Nature, Reason};

@@ -84,7 +84,11 @@ impl Operator {
         let start = self.cursors.get(&kind).copied().unwrap_or_default();
         let unread = server.log[start..].iter().filter(|change| change.key.kind == kind);
         let changes: Vec<&Change> = unread.take(count).collect();
-        let end = changes.last().filter(|_| changes.len() == count).map_or(server.version(), |last| last.version);
+        let end = if changes.len() < count {
+            server.version()
+        } else {
+            changes.last().map_or(start as u64, |last| last.version)
+        };
         self.cursors.insert(kind, end as usize);
         for (index, change) in changes.iter().enumerate() {
             if skips && changes[index + 1..].iter().any(|later| later.key == change.key) {

@@ -14,13 +14,13 @@ pub fn pull(state: &State, node: Machine, image: &str) -> Result<()> {
         .with_context(|| format!("{node} does not accept {image}"))
 }
 
-pub async fn kill(state: &State, client: Client, namespace: &str, pod: &str, container: &str) -> Result<()> {
+pub async fn signal(state: &State, client: Client, [namespace, pod, container]: [&str; 3], signal: &str) -> Result<()> {
     let found = Api::<Pod>::namespaced(client, namespace).get(pod).await?;
     let node = found.spec.and_then(|spec| Machine::named(&spec.node_name?));
     let statuses = found.status.and_then(|status| status.container_statuses).unwrap_or_default();
     let id = statuses.into_iter().find(|status| status.name == container).and_then(|status| status.container_id);
     let (node, id) = node.zip(id).with_context(|| format!("the pod {pod} runs no container {container}"))?;
-    ctr(state, node, &["tasks", "kill", "--signal", "SIGKILL", id.trim_start_matches("containerd://")])
+    ctr(state, node, &["tasks", "kill", "--signal", signal, id.trim_start_matches("containerd://")])
 }
 
 fn ctr(state: &State, node: Machine, arguments: &[&str]) -> Result<()> {

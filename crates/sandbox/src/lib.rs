@@ -196,7 +196,17 @@ impl Sandbox {
 
     /// Sends SIGKILL to the first process of a container.
     pub async fn kill_container(&self, namespace: &str, pod: &str, container: &str) -> Result<()> {
-        containers::kill(&self.state, self.client().await?, namespace, pod, container).await
+        self.signal_container(namespace, pod, container, "SIGKILL").await
+    }
+
+    pub async fn signal_container(&self, namespace: &str, pod: &str, container: &str, signal: &str) -> Result<()> {
+        containers::signal(&self.state, self.client().await?, [namespace, pod, container], signal).await
+    }
+
+    /// Pulls a node's cable, or plugs it in again. Its pods keep running.
+    pub fn connect_node(&self, name: &str, is_connected: bool) -> Result<()> {
+        let node = machine::Machine::named(name).with_context(|| format!("there is no node {name}"))?;
+        machine::control_ip(&self.state, &["link", "set", &node.to_string(), if is_connected { "up" } else { "down" }])
     }
 
     /// The record of the running boot.

@@ -199,9 +199,25 @@ impl Test {
 
     /// Sends SIGKILL to a container's first process. The kubelet starts the container again.
     pub async fn kill_container(&self, pod: &str, container: &str) -> Result<()> {
+        self.signal_container(pod, container, "SIGKILL").await
+    }
+
+    pub async fn signal_container(&self, pod: &str, container: &str, signal: &'static str) -> Result<()> {
         let (sandbox, namespace) = (self.sandbox.clone(), self.namespace.clone());
         let (pod, container) = (pod.to_owned(), container.to_owned());
-        host::spawn(async move { sandbox.kill_container(&namespace, &pod, &container).await }).await
+        host::spawn(async move { sandbox.signal_container(&namespace, &pod, &container, signal).await }).await
+    }
+
+    /// Only for [`Live::exclusive`] tests.
+    pub async fn connect_node(&self, node: &str, is_connected: bool) -> Result<()> {
+        let (sandbox, node) = (self.sandbox.clone(), node.to_owned());
+        host::spawn(async move { sandbox.connect_node(&node, is_connected) }).await
+    }
+
+    pub async fn operator_metrics(&self) -> Result<String> {
+        let path =
+            format!("/api/v1/namespaces/{SYSTEM_NAMESPACE}/pods/{}:8081/proxy/metrics", self.operator_pod().await?);
+        self.kubectl(&["get", "--raw", &path]).await
     }
 
     /// Sends SIGKILL to the operator. Only for [`Live::exclusive`] tests.

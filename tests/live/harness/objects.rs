@@ -26,6 +26,7 @@ fn group_of(kind: &str) -> &'static str {
         "ClusterRole" | "Role" | "RoleBinding" => "rbac.authorization.k8s.io",
         "Deployment" => "apps",
         "EndpointSlice" => "discovery.k8s.io",
+        "StorageClass" => "storage.k8s.io",
         "Lease" => "coordination.k8s.io",
         _ => "",
     }
@@ -33,7 +34,10 @@ fn group_of(kind: &str) -> &'static str {
 
 fn is_cluster_scoped(kind: &str) -> bool {
     kind.ends_with("Definition")
-        || matches!(kind, "ComponentVersion" | "ClusterRole" | "Namespace" | "Node" | "PersistentVolume")
+        || matches!(
+            kind,
+            "ComponentVersion" | "ClusterRole" | "Namespace" | "Node" | "PersistentVolume" | "StorageClass"
+        )
 }
 
 impl Test {

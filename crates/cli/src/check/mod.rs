@@ -54,7 +54,9 @@ pub struct Finding {
 pub fn run(options: &Options) -> Result<Answer> {
     let (manifests, unreadable) = manifest::read_all(&options.files);
     let mut findings: Vec<Finding> = unreadable.into_iter().map(Finding::from).collect();
-    findings.extend(rehearse(&manifests, DEFAULT_DOMAIN)?.1);
+    if !manifests.is_empty() {
+        findings.extend(rehearse(&manifests, DEFAULT_DOMAIN)?.1);
+    }
     let faults = findings.iter().filter(|finding| finding.severity == Severity::Fault).count();
     let text = match options.output {
         Format::Json => crate::json_text(&json!({"ok": faults == 0, "findings": findings}))?,
@@ -94,29 +96,9 @@ pub fn rehearse(manifests: &[Manifest], cluster_domain: &str) -> Result<(World, 
 
 /// Applies the manifests that the API server would accept. Of two for one object, the later counts.
 pub fn apply<'a>(world: &mut World, manifests: &'a [Manifest]) -> Result<(BTreeMap<Key, &'a Manifest>, Vec<Finding>)> {
-    let (crds, mut applied, mut findings) = (ashlar_api::crds(), BTreeMap::new(), Vec::new());
+    let (mut applied, mut findings) = (BTreeMap::new(), Vec::new());
     for manifest in manifests {
-        let own_group = crds.iter().filter(|crd| crd.spec.group == manifest.kind.group);
-        let refuse = |field: &str, message| vec![schema::Fault { path: vec![field.into()], message }];
-        let faults = match own_group.clone().find(|crd| crd.spec.names.kind == manifest.kind.kind) {
-            Some(crd) => match crd.spec.versions.iter().find(|version| version.name == manifest.kind.version) {
-                Some(version) => version
-                    .schema
-                    .iter()
-                    .flat_map(|it| &it.open_api_v3_schema)
-                    .flat_map(|it| schema::validate(&manifest.body, it))
-                    .collect(),
-                None => refuse("apiVersion", format!("only {}/v1 is served", crd.spec.group)),
-            },
-            None => {
-                let meant = schema::nearest(&manifest.kind.kind, own_group.map(|crd| crd.spec.names.kind.as_str()));
-                let is_slip = |kind: &&str| kind.len().abs_diff(manifest.kind.kind.len()) <= 2;
-                meant
-                    .filter(is_slip)
-                    .map(|kind| refuse("kind", format!("unknown kind; did you mean {kind}?")))
-                    .unwrap_or_default()
-            }
-        };
+        let faults = schema::validate(manifest);
         findings
             .extend(faults.iter().map(|fault| Finding::new(manifest, Severity::Fault, &fault.path, &fault.message)));
         let Some(key) = ashlar_model::key_of(&manifest.body).filter(|_| faults.is_empty()) else { continue };

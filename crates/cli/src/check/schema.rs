@@ -1,9 +1,14 @@
 //! What the API server would refuse in one of our objects, by the schema of its CRD.
 
+use std::sync::{LazyLock, OnceLock};
+
+use ashlar_api::Served;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     JSONSchemaProps, JSONSchemaPropsOrArray, JSONSchemaPropsOrBool,
 };
 use serde_json::Value;
+
+use crate::manifest::Manifest;
 
 const METADATA: [&str; 9] = [
     "annotations",
@@ -26,7 +31,30 @@ pub struct Fault {
     pub message: String,
 }
 
-pub fn validate(object: &Value, schema: &JSONSchemaProps) -> Vec<Fault> {
+type Schemas = Vec<(Served, OnceLock<Option<JSONSchemaProps>>)>;
+
+/// Other people's kinds have no faults here.
+pub fn validate(Manifest { kind, body, .. }: &Manifest) -> Vec<Fault> {
+    static SCHEMAS: LazyLock<Schemas> = LazyLock::new(|| ashlar_api::served().map(|it| (it, OnceLock::new())).into());
+    let own_group = SCHEMAS.iter().filter(|(served, _)| served.resource.group == kind.group);
+    let refuse = |field: &str, message| vec![Fault { path: vec![field.into()], message }];
+    match own_group.clone().find(|(served, _)| served.resource.kind == kind.kind) {
+        Some((served, _)) if served.resource.version != kind.version => {
+            refuse("apiVersion", format!("only {} is served", served.resource.api_version))
+        }
+        Some((served, schema)) => {
+            let schema = schema.get_or_init(|| served.crd().spec.versions.pop()?.schema?.open_api_v3_schema);
+            schema.iter().flat_map(|schema| validate_body(body, schema)).collect()
+        }
+        None => {
+            let meant = nearest(&kind.kind, own_group.map(|(served, _)| served.resource.kind.as_str()));
+            let meant = meant.filter(|meant| meant.len().abs_diff(kind.kind.len()) <= 2);
+            meant.map(|meant| refuse("kind", format!("unknown kind; did you mean {meant}?"))).unwrap_or_default()
+        }
+    }
+}
+
+fn validate_body(object: &Value, schema: &JSONSchemaProps) -> Vec<Fault> {
     let mut walk = Walk { path: Vec::new(), faults: Vec::new() };
     for (name, value) in object.as_object().into_iter().flatten() {
         match name.as_str() {
@@ -40,7 +68,7 @@ pub fn validate(object: &Value, schema: &JSONSchemaProps) -> Vec<Fault> {
 }
 
 /// The known word that `word` is most likely a slip for.
-pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = Some(word).filter(|word| word.len() <= LONGEST_TYPO)?.to_lowercase();
     let distance = |other: &str| {
         let other = other.to_lowercase();

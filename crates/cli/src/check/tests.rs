@@ -18,7 +18,7 @@ fn the_examples_together_have_nothing_to_find() {
 
 #[test]
 fn each_fault_is_found_on_its_line() {
-    let long_name = format!("name: {}", "c".repeat(45));
+    let long_name = format!("name: {}", "c".repeat(55));
     for (base, good, bad, words) in [
         (REDIS, "replicas: 1", "replica: 1", "spec.componentSpecs[0].replica: unknown field; did you mean replicas?"),
         (REDIS, "clusterDef: redis", "clusterDefinitionRef: redis", "did you mean clusterDef?"),
@@ -31,7 +31,7 @@ fn each_fault_is_found_on_its_line() {
         (REDIS, "Policy: Delete", "Policy: delete", "one of Delete, DoNotTerminate, WipeOut"),
         (REDIS, "replicas: 1", "serviceVersion: 7.2.99", "it has no version 7.2.99; it has 8.6.3, 8.4.3"),
         (REDIS, "topology: standalone", "topology: single", "it has standalone, replication"),
-        (REDIS, "name: cache", &long_name, "a name of at most 39 characters"),
+        (REDIS, "name: cache", &long_name, "a name of at most 48 characters"),
         (REDIS, "name: cache", "name: 1st.cache", "must start with a letter"),
         (REDIS, "- name: redis", "- name: server", "has no component named server"),
         (REDIS, "replicas: 1", "replicas: 0", "allows 1 to 1024"),
@@ -58,6 +58,11 @@ fn each_fault_is_found_on_its_line() {
 fn a_reference_outside_the_input_is_a_note_and_a_wrong_one_inside_is_a_fault() {
     let alone = findings(PROXY);
     assert!(alone.len() == 2 && alone.iter().all(|finding| finding.severity == Severity::Note), "{alone:#?}");
+
+    let own = findings(
+        &REDIS.replace("replicas: 1", "systemAccounts: [{name: default, secretRef: {name: cache-redis-own}}]"),
+    );
+    assert!(matches!(&own[..], [Finding { severity: Severity::Note, line: 12, .. }]), "{own:#?}");
 
     let wrong = findings(&format!("{}---\n{SHARDS}", PROXY.replace("service: replicas", "service: primaries")));
     assert!(

@@ -28,7 +28,8 @@ fn the_inputs_of_built_in_pods_never_change() {
     let first_pods =
         world.server.list(Kind::Pod).filter(|(key, _)| key.name.ends_with("-0") && !key.name.contains("shard"));
     let line = |(key, pod): (&Key, &Value)| {
-        format!("{} {}\n", key.name, pod["metadata"]["annotations"][annotation::INPUTS].as_str().unwrap())
+        let inputs: Value = pod["metadata"]["annotations"][annotation::INPUTS].as_str().unwrap().parse().unwrap();
+        format!("{} spec {} files {}\n", key.name, inputs["spec"], inputs["files"])
     };
     insta::assert_snapshot!(first_pods.map(line).collect::<String>());
 }

@@ -59,7 +59,8 @@ impl Watchman {
         let Some(pod) = pod.filter(|_| !self.is_doomed && !self.has_been_stopped) else { return Ok(()) };
         let (name, set) = (&write.key.name, label_of(pod, label::SET));
         if !is_update {
-            ensure!(!self.members.contains(name), "{name} is deleted, and has not left");
+            let is_shard_gone = !label_of(pod, label::SHARDING).is_empty() && !self.members.contains(set);
+            ensure!(is_shard_gone || !self.members.contains(name), "{name} is deleted, and has not left");
             return Ok(());
         }
         let is_known_ready =

@@ -7,7 +7,7 @@ use ashlar_api::{
 use k8s_openapi::api::core::v1::{PersistentVolumeClaimVolumeSource, Pod, PodSpec, Volume};
 
 use super::{
-    Replica, Set, agents, claims,
+    Replica, Set, agents, claims, inputs,
     template::{Template, claim_name},
 };
 use crate::{
@@ -114,9 +114,8 @@ pub fn missing_input(pass: &Pass, set: &Set, spec: &PodSpec) -> Option<Wait> {
         }
     }
     let required = needs.into_iter().filter(|(.., optional)| *optional != Some(true));
-    required.map(|(kind, name, _)| set.key(kind, name)).find(|key| !pass.exists(key)).map(|key| {
-        // Ours are named after the set, and come by themselves once what holds them up is mended.
-        let is_ours = key.name.trim_start_matches("kb-").starts_with(set.object.name());
-        if is_ours { key.wait(Reason::MissingValue, "it does not exist yet, and pods need it") } else { key.missing() }
-    })
+    required
+        .map(|(kind, name, _)| set.key(kind, name))
+        .find(|key| !pass.exists(key))
+        .map(|key| inputs::absence(set.object, &key))
 }

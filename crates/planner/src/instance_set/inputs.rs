@@ -3,12 +3,12 @@
 
 use std::collections::BTreeMap;
 
-use ashlar_api::{InstanceSet, Wait, keys::annotation};
+use ashlar_api::{InstanceSet, Reason, Wait, keys::annotation};
 use k8s_openapi::api::core::v1::{Pod, Secret, ServiceAccount};
 use serde::{Deserialize, Serialize};
 
 use super::template::{Template, claim_name};
-use crate::{AnyObject, accounts, digest::digest, kind::json_of, pass::Pass, pods};
+use crate::{AnyObject, Key, Kind, accounts, digest::digest, kind::json_of, pass::Pass, pods};
 
 /// Each field is a digest. An empty one is not known, and differs from nothing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -96,11 +96,18 @@ pub fn credentials(pass: &Pass, set: &InstanceSet) -> Result<BTreeMap<String, St
         first.flat_map(|it| it.env.iter().flatten()).filter(|it| set.spec.credential_vars.contains(&it.name))
     {
         if let Some(source) = variable.value_from.as_ref().and_then(|source| source.secret_key_ref.as_ref()) {
-            let secret = pass.require::<Secret>(set.namespace(), &source.name)?;
+            let secret = pass.get::<Secret>(set.namespace(), &source.name);
+            let secret = secret.ok_or_else(|| absence(set, &Key::new(Kind::Secret, set.namespace(), &source.name)))?;
             values.insert(variable.name.clone(), accounts::require_text(secret, &source.key)?.to_owned());
         }
     }
     Ok(values)
+}
+
+/// Ours are named after the set, and come by themselves once what holds them up is mended.
+pub fn absence(set: &InstanceSet, key: &Key) -> Wait {
+    let is_ours = key.name.trim_start_matches("kb-").starts_with(set.name());
+    if is_ours { key.wait(Reason::MissingValue, "it does not exist yet, and pods need it") } else { key.missing() }
 }
 
 pub fn by_template<'a>(

@@ -106,8 +106,9 @@ pub fn roll(pass: &mut Pass, set: &Set) {
     };
     let down: Vec<&Replica> = set.wanted().filter(is_down).collect();
     let room = width.saturating_sub(down.len()).min(allowed);
-    if let Some(other) = down.first().filter(|_| room == 0) {
-        return pass.wait(pending(Reason::Updating, &format!("it is updated once {} is available", other.name())));
+    if let Some(other) = down.iter().min_by_key(|it| it.name() == first.name()).filter(|_| room == 0) {
+        let other = if other.name() == first.name() { "it" } else { other.name() };
+        return pass.wait(pending(Reason::Updating, &format!("it is updated once {other} is available")));
     }
 
     let priority = roles::priority(set, &first.role);

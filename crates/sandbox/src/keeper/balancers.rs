@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::api::{ListParams, Patch};
@@ -11,9 +11,8 @@ use serde_json::json;
 
 use super::changes::for_each_change;
 use crate::home::State;
-use crate::machine::Machine;
+use crate::machine::{Machine, control_ip};
 use crate::network::{balancer_address, node_address};
-use crate::process::{self, Presence};
 
 const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 
@@ -55,7 +54,5 @@ async fn route(client: &Client, state: &State, service: &Service, address: Ipv4A
     let Some(Machine::Node(node)) = ready.and_then(|endpoint| Machine::named(endpoint.node_name.as_ref()?)) else {
         return Ok(());
     };
-    let control = Presence::holder(&Machine::Control.presence(state)).context("the control machine is not running")?;
-    let mut ip = process::program("ip", vec![process::namespace(control, "mnt")?]);
-    process::run(ip.args(["route", "replace", &address.to_string(), "via", &node_address(node).to_string()]))
+    control_ip(state, &["route", "replace", &address.to_string(), "via", &node_address(node).to_string()])
 }

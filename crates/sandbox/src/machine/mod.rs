@@ -127,6 +127,13 @@ fn ip(namespace: Option<&std::fs::File>, lines: &[String]) -> Result<()> {
     })
 }
 
+/// Runs `ip` on the control machine, from anywhere.
+pub fn control_ip(state: &State, arguments: &[&str]) -> Result<()> {
+    let first = Presence::holder(&Machine::Control.presence(state)).context("the control machine is not running")?;
+    let namespaces = vec![process::namespace(first, "net")?, process::namespace(first, "mnt")?];
+    process::run(process::program("ip", namespaces).args(arguments))
+}
+
 /// Affects the current network namespace only.
 fn forward_packets() -> Result<()> {
     home::write(Path::new("/proc/sys/net/ipv4/ip_forward"), "1")

@@ -1,0 +1,96 @@
+//! Causes in what a Cluster refers to.
+
+use serde_json::{Value, json};
+
+use super::Case;
+use crate::harness::Live;
+
+fn borrowing(secret: &str) -> Value {
+    json!({"systemAccounts": [{"name": "admin", "secretRef": {"name": secret}}]})
+}
+
+#[test]
+fn faults_of_secrets_and_accounts() {
+    Live::light().run(async |t| {
+        let case = Case::start(t, "secret", borrowing("mine")).await?;
+        case.expect(["MissingObject", "Secret", "mine"], "does not exist").await?;
+        t.kubectl(&["create", "secret", "generic", "mine", "--from-literal=pasword=x"]).await?;
+        case.expect(["MissingKey", "Secret", "mine"], "password").await?;
+        t.patch("Secret", "mine", json!({"stringData": {"password": "typed with echo\n"}})).await?;
+        case.expect(["InvalidSpec", "Secret", "mine"], "line break").await?;
+        let revision = |text| json!({"metadata": {"annotations": {"apps.kubeblocks.io/secret-revision": text}}, "stringData": {"password": "x"}});
+        t.patch("Secret", "mine", revision("one")).await?;
+        case.finish().await?;
+
+        let mut member = borrowing("mine");
+        member["systemAccounts"][0]["secretRefRevision"] = "two".into();
+        let case = Case::start(t, "revision", member).await?;
+        case.expect(["RevisionMismatch", "Secret", "mine"], "is one, but account admin asks for two").await?;
+        t.patch("Secret", "mine", revision("two")).await?;
+        case.finish().await?;
+
+        let (mut member, far) = (borrowing(&t.namespace), ["--namespace=kube-public", "secret"]);
+        member["systemAccounts"][0]["secretRef"]["namespace"] = "kube-public".into();
+        t.kubectl(&["create", far[0], far[1], "generic", &t.namespace, "--from-literal=password=far"]).await?;
+        let case = Case::start(t, "far", member).await?;
+        case.expect(["NotAllowed", "Secret", &t.namespace], "does not allow").await?;
+        t.kubectl(&["annotate", far[0], far[1], &t.namespace, &format!("ashlar.dev/allowed-namespaces=a, {}", t.namespace)]).await?;
+        case.finish().await?;
+        assert_eq!(t.secret("far-m-account-admin", "password").await?, "far");
+        t.kubectl(&["delete", far[0], far[1], &t.namespace]).await?;
+
+        let case = Case::start(t, "account", json!({"serviceAccountName": "robot"})).await?;
+        case.expect(["MissingObject", "ServiceAccount", "robot"], "does not exist").await?;
+        t.kubectl(&["create", "serviceaccount", "robot"]).await?;
+        case.finish().await?;
+
+        let mount = json!({"volumeMounts": [{"name": "extra", "mountPath": "/extra"}]});
+        let volumes = json!({"volumes": [{"name": "extra", "configMap": {"name": "extra"}}]});
+        let case = Case::start_with(t, "mount", json!({}), mount, volumes).await?;
+        case.expect(["MissingObject", "ConfigMap", "extra"], "does not exist").await?;
+        t.kubectl(&["create", "configmap", "extra"]).await?;
+        case.finish().await
+    });
+}
+
+#[test]
+fn faults_of_other_clusters() {
+    Live::light().run(async |t| {
+        let spec = json!({
+            "serviceRefDeclarations": [{"name": "back", "serviceRefDeclarationSpecs": [{"serviceKind": "a", "serviceVersion": ".*"}]}],
+            "vars": [{"name": "BACK", "valueFrom": {"serviceRefVarRef": {"name": "back", "endpoint": "Required"}}}],
+        });
+        let mut member = borrowing("back-m-account-admin");
+        member["serviceRefs"] = json!([{"name": "back", "clusterServiceSelector": {"cluster": "back", "service": {"service": "any"}}}]);
+        let front = Case::start_with(t, "front", spec, json!({}), member).await?;
+        front.expect(["MissingObject", "Secret", "back-m-account-admin"], "does not exist").await?;
+
+        // The root is in the other Cluster now.
+        let back = Case::start(t, "back", borrowing("root")).await?;
+        let said = front.expect_root(["MissingObject", "Secret", "root"]).await?;
+        let chain: Vec<&Value> = said["chain"].as_array().into_iter().flatten().map(|link| &link["name"]).collect();
+        assert_eq!(chain, ["front", "front-m", "back-m-account-admin", "back", "back-m", "root"]);
+        let text = t.ashlar(&["why", "front", "-n", &t.namespace]).await?.stdout;
+        assert!(text.contains(&format!("└─ Secret {}/root", t.namespace)) && text.contains("What to do: Create it"), "{text}");
+
+        back.change("systemAccounts/0/secretRef/name", json!("front-m-account-admin")).await?;
+        front.expect(["ReferenceCycle", "Secret", "back-m-account-admin"], "back-m waits for").await?;
+        back.change("systemAccounts", json!([])).await?;
+        back.finish().await?;
+
+        front.expect(["MissingObject", "Cluster", "back"], "no service \"any\"").await?;
+        let service = json!([{"name": "any", "componentSelector": "m", "spec": {"ports": [{"port": 1}]}}]);
+        t.set("Cluster", "back", "/spec/services", service).await?;
+        front.finish().await?;
+
+        let spec = json!({
+            "services": [{"name": "out", "spec": {"type": "LoadBalancer", "loadBalancerClass": "example.test/none", "ports": [{"port": 1}]}}],
+            "vars": [{"name": "OUT", "valueFrom": {"serviceVarRef": {"name": "out", "loadBalancer": "Required"}}}],
+        });
+        let case = Case::start_with(t, "balancer", spec, json!({}), json!({})).await?;
+        case.expect(["MissingValue", "Service", "balancer-m"], "load balancer").await?;
+        let address = json!({"status": {"loadBalancer": {"ingress": [{"hostname": "example.test"}]}}}).to_string();
+        t.kubectl(&["patch", "service", "balancer-m", "--subresource=status", "--type=merge", "--patch", &address]).await?;
+        case.finish().await
+    });
+}
