@@ -1,9 +1,11 @@
 //! The life of a Cluster whose ComponentDefinition a user wrote, with plain exec actions.
 
+use std::process::Command;
+
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use crate::harness::{Live, Test, eventually, name, uid};
+use crate::harness::{ASHLAR, Live, Test, eventually, name, uid};
 use crate::store;
 
 const COMPONENT: &str = "/spec/componentSpecs/0";
@@ -114,6 +116,21 @@ fn a_rolling_update_takes_secondaries_first_and_moves_the_primary() {
         store::wait_served_by(t, "db-store-write", "db-store-1").await?;
         in_store(t, "db-store-1", "echo kept >/data/mark").await?;
         store::clear_journal(t).await?;
+
+        let mut member = store::component(t, "store", 3);
+        member["resources"]["limits"]["memory"] = "96Mi".into();
+        let mut cluster = store::cluster("db", &[member]);
+        cluster["metadata"]["namespace"] = t.namespace.as_str().into();
+        let mut plan = Command::new(ASHLAR);
+        plan.args(["plan", "--live", "-o", "json", "-f", "-", "--kubeconfig"]).arg(t.sandbox.kubeconfig()?);
+        let forecast: Value = t.run(plan, &cluster.to_string()).await?.success()?.parse()?;
+        let restarted: Vec<&Value> =
+            forecast["restartedPods"].as_array().into_iter().flatten().map(|pod| &pod["name"]).collect();
+        assert!(
+            restarted == ["db-store-2", "db-store-0", "db-store-1"] && forecast["deletedVolumes"] == json!([]),
+            "{forecast}"
+        );
+        assert_eq!(t.get("Cluster", "db").await?["metadata"]["generation"], 1, "planning has changed the Cluster");
 
         change(t, "resources/limits/memory", json!("96Mi")).await?;
         t.wait_running("db").await?;

@@ -2,6 +2,7 @@
 
 pub mod harness;
 
+mod agent;
 mod causes;
 mod cli;
 mod custom;
@@ -12,3 +13,4 @@ mod rabbitmq;
 mod redis;
 mod sandbox;
 mod store;
+mod thrift;

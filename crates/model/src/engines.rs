@@ -13,6 +13,8 @@ use crate::{Server, is_ready, items, text};
 pub struct Engines {
     /// The leading pod of each InstanceSet.
     leaders: BTreeMap<Key, Key>,
+    /// A pod that says that it leads, and does not.
+    pub pretender: Option<Key>,
 }
 
 fn set_of(key: &Key, pod: &Value) -> Key {
@@ -41,7 +43,11 @@ impl Engines {
                 let labelled = pods.iter().find(|(_, pod)| pod["metadata"]["labels"][label::ROLE] == leading["name"]);
                 self.leaders.insert(set.clone(), labelled.or(pods.first()).map_or(key, |(key, _)| key).clone());
             }
-            let own = if self.leaders.get(&set) == Some(key) { leading } else { roles.get(1).unwrap_or(leading) };
+            let own = if [self.leaders.get(&set), self.pretender.as_ref()].contains(&Some(key)) {
+                leading
+            } else {
+                roles.get(1).unwrap_or(leading)
+            };
             result(text(&own["name"]))
         });
         Report { role: role.or(Some(result(""))), available: Some(result("")), ..Default::default() }

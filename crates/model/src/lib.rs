@@ -38,6 +38,8 @@ pub struct World {
     pub engines: Engines,
     pub operator: Operator,
     pub journal: Vec<Deed>,
+    /// For the next operator that starts.
+    pub agent_image: String,
     authority: Authority,
     cluster_domain: String,
 }
@@ -45,12 +47,13 @@ pub struct World {
 impl World {
     pub fn new(now: Timestamp, cluster_domain: &str) -> anyhow::Result<Self> {
         let (authority, server) = (Authority::generate([0; 32], now)?, Server::new(now));
-        let operator = Operator::start(settings(&authority, cluster_domain), &server);
+        let operator = Operator::start(settings(&authority, "ashlar", cluster_domain), &server);
         Ok(Self {
             server,
             engines: Engines::default(),
             operator,
             journal: Vec::new(),
+            agent_image: "ashlar".into(),
             authority,
             cluster_domain: cluster_domain.into(),
         })
@@ -58,7 +61,8 @@ impl World {
 
     /// The operator forgets all that it knew, and whatever it was about to write.
     pub fn restart_operator(&mut self) {
-        self.operator = Operator::start(settings(&self.authority, &self.cluster_domain), &self.server);
+        self.operator =
+            Operator::start(settings(&self.authority, &self.agent_image, &self.cluster_domain), &self.server);
     }
 
     /// Applies a manifest as a user would. Kinds that no planner reads are passed over.
@@ -152,10 +156,10 @@ impl World {
     }
 }
 
-fn settings(authority: &Authority, cluster_domain: &str) -> Settings {
+fn settings(authority: &Authority, agent_image: &str, cluster_domain: &str) -> Settings {
     Settings {
         namespace: OPERATOR_NAMESPACE.into(),
-        agent_image: "ashlar".into(),
+        agent_image: agent_image.into(),
         cluster_domain: cluster_domain.into(),
         authority: authority.clone(),
     }

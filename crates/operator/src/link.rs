@@ -14,7 +14,7 @@ use rustls::{
 use tokio::{
     net::TcpStream,
     sync::mpsc,
-    time::{Instant, interval_at, sleep, timeout},
+    time::{Instant, interval_at, sleep, sleep_until, timeout},
 };
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tokio_util::codec::{Framed, LinesCodec};
@@ -22,7 +22,8 @@ use tokio_util::codec::{Framed, LinesCodec};
 use crate::controller::{Inbox, Message};
 
 const PING: Duration = Duration::from_secs(PING_SECONDS);
-const MAX_SILENCE: Duration = Duration::from_secs(3 * PING_SECONDS);
+/// Dialling again costs little, and no role is lost meanwhile.
+const MAX_SILENCE: Duration = Duration::from_secs(PING_SECONDS + 5);
 const DIAL_TIME: Duration = Duration::from_secs(5);
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LAST_RETRY: Duration = Duration::from_secs(5);
@@ -116,10 +117,8 @@ async fn converse(mut lines: Lines, origin: &Origin, inbox: &Inbox) -> anyhow::R
                 last_heard = Instant::now();
             }
             Some(message) = outbox.recv() => send(&mut lines, &message).await?,
-            _ = pings.tick() => {
-                ensure!(last_heard.elapsed() < MAX_SILENCE, "it has fallen silent");
-                send(&mut lines, &ToAgent::Ping).await?;
-            }
+            _ = pings.tick() => send(&mut lines, &ToAgent::Ping).await?,
+            () = sleep_until(last_heard + MAX_SILENCE) => bail!("it has fallen silent"),
         }
     }
 }

@@ -8,8 +8,12 @@ use std::{
 use ashlar_api::Cluster;
 use ashlar_planner::{Key, Store};
 use prometheus_client::{
-    encoding::EncodeLabelSet,
-    metrics::{family::Family, gauge::Gauge},
+    collector::Collector,
+    encoding::{DescriptorEncoder, EncodeLabelSet, EncodeMetric},
+    metrics::{
+        family::Family,
+        gauge::{ConstGauge, Gauge},
+    },
     registry::Registry,
 };
 
@@ -28,14 +32,33 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn registry(&self) -> Registry {
-        let mut registry = Registry::with_prefix("ashlar");
-        registry.register("cluster_waits", "The waits in a Cluster's status", self.waits.clone());
+        let mut registry = Registry::default();
+        registry.register_collector(Box::new(ResidentMemory));
+        registry.register("ashlar_cluster_waits", "The waits in a Cluster's status", self.waits.clone());
         registry.register(
-            "cluster_overdue_waits",
+            "ashlar_cluster_overdue_waits",
             "Those that have outlasted their normal time",
             self.overdue_waits.clone(),
         );
         registry
+    }
+}
+
+#[derive(Debug)]
+struct ResidentMemory;
+
+impl Collector for ResidentMemory {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> std::fmt::Result {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let kibibytes =
+            status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next()?.parse::<i64>().ok());
+        let gauge = ConstGauge::new(kibibytes.unwrap_or_default() << 10);
+        gauge.encode(encoder.encode_descriptor(
+            "process_resident_memory_bytes",
+            "Resident memory",
+            None,
+            gauge.metric_type(),
+        )?)
     }
 }
 

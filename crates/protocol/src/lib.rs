@@ -18,5 +18,5 @@ pub const VERSION: u32 = 1;
 /// Neither side accepts a longer line.
 pub const MAX_MESSAGE_BYTES: usize = 4 << 20;
 
-/// The operator pings this often. Either side drops a connection that was silent for three periods.
+/// The operator pings this often. The agent drops a connection that was silent for three periods.
 pub const PING_SECONDS: u64 = 10;

@@ -33,17 +33,17 @@ fn definition(t: &Test, name: &str, changes: Value, container: Value) -> Value {
 }
 
 /// A Cluster and a definition of one name, with one member, `m`. So its pod is `NAME-m-0`.
-struct Case<'a> {
+pub struct Case<'a> {
     t: &'a Test,
     name: &'a str,
 }
 
 impl<'a> Case<'a> {
-    async fn start(t: &'a Test, name: &'a str, member: Value) -> Result<Self> {
+    pub async fn start(t: &'a Test, name: &'a str, member: Value) -> Result<Self> {
         Self::start_with(t, name, json!({}), json!({}), member).await
     }
 
-    async fn start_with(t: &'a Test, name: &'a str, spec: Value, container: Value, member: Value) -> Result<Self> {
+    pub async fn start_with(t: &'a Test, name: &'a str, spec: Value, container: Value, member: Value) -> Result<Self> {
         let case = Self { t, name };
         case.define(spec, container).await?;
         case.create(member).await?;
@@ -62,7 +62,7 @@ impl<'a> Case<'a> {
         self.t.create(crate::store::cluster(self.name, &[member])).await
     }
 
-    async fn change(&self, field: &str, value: Value) -> Result<()> {
+    pub async fn change(&self, field: &str, value: Value) -> Result<()> {
         self.t.set("Cluster", self.name, &format!("/spec/componentSpecs/0/{field}"), value).await
     }
 

@@ -100,7 +100,7 @@ fn an_operator_that_is_absent_lacks_a_permission_or_is_paused() {
             t.ashlar(&[&["resume"], pause].concat()).await?.success()?;
             assert_eq!(made?, (vec![], vec![]), "something was repaired");
             case.finish().await?;
-            assert_eq!(t.exec("verb-m-0", "main", &["printenv", "BY"]).await?.trim(), holder[0]);
+            assert_eq!(t.exec("verb-m-0", "main", &["sh", "-c", "echo $BY"]).await?.trim(), holder[0]);
         }
         Ok(())
     });

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::client::{Ledger, Target, Way};
 use super::{AWKWARD_PASSWORD, assert_not_in_the_open, replace_pods, set_password, with_role};
-use crate::harness::{Live, Test, eventually, uid};
+use crate::harness::{Live, Test, eventually, name, uid};
 
 pub const EXAMPLE: &str = include_str!("../../../examples/redis-sentinel.yaml");
 
@@ -87,6 +87,8 @@ fn a_primary_that_returns_empty_follows_its_replica_and_a_new_password_reaches_a
         let new = Target { password: AWKWARD_PASSWORD.into(), ..old.clone() };
         ledger.write(&new, 100).await?;
         old.ask::<()>(&["PING"]).await?;
+        // New Sentinels know nothing, and must come to watch the primary while the password changes.
+        t.set("Cluster", "pair", "/spec/componentSpecs/1/replicas", json!(5)).await?;
         eventually("the old password to be retired", 90, async || {
             tokio::time::sleep(Duration::from_secs(2)).await;
             ensure!(old.ask::<()>(&["PING"]).await.is_err(), "it is still accepted");
@@ -94,7 +96,12 @@ fn a_primary_that_returns_empty_follows_its_replica_and_a_new_password_reaches_a
         })
         .await?;
         t.wait_running("pair").await?;
-        assert!(t.pods("pair").await?.iter().map(uid).eq(pods.iter().map(uid)), "the new password restarted a pod");
+        let now = t.pods("pair").await?;
+        assert!(now.len() == 7 && now[..5].iter().map(uid).eq(pods.iter().map(uid)), "a pod was restarted");
+        let sentinels = targets(t, "redis").await?.1;
+        for sentinel in &now[2..] {
+            ledger.write(&Target { host: t.pod_ip(name(sentinel)).await?, ..sentinels.clone() }, 1).await?;
+        }
 
         // It is back long before the Sentinels would miss it.
         let primary = with_role(t, "pair", "primary", 1).await?.remove(0);

@@ -72,7 +72,8 @@ fn entrances(cluster: &str, services: &[Service], accounts: &[ObjectMeta], kubec
     let mut text = String::new();
     for service in &services {
         let component = selects(service, COMPONENT);
-        if !component.is_some_and(|name| hidden.contains(name)) && !(is_headless(service) && has_better(component)) {
+        let is_redundant = is_headless(service) && has_better(component);
+        if !is_redundant && !component.is_some_and(|name| hidden.contains(name)) {
             text += &describe_service(service, kubectl);
         }
     }

@@ -107,7 +107,8 @@ fn first_wait(object: &Value) -> Option<Unready> {
     let wait = object["status"]["waits"].get(0)?;
     let phase = object["status"]["phase"].as_str().map(|phase| format!("{phase}: ")).unwrap_or_default();
     let remedy = wait["remedy"].as_str().filter(|remedy| !remedy.is_empty()).map(str::to_owned);
-    Some(Unready { remedy, ..Unready::pending(format!("{phase}{}", text(&wait["message"]))) })
+    let (kind, name) = (text(&wait["object"]["kind"]), text(&wait["object"]["name"]));
+    Some(Unready { remedy, ..Unready::pending(format!("{phase}{kind} {name}: {}", text(&wait["message"]))) })
 }
 
 fn judge_rollout(object: &Value, is_current: bool) -> Result<(), Unready> {
@@ -219,9 +220,12 @@ mod tests {
 
     #[test]
     fn the_deepest_wait_is_the_reason() {
-        let waits = json!([{"message": "no Secret s", "remedy": "create it"}, {"message": "no pod"}]);
+        let waits = json!([
+            {"object": {"kind": "Secret", "name": "s"}, "message": "absent", "remedy": "create it"},
+            {"message": "no pod"},
+        ]);
         let creating = cluster(1, json!({"phase": "Creating", "observedGeneration": 1, "waits": waits}));
-        let expected = Unready { remedy: Some("create it".into()), ..Unready::pending("Creating: no Secret s") };
+        let expected = Unready { remedy: Some("create it".into()), ..Unready::pending("Creating: Secret s: absent") };
         assert_eq!(Sign::Phase.judge(&creating, &[]), Err(expected));
     }
 

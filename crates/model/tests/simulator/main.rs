@@ -2,6 +2,7 @@
 //!
 //! `ASHLAR_SEEDS=FIRST..END` chooses the seeds. A single seed, `ASHLAR_SEEDS=N`, prints what happens.
 
+mod cases;
 mod outcome;
 mod safety;
 mod wish;

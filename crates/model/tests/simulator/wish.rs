@@ -26,20 +26,14 @@ pub struct Wish {
 }
 
 impl Wish {
+    pub fn plain(shape: Shape) -> Self {
+        let (is_stopped, is_large, is_upgraded, is_protected, password) = Default::default();
+        Self { shape, replicas: 3, shards: 3, is_stopped, is_large, is_upgraded, is_protected, password }
+    }
+
     pub fn new(rng: &mut Rng) -> Self {
         let shape = [Shape::Single, Shape::Single, Shape::Ordered, Shape::Sharded][rng.usize(..4)];
-        let password = rng.bool().then_some(0);
-        let blank = Self {
-            shape,
-            replicas: 1,
-            shards: 1,
-            is_stopped: false,
-            is_large: false,
-            is_upgraded: false,
-            is_protected: false,
-            password,
-        };
-        blank.resized(rng).resharded(rng)
+        Self { password: rng.bool().then_some(0), ..Self::plain(shape) }.resized(rng).resharded(rng)
     }
 
     fn resized(self, rng: &mut Rng) -> Self {

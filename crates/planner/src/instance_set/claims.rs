@@ -22,6 +22,7 @@ use crate::{
 };
 
 const STORAGE: &str = "storage";
+const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 const DEFAULT_CLASS: &str = "storageclass.kubernetes.io/is-default-class";
 
 pub fn name(set: &Set, template: &SetClaimTemplate, pod: &str) -> String {
@@ -158,7 +159,14 @@ pub fn obstacle(pass: &Pass, set: &Set, replica: &Replica, is_refused: bool) -> 
                 message: format!("it does not exist, so claim {} gets no volume", claim.name()),
                 ..Key::new(Kind::StorageClass, "", name).missing()
             }),
-            Some(class) if is_refused && class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer") => None,
+            // Once the scheduler has chosen a node, its last refusal is out of date.
+            Some(class)
+                if is_refused
+                    && claim.annotation(SELECTED_NODE).is_none()
+                    && class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer") =>
+            {
+                None
+            }
             Some(class) => Some(
                 claim.key().wait(Reason::VolumePending, format!("it waits for a volume from {}", class.provisioner)),
             ),

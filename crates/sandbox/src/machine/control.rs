@@ -102,7 +102,7 @@ fn api_server() -> Daemon {
 fn controller_manager() -> Daemon {
     let arguments = "--kubeconfig=kube-controller-manager.conf --leader-elect=false --secure-port=0
          --root-ca-file=ca.crt --service-account-private-key-file=token.key --flex-volume-plugin-dir=/run/volume-plugins
-         --kube-api-qps=200 --kube-api-burst=400 --node-monitor-grace-period=2m --pvclaimbinder-sync-period=5s";
+         --kube-api-qps=200 --kube-api-burst=400 --node-monitor-grace-period=1m --pvclaimbinder-sync-period=5s";
     Daemon::new("kube-controller-manager", arguments).after(api_is_ready)
 }
 

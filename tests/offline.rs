@@ -1,0 +1,57 @@
+//! The commands that need no cluster, as a user runs them.
+
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Output};
+use std::{env, fs};
+
+use serde_json::Value;
+
+const REDIS: &str = include_str!("../examples/redis.yaml");
+
+/// Runs in a folder with these files, as a user who is not root.
+fn ashlar(files: &[(&str, &[u8])], args: &[&str]) -> (Option<i32>, String, String) {
+    let folder = tempfile::tempdir().unwrap();
+    fs::set_permissions(folder.path(), std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    files.iter().for_each(|(name, content)| fs::write(folder.path().join(name), content).unwrap());
+    // The user may not be able to enter the folders above the program, so it runs from an open file.
+    let program = fs::File::open(env!("CARGO_BIN_EXE_ashlar")).unwrap();
+    let mut command = Command::new(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&program)));
+    if nix::unistd::geteuid().is_root() {
+        command.uid(65534).gid(65534);
+    }
+    command.args(args).current_dir(&folder).env("ASHLAR_HOME", "/nonexistent");
+    command.stdin(fs::File::open(folder.path().join(files[0].0)).unwrap());
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    (status.code(), String::from_utf8(stdout).unwrap(), String::from_utf8(stderr).unwrap())
+}
+
+#[test]
+fn check_reports_every_file_of_a_folder_and_exits_with_1_only_for_faults() {
+    let typo = REDIS.replace("replicas:", "replcas:");
+    let bomb: String = (1..30).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1)).collect();
+    let bomb = format!("a0: &a0 x\n{bomb}");
+    let files = [("bomb.yaml", bomb.as_bytes()), ("broken.yml", b"a: 1\nb: c: d"), ("typo.yaml", typo.as_bytes())];
+    let (code, output, _) = ashlar(&files, &["check", "-f", ".", "-o", "json"]);
+    let report: Value = output.parse().unwrap();
+    let findings = report["findings"].as_array().unwrap();
+    assert!(code == Some(1) && report["ok"] == false && findings.len() == 3, "{report}");
+    assert!(findings[0]["message"].as_str().unwrap().contains("limit"), "{report}");
+    assert_eq!([&findings[1]["file"], &findings[2]["field"]], ["./broken.yml", "spec.componentSpecs[0].replcas"]);
+    assert_eq!([&findings[1]["line"], &findings[2]["line"]], [2, 12]);
+
+    let (code, output, _) = ashlar(&[("proxy", include_bytes!("../examples/camellia.yaml"))], &["check", "-f", "-"]);
+    assert!(code == Some(0) && output.starts_with("standard input:12: note: Cluster front"), "{output}");
+}
+
+#[test]
+fn plan_prints_the_same_however_the_file_was_saved_and_nothing_for_a_faulty_one() {
+    let windows = format!("\u{feff}{}", REDIS.replace('\n', "\r\n"));
+    let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let plan = |content: &[u8]| ashlar(&[("a", content)], &["plan", "-f", "a"]);
+    let clean = plan(REDIS.as_bytes());
+    assert!(clean.0 == Some(0) && clean.1.contains("name: cache-redis-0"), "{clean:?}");
+    assert!(plan(windows.as_bytes()) == clean && plan(&utf16) == clean);
+
+    let (code, output, error) = plan(REDIS.replace("replicas: 1", "replicas: 5000").as_bytes());
+    assert!(code == Some(1) && output.is_empty() && error.contains("a:12: fault"), "{error}");
+}
