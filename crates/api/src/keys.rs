@@ -67,6 +67,10 @@ pub mod annotation {
     pub const RENEW_AT: &str = "ashlar.dev/renew-at";
     /// On a Component or InstanceSet: its owner has let it go, so its deletion is no accident.
     pub const RETIRED: &str = "ashlar.dev/retired";
+    /// On a claim whose InstanceSet was deleted by accident, until a successor has it: the Cluster's UID.
+    pub const ORPHAN_OF: &str = "ashlar.dev/orphan-of";
+    /// Beside [`ORPHAN_OF`]: how far the claim's pod had joined or left.
+    pub const MEMBERSHIP: &str = "ashlar.dev/membership";
     /// On a shard's Component, while it joins or leaves.
     pub const SHARD_STATE: &str = "ashlar.dev/shard-state";
     /// On an InstanceSet: its claims get no owner, so that no cascade can reach them.

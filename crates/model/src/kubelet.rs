@@ -51,10 +51,10 @@ fn bind(claim: &mut Value) {
 }
 
 fn set_status(server: &mut Server, key: &Key, is_ready: bool) {
-    let now = server.timestamp();
+    let (now, version) = (server.timestamp(), server.version());
     server.edit(key, |pod| {
         let status = |container: &Value| {
-            let id = format!("model://{}/{}", text(&container["name"]), text(&container["image"]));
+            let id = format!("model://{}/{version}", text(&container["name"]));
             let state = json!({"running": {}});
             json!({"name": container["name"], "image": container["image"], "imageID": "", "containerID": id, "ready": is_ready, "restartCount": 0, "state": state})
         };

@@ -1,7 +1,7 @@
 //! The operator's input and output, around its real loop.
 
 use std::{
-    collections::{BTreeMap, HashMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque},
     sync::Arc,
 };
 
@@ -28,8 +28,10 @@ pub struct Operator {
     /// How far each kind's watch has read the server's log.
     cursors: HashMap<Kind, usize>,
     outbox: Vec<(Arc<Key>, VecDeque<Write>)>,
-    /// The UIDs of the pods that each set is connected to, and whether their agents have been configured.
-    links: BTreeMap<Arc<Key>, BTreeMap<String, bool>>,
+    /// The UIDs of the pods that each set is connected to.
+    links: BTreeMap<Arc<Key>, BTreeSet<String>>,
+    /// Those whose agents have been told their vars, and so can be called.
+    configured: HashSet<String>,
     calls: BTreeMap<Arc<Key>, Vec<Pending>>,
     /// By UID.
     pods: HashMap<String, Key>,
@@ -39,13 +41,14 @@ pub struct Operator {
 impl Operator {
     pub(crate) fn start(settings: Settings, server: &Server) -> Self {
         let cursors = Kind::ALL.iter().map(|kind| (*kind, server.log.len())).collect();
-        let (outbox, links, calls, pods) = Default::default();
+        let (outbox, links, configured, calls, pods) = Default::default();
         let mut operator = Self {
             core: Reconciler::new(settings),
             is_hasty: false,
             cursors,
             outbox,
             links,
+            configured,
             calls,
             pods,
             counter: server.version() << 20,
@@ -125,13 +128,12 @@ impl Operator {
             self.core.schedule.finish(&key);
             return true;
         }
-        let mut old = self.links.remove(&key).unwrap_or_default();
-        let links = plan
-            .links
-            .into_iter()
-            .map(|it| (it.pod_uid.clone(), old.remove(&it.pod_uid) == Some(true) || it.configuration.is_some()));
-        let links: BTreeMap<String, bool> = links.collect();
-        old.keys().for_each(|uid| self.core.store.set_agent(uid, None));
+        self.configured.extend(plan.links.iter().filter(|it| it.configuration.is_some()).map(|it| it.pod_uid.clone()));
+        let links: BTreeSet<String> = plan.links.into_iter().map(|link| link.pod_uid).collect();
+        for dropped in self.links.remove(&key).unwrap_or_default().difference(&links) {
+            self.configured.remove(dropped);
+            self.core.store.set_agent(dropped, None);
+        }
         self.links.extend((!links.is_empty()).then(|| (key.clone(), links)));
 
         let old = self.calls.remove(&key).unwrap_or_default();
@@ -192,11 +194,10 @@ impl Operator {
     }
 
     pub(crate) fn due_call(&self, index: usize, server: &Server) -> Option<(Key, Call)> {
-        let is_connected = |uid: &String| self.links.values().any(|links| links.get(uid) == Some(&true));
         let is_due = |it: &&Pending| it.answer.is_none() || it.retry_at().is_some_and(|time| time <= server.now);
-        let due = self.calls.values().flatten().filter(is_due).filter(|it| is_connected(&it.id.pod_uid));
-        let due: Vec<_> = due.filter_map(|it| Some((self.pod(&it.id.pod_uid, server)?.0, &it.call))).collect();
-        due.get(index.checked_rem(due.len())?).map(|(key, call)| (Key::clone(key), Call::clone(call)))
+        let due = self.calls.values().flatten().filter(is_due).filter(|it| self.configured.contains(&it.id.pod_uid));
+        let due = due.filter_map(|it| Some((self.pod(&it.id.pod_uid, server)?.0, &it.call)));
+        due.cycle().nth(index).map(|(key, call)| (key.clone(), call.clone()))
     }
 
     pub(crate) fn answer(&mut self, pod: &Key, call: &Call, outcome: Outcome, server: &Server) {
@@ -211,7 +212,7 @@ impl Operator {
     }
 
     pub(crate) fn hear(&mut self, engines: &mut Engines, server: &Server) {
-        for uid in self.links.values().flat_map(BTreeMap::keys) {
+        for uid in self.links.values().flatten() {
             let report = self.pod(uid, server).map(|(key, pod)| engines.report(server, key, pod));
             let old = self.core.store.agent(uid);
             if old.is_none_or(|old| old.report != report) {

@@ -39,25 +39,14 @@ async fn without_verbs(t: &Test, verbs: &[&str], work: impl Future<Output = Resu
         }
         fewer.push(json!({"apiGroups": rule["apiGroups"], "resources": keep("resources", &["services"]), "verbs": rule["verbs"]}));
     }
-    t.kubectl(&[
-        "patch",
-        "clusterrole/ashlar-operator",
-        "--field-manager=ashlar-up",
-        "--type=merge",
-        "-p",
-        &json!({"rules": fewer}).to_string(),
-    ])
-    .await?;
+    let set = async |rules: Value| {
+        let patch = json!({"rules": rules}).to_string();
+        t.kubectl(&["patch", "clusterrole/ashlar-operator", "--field-manager=ashlar-up", "--type=merge", "-p", &patch])
+            .await
+    };
+    set(fewer.into()).await?;
     let result = work.await;
-    t.kubectl(&[
-        "patch",
-        "clusterrole/ashlar-operator",
-        "--field-manager=ashlar-up",
-        "--type=merge",
-        "-p",
-        &json!({"rules": rules}).to_string(),
-    ])
-    .await?;
+    set(rules).await?;
     result.map(drop)
 }
 

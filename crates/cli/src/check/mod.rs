@@ -9,10 +9,11 @@ use std::fmt;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use ashlar_api::{ClusterStatus, Reason, Wait};
+use ashlar_api::{Reason, Wait};
 use ashlar_model::World;
 use ashlar_planner::{Key, Kind};
 use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -135,8 +136,8 @@ fn examine(world: &World, key: &Key, manifest: &Manifest) -> Verdict {
             Finding::new(manifest, Severity::Fault, &["spec".into()], status["message"].as_str().unwrap_or_default());
         return Verdict { findings: vec![finding], causes: 1, first_wait: None };
     }
-    // Components and InstanceSets have the same waits and conditions.
-    let ClusterStatus { waits, conditions, .. } = ClusterStatus::deserialize(status).unwrap_or_default();
+    let waits = Vec::<Wait>::deserialize(&status["waits"]).unwrap_or_default();
+    let conditions = Vec::<Condition>::deserialize(&status["conditions"]).unwrap_or_default();
     for wait in &waits {
         let awaited =
             wait.object.kind.parse().ok().map(|kind| Key::new(kind, &wait.object.namespace, &wait.object.name));

@@ -21,6 +21,8 @@ pub struct Watchman {
     most_shards: usize,
     /// The pods and the shards that the engine counts on, as its actions have told it.
     members: BTreeSet<String>,
+    /// Those that have been seen before. The first pods and shards are members without any action.
+    seen: BTreeSet<String>,
     /// The pods that the operator has taken down, and that have not been ready since.
     taken_down: BTreeSet<String>,
     has_been_stopped: bool,
@@ -49,13 +51,17 @@ impl Watchman {
         self.note(wish);
     }
 
-    /// The operator may take a member down only while it knows of no other that is down.
+    /// The operator may take a member down only while no other that it took down still is.
     pub fn before(&mut self, world: &World, write: &Write) -> Result<()> {
         let is_disruption = write.key.kind == Kind::Pod && matches!(write.verb, Verb::Delete | Verb::Update);
         let is_update = write.events.iter().any(|event| event.reason == "Updated");
-        let uid = write.body["preconditions"].get("uid").unwrap_or(&write.body["metadata"]["uid"]);
-        let pod =
-            world.server.get(&write.key).filter(|pod| is_disruption && is_ready(pod) && pod["metadata"]["uid"] == *uid);
+        let expected = write.body.get("preconditions").unwrap_or(&write.body["metadata"]);
+        let is_meant = |pod: &Value| {
+            ["uid", "resourceVersion"]
+                .iter()
+                .all(|it| expected.get(it).is_none_or(|value| *value == pod["metadata"][it]))
+        };
+        let pod = world.server.get(&write.key).filter(|pod| is_disruption && is_ready(pod) && is_meant(pod));
         let Some(pod) = pod.filter(|_| !self.is_doomed && !self.has_been_stopped) else { return Ok(()) };
         let (name, set) = (&write.key.name, label_of(pod, label::SET));
         if !is_update {
@@ -63,13 +69,11 @@ impl Watchman {
             ensure!(is_shard_gone || !self.members.contains(name), "{name} is deleted, and has not left");
             return Ok(());
         }
-        let is_known_ready =
-            world.operator.core.store.object(&write.key).is_some_and(|known| is_ready(&known.to_json()));
-        let down = self
-            .taken_down
-            .iter()
-            .find(|other| other.rsplit_once('-').is_some_and(|(own, _)| own == set) && self.members.contains(*other));
-        ensure!(down.is_none() || !is_known_ready, "{name} is taken down while {down:?} still is");
+        let down =
+            self.taken_down.iter().filter(|other| *other != name).find(|other| {
+                other.rsplit_once('-').is_some_and(|(own, _)| own == set) && self.members.contains(*other)
+            });
+        ensure!(down.is_none(), "{name} is taken down while {down:?} still is");
         self.taken_down.insert(name.clone());
         Ok(())
     }
@@ -93,29 +97,15 @@ impl Watchman {
         let (name, status) = (&key.name, &object["status"]);
         match key.kind {
             Kind::Pod if is_ready(object) && status["resize"].is_null() => _ = self.taken_down.remove(name),
-            // The first pods are members without joining, and so are the first shards.
-            Kind::InstanceSet => {
-                for record in status["instanceStatus"].as_array().into_iter().flatten() {
-                    let pod = record["podName"].as_str().unwrap_or_default();
-                    if record["membership"] == "Founding"
-                        && world.server.get(&Key::new(Kind::Pod, &key.namespace, pod)).is_none()
-                    {
-                        self.members.remove(pod);
-                    } else if record["membership"] == "Member"
-                        && record["ready"] == true
-                        && label_of(object, label::COMPONENT) != "proxy"
-                        && !self.claims.contains_key(pod)
-                    {
-                        self.claims.insert(pod.into(), (0, 0));
-                        self.members.insert(pod.into());
-                    }
-                }
+            Kind::InstanceSet if label_of(object, label::COMPONENT) != "proxy" => {
+                let records = status["instanceStatus"].as_array().into_iter().flatten();
+                let members =
+                    records.filter(|record| record["membership"] == "Member").filter_map(|it| it["podName"].as_str());
+                self.members.extend(members.map(String::from).filter(|pod| self.seen.insert(pod.clone())));
             }
-            Kind::Component if !label_of(object, label::SHARDING).is_empty() && !self.claims.contains_key(name) => {
-                self.claims.insert(name.clone(), (0, 0));
-                if object["metadata"]["annotations"][annotation::SHARD_STATE].is_null() {
-                    self.members.insert(name.clone());
-                }
+            Kind::Component if !label_of(object, label::SHARDING).is_empty() => {
+                let is_founder = object["metadata"]["annotations"][annotation::SHARD_STATE].is_null();
+                self.members.extend((self.seen.insert(name.clone()) && is_founder).then(|| name.clone()));
             }
             Kind::PersistentVolumeClaim if is_terminating(object) => return self.examine_loss(name, object),
             Kind::PersistentVolumeClaim => {

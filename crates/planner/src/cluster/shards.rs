@@ -8,7 +8,7 @@ use ashlar_api::{
 };
 
 use super::{Member, full_name, is_retired, scope};
-use crate::{AnyObject, Key, Kind, definitions::distinct, digest, pass::Pass};
+use crate::{AnyObject, Kind, Scope, definitions::distinct, digest, pass::Pass};
 
 pub const MAX_SHARDS: i32 = 2048;
 
@@ -54,9 +54,9 @@ pub fn assign<'a>(
         shard.template = claimant.map(|template| template.name.clone()).unwrap_or_default();
     }
 
-    // The same pass gives the same ids, so a creation that is repeated makes no second shard.
+    // Every pass tries the same ids, so a creation whose answer was lost makes no second shard.
     let mut fresh = (0..u32::from(u16::MAX)).map(|turn| {
-        let bytes = digest::bytes(&(cluster.uid(), cluster.metadata.generation, &spec.name, turn));
+        let bytes = digest::bytes(&(cluster.uid(), &spec.name, turn));
         let id: String =
             bytes[..3].iter().map(|byte| char::from(ID_ALPHABET[usize::from(*byte) % ID_ALPHABET.len()])).collect();
         format!("{}-{id}", spec.name)
@@ -68,8 +68,13 @@ pub fn assign<'a>(
         let lacking = count.saturating_sub(own.len());
         own.into_iter().take(count).for_each(|shard| shard.is_wanted = true);
         for _ in 0..lacking {
-            let is_taken =
-                |name: &str| pass.exists(&Key::new(Kind::Component, cluster.namespace(), &full_name(cluster, name)));
+            // A new shard must not inherit the retained volumes of an old one.
+            let is_taken = |name: &str| {
+                let scope = Scope::Component(cluster.namespace().into(), full_name(cluster, name));
+                [Kind::Component, Kind::PersistentVolumeClaim]
+                    .into_iter()
+                    .any(|kind| pass.names(kind, &scope).next().is_some())
+            };
             let name = fresh.find(|name| !shards.contains_key(name) && !is_offline(name) && !is_taken(name));
             let name = name.ok_or_else(|| cluster.key().invalid(format!("sharding {} has no id left", spec.name)))?;
             let state = if member.status.founded { State::Due } else { State::Active };

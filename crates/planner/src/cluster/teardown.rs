@@ -1,5 +1,7 @@
 //! Removing members, and the whole Cluster.
 
+use std::collections::BTreeMap;
+
 use ashlar_api::{
     Cluster, Component, ComponentSettings, Topology,
     keys::{annotation, label},
@@ -10,6 +12,7 @@ use super::{Members, accounts, full_name, layout, layout::Order, scope, shard_ac
 use crate::{
     AnyObject, Key, Kind,
     deletion::{self, ACCESSORIES},
+    instance_set,
     pass::Pass,
 };
 
@@ -27,32 +30,64 @@ pub fn plan(pass: &mut Pass, cluster: &Cluster, members: &mut Members) {
         return;
     }
     let mut rest = deletion::owned(pass, cluster, &scope(cluster), &[Kind::Service]);
-    rest.extend(strays(pass, cluster));
+    let are_strays_gone = sweep(pass, cluster, &mut rest);
     for object in &rest {
-        match object.kind() {
-            Kind::InstanceSet => deletion::retire(pass, *object),
-            _ => deletion::discard(pass, *object),
-        }
+        deletion::discard(pass, *object);
         pass.wait(deletion::terminating(*object));
     }
-    if accounts::prune(pass, cluster, members) && rest.is_empty() {
+    if accounts::prune(pass, cluster, members) && rest.is_empty() && are_strays_gone {
         pass.release(cluster);
         pass.wait(deletion::terminating(cluster));
     }
 }
 
-/// What a Component left behind when it was deleted by accident, if its successor never came. Accounts and volumes
-/// that have no owner were kept on purpose.
-fn strays<'a>(pass: &Pass<'a>, cluster: &Cluster) -> Vec<&'a dyn AnyObject> {
-    let kinds = [Kind::InstanceSet, Kind::Pod].into_iter().chain(ACCESSORIES);
-    let is_stray = |object: &&dyn AnyObject| {
-        let member = object.label(label::COMPONENT);
-        let component = Key::new(Kind::Component, cluster.namespace(), &full_name(cluster, member));
-        let is_own = object.annotation(annotation::CLUSTER_UID).is_none_or(|uid| uid == cluster.uid());
-        let is_loose = object.controller().is_none() && object.label(label::ACCOUNT).is_empty();
-        is_own && is_loose && !member.is_empty() && !pass.exists(&component)
-    };
-    kinds.flat_map(|kind| pass.list_any(kind, &scope(cluster))).filter(is_stray).collect()
+/// Deals with what Components left behind when they were deleted by accident, if their successors never came. Returns
+/// whether their workloads are gone, and adds the accessories of those to `rest`.
+fn sweep<'a>(pass: &mut Pass<'a>, cluster: &Cluster, rest: &mut Vec<&'a dyn AnyObject>) -> bool {
+    let mut strays: BTreeMap<String, Vec<&dyn AnyObject>> = BTreeMap::new();
+    for kind in [Kind::InstanceSet, Kind::Pod, Kind::PersistentVolumeClaim].into_iter().chain(ACCESSORIES) {
+        for object in
+            pass.list_any(kind, &scope(cluster)).into_iter().filter(|it| !it.label(label::COMPONENT).is_empty())
+        {
+            strays.entry(full_name(cluster, object.label(label::COMPONENT))).or_default().push(object);
+        }
+    }
+    strays.retain(|name, _| !pass.exists(&Key::new(Kind::Component, cluster.namespace(), name)));
+    let mut are_gone = true;
+    for (name, objects) in strays {
+        let of_kind = |kind| objects.iter().copied().find(|object| object.kind() == kind);
+        if let Some(set) = of_kind(Kind::InstanceSet) {
+            if set.annotation(annotation::CLUSTER_UID) == Some(cluster.uid()) {
+                deletion::retire(pass, set);
+                pass.wait(deletion::terminating(set));
+                are_gone = false;
+            }
+            continue;
+        }
+        let claim = of_kind(Kind::PersistentVolumeClaim);
+        let member = claim.and_then(|it| {
+            settings(cluster, it.label(label::SHARDING)).or(settings(cluster, it.label(label::COMPONENT)))
+        });
+        if instance_set::sweep(
+            pass,
+            cluster.namespace(),
+            &name,
+            cluster.uid(),
+            member.is_none_or(|it| it.leaves_volumes()),
+        ) {
+            // Volumes that stay keep their accounts.
+            let is_loose = |it: &&dyn AnyObject| ACCESSORIES.contains(&it.kind()) && it.controller().is_none();
+            rest.extend(
+                objects
+                    .into_iter()
+                    .filter(is_loose)
+                    .filter(|it| claim.is_none() || it.label(label::ACCOUNT).is_empty()),
+            );
+        } else {
+            are_gone = false;
+        }
+    }
+    are_gone
 }
 
 pub fn remove_unwanted(pass: &mut Pass, cluster: &Cluster, topology: Option<&Topology>, members: &mut Members) {

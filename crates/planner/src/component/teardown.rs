@@ -6,6 +6,7 @@ use super::{actions, host_ports, scope, workload};
 use crate::{
     AnyObject, Event, Kind, accounts,
     deletion::{self, ACCESSORIES},
+    instance_set,
     kind::Labels,
     pass::Pass,
     pods,
@@ -28,9 +29,14 @@ pub fn plan(pass: &mut Pass, component: &Component) {
         }
         return;
     }
+    let (cluster, volumes_stay) =
+        (component.annotation(annotation::CLUSTER_UID), component.spec.settings.leaves_volumes());
+    if !instance_set::sweep(pass, component.namespace(), component.name(), cluster.unwrap_or_default(), volumes_stay) {
+        return;
+    }
     let owned = deletion::owned(pass, component, &scope(component), &ACCESSORIES);
     for object in &owned {
-        accounts::dispose(pass, *object, component.spec.settings.leaves_volumes());
+        accounts::dispose(pass, *object, volumes_stay);
         pass.wait(deletion::terminating(*object));
     }
     host_ports::release(pass, component);

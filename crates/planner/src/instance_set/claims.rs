@@ -1,7 +1,7 @@
 //! The pods' volume claims. They are deleted in two places only: by scaling in, and with the set.
 
 use ashlar_api::{
-    InstanceSet, Reason, Retention, SetClaimTemplate, Wait,
+    InstanceSet, Membership, Reason, Retention, SetClaimTemplate, Wait,
     keys::{annotation, label},
 };
 use k8s_openapi::{
@@ -49,6 +49,12 @@ pub fn of_set<'a>(pass: &Pass<'a>, set: &InstanceSet) -> Vec<&'a Claim> {
     claims
 }
 
+/// What an earlier set of the same Cluster said of the claim's pod.
+pub fn former_membership(set: &InstanceSet, claim: &Claim) -> Option<Membership> {
+    let is_own = claim.annotation(annotation::ORPHAN_OF) == set.annotation(annotation::CLUSTER_UID);
+    serde_json::from_value(claim.annotation(annotation::MEMBERSHIP).filter(|_| is_own)?.into()).ok()
+}
+
 fn of_replica<'s, 'a>(
     pass: &Pass<'a>,
     set: &'s Set,
@@ -92,8 +98,13 @@ fn claim_labels(set: &Set, replica: &Replica, template: &SetClaimTemplate) -> La
 
 /// Keeps the owners, labels and sizes of the claims that exist.
 pub fn maintain(pass: &mut Pass, set: &Set) {
+    let is_on_record = set.replicas.iter().any(|replica| replica.record.is_some());
     for claim in of_set(pass, set.object) {
-        pass.set_owner(claim, owner(set.object));
+        if pass.set_owner(claim, owner(set.object)) && claim.annotation(annotation::ORPHAN_OF).is_some() && is_on_record
+        {
+            let words = json!({annotation::ORPHAN_OF: null, annotation::MEMBERSHIP: null});
+            pass.patch(claim, json!({"metadata": {"annotations": words}}), None);
+        }
     }
     for replica in set.wanted() {
         for (template, _, live) in of_replica(pass, set, replica) {

@@ -10,7 +10,7 @@ use crate::{AnyObject, Event, Kind, deletion, kind::labels, pass::Pass, pods};
 
 /// Returns whether the membership is at rest, so that pods may be updated.
 pub fn advance(pass: &mut Pass, set: &mut Set) -> bool {
-    let is_founded = set.replicas.iter().any(|replica| matches!(replica.recorded(), Some(Membership::Member)));
+    let is_founded = set.replicas.iter().any(|replica| replica.membership == Some(Membership::Member));
     // The engine is asked for one change at a time, and gets its new members before it loses old ones.
     let joiner = set.wanted().find(|replica| replica.recorded() == Some(Membership::Joining));
     let is_growing =
@@ -25,8 +25,7 @@ pub fn advance(pass: &mut Pass, set: &mut Set) -> bool {
         let is_ready = replica.pod.is_some_and(pods::is_ready);
         Ok(Some(match (replica.recorded(), replica.wanted) {
             (Some(Left), _) => return remove(pass, set, replica).map(|()| None),
-            // The pod of an earlier set is a member, as far as anyone knows.
-            (None, _) if replica.pod.is_some() => Member,
+            (None, _) if replica.membership.is_some() => return Ok(replica.membership),
             (None, false) => return Ok(None),
             (None, true) if is_founded => Pending,
             (None, true) => Founding,

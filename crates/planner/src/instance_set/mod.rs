@@ -21,6 +21,7 @@ use ashlar_api::{
 };
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::util::intstr::IntOrString};
 
+pub use teardown::sweep;
 pub use template::SIDECAR;
 
 use self::{health::Health, inputs::Inputs, template::Template};
@@ -102,6 +103,13 @@ impl<'a> Set<'a> {
 
         let mut surplus: BTreeMap<&str, &str> = records.iter().map(|(name, it)| (*name, &*it.template_name)).collect();
         surplus.extend(existing.iter().map(|(name, pod)| (*name, pod.label(label::SET_TEMPLATE))));
+        let mut inherited = BTreeMap::new();
+        for claim in claims::of_set(pass, object).into_iter().filter(|_| records.is_empty()) {
+            if let Some(membership) = claims::former_membership(object, claim) {
+                inherited.insert(claim.label(label::POD), membership);
+                surplus.insert(claim.label(label::POD), claim.label(label::INSTANCE_TEMPLATE));
+            }
+        }
         wanted.iter().for_each(|instance| _ = surplus.remove(instance.name.as_str()));
         let surplus = surplus.into_iter().map(|(name, template)| {
             (Instance { name: name.into(), template: template.into(), ordinal: numbering::ordinal_of(name) }, false)
@@ -111,12 +119,15 @@ impl<'a> Set<'a> {
         let credentials = inputs::credentials(pass, object);
         let inputs = inputs::by_template(pass, object, &templates, credentials.as_ref().ok());
         let replicas = wanted.into_iter().map(|instance| (instance, true)).chain(surplus).map(|(instance, wanted)| {
-            let record = records.remove(instance.name.as_str());
+            let name = instance.name.as_str();
+            let (record, pod) = (records.remove(name), existing.remove(name));
+            // The pod of an earlier set is a member, unless that set has left other word.
+            let presumed = inherited.get(name).copied().or(pod.map(|_| Membership::Member));
             Replica {
                 wanted,
-                pod: existing.remove(instance.name.as_str()),
+                pod,
                 record,
-                membership: record.and_then(|record| record.membership),
+                membership: record.and_then(|record| record.membership).or(presumed),
                 role: String::new(),
                 health: Health::default(),
                 inputs: inputs.get(instance.template.as_str()).cloned().unwrap_or_default(),

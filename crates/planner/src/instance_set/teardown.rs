@@ -1,10 +1,14 @@
 //! Stopping and deleting a set.
 
-use ashlar_api::InstanceSet;
-use k8s_openapi::api::core::v1::Pod;
+use ashlar_api::{
+    InstanceSet,
+    keys::{annotation, label},
+};
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim as Claim, Pod};
+use serde_json::json;
 
 use super::{Set, claims, health, scope, status};
-use crate::{AnyObject, Event, Kind, deletion, pass::Pass, pods};
+use crate::{AnyObject, Event, Kind, Scope, deletion, pass::Pass};
 
 const ACCESSORIES: [Kind; 2] = [Kind::Service, Kind::Secret];
 
@@ -15,37 +19,66 @@ pub fn stop(pass: &mut Pass, set: &Set) {
 }
 
 pub fn plan(pass: &mut Pass, set: &InstanceSet) {
+    let scope = scope(set);
     if deletion::leaves_orphans(pass, set) {
-        deletion::orphan(
-            pass,
-            set,
-            &scope(set),
-            &[Kind::PersistentVolumeClaim, Kind::Pod, Kind::Service, Kind::Secret],
-        );
-        return status::report_waits(pass, set);
+        if leave_word(pass, set) {
+            deletion::orphan(pass, set, &scope, &[Kind::PersistentVolumeClaim, Kind::Pod, Kind::Service, Kind::Secret]);
+        }
+    } else {
+        let (claims, are_kept) = (claims::of_set(pass, set), claims::outlive_set(set));
+        let are_free = claims.iter().filter(|claim| are_kept && !pass.set_owner(**claim, None)).count() == 0;
+        if clear(pass, &scope, Some(set), if are_kept { &[] } else { &claims }) && are_free {
+            pass.release(set);
+        }
     }
-    let mut pods: Vec<&Pod> = pods::of_set(pass, set.namespace(), set.name());
-    pods.retain(|pod| pod.controller().is_none() || pod.is_owned_by(set));
+    status::report_waits(pass, set);
+}
+
+/// The status goes with the set, and a stopped member has no pod. So its claims tell the successor about it.
+fn leave_word(pass: &mut Pass, set: &InstanceSet) -> bool {
+    let records = set.status.as_ref().map_or(&[][..], |status| &status.instance_status);
+    let Some(cluster) = set.annotation(annotation::CLUSTER_UID) else { return true };
+    for claim in claims::of_set(pass, set) {
+        let former = claims::former_membership(set, claim);
+        let recorded = records.iter().find(|it| it.pod_name == claim.label(label::POD)).and_then(|it| it.membership);
+        let membership = if records.is_empty() { former } else { recorded };
+        if claim.annotation(annotation::ORPHAN_OF) != Some(cluster) || former != membership {
+            let words = json!({annotation::ORPHAN_OF: cluster, annotation::MEMBERSHIP: membership});
+            pass.patch(claim, json!({"metadata": {"annotations": words}}), None);
+        }
+    }
+    pass.is_settled()
+}
+
+/// Removes what a set left behind when it was deleted by accident, if no successor will come. Returns whether all is gone.
+pub fn sweep(pass: &mut Pass, namespace: &str, set: &str, cluster_uid: &str, volumes_stay: bool) -> bool {
+    let scope = Scope::Set(namespace.into(), set.into());
+    let mut claims = pass.list::<Claim>(&scope);
+    claims.retain(|it| {
+        !volumes_stay && it.controller().is_none() && it.annotation(annotation::ORPHAN_OF) == Some(cluster_uid)
+    });
+    clear(pass, &scope, None, &claims)
+}
+
+/// Deletes pods and `claims`, and then the rest. Returns whether all is gone.
+fn clear(pass: &mut Pass, scope: &Scope, set: Option<&InstanceSet>, claims: &[&Claim]) -> bool {
+    let is_its =
+        |object: &dyn AnyObject| object.controller().is_none() || set.is_some_and(|set| object.is_owned_by(set));
+    let mut pods = pass.list::<Pod>(scope);
+    pods.retain(|pod| is_its(*pod));
     for pod in &pods {
         pass.delete(*pod, None);
         let wait = health::lingering(pass, pod);
         pass.wait(wait);
     }
-    let mut is_done = pods.is_empty();
-    for claim in claims::of_set(pass, set) {
-        if claims::outlive_set(set) {
-            is_done &= pass.set_owner(claim, None);
-        } else {
-            pass.delete(claim, None);
-            pass.wait(deletion::terminating(claim));
-            is_done = false;
-        }
+    for claim in claims {
+        pass.delete(*claim, None);
+        pass.wait(deletion::terminating(*claim));
     }
-    if is_done {
-        deletion::owned(pass, set, &scope(set), &ACCESSORIES).into_iter().for_each(|object| pass.delete(object, None));
-        if pass.is_settled() {
-            pass.release(set);
-        }
+    if !pods.is_empty() || !claims.is_empty() {
+        return false;
     }
-    status::report_waits(pass, set);
+    let rest: Vec<_> = ACCESSORIES.into_iter().flat_map(|kind| pass.list_any(kind, scope)).collect();
+    rest.into_iter().filter(|object| is_its(*object)).for_each(|object| pass.delete(object, None));
+    pass.is_settled()
 }

@@ -43,7 +43,8 @@ pub fn mend(pass: &mut Pass, set: &Set) {
                 );
             }
         } else if let Some(change) = change(replica).filter(|_| is_automatic && replica.wanted && is_lost) {
-            recreate(pass, pod, change);
+            // If it has become ready meanwhile, it may lead, and must take its turn.
+            pass.delete_unchanged(pod, recreation(pod, change));
         } else {
             relabel(pass, set, replica, pod);
         }
@@ -132,13 +133,13 @@ fn update(pass: &mut Pass, set: &Set, replica: &Replica, pod: &Pod, change: Chan
     if change == Change::Images && policy != Some(PodUpdatePolicy::ReCreate) {
         replace_images(pass, set, replica, pod);
     } else {
-        recreate(pass, pod, change);
+        pass.delete(pod, Some(recreation(pod, change)));
     }
     Ok(())
 }
 
-fn recreate(pass: &mut Pass, pod: &Pod, change: Change) {
-    pass.delete(pod, Some(Event::normal("Updated", format!("deleted pod {}, because {change}", pod.name()))));
+fn recreation(pod: &Pod, change: Change) -> Event {
+    Event::normal("Updated", format!("deleted pod {}, because {change}", pod.name()))
 }
 
 fn replace_images(pass: &mut Pass, set: &Set, replica: &Replica, pod: &Pod) {
@@ -149,8 +150,10 @@ fn replace_images(pass: &mut Pass, set: &Set, replica: &Replica, pod: &Pod) {
     let replacing = replaced.filter_map(|status| status.container_id.clone()).collect();
     let inputs = Inputs { replacing, ..replica.inputs.clone() };
     let images: Vec<_> = changed.iter().map(|it| json!({"name": it.name, "image": it.image})).collect();
-    let patch =
-        json!({"metadata": {"annotations": {annotation::INPUTS: inputs.text()}}, "spec": {"containers": images}});
+    // A second change that overtook the first could undo it unseen, and then no container would be replaced.
+    let metadata =
+        json!({"annotations": {annotation::INPUTS: inputs.text()}, "resourceVersion": pod.metadata.resource_version});
+    let patch = json!({"metadata": metadata, "spec": {"containers": images}});
     pass.modify(
         pod,
         Verb::Update,

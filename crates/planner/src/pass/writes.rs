@@ -116,6 +116,13 @@ impl<'a> Pass<'a> {
         }
     }
 
+    /// For a deletion that is right only as long as the object is as it was seen.
+    pub fn delete_unchanged(&mut self, object: &dyn AnyObject, event: Event) {
+        let preconditions = json!({"uid": object.uid(), "resourceVersion": object.metadata().resource_version});
+        let options = json!({"preconditions": preconditions, "propagationPolicy": "Background"});
+        self.write(object.key(), Verb::Delete, options, vec![event]);
+    }
+
     /// Adds a finalizer. Returns whether it is there.
     pub fn hold(&mut self, object: &dyn AnyObject, name: &str) -> bool {
         let is_held = object.has_finalizer(name);
