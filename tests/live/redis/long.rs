@@ -20,7 +20,9 @@ async fn measure_failover(t: &Test, cluster: &str, container: &str, primaries: u
         let started = Instant::now();
         let crash = async {
             t.kill_container(name(&primary), container).await?;
-            tokio::time::sleep(2 * GOAL).await;
+            t.wait_restarted(name(&primary)).await?;
+            t.wait_running(cluster).await?;
+            tokio::time::sleep(GOAL / 2).await;
             Ok(())
         };
         ledger.write_during(target, crash).await?;

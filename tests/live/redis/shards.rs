@@ -183,14 +183,16 @@ fn node_ports_are_advertised() {
 }
 
 #[test]
-fn load_balancers_are_advertised() {
+#[ignore = "a long run"]
+fn long_load_balancers_are_advertised() {
     advertises("services: [{name: redis-lb-advertised, podService: true}]", |host, port, _| {
         host.starts_with("10.97.") && port == 6379
     });
 }
 
 #[test]
-fn host_ports_are_advertised() {
+#[ignore = "a long run"]
+fn long_host_ports_are_advertised() {
     advertises("network: {hostNetwork: true}", |host, port, nodes| {
         nodes.iter().any(|node| node == host) && port >= 55000
     });
