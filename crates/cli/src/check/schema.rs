@@ -38,6 +38,11 @@ pub fn validate(Manifest { kind, body, .. }: &Manifest) -> Vec<Fault> {
     static SCHEMAS: LazyLock<Schemas> = LazyLock::new(|| ashlar_api::served().map(|it| (it, OnceLock::new())).into());
     let own_group = SCHEMAS.iter().filter(|(served, _)| served.resource.group == kind.group);
     let refuse = |field: &str, message| vec![Fault { path: vec![field.into()], message }];
+    let namesake =
+        SCHEMAS.iter().map(|(served, _)| &served.resource).find(|it| it.kind == kind.kind && it.group != kind.group);
+    if let Some(meant) = namesake.filter(|it| nearest(&kind.group, [it.group.as_str()]).is_some()) {
+        return refuse("apiVersion", format!("unknown group; did you mean {}?", meant.api_version));
+    }
     match own_group.clone().find(|(served, _)| served.resource.kind == kind.kind) {
         Some((served, _)) if served.resource.version != kind.version => {
             refuse("apiVersion", format!("only {} is served", served.resource.api_version))

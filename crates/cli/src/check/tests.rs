@@ -23,6 +23,7 @@ fn each_fault_is_found_on_its_line() {
         (REDIS, "replicas: 1", "replica: 1", "spec.componentSpecs[0].replica: unknown field; did you mean replicas?"),
         (REDIS, "clusterDef: redis", "clusterDefinitionRef: redis", "did you mean clusterDef?"),
         (REDIS, "topology: standalone", "serviceVersion: 8.4.0", "it belongs under componentSpecs"),
+        (REDIS, "kubeblocks.io/v1", "kubeblock.io/v1", "did you mean apps.kubeblocks.io/v1?"),
         (REDIS, "kind: Cluster", "kind: Clustr", "did you mean Cluster?"),
         (REDIS, "kubeblocks.io/v1", "kubeblocks.io/v1alpha1", "only apps.kubeblocks.io/v1 is served"),
         (REDIS, "replicas: 1", "replicas: '1'", "a whole number"),
@@ -76,6 +77,8 @@ fn other_kinds_are_passed_over_and_a_list_keeps_its_lines() {
     let other =
         "apiVersion: operations.kubeblocks.io/v1alpha1\nkind: OpsRequest\nmetadata: {name: a}\nspec: {any: thing}\n";
     assert_eq!(findings(&format!("{other}---\n{REDIS}")), []);
+
+    assert_eq!(findings(&REDIS.replace("apps.kubeblocks.io", "cluster.x-k8s.io")), []);
 
     let indented: String =
         REDIS.replace("replicas:", "replica:").lines().skip(1).map(|line| format!("    {line}\n")).collect();

@@ -196,6 +196,7 @@ fn identify(origin: &str, api_version: &str, kind: &str, mut object: Map<String,
     let is_valid_type = is_path_segment(&group_version.version)
         && (group_version.group.is_empty() || is_path_segment(&group_version.group));
     ensure!(is_valid_type, "{api_version:?} is not a valid apiVersion");
+    ensure!(kind.is_ascii(), "a kind is written in plain Latin letters");
     // An exported object has one. It is the server's to write, and may hold another operator's fields.
     object.remove("status");
     if group_version.group.ends_with(OWN_GROUPS) {
