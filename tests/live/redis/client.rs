@@ -98,8 +98,11 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    async fn write_one(&self, connection: &mut Connection) -> Result<()> {
-        let number = self.next.replace(self.next.get() + 1);
+    fn take_number(&self) -> u64 {
+        self.next.replace(self.next.get() + 1)
+    }
+
+    async fn write_one(&self, connection: &mut Connection, number: u64) -> Result<()> {
         connection.ask::<()>(redis::cmd("SET").arg(format!("key:{number}")).arg(number)).await?;
         self.acknowledged.borrow_mut().insert(number, Instant::now());
         Ok(())
@@ -112,7 +115,7 @@ impl Ledger {
             let connection = target.connect().await?;
             let writer = async |mut connection| {
                 while self.acknowledged.borrow().len() < goal {
-                    self.write_one(&mut connection).await?;
+                    self.write_one(&mut connection, self.take_number()).await?;
                 }
                 Ok(())
             };
@@ -121,12 +124,14 @@ impl Ledger {
         .await
     }
 
-    /// Keeps writing, through failures, for as long as `work` takes.
+    /// Keeps writing for as long as `work` takes. A write that fails is repeated, so any one shard can cause a pause.
     pub async fn write_during<T>(&self, target: &Target, work: impl Future<Output = Result<T>>) -> Result<T> {
         let writing = async {
-            while self.next.get() < MAX_KEYS {
+            let mut number = self.take_number();
+            while number < MAX_KEYS {
                 if let Ok(mut connection) = target.connect().await {
-                    while self.next.get() < MAX_KEYS && self.write_one(&mut connection).await.is_ok() {
+                    while number < MAX_KEYS && self.write_one(&mut connection, number).await.is_ok() {
+                        number = self.take_number();
                         sleep(Duration::from_millis(2)).await;
                     }
                 }

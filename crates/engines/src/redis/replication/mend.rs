@@ -128,12 +128,25 @@ impl Member {
         if !peers.silent.is_empty() {
             return Ok(Some(unanswered(&peers.silent)));
         }
-        let patience = if beliefs.iter().any(|belief| belief.primary.is_some()) { SENTINEL_PATIENCE } else { 2 * TICK };
+        // A primary that is being scaled in is no longer among the members.
+        if let Some(followed) = info.follows
+            && self.leads_at(followed).await
+        {
+            return Ok(None);
+        }
+        // No server leads, so the Sentinels matter only if they may be choosing another replica.
+        let has_rival = peers.answered.iter().any(|peer| peer.part == Part::Replica);
+        let patience = match beliefs.iter().any(|belief| belief.suspects || belief.failing_over) {
+            _ if !has_rival => Duration::ZERO,
+            true => SENTINEL_PATIENCE,
+            false => TICK,
+        };
         let overdue = memory.leaderless.extend() >= patience;
         let winner = election::winner(peers.answered.iter().chain([&me])).unwrap_or(&me);
         if overdue && winner.pod == me.pod {
             tracing::info!("no member is primary and this one has the newest data: promoting it");
             self.server.link.run(("REPLICAOF", "NO", "ONE")).await?;
+            self.report(&self.observe().await?);
             return Ok(None);
         }
         Ok(Some(awaiting(winner)))

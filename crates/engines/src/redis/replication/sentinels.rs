@@ -34,6 +34,8 @@ pub struct Belief {
     /// None when it watches nothing.
     pub primary: Option<SocketAddr>,
     pub epoch: u64,
+    /// It has missed the primary for long enough to start a failover.
+    pub suspects: bool,
     pub failing_over: bool,
     pub replicas: usize,
     pub other_sentinels: usize,
@@ -96,6 +98,7 @@ impl Sentinels {
             sentinel,
             primary: info::address(get("ip"), get("port")),
             epoch: get("config-epoch").parse().unwrap_or(0),
+            suspects: get("flags").contains("_down"),
             failing_over: get("flags").contains("failover_in_progress"),
             replicas: get("num-slaves").parse().unwrap_or(0),
             other_sentinels: get("num-other-sentinels").parse().unwrap_or(0),
