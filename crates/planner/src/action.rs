@@ -7,7 +7,7 @@ use ashlar_protocol::{self as protocol, Handler, Outcome, pod::AGENT_PATH};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 
-use crate::{AnyObject, CallId, Key, digest::digest, numbering::ordinal_of, pass::Pass, pods};
+use crate::{AnyObject, CallId, Key, numbering::ordinal_of, pass::Pass, pods};
 
 const DEFAULT_TIMEOUT_SECONDS: u64 = 30;
 const DEFAULT_PERIOD_SECONDS: u64 = 60;
@@ -121,8 +121,31 @@ impl<'a> Request<'a> {
 
     /// Returns when the action succeeded, once it has on every target.
     pub fn run(&self, pass: &mut Pass) -> Result<Timestamp, Wait> {
-        let results: Vec<_> = self.targets()?.into_iter().map(|pod| self.run_on(pass, pod)).collect();
+        let targets = self.entrusted(pass).map_or_else(|| self.targets(), |pod| Ok(vec![pod]))?;
+        let results: Vec<_> = targets.into_iter().map(|pod| self.run_on(pass, pod)).collect();
         results.into_iter().try_fold(Timestamp::MIN, |latest, result| Ok(latest.max(result?)))
+    }
+
+    /// Where any pod will do, the one that is running the action or has just done so. Choosing afresh whenever a pod
+    /// becomes ready would run it twice at once.
+    fn entrusted(&self, pass: &Pass) -> Option<&'a Pod> {
+        let history = pass.input.history;
+        if history.asked.is_empty() || !matches!(selector(self.action).0, None | Some(TargetPods::Any)) {
+            return None;
+        }
+        let own = self.call_id(pass);
+        let id = history.asked.iter().find(|id| id.id == own && self.pods.iter().any(|pod| pod.uid() == id.pod_uid))?;
+        let is_good = match history.calls.get(id) {
+            Some(answer) => matches!(answer.outcome, Outcome::Succeeded(_)),
+            None => pass.agent(&id.pod_uid).is_some_and(|agent| agent.report.is_some()),
+        };
+        self.pods.iter().copied().find(|pod| is_good && pod.uid() == id.pod_uid && !pod.is_terminating())
+    }
+
+    /// The role is left out because a switchover changes it, and is still the same call.
+    fn call_id(&self, pass: &Pass) -> String {
+        let parameters: Vec<_> = self.parameters.iter().filter(|(name, _)| *name != "KB_SWITCHOVER_ROLE").collect();
+        format!("{}-{}", self.name, pass.settings().authority.fingerprint(&(self.action, parameters)))
     }
 
     fn run_on(&self, pass: &mut Pass, pod: &Pod) -> Result<Timestamp, Wait> {
@@ -131,10 +154,7 @@ impl<'a> Request<'a> {
         let action = translate(self.action, pod.spec.as_ref().unwrap_or(&PodSpec::default()));
         let action = action.map_err(|cause| self.set.invalid(format!("{title} cannot run: {cause}")))?;
 
-        // The role is left out because a switchover changes it, and is still the same call.
-        let parameters: Vec<_> = self.parameters.iter().filter(|(name, _)| *name != "KB_SWITCHOVER_ROLE").collect();
-        let identity = pass.settings().authority.fingerprint(&(digest(&action), parameters));
-        let id = CallId { pod_uid: pod.uid().into(), id: format!("{}-{identity}", self.name) };
+        let id = CallId { pod_uid: pod.uid().into(), id: self.call_id(pass) };
         let answer = pass.input.history.calls.get(&id);
         let call =
             protocol::Call { id: id.id.clone(), name: self.name.into(), action, parameters: self.parameters.clone() };

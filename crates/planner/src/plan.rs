@@ -25,6 +25,8 @@ pub struct History {
     pub writes: HashMap<(Key, Verb), Written>,
     /// The latest outcome of each call that is still asked for.
     pub calls: HashMap<CallId, Answer>,
+    /// The calls that the last plan asked for.
+    pub asked: Vec<CallId>,
 }
 
 #[derive(Clone, Debug)]

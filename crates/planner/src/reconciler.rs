@@ -89,6 +89,7 @@ impl Reconciler {
                 }
                 _ => true,
             });
+            history.asked = plan.calls.iter().map(|(id, _)| id.clone()).collect();
             self.set_reads(key, &mut plan);
         }
         if plan.unfetched.is_empty() && plan.writes.is_empty() {

@@ -13,6 +13,8 @@ pub fn advance(pass: &mut Pass, set: &mut Set) -> bool {
     let is_founded = set.replicas.iter().any(|replica| replica.membership == Some(Membership::Member));
     // The engine is asked for one change at a time, and gets its new members before it loses old ones.
     let joiner = set.wanted().find(|replica| replica.recorded() == Some(Membership::Joining));
+    let next_joiner =
+        set.wanted().find(|it| joiner.is_none() && it.recorded() == Some(Membership::Pending) && can_join(set, it));
     let is_growing =
         set.wanted().any(|it| matches!(it.recorded(), None | Some(Membership::Pending | Membership::Joining)));
     let surplus = set.replicas.iter().filter(|replica| !replica.wanted && replica.recorded() != Some(Membership::Left));
@@ -31,7 +33,7 @@ pub fn advance(pass: &mut Pass, set: &mut Set) -> bool {
             (None, true) => Founding,
             (Some(Founding), _) if is_ready => Member,
             (Some(Founding | Pending), false) => Left,
-            (Some(Pending), true) if can_join(set, replica) => Joining,
+            (Some(Pending), true) if is_turn(next_joiner) => Joining,
             (Some(Joining), true) if is_turn(joiner) => join(pass, set, replica).map(|()| Member)?,
             (Some(Leaving), true) => Joining,
             (Some(Member | Joining), false) if is_turn(leaver) && !is_growing => {
