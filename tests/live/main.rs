@@ -3,6 +3,7 @@
 pub mod harness;
 
 mod agent;
+mod backup;
 mod causes;
 mod cli;
 mod custom;

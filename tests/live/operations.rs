@@ -106,7 +106,7 @@ async fn what_cannot_work_changes_nothing(t: &Test) -> Result<()> {
             json!({"expose": [{"componentName": "store", "switch": "Enable", "services": [{"name": "a"}]}]}),
             "roleSelector",
         ),
-        ("Backup", json!({}), "not supported yet"),
+        ("Backup", json!({}), "0 default BackupPolicies"),
         (
             "Reconfiguring",
             json!({"reconfigures": [{"componentName": "store", "parameters": [{"key": "a", "value": "1"}]}]}),
@@ -250,7 +250,7 @@ fn long_upstream_requests_succeed_or_say_why_not() {
         ("switchover", GOOD),
         back,
         ("switchover-specified-instance", GOOD),
-        ("rebuild-instance", ["Failed", "from a backup"]),
+        ("rebuild-instance", ["Failed", "it does not exist"]),
     ];
     let more = ["expose-enable", "expose-disable", "volumeexpand", "scale-in", "stop"];
     let rabbitmq = ["expose-enable", "scale-in", "verticalscale", "stop", "start"];

@@ -3,6 +3,7 @@
 use std::{
     fs,
     os::unix::{fs::PermissionsExt, process::ExitStatusExt},
+    path::Path,
     process::{ExitCode, ExitStatus},
 };
 
@@ -13,10 +14,12 @@ use futures::{StreamExt, stream};
 use nix::sys::signal::Signal;
 use tokio::signal::unix::signal;
 
-use crate::{Context, Factory, log, process, server, transfer};
+use crate::{Context, Factory, Restorer, log, process, server, transfer, worker};
 
 /// The kubelet shows this file in the pod's status.
 const TERMINATION_LOG: &str = "/dev/termination-log";
+
+const DATASAFED: &str = "datasafed";
 
 /// Init containers run again when a node restarts, and a second load would overwrite newer data.
 const LOADED_MARKER: &str = "/ashlar/bin/loaded";
@@ -33,19 +36,30 @@ enum Command {
     Run { engine: String },
     /// Pipe another member's dataDump into this pod's dataLoad
     Load,
+    /// Do one step of a backup or a restore
+    #[command(subcommand)]
+    Worker(worker::Task),
 }
 
 /// The whole program, given the drivers by name.
 pub fn main(drivers: &[(&str, Factory)]) -> ExitCode {
+    main_with(drivers, &[])
+}
+
+/// The same, with the engines that can be restored. Under the name `datasafed` it is that command.
+pub fn main_with(drivers: &[(&str, Factory)], restorers: &[(&str, Restorer)]) -> ExitCode {
+    use_built_in_resolver();
+    if std::env::args_os().next().is_some_and(|name| Path::new(&name).ends_with(DATASAFED)) {
+        return ashlar_repository::datasafed::main();
+    }
     let command = Command::parse();
     let text = |value: std::ffi::OsString| value.to_string_lossy().into_owned();
     let context = Context::new(std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect());
     log::start(&context);
-    use_built_in_resolver();
 
     let result = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Into::into);
     let result = result.and_then(|runtime| {
-        let result = runtime.block_on(execute(command, &context, drivers));
+        let result = runtime.block_on(execute(command, &context, drivers, restorers));
         // A look-up that hangs in the resolver must not hold up the exit.
         runtime.shutdown_background();
         result
@@ -55,14 +69,23 @@ pub fn main(drivers: &[(&str, Factory)]) -> ExitCode {
         Err(error) => {
             let message = context.presentable(&format!("{error:#}"));
             tracing::error!("{message}");
-            let log = fs::File::options().write(true).truncate(true).open(context.path(TERMINATION_LOG));
-            let _ = log.and_then(|mut log| std::io::Write::write_all(&mut log, message.as_bytes()));
+            let _ = leave_message(&context, &message);
             ExitCode::FAILURE
         }
     }
 }
 
-async fn execute(command: Command, context: &Context, drivers: &[(&str, Factory)]) -> anyhow::Result<ExitStatus> {
+fn leave_message(context: &Context, message: &str) -> std::io::Result<()> {
+    let mut log = fs::File::options().write(true).truncate(true).open(context.path(TERMINATION_LOG))?;
+    std::io::Write::write_all(&mut log, message.as_bytes())
+}
+
+async fn execute(
+    command: Command,
+    context: &Context,
+    drivers: &[(&str, Factory)],
+    restorers: &[(&str, Restorer)],
+) -> anyhow::Result<ExitStatus> {
     tokio::spawn(handle_signals(context.clone())?);
     tokio::spawn(process::reap_orphans()?);
     match command {
@@ -71,6 +94,7 @@ async fn execute(command: Command, context: &Context, drivers: &[(&str, Factory)
             loaded = load(context) => loaded?,
             () = context.stopping() => anyhow::bail!("stopped before the data was loaded"),
         },
+        Command::Worker(task) => leave_message(context, &worker::run(task, context, restorers).await?)?,
         Command::Serve => {
             let _tasks = server::listen(context, None).await?;
             context.set_ready(true);
@@ -112,7 +136,10 @@ fn install(context: &Context) -> std::io::Result<()> {
     let partial = target.with_extension("partial");
     fs::copy(std::env::current_exe()?, &partial)?;
     fs::set_permissions(&partial, fs::Permissions::from_mode(0o755))?;
-    fs::rename(partial, target)
+    fs::rename(partial, &target)?;
+    let alias = target.with_file_name(DATASAFED);
+    let _ = fs::remove_file(&alias);
+    std::os::unix::fs::symlink("ashlar-agent", alias)
 }
 
 async fn load(context: &Context) -> anyhow::Result<()> {

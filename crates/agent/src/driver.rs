@@ -2,10 +2,10 @@
 
 use std::{collections::BTreeMap, process::ExitStatus, sync::Arc};
 
-use ashlar_protocol::Outcome;
+use ashlar_protocol::{Outcome, backup::Extract};
 use async_trait::async_trait;
 
-use crate::Context;
+use crate::{Context, Sink};
 
 /// The variables of one call, such as `KB_LEAVE_MEMBER_POD_NAME`.
 pub type Parameters = BTreeMap<String, String>;
@@ -29,5 +29,10 @@ pub trait Driver: Send + Sync + 'static {
     /// Answers [`Context::ask_peer`] from another pod of the Component, whose agent may be older or newer.
     async fn answer(&self, _question: serde_json::Value) -> anyhow::Result<serde_json::Value> {
         anyhow::bail!("this engine answers no questions")
+    }
+
+    /// Sends a backup's worker what it asks for. The bytes count only if this succeeds.
+    async fn extract(&self, _what: Extract, _sink: &mut Sink<'_>) -> anyhow::Result<serde_json::Value> {
+        anyhow::bail!("this engine has nothing to back up")
     }
 }

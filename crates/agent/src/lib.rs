@@ -16,13 +16,17 @@ mod probe;
 mod process;
 mod server;
 mod session;
+mod sink;
 mod text;
 mod transfer;
+mod worker;
 
 pub use capture::{Output, output};
-pub use command::main;
+pub use command::{main, main_with};
 pub use context::{Context, Pod, ROOT_VARIABLE};
 pub use driver::{Driver, Factory, Parameters};
 pub use nix::sys::signal::Signal;
 pub use process::Process;
 pub use server::listen;
+pub use sink::Sink;
+pub use worker::{Restoration, Restorer};

@@ -10,9 +10,11 @@ use ashlar_protocol::{
 use serde_json::Value;
 use tokio::{io::AsyncWriteExt, time::timeout};
 
-use crate::{Context, action::Runner, link::Link, transfer};
+use crate::{Context, action::Runner, link::Link, sink::Sink, transfer};
 
 const QUESTION_TIME: Duration = Duration::from_secs(5);
+/// Longer than a worker keeps trying a store that is away. The engine may be holding a lock for it.
+const WORKER_PATIENCE: Duration = Duration::from_secs(600);
 
 pub async fn ask(context: &Context, host: &str, question: Value) -> anyhow::Result<Value> {
     let exchange = async {
@@ -35,7 +37,12 @@ pub async fn serve(runner: &Runner, mut link: Link) -> anyhow::Result<()> {
     let result = match timeout(QUESTION_TIME, link.receive()).await?? {
         Request::Ask { question } => timeout(QUESTION_TIME, async { runner.driver()?.answer(question).await }).await?,
         Request::Dump { target_pod } => transfer::dump(runner, &mut link, target_pod).await?.map(|()| Value::Null),
-        Request::Unknown => Err(anyhow::anyhow!("a peer may only ask a question or request a dump")),
+        Request::Extract { what } => {
+            let mut sink = Sink::new(&mut link, WORKER_PATIENCE);
+            let reply = async { runner.driver()?.extract(what, &mut sink).await }.await;
+            sink.end(reply).await?
+        }
+        Request::Unknown => Err(anyhow::anyhow!("this agent does not understand the request")),
     };
     let reply =
         result.map_or_else(|error| Reply::Failed(runner.context.presentable(&format!("{error:#}"))), Reply::Done);

@@ -8,7 +8,7 @@ use kube::{CustomResourceExt, core::ApiResource};
 
 use crate::{
     Cluster, ClusterDefinition, Component, ComponentDefinition, ComponentVersion, InstanceSet, ServiceDescriptor,
-    ShardingDefinition, operations, ops_definition, parameters, topology,
+    ShardingDefinition, backup, operations, ops_definition, parameters, topology,
 };
 
 /// Kubernetes' own types come with pages of text, which would make each CRD too large for `kubectl apply`.
@@ -20,11 +20,19 @@ pub struct Served {
     generate: fn() -> CustomResourceDefinition,
 }
 
-pub fn served() -> [Served; 27] {
+pub fn served() -> [Served; 35] {
     fn of<T: CustomResourceExt>() -> Served {
         Served { resource: T::api_resource(), generate: T::crd }
     }
     [
+        of::<backup::ActionSet>(),
+        of::<backup::Backup>(),
+        of::<backup::BackupPolicy>(),
+        of::<backup::BackupPolicyTemplate>(),
+        of::<backup::BackupRepo>(),
+        of::<backup::BackupSchedule>(),
+        of::<backup::Restore>(),
+        of::<backup::StorageProvider>(),
         of::<Cluster>(),
         of::<ClusterDefinition>(),
         of::<Component>(),
@@ -73,7 +81,9 @@ impl Served {
             columns.push(column("AGE", "date", ".metadata.creationTimestamp"));
             let paths = match kind.as_str() {
                 "Cluster" => Some((".status.waitingFor", ".status.message")),
-                "OpsRequest" => Some((".status.waits[0].reason", ".status.message")),
+                "OpsRequest" | "Backup" | "BackupRepo" | "BackupSchedule" | "Restore" => {
+                    Some((".status.waits[0].reason", ".status.message"))
+                }
                 _ => is_topology
                     .then_some((".status.waits[0].reason", r#".status.conditions[?(@.type=="Ready")].message"#)),
             };

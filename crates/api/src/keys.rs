@@ -36,6 +36,16 @@ pub mod label {
     pub const OPS_NAME: &str = "operations.kubeblocks.io/ops-name";
     /// On a Parameter: it holds what a new Cluster starts with.
     pub const INIT_PARAMETERS: &str = "config.kubeblocks.io/init-parameters";
+    pub const BACKUP_POLICY: &str = "dataprotection.kubeblocks.io/backup-policy";
+    pub const BACKUP_REPO: &str = "dataprotection.kubeblocks.io/backup-repo-name";
+    pub const BACKUP_SCHEDULE: &str = "dataprotection.kubeblocks.io/backup-schedule";
+    pub const BACKUP_TYPE: &str = "dataprotection.kubeblocks.io/backup-type";
+    pub const BACKUP_CLUSTER_UID: &str = "dataprotection.kubeblocks.io/cluster-uid";
+    pub const AUTOMATIC_BACKUP: &str = "dataprotection.kubeblocks.io/autobackup";
+    /// On a Backup, with the value `Retain`: it outlives a Cluster whose policy is WipeOut.
+    pub const BACKUP_PROTECTION: &str = "kubeblocks.io/backup-protection";
+    /// On a worker's pod and Secret: the UID of the object that it works for.
+    pub const WORKER_OF: &str = "ashlar.dev/worker-of";
     /// RabbitMQ's own operator sees only the Secrets that have it.
     pub const TOPOLOGY_SECRET: &str = "rabbitmq.com/topology-operator";
     pub const SUPER_STREAM: &str = "rabbitmq.com/super-stream";
@@ -99,6 +109,33 @@ pub mod annotation {
     /// On an OpsRequest: others that must succeed first, joined by commas.
     pub const AFTER_OPS: &str = "operations.kubeblocks.io/dependent-on-successful-ops";
 
+    pub const DEFAULT_REPO: &str = "dataprotection.kubeblocks.io/is-default-repo";
+    pub const DEFAULT_POLICY: &str = "dataprotection.kubeblocks.io/is-default-policy";
+    /// On a BackupPolicy or BackupSchedule: it no longer follows its template.
+    pub const UNSYNCED: &str = "dataprotection.kubeblocks.io/disable-sync-from-template";
+    /// On the ActionSet of a log: its own step restores the full backup too.
+    pub const SKIPS_BASE: &str = "dataprotection.kubeblocks.io/skip-base-backup-restore-in-pitr";
+    /// On a Backup: its Cluster, as JSON.
+    pub const CLUSTER_SNAPSHOT: &str = "kubeblocks.io/cluster-snapshot";
+    /// On a Backup: the `serviceKind` of its engine.
+    pub const SERVICE_KIND: &str = "ashlar.dev/service-kind";
+    /// On a Backup that was imported: the UID of the one that wrote the files.
+    pub const ORIGIN: &str = "ashlar.dev/origin";
+    /// On a Backup, or on a Cluster for those of its `spec.backup`: prove it by restoring it.
+    pub const VERIFY: &str = "ashlar.dev/verify";
+    /// On a Cluster: the Secret whose key `passphrase` encrypts its backups.
+    pub const BACKUP_PASSPHRASE: &str = "ashlar.dev/backup-passphrase";
+    /// On a BackupRepo: each new value makes a Backup of whatever is described in the store.
+    pub const IMPORT: &str = "ashlar.dev/import";
+    /// On an ActionSet: only a member's first pod is restored, and the others copy from it.
+    pub const RESTORES_ONE: &str = "ashlar.dev/restores-one-replica";
+    /// On an ActionSet: a command, as JSON, that must succeed in a pod before a backup counts as proven.
+    pub const CHECK: &str = "ashlar.dev/check";
+    /// On a Component or InstanceSet that is being restored, and on a claim until it is filled: from what, as JSON.
+    pub const RESTORE_ORDER: &str = "ashlar.dev/restore-order";
+    /// On a BackupSchedule: the `spec.backup` that was last merged into it, as JSON.
+    pub const MERGED_BACKUP: &str = "ashlar.dev/merged-backup";
+
     /// On a Service. It is changed to make Kubernetes update the endpoints.
     pub const RESYNC: &str = "ashlar.dev/resync";
     /// A digest of what was last applied.
@@ -145,11 +182,13 @@ pub mod finalizer {
     pub const COMPONENT_DEFINITION: &str = "componentdefinition.kubeblocks.io/finalizer";
     pub const SHARDING_DEFINITION: &str = "shardingdefinition.kubeblocks.io/finalizer";
 
+    pub const BACKUP: &str = "dataprotection.kubeblocks.io/finalizer";
+
     pub fn topology(plural: &str) -> String {
         format!("deletion.finalizers.{plural}.rabbitmq.com")
     }
 
-    /// Those of Clusters and definitions.
-    pub const ALL: [&str; 6] =
-        [CLUSTER, COMPONENT, INSTANCE_SET, CLUSTER_DEFINITION, COMPONENT_DEFINITION, SHARDING_DEFINITION];
+    /// Those of Clusters, definitions and backups.
+    pub const ALL: [&str; 7] =
+        [CLUSTER, COMPONENT, INSTANCE_SET, CLUSTER_DEFINITION, COMPONENT_DEFINITION, SHARDING_DEFINITION, BACKUP];
 }

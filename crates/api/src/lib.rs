@@ -28,6 +28,7 @@ macro_rules! choices {
 }
 
 mod action;
+pub mod backup;
 mod cluster;
 mod component;
 mod component_definition;

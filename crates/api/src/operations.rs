@@ -230,7 +230,6 @@ shapes! {
     }
 }
 
-// What follows is stored, and its requests fail with the reason `Unsupported`.
 shapes! {
     pub struct NamedValue {
         pub name: Required<String>,

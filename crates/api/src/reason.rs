@@ -89,6 +89,24 @@ reasons! {
     FailoverBlocked, 3, 30,
         "There is no primary, and promoting a replica could lose acknowledged writes.",
         "Bring back the pods that the message names, or give those writes up as the remedy says.";
+    RepositoryUnusable, 3, 30,
+        "A BackupRepo's store cannot be reached, refuses the credentials, or does not give back what was written.",
+        "Correct the BackupRepo or its Secret. It is tried again every minute.";
+    BackupFailed, 3, 0,
+        "A backup has failed, was left out, or did not pass its proof.",
+        "Remove the cause that the message quotes, and make another.";
+    RestoreFailed, 3, 0,
+        "A backup could not be restored: it is damaged, the passphrase is wrong, or a step has failed.",
+        "Remove the cause and delete the Restore to try again, or ask for another backup.";
+    OutsideWindow, 3, 60,
+        "The time to restore to is not one that the backups cover.",
+        "Choose one within the windows that the message gives. A time that has just passed is archived soon.";
+    NoBaseBackup, 7, 900,
+        "A log is archived, but no full backup has begun since its start or its last gap, so it restores nothing newer.",
+        "Make a full backup.";
+    StillNeeded, 8, 3600,
+        "A Backup or a BackupRepo is not removed, since something else depends on it.",
+        "Nothing, or delete what the message names.";
     MissingObject, 3, 30,
         "Something that is referred to does not exist, in Kubernetes or in the broker.",
         "Create it, or correct the reference.";
@@ -162,6 +180,9 @@ reasons! {
     ActionRunning, 8, 600,
         "A lifecycle action is running, or the engine says that it is too early.",
         "The message says what the engine waits for.";
+    Transferring, 8, 3600,
+        "A pod is making, restoring, checking or removing a backup.",
+        "If this lasts, see that pod's log.";
     VolumeResizing, 8, 600,
         "A volume is growing.",
         "If this lasts, see the claim's events. Setting the old size again calls it off.";

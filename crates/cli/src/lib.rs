@@ -6,6 +6,7 @@ mod check;
 mod install;
 mod manifest;
 mod plan;
+mod s3;
 mod screen;
 mod target;
 mod up;
@@ -31,11 +32,11 @@ enum Command {
     Up(up::Options),
     /// Stop the sandbox and keep its data
     Down {
-        /// Delete its data too, leaving only the download cache
+        /// Delete its data too, leaving only the download cache and what its S3 server holds
         #[arg(long)]
         wipe: bool,
     },
-    /// Say what a Cluster, an OpsRequest or a rabbitmq.com object waits for, down to the root cause; exits 0 only if it waits for nothing
+    /// Say what a Cluster, an OpsRequest, a Backup or a rabbitmq.com object waits for, down to the root cause; exits 0 only if it waits for nothing
     Why(why::Options),
     /// Find what in manifests would be refused or would get stuck; needs no cluster
     Check(check::Options),
@@ -60,6 +61,8 @@ enum SandboxCommand {
     Load { archive: PathBuf },
     /// Write an image that the sandbox can build to an archive, for use in another cluster
     Save { image: String, archive: PathBuf },
+    /// Start an S3 server, and make it the default BackupRepo
+    S3,
     /// Run kubectl against the sandbox
     #[command(disable_help_flag = true)]
     Kubectl {
@@ -125,6 +128,7 @@ async fn run_in_sandbox(sandbox: &Sandbox, command: SandboxCommand) -> Result<St
             screen.end_step();
             Ok(format!("Saved {image} to {}\n", archive.display()))
         }
+        SandboxCommand::S3 => s3::run(sandbox).await,
         SandboxCommand::Kubectl { args } => {
             let kubeconfig = sandbox.kubeconfig()?;
             let error = std::process::Command::new(sandbox.kubectl()?)

@@ -1,5 +1,6 @@
 //! The built-in engines: definitions, templates and drivers.
 
+mod backup;
 mod camellia;
 mod failover;
 mod mysql;
@@ -8,15 +9,22 @@ mod postgresql;
 mod rabbitmq;
 mod redis;
 mod shared;
+mod storage;
 mod tls;
 
-use ashlar_agent::Factory;
+use std::sync::LazyLock;
+
+use ashlar_agent::{Factory, Restorer};
 use ashlar_protocol::Waiting;
 
 /// The definitions and templates of every built-in engine, each a YAML stream of several documents.
 pub fn manifests() -> Vec<&'static str> {
+    static BACKUPS: LazyLock<Vec<String>> = LazyLock::new(|| [backup::all(), storage::manifests()].concat());
     [camellia::MANIFESTS, &mysql::manifests(), &postgresql::manifests(), &rabbitmq::manifests(), &redis::manifests()]
         .concat()
+        .into_iter()
+        .chain(BACKUPS.iter().map(String::as_str))
+        .collect()
 }
 
 /// The drivers, by the name that follows `ashlar-agent run`.
@@ -30,6 +38,16 @@ pub const DRIVERS: &[(&str, Factory)] = &[
     ("redis-sentinel", redis::redis_sentinel),
     ("valkey", redis::valkey),
     ("valkey-sentinel", redis::valkey_sentinel),
+];
+
+/// By the name that follows `ashlar-agent worker restore`.
+pub const RESTORERS: &[(&str, Restorer)] = &[
+    ("mysql", failover::restore::<mysql::MySql>),
+    ("postgresql", failover::restore::<postgresql::Postgres>),
+    ("rabbitmq", rabbitmq::restore),
+    ("redis", |context, source| redis::restore(context, source, redis::Flavor::Redis, false)),
+    ("redis-cluster", |context, source| redis::restore(context, source, redis::Flavor::Redis, true)),
+    ("valkey", |context, source| redis::restore(context, source, redis::Flavor::Valkey, false)),
 ];
 
 fn waiting(message: impl Into<String>, remedy: &str) -> Waiting {

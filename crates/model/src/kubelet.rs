@@ -27,7 +27,7 @@ pub fn tend(server: &mut Server, key: &Key) {
     let is_own = text(&pod["metadata"]["uid"]).starts_with(UID_PREFIX);
     if is_terminating(pod) {
         server.edit(key, |pod| pod["metadata"]["deletionGracePeriodSeconds"] = 0.into());
-    } else if is_own && pod["spec"]["restartPolicy"] == "Never" {
+    } else if is_own && pod["spec"]["restartPolicy"] == "Never" && !is_archiver(pod) {
         server.edit(key, |pod| pod["status"] = json!({"phase": "Succeeded"}));
     } else if !pod["status"]["resize"].is_null() {
         set_status(server, key, false);
@@ -44,6 +44,11 @@ pub fn tend(server: &mut Server, key: &Key) {
     } else {
         claims(key, pod).iter().for_each(|claim| _ = server.edit(claim, bind));
     }
+}
+
+/// A backup's worker that is not meant to end.
+fn is_archiver(pod: &Value) -> bool {
+    items(&pod["spec"]["containers"][0]["command"]).any(|word| word == "archive" || word == "--continuous")
 }
 
 pub fn crash(server: &mut Server, key: &Key) {

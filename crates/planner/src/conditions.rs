@@ -29,7 +29,19 @@ impl<'a> Conditions<'a> {
     }
 
     pub fn set(&mut self, name: &str, holds: bool, reason: impl ToString, message: impl Into<String>) {
-        let status = if holds { "True" } else { "False" };
+        self.put(name, if holds { "True" } else { "False" }, reason, message);
+    }
+
+    pub fn set_unknown(&mut self, name: &str, reason: impl ToString) {
+        self.put(name, "Unknown", reason, "");
+    }
+
+    /// Leaves it as it was, if it was there.
+    pub fn keep(&mut self, name: &str) {
+        self.list.extend(find(self.old, name).cloned());
+    }
+
+    fn put(&mut self, name: &str, status: &str, reason: impl ToString, message: impl Into<String>) {
         let unchanged = find(self.old, name).filter(|old| old.status == status);
         self.list.push(Condition {
             type_: name.into(),

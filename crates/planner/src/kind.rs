@@ -5,6 +5,9 @@ use std::{any::Any, collections::BTreeMap, fmt, sync::Arc};
 use ashlar_api::{
     Cluster, ClusterDefinition, Component, ComponentDefinition, ComponentVersion, InstanceSet, ObjectName, Reason,
     ServiceDescriptor, ShardingDefinition, Wait,
+    backup::{
+        ActionSet, Backup, BackupPolicy, BackupPolicyTemplate, BackupRepo, BackupSchedule, Restore, StorageProvider,
+    },
     operations::OpsRequest,
     ops_definition::OpsDefinition,
     parameters::{ComponentParameter, ParamConfigRenderer, Parameter, ParametersDefinition},
@@ -151,6 +154,7 @@ kinds! {
     Cluster, Component, InstanceSet,
     ClusterDefinition, ComponentDefinition, ComponentVersion, ShardingDefinition, ServiceDescriptor, OpsRequest,
     OpsDefinition, ParametersDefinition, ParamConfigRenderer, ComponentParameter, Parameter,
+    StorageProvider, BackupRepo, ActionSet, BackupPolicyTemplate, BackupPolicy, BackupSchedule, Backup, Restore,
     Vhost, User, Permission, TopicPermission, Policy, OperatorPolicy, Exchange, Queue, Binding, Federation, Shovel,
     SchemaReplication, SuperStream,
     Pod, PersistentVolumeClaim, Service, ConfigMap, Secret, ServiceAccount, RoleBinding, ClusterRole, EndpointSlice,
@@ -210,6 +214,10 @@ impl Kind {
                 | OpsDefinition
                 | ParametersDefinition
                 | ParamConfigRenderer
+                | StorageProvider
+                | BackupRepo
+                | ActionSet
+                | BackupPolicyTemplate
                 | ClusterRole
                 | StorageClass
                 | Node

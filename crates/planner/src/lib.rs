@@ -6,6 +6,7 @@
 mod accounts;
 mod action;
 mod authority;
+mod backup;
 mod brake;
 pub mod broker;
 mod cluster;
@@ -93,6 +94,14 @@ pub fn plan(store: &Store, key: &Key, input: &Input) -> Plan {
         Kind::Component => pass.run(key, component::plan),
         Kind::InstanceSet => pass.run(key, instance_set::plan),
         Kind::OpsRequest => pass.run(key, operations::plan),
+        Kind::Backup => pass.run(key, backup::plan),
+        Kind::Restore => pass.run(key, backup::restore::plan),
+        Kind::BackupRepo => pass.run(key, backup::repository::plan),
+        Kind::BackupSchedule => pass.run(key, backup::schedule::plan),
+        Kind::StorageProvider => pass.run(key, backup::repository::provider),
+        Kind::ActionSet => pass.run(key, backup::definitions::action_set),
+        Kind::BackupPolicy => pass.run(key, backup::definitions::policy),
+        Kind::BackupPolicyTemplate => pass.run(key, backup::definitions::template),
         Kind::Parameter => pass.run(key, parameters::plan_request),
         Kind::ComponentParameter => pass.run(key, parameters::plan_unclaimed),
         Kind::ParametersDefinition => pass.run(key, definitions::parameters_definition),

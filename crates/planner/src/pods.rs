@@ -3,7 +3,8 @@
 use ashlar_protocol::pod::{AGENT_PATH, AGENT_PORT_NAME};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{
-    Container, ContainerStatus, EnvVar, NodeSelectorRequirement, Pod, PodCondition, PodSpec,
+    Container, ContainerStatus, EnvVar, EnvVarSource, NodeSelectorRequirement, ObjectFieldSelector, Pod, PodCondition,
+    PodSpec,
 };
 
 use crate::{AnyObject, Scope, numbering::ordinal_of, pass::Pass};
@@ -67,6 +68,11 @@ pub fn agent_port(pod: &Pod) -> Option<u16> {
 
 pub fn literal(name: &str, value: impl Into<String>) -> EnvVar {
     EnvVar { name: name.into(), value: Some(value.into()), value_from: None }
+}
+
+pub fn field(name: &str, path: &str) -> EnvVar {
+    let field_ref = Some(ObjectFieldSelector { api_version: None, field_path: path.into() });
+    EnvVar { name: name.into(), value: None, value_from: Some(EnvVarSource { field_ref, ..Default::default() }) }
 }
 
 /// Adds variables at the end. One of a name that is there takes its place, so that those after it can refer to it.

@@ -8,6 +8,7 @@ use std::{
 
 use ashlar_api::{
     Reason, Wait,
+    backup::{Backup, Restore},
     keys::{annotation, label},
     names,
     operations::OpsRequest,
@@ -80,6 +81,12 @@ pub enum Scope {
     Declaring(String),
     /// The Queues in a vhost of this name, in whichever broker.
     Vhost(String),
+    /// The Backups of a BackupPolicy.
+    Policy(String, String),
+    /// The Restores of a Backup, by the namespace and name of that.
+    Source(String, String),
+    /// The pods and Secrets that work for the object with this UID.
+    Workers(String),
 }
 
 /// The watch that an object belongs to. An object changes sides when its label does.
@@ -306,7 +313,16 @@ fn groups_of(entry: &Entry) -> Vec<Group> {
     let value = |name| Some(object.label(name)).filter(|value| !value.is_empty());
     let definition = |kind, name| value(name).map(|name| Scope::Definition(kind, name.into()));
     let component = value(label::INSTANCE).zip(value(label::COMPONENT));
+    let (backup, restore) =
+        ((&**object as &dyn Any).downcast_ref::<Backup>(), (&**object as &dyn Any).downcast_ref::<Restore>());
+    let source = restore.map(|restore| &restore.spec.backup);
     let scopes = [
+        backup.map(|backup| Scope::Policy(namespace(), backup.spec.backup_policy_name.clone())),
+        source.map(|it| {
+            Scope::Source(if it.namespace.is_empty() { namespace() } else { it.namespace.clone() }, it.name.clone())
+        }),
+        value(label::WORKER_OF).map(|uid| Scope::Workers(uid.into())),
+        definition(Kind::BackupRepo, label::BACKUP_REPO),
         object.namespace().is_empty().then_some(Scope::All),
         value(label::INSTANCE).map(|cluster| Scope::Cluster(namespace(), cluster.into())),
         component.map(|(cluster, component)| Scope::Component(namespace(), names::join(cluster, component))),

@@ -5,6 +5,7 @@
 //! defaults, and a message of an unknown type is skipped.
 
 mod action;
+pub mod backup;
 pub mod failover;
 mod message;
 pub mod peer;

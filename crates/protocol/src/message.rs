@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Action, Probe,
+    backup::Findings,
     failover::{Orders, Standing},
 };
 
@@ -136,6 +137,9 @@ pub struct Report {
     /// Only from an engine whose failovers the operator decides.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub standing: Option<Box<Standing>>,
+    /// Only from a backup's worker.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub findings: Option<Box<Findings>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -10,6 +10,8 @@ pub enum Request {
     /// Asks for the output of `dataDump`. It comes in chunks, each led by its length as four big-endian bytes.
     /// An empty chunk ends them, and a [`Reply`] line then says whether the dump succeeded.
     Dump { target_pod: String },
+    /// From a backup's worker. The answer comes as a dump does.
+    Extract { what: crate::backup::Extract },
     #[serde(other)]
     Unknown,
 }

@@ -38,6 +38,7 @@ use nix::sched::{CloneFlags, setns};
 pub use faults::Loss;
 use home::{Boot, State};
 pub use images::{ImageReport, ImageState};
+pub use keeper::object_store::Bucket;
 use machine::Machine;
 use packages::Workshop;
 use process::Presence;
@@ -148,6 +149,23 @@ impl Sandbox {
     /// The kubectl of the sandbox's version of Kubernetes.
     pub fn kubectl(&self) -> Result<PathBuf> {
         Ok(packages::programs::kubectl(&self.boot()?.programs))
+    }
+
+    /// The program of an S3 server, which is downloaded if need be. The sandbox need not be running.
+    pub async fn seaweedfs(&self, progress: Report<'_>) -> Result<PathBuf> {
+        Workshop::run(&self.cache, progress, packages::programs::seaweedfs).await
+    }
+
+    /// Starts an S3 server that pods can reach. From now on it starts with the sandbox.
+    pub async fn start_object_store(&self, progress: Report<'_>) -> Result<Bucket> {
+        self.boot()?;
+        let program = self.seaweedfs(progress).await?;
+        progress(Progress::Step("Starting the S3 server".into()));
+        keeper::object_store::request(&self.state, program, self.object_store_folder()).await
+    }
+
+    pub fn object_store_folder(&self) -> PathBuf {
+        self.home.join("s3")
     }
 
     /// Imports an OCI or `docker save` archive into every node, and returns the names of its images.

@@ -32,7 +32,7 @@ impl Test {
 
     async fn statuses(&self) -> Result<String> {
         let mut text = String::new();
-        for kind in ["Cluster", "Component", "InstanceSet", "OpsRequest"] {
+        for kind in ["Cluster", "Component", "InstanceSet", "OpsRequest", "Backup", "Restore"] {
             for object in self.list(kind, "").await? {
                 let (status, generation) = (&object["status"], &object["metadata"]["generation"]);
                 let (phase, observed) = (status["phase"].as_str().unwrap_or("-"), &status["observedGeneration"]);

@@ -24,6 +24,7 @@ fn group_of(kind: &str) -> &'static str {
         "ClusterDefinition" | "ComponentDefinition" | "ShardingDefinition" => "apps.kubeblocks.io",
         "OpsRequest" => "operations.kubeblocks.io",
         "ComponentParameter" | "Parameter" => "parameters.kubeblocks.io",
+        "Backup" | "BackupPolicy" | "BackupRepo" | "BackupSchedule" | "Restore" => "dataprotection.kubeblocks.io",
         "PodDisruptionBudget" => "policy",
         "InstanceSet" => "workloads.kubeblocks.io",
         "ClusterRole" | "Role" | "RoleBinding" => "rbac.authorization.k8s.io",
@@ -40,6 +41,7 @@ fn group_of(kind: &str) -> &'static str {
 pub fn resource(kind: &str) -> ApiResource {
     let version = match (group_of(kind), kind) {
         (_, "SuperStream") | ("operations.kubeblocks.io" | "parameters.kubeblocks.io", _) => "v1alpha1",
+        ("dataprotection.kubeblocks.io", _) => "v1alpha1",
         ("rabbitmq.com", _) => "v1beta1",
         _ => "v1",
     };
@@ -50,7 +52,13 @@ fn is_cluster_scoped(kind: &str) -> bool {
     kind.ends_with("Definition")
         || matches!(
             kind,
-            "ComponentVersion" | "ClusterRole" | "Namespace" | "Node" | "PersistentVolume" | "StorageClass"
+            "BackupRepo"
+                | "ComponentVersion"
+                | "ClusterRole"
+                | "Namespace"
+                | "Node"
+                | "PersistentVolume"
+                | "StorageClass"
         )
 }
 
@@ -68,8 +76,11 @@ impl Test {
     pub async fn apply(&self, yaml: &str) -> Result<()> {
         let yaml = yaml.replace("__NS__", &self.namespace);
         let applied = self.kubectl_with_input(&["apply", "--filename=-", "--output=name"], &yaml).await?;
-        let is_definition =
-            |line: &&str| ["definition.", "componentversion.", "storageclass."].iter().any(|it| line.contains(it));
+        let is_definition = |line: &&str| {
+            ["definition.", "componentversion.", "storageclass.", "backuprepo.", "actionset.", "backuppolicytemplate."]
+                .iter()
+                .any(|it| line.contains(it))
+        };
         self.definitions.lock().unwrap().extend(applied.lines().filter(is_definition).map(str::to_owned));
         Ok(())
     }

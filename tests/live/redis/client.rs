@@ -101,7 +101,7 @@ impl Target {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Ledger {
     next: Cell<u64>,
     acknowledged: RefCell<BTreeMap<u64, Instant>>,

@@ -81,7 +81,7 @@ fn long_upstream_examples_run_or_say_what_they_lack() {
                 t.kubectl(&["create", "secret", "generic", "valkey-custom-account", "--from-literal=password=example"])
                     .await?;
             }
-            let lack = [("twemproxy", "no definition matches"), ("\n  restore:", "not supported")];
+            let lack = [("twemproxy", "no definition matches"), ("\n  restore:", "it does not exist")];
             match lack.iter().find(|(sign, _)| text.contains(sign)) {
                 Some((_, words)) => t.wait_reason(&cluster, &[words]).await?,
                 None => t.wait_running(&cluster).await?,

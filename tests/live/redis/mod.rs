@@ -1,5 +1,6 @@
 //! Redis, Valkey and the Camellia proxy, with real clients.
 
+mod backups;
 mod client;
 mod day_two;
 mod long;

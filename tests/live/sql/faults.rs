@@ -199,7 +199,8 @@ impl<'a> Suite<'a> {
         let (mut verdicts, mut pauses) = (Vec::new(), Vec::new());
         for (Subject { database, writers }, (former, epoch)) in all() {
             let (pause, (rows, lost)) = (writers.longest_pause(start, &node), writers.count_lost().await?);
-            let (stale, elections) = (writers.stale_acks(start, former), database.epoch().await? - epoch);
+            let elections = database.epoch().await? - epoch;
+            let stale = writers.stale_acks(start, former, elections > 1 && database.primary().await? == *former);
             println!(
                 "round {round}, {fault:?}, {}: paused {pause:.1?}, whole after {:.0?}, {elections} elections, {lost} of {rows} rows lost, {stale} stale",
                 database.member,

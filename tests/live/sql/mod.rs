@@ -1,5 +1,6 @@
 //! PostgreSQL and MySQL.
 
+pub mod backups;
 mod client;
 mod corpus;
 mod damage;

@@ -19,7 +19,7 @@ const MAX_ROWS: u64 = 5_000_000;
 
 #[derive(Clone)]
 pub struct Ack {
-    row: u64,
+    pub row: u64,
     pub begun: Instant,
     pub at: Instant,
     pub pod: String,
@@ -88,8 +88,12 @@ impl Writers {
     }
 
     /// How many writes `former` acknowledged that began after another pod had acknowledged one.
-    pub fn stale_acks(&self, start: Instant, former: &str) -> usize {
-        let acks = self.since(start);
+    /// If it was elected again, its new reign begins with the last of those.
+    pub fn stale_acks(&self, start: Instant, former: &str, is_back: bool) -> usize {
+        let mut acks = self.since(start);
+        if is_back {
+            acks.truncate(acks.iter().rposition(|ack| ack.pod != former).unwrap_or(0));
+        }
         let promotion = acks.iter().find(|ack| ack.pod != former).map(|ack| ack.at);
         acks.iter().filter(|ack| ack.pod == former && promotion.is_some_and(|time| ack.begun > time)).count()
     }

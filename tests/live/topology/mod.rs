@@ -1,5 +1,6 @@
 //! The `rabbitmq.com` kinds, against real brokers and with real clients.
 
+mod backups;
 mod broker;
 mod corpus;
 mod edits;

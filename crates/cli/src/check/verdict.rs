@@ -44,6 +44,10 @@ pub fn examine(world: &World, key: &Key, manifest: &Manifest, held_up: &BTreeSet
             ..verdict
         };
     }
+    if let Some(cause) = status["failureReason"].as_str().filter(|_| key.kind == Kind::Backup) {
+        let findings = vec![Finding::new(manifest, Severity::Fault, &["spec".into()], cause)];
+        return Verdict { findings, causes: 1, first_wait: None };
+    }
     if status["phase"] == "Unavailable" || status["phase"] == "MergeFailed" {
         let finding =
             Finding::new(manifest, Severity::Fault, &["spec".into()], status["message"].as_str().unwrap_or_default());
@@ -77,7 +81,13 @@ pub fn examine(world: &World, key: &Key, manifest: &Manifest, held_up: &BTreeSet
         verdict.findings.push(finding);
         verdict.causes += 1;
     }
+    let unscheduled =
+        conditions.iter().filter(|it| it.type_ == "Backup" && ["Unsupported", "InvalidSpec"].contains(&&*it.reason));
+    let place = ["spec".into(), "backup".into()];
+    verdict.findings.extend(unscheduled.map(|it| Finding::new(manifest, Severity::Fault, &place, &it.message)));
     let ignored = conditions.iter().filter(|it| it.type_ == "FieldsIgnored").flat_map(|it| it.message.lines());
     verdict.findings.extend(ignored.map(|line| Finding::new(manifest, Severity::Note, &["spec".into()], line)));
-    Verdict { first_wait: waits.into_iter().next(), ..verdict }
+    // The model's workers move no data, so a log never begins and a store is never searched.
+    let is_for_workers = matches!(key.kind, Kind::Backup | Kind::BackupRepo | Kind::BackupSchedule | Kind::Restore);
+    Verdict { first_wait: waits.into_iter().next().filter(|_| !is_for_workers), ..verdict }
 }

@@ -19,8 +19,9 @@ rules:
       - servicedescriptors
       - shardingdefinitions
     verbs: [get, list, watch, patch]
+  # Clusters only for a Restore request, and to prove a backup.
   - apiGroups: [apps.kubeblocks.io]
-    resources: [components]
+    resources: [clusters, components]
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [apps.kubeblocks.io]
     resources:
@@ -63,6 +64,29 @@ rules:
     verbs: [patch]
   - apiGroups: [operations.kubeblocks.io]
     resources: [opsrequests/finalizers]
+    verbs: [update]
+  - apiGroups: [dataprotection.kubeblocks.io]
+    resources: [actionsets, backuppolicytemplates, storageproviders]
+    verbs: [list, watch]
+  - apiGroups: [dataprotection.kubeblocks.io]
+    resources: [backuprepos]
+    verbs: [list, watch, patch]
+  - apiGroups: [dataprotection.kubeblocks.io]
+    resources: [backuppolicies, backups, backupschedules, restores]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [dataprotection.kubeblocks.io]
+    resources:
+      - actionsets/status
+      - backuppolicies/status
+      - backuppolicytemplates/status
+      - backuprepos/status
+      - backups/status
+      - backupschedules/status
+      - restores/status
+      - storageproviders/status
+    verbs: [patch]
+  - apiGroups: [dataprotection.kubeblocks.io]
+    resources: [backuprepos/finalizers, backups/finalizers, restores/finalizers]
     verbs: [update]
   - apiGroups: [parameters.kubeblocks.io]
     resources: [paramconfigrenderers, parameters, parametersdefinitions]

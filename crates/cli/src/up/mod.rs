@@ -13,10 +13,10 @@ use ashlar_sandbox::Sandbox;
 use crate::apply::Applier;
 use crate::screen::Screen;
 use crate::{count, install, manifest};
-use wait::Waiter;
+pub use wait::Waiter;
 
 /// The operator's start is not the user's to time: `--timeout` is about their manifests.
-const OPERATOR_TIMEOUT: Duration = Duration::from_secs(300);
+pub const OPERATOR_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(clap::Args)]
 pub struct Options {

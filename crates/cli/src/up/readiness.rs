@@ -19,6 +19,8 @@ pub enum Sign {
     Request,
     /// A ComponentParameter or a Parameter.
     Settings,
+    /// A Backup, a Restore or a BackupRepo.
+    Transfer,
     /// A Deployment or a StatefulSet.
     Rollout,
     Pod,
@@ -54,6 +56,7 @@ impl Sign {
             ("operations.kubeblocks.io", _) => Self::Definition,
             ("parameters.kubeblocks.io", "ComponentParameter" | "Parameter") => Self::Settings,
             ("parameters.kubeblocks.io", _) => Self::Definition,
+            ("dataprotection.kubeblocks.io", "Backup" | "BackupRepo" | "Restore") => Self::Transfer,
             ("workloads.kubeblocks.io", "InstanceSet") => Self::InstanceSet,
             ("apps", "Deployment" | "StatefulSet") => Self::Rollout,
             ("batch", "Job") => Self::Job,
@@ -74,7 +77,13 @@ impl Sign {
                 let labels = object["spec"]["selector"]["matchLabels"].as_object()?.iter();
                 Some(labels.map(|(key, value)| format!("{key}={}", text(value))).collect::<Vec<_>>().join(","))
             }
-            Self::Definition | Self::Topology | Self::Request | Self::Settings | Self::Pod | Self::Job => None,
+            Self::Definition
+            | Self::Topology
+            | Self::Request
+            | Self::Settings
+            | Self::Transfer
+            | Self::Pod
+            | Self::Job => None,
         }
     }
 
@@ -108,6 +117,10 @@ impl Sign {
             }
             Self::Settings if is_current && phase == "Finished" => Ok(()),
             Self::Settings if is_current && phase.contains("Failed") => {
+                Err(Unready::failed(format!("{phase}: {}", text(&status["message"]))))
+            }
+            Self::Transfer if condition(object, "Ready").is_some() => Ok(()),
+            Self::Transfer if phase == "Failed" => {
                 Err(Unready::failed(format!("{phase}: {}", text(&status["message"]))))
             }
             Self::Topology if is_current && condition(object, "Ready").is_some() => Ok(()),

@@ -1,5 +1,6 @@
 //! `ashlar why`: from a Cluster, an OpsRequest or a `rabbitmq.com` object to the root of what it waits for.
 
+mod backup;
 mod request;
 mod text;
 mod topology;
@@ -62,7 +63,9 @@ fn subject(text: &str) -> Result<(Kind, String), String> {
     let (given, name) = text.split_once('/').unwrap_or(("cluster", text));
     let given = given.split('.').next().unwrap_or_default().to_lowercase();
     let given = if given == "ops" { "opsrequest".into() } else { given };
-    let kinds = Kind::ALL.iter().filter(|kind| matches!(kind, Kind::Cluster | Kind::OpsRequest) || kind.is_topology());
+    let kinds = Kind::ALL.iter().filter(|kind| {
+        matches!(kind, Kind::Cluster | Kind::OpsRequest) || backup::KINDS.contains(kind) || kind.is_topology()
+    });
     let singular = |kind: &Kind| kind.to_string().to_lowercase();
     let kind = kinds.clone().find(|kind| given == singular(kind) || given == kind.resource().plural);
     let unknown = || format!("the kind must be one of {}", Vec::from_iter(kinds.map(singular)).join(", "));
@@ -71,7 +74,11 @@ fn subject(text: &str) -> Result<(Kind, String), String> {
 
 pub async fn run(options: Options) -> Result<Answer> {
     let client = options.target.client().await?;
-    let key = Key::new(options.subject.0, &options.namespace, &options.subject.1);
+    let key = Key::new(
+        options.subject.0,
+        if options.subject.0.is_namespaced() { &options.namespace } else { "" },
+        &options.subject.1,
+    );
     let missing = || format!("there is no {} {} in the namespace {}", key.kind, key.name, key.namespace);
     let (phase, waits, (mut chain, mut cause)) = if key.kind == Kind::Cluster {
         let found = Api::<Cluster>::namespaced(client.clone(), &key.namespace).get_opt(&key.name).await;
@@ -84,6 +91,12 @@ pub async fn run(options: Options) -> Result<Answer> {
     } else if key.kind == Kind::OpsRequest {
         let request = request::get(&client, &key.namespace, &key.name).await?.with_context(missing)?;
         (Some(request.phase().to_string()), request::waits_of(&request), request::trace(&client, request).await)
+    } else if backup::KINDS.contains(&key.kind) {
+        let (phase, waits) = backup::get(&client, &key).await?.with_context(missing)?;
+        let mut chain =
+            Vec::from_iter([key.object_name()].into_iter().chain(waits.first().map(|it| it.object.clone())));
+        chain.dedup();
+        (phase, waits.clone(), (chain, waits.into_iter().next()))
     } else {
         let object = topology::get(&client, &key).await?.with_context(missing)?;
         (None, topology::waits_of(&*object), topology::trace(&client, object).await)

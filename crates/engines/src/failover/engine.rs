@@ -8,7 +8,7 @@ use ashlar_protocol::failover::{Commits, Position, Term};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::server::Server;
+use super::{backup::Backups, server::Server};
 
 /// What a primary tells those that follow it.
 #[derive(Serialize, Deserialize)]
@@ -52,7 +52,7 @@ pub struct Progress {
 
 /// New orders drop any of these futures at any point, so each method starts from whatever it finds.
 #[async_trait]
-pub trait Engine: Sized + Send + Sync + 'static {
+pub trait Engine: Backups + Sized + Send + Sync + 'static {
     type History: Serialize + DeserializeOwned + Send + Sync;
     /// Where the data volume is mounted.
     const VOLUME: &str;

@@ -93,7 +93,7 @@ impl<E: Engine> Member<E> {
     }
 
     /// Only a primary that has carried out our orders too is ready for what they make us do.
-    async fn survey(&self, address: &str) -> Result<Source<E::History>> {
+    pub async fn survey(&self, address: &str) -> Result<Source<E::History>> {
         anyhow::ensure!(!address.is_empty(), "it has no address");
         let source: Source<E::History> = self.context.ask_peer(address, &Question::Source).await?;
         let own = self.orders.borrow().as_ref().context("there are no orders")?.term;

@@ -1,5 +1,6 @@
 //! The driver of an engine whose failovers the operator decides: it takes orders, and reports how far it has come.
 
+mod backup;
 mod definitions;
 mod engine;
 mod follow;
@@ -11,9 +12,10 @@ mod supervision;
 use std::{process::ExitStatus, sync::Arc};
 
 use anyhow::{Context as _, Result};
-use ashlar_agent::{Context, Driver, Parameters};
+use ashlar_agent::{Context, Driver, Parameters, Sink};
 use ashlar_protocol::{
     Outcome, Waiting,
+    backup::Extract,
     failover::{Orders, Standing, State},
     pod::env,
 };
@@ -24,6 +26,7 @@ use tokio::sync::watch;
 
 use self::ledger::Ledger;
 pub use self::{
+    backup::{Backups, restore},
     definitions::{Account, Catalog, Series},
     engine::{Engine, Fit, Progress, Source, Upstream},
     ledger::{discard, room, write_durably},
@@ -195,6 +198,10 @@ impl<E: Engine> Driver for Member<E> {
             _ => anyhow::bail!("the driver has no operation {operation}"),
         }
         Ok(Outcome::Succeeded(String::new()))
+    }
+
+    async fn extract(&self, what: Extract, sink: &mut Sink<'_>) -> Result<Value> {
+        self.give(what, sink).await
     }
 
     async fn answer(&self, question: Value) -> Result<Value> {

@@ -23,7 +23,7 @@ const HANDOVER_TIME: Duration = Duration::from_secs(25);
 const STOP_TIME: Duration = Duration::from_secs(30);
 
 /// Whether what is being done for the old orders is right for the new ones too.
-fn carries_on(old: &Orders, new: &Orders) -> bool {
+pub fn carries_on(old: &Orders, new: &Orders) -> bool {
     match (&old.part, &new.part) {
         (Part::Follow { address: old_address, .. }, Part::Follow { address, .. }) => {
             old.term.epoch == new.term.epoch && old_address == address

@@ -54,7 +54,7 @@ const FIXED: [&str; 18] = [
 ];
 
 impl MySql {
-    fn write_private(&self, name: &str, text: &str) -> Result<String> {
+    pub fn write_private(&self, name: &str, text: &str) -> Result<String> {
         let path = self.run.join(name);
         let mut file = fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&path)?;
         std::io::Write::write_all(&mut file, text.as_bytes())?;
@@ -80,7 +80,7 @@ impl MySql {
         self.start_on("*").await
     }
 
-    async fn start_on(&self, clients_address: &str) -> Result<()> {
+    pub async fn start_on(&self, clients_address: &str) -> Result<()> {
         if !self.server.is_running() {
             let (mut command, agent) = (self.mysqld()?, format!("{USER}@'{ADDRESS}'"));
             // It runs before any client is let in.

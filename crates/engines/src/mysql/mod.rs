@@ -1,5 +1,8 @@
 //! MySQL with semi-synchronous replication. `docs/mysql.md` has the user's view.
 
+mod archive;
+mod backup;
+mod binlog;
 mod definitions;
 mod history;
 mod launch;

@@ -42,7 +42,7 @@ impl History {
         }
     }
 
-    fn end_of(&self, timeline: u32) -> Option<u64> {
+    pub fn end_of(&self, timeline: u32) -> Option<u64> {
         let mut rows = self.text.lines().map(|line| Vec::from_iter(line.split('\t')));
         let row = rows.find(|row| row[0].parse() == Ok(timeline))?;
         let (high, low) = row.get(1)?.split_once('/')?;

@@ -67,6 +67,10 @@ impl Postgres {
 
     /// Returns when it answers. One that is running is left as it is.
     pub async fn start(&self, as_standby: bool) -> Result<()> {
+        self.start_with(as_standby, &[]).await
+    }
+
+    pub async fn start_with(&self, as_standby: bool, overrides: &[String]) -> Result<()> {
         if !self.server.is_running() {
             self.server.kill().await;
             // The kubelet loosens the mode for fsGroup, and the process id may be another's by now.
@@ -87,7 +91,7 @@ impl Postgres {
                 .args(FIXED.map(|it| format!("--{it}")))
                 .args(raised.iter().map(|(name, it)| format!("--{name}={it}")));
             command.arg(format!("--hba_file={}", self.run.join("pg_hba.conf").display()));
-            command.arg(format!("--unix_socket_directories={}", self.run.display()));
+            command.arg(format!("--unix_socket_directories={}", self.run.display())).args(overrides);
             self.raised.set(raised);
             self.may_be_primary.set(!as_standby);
             self.needs_checkpoint.set(!as_standby);
@@ -128,7 +132,7 @@ impl Postgres {
         Ok(())
     }
 
-    async fn clear(&self) -> Result<()> {
+    pub async fn clear(&self) -> Result<()> {
         self.server.kill().await;
         discard(&self.data).await?;
         Ok(fs::create_dir_all(&self.data)?)

@@ -1,5 +1,6 @@
 //! PostgreSQL with streaming replication. `docs/postgresql.md` has the user's view.
 
+mod backup;
 mod definitions;
 mod history;
 mod launch;

@@ -122,7 +122,7 @@ impl Postgres {
     }
 
     pub fn write_files(&self, settings: &Settings) -> Result<()> {
-        let mut rules = "local all all trust\n".to_owned();
+        let mut rules = "local all all trust\nlocal replication all trust\n".to_owned();
         if settings.is_open {
             rules += &format!("host replication,postgres {REPLICATOR} all scram-sha-256\n");
             rules += &fs::read_to_string(self.context.path(USERS_FOLDER).join("pg_hba.conf"))

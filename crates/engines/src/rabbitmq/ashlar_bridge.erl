@@ -96,6 +96,11 @@ handle(finish_founding, #{<<"user">> := User}) ->
         {ok, _} -> rabbit_auth_backend_internal:delete_user(<<"guest">>, ?ACTOR);
         {error, not_found} -> ok
     end;
+handle(definitions, _) ->
+    true = rabbit:is_running(),
+    rabbit_definitions:all_definitions();
+handle(import, #{<<"definitions">> := Text}) ->
+    ok = rabbit_definitions:import_raw(Text);
 handle(enable_flags, _) ->
     ok = rabbit_feature_flags:enable(disabled_flags());
 %% Connections between nodes have a cache of their own.

@@ -71,6 +71,9 @@ pub enum Change<'a> {
     SetCookie {
         cookie: &'a str,
     },
+    Import {
+        definitions: &'a str,
+    },
     EnableFlags,
     ReloadCertificates,
 }
@@ -80,6 +83,7 @@ pub enum Change<'a> {
 enum Query<'a> {
     Status,
     Queues,
+    Definitions,
     GroupsOf { node: &'a NodeName },
     ClassicQueuesOf { node: &'a NodeName },
 }
@@ -96,6 +100,10 @@ impl Bridge {
     /// Every quorum queue and stream, without asking how its members are.
     pub async fn queues(&self) -> anyhow::Result<Vec<Group>> {
         self.call(&Query::Queues, CALL_TIME).await
+    }
+
+    pub async fn definitions(&self) -> anyhow::Result<serde_json::Value> {
+        self.call(&Query::Definitions, CALL_TIME).await
     }
 
     pub async fn groups_of(&self, node: &NodeName) -> anyhow::Result<Vec<Group>> {

@@ -1,5 +1,6 @@
 //! RabbitMQ: one cluster, whose quorum queues follow its members. `docs/rabbitmq.md` has the user's view.
 
+mod backup;
 mod bridge;
 mod formation;
 mod launch;
@@ -16,12 +17,13 @@ use std::{
 };
 
 use anyhow::Context as _;
-use ashlar_agent::{Context, Driver, Parameters};
-use ashlar_protocol::Outcome;
+use ashlar_agent::{Context, Driver, Parameters, Sink};
+use ashlar_protocol::{Outcome, backup::Extract};
 use async_trait::async_trait;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
+pub use self::backup::restore;
 use self::{bridge::Bridge, membership::Eviction, quorum::NodeName, volume::Volume};
 use crate::waiting;
 
@@ -73,6 +75,10 @@ impl Driver for RabbitMq {
             "leave" => self.leave(parameters.get("KB_LEAVE_MEMBER_POD_NAME").context("no leaving pod is named")?).await,
             _ => anyhow::bail!("the RabbitMQ driver has no operation {operation}"),
         }
+    }
+
+    async fn extract(&self, what: Extract, sink: &mut Sink<'_>) -> anyhow::Result<Value> {
+        self.give(what, sink).await
     }
 
     async fn answer(&self, question: Value) -> anyhow::Result<Value> {

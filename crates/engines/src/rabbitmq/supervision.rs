@@ -125,7 +125,10 @@ impl RabbitMq {
                 }
             })?;
         }
-        Ok(self.find_rift(status).await)
+        match self.find_rift(status).await {
+            None => self.import_restored(status).await,
+            rift => Ok(rift),
+        }
     }
 
     async fn record_membership(&self, run: &mut Run, status: &Status) -> anyhow::Result<()> {

@@ -6,6 +6,7 @@
 
 mod account;
 mod address;
+mod backup;
 mod cluster;
 mod definitions;
 mod info;
@@ -18,13 +19,14 @@ use std::sync::Arc;
 
 use ashlar_agent::{Context, Driver, Parameters};
 use ashlar_protocol::{Outcome, Waiting};
+pub use backup::restore;
 pub use definitions::manifests;
 
 use crate::{shared::Shared, waiting};
 
 /// The two engines speak the same protocol and read the same settings.
 #[derive(Clone, Copy)]
-enum Flavor {
+pub enum Flavor {
     Redis,
     Valkey,
 }

@@ -13,7 +13,9 @@ use k8s_openapi::{ByteString, api::core::v1::Secret, apimachinery::pkg::apis::me
 use serde_json::json;
 
 use crate::{
-    AnyObject, Event, Key, Kind, deletion,
+    AnyObject, Event, Key, Kind,
+    backup::{inherited_password, restore::Order},
+    deletion,
     digest::digest,
     kind::Labels,
     pass::{Pass, may_take},
@@ -70,6 +72,8 @@ pub struct Account<'a> {
     pub annotations: Labels,
     /// Its volumes outlive the owner, so the Secret has none that a cascading deletion could follow.
     pub is_retained: bool,
+    /// Its engine is being restored.
+    pub order: Option<Order>,
 }
 
 impl Account<'_> {
@@ -148,8 +152,16 @@ impl Account<'_> {
     }
 
     fn first_secret(&self, pass: &Pass) -> Result<Secret, Wait> {
-        let password = match self.given(pass)? {
-            Some(given) => given.to_owned(),
+        let (given, order) =
+            (self.given(pass)?.map(String::from), self.order.as_ref().filter(|it| it.inherits_passwords));
+        let inherited = order.map_or(Ok(None), |order| inherited_password(pass, order, &self.definition.name));
+        let inherited = inherited.or_else(|lack| given.clone().map(Some).ok_or(lack))?;
+        let mut metadata = self.metadata(&self.secret);
+        if inherited.is_some() && order.is_some_and(|order| !order.volumes.is_empty()) {
+            metadata.annotations.get_or_insert_default().insert(annotation::ACCOUNT_PROVISIONED.into(), "true".into());
+        }
+        let password = match inherited.or(given) {
+            Some(known) => known,
             None => {
                 let own = self.settings.and_then(|settings| settings.password_config.as_ref());
                 let defined = [&self.definition.password_config, &self.definition.password_generation_policy];
@@ -160,7 +172,7 @@ impl Account<'_> {
         };
         let data = [(USERNAME, self.definition.name.clone()), (PASSWORD, password)];
         let data = data.map(|(key, text)| (key.to_owned(), ByteString(text.into())));
-        Ok(Secret { metadata: self.metadata(&self.secret), data: Some(data.into()), ..Default::default() })
+        Ok(Secret { metadata, data: Some(data.into()), ..Default::default() })
     }
 
     fn mend(&self, pass: &mut Pass, live: &Secret) {

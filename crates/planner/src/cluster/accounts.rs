@@ -10,6 +10,7 @@ use super::{Member, Members, layout::Wish, scope, teardown};
 use crate::{
     AnyObject, Key, Kind,
     accounts::{self, Account, PASSWORD},
+    backup::restore::Order,
     deletion,
     kind::{Labels, labels},
     pass::Pass,
@@ -23,6 +24,7 @@ pub fn share(
     wish: &Wish,
     sharding: &ShardingDefinition,
     definition: &ComponentDefinition,
+    order: Option<&Order>,
 ) -> Vec<AccountOverride> {
     let given = &wish.component.settings.system_accounts;
     let mut result = given.clone();
@@ -40,6 +42,7 @@ pub fn share(
             ]),
             annotations: Labels::new(),
             is_retained: wish.component.settings.leaves_volumes(),
+            order: order.cloned(),
         };
         if !account.settings.is_some_and(|settings| settings.disabled) {
             let kept = keep(pass, &account);

@@ -31,7 +31,8 @@ pub fn provide(
     let pinned = member.live.first().map(|live| choice_of(live)).or(recorded_choice(member));
     let choice = choose(pass, cluster, &wish.name, &wish.component, pinned.as_ref())?;
     record_choice(member, &choice);
-    let desired = build(cluster, &wish.name, &wish.component, choice);
+    let mut desired = build(cluster, &wish.name, &wish.component, choice);
+    member.pass_order(&mut desired);
     Ok(apply(pass, desired, turn, member))
 }
 

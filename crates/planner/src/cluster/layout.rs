@@ -2,9 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use ashlar_api::{
-    Cluster, ClusterComponent, ClusterDefinition, ClusterSharding, Reason, Topology, Wait, keys::annotation,
-};
+use ashlar_api::{Cluster, ClusterComponent, ClusterDefinition, ClusterSharding, Reason, Topology, Wait};
 
 use super::{Members, full_name};
 use crate::{AnyObject, Key, Kind, Scope, definitions, pass::Pass};
@@ -27,10 +25,6 @@ pub struct Wish {
 
 impl<'a> Layout<'a> {
     pub fn of(pass: &Pass<'a>, cluster: &Cluster) -> Result<Self, Wait> {
-        if cluster.spec.restore.is_some() || cluster.annotation(annotation::RESTORE).is_some() {
-            let wait = cluster.key().wait(Reason::Unsupported, "restoring from a backup is not supported yet");
-            return Err(wait.with_remedy("Remove the request to restore, to start empty.").at("spec.restore"));
-        }
         let topology = topology(pass, cluster)?;
         let components = cluster.spec.component_specs.iter().cloned().map(Wish::component);
         let mut wishes: Vec<Wish> =

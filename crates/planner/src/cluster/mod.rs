@@ -1,9 +1,14 @@
 //! Cluster: from a topology and a user's members to Components, in their order.
 
 mod accounts;
+mod backups;
 mod components;
 mod cycles;
 mod layout;
+mod post_ready;
+mod restoration;
+mod restore_request;
+mod schedules;
 mod services;
 mod shard_actions;
 mod sharding;
@@ -21,8 +26,11 @@ use ashlar_api::{
 };
 use serde_json::json;
 
-use self::layout::{Layout, Order, Wish};
-pub use self::{layout::is_service_name, status::report_blindness};
+pub use self::{layout::is_service_name, restoration::RESTORED, status::report_blindness};
+use self::{
+    layout::{Layout, Order, Wish},
+    restoration::Progress,
+};
 use crate::{AnyObject, Scope, deletion, pass::Pass};
 
 /// A component or a sharding, as it is.
@@ -35,21 +43,30 @@ struct Member<'a> {
     status: ShardingStatus,
     /// Whether its Components have the spec that they should. None if that spec cannot be worked out.
     is_applied: Option<bool>,
+    /// While it is being restored, one for each target of the backup.
+    orders: Vec<crate::backup::restore::Order>,
+    /// The targets that this pass has given to its Components.
+    given: Vec<String>,
 }
 
 type Members<'a> = BTreeMap<String, Member<'a>>;
 
 pub fn plan<'a>(pass: &mut Pass<'a>, cluster: &'a Cluster) {
-    let mut members = observe(pass, cluster);
+    let (mut members, mut restored) = (observe(pass, cluster), restoration::progress(cluster));
     if !deletion::lives_on(cluster) {
         teardown::plan(pass, cluster, &mut members);
     } else if keep(pass, cluster) {
         let layout = Layout::of(pass, cluster);
-        if let Some(layout) = pass.attempt(layout) {
+        let layout = layout.and_then(|it| Ok((restoration::assign(pass, cluster, &it, &mut members)?, it)));
+        if let Some((progress, layout)) = pass.attempt(layout) {
             provide(pass, cluster, &layout, &mut members);
+            let is_done = progress == Progress::Going && post_ready::finish(pass, cluster, &members);
+            restored = if is_done { Progress::Done } else { progress };
+        } else if !restoration::is_under_way(cluster, &members) && restored == Progress::Going {
+            restored = Progress::TooLate;
         }
     }
-    status::report(pass, cluster, members);
+    status::report(pass, cluster, members, restored);
 }
 
 /// What would be refused in these members, if the Cluster had this spec. It changes nothing.
@@ -142,6 +159,7 @@ fn provide<'a>(pass: &mut Pass<'a>, cluster: &'a Cluster, layout: &Layout<'a>, m
     }
     pass.waiter.clear();
     services::provide(pass, cluster, members);
+    backups::provide(pass, cluster, members);
     accounts::prune(pass, cluster, members);
     teardown::drop_leftovers(pass, cluster, members);
 }

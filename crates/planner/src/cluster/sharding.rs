@@ -42,7 +42,8 @@ pub fn provide<'a>(
     components::record_choice(member, &choice);
     if let Some(definition) = definition {
         let engine = pass.require::<ComponentDefinition>("", &choice.definition)?;
-        common.settings.system_accounts = accounts::share(pass, cluster, wish, definition, engine);
+        common.settings.system_accounts =
+            accounts::share(pass, cluster, wish, definition, engine, member.orders.first());
         accounts::share_certificate(pass, cluster, wish, definition);
     }
 
@@ -64,6 +65,7 @@ pub fn provide<'a>(
             teardown::retire(pass, cluster, &wish.name, live);
             continue;
         }
+        member.pass_order(&mut component);
         let state = (shard.state != State::Active).then(|| (annotation::SHARD_STATE.into(), shard.state.to_string()));
         component.metadata.annotations.get_or_insert_default().extend(state);
         let is_changed = shard.live.is_some_and(|live| is_at_rest(live) && live.spec != component.spec);

@@ -3,7 +3,11 @@
 use ashlar_api::{Cluster, ClusterStatus, Component, Phase, Reason, keys::label};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
-use super::{Member, Members, current_phase, waits};
+use super::{
+    Member, Members, current_phase,
+    restoration::{self, Progress, RESTORED},
+    schedules, waits,
+};
 use crate::{
     AnyObject, Blindness, Event, Family,
     conditions::{self, AVAILABLE, Conditions, FIELDS_IGNORED, NOTICE},
@@ -11,7 +15,7 @@ use crate::{
     pass::Pass,
 };
 
-pub fn report<'a>(pass: &mut Pass<'a>, cluster: &'a Cluster, mut members: Members) {
+pub fn report<'a>(pass: &mut Pass<'a>, cluster: &'a Cluster, mut members: Members, restored: Progress) {
     members.retain(|_, member| member.is_wanted || !member.live.is_empty());
     let live: Vec<&Component> = members.values().flat_map(|member| member.live.iter().copied()).collect();
     for component in &live {
@@ -32,6 +36,7 @@ pub fn report<'a>(pass: &mut Pass<'a>, cluster: &'a Cluster, mut members: Member
     }
     let (old, generation) = (cluster.status.clone().unwrap_or_default(), cluster.metadata.generation);
     let waits = waits::gather(pass, cluster, &members);
+    let backups = schedules::obstacle(pass, cluster, &members);
     let mut new = ClusterStatus { observed_generation: generation, waits, ..Default::default() };
     let mut phases = Vec::new();
     for (name, mut member) in members {
@@ -44,6 +49,7 @@ pub fn report<'a>(pass: &mut Pass<'a>, cluster: &'a Cluster, mut members: Member
     }
     let phase = match (combine(&phases), old.phase) {
         _ if !deletion::lives_on(cluster) => Phase::Deleting,
+        (Phase::Running, _) if restored == Progress::Going => Phase::Creating,
         (Phase::Updating, None | Some(Phase::Creating)) => Phase::Creating,
         (Phase::Creating, Some(earlier)) if earlier != Phase::Creating && !live.is_empty() => Phase::Updating,
         (phase, _) => phase,
@@ -63,9 +69,10 @@ pub fn report<'a>(pass: &mut Pass<'a>, cluster: &'a Cluster, mut members: Member
     } else {
         conditions.set(AVAILABLE, false, "Unavailable", unavailable.join(", "));
     }
-    let backup = cluster.spec.backup.as_ref().filter(|backup| backup.enabled);
-    let backup = backup.map(|_| "backup: not acted on yet, so no backups are made".to_owned());
-    conditions.set_list(FIELDS_IGNORED, passed_up(&live, FIELDS_IGNORED).chain(backup));
+    restoration::set_condition(&mut conditions, &restored, new.waits.first());
+    // Trouble with backups leaves the database ready.
+    backups.into_iter().for_each(|result| conditions.unless("Backup", "Scheduled", result.err().as_ref()));
+    conditions.set_list(FIELDS_IGNORED, passed_up(&live, FIELDS_IGNORED));
     conditions.set_list(NOTICE, passed_up(&live, NOTICE));
 
     new.conditions = conditions.list;
@@ -79,6 +86,7 @@ pub fn report_blindness<'a>(pass: &mut Pass<'a>, cluster: &'a Cluster) {
     let (old, waits) = (cluster.status.clone().unwrap_or_default(), waits::gather(pass, cluster, &Members::new()));
     let mut conditions = Conditions::new(pass, cluster, &old.conditions);
     conditions.set_readiness(old.phase.unwrap_or(Phase::Creating), &waits, "ClusterReady");
+    conditions.keep(RESTORED);
     publish(pass, cluster, ClusterStatus { conditions: conditions.list, waits, ..old });
 }
 

@@ -8,7 +8,7 @@ use ashlar_api::{
 };
 use serde_json::json;
 
-use super::{Members, accounts, full_name, layout, layout::Order, scope, shard_actions};
+use super::{Members, accounts, backups, full_name, layout, layout::Order, scope, shard_actions};
 use crate::{
     AnyObject, Key, Kind, Scope,
     deletion::{self, ACCESSORIES},
@@ -35,7 +35,7 @@ pub fn plan(pass: &mut Pass, cluster: &Cluster, members: &mut Members) {
         deletion::discard(pass, *object);
         pass.wait(deletion::terminating(*object));
     }
-    if accounts::prune(pass, cluster, members) && rest.is_empty() && are_strays_gone {
+    if accounts::prune(pass, cluster, members) && rest.is_empty() && are_strays_gone && backups::wipe(pass, cluster) {
         pass.release(cluster);
         pass.wait(deletion::terminating(cluster));
     }

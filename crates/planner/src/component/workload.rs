@@ -211,6 +211,7 @@ pub fn apply(pass: &mut Pass, component: &Component, built: Option<(&Subject, In
         (annotation::PROTECTED, is_protected(component).then_some("true")),
         (annotation::PROVEN_VERSION, upgrades::proven(pass, subject)),
         (annotation::GOOD_PARAMETERS, settings.as_deref()),
+        (annotation::RESTORE_ORDER, component.annotation(annotation::RESTORE_ORDER)),
         (annotation::SHARD_STATE, component.annotation(annotation::SHARD_STATE)),
         (annotation::USES_TOKEN, rbac::uses_token(subject).then_some("true")),
         (label::APP_COMPONENT, Some(subject.definition.name())),

@@ -42,7 +42,7 @@ fn protect(pass: &mut Pass, definition: &dyn AnyObject, finalizer: &str, user: K
     String::new()
 }
 
-fn status(definition: &dyn AnyObject, verdict: Result<(), String>, remark: String) -> DefinitionStatus {
+pub fn status(definition: &dyn AnyObject, verdict: Result<(), String>, remark: String) -> DefinitionStatus {
     DefinitionStatus {
         phase: Some(if verdict.is_ok() { DefinitionPhase::Available } else { DefinitionPhase::Unavailable }),
         message: verdict.err().unwrap_or(remark),

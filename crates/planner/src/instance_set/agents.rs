@@ -9,8 +9,7 @@ use ashlar_protocol::{
 };
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{
-    Capabilities, ConfigMap, Container, EnvVar, EnvVarSource, ObjectFieldSelector, PodSpec, Secret, SecretVolumeSource,
-    SecurityContext, Volume, VolumeMount,
+    Capabilities, ConfigMap, Container, PodSpec, Secret, SecretVolumeSource, SecurityContext, Volume, VolumeMount,
 };
 
 use super::{Replica, Set, own_labels};
@@ -20,7 +19,7 @@ use crate::{
     authority::CERTIFICATE_YEARS,
     kind::{Labels, json_of, labels},
     pass::Pass,
-    pods,
+    pods::{self, field},
 };
 
 const BIN_VOLUME: &str = "ashlar-bin";
@@ -161,11 +160,6 @@ pub fn inject(pass: &Pass, set: &Set, replica: &Replica, spec: &mut PodSpec) -> 
         Volume { name: TLS_VOLUME.into(), secret: Some(secret), ..Default::default() },
     ]);
     Ok(())
-}
-
-fn field(name: &str, path: &str) -> EnvVar {
-    let field_ref = Some(ObjectFieldSelector { api_version: None, field_path: path.into() });
-    EnvVar { name: name.into(), value: None, value_from: Some(EnvVarSource { field_ref, ..Default::default() }) }
 }
 
 /// A pod that is added to an engine with dataDump and dataLoad starts with a copy of a member's data.

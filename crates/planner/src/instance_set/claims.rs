@@ -13,7 +13,7 @@ use k8s_openapi::{
 };
 use serde_json::json;
 
-use super::{Replica, Set, scope, template::claim_name};
+use super::{Replica, Set, restoration, scope, template::claim_name};
 use crate::{
     AnyObject, Key, Kind, Scope, deletion,
     kind::{Labels, labels},
@@ -55,7 +55,7 @@ pub fn former_membership(set: &InstanceSet, claim: &Claim) -> Option<Membership>
     serde_json::from_value(claim.annotation(annotation::MEMBERSHIP).filter(|_| is_own)?.into()).ok()
 }
 
-fn of_replica<'s, 'a>(
+pub fn of_replica<'s, 'a>(
     pass: &Pass<'a>,
     set: &'s Set,
     replica: &Replica,
@@ -77,8 +77,13 @@ pub fn provide(pass: &mut Pass, set: &Set, replica: &Replica) -> bool {
                 claim.metadata = set.object.child(&name, claim_labels(set, replica, template));
                 claim.metadata.owner_references.take_if(|_| owner(set.object).is_none());
                 claim.metadata.annotations = template.metadata.as_ref().map(|metadata| metadata.annotations.clone());
-                pass.create(&claim, None);
-                Some(claim.key().wait(Reason::Reconciling, "it is being created"))
+                restoration::order(pass, set, replica).map_or_else(Some, |order| {
+                    let order = order.filter(|order| order.volumes.iter().any(|volume| volume == claim_name(template)));
+                    let mark = order.map(|order| (annotation::RESTORE_ORDER.into(), order.text()));
+                    claim.metadata.annotations.iter_mut().for_each(|all| all.extend(mark.clone()));
+                    pass.create(&claim, None);
+                    Some(claim.key().wait(Reason::Reconciling, "it is being created"))
+                })
             }
         };
         is_provided &= pass.attempt(obstacle.map_or(Ok(()), Err)).is_some();

@@ -7,7 +7,7 @@ use ashlar_api::{
 use k8s_openapi::api::core::v1::{PersistentVolumeClaimVolumeSource, Pod, PodSpec, Volume};
 
 use super::{
-    Replica, Set, agents, claims, eviction, inputs, reload,
+    Replica, Set, agents, claims, eviction, inputs, reload, restoration,
     template::{Template, claim_name},
 };
 use crate::{
@@ -47,7 +47,9 @@ pub fn create_missing(pass: &mut Pass, set: &Set) {
 fn create(pass: &mut Pass, set: &Set, replica: &Replica, template: &Template) {
     let is_provided = claims::provide(pass, set, replica);
     let pod = build(pass, set, replica, template);
-    if let Some(pod) = pass.attempt(pod).filter(|_| is_provided) {
+    let Some(pod) = pass.attempt(pod).filter(|_| is_provided) else { return };
+    let filled = restoration::await_data(pass, set, replica);
+    if pass.attempt(filled).is_some() {
         pass.create(&pod, Some(Event::normal("Created", format!("created pod {}", replica.name()))));
     }
 }

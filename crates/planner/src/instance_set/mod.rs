@@ -11,6 +11,7 @@ mod membership;
 mod network;
 mod reload;
 mod resize;
+mod restoration;
 mod roles;
 mod rollouts;
 mod status;

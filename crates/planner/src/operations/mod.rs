@@ -9,6 +9,7 @@
 //!    └─▶ Failed or Cancelled, with nothing changed
 //! ```
 
+mod backups;
 mod change;
 mod custom;
 mod edits;
@@ -31,7 +32,7 @@ use ashlar_api::{
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-pub use self::rebuild::target_node;
+pub use self::{backups::seed, rebuild::target_node};
 use crate::{AnyObject, Family, Key, Kind, brake, deletion, pass::Pass};
 
 /// For a Cluster that is applied together with its request, and comes a moment later.
@@ -76,11 +77,13 @@ pub fn plan<'a>(pass: &mut Pass<'a>, request: &'a OpsRequest) {
     let obstacle = pass.brake.clone().or(pass.blindness(Family::Clusters).map(|blindness| blindness.wait()));
     let outcome = match (obstacle, cluster) {
         (Some(wait), _) => Err(Halt::Wait(wait)),
+        _ if matches!(request.spec.r#type, OpsType::Backup | OpsType::Restore) => {
+            backups::advance(pass, request, &mut status)
+        }
         (None, Some(cluster)) => Operation { pass, request, cluster, status: &mut status }.advance(),
         (None, None) => {
             let patience = ARRIVAL_SECONDS.max(request.spec.pre_condition_deadline_seconds.into());
-            let is_late = check_type(request).is_err() || pass.has_elapsed(created(request), patience);
-            let wait = check_type(request).err().unwrap_or(key.missing().at("spec.clusterName"));
+            let (is_late, wait) = (pass.has_elapsed(created(request), patience), key.missing().at("spec.clusterName"));
             Err(if is_late { wait.into() } else { Halt::Wait(wait) })
         }
     };
@@ -98,15 +101,6 @@ fn time(time: &Option<Time>) -> Timestamp {
 /// The API keeps whole seconds.
 fn now(pass: &Pass) -> Option<Time> {
     Timestamp::from_second(pass.now().as_second()).ok().map(Time)
-}
-
-fn check_type(request: &OpsRequest) -> Result<(), Wait> {
-    match request.spec.r#type {
-        kind @ (OpsType::Backup | OpsType::Restore) => {
-            Err(request.key().wait(Reason::Unsupported, format!("{kind} is not supported yet")).at("spec.type"))
-        }
-        _ => Ok(()),
-    }
 }
 
 fn tidy(pass: &mut Pass, request: &OpsRequest, cluster: Option<&Cluster>) {

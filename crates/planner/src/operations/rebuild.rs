@@ -3,7 +3,7 @@
 //! In place, it is the one request that deletes something itself, and only what it has on record by UID.
 
 use ashlar_api::{
-    Cluster, InstanceSet, Membership, Reason, Wait,
+    Cluster, InstanceSet, Membership, Wait,
     keys::label,
     operations::{OpsPhase, OpsRequest, OpsType, Progress, ProgressDetail, Rebuild},
 };
@@ -25,10 +25,6 @@ pub fn target_node<'a>(pass: &Pass<'a>, set: &InstanceSet, pod: &str) -> Option<
 
 /// One that is not rebuilt in place goes offline, and so gets a successor, which joins before it leaves.
 pub fn apply(request: &OpsRequest, cluster: &mut Cluster, rebuild: &Rebuild) -> Result<(), Wait> {
-    if !rebuild.backup_name.is_empty() {
-        let wait = request.key().wait(Reason::Unsupported, "rebuilding from a backup is not supported yet");
-        return Err(wait.with_remedy("Leave backupName out, and the pod copies its data from the others."));
-    }
     if rebuild.in_place {
         return Ok(());
     }

@@ -1,7 +1,7 @@
 //! HorizontalScaling: changes that count from the member as it was when the request began.
 
 use ashlar_api::{
-    Cluster, ComponentSettings, InstanceVariation, Reason, Wait, names,
+    Cluster, ComponentSettings, InstanceVariation, Wait, names,
     operations::{HorizontalScaling, LastMember, OpsRequest, TemplateChange},
 };
 
@@ -82,10 +82,6 @@ pub fn apply(
         )?;
     }
     if let Some(outward) = &scaling.scale_out {
-        if outward.from_backup.is_some() {
-            let wait = request.key().wait(Reason::Unsupported, "scaling out from a backup is not supported yet");
-            return Err(wait.with_remedy("Leave fromBackup out."));
-        }
         let pods = &outward.offline_instances_to_online;
         for pod in pods {
             let Some(index) = settings.offline_instances.iter().position(|it| it == pod) else {

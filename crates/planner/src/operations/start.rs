@@ -8,7 +8,7 @@ use ashlar_api::{
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde_json::json;
 
-use super::{Halt, Operation, Step, check_type, edits, members, now, time};
+use super::{Halt, Operation, Step, backups, edits, members, now, time};
 use crate::{AnyObject, cluster};
 
 const SETTLING_SECONDS: i64 = 15;
@@ -41,9 +41,9 @@ impl Operation<'_, '_> {
             let wait = self.request.key().wait(Reason::Overtaken, "it was cancelled before it began");
             return Err(Halt::End(OpsPhase::Cancelled, wait));
         }
-        check_type(self.request)?;
         self.await_turn()?;
         self.await_phase()?;
+        backups::check_seeds(self.pass, self.request, self.cluster)?;
         let mut begun = OpsStatus {
             start_timestamp: now(self.pass),
             last_configuration: Some(self.snapshot()?),

@@ -37,7 +37,7 @@ pub fn keeper_notice(tool: &str) -> String {
 fn target<'a>(pass: &Pass<'a>, request: &OpsRequest) -> Option<&'a dyn AnyObject> {
     let (spec, cluster) = (&request.spec, &request.spec.cluster_name);
     let (kind, name) = match spec.r#type {
-        OpsType::Switchover | OpsType::Custom => return None,
+        OpsType::Switchover | OpsType::Custom | OpsType::Backup | OpsType::Restore => return None,
         OpsType::RebuildInstance if spec.rebuild_from.iter().all(|it| it.in_place) => return None,
         OpsType::Reconfiguring => {
             (Kind::ComponentParameter, names::join(cluster, &spec.reconfigures.first()?.component_name))

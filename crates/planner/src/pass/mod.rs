@@ -68,6 +68,10 @@ impl<'a> Pass<'a> {
         let wait = key.invalid(format!("it cannot be read: {error}"));
         let status = match key.kind {
             Kind::Cluster | Kind::Component | Kind::InstanceSet | Kind::OpsRequest => json!({"waits": [wait]}),
+            Kind::Backup | Kind::BackupRepo | Kind::BackupSchedule | Kind::Restore => {
+                json!({"message": wait.to_string(), "waits": [wait]})
+            }
+            Kind::StorageProvider => json!({"phase": "NotReady", "message": wait.message}),
             kind if kind.is_topology() => {
                 let ready = json!({"type": "Ready", "status": "False", "message": wait.to_string()});
                 json!({"waits": [wait], "conditions": [ready]})

@@ -189,7 +189,17 @@ impl<'a> Pass<'a> {
     where
         S: Serialize + PartialEq,
     {
-        if self.is_settled() && old != Some(new) {
+        if self.is_settled() {
+            self.report_now(object, old, new, events);
+        }
+    }
+
+    /// For another planner's object, whatever else this pass writes.
+    pub fn report_now<S>(&mut self, object: &dyn AnyObject, old: Option<&S>, new: &S, events: Vec<Event>)
+    where
+        S: Serialize + PartialEq,
+    {
+        if old != Some(new) {
             let mut status = json_of(new);
             mark_removals(&json_of(&old), &mut status);
             let patch = json!({"metadata": {"resourceVersion": object.metadata().resource_version}, "status": status});

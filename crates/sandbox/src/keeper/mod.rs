@@ -1,10 +1,11 @@
 //! The keeper: the sandbox's first process, and the only one with a foot in the host's network.
 //!
-//! It keeps the machines running and does what a cloud would: volumes, load balancers and an image registry.
+//! It keeps the machines running and does what a cloud would: volumes, load balancers, an image registry and S3.
 //! Its main thread lives in the sandbox's network. One other thread stays in the host's, to download packages.
 
 mod balancers;
 mod changes;
+pub mod object_store;
 mod prepare;
 mod volumes;
 
@@ -83,7 +84,11 @@ async fn keep(state: &State, boot: &Boot, presence: &Presence, entrance: TcpList
     let services = async {
         prepare::cluster(&client, state, boot).await?;
         phase.send_replace(Phase::Running);
-        tokio::join!(volumes::provide(&client, state), balancers::provide(&client, state));
+        tokio::join!(
+            volumes::provide(&client, state),
+            balancers::provide(&client, state),
+            object_store::provide(state)
+        );
         Ok(())
     };
     let stopped = async {

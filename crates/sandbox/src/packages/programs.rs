@@ -10,6 +10,7 @@ use super::{Workshop, debian};
 
 const KUBERNETES: &str = "1.34.3";
 const COREDNS: &str = "1.8.4";
+const SEAWEEDFS: &str = "4.18";
 const DEBIAN_PACKAGES: [&str; 9] = [
     "containerd",
     "containernetworking-plugins",
@@ -38,6 +39,18 @@ pub fn install(workshop: &Workshop) -> Result<PathBuf> {
         Ok(root)
     })?;
     Ok(programs)
+}
+
+/// Returns its one program.
+pub fn seaweedfs(workshop: &Workshop) -> Result<PathBuf> {
+    let folder = workshop.cache.join(format!("seaweedfs-{SEAWEEDFS}"));
+    workshop.once(&folder, |scratch| {
+        let root = scratch.join("root");
+        workshop.step(format!("Downloading SeaweedFS {SEAWEEDFS}"));
+        Conda::new(workshop)?.install(&[&format!("seaweedfs =={SEAWEEDFS}")], &[], &root)?;
+        Ok(root)
+    })?;
+    Ok(folder.join("bin/weed"))
 }
 
 pub fn kubectl(programs: &Path) -> PathBuf {

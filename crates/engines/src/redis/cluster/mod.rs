@@ -14,8 +14,8 @@ mod view;
 use std::{net::SocketAddr, process::ExitStatus};
 
 use anyhow::Context as _;
-use ashlar_agent::{Context, Driver, Parameters, Process};
-use ashlar_protocol::{Outcome, Waiting};
+use ashlar_agent::{Context, Driver, Parameters, Process, Sink};
+use ashlar_protocol::{Outcome, Waiting, backup::Extract};
 use async_trait::async_trait;
 use mend::Step;
 use reshard::Change;
@@ -30,7 +30,7 @@ use super::{
     unanswered, waiting,
 };
 
-const NODES_FILE: &str = "/data/nodes.conf";
+pub const NODES_FILE: &str = "/data/nodes.conf";
 
 /// A survey connects to every pod. After this many in a row, trouble is lasting and they are spaced out.
 const EAGER_SURVEYS: u32 = 60;
@@ -273,5 +273,18 @@ impl Driver for Member {
             "remove-shard" => self.reshard(parameters, "KB_REMOVE_SHARD_NAME", Change::Remove).await,
             _ => anyhow::bail!("this engine has no operation {operation:?}"),
         }
+    }
+
+    async fn extract(&self, what: Extract, sink: &mut Sink<'_>) -> anyhow::Result<serde_json::Value> {
+        let slots = async || {
+            let me = self.view().await?.myself;
+            anyhow::ensure!(me.follows.is_none(), "it is not the primary of its shard");
+            anyhow::ensure!(!me.has_open_slots(), "slots are being moved");
+            Ok(me.slots)
+        };
+        let before = slots().await?;
+        let taken = self.server.give(what, Some(before.clone()), sink).await?;
+        anyhow::ensure!(slots().await? == before, "slots were moved meanwhile");
+        Ok(taken)
     }
 }

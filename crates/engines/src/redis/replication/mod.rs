@@ -11,8 +11,8 @@ mod sentinels;
 
 use std::{net::SocketAddr, process::ExitStatus, time::Duration};
 
-use ashlar_agent::{Context, Driver, Parameters, Process};
-use ashlar_protocol::{Outcome, Waiting};
+use ashlar_agent::{Context, Driver, Parameters, Process, Sink};
+use ashlar_protocol::{Outcome, Waiting, backup::Extract};
 use async_trait::async_trait;
 use election::{Part, Record, Standing};
 use sentinels::Sentinels;
@@ -26,6 +26,8 @@ use super::{
     server::{Role, Server, TICK},
     unanswered, waiting,
 };
+
+pub const RECORD_FILE: &str = Record::PATH;
 
 const PEER_TIME: Duration = Duration::from_secs(2);
 
@@ -249,6 +251,10 @@ impl Driver for Member {
             "switchover" => self.hand_over(super::candidate(parameters)).await,
             _ => anyhow::bail!("this engine has no operation {operation:?}"),
         }
+    }
+
+    async fn extract(&self, what: Extract, sink: &mut Sink<'_>) -> anyhow::Result<serde_json::Value> {
+        self.server.give(what, None, sink).await
     }
 
     async fn answer(&self, question: serde_json::Value) -> anyhow::Result<serde_json::Value> {

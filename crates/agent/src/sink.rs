@@ -1,0 +1,84 @@
+//! Bytes on their way to a peer, in chunks. Only the reply after the last says whether they are whole.
+
+use std::{process::Stdio, time::Duration};
+
+use anyhow::Context as _;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
+    process::Command,
+};
+
+use crate::{Process, capture::Capture, link::Link};
+
+const CHUNK_BYTES: usize = 256 << 10;
+
+pub struct Sink<'a> {
+    link: &'a mut Link,
+    /// How long the peer may take nothing.
+    patience: Duration,
+    is_inside_chunk: bool,
+}
+
+impl<'a> Sink<'a> {
+    pub(crate) fn new(link: &'a mut Link, patience: Duration) -> Self {
+        Self { link, patience, is_inside_chunk: false }
+    }
+
+    pub async fn send(&mut self, bytes: &[u8]) -> anyhow::Result<()> {
+        for chunk in bytes.chunks(CHUNK_BYTES) {
+            self.is_inside_chunk = true;
+            let sending = async {
+                self.link.stream.write_u32(chunk.len() as u32).await?;
+                self.link.stream.write_all(chunk).await?;
+                self.link.stream.flush().await
+            };
+            tokio::time::timeout(self.patience, sending).await.context("the receiver has stopped reading")??;
+            self.is_inside_chunk = false;
+        }
+        Ok(())
+    }
+
+    /// Returns how many bytes there were.
+    pub async fn copy(&mut self, mut source: impl AsyncRead + Unpin) -> anyhow::Result<u64> {
+        let (mut chunk, mut total) = (Vec::with_capacity(CHUNK_BYTES), 0);
+        while source.read_buf(&mut chunk).await? > 0 {
+            self.send(&chunk).await?;
+            total += chunk.len() as u64;
+            chunk.clear();
+        }
+        Ok(total)
+    }
+
+    /// Sends what a program prints. It must succeed.
+    pub async fn run(&mut self, command: &mut Command) -> anyhow::Result<()> {
+        self.drain(Process::spawn_helper(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()))?)
+            .await
+    }
+
+    pub(crate) async fn drain(&mut self, mut process: Process) -> anyhow::Result<()> {
+        let stdout = process.stdout.take().context("the program has no output")?;
+        // With the usual 64 KiB, the program and the agent would take turns.
+        let _ = nix::fcntl::fcntl(&stdout, nix::fcntl::F_SETPIPE_SZ(4 * CHUNK_BYTES as i32));
+        let running = async { Capture::default().finish(&mut process).await.checked() };
+        tokio::try_join!(self.copy(stdout), running).map(drop)
+    }
+
+    /// The outer error is the connection's; the inner one is for the peer to hear.
+    pub(crate) async fn end<T>(self, result: anyhow::Result<T>) -> anyhow::Result<anyhow::Result<T>> {
+        if self.is_inside_chunk {
+            // Anything sent now would be taken for data.
+            return result.map(Ok);
+        }
+        self.link.stream.write_u32(0).await?;
+        Ok(result)
+    }
+}
+
+/// None after the last.
+pub async fn next_chunk(link: &mut Link) -> anyhow::Result<Option<Vec<u8>>> {
+    let length = link.stream.read_u32().await.context("the data broke off")? as usize;
+    anyhow::ensure!(length <= ashlar_protocol::MAX_MESSAGE_BYTES, "a chunk is too long");
+    let mut chunk = vec![0; length];
+    link.stream.read_exact(&mut chunk).await.context("the data broke off")?;
+    Ok(Some(chunk).filter(|chunk| !chunk.is_empty()))
+}

@@ -1,0 +1,108 @@
+//! The descriptions by which a repository says what it holds, and the chores that concern whole backups.
+
+use std::{fs, io::Cursor, path::Path};
+
+use anyhow::{Context as _, Result, ensure};
+use ashlar_protocol::backup::{
+    ACCOUNTS_FILE, DESCRIPTION_FILE, Description, FILES_DIR, FORMAT_VERSION, Findings, Found, env,
+};
+use ashlar_repository::Depth;
+
+use super::{
+    Worker,
+    index::{INDEX_FILE, Index},
+    read_json,
+};
+
+/// Leaves room for the rest of a report.
+const MAX_FOUND_BYTES: usize = ashlar_protocol::MAX_MESSAGE_BYTES - (64 << 10);
+const MAX_UNREADABLE: usize = 8;
+
+impl Worker {
+    fn in_folder(&self, name: &str) -> Result<String> {
+        Ok(format!("{}/{name}", self.context.require(env::FOLDER)?))
+    }
+
+    async fn is_anothers(&self) -> Result<bool> {
+        let held: Option<Description> = self.read_json(&self.in_folder(DESCRIPTION_FILE)?).await?;
+        Ok(held.is_some_and(|held| Some(held.uid) != self.context.var(env::UID)))
+    }
+
+    /// An earlier Backup of the same name may have retained its files.
+    pub async fn claim(&self) -> Result<()> {
+        let folder = self.context.require(env::FOLDER)?;
+        ensure!(!self.is_anothers().await?, "{folder} holds an earlier backup of this name; choose another name");
+        Ok(())
+    }
+
+    pub async fn describe(&self) -> Result<()> {
+        self.claim().await?;
+        let given = |name: &str| fs::read(Path::new(FILES_DIR).join(name));
+        if let Ok(accounts) = given(ACCOUNTS_FILE) {
+            ensure!(self.repository.encrypts(), "passwords are stored only with a passphrase");
+            let path = self.in_folder(ACCOUNTS_FILE)?;
+            self.repository.push(&path, Cursor::new(accounts), None, self.context.stopping()).await?;
+        }
+        let description: Description = serde_json::from_slice(&given(DESCRIPTION_FILE)?)?;
+        self.write_json(&self.in_folder(DESCRIPTION_FILE)?, &description).await
+    }
+
+    /// The description goes first, so that what is left never looks whole.
+    pub async fn remove(&self) -> Result<()> {
+        let (repository, description) = (self.repository.plain(), self.in_folder(DESCRIPTION_FILE)?);
+        match self.is_anothers().await {
+            Ok(true) => return Ok(()),
+            // Whatever keeps it from being read, other than damage, also keeps it from being removed.
+            Ok(false) | Err(_) => repository.remove(&description).await?,
+        }
+        repository.remove_all(&self.in_folder("")?).await
+    }
+
+    pub async fn check(&self) -> Result<()> {
+        let (folder, pod) = (self.context.require(env::FOLDER)?, &self.context.pod().uid);
+        let path = format!("{folder}/.ashlar-check-{pod}");
+        self.write_json(&path, pod).await?;
+        ensure!(self.read_json::<String>(&path).await?.as_ref() == Some(pod), "it does not give back what was written");
+        self.repository.list(&format!("{folder}/"), Depth::Children).await?;
+        self.repository.remove(&path).await
+    }
+
+    pub async fn accounts(&self) -> Result<Findings> {
+        Ok(Findings::Accounts(read_json(&self.repository, &self.in_folder(ACCOUNTS_FILE)?, false).await?))
+    }
+
+    /// It does not look into a backup's own folders, which may hold millions of files.
+    pub async fn scan(&self) -> Result<Findings> {
+        let (mut found, mut unreadable, mut bytes) = (Vec::new(), Vec::new(), 0);
+        let mut folders = vec![self.context.require(env::FOLDER)?];
+        while let Some(folder) = folders.pop() {
+            let entries = self.repository.list(&format!("{folder}/"), Depth::Children).await?;
+            if !entries.iter().any(|entry| entry.path.rsplit('/').next() == Some(DESCRIPTION_FILE)) {
+                folders.extend(entries.into_iter().filter(|entry| entry.is_folder).map(|entry| entry.path));
+                continue;
+            }
+            match self.read_backup(&folder).await {
+                Ok(backup) => {
+                    bytes += serde_json::to_vec(&backup)?.len();
+                    ensure!(
+                        bytes <= MAX_FOUND_BYTES,
+                        "there are too many backups; name a folder of the store to import"
+                    );
+                    found.push(backup);
+                }
+                Err(error) => unreadable.push(self.context.presentable(&format!("{folder}: {error:#}"))),
+            }
+        }
+        unreadable.truncate(MAX_UNREADABLE);
+        Ok(Findings::Backups { found, unreadable })
+    }
+
+    async fn read_backup(&self, folder: &str) -> Result<Found> {
+        let description: Description =
+            self.read_json(&format!("{folder}/{DESCRIPTION_FILE}")).await?.context("it has just been removed")?;
+        ensure!(description.version == FORMAT_VERSION, "its format, {}, is from a newer Ashlar", description.version);
+        let index = self.read_json::<Index>(&format!("{folder}/{INDEX_FILE}")).await?;
+        let archive = index.map(Index::checked).transpose()?.map(|index| index.summary());
+        Ok(Found { folder: format!("/{}", folder.trim_start_matches('/')), description, archive })
+    }
+}

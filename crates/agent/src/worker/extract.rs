@@ -1,0 +1,87 @@
+//! From a database's agent into the repository.
+
+use std::{
+    io::{self, Cursor, Read},
+    time::Duration,
+};
+
+use anyhow::{Context as _, Result};
+use ashlar_protocol::{
+    backup::{Extract, Taken, env},
+    peer::Request,
+};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::{sync::mpsc, time::timeout};
+
+use super::Worker;
+use crate::{link::Link, peer, sink::next_chunk};
+
+pub const DATA_FILE: &str = "data.zst";
+pub const FACTS_FILE: &str = "facts.json.zst";
+const LEVEL: Option<i32> = Some(1);
+const CHUNKS_UNDER_WAY: usize = 8;
+const DIAL_TIME: Duration = Duration::from_secs(10);
+/// An engine may write a snapshot, or make a checkpoint, before its first byte.
+const SILENCE: Duration = Duration::from_secs(1800);
+
+/// Ends well only on an empty chunk, which is sent once the agent has vouched for the rest.
+struct Chunks {
+    receiver: mpsc::Receiver<Vec<u8>>,
+    current: Cursor<Vec<u8>>,
+    is_over: bool,
+}
+
+impl Read for Chunks {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.current.position() == self.current.get_ref().len() as u64 && !self.is_over {
+            let chunk = self.receiver.blocking_recv().ok_or(io::ErrorKind::UnexpectedEof)?;
+            (self.is_over, self.current) = (chunk.is_empty(), Cursor::new(chunk));
+        }
+        self.current.read(buffer)
+    }
+}
+
+impl Worker {
+    pub async fn take(&self) -> Result<String> {
+        self.claim().await?;
+        let (taken, bytes) = self.store::<Taken>(Extract::Full, &self.file(DATA_FILE)?).await?;
+        let facts = Cursor::new(serde_json::to_vec(&taken)?);
+        self.repository.push(&self.file(FACTS_FILE)?, facts, LEVEL, self.context.stopping()).await?;
+        Ok(json!({"totalSize": bytes.to_string(), "timeRange": {"start": taken.start, "end": taken.end}}).to_string())
+    }
+
+    /// Returns the agent's reply, and the size of the file.
+    pub async fn store<T: DeserializeOwned>(&self, what: Extract, path: &str) -> Result<(T, u64)> {
+        let (sender, receiver) = mpsc::channel(CHUNKS_UNDER_WAY);
+        let source = Chunks { receiver, current: Cursor::default(), is_over: false };
+        let receiving = async move {
+            let reply = tokio::select! {
+                reply = self.extract(what, Some(&sender)) => reply?,
+                () = sender.closed() => return Ok(None),
+            };
+            let _ = sender.send(Vec::new()).await;
+            anyhow::Ok(Some(reply))
+        };
+        // Both run to their ends, so that an upload without its source is called off.
+        let (reply, stored) =
+            tokio::join!(receiving, self.repository.push(path, source, LEVEL, self.context.stopping()));
+        let (reply, bytes) = (reply?, stored?);
+        Ok((reply.context("the upload has ended early")?, bytes))
+    }
+
+    pub async fn extract<T: DeserializeOwned>(&self, what: Extract, sink: Option<&mpsc::Sender<Vec<u8>>>) -> Result<T> {
+        let address = self.context.require(env::SOURCE)?;
+        let exchange = async {
+            let mut link = timeout(DIAL_TIME, Link::connect(&self.context, &address)).await??;
+            link.send(&Request::Extract { what }).await?;
+            while let Some(chunk) = timeout(SILENCE, next_chunk(&mut link)).await.context("it has fallen silent")?? {
+                let _ = sink.context("it sends data that was not asked for")?.send(chunk).await;
+            }
+            timeout(SILENCE, peer::receive_reply(&mut link)).await?
+        };
+        let pod = self.context.var("DP_TARGET_POD_NAME").unwrap_or_default();
+        let reply: Value = exchange.await.with_context(|| format!("cannot read from pod {pod}"))?;
+        serde_json::from_value(reply).with_context(|| format!("the agent of pod {pod} cannot be understood"))
+    }
+}

@@ -1,0 +1,176 @@
+//! The index of a log's archive, and the names of its pieces.
+
+use anyhow::{Context as _, Result, ensure};
+use ashlar_protocol::backup::{Archive, CLOCK_MARGIN_SECONDS, FORMAT_VERSION, Span};
+use ashlar_repository::{Depth, Repository};
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+pub const INDEX_FILE: &str = "ashlar-log.json";
+pub const PIECES_FOLDER: &str = "log";
+pub const MARGIN: SignedDuration = SignedDuration::from_secs(CLOCK_MARGIN_SECONDS);
+
+/// It is written after the piece that it counts, so it never promises what is not stored.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Index {
+    pub version: u32,
+    pub runs: Vec<Run>,
+    pub cursor: Option<Value>,
+    pub bytes: u64,
+}
+
+/// Log without a gap, in the pieces from `first` up to, and without, `next`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    #[serde(flatten)]
+    pub span: Span,
+    pub first: u64,
+    pub next: u64,
+}
+
+/// With those before it, it has all that was acknowledged by `time`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Piece {
+    pub number: u64,
+    pub time: Timestamp,
+    pub bytes: u64,
+}
+
+impl Piece {
+    pub fn path(&self, folder: &str) -> String {
+        format!("{folder}/{PIECES_FOLDER}/{:012}-{}.zst", self.number, self.time.as_microsecond())
+    }
+
+    /// In order.
+    pub async fn list(repository: &Repository, folder: &str) -> Result<Vec<Self>> {
+        let parse = |path: &str, bytes| {
+            let (number, time) = path.rsplit('/').next()?.strip_suffix(".zst")?.split_once('-')?;
+            let time = Timestamp::from_microsecond(time.parse().ok()?).ok()?;
+            Some(Self { number: number.parse().ok()?, time, bytes })
+        };
+        let entries = repository.list(&format!("{folder}/{PIECES_FOLDER}/"), Depth::Children).await?;
+        Ok(entries.iter().filter_map(|entry| parse(&entry.path, entry.bytes)).collect())
+    }
+}
+
+impl Default for Index {
+    fn default() -> Self {
+        Self { version: FORMAT_VERSION, runs: Vec::new(), cursor: None, bytes: 0 }
+    }
+}
+
+impl Index {
+    pub fn checked(self) -> Result<Self> {
+        ensure!(self.version == FORMAT_VERSION, "the archive's format, {}, is from a newer Ashlar", self.version);
+        Ok(self)
+    }
+
+    pub fn next(&self) -> u64 {
+        self.runs.last().map_or(0, |run| run.next)
+    }
+
+    pub fn counts(&self, piece: &Piece) -> bool {
+        self.runs.iter().any(|run| (run.first..run.next).contains(&piece.number))
+    }
+
+    pub fn summary(&self) -> Archive {
+        Archive { spans: self.runs.iter().map(|run| run.span).collect(), size: self.bytes.to_string() }
+    }
+
+    /// Gives up what no backup needs that began at `time` or later, and ends a run at a piece that is missing.
+    pub fn trim(&mut self, pieces: &[Piece], time: Option<Timestamp>) {
+        let limit = time.map_or(Timestamp::MIN, |time| time.saturating_sub(MARGIN).unwrap_or(Timestamp::MIN));
+        let (mut runs, count) = (Vec::new(), self.runs.len());
+        for (place, run) in self.runs.iter().enumerate() {
+            let mut current = Run { next: run.first, span: Span { end: run.span.start, ..run.span }, ..*run };
+            for piece in pieces.iter().filter(|piece| (run.first..run.next).contains(&piece.number)) {
+                let is_old = piece.time < limit;
+                if is_old || piece.number != current.next {
+                    runs.extend((!is_old && current.first < current.next).then_some(current));
+                    (current.first, current.span.start) = (piece.number + u64::from(is_old), piece.time);
+                }
+                (current.next, current.span.end) = (piece.number + 1, piece.time);
+            }
+            if current.next != run.next {
+                runs.extend((current.first < current.next).then_some(current));
+                (current.first, current.next, current.span.start) = (run.next, run.next, run.span.end);
+            }
+            current.span.end = run.span.end;
+            runs.extend(
+                (place + 1 == count || (current.span.end >= limit && current.first < current.next)).then_some(current),
+            );
+        }
+        self.runs = runs;
+        self.bytes = pieces.iter().filter(|piece| self.counts(piece)).map(|piece| piece.bytes).sum();
+    }
+
+    /// The pieces that lead from a backup which began at `start` to the moment `until`.
+    pub fn route(&self, pieces: &[Piece], start: Timestamp, until: Timestamp) -> Result<Vec<Piece>> {
+        let run = self.runs.iter().find(|run| run.span.start <= start && until <= run.span.end);
+        let run = run.with_context(|| format!("the archive does not have all of the log from {start} to {until}"))?;
+        let own = || pieces.iter().filter(|piece| (run.first..run.next).contains(&piece.number));
+        let first = own().rfind(|piece| piece.time + MARGIN < start).map_or(run.first, |piece| piece.number + 1);
+        let next = own().find(|piece| piece.time > until).map_or(run.next, |piece| piece.number + 1);
+        let route: Vec<Piece> = own().filter(|piece| (first..next).contains(&piece.number)).copied().collect();
+        let numbers = route.iter().map(|piece| Some(piece.number)).chain(std::iter::repeat(None));
+        match (first..next).zip(numbers).find(|(wanted, held)| *held != Some(*wanted)) {
+            Some((missing, _)) => anyhow::bail!("the archive is damaged: piece {missing} of the log is missing"),
+            None => Ok(route),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(second: i64) -> Timestamp {
+        Timestamp::from_second(second).unwrap()
+    }
+
+    /// Piece n ends at second 100 (n + 1).
+    fn pieces(numbers: &[u64]) -> Vec<Piece> {
+        numbers.iter().map(|&number| Piece { number, time: at(100 * (number as i64 + 1)), bytes: 1 }).collect()
+    }
+
+    fn index() -> Index {
+        Index { runs: vec![Run { span: Span { start: at(0), end: at(550) }, first: 0, next: 5 }], ..Default::default() }
+    }
+
+    #[test]
+    fn a_route_has_every_piece_between_a_backup_and_a_moment_or_names_the_one_that_is_missing() {
+        let route = |held: &[u64], start, until| {
+            let route = index().route(&pieces(held), at(start), at(until)).map_err(|error| error.to_string())?;
+            Ok::<_, String>(Vec::from_iter(route.iter().map(|piece| piece.number)))
+        };
+        assert_eq!(route(&[0, 1, 2, 3, 4], 170, 300), Ok(vec![1, 2, 3]));
+        assert_eq!(route(&[0, 1, 2, 3, 4, 5], 110, 540), Ok(vec![0, 1, 2, 3, 4]));
+        assert_eq!(route(&[1, 2, 3], 290, 310), Ok(vec![2, 3]));
+        assert!(route(&[0, 1, 3, 4], 170, 300).unwrap_err().contains("piece 2"));
+        assert!(route(&[0, 1, 2, 3], 170, 540).unwrap_err().contains("piece 4"));
+        assert!(route(&[0, 1, 2, 3, 4], 170, 551).unwrap_err().contains("does not have all"));
+    }
+
+    #[test]
+    fn trimming_keeps_what_a_backup_needs_and_shows_a_lost_piece_as_a_gap() {
+        let trimmed = |held: &[u64], time: Option<i64>| {
+            let mut index = index();
+            index.trim(&pieces(held), time.map(at));
+            let run = |run: &Run| (run.span.start.as_second(), run.span.end.as_second(), run.first, run.next);
+            Vec::from_iter(index.runs.iter().map(run))
+        };
+        assert_eq!(trimmed(&[0, 1, 2, 3, 4], None), [(0, 550, 0, 5)]);
+        assert_eq!(trimmed(&[0, 1, 2, 3, 4], Some(310)), [(200, 550, 2, 5)]);
+        assert_eq!(trimmed(&[0, 1, 2, 3, 4], Some(9000)), [(500, 550, 5, 5)]);
+        assert_eq!(trimmed(&[0, 1, 3, 4], None), [(0, 200, 0, 2), (400, 550, 3, 5)]);
+        assert_eq!(trimmed(&[0, 1, 2], None), [(0, 300, 0, 3), (550, 550, 5, 5)]);
+    }
+
+    #[test]
+    fn the_first_format_opens() {
+        let text = r#"{"version":1,"runs":[{"start":"1970-01-01T00:00:00Z","end":"1970-01-01T00:09:10Z","first":0,"next":5}],"cursor":null,"bytes":0}"#;
+        assert_eq!(serde_json::from_str::<Index>(text).unwrap().checked().unwrap(), index());
+    }
+}

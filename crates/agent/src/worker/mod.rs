@@ -1,0 +1,147 @@
+//! The agent as a backup's worker: the one process of a pod that moves data between a database and a repository.
+//!
+//! A worker that ends leaves its result, or its error, as the container's termination message. One that keeps running
+//! reports to the operator as any agent does. `docs/repositories.md` has the formats.
+
+mod archive;
+mod catalog;
+mod extract;
+mod index;
+mod restoration;
+mod script;
+
+use std::{ffi::OsString, io::Cursor, path::Path};
+
+use anyhow::{Context as _, Result};
+use ashlar_protocol::backup::{FILES_DIR, Findings, SETTINGS_FILE, env};
+use ashlar_repository::{Repository, datasafed};
+use futures::future::BoxFuture;
+use serde::{Serialize, de::DeserializeOwned};
+
+pub use self::restoration::Restoration;
+use crate::{Context, server};
+
+/// The settings of a repository that no message may quote.
+const SECRET_SETTINGS: [&str; 5] =
+    ["access_key_id", "secret_access_key", "session_token", "key", "service_account_credentials"];
+/// For the files that are read into memory.
+const MAX_JSON_BYTES: u64 = 4 << 20;
+
+/// Fills an engine's empty volume. It may find what an earlier attempt has left there.
+pub type Restorer = fn(Context, Restoration) -> BoxFuture<'static, Result<()>>;
+
+#[derive(clap::Subcommand)]
+pub enum Task {
+    /// Store a whole built-in engine
+    Take,
+    /// Keep storing a built-in engine's log
+    Archive,
+    /// Fill the volume of a built-in engine
+    Restore { engine: String },
+    /// Run a command of an add-on's ActionSet
+    Script {
+        /// It is not meant to end
+        #[arg(long)]
+        continuous: bool,
+        #[arg(last = true, required = true)]
+        command: Vec<OsString>,
+    },
+    /// Write a backup's description
+    Describe,
+    /// Remove a backup's files
+    Remove,
+    /// Try the repository out
+    Check,
+    /// Report the backups that the repository describes
+    Scan,
+    /// Report the passwords that an encrypted backup holds
+    Accounts,
+}
+
+/// Returns the termination message.
+pub async fn run(task: Task, context: &Context, restorers: &[(&str, Restorer)]) -> Result<String> {
+    let worker = Worker::new(context)?;
+    let work = async {
+        match task {
+            Task::Take => return worker.take().await,
+            Task::Script { continuous, command } => return worker.run_script(&command, continuous).await,
+            Task::Archive => match worker.archive().await? {},
+            Task::Restore { engine } => {
+                let restorer = restorers.iter().find(|(name, _)| *name == engine);
+                let (_, restore) = restorer.with_context(|| format!("no engine named {engine} can be restored"))?;
+                restore(context.clone(), Restoration::find(&worker).await?).await?;
+                // The claim is marked as filled next, and a crash must not undo the files.
+                nix::unistd::sync();
+            }
+            Task::Describe => worker.describe().await?,
+            Task::Remove => worker.remove().await?,
+            Task::Check => worker.check().await?,
+            Task::Scan => worker.present(worker.scan().await?).await?,
+            Task::Accounts => worker.present(worker.accounts().await?).await?,
+        }
+        Ok(String::new())
+    };
+    // The pause lets an upload be called off.
+    let stopped = async {
+        context.stopping().await;
+        tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+    };
+    tokio::select! {
+        result = work => result.map_err(|error| anyhow::anyhow!(datasafed::describe(&error))),
+        () = stopped => anyhow::bail!("its pod was stopped"),
+    }
+}
+
+struct Worker {
+    context: Context,
+    /// Its root. It encrypts, if the backup does.
+    repository: Repository,
+}
+
+impl Worker {
+    fn new(context: &Context) -> Result<Self> {
+        let path = Path::new(FILES_DIR).join(SETTINGS_FILE);
+        let settings = datasafed::settings(&path)?;
+        SECRET_SETTINGS.iter().filter_map(|name| settings.get(name)).for_each(|value| context.add_secret(value));
+        Ok(Self { context: context.clone(), repository: datasafed::open_at(&path, "")? })
+    }
+
+    /// A file of the pod that is backed up.
+    fn file(&self, name: &str) -> Result<String> {
+        Ok(format!("{}/{name}", self.context.require(env::BASE_PATH)?))
+    }
+
+    /// Without encryption, so that backups can be listed by someone who has no passphrase.
+    async fn write_json(&self, path: &str, value: &impl Serialize) -> Result<()> {
+        let source = Cursor::new(serde_json::to_vec_pretty(value)?);
+        self.repository.plain().push(path, source, None, self.context.stopping()).await.map(drop)
+    }
+
+    async fn read_json<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
+        let repository = self.repository.plain();
+        if repository.has(path).await? { read_json(&repository, path, false).await.map(Some) } else { Ok(None) }
+    }
+
+    fn report(&self, findings: Findings) {
+        self.context.update_report(|report| report.findings = Some(Box::new(findings)));
+    }
+
+    /// For what is too large or too secret for a termination message. The operator deletes the pod once it has it.
+    async fn present(&self, findings: Findings) -> Result<()> {
+        self.report(findings);
+        let _tasks = server::listen(&self.context, None).await?;
+        std::future::pending().await
+    }
+}
+
+async fn read_json<T: DeserializeOwned>(repository: &Repository, path: &str, is_compressed: bool) -> Result<T> {
+    let read = |source: &mut dyn std::io::Read| {
+        let mut bytes = Vec::new();
+        std::io::Read::read_to_end(&mut std::io::Read::take(source, MAX_JSON_BYTES), &mut bytes)?;
+        Ok(bytes)
+    };
+    // The parser's error could quote a password.
+    serde_json::from_slice(&repository.read(path, is_compressed, read).await?)
+        .ok()
+        .with_context(|| format!("{path} is damaged, or from a newer Ashlar"))
+}

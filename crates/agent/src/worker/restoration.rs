@@ -1,0 +1,99 @@
+//! What an engine is restored from.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    process::Stdio,
+};
+
+use anyhow::{Context as _, Result};
+use ashlar_protocol::backup::{Taken, env};
+use ashlar_repository::Repository;
+use jiff::Timestamp;
+use serde_json::Value;
+use tokio::process::Command;
+
+use super::{
+    Worker,
+    extract::{DATA_FILE, FACTS_FILE},
+    index::{INDEX_FILE, Index, Piece},
+    read_json,
+};
+use crate::{Output, Process, capture::Capture};
+
+pub struct Restoration {
+    repository: Repository,
+    full: String,
+    /// The pieces of the log to apply on top, in order.
+    pub log: Vec<String>,
+    /// Leave out what was committed later.
+    pub until: Option<Timestamp>,
+    /// Whether the log has a mark that is later.
+    pub reaches_past: bool,
+    /// The data is to join a database that runs, so it must stay as it was.
+    pub as_replica: bool,
+    pub facts: Value,
+}
+
+impl Restoration {
+    pub(super) async fn find(worker: &Worker) -> Result<Self> {
+        let (context, repository) = (&worker.context, worker.repository.clone());
+        let own = context.require(env::BASE_PATH)?;
+        let full = context.var(env::FULL_PATH).unwrap_or(own.clone());
+        let Taken { start, facts, .. } = read_json(&repository, &format!("{full}/{FACTS_FILE}"), true).await?;
+        let until = context.var(env::RESTORE_TIME).map(|time| time.parse::<Timestamp>()).transpose()?;
+        let (mut log, mut reaches_past) = (Vec::new(), false);
+        if let Some(time) = until {
+            let index: Option<Index> = worker.read_json(&worker.file(INDEX_FILE)?).await?;
+            let index = index.context("the archive of the log has no index")?.checked()?;
+            let route = index.route(&Piece::list(&repository, &own).await?, start, time)?;
+            reaches_past = route.last().is_some_and(|last| last.time > time);
+            log = route.iter().map(|piece| piece.path(&own)).collect();
+        }
+        let as_replica = context.var(env::AS_REPLICA).is_some();
+        Ok(Self { repository, full: format!("{full}/{DATA_FILE}"), log, until, reaches_past, as_replica, facts })
+    }
+
+    /// `consume` runs on a thread of its own. Whatever it leaves is read too, since the checksum is at the end, and
+    /// damage explains a failure better than what came of it.
+    pub async fn read<T: Send + 'static>(
+        &self,
+        path: &str,
+        consume: impl FnOnce(&mut dyn Read) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let whole = |source: &mut dyn Read| {
+            let result = consume(source);
+            match io::copy(source, &mut io::sink()) {
+                Err(damage) if result.is_ok() || damage.kind() == io::ErrorKind::InvalidData => Err(damage.into()),
+                _ => result,
+            }
+        };
+        self.repository.read(path, true, whole).await
+    }
+
+    pub async fn read_full<T: Send + 'static>(
+        &self,
+        consume: impl FnOnce(&mut dyn Read) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.read(&self.full, consume).await
+    }
+
+    pub async fn save_full(&self, path: &std::path::Path) -> Result<()> {
+        let mut file = File::create(path).with_context(|| format!("cannot write {}", path.display()))?;
+        self.read_full(move |source| Ok(io::copy(source, &mut file).map(drop)?)).await
+    }
+
+    /// Gives the full backup to a program as its input.
+    pub async fn feed(&self, command: &mut Command) -> Result<Output> {
+        let command = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut process = Process::spawn_helper(command)?;
+        let mut input = File::from(process.stdin.take().context("the program has no input")?.into_owned_fd()?);
+        let feeding = self.read_full(move |source| match io::copy(source, &mut input) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+            copied => Ok(copied.map(|_| true)?),
+        });
+        let (is_fed, output) = tokio::join!(feeding, async { Capture::default().finish(&mut process).await });
+        anyhow::ensure!(is_fed? || !output.status.success(), "the program has not read all of the backup");
+        Ok(output)
+    }
+}

@@ -1,0 +1,42 @@
+//! `ashlar sandbox s3`: somewhere for backups to go.
+
+use anyhow::Result;
+use ashlar_sandbox::Sandbox;
+use serde_json::json;
+
+use crate::{apply::Applier, manifest, screen::Screen, up};
+
+const NAME: &str = "sandbox";
+const SECRET: &str = "sandbox-s3";
+
+pub async fn run(sandbox: &Sandbox) -> Result<String> {
+    let (screen, client) = (Screen::new(), sandbox.client().await?);
+    let bucket = sandbox.start_object_store(&|progress| screen.progress(progress)).await?;
+    screen.step("Checking the BackupRepo");
+    let place = json!({"name": SECRET, "namespace": "ashlar-system"});
+    let keys = json!({"accessKeyId": bucket.access_key_id, "secretAccessKey": bucket.secret_access_key});
+    let objects = json!([
+        {"apiVersion": "v1", "kind": "Secret", "metadata": place, "stringData": keys},
+        {
+            "apiVersion": "dataprotection.kubeblocks.io/v1alpha1",
+            "kind": "BackupRepo",
+            "metadata": {"name": NAME, "annotations": {ashlar_api::keys::annotation::DEFAULT_REPO: "true"}},
+            "spec": {
+                "storageProviderRef": "s3-compatible",
+                "accessMethod": "Tool",
+                "pvReclaimPolicy": "Retain",
+                "config": {"endpoint": bucket.endpoint, "bucket": bucket.name},
+                "credential": place,
+            },
+        },
+    ]);
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string();
+    let applied = Applier::new(client.clone()).apply(&manifest::parse("built-in BackupRepo", &list)?).await?;
+    up::Waiter { client: &client, sandbox, screen: &screen }.wait(&applied, up::OPERATOR_TIMEOUT).await?;
+    screen.end_step();
+    let folder = sandbox.object_store_folder();
+    Ok(format!(
+        "The BackupRepo {NAME} is the default. Its files are in {}, which `down --wipe` leaves.\n",
+        folder.display()
+    ))
+}

@@ -1,0 +1,129 @@
+//! The committed transactions between two marks, out of the server's binary logs.
+
+use std::io::SeekFrom;
+
+use anyhow::{Context as _, Result, ensure};
+use ashlar_agent::Sink;
+use ashlar_protocol::failover::Position;
+use serde::{Deserialize, Serialize};
+use tokio::{
+    fs::File,
+    io::{AsyncReadExt, AsyncSeekExt, BufReader},
+};
+
+use super::{
+    MySql,
+    binlog::{HEADER_BYTES, Header, Kind, MAGIC, Runs},
+};
+
+const BUFFER_BYTES: usize = 256 << 10;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Cursor {
+    pub executed: Position,
+    /// Only spares the search. Each server has its own files.
+    pub place: Option<Place>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Place {
+    server: String,
+    file: String,
+    offset: u64,
+}
+
+/// A piece is a line of JSON with what came before it, and then events.
+struct Piece<'a, 's> {
+    sink: &'a mut Sink<'s>,
+    buffer: Vec<u8>,
+    from: &'a Position,
+    to: &'a Position,
+    sent: Runs,
+}
+
+impl Piece<'_, '_> {
+    /// Returns how far it has come, and whether a transaction is next that was not committed at the mark. That one may
+    /// still be waiting for a standby, and be lost.
+    async fn add_file(&mut self, file: File, size: u64, start: u64) -> Result<(u64, bool)> {
+        let (mut file, mut magic) = (BufReader::with_capacity(BUFFER_BYTES, file), [0; 4]);
+        file.read_exact(&mut magic).await?;
+        ensure!(magic == *MAGIC, "it is encrypted, which is not supported");
+        let (mut offset, mut format, mut is_wanted) = (MAGIC.len() as u64, Vec::new(), false);
+        // The end of the last whole transaction is not known, so the next search starts at its beginning.
+        let mut resume = start;
+        while offset + HEADER_BYTES as u64 <= size {
+            let mut bytes = [0; HEADER_BYTES];
+            file.read_exact(&mut bytes).await?;
+            let header = Header::parse(bytes)?;
+            let end = offset + HEADER_BYTES as u64 + header.body_bytes;
+            if end > size {
+                break;
+            }
+            let mut rest = (&mut file).take(header.body_bytes);
+            match header.kind {
+                Kind::Format | Kind::Earlier => {
+                    format.extend(bytes);
+                    rest.read_to_end(&mut format).await?;
+                }
+                Kind::Begin | Kind::TaggedBegin => {
+                    let mut body = Vec::new();
+                    rest.read_to_end(&mut body).await?;
+                    let transaction = header.transaction(&body)?;
+                    (is_wanted, resume) = (!transaction.is_in(self.from), offset);
+                    if is_wanted && !transaction.is_in(self.to) {
+                        return Ok((offset, true));
+                    } else if is_wanted {
+                        self.buffer.extend([&std::mem::take(&mut format), &bytes[..], &body].concat());
+                        self.sent.add(transaction);
+                    }
+                }
+                Kind::Content if is_wanted => {
+                    self.buffer.extend(bytes);
+                    while (&mut rest).take(BUFFER_BYTES as u64).read_to_end(&mut self.buffer).await? > 0 {
+                        if self.buffer.len() >= BUFFER_BYTES {
+                            self.flush().await?;
+                        }
+                    }
+                }
+                _ => drop(tokio::io::copy_buf(&mut rest, &mut tokio::io::sink()).await?),
+            }
+            offset =
+                if end < start && header.kind != Kind::Format { file.seek(SeekFrom::Start(start)).await? } else { end };
+        }
+        Ok((resume, false))
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        self.sink.send(&self.buffer).await?;
+        self.buffer.clear();
+        Ok(())
+    }
+}
+
+impl MySql {
+    pub async fn send_transactions(&self, from: Cursor, to: &Position, sink: &mut Sink<'_>) -> Result<Cursor> {
+        let server = self.chores.row("SELECT @@server_uuid AS id").await?["id"].to_owned();
+        let logs = self.chores.rows("SHOW BINARY LOGS").await?;
+        let hint = from.place.filter(|it| it.server == server && logs.iter().any(|log| log["Log_name"] == it.file));
+        let buffer = format!("{}\n", serde_json::to_string(&from.executed)?).into();
+        let mut piece = Piece { sink, buffer, from: &from.executed, to, sent: Runs::of(&from.executed) };
+        let (mut place, mut has_stopped) = (None, false);
+        for log in logs.iter().skip_while(|log| hint.as_ref().is_some_and(|hint| log["Log_name"] != hint.file)) {
+            let name = &log["Log_name"];
+            let start = hint.as_ref().filter(|hint| hint.file == name).map_or(0, |hint| hint.offset);
+            let added = async {
+                piece.add_file(File::open(self.logs.join(name)).await?, log["File_size"].parse()?, start).await
+            };
+            let offset;
+            (offset, has_stopped) = added.await.with_context(|| format!("cannot read {name}"))?;
+            place = Some(Place { server: server.clone(), file: name.into(), offset });
+            if has_stopped {
+                break;
+            }
+        }
+        piece.flush().await?;
+        let executed = piece.sent.position();
+        ensure!(has_stopped || executed.contains(to), "the binary logs lack transactions that were committed");
+        Ok(Cursor { executed, place })
+    }
+}

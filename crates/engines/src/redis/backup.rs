@@ -1,0 +1,114 @@
+//! Snapshots, and the volume that a server starts from one with.
+
+use std::{fs, ops::RangeInclusive};
+
+use anyhow::{Context as _, Result, ensure};
+use ashlar_agent::{Context, Restoration, Sink};
+use ashlar_protocol::backup::{Extract, Taken};
+use futures::future::BoxFuture;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{
+    Flavor,
+    cluster::NODES_FILE,
+    replication::RECORD_FILE,
+    server::{MOMENT, Server},
+};
+use crate::failover::discard;
+
+const SNAPSHOT: &str = "/data/dump.rdb";
+const LOG_FOLDER: &str = "/data/appendonlydir";
+const LOG_BASE: &str = "appendonly.aof.1.base.rdb";
+
+/// The slots of a shard, and none for a server that is no shard.
+pub type Slots = Option<Vec<RangeInclusive<u16>>>;
+
+#[derive(Serialize, Deserialize)]
+struct Facts {
+    slots: Slots,
+}
+
+fn field<'a>(info: &'a str, name: &str) -> &'a str {
+    info.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).unwrap_or_default().trim()
+}
+
+impl Server {
+    pub async fn give(&self, what: Extract, slots: Slots, sink: &mut Sink<'_>) -> Result<Value> {
+        ensure!(what == Extract::Full, "this engine has no log to archive");
+        ensure!(self.role().is_some(), "it neither leads nor follows");
+        let (start, path) = (Timestamp::now(), self.context.path(SNAPSHOT));
+        let was_there = path.exists();
+        self.save().await?;
+        let (end, file) = (Timestamp::now(), tokio::fs::File::open(&path).await.context("there is no snapshot")?);
+        // A server without a log would take it for its data, however old it had become.
+        if !was_there && self.has_log() {
+            fs::remove_file(path)?;
+        }
+        sink.copy(file).await?;
+        Ok(json!(Taken { start, end, facts: json!(Facts { slots }) }))
+    }
+
+    /// One that is under way may have begun before the backup was asked for, so it does not count.
+    async fn save(&self) -> Result<()> {
+        let persistence = async || self.link.ask::<String>(("INFO", "persistence")).await;
+        while let Err(error) = self.link.run("BGSAVE").await {
+            let text = error.to_string();
+            ensure!(text.contains("in progress") || text.contains("is active"), "the server does not save: {text}");
+            tokio::time::sleep(10 * MOMENT).await;
+        }
+        loop {
+            let info = persistence().await?;
+            if field(&info, "rdb_bgsave_in_progress") == "0" {
+                ensure!(field(&info, "rdb_last_bgsave_status") == "ok", "its snapshot has failed; is its volume full?");
+                return Ok(());
+            }
+            tokio::time::sleep(MOMENT).await;
+        }
+    }
+}
+
+pub fn restore(
+    context: Context,
+    source: Restoration,
+    flavor: Flavor,
+    is_shard: bool,
+) -> BoxFuture<'static, Result<()>> {
+    Box::pin(async move {
+        let Facts { slots } = serde_json::from_value(source.facts.clone())?;
+        ensure!(
+            slots.is_some() == is_shard,
+            "a Redis Cluster and a server without shards cannot take each other's backups"
+        );
+        let (nodes, log) = (context.path(NODES_FILE), context.path(LOG_FOLDER));
+        let has_met_others = fs::read_to_string(&nodes).is_ok_and(|text| !text.contains(" :0@0 myself"));
+        ensure!(
+            !has_met_others && !context.path(RECORD_FILE).exists(),
+            "the volume holds data that has been in service"
+        );
+        // A replica is sent all of its primary's data anyway, and an old copy must never be taken for the newest.
+        if source.as_replica {
+            return Ok(());
+        }
+        discard(&log).await?;
+        source.save_full(&context.path(SNAPSHOT)).await?;
+        // A server that keeps a log reads nothing else.
+        let settings = fs::read_to_string(context.path(&format!("/etc/conf/{}.conf", flavor.name())))?;
+        let mut lines = settings.lines().rev().filter_map(ashlar_config::redis_words);
+        let choice = lines.find(|words| words.first().is_some_and(|name| name.eq_ignore_ascii_case("appendonly")));
+        if choice.is_some_and(|words| words.last().is_some_and(|value| value.eq_ignore_ascii_case("yes"))) {
+            fs::create_dir(&log)?;
+            fs::rename(context.path(SNAPSHOT), log.join(LOG_BASE))?;
+            fs::write(log.join("appendonly.aof.manifest"), format!("file {LOG_BASE} seq 1 type b\n"))?;
+        }
+        if let Some(slots) = slots {
+            let mut id = [0; 20];
+            getrandom::fill(&mut id).ok().context("the kernel gives no random bytes")?;
+            let slots = String::from_iter(slots.iter().map(|range| format!(" {}-{}", range.start(), range.end())));
+            let node = format!("{} :0@0 myself,master - 0 0 0 connected{slots}", hex::encode(id));
+            fs::write(nodes, format!("{node}\nvars currentEpoch 0 lastVoteEpoch 0\n"))?;
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,157 @@
+//! A Backup that archives a log: a worker for each pod, replaced whenever another pod has the role.
+
+use ashlar_api::{
+    Reason,
+    backup::{ActionSet, BackupPhase},
+    keys::label,
+};
+use ashlar_protocol::{
+    backup::{Archive, Findings, Span, env},
+    pod::agent_identity,
+};
+use jiff::Timestamp;
+
+use super::{
+    Step, Stop, Subject, action_set, is_log,
+    part::Part,
+    passwords, period,
+    repository::Access,
+    schedule,
+    taking::DESCRIBE,
+    targets,
+    window::{self, Stretch},
+};
+use crate::{AnyObject, kind::Labels, pass::Pass, pods::literal};
+
+const DEFAULT_INTERVAL_SECONDS: i64 = 60;
+
+impl<'a> Subject<'_, 'a> {
+    pub(super) fn keep_archiving(&mut self) -> Step {
+        let outcome = match schedule::wants_log(self.pass, self.backup) {
+            Some(interval) => self.archive(interval),
+            None => self.rest(),
+        };
+        // What is archived stays of use, whatever becomes of the rest.
+        let has_log = self.status.time_range.is_some();
+        self.show_windows().and(outcome).map_err(|stop| if has_log { stop.into_wait().into() } else { stop })
+    }
+
+    fn rest(&mut self) -> Step {
+        self.crew().dismiss(self.pass, |_| false)?;
+        if self.backup.phase() != BackupPhase::Completed {
+            self.end(BackupPhase::Completed, self.pass.now());
+            return Ok(());
+        }
+        self.expire()
+    }
+
+    fn archive(&mut self, interval: i64) -> Step {
+        (self.status.phase, self.status.completion_timestamp, self.status.expiration) =
+            (Some(BackupPhase::Running), None, None);
+        let (set, crew) = (action_set(self.pass, self.backup)?, self.crew());
+        passwords::save(self.pass, self.backup, set)?;
+        if !self.has_done(DESCRIBE) {
+            self.describe(self.status.clone())?;
+            return Err(self.backup.key().wait(Reason::Reconciling, "its description is being recorded").into());
+        }
+        let step = set.spec.backup.as_ref().and_then(|steps| steps.backup_data.as_ref());
+        let step = step.ok_or_else(|| set.key().invalid("it has no backupData"))?;
+        let access = Access::of(self.pass, self.pass.require("", &self.status.backup_repo_name)?)?;
+        let vars = Labels::from_iter(self.keep_from(set).map(|time| (env::KEEP_FROM.into(), time.to_string())));
+
+        let mut posts = Vec::new();
+        for part in Part::all(self.backup, set) {
+            let pod = part.find_pod(self.pass)?;
+            let further = vec![literal(env::ARCHIVE_INTERVAL, format!("{interval}s"))];
+            let mut worker = part.blueprint(self.pass, pod, &step.job, further);
+            let identity = agent_identity(pod.namespace(), pod.label(label::SET));
+            (worker.identity, worker.is_continuous) = (Some(identity.clone()), true);
+            let name = crew.name("archive", &(pod.uid(), &worker.spec, &worker.program, access.edition(self.pass)));
+            posts.push((name, identity, worker));
+        }
+        // Two workers must never write to one archive.
+        crew.dismiss(self.pass, |worker| posts.iter().any(|(name, ..)| name == worker.name()))?;
+        let (mut results, mut archives, count) = (Vec::new(), Vec::new(), posts.len());
+        for (name, identity, worker) in posts {
+            let build = |pass: &mut Pass<'a>, name: &str| worker.build(pass, &access, crew.namespace, name);
+            let report = crew.post(self.pass, &name, (&identity, vars.clone()), build).map_err(Stop::into_wait);
+            let key = crate::Key::new(crate::Kind::Pod, crew.namespace, &name);
+            results.push(report.map_err(Stop::Wait).and_then(|report| {
+                if let Some(Findings::Archive(archive)) = report.findings.as_deref() {
+                    archives.push(archive);
+                }
+                match &report.waiting {
+                    Some(it) => Err(key.wait(Reason::ActionFailed, &it.message).with_remedy(&it.remedy).into()),
+                    None if report.findings.is_none() => {
+                        Err(key.wait(Reason::ActionRunning, "it has archived nothing yet").into())
+                    }
+                    None => Ok(()),
+                }
+            }));
+        }
+        if let Some(archive) = common(&archives).filter(|_| archives.len() == count) {
+            let seconds = step.sync_progress.as_ref().map_or(DEFAULT_INTERVAL_SECONDS, |it| it.interval_seconds.into());
+            self.follow(&archive, seconds);
+        }
+        targets::combine(self.pass, results)
+    }
+
+    /// The end moves all the time, and each change of status is a write.
+    fn follow(&mut self, archive: &Archive, seconds: i64) {
+        let mut new = self.status.clone();
+        window::record(&mut new, archive);
+        let [before, after] = [&self.status, &new].map(|status| status.time_range.as_ref().and_then(window::span));
+        let is_minor = before.zip(after).is_some_and(|(before, after)| {
+            before.start == after.start && (0..seconds).contains(&(after.end.as_second() - before.end.as_second()))
+        });
+        if !is_minor || new.gaps != self.status.gaps {
+            self.status = new;
+        }
+    }
+
+    /// Before this, the log is of no use to any backup that has to stay.
+    fn keep_from(&mut self, set: &ActionSet) -> Option<Timestamp> {
+        let horizon = horizon(self.pass, &self.backup.spec.retention_period)?;
+        let mut stretches = Stretch::all(self.pass, self.backup, &self.status, set);
+        // The newest window stays however old it is.
+        let newest = stretches.iter().rposition(|it| !it.bases.is_empty()).unwrap_or(0);
+        stretches.drain(..stretches.iter().position(|it| it.span.end >= horizon).unwrap_or(newest).min(newest));
+        let bases = stretches.iter().flat_map(|it| it.needed(Some(horizon))).map(|(span, _)| span.start);
+        let restores = super::restore::reading(self.pass, self.backup);
+        let hour = Timestamp::from_second(horizon.as_second() / 3600 * 3600).ok()?;
+        restores.is_none().then(|| bases.min().map_or(hour, |start| start.min(hour)))
+    }
+
+    pub(super) fn show_windows(&mut self) -> Step {
+        if !is_log(self.backup) {
+            return Ok(());
+        }
+        let stretches = Stretch::all(self.pass, self.backup, &self.status, action_set(self.pass, self.backup)?);
+        self.status.recovery_windows = stretches.iter().filter_map(Stretch::window).map(window::range).collect();
+        let is_running = self.status.phase == Some(BackupPhase::Running);
+        if stretches.last().is_some_and(|last| is_running && last.needs_base && last.bases.is_empty()) {
+            let message = match self.status.gaps.last().and_then(window::span) {
+                Some(gap) => {
+                    format!("its log has a gap from {} to {}, and no full backup after it", gap.start, gap.end)
+                }
+                None => "no full backup has begun since its log did".into(),
+            };
+            self.pass.wait(self.backup.key().wait(Reason::NoBaseBackup, message).with_remedy("Make a full backup."));
+        }
+        Ok(())
+    }
+}
+
+/// The oldest time that a log of this retention is to cover. None if it keeps all.
+pub fn horizon(pass: &Pass, retention: &str) -> Option<Timestamp> {
+    pass.now().checked_sub(period::parse(retention).ok()??).ok()
+}
+
+/// What all shards have.
+fn common(archives: &[&Archive]) -> Option<Archive> {
+    let [_, _, ..] = archives else { return archives.first().map(|only| Archive::clone(only)) };
+    let lasts = archives.iter().map(|it| it.spans.last()).collect::<Option<Vec<_>>>()?;
+    let span = Span { start: lasts.iter().map(|it| it.start).max()?, end: lasts.iter().map(|it| it.end).min()? };
+    let size = archives.iter().filter_map(|it| it.size.parse().ok()).fold(0, u64::saturating_add);
+    Some(Archive { spans: Vec::from_iter((span.start <= span.end).then_some(span)), size: size.to_string() })
+}

@@ -1,0 +1,99 @@
+//! Proving a backup: it is restored into a scratch Cluster, which must come to run and pass its ActionSet's check.
+
+use ashlar_api::{
+    Cluster, Phase, Reason, TerminationPolicy,
+    backup::{Backup, ExecStep},
+    keys::{annotation, label},
+};
+use k8s_openapi::api::core::v1::Pod;
+
+use super::{Step, Stop, Subject, action_set, is_log, snapshot, targets};
+use crate::{
+    AnyObject, Event,
+    cluster::RESTORED,
+    conditions::{self, Conditions},
+    operations::members,
+    pass::Pass,
+};
+
+pub const VERIFIED: &str = "Verified";
+
+fn scratch_name(backup: &Backup) -> String {
+    format!("verify-{:.8}", backup.uid())
+}
+
+pub fn scratch<'a>(pass: &Pass<'a>, backup: &Backup) -> Option<&'a Cluster> {
+    pass.get::<Cluster>(backup.namespace(), &scratch_name(backup)).filter(|cluster| cluster.is_owned_by(backup))
+}
+
+impl Subject<'_, '_> {
+    pub(super) fn prove(&mut self) -> Step {
+        let is_wanted = self.backup.annotation(annotation::VERIFY).is_some_and(|it| it.eq_ignore_ascii_case("true"));
+        let verdict = conditions::find(&self.status.conditions, VERIFIED);
+        if !is_wanted || is_log(self.backup) || verdict.is_some() {
+            let failure = verdict
+                .filter(|it| it.status == "False" && is_wanted)
+                .map(|it| format!("its proof has failed: {}", it.message));
+            // The verdict stays for as long as the wish does, so taking that away and giving it again repeats the proof.
+            self.status.conditions.retain(|it| it.type_ != VERIFIED || is_wanted);
+            scratch(self.pass, self.backup).into_iter().for_each(|cluster| self.pass.delete(cluster, None));
+            return failure.map_or(Ok(()), |message| Err(self.backup.key().wait(Reason::BackupFailed, message).into()));
+        }
+        let fault = match self.try_out() {
+            Err(Stop::Wait(wait)) => return Err(wait.into()),
+            Err(Stop::Fail(fault)) => Some(fault.with_remedy("")),
+            Ok(()) => None,
+        };
+        let mut conditions = Conditions::new(self.pass, self.backup, &[]);
+        conditions.unless(VERIFIED, "Restored", fault.as_ref());
+        self.status.conditions.extend(conditions.list);
+        Ok(())
+    }
+
+    fn try_out(&mut self) -> Step {
+        let (backup, set) = (self.backup, action_set(self.pass, self.backup)?);
+        let Some(cluster) = scratch(self.pass, backup) else {
+            let mut cluster =
+                snapshot::revive(backup, backup.namespace(), &scratch_name(backup)).map_err(Stop::Fail)?;
+            cluster.metadata.owner_references = Some(vec![backup.as_owner()]);
+            (cluster.spec.termination_policy, cluster.spec.backup) = (TerminationPolicy::Delete, None);
+            cluster.spec.services.clear();
+            for (name, member) in snapshot::all_members(&mut cluster) {
+                (member.services, member.settings.network) = (Vec::new(), None);
+                member.settings.persistent_volume_claim_retention_policy = None;
+                if set.annotation(annotation::RESTORES_ONE).is_some() && name == members::name_of(backup) {
+                    (member.settings.replicas, member.settings.instances, member.settings.ordinals) =
+                        (1, Vec::new(), None);
+                }
+            }
+            self.pass.create(&cluster, Some(Event::normal("Verifying", format!("created {}", cluster.key()))));
+            return Err(cluster.key().wait(Reason::Reconciling, "it is being created").into());
+        };
+        let status = cluster.status.clone().unwrap_or_default();
+        if cluster.is_terminating()
+            || status.phase != Some(Phase::Running)
+            || !conditions::holds(&status.conditions, RESTORED)
+        {
+            let is_hopeless = |wait: &&ashlar_api::Wait| {
+                wait.overdue && wait.reason.nature().depth <= Reason::ActionFailed.nature().depth
+            };
+            return Err(match status.waits.iter().find(is_hopeless).filter(|_| !cluster.is_terminating()) {
+                Some(fault) if fault.reason != Reason::Paused => Stop::Fail(fault.clone()),
+                _ => status
+                    .waits
+                    .first()
+                    .cloned()
+                    .unwrap_or(cluster.key().wait(Reason::Reconciling, "it is starting"))
+                    .into(),
+            });
+        }
+        let Some(text) = set.annotation(annotation::CHECK) else { return Ok(()) };
+        let invalid =
+            |_| Stop::Fail(set.key().invalid(format!("its annotation {} is no list of words", annotation::CHECK)));
+        let step = ExecStep { command: serde_json::from_str(text).map_err(invalid)?, ..Default::default() };
+        let mut pods = self.pass.list::<Pod>(&members::scope(cluster));
+        pods.retain(|pod| members::name_of(*pod) == members::name_of(backup) && !pod.label(label::SET).is_empty());
+        let results = pods.into_iter().map(|pod| targets::execute(self.pass, pod, &step, cluster.uid())).collect();
+        targets::combine(self.pass, results)
+    }
+}

@@ -1,0 +1,100 @@
+//! Making Backups of what a store describes, as after the loss of a Kubernetes cluster.
+
+use ashlar_api::{
+    Reason,
+    backup::{Backup, BackupPhase, RepoStatus},
+    keys::{annotation, label},
+};
+use ashlar_protocol::backup::{Findings, Found, env};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+
+use super::{Access, crew};
+use crate::{
+    AnyObject,
+    backup::{
+        Step,
+        definitions::check_path,
+        origin, window,
+        worker::{REPORTER, chore},
+    },
+    conditions::Conditions,
+    kind::Labels,
+    pass::Pass,
+    pods::literal,
+};
+
+pub const IMPORTED: &str = "Imported";
+
+pub fn advance<'a>(pass: &mut Pass<'a>, access: &Access<'a>, status: &mut RepoStatus) -> Step {
+    let (repo, crew) = (access.repo, crew(pass, access.repo));
+    let wish = repo.annotation(annotation::IMPORT).map(str::trim).unwrap_or_default();
+    let name = crew.name("scan", &wish);
+    let is_due = !wish.is_empty() && wish != status.imported;
+    let _ = crew.dismiss(pass, |worker| is_due && worker.name() == name);
+    if !is_due {
+        return Ok(());
+    }
+    if access.claim.is_some() {
+        return Err(repo.key().wait(Reason::Unsupported, "only an object store can be imported from").into());
+    }
+    let within = wish.strip_prefix('/').unwrap_or_default();
+    check_path(within).map_err(|fault| repo.key().invalid(fault))?;
+    let build = |pass: &mut Pass, name: &str| {
+        let mut blueprint = chore("scan", [literal(env::FOLDER, format!("{}/{within}", repo.spec.path_prefix))]);
+        blueprint.identity = Some(REPORTER.into());
+        blueprint.build(pass, access, crew.namespace, name)
+    };
+    let report = crew.post(pass, &name, (REPORTER, Labels::new()), build)?;
+    let Some(Findings::Backups { found, unreadable }) = report.findings.as_deref() else {
+        return Err(repo.key().wait(Reason::Transferring, "it is being searched").into());
+    };
+    let (mut faults, mut is_done) = (unreadable.clone(), true);
+    for found in found {
+        match adopt(pass, access, found) {
+            Ok(is_there) => is_done &= is_there,
+            Err(fault) => faults.push(format!("{}: {fault}", found.folder)),
+        }
+    }
+    if !is_done {
+        return Err(repo.key().wait(Reason::Reconciling, "its backups are being imported").into());
+    }
+    let mut conditions = Conditions::new(pass, repo, &[]);
+    let summary =
+        format!("{} of {} backups", found.len() + unreadable.len() - faults.len(), found.len() + unreadable.len());
+    conditions.set(
+        IMPORTED,
+        faults.is_empty(),
+        IMPORTED,
+        Vec::from_iter([summary].into_iter().chain(faults).take(16)).join("\n"),
+    );
+    (status.imported, status.conditions) = (wish.into(), conditions.list);
+    Ok(())
+}
+
+/// Returns whether its Backup is there. That leaves the files alone, since the original may still have them too.
+fn adopt(pass: &mut Pass, access: &Access, Found { folder, description, archive }: &Found) -> Result<bool, String> {
+    let mut backup: Backup = serde_json::from_value(description.backup.clone()).map_err(|error| error.to_string())?;
+    let mut status = backup.status.take().ok_or("its description has no status")?;
+    match pass.get::<Backup>(backup.namespace(), backup.name()) {
+        Some(live) if origin(live) != description.uid => Err(format!("{} is another", live.key())),
+        Some(live) if live.phase() != BackupPhase::New || live.annotation(annotation::ORIGIN).is_none() => Ok(true),
+        Some(live) => {
+            (status.path, status.backup_repo_name) = (folder.clone(), access.repo.name().into());
+            (status.phase, status.expiration) = (Some(BackupPhase::Completed), None);
+            archive.iter().for_each(|archive| window::record(&mut status, archive));
+            pass.report_now(live, live.status.as_ref(), &status, Vec::new());
+            Ok(false)
+        }
+        None => {
+            let ObjectMeta { name, namespace, mut labels, mut annotations, .. } = backup.metadata;
+            labels.get_or_insert_default().insert(label::BACKUP_REPO.into(), access.repo.name().into());
+            labels.get_or_insert_default().remove(label::BACKUP_SCHEDULE);
+            annotations.get_or_insert_default().insert(annotation::ORIGIN.into(), description.uid.clone());
+            annotations.get_or_insert_default().remove(annotation::VERIFY);
+            backup.metadata = ObjectMeta { name, namespace, labels, annotations, ..Default::default() };
+            (backup.spec.deletion_policy, backup.spec.retention_period) = ("Retain".into(), String::new());
+            pass.create(&backup, None);
+            Ok(false)
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! BackupRepo: tried out whenever its settings change, and kept for as long as a Backup is in it.
+
+mod access;
+mod import;
+
+use ashlar_api::{
+    Reason, Wait,
+    backup::{BackupRepo, ProviderPhase, ProviderStatus, ReclaimPolicy, RepoPhase, RepoStatus, StorageProvider},
+    keys::finalizer,
+};
+use ashlar_protocol::backup::{SETTINGS_FILE, env};
+
+pub use self::access::Access;
+use super::{
+    Step, Stop, dated_waits,
+    worker::{Crew, chore},
+};
+use crate::{
+    AnyObject, Event, Key, Kind, Scope,
+    conditions::{Conditions, FIELDS_IGNORED},
+    pass::Pass,
+    pods::literal,
+};
+
+pub fn provider(pass: &mut Pass, provider: &StorageProvider) {
+    let templates = [
+        ("datasafedConfigTemplate", &provider.spec.datasafed_config_template),
+        ("persistentVolumeClaimTemplate", &provider.spec.persistent_volume_claim_template),
+    ];
+    let fault = templates.into_iter().find_map(|(name, source)| ashlar_config::check(name, source).err());
+    let phase = Some(if fault.is_none() { ProviderPhase::Ready } else { ProviderPhase::NotReady });
+    let status =
+        ProviderStatus { phase, message: fault.map(|it| it.to_string()).unwrap_or_default(), ..Default::default() };
+    pass.report(provider, provider.status.as_ref(), &status, Vec::new());
+}
+
+pub fn plan<'a>(pass: &mut Pass<'a>, repo: &'a BackupRepo) {
+    let (old, mut unused) = (repo.status.clone().unwrap_or_default(), Vec::new());
+    let mut status = RepoStatus {
+        is_default: access::is_default(repo),
+        observed_generation: repo.metadata.generation,
+        ..old.clone()
+    };
+    let outcome = if repo.is_terminating() {
+        status.phase = Some(RepoPhase::Deleting);
+        remove(pass, repo)
+    } else if pass.hold(repo, finalizer::BACKUP) {
+        Access::of(pass, repo).map_err(Stop::Fail).and_then(|access| {
+            unused.clone_from(&access.unused);
+            status.backup_pvc_name = access.claim_name();
+            check(pass, &access, &mut status)?;
+            import::advance(pass, &access, &mut status).map_err(|stop| stop.into_wait().into())
+        })
+    } else {
+        Ok(())
+    };
+    match outcome {
+        Ok(()) => {}
+        Err(Stop::Wait(wait)) => pass.wait(wait),
+        Err(Stop::Fail(fault)) => {
+            status.phase = Some(RepoPhase::Failed);
+            pass.wait(fault);
+        }
+    }
+    status.waits = dated_waits(pass, &old.waits);
+    status.message = status.waits.first().map(ToString::to_string).unwrap_or_default();
+    let mut conditions = Conditions::new(pass, repo, &old.conditions);
+    let phase = *status.phase.get_or_insert(RepoPhase::PreChecking);
+    conditions.set("Ready", phase == RepoPhase::Ready, phase, &status.message);
+    conditions.set_list(FIELDS_IGNORED, unused.iter().map(|name| format!("the provider has no parameter {name}")));
+    conditions.list.extend(status.conditions.iter().filter(|it| it.type_ == import::IMPORTED).cloned());
+    status.conditions = conditions.list;
+    let event = match phase {
+        _ if old.phase == status.phase => None,
+        RepoPhase::Failed => Some(Event::warning(phase, &status.message)),
+        _ => Some(Event::normal(phase, format!("the phase is {phase}"))),
+    };
+    pass.report(repo, repo.status.as_ref(), &status, Vec::from_iter(event));
+}
+
+fn crew<'a>(pass: &Pass<'a>, repo: &'a BackupRepo) -> Crew<'a> {
+    Crew::of(repo).in_namespace(&pass.settings().namespace, repo)
+}
+
+/// Succeeds once that is on record.
+fn check<'a>(pass: &mut Pass<'a>, access: &Access<'a>, status: &mut RepoStatus) -> Step {
+    let (repo, edition, crew) = (access.repo, access.edition(pass), crew(pass, access.repo));
+    if status.checked == edition && status.phase == Some(RepoPhase::Ready) {
+        // The volume in the operator's namespace was only for the check, unless backups are made there.
+        let trial = pass.get_any(&Key::new(Kind::PersistentVolumeClaim, crew.namespace, &access.claim_name()));
+        if let Some(trial) = trial.filter(|_| users(pass, repo).all(|key| key.namespace != crew.namespace)) {
+            pass.delete(trial, None);
+        }
+        return Ok(());
+    }
+    if std::mem::replace(&mut status.checked, edition.clone()) != edition {
+        status.phase = Some(RepoPhase::PreChecking);
+    }
+    let build = |pass: &mut Pass, name: &str| {
+        let mut hasty = Access {
+            files: access.files.clone(),
+            claim: access.claim.clone(),
+            account: access.account.clone(),
+            repo,
+            unused: Vec::new(),
+        };
+        hasty.files.entry(SETTINGS_FILE.into()).and_modify(|settings| *settings += "\nlow_level_retries = 3\n");
+        chore("check", [literal(env::FOLDER, &repo.spec.path_prefix)]).build(pass, &hasty, crew.namespace, name)
+    };
+    let current = crew.name("check", &(&edition, 0));
+    let _ = crew.dismiss(pass, |worker| worker.name() == current);
+    match crew.insist(pass, ("check", &edition), build) {
+        Ok(_) => status.phase = Some(RepoPhase::Ready),
+        Err(Stop::Fail(fault)) => {
+            let wait = Wait { reason: Reason::RepositoryUnusable, object: repo.key().object_name(), ..fault };
+            return Err(Stop::Fail(wait.with_remedy("Correct its settings or the store. It is tried every minute.")));
+        }
+        // The last verdict stands until there is another.
+        Err(Stop::Wait(_))
+            if status.waits.first().is_some_and(|it| it.reason == Reason::RepositoryUnusable)
+                && status.phase == Some(RepoPhase::Failed) =>
+        {
+            return Err(status.waits[0].clone().into());
+        }
+        Err(wait) => return Err(wait),
+    }
+    Err(repo.key().wait(Reason::Reconciling, "its check has passed").into())
+}
+
+fn users<'a>(pass: &Pass<'a>, repo: &BackupRepo) -> impl Iterator<Item = &'a Key> + use<'a> {
+    pass.names(Kind::Backup, &Scope::Definition(Kind::BackupRepo, repo.name().into()))
+}
+
+fn remove(pass: &mut Pass, repo: &BackupRepo) -> Step {
+    if let Some(backup) = users(pass, repo).next() {
+        let wait = repo.key().wait(Reason::StillNeeded, format!("{backup} is in it"));
+        return Err(wait
+            .with_remedy("Delete its Backups. Those whose deletionPolicy is Retain leave their files.")
+            .into());
+    }
+    let mut claims =
+        pass.list_any(Kind::PersistentVolumeClaim, &Scope::Definition(Kind::BackupRepo, repo.name().into()));
+    let is_doomed = repo.spec.pv_reclaim_policy == ReclaimPolicy::Delete;
+    // An earlier BackupRepo of this name may have retained its own.
+    claims
+        .retain(|claim| is_doomed && claim.name().ends_with(&format!("-{:.6}", repo.uid())) && !claim.is_terminating());
+    claims.iter().for_each(|claim| pass.delete(*claim, None));
+    if claims.is_empty() {
+        pass.release(repo);
+    }
+    Err(crate::deletion::terminating(repo).into())
+}

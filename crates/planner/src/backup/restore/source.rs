@@ -1,0 +1,227 @@
+//! What a restore is made from: a Backup, and for a log or an increment those under it.
+
+use ashlar_api::{
+    Reason,
+    backup::{ActionSet, Backup, BackupPhase, BackupRef, BackupStatus, RestoreSpec, SelectedTarget},
+    keys::annotation,
+    operations::NamedValue,
+};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::EnvVar;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    AnyObject, Key, Kind, accounts,
+    backup::{Step, Stop, action_set, definitions, is_log, window},
+    pass::Pass,
+};
+
+const MAX_ANCESTORS: usize = 1000;
+
+#[derive(Clone, Copy)]
+pub struct Layer<'a> {
+    pub backup: &'a Backup,
+    pub status: &'a BackupStatus,
+    pub set: &'a ActionSet,
+    /// For an increment, the full backup. For a log, the backup that it goes on from.
+    pub base: Option<&'a Backup>,
+}
+
+pub struct Source<'a> {
+    /// The one that was asked for.
+    pub top: Layer<'a>,
+    /// Those whose steps run, lowest first.
+    pub layers: Vec<Layer<'a>>,
+    pub time: Option<Timestamp>,
+}
+
+/// A restore, as a Cluster or a request hands it down to a member's pods and claims. Claims keep it as JSON.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Order {
+    pub namespace: String,
+    pub name: String,
+    pub time: String,
+    pub target: String,
+    /// The claim templates that are filled. None are for a shard that the backup has nothing for.
+    pub volumes: Vec<String>,
+    /// The pods that were backed up, if each has its own files.
+    pub pods: Vec<String>,
+    pub is_for_first_pod: bool,
+    pub inherits_passwords: bool,
+    pub has_later_steps: bool,
+    pub env: Vec<EnvVar>,
+    pub parameters: Vec<NamedValue>,
+}
+
+impl Order {
+    pub fn on(object: &dyn AnyObject) -> Option<Self> {
+        // One that cannot be read still holds its claim, and its Restore says that the Backup is missing.
+        object.annotation(annotation::RESTORE_ORDER).map(|text| serde_json::from_str(text).unwrap_or_default())
+    }
+
+    pub fn restore_spec(&self) -> RestoreSpec {
+        RestoreSpec {
+            backup: BackupRef {
+                name: self.name.clone(),
+                namespace: self.namespace.clone(),
+                source_target_name: self.target.clone(),
+            },
+            restore_time: self.time.clone(),
+            env: self.env.clone(),
+            parameters: self.parameters.clone(),
+            ..Default::default()
+        }
+    }
+
+    pub fn text(&self) -> String {
+        crate::kind::json_of(self).to_string()
+    }
+}
+
+/// RFC 3339, or the form that KubeBlocks' command line writes.
+fn parse_time(text: &str) -> Option<Timestamp> {
+    text.trim().parse().ok().or_else(|| Timestamp::strptime("%b %d,%Y %H:%M:%S UTC%z", text.trim()).ok())
+}
+
+impl<'a> Layer<'a> {
+    fn of(pass: &Pass<'a>, backup: &'a Backup) -> Step<Self> {
+        let (key, phase) = (backup.key(), backup.phase());
+        match backup.status.as_ref() {
+            Some(status) if phase == BackupPhase::Failed => {
+                Err(Stop::Fail(key.wait(Reason::BackupFailed, format!("it has failed: {}", status.failure_reason))))
+            }
+            // It is kept for a restore that has begun, and of no use to a later one.
+            Some(status)
+                if backup.is_terminating()
+                    && (status.completion_timestamp.is_none() && !is_log(backup)
+                        || super::reading(pass, backup).is_none()) =>
+            {
+                Err(Stop::Fail(crate::deletion::terminating(backup)))
+            }
+            Some(status)
+                if matches!(phase, BackupPhase::Completed | BackupPhase::Deleting)
+                    || is_log(backup) && phase != BackupPhase::New =>
+            {
+                Ok(Self { backup, status, set: action_set(pass, backup)?, base: None })
+            }
+            _ => Err(key.wait(Reason::Predecessor, "it is not complete yet").into()),
+        }
+    }
+
+    fn needs_base(&self) -> bool {
+        self.set.spec.restore.as_ref().is_none_or(|steps| steps.base_backup_required)
+    }
+
+    /// With the full backup under it, if it is an increment that needs one restored first.
+    fn stack(self, pass: &Pass<'a>) -> Step<Vec<Self>> {
+        if self.status.base_backup_name.is_empty() {
+            return Ok(vec![self]);
+        }
+        self.ancestors(pass)?;
+        let base = pass.require(self.backup.namespace(), &self.status.base_backup_name)?;
+        let under = self.needs_base().then(|| Self::of(pass, base)).transpose()?;
+        Ok(under.into_iter().chain([Self { base: Some(base), ..self }]).collect())
+    }
+
+    /// The increments between this one and its full backup, oldest first.
+    pub fn ancestors(&self, pass: &Pass<'a>) -> Step<Vec<&'a str>> {
+        let (mut names, mut parent) = (Vec::new(), &self.status.parent_backup_name);
+        while !parent.is_empty() && *parent != self.status.base_backup_name && names.len() < MAX_ANCESTORS {
+            names.insert(0, parent.as_str());
+            parent = &Self::of(pass, pass.require(self.backup.namespace(), parent)?)?.status.parent_backup_name;
+        }
+        Ok(names)
+    }
+
+    /// A backup of one target answers to any name.
+    pub fn target(&self, name: &str) -> Step<&'a SelectedTarget> {
+        let all = Vec::from_iter(self.status.all_targets());
+        all.iter().copied().find(|it| all.len() == 1 || it.target.name == name).ok_or_else(|| {
+            let known = Vec::from_iter(all.iter().map(|it| it.target.name.as_str())).join(", ");
+            Stop::Fail(self.backup.key().invalid(format!("it has no target {name:?}; it has {known}")))
+        })
+    }
+}
+
+impl<'a> Source<'a> {
+    pub fn find(pass: &Pass<'a>, reader: &str, namespace: &str, name: &str, time: &str) -> Step<Self> {
+        let backup = match namespace {
+            _ if namespace.is_empty() || namespace == reader => pass.require::<Backup>(reader, name)?,
+            _ => pass
+                .get::<Backup>(namespace, name)
+                .filter(|backup| accounts::allows(*backup, reader))
+                .ok_or_else(|| accounts::not_allowed(&Key::new(Kind::Backup, namespace, name), reader))?,
+        };
+        let (top, invalid) = (Layer::of(pass, backup)?, |fault: String| Stop::Fail(backup.key().invalid(fault)));
+        if top.set.spec.restore.as_ref().is_none_or(|it| it.prepare_data.is_none() && it.post_ready.is_empty()) {
+            return Err(invalid(format!("{} has no step to restore it with", top.set.key())));
+        }
+        match (is_log(backup), time.trim().is_empty()) {
+            (false, true) => return Ok(Self { top, layers: top.stack(pass)?, time: None }),
+            (false, false) => {
+                return Err(invalid("it is not the archive of a log, so it takes no time to restore to".into()));
+            }
+            (true, _) => {}
+        }
+        let stretches = window::Stretch::all(pass, backup, top.status, top.set);
+        let windows = window::describe(&stretches);
+        let lack = || {
+            invalid(format!("it needs a time with a zone, such as 2026-01-31T09:30:00Z, and has {time:?}; {windows}"))
+        };
+        let time = parse_time(time).ok_or_else(lack)?;
+        let Some(stretch) =
+            stretches.iter().find(|it| it.window().is_some_and(|it| (it.start..=it.end).contains(&time)))
+        else {
+            let wait = backup.key().wait(Reason::OutsideWindow, format!("it cannot restore to {time}: {windows}"));
+            let is_ahead = stretches.last().is_some_and(|last| last.span.end < time && last.base_for(time).is_some());
+            let is_coming = backup.phase() == BackupPhase::Running && time <= pass.now() && is_ahead;
+            return Err(if is_coming { wait.into() } else { Stop::Fail(wait.with_remedy("Choose a time within it.")) });
+        };
+        let top = Layer { base: stretch.base_for(time).map(|(_, base)| base).filter(|_| top.needs_base()), ..top };
+        let mut layers = match top.base.filter(|_| top.set.annotation(annotation::SKIPS_BASE) != Some("true")) {
+            Some(base) => Layer::of(pass, base)?.stack(pass)?,
+            None => Vec::new(),
+        };
+        layers.push(top);
+        Ok(Self { top, layers, time: Some(time) })
+    }
+
+    /// `wish` has the user's variables and parameters.
+    pub fn order(&self, target: &SelectedTarget, wish: &Order) -> Order {
+        let (top, steps) =
+            (self.top, || self.layers.iter().filter_map(|layer| Some((layer, layer.set.spec.restore.as_ref()?))));
+        let filling = steps().filter(|(_, steps)| steps.prepare_data.is_some());
+        let volumes =
+            filling.flat_map(|(layer, _)| &layer.status.backup_method).flat_map(|it| &it.basics.target_volumes);
+        let volumes = volumes.flat_map(|it| it.volumes.iter().chain(it.volume_mounts.iter().map(|mount| &mount.name)));
+        let has_own_files =
+            |pod: &&String| crate::backup::part::relative_path(top.status, target, pod).ends_with(pod.as_str());
+        Order {
+            namespace: top.backup.namespace().into(),
+            name: top.backup.name().into(),
+            time: self.time.map(|time| time.to_string()).unwrap_or_default(),
+            target: target.target.name.clone(),
+            volumes: volumes.cloned().collect::<std::collections::BTreeSet<_>>().into_iter().collect(),
+            pods: target.selected_target_pods.iter().filter(has_own_files).cloned().collect(),
+            is_for_first_pod: top.set.annotation(annotation::RESTORES_ONE) == Some("true"),
+            inherits_passwords: !definitions::is_built_in(top.set),
+            has_later_steps: steps().any(|(_, steps)| !steps.post_ready.is_empty()),
+            ..wish.clone()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_needs_its_zone() {
+        let noon = "2026-03-01T12:00:00Z".parse().ok();
+        for text in ["2026-03-01T12:00:00Z", " 2026-03-01 20:00:00+08\n", "Mar 01,2026 20:00:00 UTC+0800"] {
+            assert_eq!(parse_time(text), noon, "{text}");
+        }
+        assert_eq!(["2026-03-01T12:00:00", "2026-03-01", "yesterday"].map(parse_time), [None; 3]);
+    }
+}

@@ -1,0 +1,80 @@
+//! When a Backup expires, and what keeps it all the same.
+
+use ashlar_api::{
+    Reason, Wait,
+    backup::{Backup, BackupPhase, BackupPolicy, BackupRetention},
+};
+
+use super::{Step, Subject, action_set, continuous::horizon, is_log, is_whole, restore, siblings, window};
+use crate::{AnyObject, Event, pass::Pass};
+
+impl Subject<'_, '_> {
+    pub(super) fn expire(&mut self) -> Step {
+        // The period may have been edited since.
+        if let Some((phase, time)) = self.status.phase.zip(self.status.completion_timestamp.clone()) {
+            super::period::parse(&self.backup.spec.retention_period)
+                .map_err(|fault| self.backup.key().invalid(fault))?;
+            self.end(phase, time.0);
+        }
+        if !self.status.expiration.as_ref().is_some_and(|time| self.pass.has_elapsed(time.0, 0)) {
+            return Ok(());
+        }
+        let need = || dependent(self.pass, self.backup).or(self.window_need()).or(self.is_last());
+        match need().filter(|_| self.backup.phase() == BackupPhase::Completed) {
+            Some(need) => Err(kept(self.backup, &format!("it has expired, but {need}")).into()),
+            None => {
+                self.pass.delete(self.backup, Some(Event::normal("Expired", "its retention period is over")));
+                Ok(())
+            }
+        }
+    }
+
+    fn window_need(&self) -> Option<String> {
+        let needs = |log: &&Backup| {
+            // In doubt it stays.
+            let (Some(status), Ok(set)) = (&log.status, action_set(self.pass, log)) else { return true };
+            let horizon = horizon(self.pass, &log.spec.retention_period);
+            let stretches = window::Stretch::all(self.pass, log, status, set);
+            let newest = stretches.iter().rposition(|it| !it.bases.is_empty());
+            let live = stretches
+                .iter()
+                .enumerate()
+                .filter(|(place, it)| Some(*place) == newest || Some(it.span.end) >= horizon);
+            live.flat_map(|(_, it)| it.needed(horizon)).any(|(_, base)| base.uid() == self.backup.uid())
+        };
+        let logs = siblings(self.pass, self.backup).into_iter().filter(|it| is_log(it) && !it.is_terminating());
+        logs.filter(|log| log.phase() != BackupPhase::Failed)
+            .find(needs)
+            .map(|log| format!("the recovery window of {} needs it", log.name()))
+    }
+
+    fn is_last(&self) -> Option<String> {
+        let policy = self.pass.get::<BackupPolicy>(self.backup.namespace(), &self.backup.spec.backup_policy_name)?;
+        let end = |backup: &Backup| window::span_of(backup).map(|span| (span.end, backup.name().to_owned()));
+        let is_later = |it: &&Backup| {
+            is_whole(it) && it.spec.backup_method == self.backup.spec.backup_method && end(it) > end(self.backup)
+        };
+        let is_kept = policy.spec.retention_policy == Some(BackupRetention::RetainLatestBackup) && !is_log(self.backup);
+        (is_kept && !siblings(self.pass, self.backup).iter().any(is_later))
+            .then(|| "it is the latest of its method".into())
+    }
+}
+
+/// What would be of no use, or would fail, without the backup's files.
+pub fn dependent(pass: &Pass, backup: &Backup) -> Option<String> {
+    let builds_on_it = |it: &&Backup| {
+        it.phase() != BackupPhase::Failed
+            && it.status.as_ref().is_some_and(|status| status.parent_backup_name == backup.name())
+    };
+    let siblings = siblings(pass, backup);
+    let child =
+        siblings.iter().copied().find(builds_on_it).map(|child| format!("Backup {} builds on it", child.name()));
+    let mut sources = siblings.into_iter().filter(|it| is_log(it)).chain([backup]);
+    child.or_else(|| {
+        sources.find_map(|it| restore::reading(pass, it)).map(|restore| format!("{} may be reading it", restore.key()))
+    })
+}
+
+pub fn kept(backup: &Backup, message: &str) -> Wait {
+    backup.key().wait(Reason::StillNeeded, message)
+}

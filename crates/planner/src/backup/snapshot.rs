@@ -1,0 +1,87 @@
+//! The Cluster as a Backup remembers it, and a new one made from that.
+
+use ashlar_api::{
+    Cluster, ClusterComponent, ClusterRestore, RestoreSource, ServiceType, Wait,
+    backup::{Backup, GROUP},
+    keys::{annotation, label},
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde_json::Value;
+
+use crate::{AnyObject, kind::json_of, operations::members};
+
+/// The annotations that say how a Cluster runs.
+const KEPT: [&str; 5] = [
+    annotation::BACKUP_PASSPHRASE,
+    annotation::CERTIFICATE_LIFETIME,
+    annotation::DURABILITY,
+    annotation::INIT_PARAMETERS,
+    annotation::SHARD_ANTI_AFFINITY,
+];
+
+/// With the definitions and versions that were chosen, since the defaults may be others by the time of a restore.
+pub fn of(cluster: &Cluster) -> String {
+    let mut copy = Cluster::new(cluster.name(), cluster.spec.clone());
+    let kept = KEPT.into_iter().filter_map(|name| Some((name.to_owned(), cluster.annotation(name)?.to_owned())));
+    copy.metadata.annotations = Some(kept.collect());
+    copy.spec.restore = None;
+    for (name, member) in all_members(&mut copy) {
+        if let Some(chosen) = members::status(cluster, &name) {
+            (member.component_def, member.settings.service_version) =
+                (chosen.comp_def.clone(), chosen.service_version.clone());
+        }
+    }
+    copy.to_json().to_string()
+}
+
+pub fn all_members(cluster: &mut Cluster) -> impl Iterator<Item = (String, &mut ClusterComponent)> {
+    let shardings = cluster.spec.shardings.iter_mut().filter_map(|it| Some((it.name.clone(), it.template.as_mut()?)));
+    cluster.spec.component_specs.iter_mut().map(|it| (it.name.clone(), it)).chain(shardings)
+}
+
+/// It leaves out what would compete with the original: its addresses outside Kubernetes, and its pods' names.
+pub fn revive(backup: &Backup, namespace: &str, name: &str) -> Result<Cluster, Wait> {
+    let text = backup.annotation(annotation::CLUSTER_SNAPSHOT).unwrap_or_default();
+    let lack =
+        || backup.key().invalid("it has no snapshot of its Cluster").with_remedy("Write a Cluster with spec.restore.");
+    let mut json: Value = serde_json::from_str(text).map_err(|_| lack())?;
+    retarget(&mut json, backup.label(label::INSTANCE), name);
+    let mut cluster: Cluster = serde_json::from_value(json).map_err(|_| lack())?;
+    let (name, namespace) = (Some(name.into()), Some(namespace.into()));
+    cluster.metadata = ObjectMeta { name, namespace, annotations: cluster.metadata.annotations, ..Default::default() };
+    cluster.status = None;
+    cluster
+        .spec
+        .services
+        .retain(|it| it.spec.as_ref().is_none_or(|spec| spec.type_.as_deref() != Some("LoadBalancer")));
+    for spec in cluster.spec.services.iter_mut().filter_map(|service| service.spec.as_mut()) {
+        (spec.cluster_ip, spec.cluster_ips) = (spec.cluster_ip.take().filter(|address| address == "None"), None);
+        spec.ports.iter_mut().flatten().for_each(|port| port.node_port = None);
+    }
+    cluster.spec.shardings.iter_mut().for_each(|sharding| sharding.offline.clear());
+    for (_, member) in all_members(&mut cluster) {
+        member.services.retain(|service| service.service_type != Some(ServiceType::LoadBalancer));
+        (member.settings.offline_instances, member.settings.stop) = (Vec::new(), None);
+        let varied = member.settings.instances.iter_mut().flat_map(|it| &mut it.volume_claim_templates);
+        let claims = member.settings.volume_claim_templates.iter_mut().chain(varied);
+        claims.for_each(|claim| claim.persistent_volume_claim_name.clear());
+    }
+    let (api_group, kind) = (GROUP.into(), backup.kind().to_string());
+    let source = RestoreSource { api_group, kind, name: backup.name().into(), namespace: backup.namespace().into() };
+    cluster.spec.restore = Some(ClusterRestore { source, ..Default::default() });
+    Ok(cluster)
+}
+
+/// Selectors that name the old Cluster come to name the new one.
+fn retarget(json: &mut Value, old: &str, new: &str) {
+    if json.get(label::INSTANCE).is_some_and(|name| name == old) {
+        json[label::INSTANCE] = new.into();
+    } else if json.get("key").is_some_and(|key| key == label::INSTANCE) && json["values"] == json_of(&[old]) {
+        json["values"] = json_of(&[new]);
+    }
+    match json {
+        Value::Object(fields) => fields.values_mut().for_each(|value| retarget(value, old, new)),
+        Value::Array(items) => items.iter_mut().for_each(|value| retarget(value, old, new)),
+        _ => {}
+    }
+}

@@ -1,0 +1,202 @@
+//! A new Cluster that asks to be restored. No member is created until the backup is known to fit, and each that has
+//! data in it is created with the order to restore that. The condition `Restore` records the end.
+
+use ashlar_api::{Cluster, Component, ComponentDefinition, Reason, Wait, keys::annotation};
+
+use super::{
+    Member, Members, components, full_name,
+    layout::{Layout, Wish},
+    restore_request::{Request, requests},
+    sharding,
+};
+use crate::{
+    AnyObject, Kind, Scope,
+    backup::{
+        Stop,
+        restore::{Order, Source},
+    },
+    conditions::{self, Conditions},
+    operations::members,
+    pass::Pass,
+};
+
+pub const RESTORED: &str = "Restore";
+
+#[derive(Clone, Default, PartialEq)]
+pub enum Progress {
+    #[default]
+    NotAsked,
+    Going,
+    Done,
+    /// The request came when the member was there already.
+    TooLate,
+}
+
+fn recorded(cluster: &Cluster) -> Option<&str> {
+    conditions::find(&cluster.status.as_ref()?.conditions, RESTORED).map(|condition| condition.status.as_str())
+}
+
+pub fn progress(cluster: &Cluster) -> Progress {
+    match recorded(cluster) {
+        Some("True") => Progress::Done,
+        _ if cluster.spec.restore.is_none() && cluster.annotation(annotation::RESTORE).is_none() => Progress::NotAsked,
+        Some("False") => Progress::TooLate,
+        _ => Progress::Going,
+    }
+}
+
+impl Member<'_> {
+    fn is_new(&self) -> bool {
+        self.live.is_empty() && self.record().phase.is_none()
+    }
+
+    /// Gives a Component the order that it has, or one that no other has. A shard that is left over stays empty.
+    pub fn pass_order(&mut self, component: &mut Component) {
+        let Some(first) = self.orders.first().cloned() else { return };
+        let target_of = |it: &Component| Order::on(it).map(|order| order.target);
+        let own = self.live.iter().find(|live| live.name() == component.name()).and_then(|live| target_of(live));
+        let is_free = |order: &Order| {
+            !self.given.contains(&order.target)
+                && self.live.iter().all(|it| target_of(it).as_ref() != Some(&order.target))
+        };
+        let found = self
+            .orders
+            .iter()
+            .find(|it| own.as_ref() == Some(&it.target))
+            .or(self.orders.iter().find(|it| is_free(it)));
+        let order = found.cloned().unwrap_or(Order {
+            target: "-".into(),
+            volumes: Vec::new(),
+            has_later_steps: false,
+            inherits_passwords: false,
+            ..first
+        });
+        self.given.push(order.target.clone());
+        component.metadata.annotations.get_or_insert_default().insert(annotation::RESTORE_ORDER.into(), order.text());
+    }
+}
+
+/// Whether the Cluster is new, or has been restoring since it was. A member that is deleted by accident shows neither.
+pub fn is_under_way(cluster: &Cluster, members: &Members) -> bool {
+    let has_orders = members.values().flat_map(|member| &member.live).any(|it| Order::on(*it).is_some());
+    members.values().all(Member::is_new) || has_orders || recorded(cluster) == Some("Unknown")
+}
+
+/// Gives the members their orders. If it fails, none may be created.
+pub fn assign(pass: &Pass, cluster: &Cluster, layout: &Layout, members: &mut Members) -> Result<Progress, Wait> {
+    let progress = progress(cluster);
+    if progress == Progress::NotAsked {
+        return Ok(progress);
+    }
+    if progress == Progress::Done || !is_under_way(cluster, members) {
+        let mut named = requests(cluster).unwrap_or_default().into_iter().filter_map(|request| request.member);
+        let is_added = |name: &String| {
+            layout.wishes.iter().any(|it| it.name == *name) && members.get(name).is_none_or(Member::is_new)
+        };
+        if let Some(name) = named.find(is_added) {
+            let wait = cluster
+                .key()
+                .wait(Reason::Unsupported, format!("only a new Cluster is restored, so {name} would start empty"));
+            return Err(wait.with_remedy("Remove the request to restore."));
+        }
+        return Ok(if progress == Progress::Done { progress } else { Progress::TooLate });
+    }
+    for Request { member, wish } in requests(cluster)? {
+        let source = Source::find(pass, cluster.namespace(), &wish.namespace, &wish.name, &wish.time);
+        let source = source.map_err(|stop| stop.into_wait().at("spec.restore"))?;
+        let chosen = choose_member(pass, cluster, layout, members, &source, member.as_deref(), &wish.target)?;
+        let orders = orders(cluster, chosen, &source, &wish)?;
+        let member = members.entry(chosen.name.clone()).or_default();
+        let own = Scope::Component(cluster.namespace().into(), full_name(cluster, &chosen.name));
+        if let Some(claim) = pass.names(Kind::PersistentVolumeClaim, &own).next().filter(|_| member.is_new()) {
+            let wait = claim.wait(Reason::NameTaken, "it is left from an earlier Cluster, and is not restored over");
+            return Err(wait.with_remedy("Delete it, give the Cluster another name, or remove the request to restore."));
+        }
+        member.orders = orders;
+    }
+    Ok(Progress::Going)
+}
+
+fn choose_member<'l>(
+    pass: &Pass,
+    cluster: &Cluster,
+    layout: &'l Layout,
+    members: &Members,
+    source: &Source,
+    named: Option<&str>,
+    target: &str,
+) -> Result<&'l Wish, Wait> {
+    let backup = source.top.backup;
+    let wanted = backup.annotation(annotation::SERVICE_KIND).unwrap_or_default();
+    let mut fitting = Vec::new();
+    for wish in layout.wishes.iter().filter(|wish| named.is_none_or(|name| wish.name == name)) {
+        let member = members.get(&wish.name);
+        let spec = wish
+            .sharding
+            .as_ref()
+            .map_or(Ok(wish.component.clone()), |it| sharding::rehearse(pass, cluster, wish, it, member))?;
+        let pinned = member.and_then(|member| member.live.first()).map(|live| components::choice_of(live));
+        let choice = components::choose(pass, cluster, &wish.name, &spec, pinned.as_ref())?;
+        let kind = &pass.require::<ComponentDefinition>("", &choice.definition)?.spec.service_kind;
+        fitting.extend((wanted.is_empty() || kind.eq_ignore_ascii_case(wanted)).then_some(wish));
+    }
+    let by_name =
+        [members::name_of(backup), target].into_iter().find_map(|name| fitting.iter().find(|it| it.name == name));
+    by_name.or(fitting.first().filter(|_| fitting.len() == 1)).copied().ok_or_else(|| {
+        let which = named.map_or("not exactly one member".into(), |name| format!("no member {name}"));
+        let message = format!(
+            "{} is of {wanted} member {}, and the Cluster has {which} of that engine",
+            backup.key(),
+            members::name_of(backup)
+        );
+        cluster.key().invalid(message).at("spec.restore")
+    })
+}
+
+fn orders(cluster: &Cluster, member: &Wish, source: &Source, wish: &Order) -> Result<Vec<Order>, Wait> {
+    let invalid = |fault: String| Err(cluster.key().invalid(fault).at("spec.restore"));
+    let targets = match &member.sharding {
+        Some(_) => Vec::from_iter(source.top.status.all_targets()),
+        None => vec![source.top.target(&wish.target).map_err(Stop::into_wait)?],
+    };
+    if let Some(sharding) =
+        member.sharding.as_ref().filter(|it| usize::try_from(it.shards).unwrap_or(0) < targets.len())
+    {
+        return invalid(format!(
+            "the backup has {} shards, and {} only {}",
+            targets.len(),
+            sharding.name,
+            sharding.shards
+        ));
+    }
+    let mut orders = Vec::from_iter(targets.into_iter().map(|target| source.order(target, wish)));
+    for order in &mut orders {
+        let claims = &member.component.settings.volume_claim_templates;
+        if let Some(volume) =
+            order.volumes.first().filter(|_| !claims.iter().any(|it| order.volumes.contains(&it.name)))
+        {
+            return invalid(format!(
+                "{} needs a volume claim template named {volume} to be restored onto",
+                member.name
+            ));
+        }
+        if order.volumes.is_empty() && !order.has_later_steps {
+            return invalid(format!("the method of {} names no targetVolumes", source.top.backup.key()));
+        }
+        if let Some(pod) = wish.pods.first().filter(|_| !order.pods.is_empty()) {
+            order.pods = vec![pod.clone(); member.component.settings.replicas.clamp(1, 1024) as usize];
+        }
+    }
+    Ok(orders)
+}
+
+pub fn set_condition(conditions: &mut Conditions, progress: &Progress, wait: Option<&Wait>) {
+    match progress {
+        Progress::NotAsked => {}
+        Progress::Going => conditions.set_unknown(RESTORED, wait.map_or(Reason::Reconciling, |wait| wait.reason)),
+        Progress::Done => conditions.set(RESTORED, true, "Restored", ""),
+        Progress::TooLate => {
+            conditions.set(RESTORED, false, "NotNew", "only a new Cluster is restored, and this one keeps its data")
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! Claims that are to be filled from a backup. Each is created with its order, and no pod gets one that still has it.
+
+use ashlar_api::{
+    Membership, Reason, SchedulingPolicy, TemplateMetadata, Wait,
+    backup::{PodPairing, PrepareData, Restore, RestorePhase, RestoreSpec, RestoredClaim, SourcePod, VolumeUse},
+    keys::{annotation, label},
+};
+use k8s_openapi::{
+    api::core::v1::{PersistentVolumeClaim as Claim, PodAffinityTerm},
+    apimachinery::pkg::apis::meta::v1::LabelSelector,
+};
+use serde_json::json;
+
+use super::{Replica, Set, claims, own_labels, scope};
+use crate::{
+    AnyObject, Event,
+    backup::{
+        restore::{FILLS, Order},
+        stem,
+    },
+    deletion,
+    digest::digest,
+    kind::labels,
+    operations,
+    pass::Pass,
+    pods,
+};
+
+/// What a claim that is made now for this pod is to be filled from.
+pub fn order(pass: &Pass, set: &Set, replica: &Replica) -> Result<Option<Order>, Wait> {
+    let Some(mut order) = Order::on(set.object).filter(|_| replica.recorded() == Some(Membership::Founding)) else {
+        return operations::seed(pass, set.object, replica.name());
+    };
+    let index = set.wanted().position(|other| other.name() == replica.name()).unwrap_or(usize::MAX);
+    let is_meant = if order.is_for_first_pod { index == 0 } else { order.pods.is_empty() || index < order.pods.len() };
+    order.pods = Vec::from_iter(order.pods.get(index).cloned());
+    Ok(is_meant.then_some(order))
+}
+
+/// Succeeds once the pod may start. Those that are to copy from the first wait for that, or they would found a database.
+pub fn await_data(pass: &mut Pass, set: &Set, replica: &Replica) -> Result<(), Wait> {
+    fill(pass, set, replica)?;
+    let copies = Order::on(set.object).is_some_and(|order| order.is_for_first_pod && !order.volumes.is_empty());
+    let first = set.wanted().next().filter(|first| copies && first.recorded() == Some(Membership::Founding));
+    match first.filter(|first| {
+        claims::of_replica(pass, set, first).iter().any(|(.., live)| live.is_none_or(|it| Order::on(it).is_some()))
+    }) {
+        Some(first) => Err(set
+            .key(crate::Kind::Pod, replica.name())
+            .wait(Reason::Reconciling, format!("it is created once {} is restored", first.name()))),
+        None => Ok(()),
+    }
+}
+
+fn fill(pass: &mut Pass, set: &Set, replica: &Replica) -> Result<(), Wait> {
+    let all = Vec::from_iter(claims::of_replica(pass, set, replica).into_iter().filter_map(|(.., live)| live));
+    let Some((marked, order)) = all.iter().find_map(|claim| Some((*claim, Order::on(*claim)?))) else { return Ok(()) };
+    let own = Vec::from_iter(
+        all.iter().copied().filter(|it| order.volumes.iter().any(|name| name == it.label(label::CLAIM_TEMPLATE))),
+    );
+    // The user has asked for another backup or time.
+    if let Some(newer) = self::order(pass, set, replica)
+        .ok()
+        .flatten()
+        .filter(|newer| *newer != order && Order::on(set.object).is_some())
+    {
+        own.iter().for_each(|claim| _ = pass.annotate(*claim, annotation::RESTORE_ORDER, &newer.text(), None));
+        return Err(marked.key().wait(Reason::Reconciling, "it is being given a new order"));
+    }
+    let uids = Vec::from_iter(own.iter().map(|claim| claim.uid()));
+    let name = format!("{}-restore-{:.8}", stem(replica.name(), 63), digest(&(uids, &order)));
+    let mut restores = pass.list::<Restore>(&scope(set.object));
+    restores.retain(|restore| restore.label(label::POD) == replica.name());
+    if let Some(earlier) = restores.iter().find(|it| it.name() != name || it.is_terminating()) {
+        pass.delete(*earlier, None);
+        return Err(deletion::terminating(*earlier));
+    }
+    let Some(restore) = restores.first() else {
+        let mut own_labels = own_labels(set.object);
+        own_labels.extend(labels([(label::POD, replica.name()), (label::INSTANCE, set.object.label(label::INSTANCE))]));
+        let restore = Restore {
+            metadata: set.object.child(&name, own_labels),
+            spec: spec(pass, set, replica, &order, &own),
+            status: None,
+        };
+        pass.create(&restore, None);
+        return Err(restore.key().wait(Reason::Reconciling, "it is being created"));
+    };
+    if restore.phase() == RestorePhase::Completed {
+        for claim in all.into_iter().filter(|claim| Order::on(*claim).is_some()) {
+            let event = Event::normal("Restored", format!("filled claim {} from Backup {}", claim.name(), order.name));
+            pass.patch(claim, json!({"metadata": {"annotations": {annotation::RESTORE_ORDER: null}}}), Some(event));
+        }
+    }
+    let wait = restore.status.as_ref().and_then(|status| status.waits.first().cloned());
+    Err(wait.unwrap_or(restore.key().wait(Reason::Reconciling, "it is between two steps")))
+}
+
+fn spec(pass: &Pass, set: &Set, replica: &Replica, order: &Order, claims: &[&Claim]) -> RestoreSpec {
+    let wish = |claim: &&Claim| RestoredClaim {
+        metadata: TemplateMetadata { name: claim.name().into(), ..Default::default() },
+        volume: VolumeUse { volume_source: claim.label(label::CLAIM_TEMPLATE).into(), ..Default::default() },
+        volume_claim_spec: claim.spec.clone().unwrap_or_default(),
+    };
+    let pairing = |pod: &String| PodPairing {
+        data_restore_policy: "OneToMany".into(),
+        source_of_one_to_many: Some(SourcePod { target_pod_name: pod.clone() }),
+    };
+    let config = PrepareData {
+        volume_claims: claims.iter().map(wish).collect(),
+        required_policy_for_all_pod_selection: order.pods.first().map(pairing),
+        scheduling_spec: Some(placement(pass, set, replica)),
+        ..Default::default()
+    };
+    RestoreSpec { prepare_data_config: Some(config), ..order.restore_spec() }
+}
+
+/// The worker decides where a local volume is, so it must go where the pod may. It lacks the labels that the pod's
+/// rules select by, so where those keep pods apart, it keeps apart from the set's pods and from their workers.
+fn placement(pass: &Pass, set: &Set, replica: &Replica) -> SchedulingPolicy {
+    let mut spec = set.template(replica).map(|template| template.spec.clone()).unwrap_or_default();
+    operations::target_node(pass, set.object, replica.name()).into_iter().for_each(|node| pods::pin(&mut spec, node));
+    if let Some(apart) = spec.affinity.as_mut().and_then(|affinity| affinity.pod_anti_affinity.as_mut()) {
+        let required = apart.required_during_scheduling_ignored_during_execution.take().unwrap_or_default();
+        let term = |topology_key: &String, name| PodAffinityTerm {
+            label_selector: Some(LabelSelector {
+                match_labels: Some(labels([(name, set.object.name())])),
+                match_expressions: None,
+            }),
+            topology_key: topology_key.clone(),
+            ..Default::default()
+        };
+        let terms = required.iter().flat_map(|it| [label::SET, FILLS].map(|name| term(&it.topology_key, name)));
+        apart.required_during_scheduling_ignored_during_execution = Some(terms.collect());
+    }
+    SchedulingPolicy {
+        affinity: spec.affinity,
+        node_name: spec.node_name.unwrap_or_default(),
+        node_selector: spec.node_selector.unwrap_or_default(),
+        scheduler_name: spec.scheduler_name.unwrap_or_default(),
+        tolerations: spec.tolerations.unwrap_or_default(),
+        topology_spread_constraints: Vec::new(),
+    }
+}

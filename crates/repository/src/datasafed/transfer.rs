@@ -1,0 +1,66 @@
+//! `push` and `pull`: their local ends.
+
+use std::{
+    fs::{self, File, Permissions},
+    io,
+    os::{fd::AsFd, unix::fs::PermissionsExt},
+    path::Path,
+};
+
+use anyhow::{Context, Result, bail};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::Repository;
+
+/// Upstream has others too, which no add-on uses.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Compression {
+    ZstdFastest = 1,
+    Zstd = 3,
+    ZstdBetterCompression = 7,
+    ZstdBestCompression = 9,
+}
+
+fn interruption() -> Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+/// Without the standard library's buffer, which looks for the ends of lines.
+fn raw(stream: impl AsFd) -> io::Result<File> {
+    stream.as_fd().try_clone_to_owned().map(File::from)
+}
+
+pub async fn push(repository: &Repository, local: &Path, path: &str, compression: Option<Compression>) -> Result<()> {
+    let source = if local == "-" { raw(io::stdin()) } else { File::open(local) };
+    let source = source.with_context(|| format!("cannot open {}", local.display()))?;
+    repository.push(path, source, compression.map(|level| level as i32), interruption()?).await.map(drop)
+}
+
+pub async fn pull(repository: &Repository, path: &str, local: &Path, compression: Option<Compression>) -> Result<()> {
+    let pull = |sink| repository.pull(path, compression.is_some(), sink);
+    let cannot_write = || format!("cannot write {}", local.display());
+    if local == "-" {
+        return pull(raw(io::stdout())?).await;
+    }
+    let old = fs::symlink_metadata(local).ok();
+    // A pipe, a device or a link is written through.
+    if old.as_ref().is_some_and(|old| !old.is_file()) {
+        return pull(File::create(local).with_context(cannot_write)?).await;
+    }
+    // Anything else is replaced only by a file that has proved whole.
+    let folder = std::path::absolute(local)?.parent().with_context(cannot_write)?.to_owned();
+    fs::create_dir_all(&folder).with_context(cannot_write)?;
+    let (stop, mode) = (interruption()?, old.map_or(Permissions::from_mode(0o644), |old| old.permissions()));
+    let partial = tempfile::Builder::new().permissions(mode).tempfile_in(folder).with_context(cannot_write)?;
+    tokio::select! {
+        pulled = pull(partial.reopen()?) => pulled?,
+        () = stop => bail!("cannot read {path}: it was interrupted"),
+    }
+    partial.persist(local).map(drop).with_context(cannot_write)
+}

@@ -1,0 +1,77 @@
+//! Files in a backup repository: streamed in bounded memory, and visible only once they are whole.
+//!
+//! ```text
+//! source ─▶ zstd ─▶ seal ─▶ parts ─▶ S3, GCS, Azure or a folder
+//! ```
+//!
+//! `docs/repositories.md` has the formats.
+
+mod connect;
+pub mod datasafed;
+mod download;
+mod listing;
+mod location;
+mod names;
+mod seal;
+mod upload;
+
+#[cfg(test)]
+mod tests;
+
+use std::{path::PathBuf, sync::Arc};
+
+use anyhow::Result;
+use object_store::ObjectStore;
+
+pub use self::{
+    listing::{Depth, Entry},
+    location::{Location, Settings},
+    seal::Passphrase,
+};
+
+/// A folder of a store. Every path is taken within it.
+#[derive(Clone)]
+pub struct Repository {
+    store: Arc<dyn ObjectStore>,
+    /// Where the store is, if it is a folder of this machine.
+    mount: Option<PathBuf>,
+    folder: Vec<String>,
+    passphrase: Option<Passphrase>,
+    layout: Layout,
+}
+
+/// How a file is cut up. S3 takes at most 10,000 parts for an object, and larger parts would need more memory, so a
+/// file that needs more goes on in further objects, its pieces.
+#[derive(Clone, Copy)]
+struct Layout {
+    part_bytes: usize,
+    parts_per_piece: usize,
+}
+
+impl Layout {
+    /// Part of the stored format: a piece of exactly this size tells a reader that another follows.
+    const STORED: Self = Self { part_bytes: 16 << 20, parts_per_piece: 10_000 };
+
+    fn piece_bytes(self) -> u64 {
+        self.part_bytes as u64 * self.parts_per_piece as u64
+    }
+}
+
+impl Repository {
+    /// Makes no request yet. With a passphrase, files are encrypted, and those that are not are out of sight.
+    pub fn open(location: &Location, folder: &str, passphrase: Option<Passphrase>) -> Result<Self> {
+        let (store, prefix) = connect::connect(location)?;
+        let mount = if let Location::Folder(path) = location { Some(path.clone()) } else { None };
+        let folder = [names::segments(prefix)?, names::segments(folder)?].concat();
+        Ok(Self { store, mount, folder, passphrase, layout: Layout::STORED })
+    }
+
+    /// The same folder without the passphrase.
+    pub fn plain(&self) -> Self {
+        Self { passphrase: None, ..self.clone() }
+    }
+
+    pub fn encrypts(&self) -> bool {
+        self.passphrase.is_some()
+    }
+}

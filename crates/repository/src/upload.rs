@@ -1,0 +1,126 @@
+//! Storing a file. It appears whole or not at all.
+
+use std::io::{self, BufReader, BufWriter, Read, Write};
+
+use anyhow::{Context, Result, anyhow};
+use object_store::{MultipartUpload, ObjectStoreExt, path::Path};
+use tokio::{
+    io::{AsyncReadExt, DuplexStream},
+    task::{JoinHandle, JoinSet},
+    time::{Duration, timeout},
+};
+use tokio_util::io::SyncIoBridge;
+
+use crate::{Passphrase, Repository, names, seal::Sealer};
+
+/// With the one that is being filled, they are the memory that an upload needs.
+const PARTS_UNDER_WAY: usize = 2;
+const BUFFER_BYTES: usize = 256 << 10;
+/// Well within a pod's grace period.
+const ABORT_TIME: Duration = Duration::from_secs(10);
+
+/// The bytes to be stored, from a thread that reads, compresses and seals them.
+struct Parts {
+    pipe: DuplexStream,
+    encoder: JoinHandle<io::Result<()>>,
+    size: usize,
+}
+
+impl Parts {
+    /// The last is the first that is short. It comes only if all of the source was read.
+    async fn next(&mut self) -> Result<Vec<u8>> {
+        let mut part = Vec::with_capacity(self.size);
+        while part.len() < self.size {
+            if (&mut self.pipe).take((self.size - part.len()) as u64).read_buf(&mut part).await? == 0 {
+                (&mut self.encoder).await?.context("cannot read the source")?;
+                break;
+            }
+        }
+        Ok(part)
+    }
+}
+
+fn compress(source: impl Read, level: Option<i32>, mut sink: impl Write) -> io::Result<()> {
+    let mut source = BufReader::with_capacity(BUFFER_BYTES, source);
+    let Some(level) = level else { return io::copy(&mut source, &mut sink).map(drop) };
+    let mut encoder = zstd::Encoder::new(sink, level)?;
+    encoder.include_checksum(true)?;
+    io::copy(&mut source, &mut encoder)?;
+    encoder.finish().map(drop)
+}
+
+fn encode(source: impl Read, level: Option<i32>, passphrase: Option<Passphrase>, sink: impl Write) -> io::Result<()> {
+    let mut sink = BufWriter::with_capacity(BUFFER_BYTES, sink);
+    if let Some(passphrase) = passphrase {
+        let mut sealer = Sealer::new(&passphrase, &mut sink)?;
+        compress(source, level, &mut sealer)?;
+        sealer.finish()?;
+    } else {
+        compress(source, level, &mut sink)?;
+    }
+    sink.flush()
+}
+
+impl Repository {
+    /// Stores `source`, through zstd if there is a `level`. If that fails, or `stop` resolves first, the store is
+    /// told to drop what it has got. Returns the size as stored.
+    pub async fn push(
+        &self,
+        path: &str,
+        source: impl Read + Send + 'static,
+        level: Option<i32>,
+        stop: impl Future<Output = ()>,
+    ) -> Result<u64> {
+        let (object, passphrase) = (self.object(path)?, self.passphrase.clone());
+        let (inlet, pipe) = tokio::io::duplex(4 * BUFFER_BYTES);
+        let inlet = SyncIoBridge::new(inlet);
+        let encoder = tokio::task::spawn_blocking(move || encode(source, level, passphrase, inlet));
+        let (parts, mut unfinished) = (Parts { pipe, encoder, size: self.layout.part_bytes }, Vec::new());
+        let outcome = tokio::select! {
+            biased;
+            () = stop => Err(anyhow!("it was interrupted")),
+            outcome = self.send(&object, parts, &mut unfinished) => outcome,
+        };
+        let abort = futures::future::try_join_all(unfinished.iter_mut().map(|upload| upload.abort()));
+        match timeout(ABORT_TIME, abort).await {
+            Ok(Ok(_)) => outcome,
+            _ => outcome.context("the store may be left with an unfinished upload"),
+        }
+        .with_context(|| format!("cannot store {path}"))
+    }
+
+    async fn send(&self, object: &Path, mut parts: Parts, pieces: &mut Vec<Box<dyn MultipartUpload>>) -> Result<u64> {
+        let mut part = parts.next().await?;
+        if part.len() < parts.size {
+            let bytes = part.len() as u64;
+            return Ok(self.store.put(object, part.into()).await.map(|_| bytes)?);
+        }
+        let (mut under_way, mut bytes) = (JoinSet::new(), 0);
+        for index in 0.. {
+            if index % self.layout.parts_per_piece == 0 {
+                pieces.push(self.store.put_multipart(&names::piece(object, pieces.len())?).await?);
+            }
+            let is_last = part.len() < parts.size;
+            bytes += part.len() as u64;
+            if let Some(piece) = pieces.last_mut().filter(|_| !part.is_empty()) {
+                under_way.spawn(piece.put_part(part.into()));
+            }
+            while under_way.len() > if is_last { 0 } else { PARTS_UNDER_WAY } {
+                under_way.join_next().await.transpose()?.transpose()?;
+            }
+            if is_last {
+                break;
+            }
+            part = parts.next().await?;
+        }
+        // The first piece comes last, and an older one goes first, so no reader finds one with the wrong followers.
+        if pieces.len() > 1 {
+            self.delete(object).await?;
+        }
+        while let Some(piece) = pieces.last_mut() {
+            piece.complete().await?;
+            pieces.pop();
+        }
+        Ok(bytes)
+    }
+}

@@ -1,0 +1,67 @@
+//! An add-on's own ActionSets, with a volume for a repository.
+
+use super::*;
+use crate::{harness::Live, store};
+
+pub async fn start(t: &Test) -> Result<()> {
+    t.apply(include_str!("addon.yaml")).await?;
+    store::start(t, 1).await?;
+    t.exec("db-store-0", "store", &["sh", "-c", "echo hello >/data/letter"]).await.map(drop)
+}
+
+pub async fn request_files(t: &Test, name: &str, note: &str) -> Result<()> {
+    let spec = json!({"backupPolicyName": "db-store-backup-policy", "backupMethod": "files", "parameters": [{"name": "note", "value": note}]});
+    t.create(object("Backup", name, spec)).await
+}
+
+pub async fn use_volume(t: &Test) -> Result<()> {
+    let spec = json!({"storageProviderRef": "pvc", "pvReclaimPolicy": "Delete", "volumeCapacity": "1Gi"});
+    t.apply(&object("BackupRepo", &t.namespace, spec).to_string()).await?;
+    t.patch("BackupPolicy", "db-store-backup-policy", json!({"spec": {"backupRepoName": t.namespace}})).await
+}
+
+#[test]
+fn an_add_ons_scripts_back_up_and_restore_with_increments_and_a_log() {
+    Live::light().run(async |t| {
+        start(t).await?;
+        use_volume(t).await?;
+        // It also puts the repository's volume on the node of the database's.
+        request_files(t, "broken", "fail").await?;
+        ends(t, "broken", "Failed", "").await?;
+        request(t, "log", "db-store", "log").await?;
+        t.wait_for("Backup", "log", 120, |it| waits(it).contains("NoBaseBackup")).await?;
+        request_files(t, "full", "costs $(PORT)").await?;
+        let status = ends(t, "full", "Completed", "").await?;
+        assert!(status["extras"] == json!([{"note": "costs $(PORT)"}]) && status["totalSize"] != "0", "{status}");
+        take(t, "first", "db-store", "increment").await?;
+        let end = take(t, "second", "db-store", "increment").await?["completionTimestamp"].take();
+
+        let time = end.as_str().context("no time")?;
+        let wish = json!({"store": {"name": "log", "namespace": t.namespace, "restoreTime": time}}).to_string();
+        let copy =
+            twin(t, "db", "copy", json!({"metadata": {"annotations": {"kubeblocks.io/restore-from-backup": wish}}}))
+                .await?;
+        let password = t.secret("db-store-account-admin", "password").await?;
+        t.wait_for("Backup", "log", 60, |it| it["status"]["timeRange"]["end"].as_str() >= Some(time)).await?;
+        remove_cluster(t, "db").await?;
+        t.create(copy).await?;
+        t.exec(
+            "journal",
+            "journal",
+            &["wget", "-qO-", "--post-data=promote copy-store-0", "http://journal/cgi-bin/report"],
+        )
+        .await?;
+        restored(t, "copy").await?;
+        assert_eq!(t.secret("copy-store-account-admin", "password").await?, password);
+        let read = async |file| t.exec("copy-store-0", "store", &["cat", file]).await;
+        let until = time.replace('T', " ").replace('Z', " UTC");
+        assert_eq!(read("/data/letter").await?, format!("hello\nafter full\nafter first\nuntil {until} on second\n"));
+        assert_eq!(read("/data/hooks").await?, "prepared\nrestored\n");
+        assert!(read("/data/extras").await?.contains("costs"));
+
+        t.delete("Backup", "full").await?;
+        t.wait_for("Backup", "full", 30, |it| waits(it).contains("Backup first builds on it")).await?;
+        t.kubectl(&["delete", "backups", "--all", "--timeout=180s"]).await?;
+        no_workers(t).await
+    });
+}

@@ -1,0 +1,224 @@
+//! What can go wrong between a Redis and its store.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+
+use anyhow::Result;
+use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+
+use super::*;
+use crate::harness::Live;
+
+/// Passes so many bytes on to the store. After those it cuts every connection, until it is given more.
+struct Gate {
+    endpoint: String,
+    allowance: Arc<AtomicI64>,
+}
+
+impl Gate {
+    async fn before(store: &Store<'_>) -> Result<Self> {
+        let address: std::net::SocketAddr = store.bucket.endpoint.trim_start_matches("http://").parse()?;
+        let (listener, allowance) = (TcpListener::bind((address.ip(), 0)).await?, Arc::new(AtomicI64::new(i64::MAX)));
+        let gate = Self { endpoint: format!("http://{}", listener.local_addr()?), allowance: allowance.clone() };
+        tokio::spawn(async move {
+            while let Ok((client, _)) = listener.accept().await {
+                tokio::spawn(relay(client, address, allowance.clone()));
+            }
+        });
+        Ok(gate)
+    }
+
+    async fn shut_after(&self, bytes: i64, work: impl Future<Output = Result<()>>) -> Result<()> {
+        self.allowance.store(bytes, Relaxed);
+        work.await?;
+        eventually("the upload", 120, async || Ok(ensure!(self.allowance.load(Relaxed) <= 0))).await
+    }
+
+    fn open(&self) {
+        self.allowance.store(i64::MAX, Relaxed);
+    }
+}
+
+async fn relay(mut client: TcpStream, address: std::net::SocketAddr, allowance: Arc<AtomicI64>) -> Result<()> {
+    let mut server = TcpStream::connect(address).await?;
+    let ((mut asked, mut answers), (mut answered, mut questions)) = (client.split(), server.split());
+    let upwards = async {
+        let mut buffer = vec![0; 1 << 16];
+        while let count @ 1.. = asked.read(&mut buffer).await? {
+            ensure!(allowance.fetch_sub(count as i64, Relaxed) > 0);
+            questions.write_all(&buffer[..count]).await?;
+        }
+        Ok(())
+    };
+    tokio::select! {
+        result = upwards => result,
+        result = tokio::io::copy(&mut answered, &mut answers) => Ok(result.map(drop)?),
+    }
+}
+
+pub async fn redis(t: &Test, cluster: &str, script: &str) -> Result<String> {
+    let script = format!("export REDISCLI_AUTH=$REDIS_DEFAULT_PASSWORD; {script}");
+    Ok(t.exec(&format!("{cluster}-redis-0"), "redis", &["sh", "-ec", &script]).await?.trim().into())
+}
+
+const DIGEST: &str = "redis-cli get noise | sha1sum";
+
+/// With 40 MB that do not compress, and so need three parts. Returns their digest.
+pub async fn start_cache(t: &Test, store: &Store<'_>, passphrase: Option<&str>) -> Result<String> {
+    t.apply(include_str!("../../../examples/redis.yaml")).await?;
+    t.wait_running("cache").await?;
+    store.serve("cache", json!({"method": "datafile"}), passphrase).await?;
+    redis(t, "cache", &format!("head -c 40000000 /dev/urandom | redis-cli -x set noise >/dev/null; {DIGEST}")).await
+}
+
+pub async fn restore_cache(t: &Test, backup: &str) -> Result<()> {
+    let mut cluster: Value = serde_saphyr::from_str(include_str!("../../../examples/redis.yaml"))?;
+    json_patch::merge(&mut cluster, &json!({"metadata": {"name": "copy"}, "spec": {"restore": source(backup, "")}}));
+    t.create(cluster).await
+}
+
+pub async fn assert_copy_has(t: &Test, digest: &str) -> Result<()> {
+    restored(t, "copy").await?;
+    assert_eq!(redis(t, "copy", DIGEST).await?, digest);
+    remove_cluster(t, "copy").await
+}
+
+async fn retry_restore(t: &Test, after: &str) -> Result<()> {
+    t.wait_reason("copy", &["RestoreFailed", after]).await?;
+    assert!(t.pods("copy").await?.is_empty(), "a Cluster has started without its data");
+    t.delete("Restore", name(&t.list("Restore", "app.kubernetes.io/instance=copy").await?[0])).await
+}
+
+async fn flip_a_byte(store: &Store<'_>, path: &str) -> Result<()> {
+    let (repository, read) = (store.repository()?, |file: &mut dyn std::io::Read| {
+        let mut bytes = Vec::new();
+        Ok(file.read_to_end(&mut bytes).map(|_| bytes)?)
+    });
+    let mut bytes = repository.read(path, false, read).await?;
+    bytes[20_000_000] ^= 1;
+    repository.push(path, std::io::Cursor::new(bytes), None, std::future::pending()).await.map(drop)
+}
+
+#[test]
+fn a_store_that_goes_away_or_refuses_a_key_ends_in_a_clear_status_or_a_good_backup() {
+    Live::light().run(async |t| {
+        let store = Store::start(t).await?;
+        let (digest, gate) = (start_cache(t, &store, None).await?, Gate::before(&store).await?);
+        request(t, "odd", "cache-redis", "volume-snapshot").await?;
+        ends(t, "odd", "Failed", "there are datafile").await?;
+
+        store.set_key("wrong-key").await?;
+        let repo = t.wait_for("BackupRepo", &t.namespace, 120, |it| it["status"]["phase"] == "Failed").await?;
+        assert!(waits(&repo).contains("403") && !repo.to_string().contains(&store.bucket.access_key_id), "{repo}");
+        request(t, "patient", "cache-redis", "datafile").await?;
+        t.wait_for("Backup", "patient", 30, |it| waits(it).contains("RepositoryUnusable")).await?;
+        assert!(t.ashlar(&["why", "backup/patient", "-n", &t.namespace]).await?.stdout.contains("403"));
+
+        store.declare(json!({"endpoint": gate.endpoint})).await?;
+        gate.shut_after(20 << 20, store.set_key(&store.bucket.secret_access_key)).await?;
+        assert_eq!(t.get("Backup", "patient").await?["status"]["phase"], "Running");
+        gate.open();
+        ends(t, "patient", "Completed", "").await?;
+
+        t.patch("BackupPolicy", "cache-redis-backup-policy", json!({"spec": {"backoffLimit": 0}})).await?;
+        let checked = t.get("BackupRepo", &t.namespace).await?["status"]["checked"].take();
+        store.declare(json!({"endpoint": gate.endpoint, "retries": "1"})).await?;
+        t.wait_for("BackupRepo", &t.namespace, 60, |it| {
+            it["status"]["checked"] != checked && it["status"]["phase"] == "Ready"
+        })
+        .await?;
+        gate.shut_after(20 << 20, request(t, "cut", "cache-redis", "datafile")).await?;
+        let status = ends(t, "cut", "Failed", "").await?;
+        assert!(status["failureReason"].as_str().unwrap_or_default().contains("cannot store"), "{status}");
+        store.declare(json!({})).await?;
+        t.wait_for("Backup", "cut", 120, |it| it["status"]["waits"].is_null() && it["status"]["actions"].is_array())
+            .await?;
+        assert_eq!(store.files("/cut/").await?, [""; 0]);
+
+        let data = store.files("/patient/data").await?.concat();
+        flip_a_byte(&store, &data).await?;
+        restore_cache(t, "patient").await?;
+        t.wait_reason("copy", &["RestoreFailed"]).await?;
+        flip_a_byte(&store, &data).await?;
+        retry_restore(t, "damaged").await?;
+        assert_copy_has(t, &digest).await?;
+        store.empty().await
+    });
+}
+
+#[test]
+fn a_backup_outlasts_its_operator_and_opens_only_with_its_passphrase() {
+    Live::exclusive().run(async |t| {
+        let store = Store::start(t).await?;
+        let digest = start_cache(t, &store, Some("open sesame\n")).await?;
+        request(t, "sealed", "cache-redis", "datafile").await?;
+        eventually("a worker", 60, async || Ok(ensure!(!t.list("Pod", "ashlar.dev/worker-of").await?.is_empty())))
+            .await?;
+        t.kill_operator().await?;
+        ends(t, "sealed", "Completed", "").await?;
+        assert_eq!(store.files("data.zst.sealed").await?.len(), 1);
+
+        put_secret(t, "passphrase", json!({"passphrase": "open barley"})).await?;
+        restore_cache(t, "sealed").await?;
+        t.wait_reason("copy", &["RestoreFailed"]).await?;
+        put_secret(t, "passphrase", json!({"passphrase": "open sesame"})).await?;
+        retry_restore(t, "the passphrase is not the one").await?;
+        assert_copy_has(t, &digest).await?;
+        no_workers(t).await?;
+
+        // No pod can start in a namespace that is being deleted, and the store's keys must outlive it.
+        let keys =
+            json!({"accessKeyId": store.bucket.access_key_id, "secretAccessKey": store.bucket.secret_access_key});
+        let secret =
+            json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": t.namespace}, "stringData": keys});
+        t.kubectl_with_input(&["apply", "--namespace=ashlar-system", "--filename=-"], &secret.to_string()).await?;
+        let credential = json!({"name": t.namespace, "namespace": "ashlar-system"});
+        t.patch("BackupRepo", &t.namespace, json!({"spec": {"credential": credential}})).await?;
+        t.delete("Namespace", &t.namespace).await?;
+        t.wait_gone("Backup", "sealed").await?;
+        assert_eq!(store.files("").await?, [""; 0]);
+        t.kubectl(&["delete", "secret", "--namespace=ashlar-system", &t.namespace]).await.map(drop)
+    });
+}
+
+#[test]
+fn a_schedule_proves_its_backups_and_keeps_the_latest() {
+    Live::light().run(async |t| {
+        let store = Store::start(t).await?;
+        t.apply(include_str!("../../../examples/redis.yaml")).await?;
+        t.patch("Cluster", "cache", json!({"metadata": {"annotations": {"ashlar.dev/verify": "true"}}})).await?;
+        store.serve("cache", json!({"enabled": true, "method": "aof"}), None).await?;
+        t.wait_for("Cluster", "cache", 30, |it| condition(it, "Backup")["message"].to_string().contains("datafile"))
+            .await?;
+
+        store.serve("cache", json!({"method": "datafile", "cronExpression": "* * * * *"}), None).await?;
+        let first = eventually("a proven backup", 300, async || {
+            let backups = t.list("Backup", "").await?;
+            let first = backups.first().context("there is none")?;
+            ensure!(condition(first, "Verified")["status"] == "True", "{}", first["status"]);
+            Ok(name(first).to_owned())
+        })
+        .await?;
+        assert_eq!(condition(&t.get("Cluster", "cache").await?, "Backup")["status"], "True");
+        store.serve("cache", json!({"enabled": false}), None).await?;
+        for backup in t.list("Backup", "").await?.iter().skip(1) {
+            t.delete("Backup", name(backup)).await?;
+        }
+        t.patch("Backup", &first, json!({"spec": {"retentionPeriod": "1s"}})).await?;
+        t.wait_for("Backup", &first, 60, |it| waits(it).contains("the latest of its method")).await?;
+
+        crate::operations::request(t, "cache", "again", "Backup", json!({"backup": {"backupName": "second"}})).await?;
+        crate::operations::ends(t, "again", "Succeed", "").await?;
+        t.wait_gone("Backup", &first).await?;
+        assert_eq!(store.files(&first).await?, [""; 0]);
+        eventually("the scratch Clusters to go", 120, async || Ok(ensure!(t.list("Cluster", "").await?.len() == 1)))
+            .await?;
+
+        t.patch("Cluster", "cache", json!({"spec": {"terminationPolicy": "WipeOut"}})).await?;
+        remove_cluster(t, "cache").await?;
+        t.wait_gone("Backup", "second").await?;
+        store.empty().await
+    });
+}

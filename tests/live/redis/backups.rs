@@ -1,0 +1,66 @@
+//! Snapshots that are taken under a writing client.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::client::{Ledger, Target, Way};
+use crate::backup::{self, Store};
+use crate::harness::{Live, Test};
+
+async fn restores_what_was_written_before(
+    t: &Test,
+    manifest: Value,
+    member: &str,
+    reach: impl AsyncFn(&str) -> Result<Target>,
+) -> Result<()> {
+    let cluster = manifest["metadata"]["name"].as_str().unwrap_or_default().to_owned();
+    t.create(manifest).await?;
+    let (store, _) = tokio::try_join!(Store::start(t), t.wait_running(&cluster))?;
+    store.serve(&cluster, json!({"method": "datafile"}), None).await?;
+    let (original, ledger) = (reach(&cluster).await?, Ledger::default());
+    ledger.write(&original, 3000).await?;
+    let earlier = ledger.clone();
+    ledger.write_during(&original, backup::take(t, "snapshot", &format!("{cluster}-{member}"), "datafile")).await?;
+
+    let wish = json!({member: {"name": "snapshot"}}).to_string();
+    let annotations = json!({"kubeblocks.io/restore-from-backup": wish});
+    let copy = backup::twin(t, &cluster, "copy", json!({"metadata": {"annotations": annotations}})).await?;
+    backup::remove_cluster(t, &cluster).await?;
+    t.create(copy).await?;
+    backup::restored(t, "copy").await?;
+    earlier.check(&reach("copy").await?).await?;
+    earlier.write(&reach("copy").await?, 100).await?;
+    store.empty().await
+}
+
+fn a_pair_is_restored(engine: &str) {
+    Live::heavy().run(async |t| {
+        let manifest =
+            serde_saphyr::from_str(&include_str!("../../../examples/redis-sentinel.yaml").replace("redis", engine))?;
+        let reach = async |cluster: &str| {
+            let password = t.secret(&format!("{cluster}-{engine}-account-default"), "password").await?;
+            Ok(Target::new(t.host(&format!("{cluster}-{engine}-{engine}")), 6379, &password, Way::Direct))
+        };
+        restores_what_was_written_before(t, manifest, engine, reach).await
+    });
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn long_redis_and_valkey_are_restored_with_their_sentinels() {
+    ["redis", "valkey"].into_iter().for_each(a_pair_is_restored);
+}
+
+#[test]
+fn shards_are_restored_with_their_slots() {
+    Live::heavy().run(async |t| {
+        let mut manifest: Value = serde_saphyr::from_str(include_str!("../../../examples/redis-shards.yaml"))?;
+        let claim = json!({"name": "data", "spec": {"resources": {"requests": {"storage": "1Gi"}}}});
+        manifest["spec"]["shardings"][0]["template"]["volumeClaimTemplates"] = json!([claim]);
+        let reach = async |cluster: &str| {
+            let password = t.secret(&format!("{cluster}-shard-default"), "password").await?;
+            Ok(Target::new(t.host(&format!("{cluster}-replicas")), 6379, &password, Way::Cluster))
+        };
+        restores_what_was_written_before(t, manifest, "shard", reach).await
+    });
+}
