@@ -197,7 +197,9 @@ fn scripts_work_on_s3_and_no_fault_leaves_a_file_that_looks_whole() {
     server.kill();
     failure(push, "the store may be left with an unfinished upload");
     server.start();
-    assert_eq!(script.run("pull file -"), "old");
+    assert_eq!((server.unfinished_uploads(), &*script.run("pull file -")), (1, "old"));
+    script.run("rm -r /");
+    assert_eq!(server.unfinished_uploads(), 0);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::{fs, sync::Arc, time::Duration};
 use anyhow::{Context, Result, ensure};
 use object_store::{
     Certificate, ClientOptions, ObjectStore, RetryConfig, aws::AmazonS3Builder, azure::MicrosoftAzureBuilder,
-    gcp::GoogleCloudStorageBuilder, local::LocalFileSystem,
+    gcp::GoogleCloudStorageBuilder, local::LocalFileSystem, multipart::MultipartStore,
 };
 use url::Url;
 
@@ -14,19 +14,27 @@ use crate::location::{Bucket, GoogleKey, Location, Service};
 /// It includes sending a part. A whole request has no limit, since one download may take hours.
 const SILENCE: Duration = Duration::from_secs(240);
 
+type Client = (Arc<dyn ObjectStore>, Option<Arc<dyn MultipartStore>>);
+
 /// The store, and the folder in it that the location names.
-pub fn connect(location: &Location) -> Result<(Arc<dyn ObjectStore>, &str)> {
+pub fn connect(location: &Location) -> Result<(Client, &str)> {
     match location {
         // It is not created: a volume that was not mounted would fill the container's own disk.
         Location::Folder(path) => {
             ensure!(path.is_dir(), "the repository's folder {} does not exist", path.display());
-            Ok((Arc::new(LocalFileSystem::new_with_prefix(path)?.with_fsync(true).with_automatic_cleanup(true)), ""))
+            let folder = LocalFileSystem::new_with_prefix(path)?.with_fsync(true).with_automatic_cleanup(true);
+            Ok(((Arc::new(folder), None), ""))
         }
         Location::Bucket(bucket) => Ok((open(bucket)?, &bucket.prefix)),
     }
 }
 
-fn open(bucket: &Bucket) -> Result<Arc<dyn ObjectStore>> {
+fn both(store: impl ObjectStore + MultipartStore) -> Client {
+    let store = Arc::new(store);
+    (store.clone(), Some(store))
+}
+
+fn open(bucket: &Bucket) -> Result<Client> {
     let (options, retry) = (options(bucket)?, RetryConfig { max_retries: bucket.retries, ..Default::default() });
     let bare = |url: &Url| url.as_str().trim_end_matches('/').to_owned();
     Ok(match &bucket.service {
@@ -40,7 +48,7 @@ fn open(bucket: &Bucket) -> Result<Arc<dyn ObjectStore>> {
             builder = region.iter().fold(builder, AmazonS3Builder::with_region);
             // Several compatible stores have no bulk deletion, Google's among them.
             builder = builder.with_virtual_hosted_style_request(is_hosted).with_disable_bulk_delete(true);
-            Arc::new(builder.with_bucket_name(&bucket.name).with_client_options(options).with_retry(retry).build()?)
+            both(builder.with_bucket_name(&bucket.name).with_client_options(options).with_retry(retry).build()?)
         }
         Service::Google { key } => {
             let builder = match key {
@@ -49,13 +57,13 @@ fn open(bucket: &Bucket) -> Result<Arc<dyn ObjectStore>> {
                 None => GoogleCloudStorageBuilder::from_env(),
             };
             let builder = bucket.endpoint.iter().fold(builder, |builder, url| builder.with_base_url(&bare(url)));
-            Arc::new(builder.with_bucket_name(&bucket.name).with_client_options(options).with_retry(retry).build()?)
+            both(builder.with_bucket_name(&bucket.name).with_client_options(options).with_retry(retry).build()?)
         }
         Service::Azure { account, key } => {
             let with_key = |key| MicrosoftAzureBuilder::new().with_access_key(key);
             let builder = key.as_ref().map_or_else(MicrosoftAzureBuilder::from_env, with_key).with_account(account);
             let builder = bucket.endpoint.iter().map(bare).fold(builder, MicrosoftAzureBuilder::with_endpoint);
-            Arc::new(builder.with_container_name(&bucket.name).with_client_options(options).with_retry(retry).build()?)
+            both(builder.with_container_name(&bucket.name).with_client_options(options).with_retry(retry).build()?)
         }
     })
 }

@@ -11,6 +11,7 @@ pub mod datasafed;
 mod download;
 mod listing;
 mod location;
+mod multipart;
 mod names;
 mod seal;
 mod upload;
@@ -21,7 +22,7 @@ mod tests;
 use std::{path::PathBuf, sync::Arc};
 
 use anyhow::Result;
-use object_store::ObjectStore;
+use object_store::{ObjectStore, multipart::MultipartStore};
 
 pub use self::{
     listing::{Depth, Entry},
@@ -33,6 +34,8 @@ pub use self::{
 #[derive(Clone)]
 pub struct Repository {
     store: Arc<dyn ObjectStore>,
+    /// The same store, if it is a bucket.
+    parts: Option<Arc<dyn MultipartStore>>,
     /// Where the store is, if it is a folder of this machine.
     mount: Option<PathBuf>,
     folder: Vec<String>,
@@ -60,10 +63,10 @@ impl Layout {
 impl Repository {
     /// Makes no request yet. With a passphrase, files are encrypted, and those that are not are out of sight.
     pub fn open(location: &Location, folder: &str, passphrase: Option<Passphrase>) -> Result<Self> {
-        let (store, prefix) = connect::connect(location)?;
+        let ((store, parts), prefix) = connect::connect(location)?;
         let mount = if let Location::Folder(path) = location { Some(path.clone()) } else { None };
         let folder = [names::segments(prefix)?, names::segments(folder)?].concat();
-        Ok(Self { store, mount, folder, passphrase, layout: Layout::STORED })
+        Ok(Self { store, parts, mount, folder, passphrase, layout: Layout::STORED })
     }
 
     /// The same folder without the passphrase.

@@ -7,7 +7,7 @@ use futures::TryStreamExt;
 use jiff::Timestamp;
 use object_store::{Error::NotFound, ObjectMeta, ObjectStoreExt, path::Path};
 
-use crate::{Repository, names};
+use crate::{Repository, multipart::NOTE, names};
 
 const DELETIONS_AT_ONCE: usize = 8;
 
@@ -64,7 +64,7 @@ impl Repository {
     fn files(&self, objects: &[ObjectMeta]) -> Result<Vec<Entry>> {
         let sizes: BTreeMap<&Path, u64> = objects.iter().map(|object| (&object.location, object.size)).collect();
         let mut files = Vec::new();
-        for first in objects.iter().filter(|object| !names::is_further_piece(object.location.as_ref())) {
+        for first in objects.iter().filter(|object| !names::is_reserved(object.location.as_ref())) {
             let Some(path) = self.relative(&first.location).strip_suffix(self.suffix()).map(String::from) else {
                 continue;
             };
@@ -131,6 +131,9 @@ impl Repository {
                 None => {
                     // All names first, since a store may lose its place in a listing that shrinks.
                     let objects: Vec<ObjectMeta> = self.store.list(Some(&folder)).try_collect().await?;
+                    for object in objects.iter().filter_map(|it| it.location.as_ref().strip_suffix(NOTE)) {
+                        self.abandon(&Path::parse(object)?).await?;
+                    }
                     let objects = futures::stream::iter(objects.iter().map(Ok));
                     objects.try_for_each_concurrent(DELETIONS_AT_ONCE, |object| self.delete(&object.location)).await?;
                 }

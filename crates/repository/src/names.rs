@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use object_store::path::Path;
 
-use crate::Repository;
+use crate::{Repository, multipart::NOTE};
 
 pub const SEALED: &str = ".sealed";
 const PIECE: &str = ".ashlar-piece-";
@@ -29,8 +29,9 @@ pub fn piece(first: &Path, number: usize) -> Result<Path> {
     if number == 0 { Ok(first.clone()) } else { with_suffix(first, &format!("{PIECE}{number}")) }
 }
 
-pub fn is_further_piece(name: &str) -> bool {
-    name.rsplit_once(PIECE).is_some_and(|(_, number)| number.parse::<usize>().is_ok())
+/// Whether it is that of a further piece, or of an upload's note.
+pub fn is_reserved(name: &str) -> bool {
+    name.ends_with(NOTE) || name.rsplit_once(PIECE).is_some_and(|(_, number)| number.parse::<usize>().is_ok())
 }
 
 /// Whether the path can only mean a folder.
@@ -47,7 +48,7 @@ impl Repository {
     /// The first piece of a file.
     pub(crate) fn object(&self, path: &str) -> Result<Path> {
         ensure!(!is_folder(path), "{path:?} is a folder, and a file is needed");
-        ensure!(!is_further_piece(path), "a name cannot end in {PIECE} and a number");
+        ensure!(!is_reserved(path), "a name cannot end in {NOTE}, or in {PIECE} and a number");
         with_suffix(&self.locate(path)?, self.suffix())
     }
 

@@ -1,9 +1,13 @@
 //! Storing a file. It appears whole or not at all.
 
-use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::{
+    fs,
+    io::{self, BufReader, BufWriter, Read, Write},
+    os::unix::fs::PermissionsExt,
+};
 
 use anyhow::{Context, Result, anyhow};
-use object_store::{MultipartUpload, ObjectStoreExt, path::Path};
+use object_store::{ObjectStoreExt, path::Path};
 use tokio::{
     io::{AsyncReadExt, DuplexStream},
     task::{JoinHandle, JoinSet},
@@ -11,7 +15,7 @@ use tokio::{
 };
 use tokio_util::io::SyncIoBridge;
 
-use crate::{Passphrase, Repository, names, seal::Sealer};
+use crate::{Passphrase, Repository, multipart::Upload, names, seal::Sealer};
 
 /// With the one that is being filled, they are the memory that an upload needs.
 const PARTS_UNDER_WAY: usize = 2;
@@ -72,6 +76,7 @@ impl Repository {
         stop: impl Future<Output = ()>,
     ) -> Result<u64> {
         let (object, passphrase) = (self.object(path)?, self.passphrase.clone());
+        self.share_folders(&object).with_context(|| format!("cannot make a folder for {path}"))?;
         let (inlet, pipe) = tokio::io::duplex(4 * BUFFER_BYTES);
         let inlet = SyncIoBridge::new(inlet);
         let encoder = tokio::task::spawn_blocking(move || encode(source, level, passphrase, inlet));
@@ -81,7 +86,7 @@ impl Repository {
             () = stop => Err(anyhow!("it was interrupted")),
             outcome = self.send(&object, parts, &mut unfinished) => outcome,
         };
-        let abort = futures::future::try_join_all(unfinished.iter_mut().map(|upload| upload.abort()));
+        let abort = futures::future::try_join_all(unfinished.iter_mut().map(|upload| upload.abort(self)));
         match timeout(ABORT_TIME, abort).await {
             Ok(Ok(_)) => outcome,
             _ => outcome.context("the store may be left with an unfinished upload"),
@@ -89,7 +94,20 @@ impl Repository {
         .with_context(|| format!("cannot store {path}"))
     }
 
-    async fn send(&self, object: &Path, mut parts: Parts, pieces: &mut Vec<Box<dyn MultipartUpload>>) -> Result<u64> {
+    /// On a volume, the next step may run as another user, and Kubernetes does not always pass the files on to it.
+    fn share_folders(&self, object: &Path) -> io::Result<()> {
+        let Some(mut folder) = self.mount.clone() else { return Ok(()) };
+        for part in object.as_ref().split('/').take(object.parts_count().saturating_sub(1)) {
+            folder.push(part);
+            match fs::create_dir(&folder) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                made => made.and_then(|()| fs::set_permissions(&folder, fs::Permissions::from_mode(0o777)))?,
+            }
+        }
+        Ok(())
+    }
+
+    async fn send(&self, object: &Path, mut parts: Parts, pieces: &mut Vec<Upload>) -> Result<u64> {
         let mut part = parts.next().await?;
         if part.len() < parts.size {
             let bytes = part.len() as u64;
@@ -98,12 +116,12 @@ impl Repository {
         let (mut under_way, mut bytes) = (JoinSet::new(), 0);
         for index in 0.. {
             if index % self.layout.parts_per_piece == 0 {
-                pieces.push(self.store.put_multipart(&names::piece(object, pieces.len())?).await?);
+                pieces.push(self.begin_upload(names::piece(object, pieces.len())?).await?);
             }
             let is_last = part.len() < parts.size;
             bytes += part.len() as u64;
             if let Some(piece) = pieces.last_mut().filter(|_| !part.is_empty()) {
-                under_way.spawn(piece.put_part(part.into()));
+                under_way.spawn(piece.add(part));
             }
             while under_way.len() > if is_last { 0 } else { PARTS_UNDER_WAY } {
                 under_way.join_next().await.transpose()?.transpose()?;
@@ -118,7 +136,7 @@ impl Repository {
             self.delete(object).await?;
         }
         while let Some(piece) = pieces.last_mut() {
-            piece.complete().await?;
+            piece.complete(self).await?;
             pieces.pop();
         }
         Ok(bytes)

@@ -88,7 +88,8 @@ pub async fn assert_copy_has(t: &Test, digest: &str) -> Result<()> {
 async fn retry_restore(t: &Test, after: &str) -> Result<()> {
     t.wait_reason("copy", &["RestoreFailed", after]).await?;
     assert!(t.pods("copy").await?.is_empty(), "a Cluster has started without its data");
-    t.delete("Restore", name(&t.list("Restore", "app.kubernetes.io/instance=copy").await?[0])).await
+    t.delete("Restore", name(&t.list("Restore", "app.kubernetes.io/instance=copy").await?[0])).await?;
+    t.wait_for("Cluster", "copy", 60, |it| !waits(it).contains("RestoreFailed")).await.map(drop)
 }
 
 async fn flip_a_byte(store: &Store<'_>, path: &str) -> Result<()> {

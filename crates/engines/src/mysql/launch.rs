@@ -31,7 +31,7 @@ pub const DURABLE: [(&str, &str); 6] = [
     ("rpl_semi_sync_source_wait_for_replica_count", "1"),
 ];
 
-const FIXED: [&str; 18] = [
+const FIXED: [&str; 19] = [
     "--port=3306",
     "--mysqlx=OFF",
     "--skip-name-resolve",
@@ -45,6 +45,8 @@ const FIXED: [&str; 18] = [
     "--gtid-mode=ON",
     "--enforce-gtid-consistency=ON",
     "--log-replica-updates=ON",
+    // A former primary that starts again from a backup needs what it once wrote itself.
+    "--replicate-same-server-id=ON",
     "--replica-preserve-commit-order=ON",
     "--skip-replica-start=ON",
     // Recovery would discard what was acknowledged and not applied yet.

@@ -84,6 +84,7 @@ impl<'a> Subject<'_, 'a> {
         if !self.pass.hold(self.backup, finalizer::BACKUP) {
             return Ok(());
         }
+        self.crew().free_claims(self.pass);
         match self.backup.phase() {
             BackupPhase::New if self.backup.annotation(annotation::ORIGIN).is_some() => {
                 Err(self.backup.key().wait(Reason::Reconciling, "it is being imported").into())

@@ -4,9 +4,9 @@ use super::{
     Step, Stop, definitions, origin, period, targets,
     worker::{Blueprint, escaped},
 };
-use crate::{AnyObject, pass::Pass, pods, pods::literal};
+use crate::{AnyObject, Key, Kind, pass::Pass, pods, pods::literal};
 use ashlar_api::{
-    Cluster, Reason,
+    Reason,
     backup::{ActionSet, Backup, BackupStatus, JobStep, SelectedTarget},
     keys::label,
     ops_definition::PodChoice,
@@ -56,19 +56,16 @@ impl<'a> Part<'a> {
 
     /// Where any pod will do, one that has lost its role is given up, unless hooks have to meet the same one.
     pub fn find_pod(&self, pass: &Pass<'a>) -> Step<&'a Pod> {
+        let key = Key::new(Kind::Cluster, self.backup.namespace(), self.backup.label(label::INSTANCE));
+        if pass.get_any(&key).is_none_or(|cluster| cluster.uid() != self.backup.label(label::BACKUP_CLUSTER_UID)) {
+            return Err(Stop::Fail(key.wait(Reason::Overtaken, "it has been deleted")));
+        }
         let selector = self.target.target.pod_selector.clone().unwrap_or_default();
         let has_hooks = self.set.spec.backup.iter().any(|it| !it.pre_backup.is_empty() || !it.post_backup.is_empty());
         if selector.strategy == Some(PodChoice::All) || selector.use_parent_selected_pods || has_hooks {
             return Ok(pass.require(self.backup.namespace(), self.pod)?);
         }
-        let found = targets::select(pass, &self.backup.key(), &selector)?;
-        let cluster = pass.require::<Cluster>(self.backup.namespace(), self.backup.label(label::INSTANCE))?;
-        match cluster.uid() == self.backup.label(label::BACKUP_CLUSTER_UID) {
-            true => Ok(found[0]),
-            false => {
-                Err(Stop::Fail(cluster.key().wait(Reason::Overtaken, "it is not the one that the backup began with")))
-            }
-        }
+        Ok(targets::select(pass, &self.backup.key(), &selector)?[0])
     }
 
     pub fn blueprint(&self, pass: &Pass<'a>, pod: &'a Pod, step: &JobStep, further: Vec<EnvVar>) -> Blueprint<'a> {

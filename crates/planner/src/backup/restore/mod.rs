@@ -47,6 +47,7 @@ pub fn plan<'a>(pass: &mut Pass<'a>, restore: &'a Restore) {
         // A successor must not meet a worker that is still writing.
         return crew.dismiss(pass, |_| false).into_iter().for_each(|()| pass.release(restore));
     }
+    crew.free_claims(pass);
     if restore.phase() != RestorePhase::Running {
         let has_log = |pod: &&Pod| {
             worker::has_failed(pod)

@@ -223,6 +223,18 @@ impl<'a> Crew<'a> {
         pass.list(&Scope::Workers(self.client.uid().into()))
     }
 
+    /// Kubernetes keeps a claim for as long as a pod names it, even one that has ended.
+    pub fn free_claims(&self, pass: &mut Pass<'a>) {
+        for pod in self.pods(pass) {
+            let mut claims =
+                pod.spec.iter().flat_map(|it| it.volumes.iter().flatten()).flat_map(|it| &it.persistent_volume_claim);
+            let find = |name: &str| pass.get_any(&Key::new(Kind::PersistentVolumeClaim, pod.namespace(), name));
+            if claims.any(|claim| find(&claim.claim_name).is_some_and(|claim| claim.is_terminating())) {
+                pass.delete(pod, None);
+            }
+        }
+    }
+
     /// Deletes the workers, and their Secrets, but for those that are to stay. Succeeds once they are gone.
     pub fn dismiss(&self, pass: &mut Pass<'a>, stays: impl Fn(&dyn AnyObject) -> bool) -> Result<(), Wait> {
         let scope = Scope::Workers(self.client.uid().into());
