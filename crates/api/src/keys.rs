@@ -133,6 +133,10 @@ pub mod annotation {
     pub const CHECK: &str = "ashlar.dev/check";
     /// On a Component or InstanceSet that is being restored, and on a claim until it is filled: from what, as JSON.
     pub const RESTORE_ORDER: &str = "ashlar.dev/restore-order";
+    /// On a claim that has been filled: for which Cluster, from which Backup and to what time.
+    pub const RESTORED_FROM: &str = "ashlar.dev/restored-from";
+    /// On a Backup: the `retentionPolicy` that counts once its BackupPolicy is gone.
+    pub const RETENTION_POLICY: &str = "ashlar.dev/retention-policy";
     /// On a BackupSchedule: the `spec.backup` that was last merged into it, as JSON.
     pub const MERGED_BACKUP: &str = "ashlar.dev/merged-backup";
 

@@ -65,3 +65,31 @@ fn an_add_ons_scripts_back_up_and_restore_with_increments_and_a_log() {
         no_workers(t).await
     });
 }
+
+#[test]
+fn a_restore_takes_no_claim_that_was_there_and_no_second_source() {
+    Live::light().run(async |t| {
+        start(t).await?;
+        use_volume(t).await?;
+        for name in ["full", "other"] {
+            request_files(t, name, "").await?;
+            ends(t, name, "Completed", "").await?;
+        }
+        let spec = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
+        let metadata = json!({"name": "data-taken-store-0"});
+        t.create(json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec}))
+            .await?;
+        let wish = |name| json!({"spec": {"restore": source(name, "")}});
+        t.create(twin(t, "db", "taken", wish("full")).await?).await?;
+        t.wait_reason("taken", &["NameTaken", "data-taken-store-0"]).await?;
+        assert!(t.get("Pod", "taken-store-0").await.is_err());
+
+        // Its pod never gets a role, so the restore does not end.
+        remove_cluster(t, "taken").await?;
+        t.create(twin(t, "db", "copy", wish("full")).await?).await?;
+        t.wait_for("Pod", "copy-store-0", 120, |it| it["metadata"].is_object()).await?;
+        t.patch("Cluster", "copy", wish("other")).await?;
+        t.wait_reason("copy", &["already been filled from", "/full"]).await?;
+        t.kubectl(&["delete", "backups", "--all", "--timeout=180s"]).await.map(drop)
+    });
+}

@@ -131,6 +131,16 @@ fn long_a_gap_in_a_log_shows_and_a_new_full_backup_follows() {
         assert!(found["status"]["gaps"][0].is_object(), "{found}");
         database.twin("copy", 1, json!({"spec": {"restore": backup::source(&log, &lost.to_string())}})).await?;
         t.wait_reason("copy", &["OutsideWindow", " and from "]).await?;
+
+        // The log began when there was no role to choose a pod by.
+        let more = r#"[{"op": "replace", "path": "/spec/componentSpecs/0/replicas", "value": 2}]"#;
+        t.kubectl(&["patch", "cluster", database.cluster, "--type=json", "-p", more]).await?;
+        t.wait_for("Pod", "my-mysql-1", 240, |it| it["metadata"]["labels"]["kubeblocks.io/role"] == "secondary")
+            .await?;
+        database.wait_whole_after(0).await?;
+        database.switch_to("my-mysql-1").await?;
+        let time = format!("{:.0}", Timestamp::now() + Duration::from_secs(5));
+        t.wait_for("Backup", &log, 120, |it| it["status"]["timeRange"]["end"].as_str() > Some(&time)).await?;
         archive(false).await?;
         store.empty().await
     });

@@ -50,11 +50,10 @@ impl Worker {
     /// The description goes first, so that what is left never looks whole.
     pub async fn remove(&self) -> Result<()> {
         let (repository, description) = (self.repository.plain(), self.in_folder(DESCRIPTION_FILE)?);
-        match self.is_anothers().await {
-            Ok(true) => return Ok(()),
-            // Whatever keeps it from being read, other than damage, also keeps it from being removed.
-            Ok(false) | Err(_) => repository.remove(&description).await?,
+        if self.is_anothers().await.context("it cannot tell whose files these are")? {
+            return Ok(());
         }
+        repository.remove(&description).await?;
         repository.remove_all(&self.in_folder("")?).await
     }
 

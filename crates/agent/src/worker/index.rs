@@ -98,9 +98,9 @@ impl Index {
                 (current.first, current.next, current.span.start) = (run.next, run.next, run.span.end);
             }
             current.span.end = run.span.end;
-            runs.extend(
-                (place + 1 == count || (current.span.end >= limit && current.first < current.next)).then_some(current),
-            );
+            // A database that was quiet has a window without any piece.
+            let covers_something = current.first < current.next || current.span.start < current.span.end;
+            runs.extend((place + 1 == count || (current.span.end >= limit && covers_something)).then_some(current));
         }
         self.runs = runs;
         self.bytes = pieces.iter().filter(|piece| self.counts(piece)).map(|piece| piece.bytes).sum();
@@ -166,6 +166,16 @@ mod tests {
         assert_eq!(trimmed(&[0, 1, 2, 3, 4], Some(9000)), [(500, 550, 5, 5)]);
         assert_eq!(trimmed(&[0, 1, 3, 4], None), [(0, 200, 0, 2), (400, 550, 3, 5)]);
         assert_eq!(trimmed(&[0, 1, 2], None), [(0, 300, 0, 3), (550, 550, 5, 5)]);
+    }
+
+    #[test]
+    fn a_quiet_run_before_a_gap_stays_until_it_is_too_old() {
+        let run = |start, end| Run { span: Span { start: at(start), end: at(end) }, first: 0, next: 0 };
+        let mut index = Index { runs: vec![run(0, 100), run(900, 950)], ..Default::default() };
+        index.trim(&[], Some(at(50)));
+        assert_eq!(index.runs, [run(0, 100), run(900, 950)]);
+        index.trim(&[], Some(at(800)));
+        assert_eq!(index.runs, [run(900, 950)]);
     }
 
     #[test]

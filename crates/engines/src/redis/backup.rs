@@ -1,6 +1,6 @@
 //! Snapshots, and the volume that a server starts from one with.
 
-use std::{fs, ops::RangeInclusive};
+use std::{fs, ops::RangeInclusive, os::unix::fs::MetadataExt};
 
 use anyhow::{Context as _, Result, ensure};
 use ashlar_agent::{Context, Restoration, Sink};
@@ -53,15 +53,20 @@ impl Server {
     /// One that is under way may have begun before the backup was asked for, so it does not count.
     async fn save(&self) -> Result<()> {
         let persistence = async || self.link.ask::<String>(("INFO", "persistence")).await;
+        let stamp = || fs::metadata(self.context.path(SNAPSHOT)).ok().map(|it| (it.ino(), it.modified().ok()));
+        let mut before = stamp();
         while let Err(error) = self.link.run("BGSAVE").await {
             let text = error.to_string();
             ensure!(text.contains("in progress") || text.contains("is active"), "the server does not save: {text}");
             tokio::time::sleep(10 * MOMENT).await;
+            before = stamp();
         }
         loop {
             let info = persistence().await?;
             if field(&info, "rdb_bgsave_in_progress") == "0" {
                 ensure!(field(&info, "rdb_last_bgsave_status") == "ok", "its snapshot has failed; is its volume full?");
+                // One that the server itself breaks off, as for FLUSHALL or a full sync, counts as no failure.
+                ensure!(stamp() != before, "the server has given up its snapshot");
                 return Ok(());
             }
             tokio::time::sleep(MOMENT).await;

@@ -33,10 +33,8 @@ impl<'a> Subject<'_, 'a> {
         let steps = steps.ok_or_else(|| Stop::Fail(set.key().invalid("it has no backupData")))?;
         definitions::check_parameters(set, &steps.with_parameters, &spec.parameters).map_err(invalid)?;
 
-        let named =
-            [backup.label(label::BACKUP_REPO), &policy.spec.backup_repo_name].into_iter().find(|it| !it.is_empty());
-        let access =
-            Access::ready(self.pass, named.map_or_else(|| Access::default_name(self.pass, &policy.key()), Ok)?)?;
+        let named = Some(backup.label(label::BACKUP_REPO)).filter(|it| !it.is_empty());
+        let access = Access::ready(self.pass, named.map_or_else(|| Access::name_for(self.pass, policy), Ok)?)?;
         if access.repo.is_terminating() {
             return Err(crate::deletion::terminating(access.repo).into());
         }
@@ -77,9 +75,8 @@ impl<'a> Subject<'_, 'a> {
 
     /// With one of their pods.
     fn select_targets(&self, policy: &BackupPolicy, method: &BackupMethod) -> Step<(Vec<SelectedTarget>, &'a Pod)> {
-        let choices = [method.target.as_slice(), &method.targets, &policy.spec.targets, policy.spec.target.as_slice()];
         let (mut selected, mut first) = (Vec::new(), None);
-        for target in choices.into_iter().find(|it| !it.is_empty()).unwrap_or_default() {
+        for target in targets::of_method(policy, method) {
             let pods = targets::select(self.pass, &policy.key(), &target.pod_selector.clone().unwrap_or_default())?;
             first = first.or(pods.first().copied());
             let selected_target_pods = pods.iter().map(|pod| pod.name().into()).collect();
@@ -143,7 +140,11 @@ impl<'a> Subject<'_, 'a> {
         }
         let definition = self.pass.get::<ComponentDefinition>("", pod.label(label::APP_COMPONENT));
         let kind = definition.map(|definition| &definition.spec.service_kind);
-        let annotations = json!({annotation::CLUSTER_SNAPSHOT: snapshot::of(cluster), annotation::SERVICE_KIND: kind});
+        let annotations = json!({
+            annotation::CLUSTER_SNAPSHOT: snapshot::of(cluster),
+            annotation::SERVICE_KIND: kind,
+            annotation::RETENTION_POLICY: policy.spec.retention_policy,
+        });
         self.pass.patch(self.backup, json!({"metadata": {"labels": own, "annotations": annotations}}), None);
         Err(self.backup.key().wait(Reason::Reconciling, "it is being labelled").into())
     }

@@ -48,15 +48,19 @@ impl<'a> Subject<'_, 'a> {
     fn archive(&mut self, interval: i64) -> Step {
         (self.status.phase, self.status.completion_timestamp, self.status.expiration) =
             (Some(BackupPhase::Running), None, None);
+        self.status.duration.clear();
         let (set, crew) = (action_set(self.pass, self.backup)?, self.crew());
         passwords::save(self.pass, self.backup, set)?;
-        if !self.has_done(DESCRIBE) {
-            self.describe(self.status.clone())?;
+        let access = Access::of(self.pass, self.pass.require("", &self.status.backup_repo_name)?)?;
+        // The BackupRepo may have come to name another bucket.
+        let step = format!("{DESCRIBE}-{:.8}", access.edition(self.pass));
+        if !self.has_done(&step) {
+            self.status.actions.clear();
+            self.describe(self.status.clone(), &step)?;
             return Err(self.backup.key().wait(Reason::Reconciling, "its description is being recorded").into());
         }
         let step = set.spec.backup.as_ref().and_then(|steps| steps.backup_data.as_ref());
         let step = step.ok_or_else(|| set.key().invalid("it has no backupData"))?;
-        let access = Access::of(self.pass, self.pass.require("", &self.status.backup_repo_name)?)?;
         let vars = Labels::from_iter(self.keep_from(set).map(|time| (env::KEEP_FROM.into(), time.to_string())));
 
         let mut posts = Vec::new();

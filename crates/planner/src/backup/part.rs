@@ -1,13 +1,13 @@
 //! One pod's part of a backup: where its files are, and what its workers are given.
 
 use super::{
-    Step, Stop, definitions, origin, period, targets,
+    Step, Stop, definitions, is_log, origin, period, targets,
     worker::{Blueprint, escaped},
 };
 use crate::{AnyObject, Key, Kind, pass::Pass, pods, pods::literal};
 use ashlar_api::{
     Reason,
-    backup::{ActionSet, Backup, BackupStatus, JobStep, SelectedTarget},
+    backup::{ActionSet, Backup, BackupPolicy, BackupStatus, BackupTarget, JobStep, SelectedTarget},
     keys::label,
     ops_definition::PodChoice,
 };
@@ -60,12 +60,21 @@ impl<'a> Part<'a> {
         if pass.get_any(&key).is_none_or(|cluster| cluster.uid() != self.backup.label(label::BACKUP_CLUSTER_UID)) {
             return Err(Stop::Fail(key.wait(Reason::Overtaken, "it has been deleted")));
         }
-        let selector = self.target.target.pod_selector.clone().unwrap_or_default();
+        let selector =
+            self.present_target(pass).unwrap_or(&self.target.target).pod_selector.clone().unwrap_or_default();
         let has_hooks = self.set.spec.backup.iter().any(|it| !it.pre_backup.is_empty() || !it.post_backup.is_empty());
         if selector.strategy == Some(PodChoice::All) || selector.use_parent_selected_pods || has_hooks {
             return Ok(pass.require(self.backup.namespace(), self.pod)?);
         }
         Ok(targets::select(pass, &self.backup.key(), &selector)?[0])
+    }
+
+    /// A log outlasts a change of its policy, which names no role while there is one replica.
+    fn present_target(&self, pass: &Pass<'a>) -> Option<&'a BackupTarget> {
+        let policy = pass.get::<BackupPolicy>(self.backup.namespace(), &self.backup.spec.backup_policy_name);
+        let policy = policy.filter(|_| is_log(self.backup))?;
+        let method = definitions::method(policy, &self.backup.spec.backup_method).ok()?;
+        targets::of_method(policy, method).iter().find(|it| it.name == self.target.target.name)
     }
 
     pub fn blueprint(&self, pass: &Pass<'a>, pod: &'a Pod, step: &JobStep, further: Vec<EnvVar>) -> Blueprint<'a> {

@@ -26,9 +26,24 @@ pub fn scratch<'a>(pass: &Pass<'a>, backup: &Backup) -> Option<&'a Cluster> {
     pass.get::<Cluster>(backup.namespace(), &scratch_name(backup)).filter(|cluster| cluster.is_owned_by(backup))
 }
 
+fn is_wanted(backup: &Backup) -> bool {
+    backup.annotation(annotation::VERIFY).is_some_and(|it| it.eq_ignore_ascii_case("true"))
+}
+
+pub fn is_refuted(backup: &Backup) -> bool {
+    let conditions = backup.status.as_ref().map_or(&[][..], |status| &status.conditions);
+    crate::conditions::find(conditions, VERIFIED).is_some_and(|it| it.status == "False")
+}
+
+/// Whether a proof has been asked for, and has not succeeded.
+pub fn is_in_doubt(backup: &Backup) -> bool {
+    let is_proven = backup.status.as_ref().is_some_and(|it| crate::conditions::holds(&it.conditions, VERIFIED));
+    is_wanted(backup) && !is_proven
+}
+
 impl Subject<'_, '_> {
     pub(super) fn prove(&mut self) -> Step {
-        let is_wanted = self.backup.annotation(annotation::VERIFY).is_some_and(|it| it.eq_ignore_ascii_case("true"));
+        let is_wanted = is_wanted(self.backup);
         let verdict = conditions::find(&self.status.conditions, VERIFIED);
         if !is_wanted || is_log(self.backup) || verdict.is_some() {
             let failure = verdict

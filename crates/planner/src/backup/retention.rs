@@ -3,9 +3,10 @@
 use ashlar_api::{
     Reason, Wait,
     backup::{Backup, BackupPhase, BackupPolicy, BackupRetention},
+    keys::annotation,
 };
 
-use super::{Step, Subject, action_set, continuous::horizon, is_log, is_whole, restore, siblings, window};
+use super::{Step, Subject, action_set, continuous::horizon, is_log, is_whole, proof, restore, siblings, window};
 use crate::{AnyObject, Event, pass::Pass};
 
 impl Subject<'_, '_> {
@@ -49,12 +50,17 @@ impl Subject<'_, '_> {
     }
 
     fn is_last(&self) -> Option<String> {
-        let policy = self.pass.get::<BackupPolicy>(self.backup.namespace(), &self.backup.spec.backup_policy_name)?;
+        let policy = self.pass.get::<BackupPolicy>(self.backup.namespace(), &self.backup.spec.backup_policy_name);
+        let recorded = || serde_json::from_value(self.backup.annotation(annotation::RETENTION_POLICY)?.into()).ok();
+        let rule = policy.map_or_else(recorded, |policy| policy.spec.retention_policy);
         let end = |backup: &Backup| window::span_of(backup).map(|span| (span.end, backup.name().to_owned()));
         let is_later = |it: &&Backup| {
-            is_whole(it) && it.spec.backup_method == self.backup.spec.backup_method && end(it) > end(self.backup)
+            is_whole(it)
+                && it.spec.backup_method == self.backup.spec.backup_method
+                && end(it) > end(self.backup)
+                && (!proof::is_in_doubt(it) || proof::is_in_doubt(self.backup))
         };
-        let is_kept = policy.spec.retention_policy == Some(BackupRetention::RetainLatestBackup) && !is_log(self.backup);
+        let is_kept = rule == Some(BackupRetention::RetainLatestBackup) && !is_log(self.backup);
         (is_kept && !siblings(self.pass, self.backup).iter().any(is_later))
             .then(|| "it is the latest of its method".into())
     }

@@ -18,7 +18,9 @@ use croner::{
 use jiff::Timestamp;
 use serde_json::json;
 
-use super::{dated_waits, definitions, is_whole, of_policy, period, proof::VERIFIED, stem, whole, window};
+use super::{
+    dated_waits, definitions, is_whole, of_policy, period, proof::VERIFIED, repository::Access, stem, whole, window,
+};
 use crate::{AnyObject, Event, conditions, digest::digest, kind::labels, overdue, pass::Pass};
 
 const DEFAULT_INTERVAL_SECONDS: i64 = 60;
@@ -63,9 +65,9 @@ fn prefix(schedule: &BackupSchedule, entry: &ScheduleEntry) -> String {
 }
 
 /// A log is in one place under one passphrase, so a change of either begins another.
-fn log_name(schedule: &BackupSchedule, policy: &BackupPolicy, entry: &ScheduleEntry) -> String {
+fn log_name(schedule: &BackupSchedule, policy: &BackupPolicy, entry: &ScheduleEntry, repo: &str) -> String {
     let spec = &policy.spec;
-    let place = digest(&(policy.uid(), &spec.backup_repo_name, &spec.path_prefix, &spec.encryption_config));
+    let place = digest(&(policy.uid(), repo, &spec.path_prefix, &spec.encryption_config));
     format!("{}{place:.8}", prefix(schedule, entry))
 }
 
@@ -78,7 +80,8 @@ pub fn wants_log(pass: &Pass, log: &Backup) -> Option<i64> {
     }
     let Some(name) = log.annotation(label::BACKUP_SCHEDULE) else { return Some(DEFAULT_INTERVAL_SECONDS) };
     let schedule = pass.get::<BackupSchedule>(log.namespace(), name)?;
-    let entry = enabled(schedule).find(|entry| log_name(schedule, policy, entry) == log.name())?;
+    let repo = Access::name_for(pass, policy).unwrap_or(log.label(label::BACKUP_REPO));
+    let entry = enabled(schedule).find(|entry| log_name(schedule, policy, entry, repo) == log.name())?;
     let calendar = Calendar::parse(&entry.cron_expression).ok();
     let first = calendar.as_ref().and_then(|calendar| calendar.after(Timestamp::UNIX_EPOCH));
     let step =
@@ -130,7 +133,7 @@ fn is_fault(wait: &Wait) -> bool {
 }
 
 impl<'a> Agenda<'a> {
-    fn advance(&self, pass: &mut Pass, entry: &ScheduleEntry, record: &mut EntryStatus) -> Result<(), Wait> {
+    fn advance(&self, pass: &mut Pass<'a>, entry: &ScheduleEntry, record: &mut EntryStatus) -> Result<(), Wait> {
         let invalid = |fault: String| self.schedule.key().invalid(fault).at("spec.schedules");
         let kind =
             definitions::actions_of(pass, definitions::method(self.policy, &entry.backup_method)?)?.spec.backup_type;
@@ -191,8 +194,8 @@ impl<'a> Agenda<'a> {
         gap.or(log.time_range.as_ref().and_then(window::span).map(|span| span.start))
     }
 
-    fn keep_log(&self, pass: &mut Pass, entry: &ScheduleEntry) -> Result<(), Wait> {
-        let name = log_name(self.schedule, self.policy, entry);
+    fn keep_log(&self, pass: &mut Pass<'a>, entry: &ScheduleEntry) -> Result<(), Wait> {
+        let name = log_name(self.schedule, self.policy, entry, Access::name_for(pass, self.policy)?);
         let Some(log) = self.backups.iter().find(|it| it.name() == name) else {
             self.make(pass, entry, &name);
             return Ok(());

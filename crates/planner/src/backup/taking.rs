@@ -41,7 +41,7 @@ impl<'a> Subject<'_, 'a> {
         let mut whole = Subject { pass: self.pass, backup: self.backup, status: self.status.clone() };
         whole.complete();
         let described = whole.status;
-        self.describe(described)?;
+        self.describe(described, DESCRIBE)?;
         Err(self.backup.key().wait(Reason::Reconciling, "its last step is being recorded").into())
     }
 
@@ -165,7 +165,7 @@ impl<'a> Subject<'_, 'a> {
         self.end(BackupPhase::Completed, end.unwrap_or(self.pass.now()));
     }
 
-    pub(super) fn describe(&mut self, status: BackupStatus) -> Step {
+    pub(super) fn describe(&mut self, status: BackupStatus, step: &str) -> Step {
         let (backup, crew, retries) = (self.backup, self.crew(), self.retries());
         let build = |pass: &mut Pass<'a>, name: &str| {
             let access = Access::ready(pass, &status.backup_repo_name)?;
@@ -184,9 +184,12 @@ impl<'a> Subject<'_, 'a> {
             worker.files.insert(DESCRIPTION_FILE.into(), json_of(&description).to_string());
             worker.build(pass, &access, crew.namespace, name)
         };
-        let finished = crew.run(self.pass, (DESCRIBE, ()), retries, build)?;
+        let finished = match super::is_log(backup) {
+            true => crew.insist(self.pass, (DESCRIBE, step), build)?,
+            false => crew.run(self.pass, (DESCRIBE, step), retries, build)?,
+        };
         let (start_timestamp, completion_timestamp) = (whole(finished.start), whole(finished.end));
-        let (name, phase, action_type) = (DESCRIBE.into(), COMPLETED.into(), "Job".into());
+        let (name, phase, action_type) = (step.into(), COMPLETED.into(), "Job".into());
         self.status.actions.push(BackupAction {
             name,
             phase,

@@ -2,7 +2,9 @@
 
 use ashlar_api::{
     Action, ExecAction, Reason, Wait,
-    backup::{ConnectionCredential, ExecStep, OnError, TargetPort, TargetSelector},
+    backup::{
+        BackupMethod, BackupPolicy, BackupTarget, ConnectionCredential, ExecStep, OnError, TargetPort, TargetSelector,
+    },
     keys::label,
     names,
     ops_definition::PodChoice,
@@ -21,6 +23,11 @@ use crate::{
     pass::Pass,
     pods::{self, literal},
 };
+
+pub fn of_method<'a>(policy: &'a BackupPolicy, method: &'a BackupMethod) -> &'a [BackupTarget] {
+    let choices = [method.target.as_slice(), &method.targets, &policy.spec.targets, policy.spec.target.as_slice()];
+    choices.into_iter().find(|it| !it.is_empty()).unwrap_or_default()
+}
 
 /// Only pods that are ready. `client` is who asks.
 pub fn select<'a>(pass: &Pass<'a>, client: &Key, selector: &TargetSelector) -> Step<Vec<&'a Pod>> {

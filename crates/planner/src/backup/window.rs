@@ -8,7 +8,7 @@ use ashlar_protocol::backup::{Archive, Span};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-use super::{definitions::is_built_in, is_whole, siblings, whole, whole_after};
+use super::{definitions::is_built_in, is_whole, proof::is_refuted, siblings, whole, whole_after};
 use crate::{AnyObject, pass::Pass};
 
 const MAX_SPANS: usize = 32;
@@ -73,7 +73,12 @@ impl<'a> Stretch<'a> {
             let fits = |base: &Span| span.start <= if is_built_in(set) { base.start } else { base.end };
             let is_last = span.end == end;
             let bases = bases.iter().filter(|(base, _)| fits(base) && (is_last || base.end <= span.end));
-            Self { span, bases: bases.copied().collect(), needs_base }
+            let mut bases = Vec::from_iter(bases.copied());
+            // A proof may fail for want of room, so such a backup is better than none.
+            if !bases.iter().all(|(_, base)| is_refuted(base)) {
+                bases.retain(|(_, base)| !is_refuted(base));
+            }
+            Self { span, bases, needs_base }
         };
         status.gaps.iter().filter_map(span).chain([Span { start: end, end }]).map(stretch).collect()
     }

@@ -2,6 +2,7 @@
 //! data in it is created with the order to restore that. The condition `Restore` records the end.
 
 use ashlar_api::{Cluster, Component, ComponentDefinition, Reason, Wait, keys::annotation};
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 
 use super::{
     Member, Members, components, full_name,
@@ -103,6 +104,10 @@ pub fn assign(pass: &Pass, cluster: &Cluster, layout: &Layout, members: &mut Mem
     }
     for Request { member, wish } in requests(cluster)? {
         let source = Source::find(pass, cluster.namespace(), &wish.namespace, &wish.name, &wish.time);
+        // Once the claims are filled, the Backup may go and its window move on.
+        if source.is_err() && keep_orders(layout, members, member.as_deref(), &wish) {
+            continue;
+        }
         let source = source.map_err(|stop| stop.into_wait().at("spec.restore"))?;
         let chosen = choose_member(pass, cluster, layout, members, &source, member.as_deref(), &wish.target)?;
         let orders = orders(cluster, chosen, &source, &wish)?;
@@ -112,9 +117,37 @@ pub fn assign(pass: &Pass, cluster: &Cluster, layout: &Layout, members: &mut Mem
             let wait = claim.wait(Reason::NameTaken, "it is left from an earlier Cluster, and is not restored over");
             return Err(wait.with_remedy("Delete it, give the Cluster another name, or remove the request to restore."));
         }
+        orders.first().map_or(Ok(()), |order| check_unmixed(pass, cluster, member, order))?;
         member.orders = orders;
     }
     Ok(Progress::Going)
+}
+
+/// Returns whether there is a member all of whose Components have been given what is wished.
+fn keep_orders(layout: &Layout, members: &mut Members, named: Option<&str>, wish: &Order) -> bool {
+    layout.wishes.iter().filter(|it| named.is_none_or(|name| it.name == name)).any(|it| {
+        let Some(member) = members.get_mut(&it.name) else { return false };
+        let count = it.sharding.as_ref().map_or(1, |sharding| usize::try_from(sharding.shards).unwrap_or(0));
+        let orders = Vec::from_iter(member.live.iter().filter_map(|it| Order::on(*it)).filter(|it| it.answers(wish)));
+        let is_whole = orders.len() >= count.max(member.live.len()).max(1);
+        if is_whole {
+            member.orders = orders;
+        }
+        is_whole
+    })
+}
+
+fn check_unmixed(pass: &Pass, cluster: &Cluster, member: &Member, order: &Order) -> Result<(), Wait> {
+    let scopes = member.live.iter().map(|it| Scope::Component(cluster.namespace().into(), it.name().into()));
+    let mut claims = scopes.flat_map(|scope| pass.list::<PersistentVolumeClaim>(&scope));
+    let (wanted, uid) = (order.receipt(cluster.uid()), cluster.uid());
+    let other = claims.find_map(|claim| {
+        Some((claim, claim.annotation(annotation::RESTORED_FROM).filter(|it| *it != wanted)?.strip_prefix(uid)?))
+    });
+    other.map_or(Ok(()), |(claim, origin)| {
+        let wait = claim.key().invalid(format!("it has already been filled from{origin}")).at("spec.restore");
+        Err(wait.with_remedy("Ask for that again, or delete the Cluster and make it anew."))
+    })
 }
 
 fn choose_member<'l>(

@@ -11,7 +11,7 @@ use k8s_openapi::{
 };
 use serde_json::json;
 
-use super::{Replica, Set, claims, own_labels, scope};
+use super::{Replica, Set, claims, own_labels, scope, template::claim_name};
 use crate::{
     AnyObject, Event,
     backup::{
@@ -40,6 +40,7 @@ pub fn order(pass: &Pass, set: &Set, replica: &Replica) -> Result<Option<Order>,
 /// Succeeds once the pod may start. Those that are to copy from the first wait for that, or they would found a database.
 pub fn await_data(pass: &mut Pass, set: &Set, replica: &Replica) -> Result<(), Wait> {
     fill(pass, set, replica)?;
+    check_receipts(pass, set, replica)?;
     let copies = Order::on(set.object).is_some_and(|order| order.is_for_first_pod && !order.volumes.is_empty());
     let first = set.wanted().next().filter(|first| copies && first.recorded() == Some(Membership::Founding));
     match first.filter(|first| {
@@ -50,6 +51,25 @@ pub fn await_data(pass: &mut Pass, set: &Set, replica: &Replica) -> Result<(), W
             .wait(Reason::Reconciling, format!("it is created once {} is restored", first.name()))),
         None => Ok(()),
     }
+}
+
+fn receipt(set: &Set, order: &Order) -> String {
+    order.receipt(set.object.annotation(annotation::CLUSTER_UID).unwrap_or_default())
+}
+
+/// A claim that was there already has been given no order.
+fn check_receipts(pass: &Pass, set: &Set, replica: &Replica) -> Result<(), Wait> {
+    if Order::on(set.object).is_none() || replica.recorded() != Some(Membership::Founding) {
+        return Ok(());
+    }
+    let Some(order) = order(pass, set, replica)? else { return Ok(()) };
+    let mut all = claims::of_replica(pass, set, replica);
+    all.retain(|(template, ..)| order.volumes.iter().any(|volume| volume == claim_name(template)));
+    let is_filled = |claim: &&Claim| claim.annotation(annotation::RESTORED_FROM) == Some(&receipt(set, &order));
+    all.into_iter().filter_map(|(.., live)| live).find(|claim| !is_filled(claim)).map_or(Ok(()), |claim| {
+        let wait = claim.key().wait(Reason::NameTaken, "it was not made for this restore, and is not restored over");
+        Err(wait.with_remedy("Delete it, give the Cluster other claims, or remove the request to restore."))
+    })
 }
 
 fn fill(pass: &mut Pass, set: &Set, replica: &Replica) -> Result<(), Wait> {
@@ -89,7 +109,8 @@ fn fill(pass: &mut Pass, set: &Set, replica: &Replica) -> Result<(), Wait> {
     if restore.phase() == RestorePhase::Completed {
         for claim in all.into_iter().filter(|claim| Order::on(*claim).is_some()) {
             let event = Event::normal("Restored", format!("filled claim {} from Backup {}", claim.name(), order.name));
-            pass.patch(claim, json!({"metadata": {"annotations": {annotation::RESTORE_ORDER: null}}}), Some(event));
+            let marks = json!({annotation::RESTORE_ORDER: null, annotation::RESTORED_FROM: receipt(set, &order)});
+            pass.patch(claim, json!({"metadata": {"annotations": marks}}), Some(event));
         }
     }
     let wait = restore.status.as_ref().and_then(|status| status.waits.first().cloned());

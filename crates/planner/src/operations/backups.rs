@@ -164,9 +164,12 @@ fn restore(pass: &mut Pass, request: &OpsRequest, status: &mut OpsStatus) -> Ste
         .ok_or_else(|| request.key().invalid("it has no spec.restore").at("spec.restore"))?;
     let source =
         Source::find(pass, &key.namespace, &wish.backup_namespace, &wish.backup_name, &wish.restore_point_in_time)?;
-    let mut cluster = snapshot::revive(source.top.backup, &key.namespace, &key.name)?;
+    // A log remembers the Cluster as it was when the log began, with the version and the sizes of that time.
+    let recent = source.time.and(source.top.base).unwrap_or(source.top.backup);
+    let mut cluster = snapshot::revive(recent, &key.namespace, &key.name)?;
     cluster.metadata.annotations.get_or_insert_default().insert(MADE_BY.into(), request.uid().into());
     if let Some(restore) = &mut cluster.spec.restore {
+        restore.source.name = source.top.backup.name().into();
         restore.pitr = source.time.map(|time| time.to_string()).unwrap_or_default();
         restore.parameters = wish.parameters.iter().map(|it| (it.name.clone(), it.value.clone())).collect();
         let env = ("dataprotection.kubeblocks.io/restore-env".into(), json_of(&wish.env).to_string());

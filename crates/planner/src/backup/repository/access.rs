@@ -2,7 +2,7 @@
 
 use ashlar_api::{
     Reason, Wait,
-    backup::{AccessMethod, BackupRepo, RepoPhase, StorageProvider},
+    backup::{AccessMethod, BackupPolicy, BackupRepo, RepoPhase, StorageProvider},
     keys::{annotation, label},
 };
 use ashlar_protocol::backup::SETTINGS_FILE;
@@ -50,7 +50,10 @@ impl<'a> Access<'a> {
         }
     }
 
-    pub fn default_name(pass: &Pass<'a>, client: &Key) -> Result<&'a str, Wait> {
+    pub fn name_for(pass: &Pass<'a>, policy: &'a BackupPolicy) -> Result<&'a str, Wait> {
+        if !policy.spec.backup_repo_name.is_empty() {
+            return Ok(&policy.spec.backup_repo_name);
+        }
         let mut repos = pass.list::<BackupRepo>(&Scope::All);
         repos.retain(|repo| is_default(repo) && !repo.is_terminating());
         let names = Vec::from_iter(repos.iter().map(|repo| repo.name()));
@@ -60,7 +63,7 @@ impl<'a> Access<'a> {
             _ => format!("it names no BackupRepo, and {} are all the default", names.join(", ")),
         };
         let remedy = format!("Annotate exactly one with {}=true.", annotation::DEFAULT_REPO);
-        Err(client.wait(Reason::MissingObject, message).with_remedy(remedy))
+        Err(policy.key().wait(Reason::MissingObject, message).with_remedy(remedy))
     }
 
     pub fn of(pass: &Pass<'a>, repo: &'a BackupRepo) -> Result<Self, Wait> {

@@ -74,6 +74,17 @@ impl Order {
         }
     }
 
+    /// What a claim says once this order has filled it.
+    pub fn receipt(&self, cluster_uid: &str) -> String {
+        format!("{cluster_uid} {}/{} {}", self.namespace, self.name, self.time).trim_end().into()
+    }
+
+    pub fn answers(&self, wish: &Self) -> bool {
+        self.name == wish.name
+            && (wish.namespace.is_empty() || self.namespace == wish.namespace)
+            && parse_time(&self.time) == parse_time(&wish.time)
+    }
+
     pub fn text(&self) -> String {
         crate::kind::json_of(self).to_string()
     }
