@@ -48,7 +48,7 @@ fn an_add_ons_scripts_back_up_and_restore_with_increments_and_a_log() {
         t.exec(
             "journal",
             "journal",
-            &["wget", "-qO-", "--post-data=promote copy-store-0", "http://journal/cgi-bin/report"],
+            &["wget", "-qO-", "--post-data=promote copy-store-0", "http://127.0.0.1:8080/cgi-bin/report"],
         )
         .await?;
         restored(t, "copy").await?;
