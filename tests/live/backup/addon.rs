@@ -56,7 +56,8 @@ fn an_add_ons_scripts_back_up_and_restore_with_increments_and_a_log() {
         let read = async |file| t.exec("copy-store-0", "store", &["cat", file]).await;
         let until = time.replace('T', " ").replace('Z', " UTC");
         assert_eq!(read("/data/letter").await?, format!("hello\nafter full\nafter first\nuntil {until} on second\n"));
-        assert_eq!(read("/data/hooks").await?, "prepared\nrestored\n");
+        // Once for the broken backup, however often it was tried, and once for this one.
+        assert_eq!(read("/data/hooks").await?, "prepared\nprepared\nrestored\n");
         assert!(read("/data/extras").await?.contains("costs"));
 
         t.delete("Backup", "full").await?;
