@@ -24,8 +24,10 @@ const ROUNDS: NonZeroU32 = NonZeroU32::new(600_000).unwrap();
 pub struct Passphrase {
     bytes: Arc<[u8]>,
     /// The last salt, and what it made of the passphrase. That is slow on purpose, and a log has thousands of files.
-    stretched: Arc<Mutex<Option<(Vec<u8>, hmac::Key)>>>,
+    stretched: Arc<Mutex<Option<Stretched>>>,
 }
+
+type Stretched = (Vec<u8>, hmac::Key);
 
 impl Passphrase {
     /// None for an empty one.

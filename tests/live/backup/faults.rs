@@ -33,7 +33,11 @@ impl Gate {
     async fn shut_after(&self, bytes: i64, work: impl Future<Output = Result<()>>) -> Result<()> {
         self.allowance.store(bytes, Relaxed);
         work.await?;
-        eventually("the upload", 120, async || Ok(ensure!(self.allowance.load(Relaxed) <= 0))).await
+        eventually("the upload", 120, async || {
+            let _: () = ensure!(self.allowance.load(Relaxed) <= 0);
+            Ok(())
+        })
+        .await
     }
 
     fn open(&self) {
@@ -155,8 +159,11 @@ fn a_backup_outlasts_its_operator_and_opens_only_with_its_passphrase() {
         let store = Store::start(t).await?;
         let digest = start_cache(t, &store, Some("open sesame\n")).await?;
         request(t, "sealed", "cache-redis", "datafile").await?;
-        eventually("a worker", 60, async || Ok(ensure!(!t.list("Pod", "ashlar.dev/worker-of").await?.is_empty())))
-            .await?;
+        eventually("a worker", 60, async || {
+            let _: () = ensure!(!t.list("Pod", "ashlar.dev/worker-of").await?.is_empty());
+            Ok(())
+        })
+        .await?;
         t.kill_operator().await?;
         ends(t, "sealed", "Completed", "").await?;
         assert_eq!(store.files("data.zst.sealed").await?.len(), 1);
@@ -214,8 +221,11 @@ fn a_schedule_proves_its_backups_and_keeps_the_latest() {
         crate::operations::ends(t, "again", "Succeed", "").await?;
         t.wait_gone("Backup", &first).await?;
         assert_eq!(store.files(&first).await?, [""; 0]);
-        eventually("the scratch Clusters to go", 120, async || Ok(ensure!(t.list("Cluster", "").await?.len() == 1)))
-            .await?;
+        eventually("the scratch Clusters to go", 120, async || {
+            let _: () = ensure!(t.list("Cluster", "").await?.len() == 1);
+            Ok(())
+        })
+        .await?;
 
         t.patch("Cluster", "cache", json!({"spec": {"terminationPolicy": "WipeOut"}})).await?;
         remove_cluster(t, "cache").await?;

@@ -17,8 +17,10 @@ use crate::Repository;
 pub enum Compression {
     ZstdFastest = 1,
     Zstd = 3,
-    ZstdBetterCompression = 7,
-    ZstdBestCompression = 9,
+    #[value(name = "zstd-better-compression")]
+    ZstdBetter = 7,
+    #[value(name = "zstd-best-compression")]
+    ZstdBest = 9,
 }
 
 fn interruption() -> Result<impl Future<Output = ()>> {
