@@ -9,6 +9,7 @@ mod cli;
 mod custom;
 mod drain;
 mod healing;
+mod install;
 mod logs;
 mod observed;
 mod operations;

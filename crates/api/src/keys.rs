@@ -46,6 +46,8 @@ pub mod label {
     pub const BACKUP_PROTECTION: &str = "kubeblocks.io/backup-protection";
     /// On a worker's pod and Secret: the UID of the object that it works for.
     pub const WORKER_OF: &str = "ashlar.dev/worker-of";
+    /// On what an installation consists of: `operator`, `storage`, or the name of a built-in engine.
+    pub const PART: &str = "ashlar.dev/part";
     /// RabbitMQ's own operator sees only the Secrets that have it.
     pub const TOPOLOGY_SECRET: &str = "rabbitmq.com/topology-operator";
     pub const SUPER_STREAM: &str = "rabbitmq.com/super-stream";
@@ -150,6 +152,10 @@ pub mod annotation {
     pub const PROVISIONED_IN: &str = "ashlar.dev/provisioned-in";
     /// On a pod: digests of the user's inputs that it was made from.
     pub const INPUTS: &str = "ashlar.dev/inputs";
+    /// On a pod: a digest of the mirrors and pull secrets that it was made with.
+    pub const REGISTRIES: &str = "ashlar.dev/registries";
+    /// On the operator's lease: the namespaces that it watches, with commas between them. Absent for all.
+    pub const WATCHED_NAMESPACES: &str = "ashlar.dev/watched-namespaces";
     /// On a pod: the settings that its engine has been told.
     pub const RELOADS: &str = "ashlar.dev/reloads";
     /// On a pod: a digest of its certificate. Any change to a pod makes the kubelet refresh its files.

@@ -1,13 +1,14 @@
 //! Applies manifests on the server side, with strict validation.
 
 use std::collections::{BTreeSet, HashMap};
+use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use futures::future::try_join_all;
 use k8s_openapi::api::core::v1::Namespace;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
-use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams};
+use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, ListParams, ObjectMeta, Patch, PatchParams};
 use kube::discovery::{Scope, pinned_kind};
 use kube::runtime::wait::{await_condition, conditions};
 use serde_json::json;
@@ -30,6 +31,15 @@ pub struct Applied {
     pub name: String,
 }
 
+impl fmt::Display for Applied {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.namespace {
+            Some(namespace) => write!(f, "{} {namespace}/{}", self.kind.kind, self.name),
+            None => write!(f, "{} {}", self.kind.kind, self.name),
+        }
+    }
+}
+
 pub struct Applier {
     client: kube::Client,
     kinds: HashMap<GroupVersionKind, (ApiResource, Scope)>,
@@ -44,16 +54,36 @@ impl Applier {
     pub async fn check_and_apply(&mut self, manifests: &[Manifest]) -> Result<Vec<Applied>> {
         let missing = self.missing_namespaces(manifests).await?;
         let manifests: Vec<_> = missing.into_iter().chain(manifests.iter().cloned()).collect();
+        self.check(&manifests).await?;
+        self.apply(&manifests).await
+    }
+
+    /// Has the server try out every manifest, and stores none.
+    pub async fn check(&mut self, manifests: &[Manifest]) -> Result<()> {
         let mut faults = Vec::new();
-        for manifest in &manifests {
-            if let Err(error) = self.rehearse(manifest, &manifests).await {
+        for manifest in manifests {
+            if let Err(error) = self.rehearse(manifest, manifests).await {
                 faults.push(format!("{manifest}: {error:#}"));
             }
         }
         if !faults.is_empty() {
             bail!("{}\nNothing was applied.", faults.join("\n"));
         }
-        self.apply(&manifests).await
+        Ok(())
+    }
+
+    /// In all namespaces. A kind that the server does not know has no objects.
+    pub async fn find(&mut self, kind: &GroupVersionKind, selector: &str) -> Result<Vec<(Applied, ObjectMeta)>> {
+        let Some((resource, _)) = self.discover(kind).await? else { return Ok(Vec::new()) };
+        let all = Api::<DynamicObject>::all_with(self.client.clone(), &resource);
+        let mut found = Vec::new();
+        for object in all.list_metadata(&ListParams::default().labels(selector)).await.map_err(explain)? {
+            let ObjectMeta { name, namespace, .. } = object.metadata.clone();
+            let api = namespace.as_ref().map(|it| Api::namespaced_with(self.client.clone(), it, &resource));
+            let (api, name) = (api.unwrap_or_else(|| all.clone()), name.unwrap_or_default());
+            found.push((Applied { api, kind: kind.clone(), namespace, name }, object.metadata));
+        }
+        Ok(found)
     }
 
     /// Applies what others need first, and otherwise keeps the order.
@@ -143,28 +173,31 @@ impl Applier {
         Ok(missing)
     }
 
-    async fn has_namespace(&self, name: &str) -> Result<bool> {
+    pub async fn has_namespace(&self, name: &str) -> Result<bool> {
         Ok(Api::<Namespace>::all(self.client.clone()).get_opt(name).await.map_err(explain)?.is_some())
     }
 
     /// Returns `None` when the server does not know the kind.
-    async fn locate(&mut self, manifest: &Manifest, namespace: &str) -> Result<Option<Applied>> {
-        let (resource, scope) = match self.kinds.get(&manifest.kind) {
-            Some(known) => known.clone(),
-            None => match pinned_kind(&self.client, &manifest.kind).await {
-                Ok((resource, capabilities)) => (resource, capabilities.scope),
-                Err(kube::Error::Discovery(_)) => return Ok(None),
-                Err(kube::Error::Api(status)) if status.code == 404 => return Ok(None),
+    async fn discover(&mut self, kind: &GroupVersionKind) -> Result<Option<(ApiResource, Scope)>> {
+        if !self.kinds.contains_key(kind) {
+            match pinned_kind(&self.client, kind).await {
+                Ok((resource, capabilities)) => _ = self.kinds.insert(kind.clone(), (resource, capabilities.scope)),
+                Err(kube::Error::Discovery(_)) => {}
+                Err(kube::Error::Api(status)) if status.code == 404 => {}
                 Err(error) => return Err(explain(error)),
-            },
-        };
+            }
+        }
+        Ok(self.kinds.get(kind).cloned())
+    }
+
+    async fn locate(&mut self, manifest: &Manifest, namespace: &str) -> Result<Option<Applied>> {
+        let Some((resource, scope)) = self.discover(&manifest.kind).await? else { return Ok(None) };
         let (api, namespace) = match scope {
             Scope::Cluster => (Api::all_with(self.client.clone(), &resource), None),
             Scope::Namespaced => {
                 (Api::namespaced_with(self.client.clone(), namespace, &resource), Some(namespace.into()))
             }
         };
-        self.kinds.insert(manifest.kind.clone(), (resource, scope));
         Ok(Some(Applied { api, kind: manifest.kind.clone(), namespace, name: manifest.name.clone() }))
     }
 }
@@ -204,7 +237,7 @@ fn unknown_kind(manifest: &Manifest) -> anyhow::Error {
 pub fn explain(error: kube::Error) -> anyhow::Error {
     match error {
         kube::Error::Api(status) => anyhow!(plain_words(&status.message)),
-        other => anyhow::Error::new(other).context("cannot reach the sandbox's API server"),
+        other => anyhow::Error::new(other).context("cannot reach the API server"),
     }
 }
 

@@ -15,7 +15,7 @@ mod why;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
@@ -46,6 +46,24 @@ enum Command {
     Pause(brake::Options),
     /// Undo `pause`
     Resume(brake::Options),
+    /// Install or upgrade the operator in the cluster of your current kube context
+    Install(install::Options),
+    /// Remove the operator from it, and leave databases and CRDs as they are
+    Uninstall(install::Destination),
+    /// Write the Helm chart that installs the same
+    Chart { folder: PathBuf },
+    /// Write the image of the operator and the agent to an archive; needs no Docker
+    Image {
+        archive: PathBuf,
+        #[arg(long, default_value = concat!("ashlar:", env!("CARGO_PKG_VERSION")))]
+        name: String,
+    },
+    /// List the images of the built-in engines, for a cluster that cannot reach Docker Hub
+    Images {
+        /// The chart's values, which choose engines and mirrors
+        #[arg(short = 'f', long, value_name = "FILE")]
+        values: Option<PathBuf>,
+    },
     /// Print the CustomResourceDefinitions as YAML
     Crds,
     /// Work with the sandbox
@@ -66,6 +84,12 @@ enum SandboxCommand {
     /// Run kubectl against the sandbox
     #[command(disable_help_flag = true)]
     Kubectl {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
+    /// Run Helm against the sandbox
+    #[command(disable_help_flag = true)]
+    Helm {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         args: Vec<OsString>,
     },
@@ -110,7 +134,15 @@ async fn run(command: Command) -> Result<Answer> {
             Sandbox::from_env()?.down(wipe, &|progress| screen.progress(progress)).await?;
             format!("The sandbox is stopped, and its data is {}.\n", if wipe { "deleted" } else { "kept" })
         }
-        Command::Crds => serde_saphyr::to_string_multiple(&install::crds()?)?,
+        Command::Install(options) => install::install(options).await?,
+        Command::Uninstall(destination) => install::uninstall(destination).await?,
+        Command::Chart { folder } => {
+            install::chart::write(&folder)?;
+            format!("Wrote the chart to {}\n", folder.display())
+        }
+        Command::Image { archive, name } => install::images::write_archive(&name, &archive)?,
+        Command::Images { values } => install::images::list(values.as_deref())?,
+        Command::Crds => install::as_yaml(&install::crds()?)?,
         Command::Sandbox(command) => run_in_sandbox(&Sandbox::from_env()?, command).await?,
     };
     Ok(Answer { text, is_good: true })
@@ -129,16 +161,25 @@ async fn run_in_sandbox(sandbox: &Sandbox, command: SandboxCommand) -> Result<St
             Ok(format!("Saved {image} to {}\n", archive.display()))
         }
         SandboxCommand::S3 => s3::run(sandbox).await,
-        SandboxCommand::Kubectl { args } => {
-            let kubeconfig = sandbox.kubeconfig()?;
-            let error = std::process::Command::new(sandbox.kubectl()?)
-                .args(args)
-                .env("KUBECACHEDIR", kubeconfig.with_file_name("kubectl-cache"))
-                .env("KUBECONFIG", kubeconfig)
-                .exec();
-            Err(error).context("cannot run kubectl")
+        SandboxCommand::Kubectl { args } => become_client(sandbox, &sandbox.kubectl()?, &args),
+        SandboxCommand::Helm { args } => {
+            let screen = Screen::new();
+            let helm = sandbox.helm(&|progress| screen.progress(progress)).await?;
+            screen.end_step();
+            become_client(sandbox, &helm, &args)
         }
     }
+}
+
+/// Returns only if the program cannot be started.
+fn become_client(sandbox: &Sandbox, program: &Path, args: &[OsString]) -> Result<String> {
+    let kubeconfig = sandbox.kubeconfig()?;
+    let error = std::process::Command::new(program)
+        .args(args)
+        .env("KUBECACHEDIR", kubeconfig.with_file_name("kubectl-cache"))
+        .env("KUBECONFIG", kubeconfig)
+        .exec();
+    Err(error).with_context(|| format!("cannot run {}", program.display()))
 }
 
 fn print(text: &str) -> Result<()> {

@@ -32,7 +32,9 @@ pub async fn run(sandbox: &Sandbox) -> Result<String> {
     ]);
     let list = json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string();
     let applied = Applier::new(client.clone()).apply(&manifest::parse("built-in BackupRepo", &list)?).await?;
-    up::Waiter { client: &client, sandbox, screen: &screen }.wait(&applied, up::OPERATOR_TIMEOUT).await?;
+    up::Waiter { client: &client, sandbox: Some(sandbox), screen: &screen }
+        .wait(&applied, up::OPERATOR_TIMEOUT)
+        .await?;
     screen.end_step();
     let folder = sandbox.object_store_folder();
     Ok(format!(

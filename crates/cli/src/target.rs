@@ -1,6 +1,6 @@
 //! Which cluster a command acts on: the sandbox, unless a flag names another.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use ashlar_sandbox::Sandbox;
@@ -22,19 +22,21 @@ pub struct Target {
 
 impl Target {
     pub async fn client(&self) -> Result<Client> {
-        let kubeconfig = match (&self.kubeconfig, &self.context) {
-            (Some(path), _) => Kubeconfig::read_from(path)?,
-            (None, Some(_)) => Kubeconfig::read()?,
-            (None, None) => {
-                let client = async { Sandbox::from_env()?.client().await };
-                return client
-                    .await
-                    .context("cannot use the sandbox (for another cluster, give --context or --kubeconfig)");
-            }
-        };
-        let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
-        Ok(Client::try_from(Config::from_custom_kubeconfig(kubeconfig, &options).await?)?)
+        if self.kubeconfig.is_some() || self.context.is_some() {
+            return Ok(connect(self.kubeconfig.as_deref(), self.context.as_deref()).await?.0);
+        }
+        let client = async { Sandbox::from_env()?.client().await };
+        client.await.context("cannot use the sandbox (for another cluster, give --context or --kubeconfig)")
     }
+}
+
+/// To the cluster that kubectl would reach. Returns the context's name too.
+pub async fn connect(kubeconfig: Option<&Path>, context: Option<&str>) -> Result<(Client, String)> {
+    let kubeconfig = kubeconfig.map_or_else(Kubeconfig::read, Kubeconfig::read_from)?;
+    let context = context.map(str::to_owned).or(kubeconfig.current_context.clone());
+    let context = context.context("the kubeconfig has no current context; give --context")?;
+    let options = KubeConfigOptions { context: Some(context.clone()), ..Default::default() };
+    Ok((Client::try_from(Config::from_custom_kubeconfig(kubeconfig, &options).await?)?, context))
 }
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]

@@ -12,7 +12,7 @@ mod server;
 
 use anyhow::bail;
 use ashlar_api::topology::EntityId;
-use ashlar_planner::{Authority, BROKER_PERIOD, Family, Key, Kind, Settings, Verb, Write};
+use ashlar_planner::{Authority, BROKER_PERIOD, Family, Key, Kind, Registries, Settings, Verb, Write};
 use ashlar_protocol::Outcome;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
@@ -60,6 +60,8 @@ pub struct World {
     pub journal: Vec<Deed>,
     /// For the next operator that starts.
     pub agent_image: String,
+    /// Likewise.
+    pub registries: Registries,
     /// Whether a pod that is starting crashes.
     pub crashes: fn(&Server, &Value) -> bool,
     authority: Authority,
@@ -77,6 +79,7 @@ impl World {
             operator,
             journal: Vec::new(),
             agent_image: "ashlar".into(),
+            registries: Registries::default(),
             crashes: |_, _| false,
             authority,
             cluster_domain: cluster_domain.into(),
@@ -85,8 +88,8 @@ impl World {
 
     /// The operator forgets all that it knew, and whatever it was about to write.
     pub fn restart_operator(&mut self) {
-        self.operator =
-            Operator::start(settings(&self.authority, &self.agent_image, &self.cluster_domain), &self.server);
+        let settings = settings(&self.authority, &self.agent_image, &self.cluster_domain);
+        self.operator = Operator::start(Settings { registries: self.registries.clone(), ..settings }, &self.server);
     }
 
     /// Applies a manifest as a user would. Kinds that no planner reads are passed over.
@@ -202,6 +205,8 @@ fn settings(authority: &Authority, agent_image: &str, cluster_domain: &str) -> S
         controllers: Family::ALL.into(),
         broker_period: BROKER_PERIOD,
         prefers_plain_http: false,
+        registries: Registries::default(),
+        watched_namespaces: Default::default(),
     }
 }
 

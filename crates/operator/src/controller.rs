@@ -69,7 +69,7 @@ impl Controller {
     pub fn new(client: Client, settings: Settings, dialer: Dialer, metrics: Metrics) -> Self {
         let (sender, messages) = mpsc::channel(INBOX_SIZE);
         let (inbox, mut tasks) = (Inbox(sender), JoinSet::new());
-        let watches = Watches::start(&client, &settings.controllers, &inbox, &mut tasks);
+        let watches = Watches::start(&client, &settings, &inbox, &mut tasks);
         let (agents, executor) = (Agents::new(dialer, inbox.clone()), Executor { client, inbox });
         let (core, recorder) = (Reconciler::new(settings), Recorder::new(metrics));
         Self { core, watches, agents, brokers: Clients::default(), executor, recorder, busy: 0, messages, tasks }

@@ -1,8 +1,9 @@
 //! Leader election. No clock is compared with another host's: a lease has run out when this process has seen it
 //! unchanged for its whole duration.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
+use ashlar_api::keys::annotation;
 use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
 use kube::{Api, Client};
@@ -21,13 +22,22 @@ pub struct Election {
     leases: Api<Lease>,
     name: &'static str,
     identity: String,
+    /// Written on the lease, from which `ashlar why` learns that nobody looks after an object.
+    watched: Option<String>,
     /// The lease as last seen, and since when it has been so.
     seen: Option<(Lease, Instant)>,
 }
 
 impl Election {
-    pub fn new(client: Client, namespace: &str, name: &'static str, identity: &str) -> Self {
-        Self { leases: Api::namespaced(client, namespace), name, identity: identity.into(), seen: None }
+    pub fn new(
+        client: Client,
+        namespace: &str,
+        name: &'static str,
+        identity: &str,
+        watched: &BTreeSet<String>,
+    ) -> Self {
+        let watched = (!watched.is_empty()).then(|| Vec::from_iter(watched.iter().cloned()).join(","));
+        Self { leases: Api::namespaced(client, namespace), name, identity: identity.into(), watched, seen: None }
     }
 
     pub async fn win(&mut self, readiness: &Readiness) {
@@ -101,6 +111,9 @@ impl Election {
         }
         spec.lease_duration_seconds = DURATION.as_secs().try_into().ok();
         spec.renew_time = Some(now);
+        let annotations = lease.metadata.annotations.get_or_insert_default();
+        annotations.remove(annotation::WATCHED_NAMESPACES);
+        annotations.extend(self.watched.clone().map(|names| (annotation::WATCHED_NAMESPACES.into(), names)));
         let written = match lease.metadata.name.replace(self.name.into()) {
             Some(_) => self.leases.replace(self.name, &Default::default(), &lease).await?,
             None => self.leases.create(&Default::default(), &lease).await?,

@@ -20,11 +20,13 @@ mod management;
 mod metrics;
 mod watch;
 
-use std::{convert::Infallible, net::SocketAddr, path::PathBuf, process::ExitCode, time::Duration};
+use std::{
+    collections::BTreeSet, convert::Infallible, net::SocketAddr, path::PathBuf, process::ExitCode, time::Duration,
+};
 
 use anyhow::Context;
 use ashlar_api::names;
-use ashlar_planner::{BROKER_PERIOD, Family, Settings};
+use ashlar_planner::{BROKER_PERIOD, Family, Mirror, Registries, Settings};
 use clap::{CommandFactory, Parser, error::ErrorKind};
 use jiff::SignedDuration;
 use kube::{Client, Config, config::Kubeconfig};
@@ -42,6 +44,15 @@ struct Options {
     /// The image from which pods copy the agent. The cluster controllers need it.
     #[arg(long)]
     agent_image: Option<String>,
+    /// Work only in these namespaces and the operator's own [default: all]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = namespace_name)]
+    watch_namespaces: Vec<String>,
+    /// Have new pods pull what is under SOURCE from MIRROR; may be repeated.
+    #[arg(long = "registry-mirror", value_name = "SOURCE=MIRROR")]
+    registry_mirrors: Vec<Mirror>,
+    /// Give new pods this Secret of their own namespace to pull images with; may be repeated.
+    #[arg(long = "image-pull-secret", value_name = "NAME")]
+    image_pull_secrets: Vec<String>,
     /// How often each RabbitMQ broker is compared with its manifests.
     #[arg(long, value_name = "SECONDS", default_value_t = BROKER_PERIOD.as_secs(), value_parser = 1..=86_400)]
     broker_period: i64,
@@ -76,6 +87,17 @@ impl Options {
     fn runs_clusters(&self) -> bool {
         self.controllers.contains(&Family::Clusters)
     }
+
+    /// Empty for all.
+    fn watched_namespaces(&self) -> BTreeSet<String> {
+        let own = (!self.watch_namespaces.is_empty()).then_some(&self.namespace);
+        self.watch_namespaces.iter().chain(own).cloned().collect()
+    }
+}
+
+fn namespace_name(text: &str) -> Result<String, &'static str> {
+    let is_valid = !text.is_empty() && text.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-'));
+    is_valid.then(|| text.into()).ok_or("a namespace's name holds only small letters, digits and dashes")
 }
 
 pub fn main() -> ExitCode {
@@ -103,8 +125,9 @@ async fn run(options: &Options) -> anyhow::Result<()> {
     let metrics = Metrics::default();
     let readiness = health::serve(options.health_address, metrics.registry()).await?;
     let lease = if options.runs_clusters() { names::LEASE } else { names::TOPOLOGY_LEASE };
-    let mut election =
-        options.leader_elect.then(|| Election::new(client.clone(), &options.namespace, lease, &options.identity));
+    let mut election = options.leader_elect.then(|| {
+        Election::new(client.clone(), &options.namespace, lease, &options.identity, &options.watched_namespaces())
+    });
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "started");
     // Every write may be the last, so there is nothing to finish.
     tokio::select! {
@@ -160,6 +183,11 @@ async fn work(client: &Client, options: &Options, readiness: &Readiness, metrics
                     controllers: options.controllers.clone(),
                     broker_period: SignedDuration::from_secs(options.broker_period),
                     prefers_plain_http: options.connect_using_plain_http,
+                    registries: Registries {
+                        mirrors: options.registry_mirrors.clone(),
+                        pull_secrets: options.image_pull_secrets.clone(),
+                    },
+                    watched_namespaces: options.watched_namespaces(),
                 };
                 return Controller::new(client.clone(), settings, dialer, metrics.clone()).run().await;
             }

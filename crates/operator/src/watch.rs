@@ -1,14 +1,14 @@
 //! Watches: our own objects whole, and of everybody else's only the names.
 
-use std::{collections::HashMap, fmt::Debug, time::Duration};
+use std::{collections::HashMap, fmt::Debug, sync::Arc, time::Duration};
 
 use ashlar_api::keys::label;
-use ashlar_planner::{Blindness, Family, Key, Kind, Source, Store};
+use ashlar_planner::{Blindness, Family, Key, Kind, Settings, Source, Store};
 use futures::StreamExt;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{
     Api, Client, Resource,
-    core::{ApiResource, DynamicObject, PartialObjectMeta},
+    core::{ApiResource, DynamicObject, DynamicResourceScope, PartialObjectMeta},
     runtime::watcher::{self, Event},
 };
 use serde::de::DeserializeOwned;
@@ -24,7 +24,13 @@ const TOPOLOGY_PAGE_SIZE: u32 = 1000;
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LAST_RETRY: Duration = Duration::from_secs(8);
 
-pub type Watch = (Kind, Source);
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Watch {
+    kind: Kind,
+    source: Source,
+    /// None for all.
+    namespace: Option<Arc<str>>,
+}
 
 pub enum Change {
     Listing,
@@ -51,9 +57,15 @@ pub struct Watches {
 }
 
 impl Watches {
-    pub fn start(client: &Client, families: &[Family], inbox: &Inbox, tasks: &mut JoinSet<()>) -> Self {
+    pub fn start(client: &Client, settings: &Settings, inbox: &Inbox, tasks: &mut JoinSet<()>) -> Self {
         let mut never_listed = Vec::new();
-        for &kind in Kind::ALL.iter().filter(|kind| families.iter().any(|family| family.reads(**kind))) {
+        let places = |&kind: &Kind| match &settings.watched_namespaces {
+            names if names.is_empty() || !kind.is_namespaced() => vec![(kind, None)],
+            names => names.iter().map(|name| (kind, Some(Arc::from(name.as_str())))).collect(),
+        };
+        let kinds = Kind::ALL.iter().filter(|kind| settings.controllers.iter().any(|family| family.reads(**kind)));
+        for (kind, namespace) in kinds.flat_map(places) {
+            let watch = |source| Watch { kind, source, namespace: namespace.clone() };
             let selector = |relation| {
                 if kind.is_cached_whole() {
                     String::new()
@@ -62,13 +74,13 @@ impl Watches {
                 }
             };
             let whole = |object: DynamicObject| serde_json::to_value(object).ok();
-            tasks.spawn(follow(client.clone(), (kind, Source::Managed), selector("="), inbox.clone(), whole));
-            never_listed.push((kind, Source::Managed));
+            tasks.spawn(follow(client.clone(), watch(Source::Managed), selector("="), inbox.clone(), whole));
+            never_listed.push(watch(Source::Managed));
             // Other people's pods and endpoints change all the time, and no planner reads them.
             if !kind.is_cached_whole() && !matches!(kind, Kind::Pod | Kind::EndpointSlice) {
                 let outline = |_: PartialObjectMeta<DynamicObject>| None;
-                tasks.spawn(follow(client.clone(), (kind, Source::Foreign), selector("!="), inbox.clone(), outline));
-                never_listed.push((kind, Source::Foreign));
+                tasks.spawn(follow(client.clone(), watch(Source::Foreign), selector("!="), inbox.clone(), outline));
+                never_listed.push(watch(Source::Foreign));
             }
         }
         Self { unconfirmed: HashMap::new(), never_listed, refused: HashMap::new() }
@@ -80,9 +92,13 @@ impl Watches {
     }
 
     pub fn apply(&mut self, store: &mut Store, watch: Watch, change: Change) {
-        let (kind, source) = watch;
+        let Watch { kind, source, .. } = watch;
         match change {
-            Change::Listing => _ = self.unconfirmed.insert(watch, store.keys(kind, source)),
+            Change::Listing => {
+                let mut keys = store.keys(kind, source);
+                keys.retain(|key, _| watch.namespace.as_deref().is_none_or(|namespace| key.namespace == namespace));
+                self.unconfirmed.insert(watch, keys);
+            }
             Change::Seen(key, version, object) => {
                 self.unconfirmed.get_mut(&watch).map(|keys| keys.remove(&key));
                 match object {
@@ -106,25 +122,33 @@ impl Watches {
     fn blindness(&self, family: Family) -> Option<Blindness> {
         let matters = |watch: &Watch| {
             let is_absent = self.refused.get(watch).is_some_and(|obstacle| obstacle.is_absent);
-            family.reads(watch.0) && !(is_absent && family.can_do_without(watch.0))
+            family.reads(watch.kind) && !(is_absent && family.can_do_without(watch.kind))
         };
         let refused = self.refused.iter().filter(|(watch, _)| matters(watch));
-        let (kind, message) = refused.map(|((kind, _), obstacle)| (*kind, &obstacle.message)).min()?;
+        let (kind, message) = refused.map(|(watch, obstacle)| (watch.kind, &obstacle.message)).min()?;
         Some(Blindness { kind, message: message.clone(), is_total: self.never_listed.iter().any(matters) })
     }
 }
 
 async fn follow<K>(client: Client, watch: Watch, selector: String, inbox: Inbox, content: fn(K) -> Option<Value>)
 where
-    K: Resource<DynamicType = ApiResource> + Clone + DeserializeOwned + Debug + Send + 'static,
+    K: Resource<DynamicType = ApiResource, Scope = DynamicResourceScope>
+        + Clone
+        + DeserializeOwned
+        + Debug
+        + Send
+        + 'static,
 {
-    let kind = watch.0;
+    let kind = watch.kind;
     let config = watcher::Config::default().labels(&selector).page_size(if kind.is_topology() {
         TOPOLOGY_PAGE_SIZE
     } else {
         PAGE_SIZE
     });
-    let api = Api::<K>::all_with(client.clone(), &kind.resource());
+    let api = match &watch.namespace {
+        Some(namespace) => Api::<K>::namespaced_with(client.clone(), namespace, &kind.resource()),
+        None => Api::all_with(client.clone(), &kind.resource()),
+    };
     let mut events = watcher::watcher(api.clone(), config.clone()).boxed();
     let identify = |object: &K| {
         let text = |field: &Option<String>| field.clone().unwrap_or_default();
@@ -155,7 +179,7 @@ where
                 pause = if failed_at.elapsed() > 2 * LAST_RETRY { FIRST_RETRY } else { LAST_RETRY.min(2 * pause) };
                 failed_at = tokio::time::Instant::now();
                 if obstacle.is_some() {
-                    inbox.send(Message::Changed(watch, Change::Refused(obstacle))).await;
+                    inbox.send(Message::Changed(watch.clone(), Change::Refused(obstacle))).await;
                     // A watch that merely resumes says nothing until something changes, so it starts over with a list.
                     events = watcher::watcher(api.clone(), config.clone()).boxed();
                     is_refused = true;
@@ -168,9 +192,9 @@ where
             }
         };
         let is_whole_again = is_refused && matches!(change, Change::Listed);
-        inbox.send(Message::Changed(watch, change)).await;
+        inbox.send(Message::Changed(watch.clone(), change)).await;
         if is_whole_again {
-            inbox.send(Message::Changed(watch, Change::Refused(None))).await;
+            inbox.send(Message::Changed(watch.clone(), Change::Refused(None))).await;
             is_refused = false;
         }
     }

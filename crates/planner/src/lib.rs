@@ -28,6 +28,7 @@ mod plan;
 mod pods;
 mod quantity;
 mod reconciler;
+mod registries;
 mod schedule;
 mod service;
 mod store;
@@ -39,10 +40,13 @@ pub use authority::{Authority, Certificate};
 pub use kind::{AnyObject, Family, Key, Kind, Object};
 pub use plan::*;
 pub use reconciler::{Reconciler, Refusal, back_off};
+pub use registries::{Mirror, Registries};
 pub use schedule::Schedule;
 pub use store::{Agent, Blindness, Dependency, Group, Scope, Source, Store};
 
 pub use topology::{declared_by, topology_status};
+
+use std::collections::BTreeSet;
 
 use jiff::SignedDuration;
 use pass::Pass;
@@ -63,6 +67,9 @@ pub struct Settings {
     pub broker_period: SignedDuration,
     /// Reach a RabbitmqCluster without TLS, where it allows that.
     pub prefers_plain_http: bool,
+    pub registries: Registries,
+    /// The operator's own is among them. Empty for all.
+    pub watched_namespaces: BTreeSet<String>,
 }
 
 /// Whether [`plan`] has anything to say about `key`.

@@ -225,7 +225,7 @@ impl Store {
         self.entries.get(key).map(|entry| entry.source)
     }
 
-    /// What one watch has delivered, with versions.
+    /// What the watches of one kind and source have delivered, with versions.
     pub fn keys(&self, kind: Kind, source: Source) -> HashMap<Key, u64> {
         let entries = self.entries.iter().filter(|(key, entry)| key.kind == kind && entry.source == source);
         entries.map(|(key, entry)| (key.clone(), entry.version)).collect()

@@ -37,7 +37,7 @@ use nix::sched::{CloneFlags, setns};
 
 pub use faults::Loss;
 use home::{Boot, State};
-pub use images::{ImageReport, ImageState};
+pub use images::{ImageReport, ImageState, archive_programs};
 pub use keeper::object_store::Bucket;
 use machine::Machine;
 use packages::Workshop;
@@ -154,6 +154,11 @@ impl Sandbox {
     /// The program of an S3 server, which is downloaded if need be. The sandbox need not be running.
     pub async fn seaweedfs(&self, progress: Report<'_>) -> Result<PathBuf> {
         Workshop::run(&self.cache, progress, packages::programs::seaweedfs).await
+    }
+
+    /// Helm's program, which is downloaded if need be.
+    pub async fn helm(&self, progress: Report<'_>) -> Result<PathBuf> {
+        Workshop::run(&self.cache, progress, packages::programs::helm).await
     }
 
     /// Starts an S3 server that pods can reach. From now on it starts with the sandbox.

@@ -34,7 +34,7 @@ impl Gate {
         self.allowance.store(bytes, Relaxed);
         work.await?;
         eventually("the upload", 120, async || {
-            let _: () = ensure!(self.allowance.load(Relaxed) <= 0);
+            ensure!(self.allowance.load(Relaxed) <= 0);
             Ok(())
         })
         .await
@@ -160,7 +160,7 @@ fn a_backup_outlasts_its_operator_and_opens_only_with_its_passphrase() {
         let digest = start_cache(t, &store, Some("open sesame\n")).await?;
         request(t, "sealed", "cache-redis", "datafile").await?;
         eventually("a worker", 60, async || {
-            let _: () = ensure!(!t.list("Pod", "ashlar.dev/worker-of").await?.is_empty());
+            ensure!(!t.list("Pod", "ashlar.dev/worker-of").await?.is_empty());
             Ok(())
         })
         .await?;
@@ -222,7 +222,7 @@ fn a_schedule_proves_its_backups_and_keeps_the_latest() {
         t.wait_gone("Backup", &first).await?;
         assert_eq!(store.files(&first).await?, [""; 0]);
         eventually("the scratch Clusters to go", 120, async || {
-            let _: () = ensure!(t.list("Cluster", "").await?.len() == 1);
+            ensure!(t.list("Cluster", "").await?.len() == 1);
             Ok(())
         })
         .await?;

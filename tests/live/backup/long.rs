@@ -141,7 +141,7 @@ fn long_a_backup_keeps_up_with_the_engines_own_tool_in_bounded_memory() {
         ratios.sort_by(f64::total_cmp);
         println!("median throughput {:.0}% of the pipe's; restored in {time:.1?} with {peak} MiB", 100.0 * ratios[1]);
         store.empty().await?;
-        let _: () = ensure!(ratios[1] >= 0.8 && peak < 100);
+        ensure!(ratios[1] >= 0.8 && peak < 100);
         Ok(())
     });
 }

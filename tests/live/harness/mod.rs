@@ -15,6 +15,7 @@ mod diagnostics;
 mod host;
 mod network;
 mod objects;
+mod own;
 mod turns;
 mod waiting;
 
@@ -31,6 +32,7 @@ use serde_json::json;
 
 pub use host::{ASHLAR, Forward, Output, ashlar};
 pub use objects::{name, resource, uid};
+pub use own::Own;
 use turns::{Turn, Weight};
 pub use waiting::{eventually, is_pod_ready, waits};
 

@@ -6,44 +6,24 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use ashlar_sandbox::Sandbox;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use tempfile::TempDir;
 
 use super::WEB;
-use crate::harness::{Live, Output, Test, ashlar, eventually};
+use crate::harness::{Live, Own, Test, eventually};
 
 /// What the kubelet and kube-proxy set on a machine of their own.
 const HOST_SETTINGS: [&str; 5] =
     ["vm/overcommit_memory", "kernel/panic", "kernel/panic_on_oops", "kernel/keys/root_maxkeys", "net/ipv4/ip_forward"];
 
-/// Wiped when dropped.
-struct Own<'a> {
-    test: &'a Test,
-    sandbox: Sandbox,
-    folder: TempDir,
-}
-
-impl<'a> Own<'a> {
-    fn new(test: &'a Test) -> Result<Self> {
-        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
-        fs::write(folder.path().join("web.yaml"), WEB.replace("__NS__", "default"))?;
-        Ok(Self { test, sandbox: Sandbox::at(folder.path().join("a home, with spaces and ümlauts"))?, folder })
-    }
-
-    async fn run(&self, args: &[&str]) -> Result<Output> {
-        let mut command = ashlar(&self.sandbox, args);
-        command.current_dir(self.folder.path());
-        self.test.on_host(async move { Ok(tokio::process::Command::from(command).output().await?.into()) }).await
-    }
-
-    async fn kubectl(&self, args: &[&str]) -> Result<String> {
-        self.run(&[&["sandbox", "kubectl"], args].concat()).await?.success()
+impl Own<'_> {
+    fn write_web(&self) -> Result<()> {
+        self.write("web.yaml", &WEB.replace("__NS__", "default"))
     }
 
     /// Starts the web server if need be, and returns what is on its volume.
     async fn up_with_web(&self, nodes: &str) -> Result<String> {
+        self.write_web()?;
         self.run(&["up", "--nodes", nodes, "-f", "web.yaml"]).await?.success()?;
         self.kubectl(&["exec", "web", "--", "cat", "/data/born"]).await
     }
@@ -71,12 +51,6 @@ impl<'a> Own<'a> {
     fn cgroups(&self) -> Result<Vec<PathBuf>> {
         let boot = fs::read_to_string(self.state().join("boot.json"))?;
         Ok(boot.split('"').filter(|text| text.starts_with("/sys/fs/cgroup/")).map(PathBuf::from).collect())
-    }
-}
-
-impl Drop for Own<'_> {
-    fn drop(&mut self) {
-        let _ = ashlar(&self.sandbox, &["down", "--wipe"]).output();
     }
 }
 
@@ -145,6 +119,7 @@ fn long_a_half_dead_sandbox_mends() {
 fn long_the_control_plane_runs_alone_admits_no_stranger_and_survives_the_loss_of_its_folder() {
     Live::heavy().run(async |t| {
         let own = Own::new(t)?;
+        own.write_web()?;
         let summary = own.run(&["up", "--nodes", "0", "-f", "web.yaml"]).await?.success()?;
         assert!(summary.contains("with 0 nodes"), "{summary}");
         assert_eq!(own.kubectl(&["get", "nodes,pods,clusters", "-o=name"]).await?, "pod/web\n");

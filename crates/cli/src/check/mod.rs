@@ -79,7 +79,7 @@ pub fn run(options: &Options) -> Result<Answer> {
 pub fn rehearse(manifests: &[Manifest], cluster_domain: &str) -> Result<(World, Vec<Finding>)> {
     let mut world = World::new(EPOCH, cluster_domain)?;
     world.operator.is_hasty = true;
-    install::engines()?.iter().try_for_each(|manifest| world.apply(&manifest.body).map(drop))?;
+    install::definitions()?.iter().try_for_each(|manifest| world.apply(&manifest.body).map(drop))?;
     // A request is meant for a Cluster that runs.
     let is_request = |manifest: &&Manifest| manifest.kind.kind == Kind::OpsRequest.to_string();
     let (mut applied, mut findings) = apply(&mut world, manifests.iter().filter(|it| !is_request(it)))?;

@@ -1,84 +1,85 @@
-//! What `ashlar up` installs: the CRDs, the operator with its permissions, and the built-in engines.
+//! What is installed: the CRDs, the operator with its permissions, and the built-in engines.
 
-use std::env;
+pub mod chart;
+mod commands;
+mod engines;
+pub mod images;
+mod survey;
+mod values;
 
-use anyhow::{Context, Result, ensure};
-use ashlar_sandbox::Sandbox;
-use serde_json::Value;
+use anyhow::{Context, Result};
+use ashlar_model::OPERATOR_NAMESPACE;
+use serde_json::{Value, json};
 
+pub use self::commands::{Destination, Options, install, uninstall};
+pub use self::engines::definitions;
+use self::values::{Controller, Values};
+use crate::apply::Applier;
 use crate::manifest::{self, Manifest};
+use crate::screen::Screen;
 
-const IMAGE_REPOSITORY: &str = "local/ashlar";
-/// Built-in definitions keep their names from one release to the next, while their contents change.
-const SKIP_IMMUTABLE_CHECK: &str = "apps.kubeblocks.io/skip-immutable-check";
-
-pub fn crds() -> Result<Vec<Value>> {
-    Ok(ashlar_api::crds().iter().map(serde_json::to_value).collect::<Result<_, _>>()?)
+pub fn crds() -> Result<Vec<Manifest>> {
+    ashlar_api::crds().iter().map(|crd| built_in(serde_json::to_value(crd)?)).collect()
 }
 
-/// Everything but the operator itself, which needs a node.
-pub fn foundation() -> Result<Vec<Manifest>> {
-    let mut manifests = Vec::new();
-    for crd in crds()? {
-        manifest::collect("built-in CRDs", &Default::default(), crd, &mut manifests)?;
-    }
-    manifests.extend(manifest::parse("built-in namespace.yaml", include_str!("namespace.yaml"))?);
-    manifests.extend(manifest::parse("built-in rbac.yaml", include_str!("rbac.yaml"))?);
-    manifests.extend(engines()?);
-    Ok(manifests)
+fn controller_of(crd: &Manifest) -> Controller {
+    Controller::of_group(crd.body["spec"]["group"].as_str().unwrap_or_default())
 }
 
-pub fn engines() -> Result<Vec<Manifest>> {
+/// The kinds of a controller that is off may be another operator's.
+fn crds_for(values: &Values) -> Result<Vec<Manifest>> {
+    Ok(crds()?.into_iter().filter(|crd| values.runs(controller_of(crd))).collect())
+}
+
+fn own_namespace(name: &str) -> Result<Manifest> {
+    let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
+    built_in(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}))
+}
+
+fn built_in(object: Value) -> Result<Manifest> {
     let mut manifests = Vec::new();
-    for text in ashlar_engines::manifests() {
-        for mut manifest in manifest::parse("built-in engine", text)? {
-            manifest.body["metadata"]["annotations"][SKIP_IMMUTABLE_CHECK] = "true".into();
-            manifests.push(manifest);
+    manifest::collect("built-in", &Default::default(), object, &mut manifests)?;
+    manifests.pop().context("a built-in list is empty")
+}
+
+pub fn as_yaml(manifests: &[Manifest]) -> Result<String> {
+    Ok(serde_saphyr::to_string_multiple(&Vec::from_iter(manifests.iter().map(|manifest| &manifest.body)))?)
+}
+
+/// Turns off each built-in engine that would overwrite an object of an add-on.
+async fn yield_to_add_ons(applier: &mut Applier, values: &mut Values, screen: &Screen) -> Result<()> {
+    for (engine, object) in survey::add_ons(applier).await? {
+        if values.engines.contains(&engine) {
+            screen.notice(&format!("the built-in {engine} is left out, because {object} is an add-on's"));
+            values.engines.retain(|other| *other != engine);
         }
     }
-    Ok(manifests)
+    Ok(())
 }
 
-pub fn operator(image: &str) -> Result<Vec<Manifest>> {
-    manifest::parse("built-in operator.yaml", &include_str!("operator.yaml").replace("$IMAGE", image))
-}
-
-/// Makes an image of the operator and the agent that were built with this program, and returns its name.
-pub async fn build_image(sandbox: &Sandbox) -> Result<String> {
-    let own_path = env::current_exe().context("cannot find this program's folder")?;
-    let [operator, agent] = ["ashlar-operator", "ashlar-agent"].map(|name| own_path.with_file_name(name));
-    for program in [&operator, &agent] {
-        let path = program.display();
-        ensure!(program.is_file(), "{path} is missing; `cargo build` and `cargo install` put it beside ashlar");
-    }
-    let files = [("/ashlar-operator", operator.as_path()), ("/ashlar-agent", agent.as_path())];
-    sandbox.image_from_files(IMAGE_REPOSITORY, &files).await.context("cannot build the operator's image")
+/// All that `ashlar up` installs. Without an image there is no operator, as for a sandbox without nodes.
+pub async fn for_sandbox(applier: &mut Applier, image: Option<String>, screen: &Screen) -> Result<Vec<Manifest>> {
+    let mut values = Values::new(&Default::default())?;
+    (values.image, values.replicas) = (image.unwrap_or_default(), 1);
+    yield_to_add_ons(applier, &mut values, screen).await?;
+    let mut manifests = chart::render(&values, OPERATOR_NAMESPACE)?;
+    manifests.retain(|manifest| manifest.kind.kind != "Deployment" || !values.image.is_empty());
+    Ok([vec![own_namespace(OPERATOR_NAMESPACE)?], crds()?, manifests].concat())
 }
 
 #[cfg(test)]
 mod tests {
-    use std::collections::HashSet;
-
     use super::*;
-
-    #[test]
-    fn built_in_manifests_parse_and_no_two_are_the_same_object() {
-        let mut seen = HashSet::new();
-        for manifest in foundation().unwrap().into_iter().chain(operator("local/ashlar:1").unwrap()) {
-            let identity = (manifest.kind.clone(), manifest.namespace.clone(), manifest.name.clone());
-            assert!(seen.insert(identity), "{manifest}");
-        }
-    }
 
     #[test]
     fn printed_crds_read_back_as_they_were() {
         let crds = crds().unwrap();
-        let read = manifest::parse("crds", &serde_saphyr::to_string_multiple(&crds).unwrap()).unwrap();
+        let read = manifest::parse("crds", &as_yaml(&crds).unwrap()).unwrap();
         assert_eq!(read.len(), crds.len());
         // A whole number loses its point when read, as it does for kubectl.
         let text = |value: &Value| value.to_string().replace(".0,", ",").replace(".0}", "}");
         for (read, crd) in read.iter().zip(&crds) {
-            assert!(text(&read.body) == text(crd), "{read}");
+            assert!(text(&read.body) == text(&crd.body), "{read}");
         }
     }
 }

@@ -130,10 +130,42 @@ fn files_at(path: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-fn read_stream(source: &str, stream: impl Read) -> Result<Vec<Manifest>> {
+fn read_bytes(source: &str, stream: impl Read) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     stream.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes).with_context(|| format!("cannot read {source}"))?;
     ensure!(bytes.len() <= MAX_BYTES, "{source} is larger than the limit of {} MiB", MAX_BYTES >> 20);
+    Ok(bytes)
+}
+
+/// Reads a file of settings, or standard input for `-`.
+pub fn read_mapping(path: &Path) -> Result<Map<String, Value>> {
+    let name = if path == "-" { STANDARD_INPUT.into() } else { path.display().to_string() };
+    let bytes = match path == "-" {
+        true => read_bytes(&name, io::stdin())?,
+        false => read_bytes(&name, File::open(path).with_context(|| format!("cannot read {name}"))?)?,
+    };
+    parse_mapping(&name, &encoding_rs::UTF_8.decode(&bytes).0)
+}
+
+/// A text with nothing but comments is an empty mapping.
+pub fn parse_mapping(source: &str, text: &str) -> Result<Map<String, Value>> {
+    let mut mapping = None;
+    for Document { line, value, .. } in documents(source, text)? {
+        match value {
+            Value::Null => {}
+            Value::Object(fields) if mapping.is_none() => mapping = Some(fields),
+            _ => bail!("{source}:{line}: expected one mapping of names to values"),
+        }
+    }
+    Ok(mapping.unwrap_or_default())
+}
+
+fn documents(source: &str, text: &str) -> Result<Vec<Document>> {
+    yaml::documents(text).map_err(|fault| anyhow!("{source}:{}: {}", fault.line, fault.message))
+}
+
+fn read_stream(source: &str, stream: impl Read) -> Result<Vec<Manifest>> {
+    let bytes = read_bytes(source, stream)?;
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     let manifests = parse(source, &text)?;
     // Stray bytes in a comment do no harm. In a value, kubectl would store the replacement character unannounced.
@@ -147,9 +179,8 @@ fn read_stream(source: &str, stream: impl Read) -> Result<Vec<Manifest>> {
 
 /// Parses YAML or JSON. `source` names the text in messages.
 pub fn parse(source: &str, text: &str) -> Result<Vec<Manifest>> {
-    let documents = yaml::documents(text).map_err(|fault| anyhow!("{source}:{}: {}", fault.line, fault.message))?;
     let mut manifests = Vec::new();
-    for Document { line, lines, value } in documents {
+    for Document { line, lines, value } in documents(source, text)? {
         if !value.is_null() {
             let place = Place { file: source.into(), line, lines: lines.into(), ..Default::default() };
             collect(&format!("{source}:{line}"), &place, value, &mut manifests)?;

@@ -26,6 +26,9 @@ pub struct Options {
     /// How many nodes to run; 0 is the control plane alone [default: as many as last time, or 3]
     #[arg(long, value_name = "N")]
     nodes: Option<u8>,
+    /// Install nothing, so as to try `ashlar install` or Helm
+    #[arg(long, conflicts_with = "files")]
+    bare: bool,
     /// How long to wait for the applied objects to become ready
     #[arg(long, value_name = "SECONDS", default_value_t = 600)]
     timeout: u32,
@@ -37,15 +40,18 @@ pub async fn run(options: Options) -> Result<String> {
     let nodes = sandbox.up(options.nodes, &|progress| screen.progress(progress)).await?;
     let client = sandbox.client().await?;
     let mut applier = Applier::new(client.clone());
-    let waiter = Waiter { client: &client, sandbox: &sandbox, screen: &screen };
+    let waiter = Waiter { client: &client, sandbox: Some(&sandbox), screen: &screen };
     let has_nodes = nodes > 0;
 
-    screen.step("Installing the CRDs and the built-in engines");
-    applier.apply(&install::foundation()?).await?;
-    if has_nodes {
-        screen.step("Starting the operator");
-        let operator = applier.apply(&install::operator(&install::build_image(&sandbox).await?)?).await?;
-        waiter.wait(&operator, OPERATOR_TIMEOUT).await.context("the operator did not start")?;
+    if !options.bare {
+        screen.step("Installing the CRDs and the built-in engines");
+        let image = if has_nodes { Some(install::images::build_in_sandbox(&sandbox).await?) } else { None };
+        let installation = install::for_sandbox(&mut applier, image, &screen).await?;
+        let installed = applier.apply(&installation).await?;
+        if let Some(operator) = installed.into_iter().find(|object| object.kind.kind == "Deployment") {
+            screen.step("Starting the operator");
+            waiter.wait(&[operator], OPERATOR_TIMEOUT).await.context("the operator did not start")?;
+        }
     }
 
     let mut summary = String::new();

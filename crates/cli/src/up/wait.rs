@@ -21,7 +21,8 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Waiter<'a> {
     pub client: &'a kube::Client,
-    pub sandbox: &'a Sandbox,
+    /// If that is the cluster, since it builds images itself.
+    pub sandbox: Option<&'a Sandbox>,
     pub screen: &'a Screen,
 }
 
@@ -57,10 +58,7 @@ impl Waiter<'_> {
         let (mut holdups, mut images) = (Vec::new(), BTreeSet::new());
         for object in objects {
             let Some(sign) = Sign::of(&object.kind) else { continue };
-            let subject = match &object.namespace {
-                Some(namespace) => format!("{} {namespace}/{}", object.kind.kind, object.name),
-                None => format!("{} {}", object.kind.kind, object.name),
-            };
+            let subject = object.to_string();
             let verdict = match timeout(REQUEST_TIMEOUT, self.fetch(object, sign)).await {
                 Ok(Ok(Some((state, pods)))) => {
                     images.extend(pods.iter().chain([&state]).flat_map(readiness::images).map(str::to_owned));
@@ -73,8 +71,8 @@ impl Waiter<'_> {
             };
             holdups.extend(verdict.err().map(|cause| Holdup { subject, cause }));
         }
-        let reports = self.sandbox.image_reports(images.iter().map(String::as_str));
-        let builds: Vec<_> = reports.into_iter().filter_map(|report| self.judge_image(report)).collect();
+        let reports = self.sandbox.iter().flat_map(|it| it.image_reports(images.iter().map(String::as_str)));
+        let builds: Vec<_> = reports.filter_map(|report| self.judge_image(report)).collect();
         if holdups.is_empty() {
             return holdups;
         }

@@ -1,6 +1,7 @@
 //! `ashlar why`: from a Cluster, an OpsRequest or a `rabbitmq.com` object to the root of what it waits for.
 
 mod backup;
+mod operator;
 mod request;
 mod text;
 mod topology;
@@ -10,8 +11,6 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result};
 use ashlar_api::{Cluster, ObjectName, Reason, Wait, names};
 use ashlar_planner::{Key, Kind};
-use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Event;
 use kube::api::{Api, ListParams};
 use kube::{Client, ResourceExt};
@@ -23,8 +22,6 @@ use crate::target::{Format, Target, object_name};
 
 const MAX_CLUSTERS: usize = 16;
 const MAX_EVENTS: usize = 3;
-/// For this machine's clock, which may differ from the operator's.
-const CLOCK_SLACK: SignedDuration = SignedDuration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -101,28 +98,16 @@ pub async fn run(options: Options) -> Result<Answer> {
         let object = topology::get(&client, &key).await?.with_context(missing)?;
         (None, topology::waits_of(&*object), topology::trace(&client, object).await)
     };
-    let is_held = |lease| is_lease_held(&client, &options.target.operator_namespace, lease);
-    let operator_running = match is_held(names::LEASE).await {
-        Some(false) if key.kind.is_topology() => is_held(names::TOPOLOGY_LEASE).await,
-        answer => answer,
-    };
-    if operator_running == Some(false) {
-        let object = ObjectName {
-            kind: "Deployment".into(),
-            namespace: options.target.operator_namespace,
-            name: "ashlar-operator".into(),
-        };
-        let message = "no operator is running, so nothing is changed or repaired, and status may be out of date".into();
-        let wait = Wait { reason: Reason::NoOperator, object: object.clone(), message, ..Default::default() };
-        (chain, cause) =
-            (vec![key.object_name(), object], Some(wait.with_remedy("Look at its pods, or run `ashlar up`.")));
+    let attendance = operator::attendance(&client, &options.target.operator_namespace, &key).await;
+    if let Some(wait) = attendance.and_then(|it| it.wait(&options.target.operator_namespace, &key)) {
+        (chain, cause) = (vec![key.object_name(), wait.object.clone()], Some(wait));
     }
     let explanation = Explanation {
         object: key.object_name(),
         cluster: (key.kind == Kind::Cluster).then(|| key.object_name()),
         phase,
         waiting: cause.is_some(),
-        operator_running,
+        operator_running: attendance.map(|it| it != operator::Attendance::Absent),
         chain,
         events: warnings(&client, cause.as_ref()).await.unwrap_or_default(),
         cause,
@@ -131,17 +116,6 @@ pub async fn run(options: Options) -> Result<Answer> {
     let text =
         if options.output == Format::Json { crate::json_text(&explanation)? } else { text::describe(&explanation) };
     Ok(Answer { text, is_good: !explanation.waiting })
-}
-
-async fn is_lease_held(client: &Client, namespace: &str, name: &str) -> Option<bool> {
-    let lease = Api::<Lease>::namespaced(client.clone(), namespace).get_opt(name).await.ok()?;
-    let held = lease
-        .and_then(|lease| lease.spec)
-        .filter(|spec| spec.holder_identity.as_ref().is_some_and(|it| !it.is_empty()));
-    let term = held.and_then(|spec| spec.renew_time.zip(spec.lease_duration_seconds));
-    Some(term.is_some_and(|(renewed, seconds)| {
-        Timestamp::now().duration_since(renewed.0) < SignedDuration::from_secs(seconds.into()) + CLOCK_SLACK
-    }))
 }
 
 fn name_of(cluster: &Cluster) -> ObjectName {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use ashlar_api::keys::{annotation, label};
 use ashlar_model::{Deed, World};
-use ashlar_planner::{Key, Kind, Verb};
+use ashlar_planner::{Key, Kind, Registries, Verb};
 use serde_json::{Value, json};
 
 use crate::wish::{Shape, Wish};
@@ -69,6 +69,28 @@ fn an_operator_that_injects_something_else_and_knows_newer_versions_restarts_not
     let pod = &world.server.get(&key(Kind::Pod, "db-store-0")).unwrap()["spec"];
     assert_eq!([&pod["initContainers"][0]["image"], &pod["containers"][0]["image"]], ["another", "store:1"]);
     Ok(())
+}
+
+#[test]
+fn mirrors_and_pull_secrets_restart_nothing_and_reach_new_pods_and_new_images() -> Result<()> {
+    let mut world = running(Shape::Single)?;
+    let mirrors = vec!["docker.io=mirror.example".parse().unwrap()];
+    world.registries = Registries { mirrors, pull_secrets: vec!["key".into()] };
+    world.restart_operator();
+    world.settle()?;
+    assert_eq!(restarts(&world), [""; 0]);
+
+    world.server.delete(&key(Kind::Pod, "db-store-1"));
+    world.settle()?;
+    let spec = |world: &World, pod| world.server.get(&key(Kind::Pod, pod)).unwrap()["spec"].clone();
+    let pod = spec(&world, "db-store-1");
+    assert_eq!(pod["imagePullSecrets"], json!([{"name": "key"}]));
+    let images = [&pod["initContainers"][0]["image"], &pod["containers"][0]["image"]];
+    assert_eq!(images, ["ashlar", "mirror.example/library/store:1"]);
+
+    change(&mut world, |spec| spec["componentSpecs"][0]["serviceVersion"] = "2.0.0".into())?;
+    assert_eq!(spec(&world, "db-store-0")["containers"][0]["image"], "mirror.example/library/store:2");
+    crate::outcome::check_health(&world)
 }
 
 #[test]

@@ -78,7 +78,9 @@ impl Client {
         } else {
             let authorities = Certificate::from_pem_bundle(connection.authorities.as_bytes());
             let damaged = |_| Failure::Unreachable("its ca.crt is not PEM".into());
-            builder = builder.tls_certs_merge(authorities.map_err(damaged)?);
+            // The operator's image has no file of public authorities.
+            let public = webpki_root_certs::TLS_SERVER_ROOT_CERTS.iter().flat_map(|root| Certificate::from_der(root));
+            builder = builder.tls_certs_merge(authorities.map_err(damaged)?.into_iter().chain(public));
             if !connection.server_name.is_empty() {
                 let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']).to_owned();
                 builder = builder.dns_resolver(Detour(host));

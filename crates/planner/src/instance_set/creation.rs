@@ -50,7 +50,7 @@ fn create(pass: &mut Pass, set: &Set, replica: &Replica, template: &Template) {
     let Some(pod) = pass.attempt(pod).filter(|_| is_provided) else { return };
     let filled = restoration::await_data(pass, set, replica);
     if pass.attempt(filled).is_some() {
-        pass.create(&pod, Some(Event::normal("Created", format!("created pod {}", replica.name()))));
+        pass.create_pod(pod, Some(Event::normal("Created", format!("created pod {}", replica.name()))));
     }
 }
 

@@ -209,7 +209,7 @@ fn container_failure(pod: &Pod, status: &ContainerStatus) -> Option<Wait> {
     };
     let message = waiting.message.as_deref().unwrap_or_default();
     match waiting.reason.as_deref()? {
-        "ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" | "ErrImageNeverPull" => {
+        reason if pods::PULL_FAILURES.contains(&reason) => {
             // The kubelet alternates between the cause and the cause with a prefix.
             let cause = message.rsplit("ErrImagePull: ").next().unwrap_or(message);
             let wait = key.wait(Reason::ImagePullFailed, format!("image {} cannot be pulled: {cause}", status.image));

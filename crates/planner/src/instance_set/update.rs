@@ -17,7 +17,7 @@ use super::{
     reload::Need,
     resize, roles, rollouts,
 };
-use crate::{AnyObject, Event, Verb, kind::labels, pass::Pass, pods};
+use crate::{AnyObject, Event, Verb, kind::labels, pass::Pass, pods, registries};
 
 /// How long the role may take to move after a switchover has succeeded.
 const HANDOVER_SECONDS: i64 = 30;
@@ -53,6 +53,10 @@ pub fn mend(pass: &mut Pass, set: &Set) {
         } else if let Some(change) = change(replica).filter(|_| is_automatic && replica.wanted && is_lost) {
             // If it has become ready meanwhile, it may lead, and must take its turn.
             pass.delete_unchanged(pod, recreation(pod, change));
+        } else if is_automatic && is_lost && pods::lacks_image(pod) && pass.settings().registries.have_changed_for(pod)
+        {
+            let message = format!("deleted pod {}, to pull its images with the new mirrors and secrets", pod.name());
+            pass.delete_unchanged(pod, Event::normal("Updated", message));
         } else {
             relabel(pass, set, replica, pod);
         }
@@ -162,11 +166,12 @@ fn recreation(pod: &Pod, change: Change) -> Event {
 fn replace_images(pass: &mut Pass, set: &Set, replica: &Replica, pod: &Pod) {
     let live = |name: &str| pod.spec.iter().flat_map(|spec| &spec.containers).find(|container| container.name == name);
     let wanted = set.template(replica).into_iter().flat_map(|template| &template.spec.containers);
-    let changed: Vec<_> = wanted.filter(|it| live(&it.name).is_some_and(|live| live.image != it.image)).collect();
-    let replaced = pods::statuses(pod).filter(|status| changed.iter().any(|container| container.name == status.name));
+    let wanted = wanted.map(|it| (&it.name, it.image.as_ref().map(|image| registries::locate(pass.settings(), image))));
+    let changed: Vec<_> = wanted.filter(|(name, image)| live(name).is_some_and(|live| live.image != *image)).collect();
+    let replaced = pods::statuses(pod).filter(|status| changed.iter().any(|(name, _)| **name == status.name));
     let replacing = replaced.filter_map(|status| status.container_id.clone()).collect();
     let inputs = Inputs { replacing, ..replica.inputs.clone() };
-    let images: Vec<_> = changed.iter().map(|it| json!({"name": it.name, "image": it.image})).collect();
+    let images: Vec<_> = changed.iter().map(|(name, image)| json!({"name": name, "image": image})).collect();
     // A second change that overtook the first could undo it unseen, and then no container would be replaced.
     let metadata =
         json!({"annotations": {annotation::INPUTS: inputs.text()}, "resourceVersion": pod.metadata.resource_version});

@@ -146,9 +146,17 @@ impl<'a> Pass<'a> {
             let key = Key::new(T::KIND, namespace, name);
             match self.store.content(&key) {
                 Some(Content::Malformed(error)) => key.invalid(format!("it cannot be read: {error}")),
+                _ if key.kind.is_namespaced() && !self.sees(namespace) => key
+                    .wait(Reason::MissingObject, "the operator does not watch its namespace")
+                    .with_remedy(format!("Add {namespace} to the installation's watchNamespaces.")),
                 _ => key.missing(),
             }
         })
+    }
+
+    fn sees(&self, namespace: &str) -> bool {
+        let watched = &self.settings().watched_namespaces;
+        watched.is_empty() || watched.contains(namespace)
     }
 
     /// In the order of their names.

@@ -4,6 +4,7 @@ use ashlar_api::{
     Reason, Wait,
     keys::{annotation, finalizer, label},
 };
+use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -48,6 +49,10 @@ impl<'a> Pass<'a> {
 
     pub fn create(&mut self, object: &impl Object, event: Option<Event>) {
         self.write(object.key(), Verb::Create, object.to_json(), event.into_iter().collect());
+    }
+
+    pub fn create_pod(&mut self, pod: Pod, event: Option<Event>) {
+        self.create(&crate::registries::adapt(self.settings(), pod), event);
     }
 
     /// Makes the object so. Returns it once it is, and until then the reason why it is not.

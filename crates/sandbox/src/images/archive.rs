@@ -151,9 +151,13 @@ fn normal(path: &Path) -> PathBuf {
 pub fn export(workshop: &Workshop, name: &Reference, archive: &Path) -> Result<()> {
     let image = recipes::build(workshop, name)?;
     image.notice.into_iter().for_each(|notice| workshop.report(Progress::Notice(notice)));
+    save(&Store::built(workshop.cache()), name, image.manifest, archive)
+}
+
+pub(super) fn save(store: &Store, name: &Reference, manifest: Descriptor, archive: &Path) -> Result<()> {
     let written = File::create(archive)
         .map_err(Into::into)
-        .and_then(|file| write_archive(&Store::built(workshop.cache()), name, image.manifest, BufWriter::new(file)));
+        .and_then(|file| write_archive(store, name, manifest, BufWriter::new(file)));
     written.with_context(|| format!("cannot write {}", archive.display()))
 }
 

@@ -70,7 +70,6 @@ pub fn report(state: &State, cache: &Path, image: &str) -> Option<ImageReport> {
 /// Makes an image that holds nothing but the given programs, and returns its name. The tag follows their content.
 pub fn of_programs(state: &State, repository: &str, programs: &[(PathBuf, PathBuf)]) -> Result<String> {
     // Opened once, so that a rebuild in the meantime cannot put other content under the tag.
-    let open = |file: &Path| File::open(file).with_context(|| format!("cannot read {}", file.display()));
     let files = programs.iter().map(|(place, file)| Ok((place, open(file)?))).collect::<Result<Vec<_>>>()?;
     let mut summary = String::new();
     for (place, file) in &files {
@@ -86,6 +85,19 @@ pub fn of_programs(state: &State, repository: &str, programs: &[(PathBuf, PathBu
         store.keep_newest(&reference, KEPT_BUILDS)?;
     }
     Ok(name)
+}
+
+/// Writes the same image to an archive. `programs` are (path in the image, file on the host). Needs no sandbox.
+pub fn archive_programs(name: &str, programs: &[(PathBuf, PathBuf)], archive: &Path) -> Result<()> {
+    let (name, scratch) = (parse_name(name)?, tempfile::tempdir().context("cannot make a temporary folder")?);
+    let store = Store::built(scratch.path());
+    let layers = programs.iter().map(|(place, file)| layer::of_program(&store, place, &open(file)?));
+    let manifest = store.add_image(Contents { layers: layers.collect::<Result<_>>()?, ..Contents::default() })?;
+    archive::save(&store, &name, manifest, archive)
+}
+
+fn open(file: &Path) -> Result<File> {
+    File::open(file).with_context(|| format!("cannot read {}", file.display()))
 }
 
 #[cfg(test)]

@@ -11,6 +11,7 @@ use super::{Workshop, debian};
 const KUBERNETES: &str = "1.34.3";
 const COREDNS: &str = "1.8.4";
 const SEAWEEDFS: &str = "4.18";
+const HELM: &str = "4.2.0";
 const DEBIAN_PACKAGES: [&str; 9] = [
     "containerd",
     "containernetworking-plugins",
@@ -43,14 +44,22 @@ pub fn install(workshop: &Workshop) -> Result<PathBuf> {
 
 /// Returns its one program.
 pub fn seaweedfs(workshop: &Workshop) -> Result<PathBuf> {
-    let folder = workshop.cache.join(format!("seaweedfs-{SEAWEEDFS}"));
+    Ok(package(workshop, "SeaweedFS", "seaweedfs", SEAWEEDFS)?.join("bin/weed"))
+}
+
+pub fn helm(workshop: &Workshop) -> Result<PathBuf> {
+    Ok(package(workshop, "Helm", "kubernetes-helm", HELM)?.join("bin/helm"))
+}
+
+fn package(workshop: &Workshop, title: &str, name: &str, version: &str) -> Result<PathBuf> {
+    let folder = workshop.cache.join(format!("{name}-{version}"));
     workshop.once(&folder, |scratch| {
         let root = scratch.join("root");
-        workshop.step(format!("Downloading SeaweedFS {SEAWEEDFS}"));
-        Conda::new(workshop)?.install(&[&format!("seaweedfs =={SEAWEEDFS}")], &[], &root)?;
+        workshop.step(format!("Downloading {title} {version}"));
+        Conda::new(workshop)?.install(&[&format!("{name} =={version}")], &[], &root)?;
         Ok(root)
     })?;
-    Ok(folder.join("bin/weed"))
+    Ok(folder)
 }
 
 pub fn kubectl(programs: &Path) -> PathBuf {

@@ -195,7 +195,7 @@ impl<'a> Crew<'a> {
             Some(_) => {
                 let mut pod = Pod { metadata, spec: Some(job.spec), status: None };
                 pod.metadata.labels.get_or_insert_default().extend(job.labels);
-                pass.create(&pod, None);
+                pass.create_pod(pod, None);
             }
             None => {
                 let authority = &pass.settings().authority;

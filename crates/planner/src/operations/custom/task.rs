@@ -66,9 +66,10 @@ fn run_pod(
             return Ok(Some(format!("pod {name} was deleted before its end was seen")));
         }
         let pod = build(pass, job, action, workload, task, name)?;
-        pass.create(&pod, Some(Event::normal("Created", format!("created pod {name} for action {}", action.name))));
+        let key = pod.key();
+        pass.create_pod(pod, Some(Event::normal("Created", format!("created pod {name} for action {}", action.name))));
         let refusal = pass.waits().into_iter().find(|wait| wait.object.name == name);
-        return Err(refusal.unwrap_or_else(|| pod.key().wait(Reason::Reconciling, "it is being created")));
+        return Err(refusal.unwrap_or_else(|| key.wait(Reason::Reconciling, "it is being created")));
     };
     task.started = true;
     match pod.status.as_ref().and_then(|status| status.phase.as_deref()) {

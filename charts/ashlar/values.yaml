@@ -1,0 +1,28 @@
+# The image of the operator and its agent, by the name under which your nodes pull it. Required.
+image: ""
+
+# Names of Secrets to pull images with. The operator's pods and the databases' get them, each from its own namespace.
+imagePullSecrets: []
+
+# Where new pods pull from instead, such as {docker.io: mirror.example.com/hub}. The longest match counts.
+registryMirrors: {}
+
+# The namespaces to work in, besides the operator's own. They must exist. Empty means all.
+watchNamespaces: []
+
+clusterDomain: cluster.local
+
+# clusters does what KubeBlocks does, and topology what RabbitMQ's Messaging Topology Operator does.
+controllers: [clusters, topology]
+
+# The built-in engines to install.
+engines: [camellia, mysql, postgresql, rabbitmq, redis, valkey]
+
+# One leads, and the others stand by on other nodes.
+replicas: 2
+
+# These three go to the operator's pods as they are.
+resources:
+  requests: {cpu: 50m, memory: 64Mi}
+nodeSelector: {}
+tolerations: []
