@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, fs, os::unix::fs::PermissionsExt, time::Duratio
 
 use anyhow::{Context as _, Result};
 use ashlar_agent::{Signal, output};
-use tokio::{process::Command, time::sleep};
+use tokio::{
+    process::Command,
+    time::{Instant, sleep},
+};
 
 use super::{
     Postgres, STOP_TIME,
@@ -111,17 +114,20 @@ impl Postgres {
     /// Returns once the agent's own backend has the new settings. Whichever process starts after that has them too.
     pub async fn reload(&self, change: impl FnOnce(&mut Settings)) -> Result<()> {
         self.settings.with(change);
-        let mut is_sent = false;
+        let mut sent: Option<Instant> = None;
         loop {
             let query = format!("SELECT current_setting('{STANDBY_NAMES}'), current_setting('{CONNECTION}')");
             let (held, settings) = (self.session.row(&query).await?, self.settings.get());
             let connection = settings.upstream.as_ref().map(|upstream| self.connection(upstream)).unwrap_or_default();
-            if held == [settings.standby_names.clone(), connection] && self.published.get().as_ref() == Some(&settings)
-            {
+            let is_published = self.published.get().as_ref() == Some(&settings);
+            if held == [settings.standby_names.clone(), connection] && is_published {
                 return Ok(());
             }
-            self.publish(&settings)?;
-            sleep(if std::mem::replace(&mut is_sent, true) { 10 * GLANCE } else { GLANCE }).await;
+            if !is_published || sent.is_none_or(|time| time.elapsed() > 10 * GLANCE) {
+                self.publish(&settings)?;
+                sent = Some(Instant::now());
+            }
+            sleep(GLANCE).await;
         }
     }
 
