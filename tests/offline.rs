@@ -55,3 +55,22 @@ fn plan_prints_the_same_however_the_file_was_saved_and_nothing_for_a_faulty_one(
     let (code, output, error) = plan(REDIS.replace("replicas: 1", "replicas: 5000").as_bytes());
     assert!(code == Some(1) && output.is_empty() && error.contains("a:12: fault"), "{error}");
 }
+
+/// `ASHLAR_ADD_ONS` holds a folder for each add-on, with its rendered chart and a Cluster.
+#[test]
+#[ignore = "needs upstream's add-ons"]
+fn long_each_add_on_is_accepted_and_its_cluster_gets_pods() {
+    let folders = fs::read_dir(env::var("ASHLAR_ADD_ONS").expect("ASHLAR_ADD_ONS")).unwrap();
+    let folders = Vec::from_iter(folders.map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()));
+    let mut misses = 0;
+    for folder in &folders {
+        let plan = Command::new(env!("CARGO_BIN_EXE_ashlar")).args(["plan", "-f"]).arg(folder).output().unwrap();
+        let (objects, remarks) = (String::from_utf8_lossy(&plan.stdout), String::from_utf8_lossy(&plan.stderr));
+        if !objects.contains("\nkind: Pod\n") || remarks.contains("it is not in the input") {
+            println!("{}:\n{remarks}", folder.display());
+            misses += 1;
+        }
+    }
+    println!("{} of {} are planned", folders.len() - misses, folders.len());
+    assert!(misses == 0 && !folders.is_empty());
+}

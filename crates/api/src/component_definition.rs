@@ -212,3 +212,10 @@ shapes! {
         pub need_snapshot: bool,
     }
 }
+
+impl FileTemplate {
+    /// Where its ConfigMap is.
+    pub fn template_namespace(&self) -> &str {
+        if self.namespace.is_empty() { "default" } else { &self.namespace }
+    }
+}

@@ -55,6 +55,11 @@ pub fn runs_agent(container: &Container) -> bool {
     container.command.iter().flatten().next().is_some_and(|program| program == AGENT_PATH)
 }
 
+/// Whether the agent runs the engine itself, as in a built-in definition, and does not just serve scripts.
+pub fn has_driver(spec: &PodSpec) -> bool {
+    agent_container(spec).and_then(|it| it.command.as_ref()?.get(1)).is_some_and(|word| word == "run")
+}
+
 pub fn agent_container(spec: &PodSpec) -> Option<&Container> {
     spec.containers.iter().find(|container| runs_agent(container))
 }

@@ -86,7 +86,16 @@ pub fn choose(pass: &Pass, pattern: &str, version: &str, pinned: Option<&Choice>
     offers.sort_by(|left, right| compare_versions(&left.version, &right.version));
     let fitting = offers.iter().filter(|offer| version.is_empty() || offer.version == version);
     let kinship = |offer: &&Choice| pinned.map(|it| (it.version == offer.version, it.definition == offer.definition));
-    fitting.max_by_key(kinship).cloned().ok_or_else(|| {
+    // A ComponentVersion's prefix can take in a sibling definition, for whose containers it has no images.
+    let has_images = |offer: &&Choice| {
+        pass.get("", &offer.definition).is_some_and(|definition| images(pass, definition, &offer.version).is_ok())
+    };
+    let best = fitting.max_by_key(kinship).map(|best| {
+        let mut equals =
+            offers.iter().filter(|offer| offer.version == best.version && kinship(offer) == kinship(&best));
+        equals.rfind(has_images).unwrap_or(best)
+    });
+    best.cloned().ok_or_else(|| {
         let mut known: Vec<&str> = offers.iter().rev().map(|offer| offer.version.as_str()).collect();
         known.dedup();
         let message = format!("it has no version {version}; it has {}", known.join(", "));

@@ -75,11 +75,13 @@ pub fn run(options: &Options) -> Result<Answer> {
     Ok(Answer { text, is_good: faults == 0 })
 }
 
-/// Lets the manifests take effect in an empty model that has the built-in engines.
+/// Lets the manifests take effect in an empty model that has the built-in engines, but for those that they replace.
 pub fn rehearse(manifests: &[Manifest], cluster_domain: &str) -> Result<(World, Vec<Finding>)> {
     let mut world = World::new(EPOCH, cluster_domain)?;
     world.operator.is_hasty = true;
-    install::definitions()?.iter().try_for_each(|manifest| world.apply(&manifest.body).map(drop))?;
+    let mut built_in = install::definitions()?;
+    let left_out = install::leave_out_namesakes(&mut built_in, manifests);
+    built_in.iter().try_for_each(|manifest| world.apply(&manifest.body).map(drop))?;
     // A request is meant for a Cluster that runs.
     let is_request = |manifest: &&Manifest| manifest.kind.kind == Kind::OpsRequest.to_string();
     let (mut applied, mut findings) = apply(&mut world, manifests.iter().filter(|it| !is_request(it)))?;
@@ -102,6 +104,10 @@ pub fn rehearse(manifests: &[Manifest], cluster_domain: &str) -> Result<(World, 
         let stuck = verdict.first_wait.filter(|_| !is_explained);
         findings.extend(stuck.map(|wait| Finding::of_wait(manifest, Severity::Fault, &wait)));
     }
+    findings.extend(left_out.into_iter().map(|(engine, add_on)| {
+        let message = format!("the built-in {engine} has this name too: turn it off before you install the add-on");
+        Finding::new(add_on, Severity::Note, &[], &message)
+    }));
     findings.sort();
     findings.dedup();
     Ok((world, findings))

@@ -194,3 +194,48 @@ fn requests_for_settings_are_held_against_the_engines_own_lists() {
         assert!(found.is_empty() == words.is_empty() && found.iter().all(is_it), "{key} {value}: {found:#?}");
     }
 }
+
+#[test]
+fn an_add_on_takes_the_place_of_its_namesake_and_of_no_other_engine() {
+    let add_on = "apiVersion: apps.kubeblocks.io/v1\nkind: ComponentVersion\n\
+        metadata: {name: redis, annotations: {kubeblocks.io/crd-api-version: apps.kubeblocks.io/v1}}\n\
+        spec: {compatibilityRules: [{compDefs: [own], releases: [a]}], \
+            releases: [{name: a, serviceVersion: 1.0.0, images: {a: a}}]}\n---\n";
+    let found = findings(&format!("{add_on}{REDIS}"));
+    assert!(found.iter().any(|it| it.message.contains("the built-in redis has this name too")), "{found:#?}");
+    assert!(found.iter().any(|it| it.message.contains("ClusterDefinition redis")), "{found:#?}");
+    let valkey = REDIS.replace("Def: redis", "Def: valkey").replace("- name: redis", "- name: valkey");
+    let found = findings(&format!("{add_on}{valkey}"));
+    assert!(found.iter().all(|it| it.object == "ComponentVersion redis"), "{found:#?}");
+}
+
+#[test]
+fn a_cluster_that_runs_does_not_change_sides() -> Result<()> {
+    let mut world = rehearse(&manifest::parse("file", REDIS)?, DEFAULT_DOMAIN)?.0;
+    let get = |world: &World, kind, name| world.server.get(&Key::new(kind, "default", name)).unwrap().clone();
+    let pod = get(&world, Kind::Pod, "cache-redis-0");
+    let name = get(&world, Kind::Component, "cache-redis")["spec"]["compDef"].as_str().unwrap().to_owned();
+    let own = pod["spec"]["containers"][0]["command"].clone();
+    for (command, is_add_on) in [(json!(["/scripts/start.sh"]), true), (own, false)] {
+        world.server.edit(&Key::new(Kind::ComponentDefinition, "", &name), |definition| {
+            definition["spec"]["runtime"]["containers"][0]["command"] = command;
+        });
+        world.settle()?;
+        let status = &get(&world, Kind::Cluster, "cache")["status"];
+        let is_refused = status["message"].as_str().is_some_and(|it| it.contains("it runs on a built-in engine"));
+        assert_eq!(is_refused, is_add_on, "{status:#}");
+        assert_eq!(get(&world, Kind::Pod, "cache-redis-0")["metadata"]["uid"], pod["metadata"]["uid"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn the_habits_of_upstreams_add_ons_hold_up_no_cluster() -> Result<()> {
+    let (world, found) = rehearse(&manifest::parse("file", include_str!("add_on.yaml"))?, DEFAULT_DOMAIN)?;
+    assert_eq!(found, []);
+    let get = |kind, name| world.server.get(&Key::new(kind, "default", name)).unwrap();
+    assert_eq!(get(Kind::Cluster, "db")["status"]["phase"], "Running");
+    assert_eq!(get(Kind::ConfigMap, "db-main-env")["data"]["LEADER"], "db-main-0");
+    assert_eq!(get(Kind::ConfigMap, "db-main-pooler")["data"]["pooler.conf"], "size = 1\n");
+    Ok(())
+}

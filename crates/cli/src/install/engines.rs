@@ -9,6 +9,8 @@ use crate::manifest::{self, Manifest};
 
 /// Built-in definitions keep their names from one release to the next, while their contents change.
 const SKIP_IMMUTABLE_CHECK: &str = "apps.kubeblocks.io/skip-immutable-check";
+/// KubeBlocks acts on no definition that lacks this annotation, so every add-on has it.
+pub const ADD_ON_MARK: &str = "kubeblocks.io/crd-api-version";
 /// The part that belongs to no engine: the StorageProviders.
 pub const STORAGE: &str = "storage";
 
@@ -47,6 +49,20 @@ pub fn definitions() -> Result<Vec<Manifest>> {
         }
     }
     Ok(manifests)
+}
+
+/// Takes out each engine of which an add-on in `given` has a name. Returns those, each with one such object.
+pub fn leave_out_namesakes<'a>(definitions: &mut Vec<Manifest>, given: &'a [Manifest]) -> Vec<(Engine, &'a Manifest)> {
+    let mut left_out = Vec::new();
+    for add_on in given.iter().filter(|it| it.body["metadata"]["annotations"][ADD_ON_MARK].is_string()) {
+        let is_namesake =
+            |own: &&Manifest| own.namespace.is_none() && own.kind == add_on.kind && own.name == add_on.name;
+        if let Some(engine) = definitions.iter().find(is_namesake).and_then(Engine::of) {
+            definitions.retain(|own| Engine::of(own) != Some(engine));
+            left_out.push((engine, add_on));
+        }
+    }
+    left_out
 }
 
 #[cfg(test)]

@@ -12,7 +12,7 @@ use ashlar_model::OPERATOR_NAMESPACE;
 use serde_json::{Value, json};
 
 pub use self::commands::{Destination, Options, install, uninstall};
-pub use self::engines::definitions;
+pub use self::engines::{definitions, leave_out_namesakes};
 use self::values::{Controller, Values};
 use crate::apply::Applier;
 use crate::manifest::{self, Manifest};

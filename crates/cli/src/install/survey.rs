@@ -10,7 +10,7 @@ use kube::api::{Api, DeleteParams, GroupVersionKind};
 use kube::{Client, ResourceExt};
 use serde_json::json;
 
-use super::engines::{self, Engine};
+use super::engines::{self, ADD_ON_MARK, Engine};
 use super::values::{Controller, Overrides, Values};
 use crate::apply::{Applied, Applier, explain};
 use crate::manifest::Manifest;
@@ -21,8 +21,6 @@ pub const RECORD: &str = "ashlar-values";
 pub const RECORD_KEY: &str = "values.json";
 /// KubeBlocks' CRDs and those of RabbitMQ's topology operator have this annotation, and Ashlar's do not.
 const GENERATOR: &str = "controller-gen.kubebuilder.io/version";
-/// KubeBlocks acts on no definition that lacks this annotation, so every add-on has it.
-const ADD_ON_MARK: &str = "kubeblocks.io/crd-api-version";
 
 /// An object of an installation.
 pub struct Piece {

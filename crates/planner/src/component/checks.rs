@@ -16,6 +16,7 @@ pub fn check(pass: &Pass, subject: &Subject) -> Result<(), Wait> {
             format!("its name must be its labels {} and {}, joined by `-`", label::INSTANCE, label::COMPONENT);
         return Err(subject.invalid(message));
     }
+    upgrades::check_side(subject)?;
     tls::check(pass, subject)?;
     upgrades::check(pass, subject)?;
     let limit = subject.defined.replicas_limit.as_ref();

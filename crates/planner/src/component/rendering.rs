@@ -56,8 +56,7 @@ impl<'a> Template<'a> {
     pub fn source<'p>(self, pass: &Pass<'p>, subject: &Subject) -> Result<&'p ConfigMap, Wait> {
         match self.own.and_then(|own| own.config_map.as_ref()) {
             Some(own) => pass.require(subject.namespace(), &own.name),
-            None if self.defined.namespace.is_empty() => pass.require("default", &self.defined.template),
-            None => pass.require(&self.defined.namespace, &self.defined.template),
+            None => pass.require(self.defined.template_namespace(), &self.defined.template),
         }
     }
 

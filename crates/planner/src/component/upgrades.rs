@@ -1,4 +1,4 @@
-//! Which versions an engine's data can go to, where its definition says so.
+//! Which definitions and versions an engine's data can go to.
 
 use std::collections::BTreeMap;
 
@@ -33,6 +33,18 @@ pub fn proven<'a>(pass: &Pass, subject: &Subject<'a>) -> Option<&'a str> {
         _ if recorded == current => recorded,
         _ => current.filter(is_everywhere).or(recorded),
     }
+}
+
+/// A built-in engine and an add-on may share their names, but neither knows what the other keeps on a volume.
+pub fn check_side(subject: &Subject) -> Result<(), Wait> {
+    let side = |spec| if pods::has_driver(spec) { "a built-in engine" } else { "an add-on" };
+    let running = subject.set.filter(|_| subject.has_members()).and_then(|set| set.spec.template.spec.as_ref());
+    let (wanted, name) = (side(&subject.defined.runtime), subject.definition.name());
+    running.map(side).filter(|running| *running != wanted).map_or(Ok(()), |running| {
+        let wait = subject.invalid(format!("it runs on {running}, and the definition {name} is that of {wanted}"));
+        Err(wait
+            .with_remedy("Put back the definition that it ran on. To change sides, copy the data to a new Cluster."))
+    })
 }
 
 /// What runs already is never refused. The way back to the proven version is open, so a failed upgrade can be taken back.

@@ -3,10 +3,11 @@
 use std::{cell::OnceCell, collections::BTreeMap};
 
 use ashlar_api::{
-    Action, ComponentDefinition, DynamicValues, ExecAction,
+    Action, ComponentDefinition, DynamicValues, ExecAction, FileTemplate,
     parameters::{FileFormat, FormatConfig, ParamConfigRenderer, ParametersDefinition, ParametersDefinitionSpec},
 };
 use ashlar_config::{Format, Schema, Setting};
+use k8s_openapi::api::core::v1::ConfigMap;
 
 use super::choices::{Choice, Choices};
 use crate::{AnyObject, Scope, kind::Labels, pass::Pass, versions::Pattern};
@@ -81,12 +82,21 @@ impl<'a> Catalog<'a> {
                 }
             }
             let renderers = pass.list::<ParamConfigRenderer>(&Scope::All).into_iter().map(|it| &it.spec);
-            let external = configs.iter().min_by_key(|it| it.external_managed != Some(true)).map_or("", |it| &it.name);
+            let holder = |file: &str| {
+                let has_it = |config: &FileTemplate| {
+                    let source = pass.get::<ConfigMap>(config.template_namespace(), &config.template);
+                    source.and_then(|it| it.data.as_ref()).is_some_and(|files| files.contains_key(file))
+                };
+                configs
+                    .iter()
+                    .min_by_key(|it| (!has_it(it), it.external_managed != Some(true)))
+                    .map_or("", |it| &it.name)
+            };
             for renderer in renderers.filter(|it| is_meant(&it.component_def, &it.service_version)) {
                 for file in &renderer.configs {
                     let mut named = renderer.parameters_defs.iter().filter_map(|name| pass.get("", name));
                     let definition = named.find(|it: &&ParametersDefinition| it.spec.file_name == file.name);
-                    let template = if file.template_name.is_empty() { external } else { &file.template_name };
+                    let template = if file.template_name.is_empty() { holder(&file.name) } else { &file.template_name };
                     add(template, &file.name, file.file_format_config.as_ref(), definition);
                 }
             }

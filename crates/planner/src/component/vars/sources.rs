@@ -45,7 +45,7 @@ pub fn read(pass: &Pass, subject: &Subject, name: &str, source: &VarSource) -> R
     } else if let Some(var) = &source.resource_var_ref {
         each(&var.referent, &|component| resource(component, var))
     } else if let Some(var) = &source.component_var_ref {
-        each(&var.referent, &|component| component_fact(pass, component, var))
+        each(&var.referent, &|component| component_fact(pass, subject, component, var))
     } else if let Some(var) = &source.cluster_var_ref {
         one(cluster_fact(subject.object, var), false)
     } else {
@@ -236,11 +236,13 @@ pub fn pod_names(
     Ok((roles.is_none() || !names.is_empty()).then(|| text(names.join(","))))
 }
 
-fn component_fact(pass: &Pass, component: &Component, var: &ComponentVar) -> Found {
+fn component_fact(pass: &Pass, subject: &Subject, component: &Component, var: &ComponentVar) -> Found {
     let settings = &component.spec.settings;
     let pods = |need, role: Option<&str>, is_qualified| {
-        let absence = || lacks_role(component, role.unwrap_or_default());
-        needed(need, pod_names(pass, component, role, is_qualified)?, absence)
+        // Its own pods get their roles only once they have their vars.
+        let is_awaited = need != Some(Need::Optional) && component.name() != subject.name();
+        let names = pod_names(pass, component, role, is_qualified)?.or((!is_awaited).then(|| text("")));
+        needed(need, names, || lacks_role(component, role.unwrap_or_default()))
     };
     match var {
         ComponentVar { component_name: Some(_), .. } => Ok(text(component.name())),
