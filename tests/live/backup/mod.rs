@@ -79,7 +79,7 @@ impl<'a> Store<'a> {
     }
 }
 
-async fn put_secret(t: &Test, name: &str, data: Value) -> Result<()> {
+pub async fn put_secret(t: &Test, name: &str, data: Value) -> Result<()> {
     t.apply(&json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": data}).to_string())
         .await
 }

@@ -7,9 +7,16 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{Database, Engine};
+use super::{Database, Engine, PASSWORD};
 use crate::backup::{self, Store};
 use crate::harness::{Live, Test, eventually, name, waits};
+
+/// A member's `systemAccounts`, with an awkward password that differs for each `name`.
+async fn accounts(t: &Test, engine: Engine, name: &str) -> Result<Value> {
+    backup::put_secret(t, name, json!({"password": format!("{PASSWORD} {name}")})).await?;
+    let administrator = if engine == Engine::Postgres { "postgres" } else { "root" };
+    Ok(json!([{"name": administrator, "secretRef": {"name": name}}]))
+}
 
 impl<'a> Database<'a> {
     fn method(self) -> &'static str {
@@ -30,13 +37,15 @@ impl<'a> Database<'a> {
     async fn twin(self, cluster: &'static str, replicas: u8, changes: Value) -> Result<Self> {
         let mut manifest = backup::twin(self.t, self.cluster, cluster, changes).await?;
         manifest["spec"]["componentSpecs"][0]["replicas"] = replicas.into();
+        manifest["spec"]["componentSpecs"][0]["systemAccounts"] = accounts(self.t, self.engine, cluster).await?;
         self.t.create(manifest).await.map(|()| Self { cluster, ..self })
     }
 }
 
 fn goes_back_to_before_a_dropped_table(engine: Engine, version: &str) {
     Live::heavy().run(async |t| {
-        let changes = json!({"replicas": 2, "serviceVersion": version});
+        let accounts = accounts(t, engine, "original").await?;
+        let changes = json!({"replicas": 2, "serviceVersion": version, "systemAccounts": accounts});
         let (store, database) = tokio::try_join!(Store::start(t), Database::create(t, engine, changes))?;
         let (start, writers) = (Instant::now(), database.writers().await?);
         let log = database.archive_to(&store).await?;

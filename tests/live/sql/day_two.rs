@@ -3,10 +3,8 @@
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::{Database, ENGINES, Engine, Login};
+use super::{Database, ENGINES, Engine, Login, PASSWORD};
 use crate::harness::{Live, Test, eventually, name};
-
-const PASSWORD: &str = r#"a@b&c$NAME "d" 'e' \f: and more than 32 bytes"#;
 
 /// Runs the engine's own client in a replica, through a Service, and has it check the certificate if there is one.
 async fn use_client(database: Database<'_>, has_tls: bool) -> Result<()> {

@@ -18,6 +18,7 @@ use self::{
 use crate::harness::{Test, eventually};
 
 const ENGINES: [Engine; 2] = [Engine::Postgres, Engine::MySql];
+const PASSWORD: &str = r#"a@b&c$NAME "d" 'e' \f: and more than 32 bytes"#;
 
 /// The Cluster of an engine's example.
 #[derive(Clone, Copy)]
