@@ -14,8 +14,7 @@ use crate::harness::{Live, Test, eventually, name, waits};
 /// A member's `systemAccounts`, with an awkward password that differs for each `name`.
 async fn accounts(t: &Test, engine: Engine, name: &str) -> Result<Value> {
     backup::put_secret(t, name, json!({"password": format!("{PASSWORD} {name}")})).await?;
-    let administrator = if engine == Engine::Postgres { "postgres" } else { "root" };
-    Ok(json!([{"name": administrator, "secretRef": {"name": name}}]))
+    Ok(json!([{"name": engine.administrator(), "secretRef": {"name": name}}]))
 }
 
 impl<'a> Database<'a> {
@@ -170,8 +169,7 @@ pub async fn find_the_rows(t: &Test, (log, time): &(String, String)) -> Result<(
     let restore = json!({"restore": {"backupName": log, "restorePointInTime": time}});
     crate::operations::request(t, "pg", "rows", "Restore", restore).await?;
     crate::operations::ends(t, "rows", "Succeed", "").await?;
-    let database =
-        Database { t, engine: Engine::Postgres, cluster: "pg", member: "postgresql", administrator: "postgres" };
+    let database = Database { t, engine: Engine::Postgres, cluster: "pg", member: "postgresql" };
     assert_eq!(database.login().await?.value("SELECT sum(n) FROM numbers").await?, "5050");
     Ok(())
 }

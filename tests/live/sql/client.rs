@@ -10,6 +10,12 @@ pub enum Engine {
     MySql,
 }
 
+impl Engine {
+    pub fn administrator(self) -> &'static str {
+        if self == Self::Postgres { "postgres" } else { "root" }
+    }
+}
+
 #[derive(Clone)]
 pub struct Login {
     pub engine: Engine,

@@ -31,7 +31,7 @@ async fn check_accounts(database: Database<'_>) -> Result<()> {
         database.login_as(user).await?.run("SELECT 1").await?;
     }
     let old = database.login().await?;
-    for user in [database.administrator, "kbreplicator"] {
+    for user in [database.engine.administrator(), "kbreplicator"] {
         t.patch("Secret", &format!("{component}-account-{user}"), json!({"stringData": {"password": PASSWORD}}))
             .await?;
     }

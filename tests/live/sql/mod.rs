@@ -27,21 +27,20 @@ struct Database<'a> {
     engine: Engine,
     cluster: &'static str,
     member: &'static str,
-    administrator: &'static str,
 }
 
 impl<'a> Database<'a> {
     /// `changes` are merged into the example's member.
     async fn create(t: &'a Test, engine: Engine, changes: Value) -> Result<Self> {
-        let (example, cluster, member, administrator) = match engine {
-            Engine::Postgres => (include_str!("../../../examples/postgresql.yaml"), "pg", "postgresql", "postgres"),
-            Engine::MySql => (include_str!("../../../examples/mysql.yaml"), "my", "mysql", "root"),
+        let (example, cluster, member) = match engine {
+            Engine::Postgres => (include_str!("../../../examples/postgresql.yaml"), "pg", "postgresql"),
+            Engine::MySql => (include_str!("../../../examples/mysql.yaml"), "my", "mysql"),
         };
         let mut manifest: Value = serde_saphyr::from_str(example)?;
         json_patch::merge(&mut manifest["spec"]["componentSpecs"][0], &changes);
         t.create(manifest).await?;
         t.wait_running(cluster).await?;
-        Ok(Self { t, engine, cluster, member, administrator })
+        Ok(Self { t, engine, cluster, member })
     }
 
     fn component(self) -> String {
@@ -64,7 +63,7 @@ impl<'a> Database<'a> {
     }
 
     async fn login(self) -> Result<Login> {
-        self.login_as(self.administrator).await
+        self.login_as(self.engine.administrator()).await
     }
 
     async fn login_at(self, pod: &str) -> Result<Login> {

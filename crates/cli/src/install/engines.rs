@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use ashlar_api::keys::label;
+use kube::api::GroupVersionKind;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -51,13 +52,16 @@ pub fn definitions() -> Result<Vec<Manifest>> {
     Ok(manifests)
 }
 
+/// The engine that has a definition of this kind and name. Templates do not count: their namespace is the operator's.
+pub fn namesake(definitions: &[Manifest], kind: &GroupVersionKind, name: &str) -> Option<Engine> {
+    definitions.iter().find(|own| own.namespace.is_none() && own.kind == *kind && own.name == name).and_then(Engine::of)
+}
+
 /// Takes out each engine of which an add-on in `given` has a name. Returns those, each with one such object.
 pub fn leave_out_namesakes<'a>(definitions: &mut Vec<Manifest>, given: &'a [Manifest]) -> Vec<(Engine, &'a Manifest)> {
     let mut left_out = Vec::new();
     for add_on in given.iter().filter(|it| it.body["metadata"]["annotations"][ADD_ON_MARK].is_string()) {
-        let is_namesake =
-            |own: &&Manifest| own.namespace.is_none() && own.kind == add_on.kind && own.name == add_on.name;
-        if let Some(engine) = definitions.iter().find(is_namesake).and_then(Engine::of) {
+        if let Some(engine) = namesake(definitions, &add_on.kind, &add_on.name) {
             definitions.retain(|own| Engine::of(own) != Some(engine));
             left_out.push((engine, add_on));
         }

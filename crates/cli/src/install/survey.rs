@@ -104,8 +104,8 @@ pub async fn add_ons(applier: &mut Applier) -> Result<Vec<(Engine, Applied)>> {
     let mut taken: Vec<(Engine, Applied)> = Vec::new();
     for kind in kinds {
         for (object, metadata) in applier.find(kind, "").await? {
-            let namesake = definitions.iter().find(|it| it.kind == *kind && it.name == object.name);
-            let engine = namesake.filter(|_| has_annotation(&metadata, ADD_ON_MARK)).and_then(Engine::of);
+            let engine =
+                engines::namesake(&definitions, kind, &object.name).filter(|_| has_annotation(&metadata, ADD_ON_MARK));
             if let Some(engine) = engine.filter(|engine| taken.iter().all(|(other, _)| other != engine)) {
                 taken.push((engine, object));
             }
