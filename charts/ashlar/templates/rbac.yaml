@@ -29,7 +29,11 @@ rules:
       - componentdefinitions/status
       - componentversions/status
       - shardingdefinitions/status
+      - sidecardefinitions/status
     verbs: [patch]
+  - apiGroups: [apps.kubeblocks.io]
+    resources: [sidecardefinitions]
+    verbs: [list, watch]
   # An owner reference that blocks its owner's deletion needs this.
   - apiGroups: [apps.kubeblocks.io]
     resources:
@@ -90,12 +94,15 @@ rules:
   - apiGroups: [apps.kubeblocks.io]
     resources: [servicedescriptors]
     verbs: [get, list, watch, patch]
+  - apiGroups: [apps.kubeblocks.io]
+    resources: [rollouts]
+    verbs: [list, watch]
   # Clusters are made and deleted only for a Restore request, and to prove a backup.
   - apiGroups: [apps.kubeblocks.io]
     resources: [clusters, components]
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [apps.kubeblocks.io]
-    resources: [clusters/status, components/status, servicedescriptors/status]
+    resources: [clusters/status, components/status, rollouts/status, servicedescriptors/status]
     verbs: [patch]
   - apiGroups: [apps.kubeblocks.io]
     resources: [clusters/finalizers, components/finalizers, servicedescriptors/finalizers]

@@ -146,6 +146,7 @@ pub(crate) fn signal_engines(signal: Signal) {
 
 /// Reaps orphans for ever, also where the pod shares its process namespace and another program is PID 1.
 pub(crate) fn reap_orphans() -> io::Result<impl Future<Output = ()>> {
+    #[cfg(target_os = "linux")]
     nix::sys::prctl::set_child_subreaper(true)?;
     let mut child_ended = signal(SignalKind::child())?;
     Ok(async move {

@@ -58,6 +58,7 @@ impl<'a> Sink<'a> {
     pub(crate) async fn drain(&mut self, mut process: Process) -> anyhow::Result<()> {
         let stdout = process.stdout.take().context("the program has no output")?;
         // With the usual 64 KiB, the program and the agent would take turns.
+        #[cfg(target_os = "linux")]
         let _ = nix::fcntl::fcntl(&stdout, nix::fcntl::F_SETPIPE_SZ(4 * CHUNK_BYTES as i32));
         let running = async { Capture::default().finish(&mut process).await.checked() };
         tokio::try_join!(self.copy(stdout), running).map(drop)

@@ -7,8 +7,8 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 use kube::{CustomResourceExt, core::ApiResource};
 
 use crate::{
-    Cluster, ClusterDefinition, Component, ComponentDefinition, ComponentVersion, InstanceSet, ServiceDescriptor,
-    ShardingDefinition, backup, operations, ops_definition, parameters, topology,
+    Cluster, ClusterDefinition, Component, ComponentDefinition, ComponentVersion, InstanceSet, Rollout,
+    ServiceDescriptor, ShardingDefinition, SidecarDefinition, backup, operations, ops_definition, parameters, topology,
 };
 
 /// Kubernetes' own types come with pages of text, which would make each CRD too large for `kubectl apply`.
@@ -20,7 +20,7 @@ pub struct Served {
     generate: fn() -> CustomResourceDefinition,
 }
 
-pub fn served() -> [Served; 35] {
+pub fn served() -> [Served; 37] {
     fn of<T: CustomResourceExt>() -> Served {
         Served { resource: T::api_resource(), generate: T::crd }
     }
@@ -45,8 +45,10 @@ pub fn served() -> [Served; 35] {
         of::<parameters::ParamConfigRenderer>(),
         of::<parameters::Parameter>(),
         of::<parameters::ParametersDefinition>(),
+        of::<Rollout>(),
         of::<ServiceDescriptor>(),
         of::<ShardingDefinition>(),
+        of::<SidecarDefinition>(),
         of::<topology::Binding>(),
         of::<topology::Exchange>(),
         of::<topology::Federation>(),
@@ -75,13 +77,15 @@ impl Served {
             let (kind, is_topology) = (&self.resource.kind, self.resource.group == topology::GROUP);
             if is_topology {
                 columns.push(column("READY", "string", r#".status.conditions[?(@.type=="Ready")].status"#));
+            } else if kind == "Rollout" {
+                columns.push(column("STATE", "string", ".status.state"));
             } else if kind != "InstanceSet" {
                 columns.push(column("STATUS", "string", ".status.phase"));
             }
             columns.push(column("AGE", "date", ".metadata.creationTimestamp"));
             let paths = match kind.as_str() {
                 "Cluster" => Some((".status.waitingFor", ".status.message")),
-                "OpsRequest" | "Backup" | "BackupRepo" | "BackupSchedule" | "Restore" => {
+                "OpsRequest" | "Rollout" | "Backup" | "BackupRepo" | "BackupSchedule" | "Restore" => {
                     Some((".status.waits[0].reason", ".status.message"))
                 }
                 _ => is_topology

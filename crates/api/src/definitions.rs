@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::EnvVarSource;
+use k8s_openapi::api::core::v1::{Container, EnvVarSource};
 
-use crate::{DefinitionStatus, Required, ShardingAction, UpdateStrategy};
+use crate::{DefinitionStatus, FileTemplate, Required, ShardingAction, UpdateStrategy, Var};
 
 shapes! {
     #[derive(kube::CustomResource)]
@@ -117,6 +117,32 @@ shapes! {
 
     pub struct ShardingTls {
         pub shared: bool,
+    }
+
+    #[derive(kube::CustomResource)]
+    #[kube(group = "apps.kubeblocks.io", version = "v1", kind = "SidecarDefinition")]
+    #[kube(status = "SidecarDefinitionStatus", shortname = "sdcd", category = "kubeblocks")]
+    #[kube(doc = "Containers that one member of a Cluster adds to the pods of others.")]
+    #[kube(printcolumn = r#"{"name": "Owner", "type": "string", "jsonPath": ".status.owners"}"#)]
+    #[kube(printcolumn = r#"{"name": "Selector", "type": "string", "jsonPath": ".status.selectors"}"#)]
+    pub struct SidecarDefinitionSpec {
+        /// Of several definitions with this name, a member gets one.
+        pub name: Required<String>,
+        pub configs: Vec<FileTemplate>,
+        pub containers: Required<Vec<Container>>,
+        /// The ComponentDefinition that brings the sidecar: a name, or a regular expression.
+        pub owner: Required<String>,
+        pub scripts: Vec<FileTemplate>,
+        /// The ComponentDefinitions whose pods get it, likewise.
+        pub selectors: Required<Vec<String>>,
+        pub vars: Vec<Var>,
+    }
+
+    pub struct SidecarDefinitionStatus {
+        #[serde(flatten)]
+        pub common: DefinitionStatus,
+        pub owners: String,
+        pub selectors: String,
     }
 
     #[derive(kube::CustomResource)]

@@ -31,8 +31,9 @@ pub mod label {
     pub const SET_TEMPLATE: &str = "workloads.kubeblocks.io/template-name";
     pub const REVISION: &str = "controller-revision-hash";
 
+    /// On a Cluster: the Rollout whose turn it is.
+    pub const ROLLOUT: &str = "apps.kubeblocks.io/rollout-name";
     pub const OPS_TYPE: &str = "operations.kubeblocks.io/ops-type";
-
     pub const OPS_NAME: &str = "operations.kubeblocks.io/ops-name";
     /// On a Parameter: it holds what a new Cluster starts with.
     pub const INIT_PARAMETERS: &str = "config.kubeblocks.io/init-parameters";
@@ -67,7 +68,13 @@ pub mod annotation {
     pub const ACCOUNT_PROVISIONED: &str = "apps.kubeblocks.io/system-account-provisioned";
     pub const SHARD_ANTI_AFFINITY: &str = "apps.kubeblocks.io/shard-pod-anti-affinity";
     pub const CLAIM_PREFIX: &str = "apps.kubeblocks.io/pvc-name-prefix";
+    /// On an instance template.
+    pub const MADE_BY_ROLLOUT: &str = "apps.kubeblocks.io/instance-template-created-by-rollout";
+    /// KubeBlocks keeps it on every Component and InstanceSet that it manages. `ashlar adopt` removes it.
+    pub const KUBEBLOCKS_GENERATION: &str = "kubeblocks.io/generation";
 
+    /// On a Component, an InstanceSet or a certificate's Secret: KubeBlocks made it.
+    pub const ADOPTED: &str = "ashlar.dev/adopted";
     /// On a Secret: the other namespaces whose Clusters may read it, joined by commas, or `*`.
     pub const ALLOWED_NAMESPACES: &str = "ashlar.dev/allowed-namespaces";
     /// On a ComponentDefinition: its engine takes a new password without a restart.

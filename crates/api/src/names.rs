@@ -49,6 +49,11 @@ pub fn agent_secret(component: &str) -> String {
     format!("{component}-agent-tls")
 }
 
+/// Holds the passwords that an add-on's data was backed up with.
+pub fn backup_accounts(backup: &str) -> String {
+    format!("{}-accounts", backup.get(..240).unwrap_or(backup).trim_end_matches(['-', '.']))
+}
+
 pub fn tls_secret(component: &str) -> String {
     format!("{component}-tls-certs")
 }

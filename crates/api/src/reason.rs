@@ -44,6 +44,9 @@ reasons! {
     NoOperator, 0, 0,
         "No operator holds the lease. Only `ashlar why` can say this.",
         "Look at the pods of the Deployment `ashlar-operator`.";
+    NotAdopted, 0, 0,
+        "KubeBlocks has written the Cluster's objects, so Ashlar leaves them alone.",
+        "Run `ashlar adopt`, or take the namespace out of `watchNamespaces`.";
     InvalidSpec, 1, 0,
         "The object asks for something impossible.",
         "Correct the field. `ashlar check` finds these before they are applied.";
@@ -187,7 +190,7 @@ reasons! {
         "A volume is growing.",
         "If this lasts, see the claim's events. Setting the old size again calls it off.";
     UpdateHeld, 8, 3600,
-        "The update strategy or policy holds a pod back.",
+        "The update strategy, the policy or a Rollout's pause holds a pod back.",
         "Delete the pod when it suits you, or change the strategy.";
     UpdateQueued, 8, 3600, "As many Clusters of this definition are being updated as may be at once, or two of them have failed.", "Mend those that the message names, or annotate the Cluster with `ashlar.dev/urgent=true`.";
     Updating, 9, 900,

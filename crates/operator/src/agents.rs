@@ -13,6 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     controller::Inbox,
+    kbagent,
     link::{Dialer, News, Origin},
     log::Reconcile,
 };
@@ -82,8 +83,11 @@ impl Agents {
     fn connect(&mut self, store: &mut Store, link: Link) {
         self.counter += 1;
         let origin = Origin { pod_uid: link.pod_uid.clone(), serial: self.counter };
-        let task = self.dialer.clone().stay_connected(origin, link.address, link.identity.clone(), self.inbox.clone());
-        let _task = AbortOnDropHandle::new(tokio::spawn(task));
+        let (address, inbox) = (link.address, self.inbox.clone());
+        let _task = AbortOnDropHandle::new(match link.is_kbagent {
+            true => tokio::spawn(kbagent::stay_connected(origin, address, inbox)),
+            false => tokio::spawn(self.dialer.clone().stay_connected(origin, address, link.identity.clone(), inbox)),
+        });
         let agent = Agent { report: None, error: String::new(), silent_since: Timestamp::now(), claim: 0 };
         store.set_agent(&link.pod_uid, Some(agent));
         let connection = Connection { link, serial: self.counter, outbox: None, told: None, _task };

@@ -13,6 +13,7 @@ mod authority;
 mod controller;
 mod executor;
 mod health;
+mod kbagent;
 mod lease;
 mod link;
 mod log;

@@ -7,7 +7,7 @@ use ashlar_protocol::{self as protocol, Handler, Outcome, pod::AGENT_PATH};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 
-use crate::{AnyObject, CallId, Key, numbering::ordinal_of, pass::Pass, pods};
+use crate::{AnyObject, CallId, Key, kbagent, numbering::ordinal_of, pass::Pass, pods};
 
 const DEFAULT_TIMEOUT_SECONDS: u64 = 30;
 const DEFAULT_PERIOD_SECONDS: u64 = 60;
@@ -168,7 +168,7 @@ impl<'a> Request<'a> {
             parameters: self.parameters.clone(),
             files: files.clone(),
         };
-        pass.plan.calls.push((id, call));
+        pass.plan.calls.push((id, kbagent::adapt(pod, call)?));
 
         let key = pod.key();
         match answer.map(|answer| (&answer.outcome, answer.at)) {

@@ -4,7 +4,7 @@ use std::{any::Any, collections::BTreeMap, fmt, sync::Arc};
 
 use ashlar_api::{
     Cluster, ClusterDefinition, Component, ComponentDefinition, ComponentVersion, InstanceSet, ObjectName, Reason,
-    ServiceDescriptor, ShardingDefinition, Wait,
+    Rollout, ServiceDescriptor, ShardingDefinition, SidecarDefinition, Wait,
     backup::{
         ActionSet, Backup, BackupPolicy, BackupPolicyTemplate, BackupRepo, BackupSchedule, Restore, StorageProvider,
     },
@@ -153,7 +153,7 @@ macro_rules! kinds {
 kinds! {
     Cluster, Component, InstanceSet,
     ClusterDefinition, ComponentDefinition, ComponentVersion, ShardingDefinition, ServiceDescriptor, OpsRequest,
-    OpsDefinition, ParametersDefinition, ParamConfigRenderer, ComponentParameter, Parameter,
+    OpsDefinition, ParametersDefinition, ParamConfigRenderer, ComponentParameter, Parameter, SidecarDefinition, Rollout,
     StorageProvider, BackupRepo, ActionSet, BackupPolicyTemplate, BackupPolicy, BackupSchedule, Backup, Restore,
     Vhost, User, Permission, TopicPermission, Policy, OperatorPolicy, Exchange, Queue, Binding, Federation, Shovel,
     SchemaReplication, SuperStream,
@@ -177,9 +177,9 @@ impl Family {
         is_shared || (self == Self::Topology) == (kind.is_topology() || kind == Kind::RabbitmqCluster)
     }
 
-    /// Whether a kind without a CRD simply has no objects.
+    /// Whether a kind without a CRD simply has no objects. Helm adds no CRD in an upgrade, so a new kind may lack one.
     pub fn can_do_without(self, kind: Kind) -> bool {
-        self == Self::Topology || !self.reads(kind)
+        self == Self::Topology || !self.reads(kind) || matches!(kind, Kind::SidecarDefinition | Kind::Rollout)
     }
 }
 
@@ -211,6 +211,7 @@ impl Kind {
                 | ComponentDefinition
                 | ComponentVersion
                 | ShardingDefinition
+                | SidecarDefinition
                 | OpsDefinition
                 | ParametersDefinition
                 | ParamConfigRenderer

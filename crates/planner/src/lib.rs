@@ -5,6 +5,7 @@
 
 mod accounts;
 mod action;
+mod adoption;
 mod authority;
 mod backup;
 mod brake;
@@ -18,6 +19,7 @@ mod digest;
 mod endpoints;
 pub mod failover;
 mod instance_set;
+mod kbagent;
 mod kind;
 mod numbering;
 mod operations;
@@ -29,6 +31,7 @@ mod pods;
 mod quantity;
 mod reconciler;
 mod registries;
+mod rollout;
 mod schedule;
 mod service;
 mod store;
@@ -95,12 +98,17 @@ pub fn plan(store: &Store, key: &Key, input: &Input) -> Plan {
         }
         return pass.finish();
     }
+    if let Some(wait) = adoption::obstacle(&pass, key) {
+        adoption::report(&mut pass, key, wait);
+        return pass.finish();
+    }
     pass.brake = brake::find(&pass, key);
     match key.kind {
         Kind::Cluster => pass.run(key, cluster::plan),
         Kind::Component => pass.run(key, component::plan),
         Kind::InstanceSet => pass.run(key, instance_set::plan),
         Kind::OpsRequest => pass.run(key, operations::plan),
+        Kind::Rollout => pass.run(key, rollout::plan),
         Kind::Backup => pass.run(key, backup::plan),
         Kind::Restore => pass.run(key, backup::restore::plan),
         Kind::BackupRepo => pass.run(key, backup::repository::plan),
@@ -118,6 +126,7 @@ pub fn plan(store: &Store, key: &Key, input: &Input) -> Plan {
         Kind::ComponentDefinition => pass.run(key, definitions::component_definition),
         Kind::ComponentVersion => pass.run(key, definitions::component_version),
         Kind::ShardingDefinition => pass.run(key, definitions::sharding_definition),
+        Kind::SidecarDefinition => pass.run(key, definitions::sidecar::plan),
         Kind::ServiceDescriptor => pass.run(key, definitions::service_descriptor),
         _ if *key == Authority::key(&input.settings.namespace) => authority::plan(&mut pass),
         _ => deletion::release_if_abandoned(&mut pass, key),

@@ -137,6 +137,8 @@ pub struct Link {
     pub address: SocketAddr,
     /// The name that the agent's certificate must hold.
     pub identity: String,
+    /// The pod was adopted, and has KubeBlocks' agent. That has no certificate.
+    pub is_kbagent: bool,
     /// A new container is worth dialling at once.
     pub container_id: String,
     /// None while part of it is missing; the agent then keeps what it has.

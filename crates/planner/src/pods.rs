@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{
     PodSpec,
 };
 
-use crate::{AnyObject, Scope, numbering::ordinal_of, pass::Pass};
+use crate::{AnyObject, Scope, kbagent, numbering::ordinal_of, pass::Pass};
 
 /// In the order of their ordinals.
 pub fn of_set<'a>(pass: &Pass<'a>, namespace: &str, set: &str) -> Vec<&'a Pod> {
@@ -64,9 +64,18 @@ pub fn agent_container(spec: &PodSpec) -> Option<&Container> {
     spec.containers.iter().find(|container| runs_agent(container))
 }
 
-/// The status of the agent's container, while it runs.
+/// The container that runs probes and actions: our agent's, or in an adopted pod KubeBlocks'.
+pub fn action_container(pod: &Pod) -> Option<&Container> {
+    agent_container(pod.spec.as_ref()?).or_else(|| kbagent::container(pod))
+}
+
+pub fn action_port(pod: &Pod) -> Option<u16> {
+    agent_port(pod).or_else(|| kbagent::port(pod))
+}
+
+/// The status of that container, while it runs.
 pub fn running_agent(pod: &Pod) -> Option<&ContainerStatus> {
-    let container = agent_container(pod.spec.as_ref()?)?;
+    let container = action_container(pod)?;
     statuses(pod).find(|it| it.name == container.name && it.state.as_ref().is_some_and(|state| state.running.is_some()))
 }
 

@@ -20,7 +20,11 @@ impl<'a> Pattern<'a> {
     }
 
     pub fn matches(&self, name: &str) -> bool {
-        name.starts_with(self.text) || self.regex.as_ref().is_some_and(|regex| regex.is_match(name))
+        name.starts_with(self.text) || self.matches_without_prefix(name)
+    }
+
+    pub fn matches_without_prefix(&self, name: &str) -> bool {
+        name == self.text || self.regex.as_ref().is_some_and(|regex| regex.is_match(name))
     }
 }
 

@@ -6,6 +6,7 @@ use ashlar_api::{
     Reason, Wait,
     backup::{ActionSet, Backup},
     keys::{annotation, label},
+    names::backup_accounts,
 };
 use ashlar_protocol::backup::Findings;
 use k8s_openapi::{
@@ -17,7 +18,6 @@ use super::{
     Step, Subject, action_set, definitions, part,
     repository::Access,
     restore::Order,
-    stem,
     worker::{REPORTER, chore},
 };
 use crate::{
@@ -26,12 +26,8 @@ use crate::{
     pass::Pass,
 };
 
-fn secret_name(backup: &str) -> String {
-    format!("{}-accounts", stem(backup, 240))
-}
-
 fn secret(backup: &Backup, passwords: Labels) -> Secret {
-    let metadata = backup.child(&secret_name(backup.name()), labels([(label::MANAGED_BY, label::MANAGER)]));
+    let metadata = backup.child(&backup_accounts(backup.name()), labels([(label::MANAGED_BY, label::MANAGER)]));
     let data = passwords.into_iter().map(|(key, text)| (key, ByteString(text.into())));
     Secret { metadata, data: Some(data.collect()), ..Default::default() }
 }
@@ -39,7 +35,7 @@ fn secret(backup: &Backup, passwords: Labels) -> Secret {
 /// By `TARGET.ACCOUNT`.
 pub fn saved(pass: &Pass, backup: &Backup) -> Option<Labels> {
     let secret =
-        pass.get::<Secret>(backup.namespace(), &secret_name(backup.name())).filter(|it| it.is_owned_by(backup))?;
+        pass.get::<Secret>(backup.namespace(), &backup_accounts(backup.name())).filter(|it| it.is_owned_by(backup))?;
     let keys = secret.data.iter().flat_map(|data| data.keys());
     Some(keys.filter_map(|key| Some((key.clone(), accounts::text(secret, key)?.into()))).collect())
 }
@@ -64,7 +60,7 @@ pub fn save(pass: &mut Pass, backup: &Backup, set: &ActionSet) -> Result<(), Wai
 pub fn inherited_password(pass: &Pass, order: &Order, account: &str) -> Result<Option<String>, Wait> {
     let backup = pass.require::<Backup>(&order.namespace, &order.name)?;
     let lack = || {
-        let key = Key::new(Kind::Secret, backup.namespace(), &secret_name(backup.name()));
+        let key = Key::new(Kind::Secret, backup.namespace(), &backup_accounts(backup.name()));
         let wait = key.wait(Reason::MissingObject, "it is to hold the passwords of the backup, and does not exist");
         wait.with_remedy(format!("Give account {account} its old password, with a secretRef."))
     };

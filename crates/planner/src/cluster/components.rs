@@ -33,6 +33,7 @@ pub fn provide(
     record_choice(member, &choice);
     let mut desired = build(cluster, &wish.name, &wish.component, choice);
     member.pass_order(&mut desired);
+    desired.spec.sidecars.clone_from(&member.sidecars);
     Ok(apply(pass, desired, turn, member))
 }
 
@@ -44,6 +45,16 @@ pub fn choice_of(component: &Component) -> Choice {
 pub fn recorded_choice(member: &Member) -> Option<Choice> {
     let record = Some(member.record()).filter(|record| record.phase.is_some() && !record.comp_def.is_empty())?;
     Some(Choice { definition: record.comp_def.clone(), version: record.service_version.clone() })
+}
+
+/// What a member runs on, or would if it were made now.
+pub fn foresee(pass: &Pass, cluster: &Cluster, wish: &Wish, member: Option<&Member>) -> Result<Choice, Wait> {
+    let spec = match &wish.sharding {
+        Some(spec) => super::sharding::rehearse(pass, cluster, wish, spec, member)?,
+        None => wish.component.clone(),
+    };
+    let pinned = member.and_then(|member| member.live.first()).map(|live| choice_of(live));
+    choose(pass, cluster, &wish.name, &spec, pinned.as_ref())
 }
 
 pub fn record_choice(member: &mut Member, choice: &Choice) {

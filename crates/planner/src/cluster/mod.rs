@@ -13,6 +13,7 @@ mod services;
 mod shard_actions;
 mod sharding;
 mod shards;
+mod sidecars;
 mod status;
 mod teardown;
 mod waits;
@@ -20,13 +21,17 @@ mod waits;
 use std::collections::BTreeMap;
 
 use ashlar_api::{
-    Cluster, Component, MemberStatus, Phase, Reason, ShardingStatus, Wait,
+    Cluster, Component, MemberStatus, Phase, Reason, ShardingStatus, Sidecar, Wait,
     keys::{annotation, finalizer, label},
     names,
 };
 use serde_json::json;
 
-pub use self::{layout::is_service_name, restoration::RESTORED, status::report_blindness};
+pub use self::{
+    layout::is_service_name,
+    restoration::RESTORED,
+    status::{report_blindness, report_standstill},
+};
 use self::{
     layout::{Layout, Order, Wish},
     restoration::Progress,
@@ -47,6 +52,7 @@ struct Member<'a> {
     orders: Vec<crate::backup::restore::Order>,
     /// The targets that this pass has given to its Components.
     given: Vec<String>,
+    sidecars: Vec<Sidecar>,
 }
 
 type Members<'a> = BTreeMap<String, Member<'a>>;
@@ -135,6 +141,7 @@ fn provide<'a>(pass: &mut Pass<'a>, cluster: &'a Cluster, layout: &Layout<'a>, m
     for wish in &layout.wishes {
         members.entry(wish.name.clone()).or_default().is_wanted = true;
     }
+    sidecars::assign(pass, cluster, layout, members);
     // A member's turn depends on whether those before it have their new spec, so they go first.
     let mut wishes: Vec<&Wish> = layout.wishes.iter().collect();
     wishes.sort_by_key(|wish| Order::Update.stage(layout.topology, &wish.name));

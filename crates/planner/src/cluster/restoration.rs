@@ -8,7 +8,6 @@ use super::{
     Member, Members, components, full_name,
     layout::{Layout, Wish},
     restore_request::{Request, requests},
-    sharding,
 };
 use crate::{
     AnyObject, Kind, Scope,
@@ -163,13 +162,7 @@ fn choose_member<'l>(
     let wanted = backup.annotation(annotation::SERVICE_KIND).unwrap_or_default();
     let mut fitting = Vec::new();
     for wish in layout.wishes.iter().filter(|wish| named.is_none_or(|name| wish.name == name)) {
-        let member = members.get(&wish.name);
-        let spec = wish
-            .sharding
-            .as_ref()
-            .map_or(Ok(wish.component.clone()), |it| sharding::rehearse(pass, cluster, wish, it, member))?;
-        let pinned = member.and_then(|member| member.live.first()).map(|live| components::choice_of(live));
-        let choice = components::choose(pass, cluster, &wish.name, &spec, pinned.as_ref())?;
+        let choice = components::foresee(pass, cluster, wish, members.get(&wish.name))?;
         let kind = &pass.require::<ComponentDefinition>("", &choice.definition)?.spec.service_kind;
         fitting.extend((wanted.is_empty() || kind.eq_ignore_ascii_case(wanted)).then_some(wish));
     }

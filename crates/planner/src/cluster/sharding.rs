@@ -66,6 +66,7 @@ pub fn provide<'a>(
             continue;
         }
         member.pass_order(&mut component);
+        component.spec.sidecars.clone_from(&member.sidecars);
         let state = (shard.state != State::Active).then(|| (annotation::SHARD_STATE.into(), shard.state.to_string()));
         component.metadata.annotations.get_or_insert_default().extend(state);
         let is_changed = shard.live.is_some_and(|live| is_at_rest(live) && live.spec != component.spec);

@@ -83,6 +83,11 @@ pub fn report<'a>(pass: &mut Pass<'a>, cluster: &'a Cluster, mut members: Member
 /// For an operator that cannot see all kinds, and so knows nothing of the members.
 pub fn report_blindness<'a>(pass: &mut Pass<'a>, cluster: &'a Cluster) {
     pass.blindness(Family::Clusters).map(Blindness::wait).into_iter().for_each(|wait| pass.wait(wait));
+    report_standstill(pass, cluster);
+}
+
+/// Reports the waits of a pass that did not look at the members.
+pub fn report_standstill<'a>(pass: &mut Pass<'a>, cluster: &'a Cluster) {
     let (old, waits) = (cluster.status.clone().unwrap_or_default(), waits::gather(pass, cluster, &Members::new()));
     let mut conditions = Conditions::new(pass, cluster, &old.conditions);
     conditions.set_readiness(old.phase.unwrap_or(Phase::Creating), &waits, "ClusterReady");

@@ -4,8 +4,8 @@ use ashlar_api::{Component, ComponentDefinitionSpec, Retention, Wait, keys::labe
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
-use super::{Subject, services, tls, upgrades};
-use crate::{AnyObject, definitions::distinct, numbering::MAX_REPLICAS, pass::Pass, quantity};
+use super::{Subject, rendering::Template, services, tls, upgrades};
+use crate::{AnyObject, definitions::distinct, numbering::MAX_REPLICAS, pass::Pass, pods, quantity};
 
 const MAX_NAME: usize = 63;
 
@@ -50,9 +50,19 @@ pub fn check(pass: &Pass, subject: &Subject) -> Result<(), Wait> {
         }
         .map_err(|fault| subject.invalid(fault).at("systemAccounts"))?;
     }
+    check_sidecars(subject)?;
     check_amounts(subject)?;
     check_labels(subject)?;
     check_names(subject)
+}
+
+fn check_sidecars(subject: &Subject) -> Result<(), Wait> {
+    let Some(last) = subject.sidecars.last() else { return Ok(()) };
+    let added = subject.sidecars.iter().flat_map(|it| &it.spec.containers);
+    distinct("containers", pods::containers(&subject.defined.runtime).chain(added).map(|it| &it.name))
+        .and(distinct("vars", subject.vars().map(|var| &var.name)))
+        .and(distinct("configs and scripts", Template::all(subject).map(|it| &it.defined.name)))
+        .map_err(|fault| last.key().invalid(format!("in the pods of {}, {fault}", subject.definition.name())))
 }
 
 /// Kubernetes would refuse these too, but only in the pod or claim, and after the old pod is gone.
@@ -130,9 +140,11 @@ fn check_names(subject: &Subject) -> Result<(), Wait> {
 
 pub fn ignored_fields(component: &Component, defined: &ComponentDefinitionSpec) -> Vec<String> {
     let (spec, settings) = (&component.spec, &component.spec.settings);
-    let fields = [("enableInstanceAPI", settings.enable_instance_api), ("sidecars", !spec.sidecars.is_empty())];
     let unknown_services = spec.services.iter().filter(|own| defined.services.iter().all(|it| it.name != own.name));
-    let unknown_configs = settings.configs.iter().filter(|own| defined.configs.iter().all(|it| it.name != own.name));
+    let unknown_configs = settings
+        .configs
+        .iter()
+        .filter(|own| spec.sidecars.is_empty() && defined.configs.iter().all(|it| it.name != own.name));
     let unknown_references = settings
         .service_refs
         .iter()
@@ -141,6 +153,6 @@ pub fn ignored_fields(component: &Component, defined: &ComponentDefinitionSpec) 
         .chain(unknown_configs.map(|it| ("configs", &it.name)))
         .chain(unknown_references.map(|it| ("serviceRefs", &it.name)))
         .map(|(field, name)| format!("{field} names {name}, which {} does not have", spec.comp_def));
-    let stored = fields.into_iter().filter(|(_, is_set)| *is_set).map(|(name, _)| format!("{name}: not acted on yet"));
-    stored.chain(unknown).collect()
+    let stored = settings.enable_instance_api.then(|| "enableInstanceAPI: not acted on yet".to_owned());
+    stored.into_iter().chain(unknown).collect()
 }

@@ -20,7 +20,7 @@ mod workload;
 
 use ashlar_api::{
     Cluster, Component, ComponentDefinition, ComponentDefinitionSpec, ComponentSettings, InstanceSet,
-    InstanceSetStatus, Membership, Reason, Wait,
+    InstanceSetStatus, Membership, Reason, SidecarDefinition, Var, Wait,
     keys::{annotation, finalizer, label},
 };
 use k8s_openapi::{api::core::v1::Volume, apimachinery::pkg::apis::meta::v1::ObjectMeta};
@@ -43,6 +43,7 @@ struct Subject<'a> {
     settings: &'a ComponentSettings,
     definition: &'a ComponentDefinition,
     defined: &'a ComponentDefinitionSpec,
+    sidecars: Vec<&'a SidecarDefinition>,
     cluster: Option<&'a Cluster>,
     set: Option<&'a InstanceSet>,
     instances: Vec<Instance>,
@@ -115,6 +116,12 @@ impl<'a> Subject<'a> {
             settings: &object.spec.settings,
             definition,
             defined: &definition.spec,
+            sidecars: object
+                .spec
+                .sidecars
+                .iter()
+                .map(|it| pass.require("", &it.sidecar_def))
+                .collect::<Result<_, _>>()?,
             cluster: cluster_of(pass, object),
             set: pass.get(object.namespace(), object.name()),
             instances: numbering::of_component(pass, object)?,
@@ -124,7 +131,9 @@ impl<'a> Subject<'a> {
     fn observe(pass: &mut Pass<'a>, object: &'a Component) -> Result<Self, Wait> {
         let subject = Self::of(pass, object)?;
         let definition = subject.definition;
-        if let Err(wait) = definitions::usable(definition, definition.status.as_ref().map(|status| &status.common)) {
+        let usable = definitions::usable(definition, definition.status.as_ref().map(|status| &status.common));
+        let is_usable = |it: &&SidecarDefinition| definitions::usable(*it, it.status.as_ref().map(|it| &it.common));
+        if let Err(wait) = usable.and_then(|()| subject.sidecars.iter().try_for_each(is_usable)) {
             subject.set.ok_or(wait.clone())?;
             pass.wait(wait);
             pass.repair_only = true;
@@ -145,6 +154,11 @@ impl<'a> Subject<'a> {
 
     fn namespace(&self) -> &'a str {
         self.object.namespace()
+    }
+
+    /// The definition's, then its sidecars'.
+    fn vars(&self) -> impl Iterator<Item = &'a Var> {
+        self.defined.vars.iter().chain(self.sidecars.iter().flat_map(|it| &it.spec.vars))
     }
 
     /// The InstanceSet's status, if that is about its present spec.

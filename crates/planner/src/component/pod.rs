@@ -45,6 +45,7 @@ pub fn build(
     for container in pods::containers_mut(&mut spec) {
         container.image = images.get(&container.name).cloned().or(container.image.take());
     }
+    spec.containers.extend(subject.sidecars.iter().flat_map(|it| it.spec.containers.clone()));
     if let Some(first) = spec.containers.first_mut() {
         let given = settings.resources.clone().filter(|it| it.limits.is_some() || it.requests.is_some());
         first.resources = given.or(first.resources.take());

@@ -6,8 +6,8 @@ use k8s_openapi::api::{
     rbac::v1::{self, RoleBinding, RoleRef},
 };
 
-use super::{Subject, scope};
-use crate::{AnyObject, Key, Kind, deletion, pass::Pass};
+use super::Subject;
+use crate::{AnyObject, Key, Kind, pass::Pass};
 
 fn is_users_own(subject: &Subject) -> bool {
     !subject.settings.service_account_name.is_empty()
@@ -46,7 +46,9 @@ pub fn provide(pass: &mut Pass, subject: &Subject) {
     let is_wanted = !subject.defined.policy_rules.is_empty();
     match pass.get::<RoleBinding>(namespace, &binding).filter(|live| live.is_owned_by(subject.object)) {
         // The role of a binding cannot be changed.
-        Some(live) if is_wanted && live.role_ref.name != role => pass.delete(live, None),
+        Some(live) if is_wanted && (&*live.role_ref.kind, &live.role_ref.name) != ("ClusterRole", &role) => {
+            pass.delete(live, None)
+        }
         _ if is_wanted => pass.keep(RoleBinding {
             metadata: subject.child(&binding),
             role_ref: RoleRef { api_group: "rbac.authorization.k8s.io".into(), kind: "ClusterRole".into(), name: role },
@@ -57,11 +59,7 @@ pub fn provide(pass: &mut Pass, subject: &Subject) {
                 api_group: None,
             }]),
         }),
-        _ if pass.repair_only => {}
-        _ => {
-            for stale in deletion::owned(pass, subject.object, &scope(subject.object), &[Kind::RoleBinding]) {
-                pass.delete(stale, None);
-            }
-        }
+        Some(live) if !pass.repair_only => pass.delete(live, None),
+        _ => {}
     }
 }

@@ -36,8 +36,12 @@ impl<'a> Template<'a> {
             own: settings.configs.iter().find(|own| own.name == defined.name),
             is_config: true,
         };
-        let scripts = subject.defined.scripts.iter().map(|defined| Self { defined, own: None, is_config: false });
-        subject.defined.configs.iter().map(config).chain(scripts)
+        let script = |defined| Self { defined, own: None, is_config: false };
+        let files = move |configs: &'a [FileTemplate], scripts: &'a [FileTemplate]| {
+            configs.iter().map(config).chain(scripts.iter().map(script))
+        };
+        let added = subject.sidecars.clone().into_iter().flat_map(move |it| files(&it.spec.configs, &it.spec.scripts));
+        files(&subject.defined.configs, &subject.defined.scripts).chain(added)
     }
 
     pub fn name(self) -> &'a str {

@@ -38,7 +38,8 @@ pub fn proven<'a>(pass: &Pass, subject: &Subject<'a>) -> Option<&'a str> {
 /// A built-in engine and an add-on may share their names, but neither knows what the other keeps on a volume.
 pub fn check_side(subject: &Subject) -> Result<(), Wait> {
     let side = |spec| if pods::has_driver(spec) { "a built-in engine" } else { "an add-on" };
-    let running = subject.set.filter(|_| subject.has_members()).and_then(|set| set.spec.template.spec.as_ref());
+    let has_data = subject.has_members() || subject.object.annotation(annotation::ADOPTED).is_some();
+    let running = subject.set.filter(|_| has_data).and_then(|set| set.spec.template.spec.as_ref());
     let (wanted, name) = (side(&subject.defined.runtime), subject.definition.name());
     running.map(side).filter(|running| *running != wanted).map_or(Ok(()), |running| {
         let wait = subject.invalid(format!("it runs on {running}, and the definition {name} is that of {wanted}"));

@@ -15,7 +15,7 @@ use super::{
     Subject, actions, base_labels, files::Files, host_ports::Ports, parameters, pod, rbac, tls, upgrades, vars::Vars,
 };
 use crate::{
-    AnyObject,
+    AnyObject, kbagent,
     kind::{Labels, labels},
     pass::Pass,
     pods, versions,
@@ -119,7 +119,7 @@ fn resizable(subject: &Subject, pod: &PodSpec) -> Vec<String> {
     let mut read: Vec<&str> =
         fields.chain(files.flat_map(|it| &it.resource_field_ref)).map(|it| &*it.resource).collect();
     let amounts = ["limits.cpu", "limits.memory", "requests.cpu", "requests.memory"];
-    for var in subject.defined.vars.iter().filter_map(|var| var.value_from.as_ref()?.resource_var_ref.as_ref()) {
+    for var in subject.vars().filter_map(|var| var.value_from.as_ref()?.resource_var_ref.as_ref()) {
         let needs = [var.cpu_limit, var.memory_limit, var.cpu, var.memory];
         read.extend(amounts.into_iter().zip(needs).filter_map(|(amount, need)| need.map(|_| amount)));
     }
@@ -148,7 +148,10 @@ fn images(pass: &Pass, subject: &Subject) -> Result<BTreeMap<String, String>, Wa
     });
     let running = kept.iter().flat_map(|set| &set.spec.template.spec).flat_map(pods::containers);
     let running: BTreeMap<_, _> = running.filter_map(|it| Some((it.name.clone(), it.image.clone()?))).collect();
-    if pods::containers(&subject.defined.runtime).all(|container| running.contains_key(&container.name)) {
+    // KubeBlocks' template does not say which image our agent is to run in.
+    if pods::containers(&subject.defined.runtime).all(|container| running.contains_key(&container.name))
+        && !running.contains_key(kbagent::CONTAINER)
+    {
         return Ok(running);
     }
     Ok(versions::images(pass, subject.definition, version(subject))?.into_iter().chain(running).collect())

@@ -2,6 +2,7 @@
 
 mod component;
 mod day_two;
+pub mod sidecar;
 
 use std::collections::BTreeSet;
 

@@ -17,6 +17,7 @@ use crate::{
     AnyObject, Certificate, Link, accounts,
     action::{self, Request},
     authority::CERTIFICATE_YEARS,
+    kbagent,
     kind::{Labels, json_of, labels},
     pass::Pass,
     pods::{self, field},
@@ -67,8 +68,9 @@ pub fn link(pass: &mut Pass, set: &Set) {
     pass.plan.links.extend(set.pods.iter().filter_map(|pod| {
         Some(Link {
             pod_uid: pod.uid().into(),
-            address: SocketAddr::new(pod.status.as_ref()?.pod_ip.as_ref()?.parse().ok()?, pods::agent_port(pod)?),
+            address: SocketAddr::new(pod.status.as_ref()?.pod_ip.as_ref()?.parse().ok()?, pods::action_port(pod)?),
             identity: identity(set),
+            is_kbagent: pods::agent_port(pod).is_none(),
             container_id: pods::running_agent(pod)?.container_id.clone().unwrap_or_default(),
             configuration: configuration.clone(),
         })
@@ -169,8 +171,10 @@ fn load_task(pass: &Pass, set: &Set, replica: &Replica, spec: &PodSpec) -> Resul
         return Ok(None);
     };
     let members = set.replicas.iter().filter(|it| it.recorded() == Some(Membership::Member) && it.health.is_available);
-    let members: Vec<_> = members.filter_map(|member| member.pod).collect();
-    let targets = Request { pods: &members, ..set.request("dataDump", dump, replica, Labels::new()) }.targets()?;
+    let (adopted, members): (Vec<_>, Vec<_>) =
+        members.filter_map(|member| member.pod).partition(|pod| kbagent::container(pod).is_some());
+    let targets = Request { pods: &members, ..set.request("dataDump", dump, replica, Labels::new()) }.targets();
+    let targets = targets.map_err(|wait| adopted.first().map_or(wait, |pod| kbagent::inability(pod, "dataDump")))?;
     let source =
         targets.first().and_then(|pod| Some(format!("{}:{}", set.fqdn(pass, pod.name()), pods::agent_port(pod)?)));
     Ok(Some(LoadTask {

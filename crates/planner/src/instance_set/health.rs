@@ -36,7 +36,7 @@ fn assess_one(pass: &mut Pass, set: &Set, replica: &Replica) -> Health {
     let Some(pod) = replica.pod else { return Health::default() };
     let agent = pass.agent(pod.uid());
     let report = agent.and_then(|agent| agent.report.as_ref());
-    let has_agent = pods::agent_port(pod).is_some();
+    let has_agent = pods::action_port(pod).is_some();
     let is_unheard = has_agent && report.is_none();
     let patience = |agent: &Agent| if agent.error.is_empty() { SILENCE_SECONDS } else { FAILURE_SECONDS };
     let is_assumed = is_unheard && !agent.is_some_and(|agent| pass.has_elapsed(agent.silent_since, patience(agent)));
@@ -60,7 +60,7 @@ fn assess_one(pass: &mut Pass, set: &Set, replica: &Replica) -> Health {
         (!was_available).then(|| key.wait(Reason::PodStarting, "its agent has not reported yet"))
     } else if is_unheard {
         let cause = agent.map_or("", |agent| &agent.error);
-        let port = pods::agent_port(pod).unwrap_or_default();
+        let port = pods::action_port(pod).unwrap_or_default();
         let wait = key.wait(Reason::AgentUnreachable, format!("its agent does not answer: {cause}"));
         Some(wait.with_remedy(format!("Check the pod's node, and that the operator may reach port {port} of the pod.")))
     } else if !set.object.spec.roles.is_empty() && replica.role.is_empty() && has_role_probe(set) {

@@ -5,7 +5,7 @@ use ashlar_protocol::pod::{AGENT_PORT_NAME, HEALTH_PORT_NAME};
 use k8s_openapi::api::core::v1::{ServicePort, ServiceSpec};
 
 use super::{Set, own_labels};
-use crate::{AnyObject, pass::Pass, service};
+use crate::{AnyObject, kbagent, pass::Pass, service};
 
 /// An annotation of the set whose name ends so is meant for the Service.
 const ANNOTATION_SUFFIX: &str = ".headless.its";
@@ -16,6 +16,7 @@ pub fn headless_service(pass: &mut Pass, set: &Set) {
         return;
     }
     let containers = object.spec.template.spec.iter().flat_map(|spec| &spec.containers);
+    let containers = containers.chain(set.pods.iter().find_map(|pod| kbagent::container(pod)));
     let mut ports: Vec<ServicePort> = Vec::new();
     for port in containers.flat_map(|container| container.ports.iter().flatten()) {
         let (number, protocol) = (port.container_port, Some(port.protocol.clone().unwrap_or("TCP".into())));

@@ -16,6 +16,7 @@ use super::{Replica, Set, roles};
 use crate::{
     AnyObject, Event,
     action::{self, Request},
+    kbagent,
     kind::{Labels, json_of, labels},
     pass::Pass,
     pods,
@@ -75,7 +76,7 @@ fn wanted(config: &InstanceConfig) -> Labels {
 impl Record {
     /// Files that a pod has no record of count as known, so that a new action does not run for nothing.
     fn of(set: &InstanceSet, pod: &Pod) -> Self {
-        let mut record = Self::written(pod);
+        let mut record = if is_newly_adopted(pod) { Self::first(set) } else { Self::written(pod) };
         record.told.retain(|name, told| {
             configs(set).any(|it| it.name == *name && it.dynamic.is_none() == told.contains_key(HASH))
         });
@@ -84,6 +85,11 @@ impl Record {
             record.told.entry(config.name.clone()).or_insert_with(|| wanted(config));
         }
         record
+    }
+
+    fn first(set: &InstanceSet) -> Self {
+        let told = configs(set).map(|config| (config.name.clone(), wanted(config)));
+        Self { told: told.filter(|(_, told)| !told.is_empty()).collect(), ..Default::default() }
     }
 
     fn written(pod: &Pod) -> Self {
@@ -121,8 +127,12 @@ impl Record {
 
 /// What a pod that is made now reads from its files.
 pub fn first_record(set: &InstanceSet) -> Option<String> {
-    let told = configs(set).map(|config| (config.name.clone(), wanted(config))).filter(|(_, told)| !told.is_empty());
-    Record { told: told.collect(), ..Default::default() }.text()
+    Record::first(set).text()
+}
+
+/// Its engine has the settings that are in force, since only a Cluster at rest is adopted.
+pub fn is_newly_adopted(pod: &Pod) -> bool {
+    pod.annotation(annotation::INPUTS).is_none()
 }
 
 pub fn need(pass: &Pass, set: &InstanceSet, pod: &Pod) -> Need {
@@ -137,12 +147,16 @@ pub fn need(pass: &Pass, set: &InstanceSet, pod: &Pod) -> Need {
         return Need::Nothing;
     }
     let record = Record::of(set, pod);
-    let is_unable = || {
+    let is_unable = |step: &Step| {
         let report = pass.agent(pod.uid()).and_then(|agent| agent.report.as_ref());
-        pods::agent_port(pod).is_none() || report.is_some_and(|report| !report.reconfigures)
+        let action = configs(set).find(|config| config.name == step.config).and_then(|it| it.reconfigure.as_ref());
+        match pods::agent_port(pod) {
+            Some(_) => report.is_some_and(|report| !report.reconfigures),
+            None => !action.is_some_and(|action| kbagent::has_command(pod, action)),
+        }
     };
     match record.pending.clone().map_or_else(|| record.need(set), Need::Reload) {
-        Need::Reload(_) if is_unable() => Need::Restart,
+        Need::Reload(step) if is_unable(&step) => Need::Restart,
         need => need,
     }
 }
@@ -260,7 +274,7 @@ fn run(
 
 /// Where the agent sees a file. None if that is nowhere, or in a mount that is never refreshed.
 fn mounted_path(pod: &Pod, config: &InstanceConfig, file: &str) -> Option<String> {
-    let mut mounts = pods::agent_container(pod.spec.as_ref()?)?.volume_mounts.iter().flatten();
+    let mut mounts = pods::action_container(pod)?.volume_mounts.iter().flatten();
     let mount =
         mounts.find(|it| it.name == config.volume_name && it.sub_path.is_none() && it.sub_path_expr.is_none())?;
     Some(format!("{}/{file}", mount.mount_path.trim_end_matches('/')))

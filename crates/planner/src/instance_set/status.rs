@@ -11,6 +11,7 @@ use super::{Replica, Set, eviction, failover, inputs::Inputs, reload::Need, upda
 use crate::{
     AnyObject, Kind,
     conditions::{self, Conditions, NOTICE},
+    kbagent,
     kind::json_of,
     pass::Pass,
     pods,
@@ -143,6 +144,7 @@ fn notices(pass: &Pass, set: &Set) -> Vec<String> {
     let reports = set.pods.iter().filter_map(|pod| pass.agent(pod.uid())?.report.as_ref());
     let mut notices: Vec<String> = reports.flat_map(|report| report.notices.clone()).collect();
     notices.extend(eviction::notice(pass, set));
+    notices.extend(kbagent::notice(&set.pods));
     if set.replicas.iter().any(|replica| replica.health.is_assumed) {
         notices.extend(set.object.status.iter().flat_map(|old| conditions::listed(&old.conditions, NOTICE)));
     }

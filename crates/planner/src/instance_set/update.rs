@@ -14,7 +14,7 @@ use super::{
     Replica, Set, creation,
     inputs::{Change, Inputs},
     membership,
-    reload::Need,
+    reload::{self, Need},
     resize, roles, rollouts,
 };
 use crate::{AnyObject, Event, Verb, kind::labels, pass::Pass, pods, registries};
@@ -79,6 +79,8 @@ fn relabel(pass: &mut Pass, set: &Set, replica: &Replica, pod: &Pod) {
         annotations.remove(annotation::RESTART);
     }
     annotations.insert(annotation::INPUTS.into(), replica.inputs.complete(&Inputs::of(pod)).text());
+    let told = reload::is_newly_adopted(pod).then(|| reload::first_record(set.object)).flatten();
+    annotations.extend(told.map(|told| (annotation::RELOADS.into(), told)));
     let held = |name: &String| pod.metadata.labels.as_ref().and_then(|labels| labels.get(name));
     labels.retain(|name, value| held(name) != Some(value));
     annotations.retain(|name, value| pod.annotation(name) != Some(value));

@@ -32,7 +32,11 @@ use ashlar_api::{
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-pub use self::{backups::seed, rebuild::target_node};
+pub use self::{
+    backups::seed,
+    rebuild::target_node,
+    status::{keeper, keeper_notice},
+};
 use crate::{AnyObject, Family, Key, Kind, brake, deletion, pass::Pass};
 
 /// For a Cluster that is applied together with its request, and comes a moment later.

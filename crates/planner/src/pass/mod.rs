@@ -71,6 +71,7 @@ impl<'a> Pass<'a> {
             Kind::Backup | Kind::BackupRepo | Kind::BackupSchedule | Kind::Restore => {
                 json!({"message": wait.to_string(), "waits": [wait]})
             }
+            Kind::Rollout => json!({"state": "Error", "message": wait.to_string(), "waits": [wait]}),
             Kind::StorageProvider => json!({"phase": "NotReady", "message": wait.message}),
             kind if kind.is_topology() => {
                 let ready = json!({"type": "Ready", "status": "False", "message": wait.to_string()});

@@ -87,6 +87,14 @@ fn lifetime(cluster: &Cluster) -> Result<SignedDuration, Wait> {
     })
 }
 
+/// Clients and running members trust the authority that KubeBlocks made, whose key is gone. So its certificate stays.
+fn adopted(live: &Secret, keys: [&str; 3]) -> Option<Bundle> {
+    let edition = live.annotation(annotation::ADOPTED)?.into();
+    let [authorities, certificate, key] = keys.map(|key| accounts::text(live, key).map(String::from));
+    let leaf = Certificate { certificate: certificate?, key: key? };
+    Some(Bundle { authorities: authorities.unwrap_or_default(), leaf, edition, annotations: Labels::new() })
+}
+
 /// What the Secret `name` is to hold: what it does, until two thirds of that certificate's life are over.
 pub fn issued(
     pass: &mut Pass,
@@ -95,6 +103,9 @@ pub fn issued(
     keys: [&str; 3],
     names: BTreeSet<String>,
 ) -> Result<Bundle, Wait> {
+    if let Some(bundle) = pass.get(cluster.namespace(), name).and_then(|live| adopted(live, keys)) {
+        return Ok(bundle);
+    }
     let (lifetime, authority, names_digest) = (lifetime(cluster)?, authority(pass, cluster)?, digest(&names));
     let held = pass.get::<Secret>(cluster.namespace(), name).and_then(|live| {
         let renew_at: Timestamp = live.annotation(annotation::RENEW_AT)?.parse().ok()?;

@@ -171,6 +171,7 @@ impl<'a> Crew<'a> {
             pod_uid: pod.uid().into(),
             address: SocketAddr::new(address, AGENT_PORT),
             identity: identity.into(),
+            is_kbagent: false,
             container_id: container.container_id.clone().unwrap_or_default(),
             configuration: Some(Arc::new(Configuration { vars, ..Default::default() })),
         });

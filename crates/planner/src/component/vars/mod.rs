@@ -64,7 +64,7 @@ pub fn resolve(pass: &Pass, subject: &Subject) -> Result<Vars, Wait> {
     let mut values: BTreeMap<String, Value> = BTreeMap::new();
     // What comes from elsewhere is text, whatever it holds. Only the definition's own words are expanded.
     let mut written = Vec::new();
-    for var in &subject.defined.vars {
+    for var in subject.vars() {
         match &var.value_from {
             Some(source) => {
                 values.extend(sources::read(pass, subject, &var.name, source).map_err(|wait| match wait.reason {
@@ -118,8 +118,7 @@ fn evaluate_expressions(subject: &Subject, values: &mut BTreeMap<String, Value>)
         _ => None,
     };
     let mut data: Labels = values.iter().filter_map(as_data).collect();
-    for (name, expression) in subject.defined.vars.iter().filter_map(|var| Some((&var.name, var.expression.as_ref()?)))
-    {
+    for (name, expression) in subject.vars().filter_map(|var| Some((&var.name, var.expression.as_ref()?))) {
         if values.get(name).is_none_or(|value| matches!(value, Value::Text(_))) {
             let result = ashlar_config::render(&format!("of var {name}"), expression, &data).map_err(|error| {
                 subject
