@@ -127,7 +127,7 @@ fn shared_crds_accept_every_field_that_upstream_has() -> Result<()> {
     let check = Command::new("python3")
         .arg(shared("contract/crd-fields"))
         .args(["check", "Cluster", "ClusterDefinition", "Component", "ComponentDefinition", "ComponentVersion"])
-        .args(["InstanceSet", "OpsRequest", "ServiceDescriptor", "ShardingDefinition"])
+        .args(["InstanceSet", "OpsRequest", "Rollout", "ServiceDescriptor", "ShardingDefinition", "SidecarDefinition"])
         .args(["ComponentParameter", "OpsDefinition", "ParamConfigRenderer", "Parameter", "ParametersDefinition"])
         .args(crate::topology::KINDS)
         .stdin(File::open(&crds)?)

@@ -5,7 +5,6 @@ use std::io::{self, Write};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use ashlar_sandbox::Progress;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 pub struct Screen {
@@ -29,13 +28,6 @@ impl Screen {
             spinner.set_style(style);
         }
         Self { spinner, started: Instant::now(), shown: Mutex::default() }
-    }
-
-    pub fn progress(&self, progress: Progress) {
-        match progress {
-            Progress::Step(step) => self.step(&step),
-            Progress::Notice(notice) => self.notice(&notice),
-        }
     }
 
     /// Ends the current step and begins another.

@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use ashlar_sandbox::Sandbox;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 
@@ -25,7 +24,10 @@ impl Target {
         if self.kubeconfig.is_some() || self.context.is_some() {
             return Ok(connect(self.kubeconfig.as_deref(), self.context.as_deref()).await?.0);
         }
-        let client = async { Sandbox::from_env()?.client().await };
+        #[cfg(target_os = "linux")]
+        let client = async { ashlar_sandbox::Sandbox::from_env()?.client().await };
+        #[cfg(not(target_os = "linux"))]
+        let client = async { Err(anyhow::anyhow!("it needs Linux")) };
         client.await.context("cannot use the sandbox (for another cluster, give --context or --kubeconfig)")
     }
 }

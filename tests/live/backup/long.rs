@@ -19,10 +19,7 @@ fn long_a_new_sandbox_restores_from_the_bucket_alone() {
         let password = t.secret("db-store-account-admin", "password").await?;
         let database = crate::sql::backups::archive_some_rows(t, &store).await?;
 
-        t.ashlar(&["down", "--wipe"]).await?.success()?;
-        t.ashlar(&["up", "--nodes", "3"]).await?.success()?;
-        t.reconnect().await?;
-        t.create(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": t.namespace}})).await?;
+        t.renew_sandbox(&[]).await?;
         let store = Store::start(t).await?;
         put_secret(t, "passphrase", json!({"passphrase": "open sesame"})).await?;
         t.apply(include_str!("addon.yaml")).await?;

@@ -193,6 +193,14 @@ impl Test {
         up.success().map(drop)
     }
 
+    /// Wipes the sandbox, and starts it with `up_args` and the test's namespace. Only for [`Live::exclusive`] tests.
+    pub async fn renew_sandbox(&self, up_args: &[&str]) -> Result<()> {
+        self.ashlar(&["down", "--wipe"]).await?.success()?;
+        self.ashlar(&[&["up", "--nodes", "3"], up_args].concat()).await?.success()?;
+        self.reconnect().await?;
+        self.create(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.namespace}})).await
+    }
+
     /// Enters the sandbox's network again, for a test that has restarted the sandbox in its own way.
     pub async fn reconnect(&self) -> Result<()> {
         host::reconnect(&self.sandbox).await?;

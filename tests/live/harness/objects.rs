@@ -20,7 +20,7 @@ pub fn uid(object: &Value) -> &str {
 
 fn group_of(kind: &str) -> &'static str {
     match kind {
-        "Cluster" | "Component" | "ComponentVersion" | "ServiceDescriptor" => "apps.kubeblocks.io",
+        "Cluster" | "Component" | "ComponentVersion" | "Rollout" | "ServiceDescriptor" => "apps.kubeblocks.io",
         "ClusterDefinition" | "ComponentDefinition" | "ShardingDefinition" => "apps.kubeblocks.io",
         "OpsRequest" => "operations.kubeblocks.io",
         "ComponentParameter" | "Parameter" => "parameters.kubeblocks.io",
@@ -40,7 +40,7 @@ fn group_of(kind: &str) -> &'static str {
 
 pub fn resource(kind: &str) -> ApiResource {
     let version = match (group_of(kind), kind) {
-        (_, "SuperStream") | ("operations.kubeblocks.io" | "parameters.kubeblocks.io", _) => "v1alpha1",
+        (_, "Rollout" | "SuperStream") | ("operations.kubeblocks.io" | "parameters.kubeblocks.io", _) => "v1alpha1",
         ("dataprotection.kubeblocks.io", _) => "v1alpha1",
         ("rabbitmq.com", _) => "v1beta1",
         _ => "v1",

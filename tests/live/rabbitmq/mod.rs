@@ -1,6 +1,6 @@
 //! RabbitMQ, with a real client.
 
-mod client;
+pub mod client;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
@@ -12,7 +12,7 @@ use crate::operations::{self, roll_through_a_crash};
 const EXAMPLE: &str = include_str!("../../../examples/rabbitmq.yaml");
 const COMPONENT: &str = "/spec/componentSpecs/0";
 
-async fn management(t: &Test, cluster: &str, path: &str) -> Result<Value> {
+pub async fn management(t: &Test, cluster: &str, path: &str) -> Result<Value> {
     let password = t.secret(&format!("{cluster}-rabbitmq-account-root"), "password").await?;
     let url = format!("http://{}:15672/api/{path}", t.host(&format!("{cluster}-rabbitmq")));
     let request = reqwest::Client::builder().no_proxy().build()?.get(url).basic_auth("root", Some(password));

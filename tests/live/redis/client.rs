@@ -104,6 +104,8 @@ impl Target {
 #[derive(Clone, Default)]
 pub struct Ledger {
     next: Cell<u64>,
+    /// How often a write or a connection has failed in `write_during`.
+    pub failures: Cell<u64>,
     acknowledged: RefCell<BTreeMap<u64, Instant>>,
 }
 
@@ -145,6 +147,7 @@ impl Ledger {
                         sleep(Duration::from_millis(2)).await;
                     }
                 }
+                self.failures.update(|count| count + 1);
                 sleep(Duration::from_millis(100)).await;
             }
         };

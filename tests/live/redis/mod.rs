@@ -1,7 +1,7 @@
 //! Redis, Valkey and the Camellia proxy, with real clients.
 
 mod backups;
-mod client;
+pub mod client;
 mod day_two;
 mod long;
 mod proxy;
@@ -25,7 +25,7 @@ async fn set_password(t: &Test, password: &str) -> Result<()> {
 }
 
 /// The pods of a Cluster that carry a role's label, once there are `count`.
-async fn with_role(t: &Test, cluster: &str, role: &str, count: usize) -> Result<Vec<String>> {
+pub async fn with_role(t: &Test, cluster: &str, role: &str, count: usize) -> Result<Vec<String>> {
     eventually(&format!("{count} pods to be {role}"), 60, async || {
         let pods = t.list("Pod", &format!("app.kubernetes.io/instance={cluster},kubeblocks.io/role={role}")).await?;
         let names: Vec<String> = pods.iter().map(|pod| name(pod).to_owned()).collect();

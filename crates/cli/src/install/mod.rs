@@ -4,6 +4,7 @@ pub mod chart;
 mod commands;
 mod engines;
 pub mod images;
+mod installation;
 mod survey;
 mod values;
 
@@ -11,8 +12,10 @@ use anyhow::{Context, Result};
 use ashlar_model::OPERATOR_NAMESPACE;
 use serde_json::{Value, json};
 
-pub use self::commands::{Destination, Options, install, uninstall};
+pub use self::commands::{Choices, Destination, Options, install, uninstall};
 pub use self::engines::{definitions, leave_out_namesakes};
+pub use self::installation::{Installation, Purpose};
+pub use self::survey::GENERATOR;
 use self::values::{Controller, Values};
 use crate::apply::Applier;
 use crate::manifest::{self, Manifest};
@@ -58,6 +61,7 @@ async fn yield_to_add_ons(applier: &mut Applier, values: &mut Values, screen: &S
 }
 
 /// All that `ashlar up` installs. Without an image there is no operator, as for a sandbox without nodes.
+#[cfg(target_os = "linux")]
 pub async fn for_sandbox(applier: &mut Applier, image: Option<String>, screen: &Screen) -> Result<Vec<Manifest>> {
     let mut values = Values::new(&Default::default())?;
     (values.image, values.replicas) = (image.unwrap_or_default(), 1);

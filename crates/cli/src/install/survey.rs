@@ -20,7 +20,7 @@ pub const OPERATOR_PART: &str = "operator";
 pub const RECORD: &str = "ashlar-values";
 pub const RECORD_KEY: &str = "values.json";
 /// KubeBlocks' CRDs and those of RabbitMQ's topology operator have this annotation, and Ashlar's do not.
-const GENERATOR: &str = "controller-gen.kubebuilder.io/version";
+pub const GENERATOR: &str = "controller-gen.kubebuilder.io/version";
 
 /// An object of an installation.
 pub struct Piece {
@@ -81,20 +81,27 @@ fn has_annotation(metadata: &ObjectMeta, name: &str) -> bool {
 }
 
 /// Two operators on the same objects would undo each other's work.
-pub async fn refuse_rivals(applier: &mut Applier, crds: &[Manifest]) -> Result<()> {
+pub async fn refuse_rivals(applier: &mut Applier, crds: &[&Manifest]) -> Result<()> {
     let kind = GroupVersionKind::gvk("apiextensions.k8s.io", "v1", "CustomResourceDefinition");
     for (stored, metadata) in applier.find(&kind, "").await? {
         let Some(crd) = crds.iter().find(|crd| crd.name == stored.name) else { continue };
         if has_annotation(&metadata, GENERATOR) {
             let (name, controller) = (&crd.name, super::controller_of(crd));
             let way = match controller {
-                Controller::Clusters => "",
+                Controller::Clusters => ", or run `ashlar adopt`",
                 Controller::Topology => ", or take over as docs/topology.md says",
             };
             bail!("the CRD {name} is another operator's; leave {controller} out of controllers{way}");
         }
     }
     Ok(())
+}
+
+/// The StorageProviders that KubeBlocks or a user made. They work as they are, so ours do not replace them.
+pub async fn others_providers(applier: &mut Applier) -> Result<Vec<Applied>> {
+    let kind = GroupVersionKind::gvk("dataprotection.kubeblocks.io", "v1alpha1", "StorageProvider");
+    let found = applier.find(&kind, &format!("!{}", label::PART)).await?;
+    Ok(found.into_iter().map(|(object, _)| object).collect())
 }
 
 /// The built-in engines of which an add-on has taken a name, each with one such object.

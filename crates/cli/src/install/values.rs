@@ -27,7 +27,7 @@ pub struct Values {
     registry_mirrors: BTreeMap<String, String>,
     #[serde(default)]
     pub watch_namespaces: Vec<String>,
-    cluster_domain: String,
+    pub cluster_domain: String,
     #[schemars(length(min = 1))]
     pub controllers: Vec<Controller>,
     pub engines: Vec<Engine>,

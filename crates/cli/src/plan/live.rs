@@ -2,20 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use ashlar_api::{ObjectName, Reason, Wait, keys::label, names};
 use ashlar_model::{Deed, World};
 use ashlar_planner::{Key, Kind, Verb};
 use jiff::Timestamp;
 use kube::Client;
-use kube::api::{Api, DynamicObject, ListParams};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Options, heed};
-use crate::apply::explain;
-use crate::check;
 use crate::manifest::Manifest;
+use crate::{check, stored};
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -102,31 +100,15 @@ async fn copy(client: &Client, manifests: &[Manifest], operator_namespace: &str,
     let is_everywhere = namespaces.remove("");
     // The model would never update endpoints.
     for &kind in Kind::ALL.iter().filter(|kind| **kind != Kind::EndpointSlice) {
-        let resource = kind.resource();
-        let apis: Vec<Api<DynamicObject>> = match kind.is_namespaced() && !(is_everywhere && kind.is_planned()) {
-            true => {
-                namespaces.iter().map(|namespace| Api::namespaced_with(client.clone(), namespace, &resource)).collect()
-            }
-            false => vec![Api::all_with(client.clone(), &resource)],
+        let places = match kind.is_namespaced() && !(is_everywhere && kind.is_planned()) {
+            true => namespaces.clone(),
+            false => [String::new()].into(),
         };
-        let is_own_only = matches!(kind, Kind::Pod | Kind::ClusterRole);
-        let which = if is_own_only {
-            ListParams::default().labels(&format!("{}={}", label::MANAGED_BY, label::MANAGER))
-        } else {
-            ListParams::default()
-        };
-        for api in apis {
-            let objects = match api.list(&which).await {
-                Err(kube::Error::Api(status)) if status.code == 404 && !keys.iter().any(|key| key.kind == kind) => {
-                    continue;
-                }
-                result => result.map_err(explain).with_context(|| format!("cannot list {}", resource.plural))?,
-            };
-            for object in objects {
+        for place in places {
+            let objects = stored::list(client, kind, &place).await?;
+            ensure!(objects.is_some() || keys.iter().all(|key| key.kind != kind), "the cluster has no CRD for {kind}");
+            for (mut key, object) in objects.into_iter().flatten() {
                 let mut object = serde_json::to_value(object)?;
-                (object["apiVersion"], object["kind"]) =
-                    (resource.api_version.as_str().into(), kind.to_string().into());
-                let Some(mut key) = ashlar_model::key_of(&object) else { continue };
                 if kind.is_planned() {
                     note_namespaces(&object["spec"], &mut namespaces);
                     namespaces.extend(Some(key.namespace.clone()).filter(|namespace| !namespace.is_empty()));

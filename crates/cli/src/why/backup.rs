@@ -1,4 +1,4 @@
-//! Backups, Restores, BackupRepos and BackupSchedules, whose status has the cause itself.
+//! Backups, Restores, BackupRepos, BackupSchedules and Rollouts, whose status has the cause itself.
 
 use anyhow::Result;
 use ashlar_api::{Reason, Wait};
@@ -8,11 +8,12 @@ use serde::Deserialize;
 
 use crate::apply::explain;
 
-pub const KINDS: [Kind; 4] = [Kind::Backup, Kind::Restore, Kind::BackupRepo, Kind::BackupSchedule];
+pub const KINDS: [Kind; 5] = [Kind::Backup, Kind::Restore, Kind::BackupRepo, Kind::BackupSchedule, Kind::Rollout];
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 struct Status {
+    #[serde(alias = "state")]
     phase: Option<String>,
     waits: Vec<Wait>,
     failure_reason: String,

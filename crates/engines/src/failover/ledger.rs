@@ -102,8 +102,9 @@ pub async fn discard(folder: &Path) -> Result<()> {
 /// The size of the file system, and what is free of it.
 pub fn room(folder: &Path) -> Option<(u64, u64)> {
     let figures = nix::sys::statvfs::statvfs(folder).ok()?;
-    let bytes = |blocks: u64| blocks.saturating_mul(figures.fragment_size());
-    Some((bytes(figures.blocks()), bytes(figures.blocks_available())))
+    // The counts have 32 bits on macOS.
+    let bytes = |blocks| u64::try_from(u128::from(blocks) * u128::from(figures.fragment_size())).ok();
+    bytes(figures.blocks()).zip(bytes(figures.blocks_available()))
 }
 
 pub fn is_full(folder: &Path) -> bool {

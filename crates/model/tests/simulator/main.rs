@@ -5,8 +5,10 @@ mod day_two;
 mod failover;
 mod operations;
 mod outcome;
+mod rollouts;
 mod safety;
 mod seeds;
+mod sidecars;
 mod topology;
 mod wish;
 
@@ -28,7 +30,8 @@ static DEFINITIONS: LazyLock<Vec<Value>> =
     LazyLock::new(|| serde_saphyr::from_multiple(include_str!("definitions.yaml")).unwrap());
 
 static KINDS: LazyLock<Vec<Kind>> = LazyLock::new(|| {
-    let is_used = |kind: &Kind| !matches!(kind, Kind::OpsRequest | Kind::EndpointSlice);
+    let is_used =
+        |kind: &Kind| !matches!(kind, Kind::OpsRequest | Kind::EndpointSlice | Kind::Rollout | Kind::SidecarDefinition);
     Kind::ALL.iter().copied().filter(|kind| Family::Clusters.reads(*kind)).filter(is_used).collect()
 });
 

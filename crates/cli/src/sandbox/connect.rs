@@ -7,8 +7,8 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1::{Secret, Service};
 use kube::api::{Api, ListParams, ObjectMeta, PartialObjectMeta, ResourceExt};
 
-use super::count;
 use crate::apply::{Applied, explain};
+use crate::count;
 
 const ACCOUNT: &str = "apps.kubeblocks.io/system-account";
 const COMPONENT: &str = "apps.kubeblocks.io/component-name";

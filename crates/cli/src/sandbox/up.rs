@@ -1,19 +1,16 @@
 //! `ashlar up`: from nothing to a database that answers.
 
-mod connect;
-mod readiness;
-mod wait;
-
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use ashlar_sandbox::Sandbox;
 
+use super::{connect, image};
 use crate::apply::Applier;
 use crate::screen::Screen;
+use crate::wait::Waiter;
 use crate::{count, install, manifest};
-pub use wait::Waiter;
 
 /// The operator's start is not the user's to time: `--timeout` is about their manifests.
 pub const OPERATOR_TIMEOUT: Duration = Duration::from_secs(300);
@@ -45,7 +42,7 @@ pub async fn run(options: Options) -> Result<String> {
 
     if !options.bare {
         screen.step("Installing the CRDs and the built-in engines");
-        let image = if has_nodes { Some(install::images::build_in_sandbox(&sandbox).await?) } else { None };
+        let image = if has_nodes { Some(image::build_in_sandbox(&sandbox).await?) } else { None };
         let installation = install::for_sandbox(&mut applier, image, &screen).await?;
         let installed = applier.apply(&installation).await?;
         if let Some(operator) = installed.into_iter().find(|object| object.kind.kind == "Deployment") {

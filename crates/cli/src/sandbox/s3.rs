@@ -4,7 +4,8 @@ use anyhow::Result;
 use ashlar_sandbox::Sandbox;
 use serde_json::json;
 
-use crate::{apply::Applier, manifest, screen::Screen, up};
+use super::up;
+use crate::{apply::Applier, manifest, screen::Screen, wait::Waiter};
 
 const NAME: &str = "sandbox";
 const SECRET: &str = "sandbox-s3";
@@ -32,9 +33,7 @@ pub async fn run(sandbox: &Sandbox) -> Result<String> {
     ]);
     let list = json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string();
     let applied = Applier::new(client.clone()).apply(&manifest::parse("built-in BackupRepo", &list)?).await?;
-    up::Waiter { client: &client, sandbox: Some(sandbox), screen: &screen }
-        .wait(&applied, up::OPERATOR_TIMEOUT)
-        .await?;
+    Waiter { client: &client, sandbox: Some(sandbox), screen: &screen }.wait(&applied, up::OPERATOR_TIMEOUT).await?;
     screen.end_step();
     let folder = sandbox.object_store_folder();
     Ok(format!(

@@ -1,16 +1,18 @@
 //! Waits for applied objects, and shows what each of them is waiting for.
 
+mod readiness;
+
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use ashlar_sandbox::{ImageReport, ImageState, Sandbox};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{Api, ListParams};
 use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::readiness::{self, Sign, Unready};
+use self::readiness::Sign;
+pub use self::readiness::Unready;
 use crate::apply::{Applied, explain};
 use crate::screen::Screen;
 
@@ -21,15 +23,19 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Waiter<'a> {
     pub client: &'a kube::Client,
-    /// If that is the cluster, since it builds images itself.
-    pub sandbox: Option<&'a Sandbox>,
+    pub sandbox: Option<&'a dyn ImageBuilder>,
     pub screen: &'a Screen,
 }
 
+/// A cluster that builds images itself.
+pub trait ImageBuilder {
+    fn holdups(&self, images: &BTreeSet<String>, screen: &Screen) -> Vec<Holdup>;
+}
+
 /// Something that is not ready, under the name that the user knows it by.
-struct Holdup {
-    subject: String,
-    cause: Unready,
+pub struct Holdup {
+    pub subject: String,
+    pub cause: Unready,
 }
 
 impl Waiter<'_> {
@@ -71,8 +77,7 @@ impl Waiter<'_> {
             };
             holdups.extend(verdict.err().map(|cause| Holdup { subject, cause }));
         }
-        let reports = self.sandbox.iter().flat_map(|it| it.image_reports(images.iter().map(String::as_str)));
-        let builds: Vec<_> = reports.filter_map(|report| self.judge_image(report)).collect();
+        let builds = self.sandbox.map(|it| it.holdups(&images, self.screen)).unwrap_or_default();
         if holdups.is_empty() {
             return holdups;
         }
@@ -95,18 +100,6 @@ impl Waiter<'_> {
             }
         }
         Ok(Some((state, pods)))
-    }
-
-    fn judge_image(&self, ImageReport { image, state }: ImageReport) -> Option<Holdup> {
-        let cause = match state {
-            ImageState::Building { step } => Unready::pending(step),
-            ImageState::Failed { reason } => Unready::failed(reason),
-            ImageState::Ready { notice } => {
-                self.screen.notice(&notice?);
-                return None;
-            }
-        };
-        Some(Holdup { subject: format!("Image {image}"), cause })
     }
 }
 

@@ -17,6 +17,8 @@ pub enum Sign {
     /// The `rabbitmq.com` kinds that Ashlar serves.
     Topology,
     Request,
+    /// A Rollout.
+    Stages,
     /// A ComponentParameter or a Parameter.
     Settings,
     /// A Backup, a Restore or a BackupRepo.
@@ -50,6 +52,7 @@ impl Sign {
     pub fn of(kind: &GroupVersionKind) -> Option<Self> {
         Some(match (kind.group.as_str(), kind.kind.as_str()) {
             ("apps.kubeblocks.io", "Cluster" | "Component") => Self::Phase,
+            ("apps.kubeblocks.io", "Rollout") => Self::Stages,
             ("apps.kubeblocks.io", _) => Self::Definition,
             ("rabbitmq.com", kind) if kind.parse().is_ok_and(Kind::is_topology) => Self::Topology,
             ("operations.kubeblocks.io", "OpsRequest") => Self::Request,
@@ -80,6 +83,7 @@ impl Sign {
             Self::Definition
             | Self::Topology
             | Self::Request
+            | Self::Stages
             | Self::Settings
             | Self::Transfer
             | Self::Pod
@@ -123,11 +127,13 @@ impl Sign {
             Self::Transfer if phase == "Failed" => {
                 Err(Unready::failed(format!("{phase}: {}", text(&status["message"]))))
             }
-            Self::Topology if is_current && condition(object, "Ready").is_some() => Ok(()),
+            Self::Topology | Self::Stages if is_current && condition(object, "Ready").is_some() => Ok(()),
             Self::Definition if is_current && phase == "Available" => Ok(()),
             Self::Definition if is_current => Err(Unready::failed(format!("{phase}: {}", text(&status["message"])))),
             _ => Err(match first_wait(object) {
-                Some(wait) => Unready { has_failed: is_current && phase == "Failed", ..wait },
+                Some(wait) => {
+                    Unready { has_failed: is_current && (phase == "Failed" || status["state"] == "Error"), ..wait }
+                }
                 None if is_current => Unready::pending(phase),
                 None => Unready::pending("the operator has not acted on it yet"),
             }),
