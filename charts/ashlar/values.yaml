@@ -21,6 +21,11 @@ engines: [camellia, mysql, postgresql, rabbitmq, redis, valkey]
 # One leads, and the others stand by on other nodes.
 replicas: 2
 
+# PodMonitors for the operator and the engines, with labels that your Prometheus selects. Their CRD must exist.
+podMonitor:
+  enabled: false
+  labels: {}
+
 # These three go to the operator's pods as they are.
 resources:
   requests: {cpu: 50m, memory: 64Mi}

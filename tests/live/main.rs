@@ -7,6 +7,7 @@ mod backup;
 mod causes;
 mod cli;
 mod custom;
+mod daily;
 mod drain;
 mod healing;
 mod install;

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, process::ExitStatus, sync::Arc};
 use ashlar_protocol::{Outcome, backup::Extract};
 use async_trait::async_trait;
 
-use crate::{Context, Sink};
+use crate::{Context, Sink, Vitals};
 
 /// The variables of one call, such as `KB_LEAVE_MEMBER_POD_NAME`.
 pub type Parameters = BTreeMap<String, String>;
@@ -29,6 +29,11 @@ pub trait Driver: Send + Sync + 'static {
     /// Answers [`Context::ask_peer`] from another pod of the Component, whose agent may be older or newer.
     async fn answer(&self, _question: serde_json::Value) -> anyhow::Result<serde_json::Value> {
         anyhow::bail!("this engine answers no questions")
+    }
+
+    /// Reads the engine's vital signs. What it has set is served even if it then fails or takes too long.
+    async fn measure(&self, _vitals: &mut Vitals) -> anyhow::Result<()> {
+        Ok(())
     }
 
     /// Sends a backup's worker what it asks for. The bytes count only if this succeeds.

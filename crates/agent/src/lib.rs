@@ -19,6 +19,7 @@ mod session;
 mod sink;
 mod text;
 mod transfer;
+mod vitals;
 mod worker;
 
 pub use capture::{Output, output};
@@ -29,4 +30,5 @@ pub use nix::sys::signal::Signal;
 pub use process::Process;
 pub use server::listen;
 pub use sink::Sink;
+pub use vitals::Vitals;
 pub use worker::{Restoration, Restorer};

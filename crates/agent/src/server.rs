@@ -1,4 +1,4 @@
-//! The agent's two ports, and the tasks behind them.
+//! The agent's ports, and the tasks behind them.
 
 use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
@@ -20,6 +20,7 @@ use crate::{
     link::{Caller, Link},
     peer, probe,
     session::Sessions,
+    vitals::Exporter,
 };
 
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
@@ -31,11 +32,18 @@ const MAX_CONNECTIONS: usize = 256;
 pub async fn listen(context: &Context, driver: Option<Arc<dyn Driver>>) -> anyhow::Result<JoinSet<()>> {
     let agent_port = bind(context, context.port(pod::env::AGENT_PORT, pod::AGENT_PORT)?).await?;
     let health_port = bind(context, context.port(pod::env::HEALTH_PORT, pod::HEALTH_PORT)?).await?;
-    let runner = Runner::new(context.clone(), driver);
+    let runner = Runner::new(context.clone(), driver.clone());
     let sessions = Arc::new(Sessions::new(runner.clone()));
     let context = context.clone();
 
     let mut tasks = JoinSet::new();
+    let metrics_port = context.port(pod::env::METRICS_PORT, 0)?;
+    if let Some(exporter) = driver.filter(|_| metrics_port != 0).map(Exporter::new) {
+        match bind(&context, metrics_port).await {
+            Ok(port) => drop(tasks.spawn(accept(port, move |socket| exporter.clone().answer(socket)))),
+            Err(error) => tracing::warn!("there are no metrics: {error:#}"),
+        }
+    }
     tasks.spawn(probe::follow(runner.clone(), probe::Kind::Role));
     tasks.spawn(probe::follow(runner.clone(), probe::Kind::Available));
     tasks.spawn(accept(health_port, move |socket| health::answer(context.clone(), socket)));

@@ -187,6 +187,8 @@ pub mod annotation {
     pub const SHARD_STATE: &str = "ashlar.dev/shard-state";
     /// On an InstanceSet: its claims get no owner, so that no cascade can reach them.
     pub const PROTECTED: &str = "ashlar.dev/protected";
+    /// On a definition whose driver has metrics, and on its InstanceSets: where the agent serves them.
+    pub const METRICS_PORT: &str = "ashlar.dev/metrics-port";
     /// On an InstanceSet: its pods need their ServiceAccount's token.
     pub const USES_TOKEN: &str = "ashlar.dev/uses-token";
 }

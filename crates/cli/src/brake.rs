@@ -9,26 +9,24 @@ use kube::{Client, ResourceExt};
 use serde_json::json;
 
 use crate::apply::explain;
-use crate::target::{Target, object_name};
+use crate::target::{Connection, Place, object_name};
 
 #[derive(clap::Args)]
 pub struct Options {
     /// The Cluster
     #[arg(required_unless_present = "all", value_parser = object_name)]
     name: Option<String>,
-    #[arg(short, long, default_value = "default", value_parser = object_name)]
-    namespace: String,
     /// Every Cluster in every namespace, and those that are created meanwhile
     #[arg(long, conflicts_with_all = ["name", "namespace"])]
     all: bool,
     #[command(flatten)]
-    target: Target,
+    place: Place,
 }
 
 pub async fn set(options: Options, is_paused: bool) -> Result<String> {
-    let (client, own_namespace) = (options.target.client().await?, &options.target.operator_namespace);
+    let Connection { client, namespace, operator_namespace, .. } = options.place.connect().await?;
     let annotations = json!({annotation::PAUSED: is_paused.then_some("true")});
-    let brakes = Api::<ConfigMap>::namespaced(client.clone(), own_namespace);
+    let brakes = Api::<ConfigMap>::namespaced(client.clone(), &operator_namespace);
     let Some(name) = options.name else {
         let annotations = if is_paused { annotations } else { json!({annotation::PAUSED: "false"}) };
         let metadata =
@@ -37,9 +35,9 @@ pub async fn set(options: Options, is_paused: bool) -> Result<String> {
         brakes.patch(names::BRAKE, &PatchParams::apply("ashlar-pause").force(), &brake).await.map_err(explain)?;
         return if is_paused { Ok("All Clusters are paused.\n".into()) } else { still_paused(client).await };
     };
-    let subject = format!("Cluster {}/{name}", options.namespace);
+    let subject = format!("Cluster {namespace}/{name}");
     let patch = Patch::Merge(json!({"metadata": {"annotations": annotations}}));
-    let clusters = Api::<Cluster>::namespaced(client, &options.namespace);
+    let clusters = Api::<Cluster>::namespaced(client, &namespace);
     clusters.patch_metadata(&name, &Default::default(), &patch).await.map_err(explain).context(subject.clone())?;
     let brake = brakes.get_metadata_opt(names::BRAKE).await.ok().flatten();
     Ok(match (is_paused, brake.is_some_and(|brake| is_on(&brake))) {

@@ -2,17 +2,22 @@
 
 mod adopt;
 mod apply;
+mod arguments;
 mod brake;
 mod check;
+mod daily;
 mod install;
 mod manifest;
+mod output;
 mod plan;
 #[cfg(target_os = "linux")]
 mod sandbox;
 mod screen;
 mod stored;
 mod target;
+mod view;
 mod wait;
+mod web;
 mod why;
 
 use std::io::{self, Write};
@@ -20,12 +25,16 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 /// Databases and message brokers on Kubernetes, from KubeBlocks manifests.
 #[derive(Parser)]
-#[command(name = "ashlar", version, after_help = "The sandbox keeps its state in ASHLAR_HOME, if that is set.")]
+#[command(name = "ashlar", version, after_help = "Begin with `ashlar up`, and then `ashlar create postgresql pg`.")]
 enum Command {
+    #[command(flatten)]
+    Daily(daily::Command),
+    /// Serve the web console on this machine, with your own Kubernetes rights
+    Console(web::Options),
     #[cfg(target_os = "linux")]
     #[command(flatten)]
     Local(sandbox::Command),
@@ -55,6 +64,8 @@ enum Command {
     },
     /// Print the CustomResourceDefinitions as YAML
     Crds,
+    /// Print the script that completes commands in your shell
+    Completion { shell: clap_complete::Shell },
 }
 
 /// Runs the command that the process was started with.
@@ -63,14 +74,15 @@ pub fn main() -> ExitCode {
     if let Some(code) = ashlar_sandbox::run_helper() {
         return code;
     }
-    let command = Command::parse();
-    let runtime = tokio::runtime::Runtime::new().context("cannot start");
-    match runtime
-        .and_then(|runtime| runtime.block_on(run(command)))
-        .and_then(|answer| print(&answer.text).map(|()| answer))
-    {
-        Ok(Answer { is_good: true, .. }) => ExitCode::SUCCESS,
-        Ok(_) => ExitCode::FAILURE,
+    let command = Command::parse_from(arguments::with_command_first(std::env::args_os().collect()));
+    let answer = tokio::runtime::Runtime::new().context("cannot start").and_then(|runtime| {
+        let answer = runtime.block_on(run(command));
+        // A read of standard input cannot be called off.
+        runtime.shutdown_background();
+        answer
+    });
+    match answer.and_then(|answer| output::print(&answer.text).map(|_| answer.code)) {
+        Ok(code) => code.into(),
         Err(error) => {
             let _ = writeln!(io::stderr(), "error: {}", screen::printable(&format!("{error:#}")));
             ExitCode::FAILURE
@@ -81,11 +93,24 @@ pub fn main() -> ExitCode {
 struct Answer {
     /// For standard output. Progress goes to standard error.
     text: String,
-    is_good: bool,
+    code: u8,
+}
+
+impl Answer {
+    fn new(text: String, is_good: bool) -> Self {
+        Self { text, code: (!is_good).into() }
+    }
 }
 
 async fn run(command: Command) -> Result<Answer> {
     let text = match command {
+        Command::Daily(command) => return daily::run(command).await,
+        Command::Console(options) => web::serve(options).await?,
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "ashlar", &mut script);
+            String::from_utf8(script)?
+        }
         Command::Why(options) => return why::run(options).await,
         Command::Check(options) => return check::run(&options),
         Command::Adopt(options) => return adopt::run(options).await,
@@ -103,19 +128,17 @@ async fn run(command: Command) -> Result<Answer> {
         #[cfg(target_os = "linux")]
         Command::Local(command) => sandbox::run(command).await?,
     };
-    Ok(Answer { text, is_good: true })
-}
-
-fn print(text: &str) -> Result<()> {
-    match io::stdout().write_all(text.as_bytes()) {
-        // The reader has seen enough, as `head` does.
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        result => result.context("cannot write the output"),
-    }
+    Ok(Answer::new(text, true))
 }
 
 fn json_text(value: &impl serde::Serialize) -> Result<String> {
     Ok(serde_json::to_string_pretty(value)? + "\n")
+}
+
+fn random_hex<const BYTES: usize>() -> Result<String> {
+    let mut bytes = [0; BYTES];
+    getrandom::fill(&mut bytes).map_err(|error| anyhow::anyhow!("the system gives no random numbers: {error}"))?;
+    Ok(hex::encode(bytes))
 }
 
 fn count(number: usize, noun: &str) -> String {

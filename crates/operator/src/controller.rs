@@ -4,7 +4,7 @@ use std::{
     convert::Infallible,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use ashlar_planner::{
@@ -84,6 +84,7 @@ impl Controller {
             }
             while self.tasks.try_join_next().is_some() {}
             self.core.notice_changes();
+            self.recorder.set_backlog(self.core.schedule.backlog(), self.busy);
             let (now, may_plan) = (Timestamp::now(), self.watches.have_started() && self.busy < MAX_BUSY);
             for survey in self.core.surveys(now) {
                 self.tasks.spawn(self.executor.clone().survey(self.brokers.get(&survey.broker), survey));
@@ -122,7 +123,10 @@ impl Controller {
             }
             Message::Fetched(key, _, Some(object)) => store.put(key.kind, object),
             Message::Fetched(key, version, None) => store.remove(key, version, Source::Foreign),
-            Message::Wrote(owner, write, result) => self.core.remember(owner, *write, result, Timestamp::now()),
+            Message::Wrote(owner, write, result) => {
+                self.recorder.wrote(write.key.kind, result.is_ok());
+                self.core.remember(owner, *write, result, Timestamp::now());
+            }
             Message::Finished(key) => {
                 self.busy -= 1;
                 schedule.finish(&key);
@@ -134,14 +138,15 @@ impl Controller {
 
     fn reconcile(&mut self, reconcile: Reconcile, now: Timestamp) {
         let key = reconcile.key.clone();
-        self.recorder.update(&self.core.store, &key);
-        let answers = self.agents.answers(&key);
+        self.recorder.update(&self.core.store, &key, now);
+        let (answers, began) = (self.agents.answers(&key), Instant::now());
         let plan = catch_unwind(AssertUnwindSafe(|| self.core.plan(&key, now, crate::entropy(), answers)));
         let Reconciler { store, schedule, .. } = &mut self.core;
         let Ok(plan) = plan else {
             reconcile.error(format_args!("the planner has crashed, which is a bug; it runs again in a minute"));
             return schedule.wake_at(&key, now + SignedDuration::from_mins(1));
         };
+        self.recorder.planned(&key, &plan, began.elapsed(), now);
         if !plan.unfetched.is_empty() {
             let versioned = |key: Key| (key.clone(), store.version(&key).unwrap_or_default());
             self.tasks

@@ -47,7 +47,10 @@ pub use registries::{Mirror, Registries};
 pub use schedule::Schedule;
 pub use store::{Agent, Blindness, Dependency, Group, Scope, Source, Store};
 
+pub use instance_set::is_leading;
+pub use tls::end_of_certificates;
 pub use topology::{declared_by, topology_status};
+pub use versions::{Pattern, compare_names, compare_versions};
 
 use std::collections::BTreeSet;
 

@@ -77,6 +77,11 @@ impl Schedule {
         }
     }
 
+    /// How many objects are in line: with work to do, and for a routine check.
+    pub fn backlog(&self) -> [usize; 2] {
+        [self.queue.len(), self.routine.len()]
+    }
+
     pub fn next_alarm(&self) -> Option<Timestamp> {
         self.alarms.first().map(|(time, _)| *time)
     }

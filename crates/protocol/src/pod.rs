@@ -25,6 +25,8 @@ pub const AGENT_PORT: u16 = 3501;
 pub const HEALTH_PORT: u16 = 3502;
 pub const AGENT_PORT_NAME: &str = "ashlar-agent";
 pub const HEALTH_PORT_NAME: &str = "ashlar-health";
+/// The name that upstream's add-ons give their exporters' port.
+pub const METRICS_PORT_NAME: &str = "http-metrics";
 
 /// Variables that the operator sets on every container that runs the agent.
 pub mod env {
@@ -39,6 +41,8 @@ pub mod env {
     pub const IDENTITY: &str = "ASHLAR_IDENTITY";
     pub const AGENT_PORT: &str = "ASHLAR_AGENT_PORT";
     pub const HEALTH_PORT: &str = "ASHLAR_HEALTH_PORT";
+    /// Not set if the agent is to serve no metrics.
+    pub const METRICS_PORT: &str = "ASHLAR_METRICS_PORT";
     /// For a reconfigure action: the parameter that has changed. Exec actions get both as arguments too.
     pub const PARAMETER_NAME: &str = "ASHLAR_PARAMETER_NAME";
     pub const PARAMETER_VALUE: &str = "ASHLAR_PARAMETER_VALUE";

@@ -84,7 +84,8 @@ fn wipe_at_exit(sandbox: &Sandbox) -> Result<Child> {
 
 pub fn ashlar(sandbox: &Sandbox, args: &[&str]) -> Command {
     let mut command = Command::new(ASHLAR);
-    command.args(args).env("ASHLAR_HOME", sandbox.home());
+    // A kubeconfig would go before the sandbox.
+    command.args(args).env("ASHLAR_HOME", sandbox.home()).env_remove("KUBECONFIG");
     command
 }
 

@@ -21,8 +21,9 @@ use kube::{Client, ResourceExt, api::DynamicObject};
 use self::{assessment::Assessment, inventory::Inventory, kubeblocks::KubeBlocks};
 use crate::apply::Applied;
 use crate::install::{Choices, Installation, Purpose};
+use crate::output::Format;
 use crate::screen::Screen;
-use crate::target::{Format, object_name};
+use crate::target::object_name;
 use crate::wait::Waiter;
 use crate::{Answer, count, stored};
 
@@ -76,8 +77,7 @@ pub async fn run(Options { dry_run, only, output, mut choices }: Options) -> Res
         }
     }
     screen.end_step();
-    let text = if output == Format::Json { crate::json_text(&assessment)? } else { assessment.describe() };
-    Ok(Answer { text, is_good: assessment.obstacles.is_empty() })
+    Ok(Answer::new(output.render(&assessment, || assessment.describe())?, assessment.obstacles.is_empty()))
 }
 
 async fn take_over(

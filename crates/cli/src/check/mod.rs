@@ -18,7 +18,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::manifest::{self, Manifest};
-use crate::target::Format;
+use crate::output::Format;
 use crate::{Answer, install};
 
 /// The model's clock, so that its output is the same each time.
@@ -59,20 +59,17 @@ pub fn run(options: &Options) -> Result<Answer> {
         findings.extend(rehearse(&manifests, DEFAULT_DOMAIN)?.1);
     }
     let faults = findings.iter().filter(|finding| finding.severity == Severity::Fault).count();
-    let text = match options.output {
-        Format::Json => crate::json_text(&json!({"ok": faults == 0, "findings": findings}))?,
-        Format::Text => {
-            let own = manifests
-                .iter()
-                .filter(|it| ashlar_model::key_of(&it.body).is_some_and(|key| key.kind.is_planned()))
-                .count();
-            let totals = [(own, "object"), (faults, "fault"), (findings.len() - faults, "note")]
-                .map(|(n, noun)| crate::count(n, noun));
-            let lines: String = findings.iter().map(|finding| format!("{finding}\n")).collect();
-            format!("{lines}Checked {}: {}, {}.\n", totals[0], totals[1], totals[2])
-        }
-    };
-    Ok(Answer { text, is_good: faults == 0 })
+    let text = options.output.render(&json!({"ok": faults == 0, "findings": findings}), || {
+        let own = manifests
+            .iter()
+            .filter(|it| ashlar_model::key_of(&it.body).is_some_and(|key| key.kind.is_planned()))
+            .count();
+        let totals = [(own, "object"), (faults, "fault"), (findings.len() - faults, "note")]
+            .map(|(n, noun)| crate::count(n, noun));
+        let lines: String = findings.iter().map(|finding| format!("{finding}\n")).collect();
+        format!("{lines}Checked {}: {}, {}.\n", totals[0], totals[1], totals[2])
+    })?;
+    Ok(Answer::new(text, faults == 0))
 }
 
 /// Lets the manifests take effect in an empty model that has the built-in engines, but for those that they replace.

@@ -15,6 +15,7 @@ use crate::manifest::{self, Manifest};
 
 const DESCRIPTION: &str = include_str!("../../../../charts/ashlar/Chart.yaml");
 const GUARDS: &str = include_str!("../../../../charts/ashlar/templates/guards.yaml");
+const MONITORING: &str = include_str!("../../../../charts/ashlar/templates/monitoring.yaml");
 const OPERATOR: &str = include_str!("../../../../charts/ashlar/templates/operator.yaml");
 const RBAC: &str = include_str!("../../../../charts/ashlar/templates/rbac.yaml");
 
@@ -64,6 +65,7 @@ fn templates() -> Result<Vec<File>> {
             format!("{{{{- if and (has \"clusters\" .Values.controllers) {condition} }}}}\n{objects}{{{{- end }}}}\n");
         files.push((format!("templates/{part}.yaml"), text));
     }
+    files.push(("templates/monitoring.yaml".into(), MONITORING.into()));
     files.push(("templates/operator.yaml".into(), OPERATOR.into()));
     Ok(files)
 }
@@ -107,7 +109,10 @@ mod tests {
 
     #[test]
     fn definitions_pass_through_unchanged_and_every_object_is_labelled_and_made_once() {
-        let manifests = rendered("watchNamespaces: [a, a, ashlar-system]", OPERATOR_NAMESPACE);
+        let manifests = rendered(
+            "{watchNamespaces: [a, a, ashlar-system], podMonitor: {enabled: true, labels: {a: b}}}",
+            OPERATOR_NAMESPACE,
+        );
         let mut seen = BTreeSet::new();
         for manifest in &manifests {
             assert!(seen.insert((&manifest.kind.kind, &manifest.namespace, &manifest.name)), "{manifest}");

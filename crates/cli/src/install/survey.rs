@@ -49,7 +49,8 @@ impl Piece {
 
 /// Of any installation, whatever its values were. Refuses one that is not this command's to change.
 pub async fn pieces(applier: &mut Applier, namespace: &str) -> Result<Vec<Piece>> {
-    let widest = Values::new(&Overrides::from_iter([("watchNamespaces".into(), json!([namespace]))]))?;
+    let widest = [("watchNamespaces".into(), json!([namespace])), ("podMonitor".into(), json!({"enabled": true}))];
+    let widest = Values::new(&Overrides::from_iter(widest))?;
     let kinds: HashSet<_> = super::chart::render(&widest, namespace)?.into_iter().map(|it| it.kind).collect();
     let mut pieces = Vec::new();
     for kind in kinds {

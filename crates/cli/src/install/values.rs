@@ -32,6 +32,8 @@ pub struct Values {
     pub controllers: Vec<Controller>,
     pub engines: Vec<Engine>,
     pub replicas: u8,
+    #[serde(default)]
+    pod_monitor: PodMonitor,
     // The API server checks the next three.
     #[serde(default)]
     resources: Map<String, Value>,
@@ -42,6 +44,13 @@ pub struct Values {
     /// Helm gives this to a chart that is part of another.
     #[serde(default)]
     global: Map<String, Value>,
+}
+
+#[derive(Clone, Default, Deserialize, Serialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+struct PodMonitor {
+    enabled: bool,
+    labels: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, Serialize, JsonSchema, strum::Display)]

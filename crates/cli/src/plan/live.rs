@@ -1,18 +1,18 @@
 //! What a change would do to a running cluster: its objects are copied into the model, and the change is made there.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
-use ashlar_api::{ObjectName, Reason, Wait, keys::label, names};
+use ashlar_api::{ObjectName, Reason, Wait, keys::label, names, operations::OpsRequest};
 use ashlar_model::{Deed, World};
 use ashlar_planner::{Key, Kind, Verb};
 use jiff::Timestamp;
-use kube::Client;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Options, heed};
-use crate::manifest::Manifest;
+use super::heed;
+use crate::manifest::{self, Manifest};
+use crate::target::Connection;
 use crate::{check, stored};
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -43,10 +43,55 @@ pub struct Forecast {
     waits: Vec<Wait>,
 }
 
-pub async fn forecast(options: &Options, manifests: &[Manifest]) -> Result<Forecast> {
-    let mut world = World::new(Timestamp::now(), &options.cluster_domain)?;
-    copy(&options.target.client().await?, manifests, &options.target.operator_namespace, &mut world).await?;
-    foresee(world, manifests)
+type Objects = BTreeMap<Key, Value>;
+
+pub async fn forecast(connection: &Connection, manifests: &[Manifest], cluster_domain: &str) -> Result<Forecast> {
+    foresee(world_of(&copy(connection, manifests).await?, cluster_domain)?, manifests)
+}
+
+/// For requests to one Cluster. Its neighbours are left out of the model, however many they are.
+pub async fn forecast_requests(connection: &Connection, cluster: &str, requests: &[OpsRequest]) -> Result<Forecast> {
+    let manifests = manifest::parse(
+        "request",
+        &serde_json::json!({"apiVersion": "v1", "kind": "List", "items": requests}).to_string(),
+    )?;
+    let mut objects = copy(connection, &manifests).await?;
+    let spec =
+        objects.get(&connection.key(Kind::Cluster, cluster)).map(|it| it["spec"].to_string()).unwrap_or_default();
+    objects.retain(|key, object| {
+        let owner = match key.kind {
+            Kind::Cluster => Some(key.name.as_str()),
+            _ => object["metadata"]["labels"][label::INSTANCE].as_str().or(object["spec"]["clusterName"].as_str()),
+        };
+        let is_neighbours = key.kind.is_namespaced()
+            && owner.is_some_and(|name| name != cluster && !spec.contains(&format!("\"cluster\":\"{name}\"")));
+        // The Cluster may refer to one of these.
+        let is_passive = matches!(key.kind, Kind::Secret | Kind::ConfigMap | Kind::Service);
+        if is_neighbours && is_passive {
+            let metadata =
+                serde_json::json!({"ownerReferences": null, "finalizers": null, "labels": {label::MANAGED_BY: null}});
+            json_patch::merge(&mut object["metadata"], &metadata);
+        }
+        (is_passive || !is_neighbours) && !key.kind.is_topology()
+    });
+    let domain = cluster_domain(connection).await.unwrap_or(check::DEFAULT_DOMAIN.into());
+    tokio::task::spawn_blocking(move || foresee(world_of(&objects, &domain)?, &manifests)).await?
+}
+
+/// As the operator was given it, if its Deployment may be read.
+async fn cluster_domain(connection: &Connection) -> Option<String> {
+    let deployments = connection.within(&connection.operator_namespace).api::<k8s_openapi::api::apps::v1::Deployment>();
+    let containers = deployments.get("ashlar-operator").await.ok()?.spec?.template.spec?.containers;
+    containers
+        .iter()
+        .flat_map(|it| it.args.iter().flatten())
+        .find_map(|it| Some(it.strip_prefix("--cluster-domain=")?.into()))
+}
+
+fn world_of(objects: &Objects, cluster_domain: &str) -> Result<World> {
+    let mut world = World::new(Timestamp::now(), cluster_domain)?;
+    objects.iter().for_each(|(key, object)| _ = world.server.put(key, object.clone()));
+    Ok(world)
 }
 
 pub fn foresee(mut world: World, manifests: &[Manifest]) -> Result<Forecast> {
@@ -92,7 +137,9 @@ fn as_forecast(mut wait: Wait) -> Wait {
 }
 
 /// Copies the namespaces that the input touches or refers to. A definition may concern any.
-async fn copy(client: &Client, manifests: &[Manifest], operator_namespace: &str, world: &mut World) -> Result<()> {
+async fn copy(connection: &Connection, manifests: &[Manifest]) -> Result<Objects> {
+    let (client, operator_namespace, mut all) =
+        (&connection.client, connection.operator_namespace.as_str(), Objects::new());
     let keys: Vec<Key> = manifests.iter().filter_map(|manifest| ashlar_model::key_of(&manifest.body)).collect();
     let mut namespaces: BTreeSet<String> =
         keys.iter().map(|key| key.namespace.clone()).chain(["default".into(), operator_namespace.into()]).collect();
@@ -121,11 +168,11 @@ async fn copy(client: &Client, manifests: &[Manifest], operator_namespace: &str,
                     key.namespace = ashlar_model::OPERATOR_NAMESPACE.into();
                     object["metadata"]["namespace"] = key.namespace.as_str().into();
                 }
-                world.server.put(&key, object);
+                all.insert(key, object);
             }
         }
     }
-    Ok(())
+    Ok(all)
 }
 
 fn note_namespaces(value: &Value, namespaces: &mut BTreeSet<String>) {
@@ -190,27 +237,32 @@ fn steps(journal: &[Deed]) -> Vec<Step> {
 }
 
 impl Forecast {
-    pub fn describe(&self) -> String {
-        let step = |(index, Step { action, object, detail }): (usize, &Step)| {
+    pub fn steps(&self) -> impl Iterator<Item = String> {
+        self.steps.iter().map(|Step { action, object, detail }| {
             let verb = match action {
                 Action::Create => "create",
                 Action::Update => "update",
                 Action::Restart => "restart",
                 Action::Delete if object.kind == "PersistentVolumeClaim" => "DELETE THE DATA of",
                 Action::Delete => "delete",
-                Action::Run => return format!("{:>3}. run {detail} in {object}\n", index + 1),
+                Action::Run => return format!("run {detail} in {object}"),
             };
-            format!("{:>3}. {verb} {object}{}{detail}\n", index + 1, if detail.is_empty() { "" } else { ": " })
-        };
-        let mut text: String = self.steps.iter().enumerate().map(step).collect();
+            format!("{verb} {object}{}{detail}", if detail.is_empty() { "" } else { ": " })
+        })
+    }
+
+    pub fn totals(&self) -> impl Iterator<Item = String> {
         let (pods, volumes) =
             (crate::count(self.restarted_pods.len(), "pod"), crate::count(self.deleted_volumes.len(), "volume"));
-        text += &if self.steps.is_empty() {
-            "Nothing would change.\n".into()
-        } else {
-            format!("This would restart {pods} and delete {volumes}.\n")
+        let total = match self.steps.is_empty() {
+            true => "Nothing would change.".into(),
+            false => format!("This would restart {pods} and delete {volumes}."),
         };
-        text.extend(self.waits.iter().map(|wait| format!("It would wait for {wait}\n")));
-        crate::screen::printable(&text)
+        [total].into_iter().chain(self.waits.iter().map(|wait| format!("It would wait for {wait}")))
+    }
+
+    pub fn describe(&self) -> String {
+        let steps = self.steps().enumerate().map(|(index, step)| format!("{:>3}. {step}", index + 1));
+        crate::screen::printable(&steps.chain(self.totals()).map(|line| line + "\n").collect::<String>())
     }
 }

@@ -1,6 +1,6 @@
 //! `ashlar plan`: what the operator would make of manifests, worked out by its planners on a model.
 
-mod live;
+pub mod live;
 #[cfg(test)]
 mod tests;
 
@@ -14,8 +14,9 @@ use serde_json::{Value, json};
 
 use crate::check::{self, Finding, Severity};
 use crate::manifest::{self, Manifest};
+use crate::output::Format;
 use crate::screen::Screen;
-use crate::target::{Format, Target};
+use crate::target::Target;
 
 const MASK: &str = "********";
 
@@ -40,13 +41,13 @@ pub struct Options {
 pub async fn run(options: Options) -> Result<String> {
     let manifests = manifest::read(&options.files)?;
     if options.live {
-        let forecast = live::forecast(&options, &manifests).await?;
-        return if options.output == Format::Json { crate::json_text(&forecast) } else { Ok(forecast.describe()) };
+        let forecast = live::forecast(&options.target.connect().await?, &manifests, &options.cluster_domain).await?;
+        return options.output.render(&forecast, || forecast.describe());
     }
     let objects = objects(&manifests, &options.cluster_domain)?;
     match options.output {
         Format::Json => crate::json_text(&json!({"apiVersion": "v1", "kind": "List", "items": objects})),
-        Format::Text => Ok(serde_saphyr::to_string_multiple(&objects)?),
+        Format::Text | Format::Yaml => Ok(serde_saphyr::to_string_multiple(&objects)?),
     }
 }
 

@@ -104,7 +104,7 @@ impl Waiter<'_> {
 }
 
 impl Holdup {
-    fn line(&self) -> String {
+    pub fn line(&self) -> String {
         format!("{}: {}", self.subject, self.cause.reason)
     }
 

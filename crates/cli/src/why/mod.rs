@@ -3,7 +3,7 @@
 mod backup;
 mod operator;
 mod request;
-mod text;
+pub mod text;
 mod topology;
 
 use std::collections::BTreeSet;
@@ -16,9 +16,11 @@ use kube::api::{Api, ListParams};
 use kube::{Client, ResourceExt};
 use serde::Serialize;
 
+pub use self::{request::waits_of as waits_of_request, topology::waits_of as waits_of_topology};
 use crate::Answer;
 use crate::apply::explain;
-use crate::target::{Format, Target, object_name};
+use crate::output::Format;
+use crate::target::{Connection, Place, object_name};
 
 const MAX_CLUSTERS: usize = 16;
 const MAX_EVENTS: usize = 3;
@@ -28,32 +30,30 @@ pub struct Options {
     /// The name of a Cluster, or KIND/NAME such as queue/orders
     #[arg(value_name = "NAME", value_parser = subject)]
     subject: (Kind, String),
-    #[arg(short, long, default_value = "default", value_parser = object_name)]
-    namespace: String,
     #[arg(short, long, value_enum, default_value_t)]
     output: Format,
     #[command(flatten)]
-    target: Target,
+    place: Place,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Explanation {
-    object: ObjectName,
+pub struct Explanation {
+    pub object: ObjectName,
     /// The same, if it is a Cluster.
     #[serde(skip_serializing_if = "Option::is_none")]
     cluster: Option<ObjectName>,
-    phase: Option<String>,
+    pub phase: Option<String>,
     waiting: bool,
     /// None if the lease may not be read.
     operator_running: Option<bool>,
     /// What lies between the object and the cause, both included.
-    chain: Vec<ObjectName>,
-    cause: Option<Wait>,
+    pub chain: Vec<ObjectName>,
+    pub cause: Option<Wait>,
     /// Kubernetes' latest warnings about the cause's object.
-    events: Vec<String>,
+    pub events: Vec<String>,
     /// All of the object's own.
-    waits: Vec<Wait>,
+    pub waits: Vec<Wait>,
 }
 
 fn subject(text: &str) -> Result<(Kind, String), String> {
@@ -70,52 +70,57 @@ fn subject(text: &str) -> Result<(Kind, String), String> {
 }
 
 pub async fn run(options: Options) -> Result<Answer> {
-    let client = options.target.client().await?;
-    let key = Key::new(
-        options.subject.0,
-        if options.subject.0.is_namespaced() { &options.namespace } else { "" },
-        &options.subject.1,
-    );
-    let missing = || format!("there is no {} {} in the namespace {}", key.kind, key.name, key.namespace);
+    let connection = options.place.connect().await?;
+    let key = connection.key(options.subject.0, &options.subject.1);
+    let explanation = examine(&connection, &key).await?.with_context(|| connection.absence(&key))?;
+    Ok(Answer::new(options.output.render(&explanation, || text::describe(&explanation))?, !explanation.waiting))
+}
+
+/// None if there is no such object.
+pub async fn examine(connection: &Connection, key: &Key) -> Result<Option<Explanation>> {
+    let client = &connection.client;
     let (phase, waits, (mut chain, mut cause)) = if key.kind == Kind::Cluster {
         let found = Api::<Cluster>::namespaced(client.clone(), &key.namespace).get_opt(&key.name).await;
-        let cluster = found.map_err(explain)?.with_context(missing)?;
+        let Some(cluster) = found.map_err(explain)? else { return Ok(None) };
         (
             cluster.status.as_ref().and_then(|status| Some(status.phase?.to_string())),
             waits_of(&cluster),
-            trace(&client, cluster).await,
+            trace(client, cluster).await,
         )
     } else if key.kind == Kind::OpsRequest {
-        let request = request::get(&client, &key.namespace, &key.name).await?.with_context(missing)?;
-        (Some(request.phase().to_string()), request::waits_of(&request), request::trace(&client, request).await)
+        let Some(request) = request::get(client, &key.namespace, &key.name).await? else { return Ok(None) };
+        (Some(request.phase().to_string()), request::waits_of(&request), request::trace(client, request).await)
     } else if backup::KINDS.contains(&key.kind) {
-        let (phase, waits) = backup::get(&client, &key).await?.with_context(missing)?;
+        let Some((phase, waits)) = backup::get(client, key).await? else { return Ok(None) };
         let mut chain =
             Vec::from_iter([key.object_name()].into_iter().chain(waits.first().map(|it| it.object.clone())));
         chain.dedup();
         (phase, waits.clone(), (chain, waits.into_iter().next()))
     } else {
-        let object = topology::get(&client, &key).await?.with_context(missing)?;
-        (None, topology::waits_of(&*object), topology::trace(&client, object).await)
+        let Some(object) = topology::get(client, key).await? else { return Ok(None) };
+        (None, topology::waits_of(&*object), topology::trace(client, object).await)
     };
-    let attendance = operator::attendance(&client, &options.target.operator_namespace, &key).await;
-    if let Some(wait) = attendance.and_then(|it| it.wait(&options.target.operator_namespace, &key)) {
+    let attendance = operator::attendance(client, &connection.operator_namespace, key).await;
+    if let Some(wait) = attendance.and_then(|it| it.wait(&connection.operator_namespace, key)) {
         (chain, cause) = (vec![key.object_name(), wait.object.clone()], Some(wait));
     }
-    let explanation = Explanation {
+    Ok(Some(Explanation {
         object: key.object_name(),
         cluster: (key.kind == Kind::Cluster).then(|| key.object_name()),
         phase,
         waiting: cause.is_some(),
         operator_running: attendance.map(|it| it != operator::Attendance::Absent),
         chain,
-        events: warnings(&client, cause.as_ref()).await.unwrap_or_default(),
+        events: warnings(client, cause.as_ref()).await.unwrap_or_default(),
         cause,
         waits,
-    };
-    let text =
-        if options.output == Format::Json { crate::json_text(&explanation)? } else { text::describe(&explanation) };
-    Ok(Answer { text, is_good: !explanation.waiting })
+    }))
+}
+
+/// For a view of many Clusters, whose status is then out of date.
+pub async fn absent_operator(connection: &Connection) -> Option<Wait> {
+    let (namespace, any) = (&connection.operator_namespace, connection.key(Kind::ClusterDefinition, ""));
+    operator::attendance(&connection.client, namespace, &any).await?.wait(namespace, &any)
 }
 
 fn name_of(cluster: &Cluster) -> ObjectName {
@@ -123,7 +128,7 @@ fn name_of(cluster: &Cluster) -> ObjectName {
 }
 
 /// What the status says, unless it is about an earlier spec.
-fn waits_of(cluster: &Cluster) -> Vec<Wait> {
+pub fn waits_of(cluster: &Cluster) -> Vec<Wait> {
     let status = cluster.status.clone().unwrap_or_default();
     let is_paused = status.waits.first().is_some_and(|wait| wait.reason == Reason::Paused);
     let is_current =

@@ -18,10 +18,7 @@ pub fn describe(explanation: &Explanation) -> String {
     lines.extend([String::new(), format!("{}{}: {}", cause.reason, age(cause), cause.message)]);
     lines.extend(events.iter().map(|event| format!("Event: {event}")));
     lines.extend((!cause.field.is_empty()).then(|| format!("From: {}", cause.field)));
-    lines.push(format!(
-        "What to do: {}",
-        if cause.remedy.is_empty() { cause.reason.nature().advice } else { &cause.remedy }
-    ));
+    lines.push(format!("What to do: {}", advice(cause)));
 
     let others: Vec<&Wait> = waits.iter().filter(|wait| *wait != cause).collect();
     if !others.is_empty() {
@@ -30,6 +27,15 @@ pub fn describe(explanation: &Explanation) -> String {
         lines.extend(others.into_iter().map(|wait| format!("  {}{}: {}", wait.object, age(wait), first_line(wait))));
     }
     crate::screen::printable(&(lines.join("\n") + "\n"))
+}
+
+pub fn advice(wait: &Wait) -> &str {
+    if wait.remedy.is_empty() { wait.reason.nature().advice } else { &wait.remedy }
+}
+
+/// For a list, or a line of progress.
+pub fn gist(wait: &Wait) -> String {
+    format!("{} {}: {}", wait.object.kind, wait.object.name, wait.message.lines().next().unwrap_or_default())
 }
 
 fn age(wait: &Wait) -> String {

@@ -13,6 +13,8 @@ apiVersion: apps.kubeblocks.io/v1
 kind: ComponentDefinition
 metadata:
   name: camellia-redis-proxy-1.0.0
+  annotations:
+    ashlar.dev/metrics-port: "9121"
 spec:
   provider: Ashlar
   description: A proxy that makes any Redis look like a single server.

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::Context as _;
-use ashlar_agent::{Context, Driver, Parameters, Process};
+use ashlar_agent::{Context, Driver, Parameters, Process, Vitals};
 use ashlar_protocol::{Outcome, Waiting};
 use async_trait::async_trait;
 use redis::aio::MultiplexedConnection;
@@ -96,6 +96,11 @@ impl Driver for Camellia {
                 anyhow::bail!("the proxy has ended ({status}); its log has the cause");
             }
         }
+    }
+
+    async fn measure(&self, vitals: &mut Vitals) -> anyhow::Result<()> {
+        vitals.set("redis_up", &[], self.context.is_ready().into());
+        Ok(())
     }
 
     async fn operate(&self, operation: &str, _: &Parameters) -> anyhow::Result<Outcome> {

@@ -5,6 +5,7 @@ metadata:
   name: ${definition}
   annotations:
     ashlar.dev/failover: "true"
+    ashlar.dev/metrics-port: "${metrics}"
     ashlar.dev/reloads-credentials: "true"
     ashlar.dev/reloads-certificates: "true"
     ashlar.dev/upgrade-paths: '${paths}'

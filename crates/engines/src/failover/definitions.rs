@@ -6,6 +6,8 @@ use crate::fill;
 
 pub struct Catalog {
     pub engine: &'static str,
+    /// That of the engine's usual exporter.
+    pub metrics_port: &'static str,
     /// Goes on from the end of `common.yaml`, in the container.
     pub definition: &'static str,
     pub series: &'static [Series],
@@ -42,6 +44,7 @@ impl Catalog {
             let blanks = [
                 ("definition", &*definition),
                 ("engine", engine),
+                ("metrics", self.metrics_port),
                 ("version", version),
                 ("image", &format!("{image}:{tag}")),
                 ("accounts", &accounts),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use ashlar_agent::Context;
+use ashlar_agent::{Context, Vitals};
 use ashlar_protocol::failover::{Commits, Position, Term};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -97,6 +97,9 @@ pub trait Engine: Backups + Sized + Send + Sync + 'static {
     async fn knock(&self);
     /// What is done every few seconds while the engine plays a part.
     async fn tend(&self, is_leading: bool) -> Result<()>;
+    /// On a connection of its own.
+    async fn measure(&self, vitals: &mut Vitals) -> Result<()>;
+
     async fn reconfigure(&self, name: &str, value: &str) -> Result<()>;
     /// `$NAME` and `$PASSWORD` in the statement stand for the account's.
     async fn provision(&self, statement: &str, name: &str, password: &str) -> Result<()>;

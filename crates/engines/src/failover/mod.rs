@@ -12,7 +12,7 @@ mod supervision;
 use std::{process::ExitStatus, sync::Arc};
 
 use anyhow::{Context as _, Result};
-use ashlar_agent::{Context, Driver, Parameters, Sink};
+use ashlar_agent::{Context, Driver, Parameters, Sink, Vitals};
 use ashlar_protocol::{
     Outcome, Waiting,
     backup::Extract,
@@ -198,6 +198,10 @@ impl<E: Engine> Driver for Member<E> {
             _ => anyhow::bail!("the driver has no operation {operation}"),
         }
         Ok(Outcome::Succeeded(String::new()))
+    }
+
+    async fn measure(&self, vitals: &mut Vitals) -> Result<()> {
+        self.engine.measure(vitals).await
     }
 
     async fn extract(&self, what: Extract, sink: &mut Sink<'_>) -> Result<Value> {

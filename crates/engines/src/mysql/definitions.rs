@@ -32,6 +32,7 @@ const fn account(name: &'static str, rights: &'static str) -> Account {
 
 const CATALOG: Catalog = Catalog {
     engine: "mysql",
+    metrics_port: "9104",
     definition: include_str!("definition.yaml"),
     series: SERIES,
     accounts: &[

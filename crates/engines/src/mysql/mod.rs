@@ -9,11 +9,12 @@ mod launch;
 mod logins;
 mod session;
 mod upkeep;
+mod vitals;
 
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context as _, Result};
-use ashlar_agent::{Context, Signal};
+use ashlar_agent::{Context, Signal, Vitals};
 use ashlar_protocol::failover::{Commits, Position};
 use async_trait::async_trait;
 pub use definitions::manifests;
@@ -207,8 +208,12 @@ impl Engine for MySql {
         self.data.join("mysql.ibd").exists()
     }
 
+    async fn measure(&self, vitals: &mut Vitals) -> Result<()> {
+        vitals::measure(&self.probe.another(), vitals).await
+    }
+
     fn notices(&self) -> Vec<String> {
-        vec!["There is no metrics exporter and no audit log.".into()]
+        vec!["There is no audit log.".into()]
     }
 
     async fn found(&self) -> Result<()> {

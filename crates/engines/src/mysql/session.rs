@@ -18,6 +18,12 @@ const SETUP: &str = "SET sql_log_bin = 0, sql_mode = '', autocommit = 1, wait_ti
 #[derive(Default)]
 pub struct Row(BTreeMap<String, String>);
 
+impl Row {
+    pub fn columns(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.0.iter()
+    }
+}
+
 impl std::ops::Index<&str> for Row {
     type Output = str;
 
@@ -80,6 +86,12 @@ impl Session {
 
     pub async fn run(&self, statements: &str) -> Result<()> {
         self.rows(statements).await.map(drop)
+    }
+
+    /// The server counts a connection that just ends as aborted.
+    pub async fn close(&self) -> Result<()> {
+        let Some(connection) = self.connection.lock().await.take() else { return Ok(()) };
+        Ok(connection.disconnect().await?)
     }
 }
 

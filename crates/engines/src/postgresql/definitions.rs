@@ -40,6 +40,7 @@ const fn account(name: &'static str, rights: &'static str) -> Account {
 
 const CATALOG: Catalog = Catalog {
     engine: "postgresql",
+    metrics_port: "9187",
     definition: include_str!("definition.yaml"),
     series: SERIES,
     accounts: &[

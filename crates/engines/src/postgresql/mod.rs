@@ -6,11 +6,12 @@ mod history;
 mod launch;
 mod session;
 mod settings;
+mod vitals;
 
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context as _, Result};
-use ashlar_agent::{Context, Signal};
+use ashlar_agent::{Context, Signal, Vitals};
 use ashlar_protocol::failover::{Commits, Position};
 use async_trait::async_trait;
 pub use definitions::manifests;
@@ -186,12 +187,16 @@ impl Engine for Postgres {
         self.data.join("PG_VERSION").exists()
     }
 
+    async fn measure(&self, vitals: &mut Vitals) -> Result<()> {
+        vitals::measure(&self.session, vitals).await
+    }
+
     fn notices(&self) -> Vec<String> {
         let names = self.context.container_environment().keys();
         let unused = names.filter(|name| PATRONI_PREFIXES.iter().any(|prefix| name.starts_with(prefix)));
         let unused = unused
             .map(|name| format!("The variable {name} has no effect: there is no Patroni, and no etcd is needed."));
-        unused.chain(["There is no pgbouncer (port 6432) and no metrics exporter.".into()]).collect()
+        unused.chain(["There is no pgbouncer (port 6432).".into()]).collect()
     }
 
     async fn found(&self) -> Result<()> {

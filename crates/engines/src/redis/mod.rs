@@ -14,6 +14,7 @@ mod link;
 mod replication;
 mod sentinel;
 mod server;
+mod vitals;
 
 use std::sync::Arc;
 

@@ -6,7 +6,7 @@
 use std::{collections::BTreeMap, io::Write, os::unix::fs::OpenOptionsExt, process::ExitStatus};
 
 use anyhow::Context as _;
-use ashlar_agent::{Context, Driver, Parameters, Process};
+use ashlar_agent::{Context, Driver, Parameters, Process, Vitals};
 use ashlar_protocol::{Outcome, Waiting};
 use async_trait::async_trait;
 use sha2::{Digest, Sha256};
@@ -104,6 +104,10 @@ impl Driver for Sentinel {
             return Ok(ExitStatus::default());
         };
         Ok(self.server.supervise(&process, self.tend(), async {}).await)
+    }
+
+    async fn measure(&self, vitals: &mut Vitals) -> anyhow::Result<()> {
+        super::vitals::measure(&self.server.link, vitals).await
     }
 
     async fn operate(&self, operation: &str, _: &Parameters) -> anyhow::Result<Outcome> {

@@ -208,7 +208,9 @@ pub fn apply(pass: &mut Pass, component: &Component, built: Option<(&Subject, In
     set.metadata.labels = Some(subject.all_labels().into_iter().chain(selector(component)).collect());
     set.metadata.finalizers = Some(vec![finalizer::INSTANCE_SET.into()]);
     let settings = parameters::copy(pass, subject);
+    let has_metrics = subject.settings.disable_exporter != Some(true);
     let marks = [
+        (annotation::METRICS_PORT, subject.definition.annotation(annotation::METRICS_PORT).filter(|_| has_metrics)),
         (annotation::CLUSTER_UID, component.annotation(annotation::CLUSTER_UID)),
         (annotation::POST_PROVISION_DONE, actions::provisioned(component, subject.set)),
         (annotation::PROTECTED, is_protected(component).then_some("true")),

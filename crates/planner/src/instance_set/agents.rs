@@ -9,7 +9,8 @@ use ashlar_protocol::{
 };
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{
-    Capabilities, ConfigMap, Container, PodSpec, Secret, SecretVolumeSource, SecurityContext, Volume, VolumeMount,
+    Capabilities, ConfigMap, Container, ContainerPort, PodSpec, Secret, SecretVolumeSource, SecurityContext, Volume,
+    VolumeMount,
 };
 
 use super::{Replica, Set, own_labels};
@@ -106,7 +107,7 @@ fn configuration(pass: &Pass, set: &Set, container: &Container) -> Result<Config
 
 /// Gives the agent's container the program, the certificate and the facts about its pod.
 pub fn inject(pass: &Pass, set: &Set, replica: &Replica, spec: &mut PodSpec) -> Result<(), Wait> {
-    let load = load_task(pass, set, replica, spec)?;
+    let (load, metrics) = (load_task(pass, set, replica, spec)?, metrics_port(set, spec));
     let Some(container) = spec.containers.iter_mut().find(|container| pods::runs_agent(container)) else {
         return Ok(());
     };
@@ -128,6 +129,11 @@ pub fn inject(pass: &Pass, set: &Set, replica: &Replica, spec: &mut PodSpec) -> 
         pods::literal(env::HEALTH_PORT, port(pod::HEALTH_PORT_NAME)),
     ];
     pods::merge_env(container, variables);
+    pods::merge_env(
+        container,
+        metrics.iter().map(|it| pods::literal(env::METRICS_PORT, it.container_port.to_string())),
+    );
+    container.ports.get_or_insert_default().extend(metrics);
 
     let has_user = spec.security_context.as_ref().is_some_and(|context| context.run_as_user.is_some());
     let own = container.security_context.clone().unwrap_or_default();
@@ -162,6 +168,16 @@ pub fn inject(pass: &Pass, set: &Set, replica: &Replica, spec: &mut PodSpec) -> 
         Volume { name: TLS_VOLUME.into(), secret: Some(secret), ..Default::default() },
     ]);
     Ok(())
+}
+
+/// None where something else may want the port: an exporter of the user's, or another pod on the node's network.
+fn metrics_port(set: &Set, spec: &PodSpec) -> Option<ContainerPort> {
+    let number: u16 = set.object.annotation(annotation::METRICS_PORT)?.parse().ok()?;
+    let name = Some(pod::METRICS_PORT_NAME.into());
+    let port = ContainerPort { name, container_port: number.into(), ..Default::default() };
+    let mut others = pods::containers(spec).flat_map(|container| container.ports.iter().flatten());
+    let is_taken = others.any(|other| other.name == port.name || other.container_port == port.container_port);
+    (!is_taken && spec.host_network != Some(true)).then_some(port)
 }
 
 /// A pod that is added to an engine with dataDump and dataLoad starts with a copy of a member's data.

@@ -18,7 +18,7 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
 
-pub use self::provided::{is_signed, read as provided};
+pub use self::provided::{end_of_certificates, is_signed, read as provided};
 use crate::{
     AnyObject, Certificate, Key, Kind, accounts,
     digest::digest,

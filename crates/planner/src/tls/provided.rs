@@ -22,10 +22,7 @@ pub fn read(pass: &mut Pass, reader: &str, source: &IssuerSecret) -> Result<Bund
     let (authorities, certificate, key) = (text(&source.ca)?, text(&source.cert)?, text(&source.key)?);
     let certificates = |name: &str, text: &str| {
         let found = CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<Vec<_>, _>>().ok();
-        let end = found.as_ref().and_then(|found| {
-            let (_, first) = x509_parser::parse_x509_certificate(found.first()?).ok()?;
-            Timestamp::from_second(first.validity().not_after.timestamp()).ok()
-        });
+        let end = end_of_certificates(text.as_bytes());
         found.zip(end).ok_or_else(|| invalid(format!("its key {name} holds no certificate in PEM")))
     };
     certificates(&source.ca, &authorities)?;
@@ -49,6 +46,12 @@ pub fn read(pass: &mut Pass, reader: &str, source: &IssuerSecret) -> Result<Bund
     }
     let edition = digest(&(&authorities, &certificate));
     Ok(Bundle { authorities, leaf: Certificate { certificate, key }, edition, annotations: Default::default() })
+}
+
+/// When the first certificate of a PEM file expires.
+pub fn end_of_certificates(file: &[u8]) -> Option<Timestamp> {
+    let first = CertificateDer::from_pem_slice(file).ok()?;
+    Timestamp::from_second(x509_parser::parse_x509_certificate(&first).ok()?.1.validity().not_after.timestamp()).ok()
 }
 
 fn start_of(chain: &str) -> Option<Timestamp> {

@@ -14,7 +14,7 @@ mod view;
 use std::{net::SocketAddr, process::ExitStatus};
 
 use anyhow::Context as _;
-use ashlar_agent::{Context, Driver, Parameters, Process, Sink};
+use ashlar_agent::{Context, Driver, Parameters, Process, Sink, Vitals};
 use ashlar_protocol::{Outcome, Waiting, backup::Extract};
 use async_trait::async_trait;
 use mend::Step;
@@ -262,6 +262,10 @@ impl Driver for Member {
         };
         let tending = futures::future::join(self.watch(), self.mend());
         Ok(self.server.supervise(&process, tending, self.farewell()).await)
+    }
+
+    async fn measure(&self, vitals: &mut Vitals) -> anyhow::Result<()> {
+        super::vitals::measure(&self.server.link, vitals).await
     }
 
     async fn operate(&self, operation: &str, parameters: &Parameters) -> anyhow::Result<Outcome> {

@@ -4,6 +4,7 @@ kind: ComponentDefinition
 metadata:
   name: ${definition}
   annotations:
+    ashlar.dev/metrics-port: "9121"
     ashlar.dev/reloads-credentials: "true"
     ashlar.dev/reloads-certificates: "${reloads}"
     ashlar.dev/tls-needs-stop: "true"

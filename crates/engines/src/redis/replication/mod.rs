@@ -11,7 +11,7 @@ mod sentinels;
 
 use std::{net::SocketAddr, process::ExitStatus, time::Duration};
 
-use ashlar_agent::{Context, Driver, Parameters, Process, Sink};
+use ashlar_agent::{Context, Driver, Parameters, Process, Sink, Vitals};
 use ashlar_protocol::{Outcome, Waiting, backup::Extract};
 use async_trait::async_trait;
 use election::{Part, Record, Standing};
@@ -242,6 +242,10 @@ impl Driver for Member {
         };
         let tending = futures::future::join(self.watch(), self.mend());
         Ok(self.server.supervise(&process, tending, self.farewell()).await)
+    }
+
+    async fn measure(&self, vitals: &mut Vitals) -> anyhow::Result<()> {
+        super::vitals::measure(&self.server.link, vitals).await
     }
 
     async fn operate(&self, operation: &str, parameters: &Parameters) -> anyhow::Result<Outcome> {

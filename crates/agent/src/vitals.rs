@@ -1,0 +1,95 @@
+//! `/metrics`: the engine's vital signs, under the names that its usual exporter gives them.
+
+use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
+
+use http::{HeaderValue, Request, Response, StatusCode, header::CONTENT_TYPE};
+use hyper::{server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use tokio::{
+    net::TcpStream,
+    sync::Mutex,
+    time::{Instant, timeout},
+};
+
+use crate::Driver;
+
+const READING_TIME: Duration = Duration::from_secs(5);
+const REQUEST_TIME: Duration = Duration::from_secs(15);
+/// Anyone may ask, and the engine is asked no more often than this.
+const SHELF_LIFE: Duration = Duration::from_secs(1);
+const MAX_REQUEST_BYTES: usize = 8 << 10;
+
+/// Samples without a type, since the exporters' names do not follow the rules for counters.
+#[derive(Default)]
+pub struct Vitals(BTreeMap<String, BTreeMap<String, f64>>);
+
+impl Vitals {
+    /// Characters that a name cannot hold become underscores. A sample replaces one with the same labels.
+    pub fn set(&mut self, name: &str, labels: &[(&str, &str)], value: f64) {
+        let name = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_").to_lowercase();
+        let quoted = |text: &str| text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+        let labels = Vec::from_iter(labels.iter().map(|(name, text)| format!("{name}=\"{}\"", quoted(text))));
+        self.0.entry(name).or_default().insert(labels.join(","), value);
+    }
+
+    pub fn text(&self) -> String {
+        let samples = self.0.iter().flat_map(|(name, samples)| samples.iter().map(move |sample| (name, sample)));
+        let line = |(name, (labels, value)): (&String, (&String, &f64))| match labels.as_str() {
+            "" => format!("{name} {value}\n"),
+            _ => format!("{name}{{{labels}}} {value}\n"),
+        };
+        samples.map(line).collect()
+    }
+}
+
+pub struct Exporter {
+    driver: Arc<dyn Driver>,
+    latest: Mutex<Option<(Instant, String)>>,
+}
+
+impl Exporter {
+    pub fn new(driver: Arc<dyn Driver>) -> Arc<Self> {
+        Arc::new(Self { driver, latest: Mutex::default() })
+    }
+
+    async fn read(&self) -> String {
+        let mut latest = self.latest.lock().await;
+        if let Some((_, text)) = latest.as_ref().filter(|(time, _)| time.elapsed() < SHELF_LIFE) {
+            return text.clone();
+        }
+        let mut vitals = Vitals::default();
+        if let Ok(Err(error)) = timeout(READING_TIME, self.driver.measure(&mut vitals)).await {
+            tracing::debug!("cannot read the vital signs: {error:#}");
+        }
+        latest.insert((Instant::now(), vitals.text())).1.clone()
+    }
+
+    pub async fn answer(self: Arc<Self>, socket: TcpStream) {
+        let service = service_fn(|request: Request<_>| {
+            let (exporter, is_known) = (self.clone(), request.uri().path() == "/metrics");
+            async move {
+                let mut response = Response::new(if is_known { exporter.read().await } else { String::new() });
+                *response.status_mut() = if is_known { StatusCode::OK } else { StatusCode::NOT_FOUND };
+                response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4"));
+                Ok::<_, Infallible>(response)
+            }
+        });
+        let mut server = http1::Builder::new();
+        server.keep_alive(false).max_buf_size(MAX_REQUEST_BYTES);
+        let _ = timeout(REQUEST_TIME, server.serve_connection(TokioIo::new(socket), service)).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_and_labels_cannot_add_a_sample() {
+        let mut vitals = Vitals::default();
+        vitals.set("up", &[], 0.0);
+        vitals.set("Size.of x", &[("name", "a\"} 1\nb\\")], 1.5);
+        vitals.set("up", &[], 1.0);
+        assert_eq!(vitals.text(), concat!(r#"size_of_x{name="a\"} 1\nb\\"} 1.5"#, "\nup 1\n"));
+    }
+}

@@ -1,0 +1,55 @@
+//! `ashlar delete`.
+
+use anyhow::{Result, ensure};
+use ashlar_api::{Cluster, Retention, TerminationPolicy};
+use ashlar_planner::Kind;
+use kube::api::{DeleteParams, Preconditions};
+
+use super::consent;
+use super::follow::{Follower, Goal, Patience};
+use crate::apply::explain;
+use crate::screen::Screen;
+use crate::target::Subject;
+use crate::view;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Do not ask
+    #[arg(short, long)]
+    yes: bool,
+    #[command(flatten)]
+    patience: Patience,
+    #[command(flatten)]
+    subject: Subject,
+}
+
+fn loss(cluster: &Cluster) -> &'static str {
+    let is_retained = view::all_settings(cluster)
+        .all(|(_, it)| !it.volume_claim_templates.is_empty() && it.retention().when_deleted == Some(Retention::Retain));
+    match cluster.spec.termination_policy {
+        TerminationPolicy::WipeOut => "this deletes it with all its data, and its backups too",
+        _ if is_retained => "this deletes it; its volumes and backups stay",
+        _ => "this deletes it with its data; its backups stay",
+    }
+}
+
+pub async fn run(Options { yes, patience, subject }: Options) -> Result<String> {
+    let (connection, name) = (subject.place.connect().await?, &subject.name);
+    let (cluster, title) = (connection.cluster(name).await?, connection.title(name));
+    ensure!(
+        cluster.spec.termination_policy != TerminationPolicy::DoNotTerminate,
+        "{title} is protected; set its terminationPolicy to Delete first"
+    );
+    consent::ask(&connection, name, loss(&cluster), yes)?;
+    // The question may have been open for long.
+    let now = connection.cluster(name).await?;
+    ensure!(now.metadata.generation == cluster.metadata.generation, "it has changed meanwhile, so nothing was deleted");
+    let same =
+        DeleteParams::default().preconditions(Preconditions { uid: cluster.metadata.uid, resource_version: None });
+    connection.api::<Cluster>().delete(name, &same).await.map_err(explain)?;
+    let screen = Screen::new();
+    screen.step(&format!("Deleting {title}"));
+    let follower = Follower { connection: &connection, cluster: name, patience: &patience, screen: &screen };
+    follower.follow(&connection.key(Kind::Cluster, name), Goal::Gone).await?;
+    Ok(format!("{title} is {}deleted.\n", if patience.no_wait { "being " } else { "" }))
+}

@@ -1,0 +1,104 @@
+//! Stays with an object until its work is done, and shows what `ashlar why` would say meanwhile.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use ashlar_api::{Reason, operations::OpsRequest};
+use ashlar_planner::{Key, Kind};
+use k8s_openapi::api::core::v1::Pod;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::screen::Screen;
+use crate::target::Connection;
+use crate::view::{self, Health};
+use crate::why::{self, text};
+
+const INTERVAL: Duration = Duration::from_millis(500);
+const REQUEST_TIME: Duration = Duration::from_secs(15);
+
+#[derive(clap::Args)]
+pub struct Patience {
+    /// Return once it has been asked for
+    #[arg(long)]
+    pub no_wait: bool,
+    /// How long to wait. The work goes on afterwards.
+    #[arg(long, value_name = "SECONDS", default_value_t = 900)]
+    timeout: u32,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Goal {
+    Done,
+    Gone,
+}
+
+pub struct Follower<'a> {
+    pub connection: &'a Connection,
+    pub cluster: &'a str,
+    pub patience: &'a Patience,
+    pub screen: &'a Screen,
+}
+
+impl Follower<'_> {
+    pub async fn follow(&self, key: &Key, goal: Goal) -> Result<()> {
+        let (began, mut last) = (Instant::now(), String::new());
+        while !self.patience.no_wait {
+            let lines = match timeout(REQUEST_TIME, why::examine(self.connection, key)).await {
+                Ok(Ok(None)) if goal == Goal::Gone => break,
+                Ok(Ok(None)) => bail!("{key} has been deleted"),
+                Ok(Ok(Some(explanation))) => {
+                    let Some(cause) = &explanation.cause else {
+                        if goal == Goal::Done {
+                            break;
+                        }
+                        sleep(INTERVAL).await;
+                        continue;
+                    };
+                    last = text::describe(&explanation);
+                    let has_ended = match key.kind {
+                        Kind::OpsRequest => ["Failed", "Aborted", "Cancelled"]
+                            .contains(&explanation.phase.as_deref().unwrap_or_default()),
+                        _ => goal == Goal::Done && cause.reason.is_refusal() && explanation.waits.contains(cause),
+                    };
+                    if has_ended {
+                        bail!("{}", last.trim_end());
+                    }
+                    let builds = self.builds().await;
+                    // To Kubernetes, an image that is being built is a pull that fails.
+                    if cause.reason == Reason::ImagePullFailed && !builds.is_empty() {
+                        builds
+                    } else {
+                        let advice = (Health::of_wait(cause) == Health::Attention)
+                            .then(|| format!("What to do: {}", text::advice(cause)));
+                        self.progress(key).await.into_iter().chain([text::gist(cause)]).chain(advice).collect()
+                    }
+                }
+                Ok(Err(error)) => vec![format!("{error:#}")],
+                Err(_) => vec!["the API server does not answer".into()],
+            };
+            self.screen.details(lines);
+            if began.elapsed().as_secs() >= self.patience.timeout.into() {
+                bail!("not done after {} s; the operator goes on with it\n{}", self.patience.timeout, last.trim_end());
+            }
+            sleep(INTERVAL).await;
+        }
+        self.screen.end_step();
+        Ok(())
+    }
+
+    async fn progress(&self, key: &Key) -> Option<String> {
+        Some(key).filter(|key| key.kind == Kind::OpsRequest)?;
+        let progress = self.connection.api::<OpsRequest>().get(&key.name).await.ok()?.status?.progress;
+        progress.starts_with(|c: char| c.is_ascii_digit()).then(|| format!("{progress} done"))
+    }
+
+    async fn builds(&self) -> Vec<String> {
+        let Some(builder) = self.connection.image_builder() else { return Vec::new() };
+        let pods: Vec<Pod> = self.connection.list(&view::selector(self.cluster)).await.unwrap_or_default();
+        let images = BTreeSet::from_iter(
+            pods.into_iter().flat_map(|pod| pod.spec).flat_map(|it| it.containers).flat_map(|it| it.image),
+        );
+        builder.holdups(&images, self.screen).iter().map(|holdup| holdup.line()).collect()
+    }
+}

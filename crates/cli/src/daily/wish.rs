@@ -1,0 +1,236 @@
+//! A change that a user asks for, in the commands or in the console, and the OpsRequests that make it.
+
+use anyhow::{Context, Result, ensure};
+use ashlar_api::operations::{
+    Amounts as Resources, Assignment, BackupOps, HorizontalScaling, MemberName, OpsRequest, OpsSpec, OpsType,
+    Reconfigure, ScaleIn, ScaleOut, Switchover, Upgrade, UpgradeMember, VerticalScaling, VolumeExpansion, VolumeSize,
+};
+use ashlar_api::{Retention, names};
+use serde::{Deserialize, Serialize};
+
+pub use super::amounts::Amounts;
+use crate::count;
+use crate::view::{self, Member, Status};
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Change {
+    Restart,
+    Stop,
+    Start,
+    Scale {
+        replicas: Option<i32>,
+        shards: Option<i32>,
+        amounts: Amounts,
+    },
+    Switchover {
+        to: Option<String>,
+    },
+    Upgrade {
+        version: String,
+    },
+    /// No value takes a setting back.
+    Configure {
+        values: Vec<(String, Option<String>)>,
+    },
+    Backup {
+        name: Option<String>,
+        method: Option<String>,
+        retention: Option<String>,
+    },
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Wish {
+    /// Without one, restart, stop and start concern all, and the others the main one.
+    pub member: Option<String>,
+    pub change: Change,
+}
+
+/// Requests that are made one after the other.
+pub struct Errand {
+    pub title: String,
+    pub requests: Vec<OpsRequest>,
+    /// The data that it destroys.
+    pub loss: Option<String>,
+}
+
+pub fn request(namespace: &str, cluster: &str, spec: OpsSpec) -> Result<OpsRequest> {
+    let name = format!("{cluster:.30}-{}-{}", spec.r#type.to_string().to_lowercase(), crate::random_hex::<3>()?);
+    let mut request = OpsRequest::new(&name, OpsSpec { cluster_name: cluster.into(), ..spec });
+    request.metadata.namespace = Some(namespace.into());
+    Ok(request)
+}
+
+fn spec(r#type: OpsType) -> OpsSpec {
+    OpsSpec { r#type, ..Default::default() }
+}
+
+impl Wish {
+    pub fn errand(&self, status: &Status) -> Result<Errand> {
+        let (member, cluster) = (status.member(self.member.as_deref())?, &status.summary.name);
+        let all = status.members.iter().filter(|it| self.member.is_none() || it.name == member.name);
+        let all = Vec::from_iter(all.map(|it| MemberName { component_name: it.name.clone() }));
+        let (whole, component_name) = (self.member.as_ref().unwrap_or(cluster), member.name.clone());
+        let (title, specs) = match self.change.clone() {
+            Change::Restart => (format!("Restart {whole}"), vec![OpsSpec { restart: all, ..spec(OpsType::Restart) }]),
+            Change::Stop => (format!("Stop {whole}"), vec![OpsSpec { stop: all, ..spec(OpsType::Stop) }]),
+            Change::Start => (format!("Start {whole}"), vec![OpsSpec { start: all, ..spec(OpsType::Start) }]),
+            Change::Scale { replicas, shards, amounts } => scaling(status, member, replicas, shards, &amounts)?,
+            Change::Switchover { to } => {
+                let switchover = switchover(status, member, to.as_deref())?;
+                let title = format!(
+                    "Switch over from {} to {}",
+                    switchover.instance_name,
+                    if to.is_some() { &switchover.candidate_name } else { "a replica" }
+                );
+                (title, vec![OpsSpec { switchover: vec![switchover], ..spec(OpsType::Switchover) }])
+            }
+            Change::Upgrade { version } => {
+                let title = format!("Take {component_name} from {} to {version}", member.version);
+                let components =
+                    vec![UpgradeMember { component_name, service_version: Some(version), ..Default::default() }];
+                (title, vec![OpsSpec { upgrade: Some(Upgrade { components }), ..spec(OpsType::Upgrade) }])
+            }
+            Change::Configure { values } => {
+                let title = format!("Change {} of {component_name}", count(values.len(), "setting"));
+                let parameters = values.into_iter().map(|(key, value)| Assignment { key, value }).collect();
+                (
+                    title,
+                    vec![OpsSpec {
+                        reconfigures: vec![Reconfigure { component_name, parameters }],
+                        ..spec(OpsType::Reconfiguring)
+                    }],
+                )
+            }
+            Change::Backup { name, method, retention } => {
+                let policy =
+                    self.member.as_ref().map(|member| format!("{}-backup-policy", names::join(cluster, member)));
+                let backup = BackupOps {
+                    backup_name: name
+                        .unwrap_or(format!("{cluster}-{}", jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S"))),
+                    backup_method: method.unwrap_or_default(),
+                    backup_policy_name: policy.unwrap_or_default(),
+                    deletion_policy: "Delete".into(),
+                    retention_period: retention.unwrap_or_default(),
+                    ..Default::default()
+                };
+                (
+                    format!("Back up {whole} as {}", backup.backup_name),
+                    vec![OpsSpec { backup: Some(backup), ..spec(OpsType::Backup) }],
+                )
+            }
+        };
+        let requests = specs.into_iter().map(|spec| request(&status.summary.namespace, cluster, spec));
+        Ok(Errand { title, requests: requests.collect::<Result<_>>()?, loss: self.loss(status, member) })
+    }
+
+    fn loss(&self, status: &Status, member: &Member) -> Option<String> {
+        let settings = status.settings(&member.name)?;
+        let has_volumes = view::all_settings(&status.cluster).any(|(_, it)| !it.volume_claim_templates.is_empty());
+        let ends_every_pod = match &self.change {
+            Change::Stop | Change::Scale { replicas: Some(0), .. } => true,
+            Change::Restart | Change::Upgrade { .. } | Change::Configure { .. } => settings.replicas == 1,
+            Change::Scale { amounts, .. } => {
+                settings.replicas == 1 && (amounts.cpu.is_some() || amounts.memory.is_some())
+            }
+            _ => false,
+        };
+        let pods = match self.change {
+            _ if ends_every_pod && !has_volumes => {
+                return Some("it has no volumes, so any data ends with its pods".into());
+            }
+            Change::Scale { replicas, shards, .. } => {
+                let (now, groups) = (usize::try_from(settings.replicas).ok()?, member.components.len());
+                let kept = |wanted: Option<i32>, now: usize| {
+                    wanted.and_then(|it| it.try_into().ok()).map_or(now, |it: usize| it.min(now))
+                };
+                now * groups - kept(replicas, now) * kept(shards, groups)
+            }
+            _ => 0,
+        };
+        let volumes = pods * settings.volume_claim_templates.len();
+        let is_retained = settings.retention().when_scaled == Some(Retention::Retain);
+        (volumes > 0 && !is_retained).then(|| format!("this deletes {} of {}", count(volumes, "volume"), member.name))
+    }
+}
+
+fn scaling(
+    status: &Status,
+    member: &Member,
+    replicas: Option<i32>,
+    shards: Option<i32>,
+    amounts: &Amounts,
+) -> Result<(String, Vec<OpsSpec>)> {
+    let name = &member.name;
+    let settings =
+        status.settings(name).with_context(|| format!("{name} is not in the Cluster's spec; add it there"))?;
+    ensure!(shards.is_none() || member.is_sharding, "{name} has no shards");
+    let (mut specs, mut goals) = (Vec::new(), Vec::new());
+    if let Some(storage) = amounts.storage.clone() {
+        let claims = &settings.volume_claim_templates;
+        let claim = claims
+            .iter()
+            .find(|it| it.name == "data")
+            .or(claims.first())
+            .with_context(|| format!("{name} has no volume"))?;
+        goals.push(format!("{} of storage", storage.0));
+        let volume_claim_templates = vec![VolumeSize { name: claim.name.clone(), storage }];
+        let volume_expansion = vec![VolumeExpansion { component_name: name.clone(), volume_claim_templates }];
+        specs.push(OpsSpec { volume_expansion, ..spec(OpsType::VolumeExpansion) });
+    }
+    if amounts.cpu.is_some() || amounts.memory.is_some() {
+        goals.extend(
+            [("CPU", &amounts.cpu), ("memory", &amounts.memory)]
+                .iter()
+                .filter_map(|(name, it)| Some(format!("{} of {name}", it.as_ref()?.0))),
+        );
+        let new = amounts.over(settings.resources.clone().unwrap_or_default());
+        let resources = Resources {
+            claims: new.claims.unwrap_or_default(),
+            limits: new.limits.unwrap_or_default(),
+            requests: new.requests.unwrap_or_default(),
+        };
+        let vertical_scaling = vec![VerticalScaling { component_name: name.clone(), resources, instances: Vec::new() }];
+        specs.push(OpsSpec { vertical_scaling, ..spec(OpsType::VerticalScaling) });
+    }
+    let plain = HorizontalScaling { component_name: name.clone(), ..Default::default() };
+    let by_replicas =
+        replicas.map(|it| it.saturating_sub(settings.replicas)).filter(|change| *change != 0).map(|change| {
+            let replica_changes = Some(change.saturating_abs());
+            let scale_in = (change < 0).then(|| ScaleIn { replica_changes, ..Default::default() });
+            let scale_out = (change > 0).then(|| ScaleOut { replica_changes, ..Default::default() });
+            HorizontalScaling { scale_in, scale_out, ..plain.clone() }
+        });
+    let scalings = by_replicas.into_iter().chain(shards.map(|_| HorizontalScaling { shards, ..plain.clone() }));
+    specs.extend(scalings.map(|it| OpsSpec { horizontal_scaling: vec![it], ..spec(OpsType::HorizontalScaling) }));
+    goals.extend(
+        [("replica", replicas), ("shard", shards)]
+            .iter()
+            .filter_map(|(noun, it)| Some(count((*it)?.try_into().ok()?, noun))),
+    );
+    Ok((format!("Scale {name} to {}", goals.join(", ")), specs))
+}
+
+fn switchover(status: &Status, member: &Member, to: Option<&str>) -> Result<Switchover> {
+    let (member, group, candidate) = match (to, &member.components[..]) {
+        (Some(name), _) => {
+            status.pod(Some(&member.name), name).map(|(member, group, pod)| (member, group, Some(pod)))?
+        }
+        (None, [only]) => (member, only, None),
+        (None, _) => anyhow::bail!(
+            "{} has {}; name the new primary with --to",
+            member.name,
+            count(member.components.len(), "shard")
+        ),
+    };
+    let leader =
+        group.pods.iter().find(|pod| pod.is_leader).with_context(|| format!("no pod of {} leads", group.name))?;
+    ensure!(candidate.is_none_or(|pod| !pod.is_leader), "{} leads already", leader.name);
+    Ok(Switchover {
+        component_name: member.name.clone(),
+        instance_name: leader.name.clone(),
+        candidate_name: candidate.map(|pod| pod.name.clone()).unwrap_or_default(),
+        ..Default::default()
+    })
+}
