@@ -54,7 +54,7 @@ fn long_pods_with_a_sidecar_are_replaced_by_those_of_a_new_version() {
         let monitor = json!({"name": "monitor", "componentDef": format!("{}-monitor", t.namespace), "replicas": 1});
         t.create(store::cluster("db", &[member, monitor])).await?;
         t.wait_running("db").await?;
-        assert_eq!(t.exec("db-store-0", "watcher", &["printenv", "GREETING"]).await?.trim(), "hello");
+        assert_eq!(t.exec("db-store-0", "watcher", &["sh", "-c", "echo $GREETING"]).await?.trim(), "hello");
 
         let wish = json!({"name": "store", "serviceVersion": "2.0.0", "strategy": {"replace": {}}});
         let spec = json!({"clusterName": "db", "components": [wish]});

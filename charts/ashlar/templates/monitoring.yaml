@@ -1,11 +1,14 @@
 {{- if .Values.podMonitor.enabled }}
-{{- $labels := merge (dict "ashlar.dev/part" "operator") (.Values.podMonitor.labels | default dict) | toJson }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
   name: ashlar-operator
   namespace: {{ toJson .Release.Namespace }}
-  labels: {{ $labels }}
+  labels:
+    ashlar.dev/part: operator
+    {{- range $name, $value := .Values.podMonitor.labels }}
+    {{ toJson $name }}: {{ toJson $value }}
+    {{- end }}
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: ashlar-operator}
@@ -18,7 +21,11 @@ kind: PodMonitor
 metadata:
   name: ashlar-engines
   namespace: {{ toJson .Release.Namespace }}
-  labels: {{ $labels }}
+  labels:
+    ashlar.dev/part: operator
+    {{- range $name, $value := .Values.podMonitor.labels }}
+    {{ toJson $name }}: {{ toJson $value }}
+    {{- end }}
 spec:
   {{- with .Values.watchNamespaces }}
   namespaceSelector: {matchNames: {{ toJson . }} }

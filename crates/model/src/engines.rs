@@ -76,11 +76,12 @@ impl Engines {
             return;
         };
         let set = set_of(key, pod);
+        let candidate = call.parameters.get("KB_SWITCHOVER_CANDIDATE_NAME");
         if let Some(object) = server.get(&set).filter(|set| set["status"]["failover"]["primary"]["pod"] == *leaving) {
-            let candidate = call.parameters.get("KB_SWITCHOVER_CANDIDATE_NAME");
             self.members.wish(key, object, candidate.map_or("", String::as_str));
         }
-        let successor = ready_pods(server, &set).into_iter().map(|(key, _)| key).find(|key| key.name != *leaving);
+        let others = ready_pods(server, &set).into_iter().map(|(key, _)| key).filter(|key| key.name != *leaving);
+        let successor = others.min_by_key(|key| Some(&key.name) != candidate);
         if let Some((leader, successor)) =
             self.leaders.get_mut(&set).filter(|leader| leader.name == *leaving).zip(successor)
         {

@@ -173,8 +173,10 @@ impl Server {
             }
         }
         for field in ["finalizers", "ownerReferences"].into_iter().filter(|field| !given[field].is_null()) {
-            let added = items(&given[field]).filter(|item| !items(&metadata[field]).any(|held| held == *item));
-            metadata[field] = items(&metadata[field]).chain(added).cloned().collect();
+            let is_same = |one: &Value, other: &Value| one == other || (one.is_object() && one["uid"] == other["uid"]);
+            let added = items(&given[field]).filter(|item| !items(&metadata[field]).any(|held| is_same(held, item)));
+            let newest = |held| items(&given[field]).find(|item| is_same(held, item)).unwrap_or(held);
+            metadata[field] = items(&metadata[field]).map(newest).chain(added).cloned().collect();
         }
         *object = body.clone();
         object["metadata"] = metadata;

@@ -19,10 +19,14 @@ pub struct Store<'a> {
 
 impl<'a> Store<'a> {
     pub async fn start(t: &'a Test) -> Result<Self> {
+        Self::start_with(t, json!({})).await
+    }
+
+    pub async fn start_with(t: &'a Test, config: Value) -> Result<Self> {
         let sandbox = t.sandbox.clone();
         let store = Self { t, bucket: t.on_host(async move { sandbox.start_object_store(&drop).await }).await? };
         store.set_key(&store.bucket.secret_access_key).await?;
-        store.declare(json!({})).await?;
+        store.declare(config).await?;
         t.wait_for("BackupRepo", &t.namespace, 180, |it| it["status"]["phase"] == "Ready").await?;
         Ok(store)
     }
@@ -36,6 +40,7 @@ impl<'a> Store<'a> {
     async fn declare(&self, config: Value) -> Result<()> {
         let mut spec = json!({
             "storageProviderRef": "minio",
+            "accessMethod": "Tool",
             "pvReclaimPolicy": "Retain",
             "pathPrefix": "site",
             "config": {"endpoint": self.bucket.endpoint, "bucket": self.bucket.name},

@@ -15,8 +15,7 @@ pub async fn tour(user: &User<'_>) -> Result<()> {
     let t = user.t;
     let console = user.start(&format!("ashlar console -n {}", t.namespace)).await?;
     keeps_others_out(user, &console.line).await?;
-    let mut broken =
-        json!(user.ok("ashlar create redis broken --dry-run -o json").await?.parse::<serde_json::Value>()?);
+    let mut broken = user.ok("ashlar create redis broken --dry-run -o json").await?.parse::<serde_json::Value>()?;
     broken["spec"]["componentSpecs"][0]["serviceVersion"] = MARKUP.into();
     t.create(broken).await?;
 

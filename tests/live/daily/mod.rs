@@ -106,12 +106,8 @@ fn the_quick_start_works_and_prometheus_sees_it() {
         let (user, mut printed) = (User::new(t).await?, String::new());
         for line in quick_start() {
             if line.starts_with("ashlar delete") && t.find("Cluster", "pg").await?.is_some() {
-                monitoring::check(
-                    t,
-                    &["pg_"],
-                    &["ashlar_backup_last_timestamp_seconds", "pg_stat_replication_pg_wal_lsn_diff"],
-                )
-                .await?;
+                monitoring::check(t, &["pg_"], &["ashlar_backup_last_timestamp_seconds", "pg_replication_is_replica"])
+                    .await?;
                 reports_without_secrets(&user).await?;
             }
             if line.starts_with("ashlar why") {

@@ -100,7 +100,10 @@ impl Replicated {
     }
 
     async fn scale(self, t: &Test, replicas: usize) -> Result<()> {
-        t.set("Cluster", "db", "/spec/componentSpecs/0/replicas", json!(replicas)).await?;
+        // KubeBlocks puts the members in another order.
+        let is_first = t.get("Cluster", "db").await?["spec"]["componentSpecs"][0]["name"] == self.engine;
+        let field = format!("/spec/componentSpecs/{}/replicas", u8::from(!is_first));
+        t.set("Cluster", "db", &field, json!(replicas)).await?;
         t.wait_running("db").await?;
         with_role(t, "db", "secondary", replicas - 1).await?;
         let target = self.target(t, "db").await?;

@@ -41,6 +41,7 @@ async fn fixtures(t: &Test) -> Result<Value> {
         ("PersistentVolumeClaim", &["/spec"]),
         ("Service", &["/spec/clusterIP", "/spec/type", "/spec/selector"]),
         ("Secret", &["/data"]),
+        ("Component", &["/metadata/annotations/kubeblocks.io~1post-provision-done"]),
     ] {
         for object in t.list(kind, &format!("{OF_DB},app.kubernetes.io/managed-by=kubeblocks")).await? {
             let fields = Vec::from_iter(pointers.iter().map(|pointer| object.pointer(pointer)));
@@ -93,7 +94,7 @@ async fn adopt_one_namespace(t: &Test) -> Result<()> {
 fn long_a_valkey_is_taken_over_under_a_writer_and_its_backup_restores() {
     on_a_bare_sandbox(async |t| {
         start_valkey_under_kubeblocks(t).await?;
-        let store = Store::start(t).await?;
+        let store = Store::start_with(t, json!({"noCheckBucket": "true"})).await?;
         let (target, ledger) = (VALKEY.target(t, "db").await?, Ledger::default());
         ledger.write(&target, 2000).await?;
         VALKEY.reconfigure(t, "allkeys-lru").await?;
@@ -112,7 +113,7 @@ fn long_a_valkey_is_taken_over_under_a_writer_and_its_backup_restores() {
         let takeover = async {
             println!("{}", on_the_cluster(t, ADOPT).await?.success()?);
             println!("the takeover took {:.0?}", began.elapsed());
-            ashlar(t, "sandbox helm uninstall kubeblocks -n kb-system --wait").await?;
+            ashlar(t, "sandbox helm uninstall kubeblocks -n kb-system").await?;
             expect_peace(t).await
         };
         ledger.write_during(&target, takeover).await?;

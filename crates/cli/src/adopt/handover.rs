@@ -165,7 +165,11 @@ fn take_fields(object: &mut DynamicObject, is_theirs: impl Fn(&ManagedFieldsEntr
     let mut fields = json!({});
     let outside_status = taken.iter().filter(|entry| entry.subresource.is_none());
     outside_status.flat_map(|entry| &entry.fields_v1).for_each(|own| json_patch::merge(&mut fields, &own.0));
-    // The operator adds its finalizers with a patch, and an apply must not take them off.
+    // The operator adds these with a patch. If an apply took them off, an action would run a second time.
+    for name in [annotation::POST_PROVISION_DONE, annotation::PRE_TERMINATE_DONE] {
+        let annotations = fields.pointer_mut("/f:metadata/f:annotations").and_then(Value::as_object_mut);
+        annotations.map(|owned| owned.remove(&format!("f:{name}")));
+    }
     json_patch::merge(&mut fields, &json!({"f:metadata": {"f:finalizers": null}}));
     fields = without_empty_metadata(fields);
     others.push(ManagedFieldsEntry {

@@ -8,9 +8,9 @@ use kube::Api;
 
 use super::amounts::Amounts;
 use super::catalog::Catalog;
+use super::consent;
 use super::follow::{Follower, Goal, Patience};
 use super::wish::{Change, Wish};
-use super::{consent, create};
 use crate::apply::explain;
 use crate::output::Format;
 use crate::plan::live::forecast_requests;
@@ -146,7 +146,7 @@ pub async fn run(command: Command) -> Result<String> {
     let screen = Screen::new();
     let follower = Follower { connection: &connection, cluster: name, patience: &common.patience, screen: &screen };
     carry_out(&follower, &errand.title, &errand.requests).await?;
-    create::outcome(&connection, name, common.output).await
+    follower.outcome(common.output).await
 }
 
 pub async fn carry_out(follower: &Follower<'_>, title: &str, requests: &[OpsRequest]) -> Result<()> {

@@ -15,8 +15,7 @@ use super::follow::{Follower, Goal, Patience};
 use crate::apply::explain;
 use crate::output::Format;
 use crate::screen::Screen;
-use crate::target::{Connection, Place};
-use crate::view::{Status, text};
+use crate::target::Place;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -76,13 +75,7 @@ pub async fn run(options: Options) -> Result<String> {
     screen.step(&format!("Creating {}", connection.title(name)));
     let follower = Follower { connection: &connection, cluster: name, patience: &options.patience, screen: &screen };
     follower.follow(&connection.key(Kind::Cluster, name), Goal::Done).await?;
-    outcome(&connection, name, options.output).await
-}
-
-/// What a command that has changed a Cluster ends with.
-pub async fn outcome(connection: &Connection, name: &str, output: Format) -> Result<String> {
-    let status = Status::read(connection, name).await?;
-    output.render(&status, || text::tree(&status))
+    follower.outcome(options.output).await
 }
 
 fn quantity(text: &str) -> Quantity {

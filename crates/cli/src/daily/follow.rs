@@ -6,15 +6,19 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use ashlar_api::{Reason, operations::OpsRequest};
 use ashlar_planner::{Key, Kind};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::output::Format;
 use crate::screen::Screen;
 use crate::target::Connection;
-use crate::view::{self, Health};
+use crate::view::{self, Health, Status};
 use crate::why::{self, text};
 
 const INTERVAL: Duration = Duration::from_millis(500);
+/// The steps of the operator that take less are not worth a line.
+const MOMENT: Duration = Duration::from_secs(3);
 const REQUEST_TIME: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
@@ -66,8 +70,15 @@ impl Follower<'_> {
                     }
                     let builds = self.builds().await;
                     // To Kubernetes, an image that is being built is a pull that fails.
-                    if cause.reason == Reason::ImagePullFailed && !builds.is_empty() {
+                    let is_fresh = cause
+                        .since
+                        .as_ref()
+                        .map_or(began.elapsed(), |it| it.0.duration_until(Timestamp::now()).unsigned_abs())
+                        < MOMENT;
+                    if [Reason::ImagePullFailed, Reason::PodStarting].contains(&cause.reason) && !builds.is_empty() {
                         builds
+                    } else if cause.reason == Reason::Reconciling && is_fresh {
+                        Vec::from_iter(self.progress(key).await)
                     } else {
                         let advice = (Health::of_wait(cause) == Health::Attention)
                             .then(|| format!("What to do: {}", text::advice(cause)));
@@ -85,6 +96,27 @@ impl Follower<'_> {
         }
         self.screen.end_step();
         Ok(())
+    }
+
+    /// What a command that has changed a Cluster ends with.
+    pub async fn outcome(&self, output: Format) -> Result<String> {
+        if self.patience.no_wait && output == Format::Text {
+            return Ok(format!("It has been asked for. `ashlar status {} --watch` follows it.\n", self.cluster));
+        }
+        self.let_settle().await;
+        let status = Status::read(self.connection, self.cluster).await?;
+        output.render(&status, || view::text::tree(&status))
+    }
+
+    /// A Cluster is `Updating` for a moment after a role has moved.
+    async fn let_settle(&self) {
+        let (began, key) = (Instant::now(), self.connection.key(Kind::Cluster, self.cluster));
+        while !self.patience.no_wait
+            && began.elapsed() < 2 * MOMENT
+            && why::examine(self.connection, &key).await.is_ok_and(|it| it.is_some_and(|it| it.cause.is_some()))
+        {
+            sleep(INTERVAL).await;
+        }
     }
 
     async fn progress(&self, key: &Key) -> Option<String> {

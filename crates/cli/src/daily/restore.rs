@@ -71,10 +71,10 @@ pub async fn run(Options { name, from, backup, time, dry_run, output, patience, 
     }
     let follower = Follower { connection: &connection, cluster: &name, patience: &patience, screen: &screen };
     change::carry_out(&follower, &title, std::slice::from_ref(&request)).await?;
-    if patience.no_wait {
+    if patience.no_wait && output != Format::Text {
         return output.render(&request, String::new);
     }
-    create::outcome(&connection, &name, output).await
+    follower.outcome(output).await
 }
 
 async fn choose(connection: &Connection, cluster: &str, time: Option<Timestamp>) -> Result<String> {

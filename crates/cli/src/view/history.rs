@@ -53,7 +53,7 @@ pub fn operations(requests: &[OpsRequest], cluster: &str) -> Vec<Operation> {
         name: request.name().into(),
         r#type: request.spec.r#type,
         phase: request.phase(),
-        progress: request.status.as_ref().map(|status| status.progress.clone()).unwrap_or_default(),
+        progress: request.status.as_ref().map(|status| status.progress.replace("-/-", "")).unwrap_or_default(),
         cause: crate::why::waits_of_request(request).into_iter().next(),
         created: created(request),
     };
@@ -84,6 +84,11 @@ pub fn backups(backups: &[Backup]) -> Vec<Copy> {
 }
 
 impl Operation {
+    pub fn remark(&self) -> Option<String> {
+        let cause = self.cause.as_ref()?;
+        Some(if cause.object.name == self.name { cause.message.clone() } else { crate::why::text::gist(cause) })
+    }
+
     pub fn health(&self) -> Health {
         match self.phase {
             OpsPhase::Succeed => Health::Well,
@@ -95,6 +100,10 @@ impl Operation {
 }
 
 impl Copy {
+    pub fn rounded_size(&self) -> String {
+        self.size.parse().map_or(self.size.clone(), |bytes| indicatif::HumanBytes(bytes).to_string())
+    }
+
     pub fn health(&self) -> Health {
         match self.phase {
             BackupPhase::Failed => Health::Attention,

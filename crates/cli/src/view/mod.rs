@@ -70,7 +70,7 @@ impl Status {
             summary: Summary::of(&cluster),
             members: members::of(&cluster, &or_note(sets, &mut unreadable), &or_note(pods, &mut unreadable)),
             uses: references(&cluster),
-            notices: notices.map(|condition| condition.message.clone()).collect(),
+            notices: notices.flat_map(|condition| condition.message.lines()).map(Into::into).collect(),
             operations: history::operations(&or_note(requests, &mut unreadable), name),
             backups: history::backups(&or_note(backups, &mut unreadable)),
             why,

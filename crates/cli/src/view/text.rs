@@ -72,7 +72,7 @@ pub fn tree(status: &Status) -> String {
         }
     }
     let operation = |it: &super::history::Operation| {
-        let cause = cell(&it.cause.as_ref().map(why::text::gist).unwrap_or_default());
+        let cause = cell(&it.remark().unwrap_or_default());
         vec![
             format!("  {}", it.name),
             it.r#type.to_string(),
@@ -87,7 +87,7 @@ pub fn tree(status: &Status) -> String {
             format!("  {}", it.name),
             cell(&it.method),
             coloured(it.phase, it.health()),
-            cell(&it.size),
+            cell(&it.rounded_size()),
             age(it.created),
             cell(&it.message),
         ]

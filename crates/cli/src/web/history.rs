@@ -7,7 +7,6 @@ use maud::{Markup, html};
 use super::badge;
 use crate::output::age;
 use crate::view::{Health, Status};
-use crate::why::text::gist;
 
 const MAX_ROWS: usize = 8;
 
@@ -29,7 +28,7 @@ pub fn operations(status: &Status) -> Markup {
                         }
                         (badge(it.phase, it.health()))
                         span.age { (age(it.created)) }
-                        @if let Some(cause) = &it.cause { p { (gist(cause)) } }
+                        @if let Some(remark) = it.remark() { p { (remark) } }
                     }
                 }
             }
@@ -47,7 +46,7 @@ pub fn backups(status: &Status) -> Markup {
             ul.rows {
                 @for it in status.backups.iter().take(MAX_ROWS) {
                     li {
-                        div { b { (it.name) } small { (it.method) " " (it.size) } }
+                        div { b { (it.name) } small { (it.method) " " (it.rounded_size()) } }
                         (badge(it.phase, it.health()))
                         span.age { (age(it.created)) }
                         @if !it.message.is_empty() { p { (it.message) } }

@@ -1,7 +1,8 @@
 //! From an OpsRequest along its queue to what the first request waits for.
 
 use anyhow::Result;
-use ashlar_api::{ObjectName, Reason, Wait, operations::OpsRequest};
+use ashlar_api::operations::{OpsPhase, OpsRequest};
+use ashlar_api::{ObjectName, Reason, Wait};
 use ashlar_planner::AnyObject;
 use kube::{Api, Client};
 
@@ -16,7 +17,8 @@ pub fn waits_of(request: &OpsRequest) -> Vec<Wait> {
     let (status, object, phase) =
         (request.status.clone().unwrap_or_default(), request.key().object_name(), request.phase());
     let ending = status.conditions.iter().find(|it| it.type_ == phase.to_string() && !it.message.is_empty());
-    match ending {
+    // KubeBlocks gives a success a message too.
+    match ending.filter(|_| phase != OpsPhase::Succeed) {
         Some(ending) => {
             let reason = serde_json::from_value(ending.reason.as_str().into()).unwrap_or_default();
             let remedy = "A request runs only once, so make a new one.".into();

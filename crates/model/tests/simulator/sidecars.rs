@@ -11,8 +11,8 @@ use crate::wish::Shape;
 fn define(world: &mut World, selector: &str) -> Result<()> {
     let spec = json!({
         "name": "watcher",
-        "owner": "proxy",
-        "selectors": [selector],
+        "owner": "proxy-1",
+        "selectors": [format!("^{selector}-")],
         "containers": [{"name": "watcher", "image": "watcher:1", "volumeMounts": [{"name": "watch", "mountPath": "/w"}]}],
         "configs": [{"name": "watch", "template": "template", "volumeName": "watch"}],
     });

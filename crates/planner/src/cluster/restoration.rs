@@ -119,6 +119,10 @@ pub fn assign(pass: &Pass, cluster: &Cluster, layout: &Layout, members: &mut Mem
         orders.first().map_or(Ok(()), |order| check_unmixed(pass, cluster, member, order))?;
         member.orders = orders;
     }
+    // A member without data may be created first, and would make the Cluster look like an old one.
+    if recorded(cluster).is_none() && members.values().all(Member::is_new) {
+        return Err(cluster.key().wait(Reason::Reconciling, "its restore is about to begin"));
+    }
     Ok(Progress::Going)
 }
 

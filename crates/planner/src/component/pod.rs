@@ -50,9 +50,7 @@ pub fn build(
         let given = settings.resources.clone().filter(|it| it.limits.is_some() || it.requests.is_some());
         first.resources = given.or(first.resources.take());
     }
-    if agent_container_name(subject) == Some(SIDECAR) {
-        spec.containers.extend(sidecar(subject, &spec, images));
-    }
+    spec.containers.extend(sidecar(subject, &spec, images));
     add_agent_ports(&mut spec);
 
     let source = ConfigMapEnvSource { name: names::env_config_map(subject.name()), optional: Some(false) };
@@ -76,7 +74,8 @@ fn given(text: &str) -> Option<String> {
 }
 
 /// It sees the volumes of the container that the actions name, and by default runs its image.
-fn sidecar(subject: &Subject, spec: &PodSpec, images: &BTreeMap<String, String>) -> Option<Container> {
+pub fn sidecar(subject: &Subject, spec: &PodSpec, images: &BTreeMap<String, String>) -> Option<Container> {
+    agent_container_name(subject).filter(|name| *name == SIDECAR)?;
     let commands = || actions(subject).filter_map(|(_, action)| action.exec.as_ref());
     let named = commands().find_map(|exec| spec.containers.iter().find(|container| container.name == exec.container));
     let model = named.or(spec.containers.first())?;
@@ -84,7 +83,9 @@ fn sidecar(subject: &Subject, spec: &PodSpec, images: &BTreeMap<String, String>)
     let released = released.filter_map(|name| images.get(&name).cloned()).next();
     let mut sidecar = Container {
         name: SIDECAR.into(),
-        image: released.or(commands().find_map(|exec| given(&exec.image))).or(model.image.clone()),
+        image: released
+            .or(commands().find_map(|exec| given(&exec.image)))
+            .or(images.get(&model.name).or(model.image.as_ref()).cloned()),
         image_pull_policy: model.image_pull_policy.clone(),
         command: Some(vec![AGENT_PATH.into(), "serve".into()]),
         security_context: model.security_context.clone(),

@@ -168,6 +168,9 @@ fn instance_template(pass: &Pass, subject: &Subject, template: &InstanceTemplate
         let pattern = if template.comp_def.is_empty() { &own.definition } else { &template.comp_def };
         let choice = versions::choose(pass, pattern, &template.service_version, Some(&own))?;
         images = versions::images(pass, pass.require("", &choice.definition)?, &choice.version)?;
+        // The agent's own container runs one of these too.
+        let sidecar = pod::sidecar(subject, &subject.defined.runtime, &images);
+        images.extend(sidecar.and_then(|sidecar| Some((sidecar.name, sidecar.image?))));
         variation.labels.extend(version_labels(&choice.definition, &choice.version));
     }
     let volume_claim_templates = template.volume_claim_templates.iter().map(claim_template).collect();
