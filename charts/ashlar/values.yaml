@@ -10,6 +10,9 @@ registryMirrors: {}
 # The namespaces to work in, besides the operator's own. They must exist. Empty means all.
 watchNamespaces: []
 
+# Set by `ashlar adopt --only`, while KubeBlocks runs the other namespaces.
+adoptedNamespaces: []
+
 clusterDomain: cluster.local
 
 # clusters does what KubeBlocks does, and topology what RabbitMQ's Messaging Topology Operator does.

@@ -59,6 +59,9 @@ spec:
             {{- range .Values.watchNamespaces }}
             - {{ print "--watch-namespaces=" . | toJson }}
             {{- end }}
+            {{- range .Values.adoptedNamespaces }}
+            - {{ print "--adopted-namespaces=" . | toJson }}
+            {{- end }}
             {{- range $source, $mirror := .Values.registryMirrors }}
             - {{ print "--registry-mirror=" $source "=" $mirror | toJson }}
             {{- end }}

@@ -207,6 +207,7 @@ fn settings(authority: &Authority, agent_image: &str, cluster_domain: &str) -> S
         prefers_plain_http: false,
         registries: Registries::default(),
         watched_namespaces: Default::default(),
+        adopted_namespaces: Default::default(),
     }
 }
 

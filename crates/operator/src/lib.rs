@@ -48,6 +48,9 @@ struct Options {
     /// Work only in these namespaces and the operator's own [default: all]
     #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = namespace_name)]
     watch_namespaces: Vec<String>,
+    /// Leave the Clusters of all other namespaces, and the status of what is cluster-wide, to KubeBlocks.
+    #[arg(long, value_delimiter = ',', value_name = "NAMESPACE")]
+    adopted_namespaces: Vec<String>,
     /// Have new pods pull what is under SOURCE from MIRROR; may be repeated.
     #[arg(long = "registry-mirror", value_name = "SOURCE=MIRROR")]
     registry_mirrors: Vec<Mirror>,
@@ -189,6 +192,7 @@ async fn work(client: &Client, options: &Options, readiness: &Readiness, metrics
                         pull_secrets: options.image_pull_secrets.clone(),
                     },
                     watched_namespaces: options.watched_namespaces(),
+                    adopted_namespaces: options.adopted_namespaces.iter().cloned().collect(),
                 };
                 return Controller::new(client.clone(), settings, dialer, metrics.clone()).run().await;
             }

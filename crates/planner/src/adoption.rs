@@ -5,7 +5,22 @@
 
 use ashlar_api::{Cluster, Reason, Wait, keys::annotation};
 
-use crate::{AnyObject, Key, Kind, cluster, operations::members, pass::Pass};
+use crate::{AnyObject, Key, Kind, Plan, Settings, cluster, definitions, operations::members, pass::Pass};
+
+pub fn is_left_to_kubeblocks(settings: &Settings, key: &Key) -> bool {
+    let adopted = &settings.adopted_namespaces;
+    !adopted.is_empty() && !adopted.contains(&key.namespace) && key.namespace != settings.namespace
+}
+
+/// Two operators would undo each other's status. Our pods still need the ClusterRole of their definition.
+pub fn plan_shared(mut pass: Pass, key: &Key) -> Plan {
+    if key.kind == Kind::ComponentDefinition {
+        pass.run(key, definitions::component_definition);
+    }
+    let mut plan = pass.finish();
+    plan.writes.retain(|write| write.key != *key);
+    plan
+}
 
 pub fn obstacle(pass: &Pass, key: &Key) -> Option<Wait> {
     let object =

@@ -76,6 +76,8 @@ pub struct Settings {
     pub registries: Registries,
     /// The operator's own is among them. Empty for all.
     pub watched_namespaces: BTreeSet<String>,
+    /// If there are any, KubeBlocks runs the others, and reports on all that is cluster-wide.
+    pub adopted_namespaces: BTreeSet<String>,
 }
 
 /// Whether [`plan`] has anything to say about `key`.
@@ -94,6 +96,9 @@ pub fn plan(store: &Store, key: &Key, input: &Input) -> Plan {
     if key.kind.is_topology() {
         topology::plan(&mut pass, key);
         return pass.finish();
+    }
+    if adoption::is_left_to_kubeblocks(input.settings, key) {
+        return adoption::plan_shared(pass, key);
     }
     if pass.blindness(Family::Clusters).is_some_and(|blindness| blindness.is_total) {
         if key.kind == Kind::Cluster {

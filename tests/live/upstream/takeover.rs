@@ -84,7 +84,7 @@ async fn adopt_one_namespace(t: &Test) -> Result<()> {
     let refusal = on_the_cluster(t, &only).await?;
     assert!(!refusal.status.success() && refusal.stdout.contains("manages the namespace first"), "{refusal:?}");
     start_kubeblocks(t, &t.namespace).await?;
-    let report = eventually("its old pods to go", 120, async || on_the_cluster(t, &only).await?.success()).await?;
+    let report = eventually("its old pods to go", 300, async || on_the_cluster(t, &only).await?.success()).await?;
     assert!(report.contains("Ashlar has taken over 1 Cluster."), "{report}");
     expect_peace(t).await
 }

@@ -90,8 +90,7 @@ async fn take_over(
 ) -> Result<()> {
     screen.step("Protecting what the databases need from KubeBlocks and its uninstall");
     protection::keep_in_releases(client, kubeblocks).await?;
-    let watched = if only.is_empty() { &[] } else { &installation.values.watch_namespaces[..] };
-    protection::guard(client, kubeblocks, watched).await?;
+    protection::guard(client, kubeblocks, &installation.values.adopted_namespaces).await?;
     screen.step("Replacing the CRDs");
     crds::release(client, &installation.crds).await?;
     installation.apply_crds().await?;

@@ -16,12 +16,12 @@ use crate::manifest::Manifest;
 use crate::screen::Screen;
 use crate::wait::Waiter;
 
-const WATCHED: &str = "watchNamespaces";
+const ADOPTED: &str = "adoptedNamespaces";
 
 #[derive(Clone, Copy)]
 pub enum Purpose<'a> {
     Install,
-    /// These namespaces beside those that are watched already, or all if there are none.
+    /// These namespaces beside those that are adopted already, or all if there are none.
     Adopt(&'a [String]),
 }
 
@@ -47,15 +47,15 @@ impl<'a> Installation<'a> {
         let (namespace, mut applier) = (&choices.destination.namespace, Applier::new(client.clone()));
         let pieces = survey::pieces(&mut applier, namespace).await?;
         let recorded = survey::recorded_values(client, namespace).await?;
-        let mut overrides = given.clone().unwrap_or(recorded.clone());
+        let mut overrides = given.unwrap_or(recorded.clone());
+        let mut adopted = BTreeSet::from_iter(Values::new(&recorded)?.adopted_namespaces);
         match purpose {
-            Purpose::Adopt([]) if given.is_none() => _ = overrides.remove(WATCHED),
-            Purpose::Install | Purpose::Adopt([]) => {}
-            Purpose::Adopt(only) => {
-                let watched = Values::new(&recorded)?.watch_namespaces.into_iter().chain(only.iter().cloned());
-                overrides.insert(WATCHED.into(), json!(BTreeSet::from_iter(watched)));
-            }
+            Purpose::Install => {}
+            Purpose::Adopt([]) => adopted.clear(),
+            Purpose::Adopt(only) => adopted.extend(only.iter().cloned()),
         }
+        overrides.remove(ADOPTED);
+        overrides.extend((!adopted.is_empty()).then(|| (ADOPTED.into(), json!(adopted))));
         let mut values = choices.complete(&overrides)?;
         let crds = crds_for(&values)?;
         let is_adoption = matches!(purpose, Purpose::Adopt(_));

@@ -27,6 +27,8 @@ pub struct Values {
     registry_mirrors: BTreeMap<String, String>,
     #[serde(default)]
     pub watch_namespaces: Vec<String>,
+    #[serde(default)]
+    pub adopted_namespaces: Vec<String>,
     pub cluster_domain: String,
     #[schemars(length(min = 1))]
     pub controllers: Vec<Controller>,

@@ -75,7 +75,12 @@ pub async fn forecast_requests(connection: &Connection, cluster: &str, requests:
         (is_passive || !is_neighbours) && !key.kind.is_topology()
     });
     let domain = cluster_domain(connection).await.unwrap_or(check::DEFAULT_DOMAIN.into());
-    tokio::task::spawn_blocking(move || foresee(world_of(&objects, &domain)?, &manifests)).await?
+    let mut forecast = tokio::task::spawn_blocking(move || foresee(world_of(&objects, &domain)?, &manifests)).await??;
+    // Whoever asks for an operation wants to know about pods and data. The rest only passes the change on.
+    forecast
+        .steps
+        .retain(|step| ["Cluster", "Pod", "PersistentVolumeClaim", "Backup"].contains(&step.object.kind.as_str()));
+    Ok(forecast)
 }
 
 /// As the operator was given it, if its Deployment may be read.

@@ -138,7 +138,7 @@ fn graph(vhost: &Vhost) -> Markup {
             g class={ "node " @if node.kind.is_empty() { "undeclared" } @else { (node.trouble.health()) } } {
                 title { (name) }
                 rect x=(x) y=(y - 21) width=(WIDTH) height="42" rx=(if x == LEFT { 21 } else { 6 }) {}
-                text x=(x + 18) y=(y - 3) { (short(name, 24)) }
+                text x=(x + 18) y=(y - 3) { (short(name, 22)) }
                 text.kind x=(x + 18) y=(y + 13) { @if node.kind.is_empty() { "not declared" } @else { (node.kind) } }
             }
         }

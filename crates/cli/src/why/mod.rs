@@ -211,12 +211,19 @@ fn suspects(cluster: &Cluster, wait: &Wait) -> Vec<(String, String)> {
 async fn warnings(client: &Client, cause: Option<&Wait>) -> Option<Vec<String>> {
     let wait = cause.filter(|wait| matches!(wait.object.kind.as_str(), "Pod" | "PersistentVolumeClaim"))?;
     let ObjectName { kind, namespace, name } = &wait.object;
-    let about =
-        ListParams::default().fields(&format!("type=Warning,involvedObject.kind={kind},involvedObject.name={name}"));
+    // An earlier pod of the same name had other troubles.
+    let uid = crate::stored::api(client, kind.parse().ok()?, namespace).get_metadata(name).await.ok()?.metadata.uid?;
+    let about = ListParams::default().fields(&format!("type=Warning,involvedObject.uid={uid}"));
     let mut events = Api::<Event>::namespaced(client.clone(), namespace).list(&about).await.ok()?.items;
     let time =
         |event: &Event| event.last_timestamp.as_ref().map(|it| it.0).or(event.event_time.as_ref().map(|it| it.0));
     events.retain(|event| time(event) >= wait.since.as_ref().map(|since| since.0));
     events.sort_by_key(|event| std::cmp::Reverse(time(event)));
-    Some(events.into_iter().filter_map(|event| event.message).take(MAX_EVENTS).collect())
+    let messages = events.into_iter().filter_map(|event| event.message);
+    Some(
+        messages
+            .filter(|message| wait.message.is_empty() || !message.starts_with(&wait.message))
+            .take(MAX_EVENTS)
+            .collect(),
+    )
 }
