@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
-use ashlar_api::{Reason, operations::OpsRequest};
+use anyhow::{Result, bail, ensure};
+use ashlar_api::{Reason, Wait, operations::OpsRequest};
 use ashlar_planner::{Key, Kind};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
@@ -14,7 +14,7 @@ use crate::output::Format;
 use crate::screen::Screen;
 use crate::target::Connection;
 use crate::view::{self, Health, Status};
-use crate::why::{self, text};
+use crate::why::{self, Explanation, text};
 
 const INTERVAL: Duration = Duration::from_millis(500);
 /// The steps of the operator that take less are not worth a line.
@@ -44,6 +44,14 @@ pub struct Follower<'a> {
     pub screen: &'a Screen,
 }
 
+/// A refusal in another Cluster, which this one refers to, is not this command's failure.
+fn has_failed(key: &Key, explanation: &Explanation, cause: &Wait) -> bool {
+    match key.kind {
+        Kind::OpsRequest => matches!(explanation.phase.as_deref(), Some("Failed" | "Aborted" | "Cancelled")),
+        _ => cause.reason.is_refusal() && explanation.waits.contains(cause),
+    }
+}
+
 impl Follower<'_> {
     pub async fn follow(&self, key: &Key, goal: Goal) -> Result<()> {
         let (began, mut last) = (Instant::now(), String::new());
@@ -51,40 +59,15 @@ impl Follower<'_> {
             let lines = match timeout(REQUEST_TIME, why::examine(self.connection, key)).await {
                 Ok(Ok(None)) if goal == Goal::Gone => break,
                 Ok(Ok(None)) => bail!("{key} has been deleted"),
-                Ok(Ok(Some(explanation))) => {
-                    let Some(cause) = &explanation.cause else {
-                        if goal == Goal::Done {
-                            break;
-                        }
-                        sleep(INTERVAL).await;
-                        continue;
-                    };
-                    last = text::describe(&explanation);
-                    let has_ended = match key.kind {
-                        Kind::OpsRequest => ["Failed", "Aborted", "Cancelled"]
-                            .contains(&explanation.phase.as_deref().unwrap_or_default()),
-                        _ => goal == Goal::Done && cause.reason.is_refusal() && explanation.waits.contains(cause),
-                    };
-                    if has_ended {
-                        bail!("{}", last.trim_end());
+                Ok(Ok(Some(explanation))) => match &explanation.cause {
+                    None if goal == Goal::Done => break,
+                    None => Vec::new(),
+                    Some(cause) => {
+                        last = text::describe(&explanation);
+                        ensure!(goal == Goal::Gone || !has_failed(key, &explanation, cause), "{}", last.trim_end());
+                        self.lines(key, cause, began.elapsed()).await
                     }
-                    let builds = self.builds().await;
-                    // To Kubernetes, an image that is being built is a pull that fails.
-                    let is_fresh = cause
-                        .since
-                        .as_ref()
-                        .map_or(began.elapsed(), |it| it.0.duration_until(Timestamp::now()).unsigned_abs())
-                        < MOMENT;
-                    if [Reason::ImagePullFailed, Reason::PodStarting].contains(&cause.reason) && !builds.is_empty() {
-                        builds
-                    } else if cause.reason == Reason::Reconciling && is_fresh {
-                        Vec::from_iter(self.progress(key).await)
-                    } else {
-                        let advice = (Health::of_wait(cause) == Health::Attention)
-                            .then(|| format!("What to do: {}", text::advice(cause)));
-                        self.progress(key).await.into_iter().chain([text::gist(cause)]).chain(advice).collect()
-                    }
-                }
+                },
                 Ok(Err(error)) => vec![format!("{error:#}")],
                 Err(_) => vec!["the API server does not answer".into()],
             };
@@ -117,6 +100,19 @@ impl Follower<'_> {
         {
             sleep(INTERVAL).await;
         }
+    }
+
+    async fn lines(&self, key: &Key, cause: &Wait, followed: Duration) -> Vec<String> {
+        let builds = self.builds().await;
+        // To Kubernetes, an image that is being built is a pull that takes long or fails.
+        if [Reason::ImagePullFailed, Reason::PodStarting].contains(&cause.reason) && !builds.is_empty() {
+            return builds;
+        }
+        let age = cause.since.as_ref().map_or(followed, |it| it.0.duration_until(Timestamp::now()).unsigned_abs());
+        let gist = (cause.reason != Reason::Reconciling || age >= MOMENT).then(|| text::gist(cause));
+        let advice =
+            (Health::of_wait(cause) == Health::Attention).then(|| format!("What to do: {}", text::advice(cause)));
+        [self.progress(key).await, gist, advice].into_iter().flatten().collect()
     }
 
     async fn progress(&self, key: &Key) -> Option<String> {
