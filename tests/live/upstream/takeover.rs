@@ -170,6 +170,8 @@ fn long_kubeblocks_takes_a_valkey_back() {
         let pods = t.pods("db").await?;
 
         on_the_cluster(t, "uninstall").await?.success()?;
+        t.patch("ConfigMap", "db-valkey-valkey-replication-config", json!({"metadata": {"ownerReferences": null}}))
+            .await?;
         t.kubectl(&[
             "delete",
             "validatingadmissionpolicies,validatingadmissionpolicybindings",

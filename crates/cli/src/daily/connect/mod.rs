@@ -91,6 +91,7 @@ impl Options {
     async fn door(&self, connection: &Connection) -> Result<Door> {
         let status = Status::read(connection, &self.subject.name).await?;
         let (member, group, instance) = self.choose(&status)?;
+        anyhow::ensure!(!member.definition.is_empty(), "Ashlar has not reported on {} yet", status.why.object);
         let definitions = Api::<ComponentDefinition>::all(connection.client.clone());
         let definition = definitions.get(&member.definition).await.map_err(explain)?.spec;
         let pod = connection.api::<Pod>().get(&instance.name).await.map_err(explain)?;
