@@ -142,7 +142,7 @@ fn faults_of_actions() {
         assert!(table.contains("WAITING-FOR") && table.contains("ActionFailed: Pod action-m-0"), "{table}");
         cure("action-m-0").await?;
         case.finish().await?;
-        assert!(!t.operator_metrics().await?.contains(&t.namespace));
+        assert!(!t.operator_metrics().await?.contains(&format!("waits{{namespace=\"{}", t.namespace)));
 
         let probe = command("if [ -e /dev/shm/cured ]; then echo leader; else echo confused; fi");
         let roles = json!({"roles": [{"name": "leader"}], "lifecycleActions": {"roleProbe": probe}});

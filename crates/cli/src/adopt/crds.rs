@@ -24,7 +24,7 @@ async fn theirs(client: &Client) -> Result<Vec<String>> {
 pub async fn examine(client: &Client, ours: &[Manifest], assessment: &mut Assessment) -> Result<()> {
     for name in theirs(client).await? {
         let crd = api(client).get(&name).await.map_err(explain)?.data;
-        let stored = crd["status"]["storedVersions"].as_array().into_iter().flatten().filter_map(|it| it.as_str());
+        let mut stored = crd["status"]["storedVersions"].as_array().into_iter().flatten().filter_map(|it| it.as_str());
         if let Some(own) = ours.iter().find(|own| own.name == name) {
             let served = &own.body["spec"]["versions"][0]["name"];
             assessment.obstacles.extend(stored.filter(|version| served != version).map(|version| {
@@ -33,7 +33,7 @@ pub async fn examine(client: &Client, ours: &[Manifest], assessment: &mut Assess
                      upgrade to KubeBlocks 1.0, then migrate the stored version as docs/migrating.md says."
                 )
             }));
-        } else if let Some(((plural, group), version)) = name.split_once('.').zip(stored.last()) {
+        } else if let Some(((plural, group), version)) = name.split_once('.').zip(stored.next_back()) {
             let kind = crd["spec"]["names"]["kind"].as_str().unwrap_or_default();
             let resource =
                 ApiResource::from_gvk_with_plural(&kube::api::GroupVersionKind::gvk(group, version, kind), plural);

@@ -54,13 +54,21 @@ fn has_failed(key: &Key, explanation: &Explanation, cause: &Wait) -> bool {
 
 impl Follower<'_> {
     pub async fn follow(&self, key: &Key, goal: Goal) -> Result<()> {
+        if !self.patience.no_wait {
+            self.wait(key, goal).await?;
+        }
+        self.screen.end_step();
+        Ok(())
+    }
+
+    async fn wait(&self, key: &Key, goal: Goal) -> Result<()> {
         let (began, mut last) = (Instant::now(), String::new());
-        while !self.patience.no_wait {
+        loop {
             let lines = match timeout(REQUEST_TIME, why::examine(self.connection, key)).await {
-                Ok(Ok(None)) if goal == Goal::Gone => break,
+                Ok(Ok(None)) if goal == Goal::Gone => return Ok(()),
                 Ok(Ok(None)) => bail!("{key} has been deleted"),
                 Ok(Ok(Some(explanation))) => match &explanation.cause {
-                    None if goal == Goal::Done => break,
+                    None if goal == Goal::Done => return Ok(()),
                     None => Vec::new(),
                     Some(cause) => {
                         last = text::describe(&explanation);
@@ -77,8 +85,6 @@ impl Follower<'_> {
             }
             sleep(INTERVAL).await;
         }
-        self.screen.end_step();
-        Ok(())
     }
 
     /// What a command that has changed a Cluster ends with.

@@ -110,7 +110,7 @@ fn short(text: &str, length: usize) -> String {
 }
 
 /// What is in trouble is never left out. Queues follow the exchanges that feed them, so that few lines cross.
-fn rows<'a>(nodes: &'a BTreeMap<String, Node>, rank: impl Fn(&str) -> usize) -> BTreeMap<&'a str, usize> {
+fn rows(nodes: &BTreeMap<String, Node>, rank: impl Fn(&str) -> usize) -> BTreeMap<&str, usize> {
     let mut names = Vec::from_iter(nodes);
     names.sort_by_key(|(name, node)| (node.trouble.0.is_none(), rank(name)));
     names.truncate(MAX_ROWS);

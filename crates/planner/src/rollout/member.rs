@@ -280,7 +280,7 @@ impl<'a> Course<'a> {
     fn set_version(&self, cluster: &mut Cluster) -> Result<(), Wait> {
         let (wish, spec) = (self.wish, members::spec_mut(cluster, self.name())?);
         let set = |field: &mut String, given: &String, is_optional: bool| {
-            if !given.is_empty() && !(is_optional && field.is_empty()) {
+            if !given.is_empty() && (!is_optional || !field.is_empty()) {
                 field.clone_from(given);
             }
         };

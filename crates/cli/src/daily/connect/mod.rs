@@ -133,7 +133,7 @@ impl Options {
                 screen.notice(&format!("{error:#}"));
             }
         };
-        stream::select_all(arrivals).for_each_concurrent(MAX_CONNECTIONS, |arrival| serve(arrival)).await;
+        stream::select_all(arrivals).for_each_concurrent(MAX_CONNECTIONS, serve).await;
         Ok(())
     }
 
