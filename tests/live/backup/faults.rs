@@ -154,7 +154,8 @@ fn a_store_that_goes_away_or_refuses_a_key_ends_in_a_clear_status_or_a_good_back
 }
 
 #[test]
-fn a_backup_outlasts_its_operator_and_opens_only_with_its_passphrase() {
+#[ignore = "takes minutes"]
+fn long_a_backup_outlasts_its_operator_and_opens_only_with_its_passphrase() {
     Live::exclusive().run(async |t| {
         let store = Store::start(t).await?;
         let digest = start_cache(t, &store, Some("open sesame\n")).await?;

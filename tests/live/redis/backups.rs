@@ -52,7 +52,8 @@ fn long_redis_and_valkey_are_restored_with_their_sentinels() {
 }
 
 #[test]
-fn shards_are_restored_with_their_slots() {
+#[ignore = "takes minutes"]
+fn long_shards_are_restored_with_their_slots() {
     Live::heavy().run(async |t| {
         let mut manifest: Value = serde_saphyr::from_str(include_str!("../../../examples/redis-shards.yaml"))?;
         let claim = json!({"name": "data", "spec": {"resources": {"requests": {"storage": "1Gi"}}}});

@@ -90,7 +90,8 @@ async fn wait_slots_moving(t: &Test, redis: &Target) -> Result<()> {
 }
 
 #[test]
-fn a_cluster_with_volumes_keeps_its_keys_through_a_crash_an_update_and_new_addresses() {
+#[ignore = "takes minutes"]
+fn long_a_cluster_with_volumes_keeps_its_keys_through_a_crash_an_update_and_new_addresses() {
     Live::heavy().run(async |t| {
         let (redis, ledger) = (start(t, &EXAMPLE.replace("replicas: 2", VOLUMES)).await?, Ledger::default());
         let pods = t.pods("sharded").await?;
