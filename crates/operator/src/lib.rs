@@ -28,9 +28,11 @@ use std::{
 use anyhow::Context;
 use ashlar_api::names;
 use ashlar_planner::{BROKER_PERIOD, Family, Mirror, Registries, Settings};
-use clap::{CommandFactory, Parser, error::ErrorKind};
+use clap::Parser;
 use jiff::SignedDuration;
-use kube::{Client, Config, config::Kubeconfig};
+use k8s_openapi::api::core::v1::Namespace;
+use kube::{Api, Client, Config, config::Kubeconfig, core::ObjectMeta};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::{controller::Controller, health::Readiness, lease::Election, metrics::Metrics};
@@ -42,7 +44,7 @@ struct Options {
     /// Which to run: clusters, topology (the rabbitmq.com kinds) or both.
     #[arg(long, value_delimiter = ',', default_values_t = Family::ALL)]
     controllers: Vec<Family>,
-    /// The image from which pods copy the agent. The cluster controllers need it.
+    /// The image from which pods copy the agent. Engines with actions, and backups, need it.
     #[arg(long)]
     agent_image: Option<String>,
     /// Work only in these namespaces and the operator's own [default: all]
@@ -82,7 +84,7 @@ struct Options {
     log_level: tracing::Level,
     #[arg(long, env = "KUBERNETES_CLUSTER_DOMAIN", default_value = "cluster.local")]
     cluster_domain: String,
-    /// Use this file instead of the pod's own account.
+    /// Use this file instead of those in KUBECONFIG, or else the pod's own account.
     #[arg(long)]
     kubeconfig: Option<PathBuf>,
 }
@@ -106,11 +108,6 @@ fn namespace_name(text: &str) -> Result<String, &'static str> {
 
 pub fn main() -> ExitCode {
     let options = Options::parse();
-    if options.runs_clusters() && options.agent_image.is_none() {
-        Options::command()
-            .error(ErrorKind::MissingRequiredArgument, "the cluster controllers need --agent-image")
-            .exit();
-    }
     log::start(options.log_format, options.log_level);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     match runtime.context("cannot start").and_then(|runtime| runtime.block_on(run(&options))) {
@@ -125,6 +122,9 @@ pub fn main() -> ExitCode {
 async fn run(options: &Options) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let _ = link::cryptography().install_default();
+    if let Err(error) = allow_all_files() {
+        tracing::warn!("cannot raise the limit on open files: {error}");
+    }
     let client = connect(options).await?;
     let metrics = Metrics::default();
     let readiness = health::serve(options.health_address, metrics.registry()).await?;
@@ -147,11 +147,27 @@ async fn run(options: &Options) -> anyhow::Result<()> {
 }
 
 async fn connect(options: &Options) -> anyhow::Result<Client> {
-    let config = match &options.kubeconfig {
-        Some(path) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &Default::default()).await?,
-        None => Config::incluster().context("outside a pod, the operator needs --kubeconfig")?,
+    let file = match &options.kubeconfig {
+        Some(path) => Some(Kubeconfig::read_from(path)?),
+        None => Kubeconfig::from_env()?,
     };
-    Ok(Client::try_from(config)?)
+    let Some(file) = file else {
+        return Ok(Config::incluster().context("outside a pod, the operator needs KUBECONFIG")?.try_into()?);
+    };
+    let client = Client::try_from(Config::from_custom_kubeconfig(file, &Default::default()).await?)?;
+    // Outside a pod, nothing need have been installed but the CRDs. If this fails, what needs the namespace says so.
+    let namespaces = Api::<Namespace>::all(client.clone());
+    if (options.runs_clusters() || options.leader_elect) && matches!(namespaces.get_opt(&options.namespace).await, Ok(None)) {
+        let metadata = ObjectMeta { name: Some(options.namespace.clone()), ..Default::default() };
+        let _ = namespaces.create(&Default::default(), &Namespace { metadata, ..Default::default() }).await;
+    }
+    Ok(client)
+}
+
+/// Each agent takes a connection, and containers start with a soft limit of 1,024 files.
+fn allow_all_files() -> nix::Result<()> {
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)
 }
 
 /// A lost lease ends the work but not the process, whose restarts would be delayed ever longer.

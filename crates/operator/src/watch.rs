@@ -92,7 +92,7 @@ impl Watches {
     }
 
     pub fn apply(&mut self, store: &mut Store, watch: Watch, change: Change) {
-        let Watch { kind, source, .. } = watch;
+        let (Watch { kind, source, .. }, had_started) = (watch.clone(), self.have_started());
         match change {
             Change::Listing => {
                 let mut keys = store.keys(kind, source);
@@ -115,6 +115,9 @@ impl Watches {
             Change::Deleted(key, version) => store.remove(key, version, source),
             Change::Refused(Some(obstacle)) => _ = self.refused.insert(watch, obstacle),
             Change::Refused(None) => _ = self.refused.remove(&watch),
+        }
+        if !had_started && self.have_started() {
+            tracing::info!("the caches are filled");
         }
         Family::ALL.into_iter().for_each(|family| store.set_blindness(family, self.blindness(family)));
     }

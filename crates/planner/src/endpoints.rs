@@ -3,7 +3,7 @@
 //! After an outage of the API server, its controller may put a Service off for a quarter of an hour, or give it up. Any
 //! change to the Service makes it try again.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use ashlar_api::{Reason, keys::annotation};
 use k8s_openapi::api::{
@@ -17,15 +17,26 @@ const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 /// Far more than an update takes. It is also the pause between reminders.
 const PATIENCE_SECONDS: i64 = 10;
 
+type ByLabel<'a> = HashMap<(&'a String, &'a String), Vec<&'a Pod>>;
+
 /// `scope` holds the pods that the Services select, and the slices, which inherit their Service's labels.
 pub fn follow_up(pass: &mut Pass, scope: &Scope, services: &[&Service]) {
     if services.is_empty() {
         return;
     }
-    let (slices, mut ready) = (pass.list::<EndpointSlice>(scope), pass.list::<Pod>(scope));
-    ready.retain(|pod| pods::is_ready(pod));
+    let mut slices = HashMap::<&str, Vec<&EndpointSlice>>::new();
+    for slice in pass.list::<EndpointSlice>(scope) {
+        slices.entry(slice.label(SERVICE_LABEL)).or_default().push(slice);
+    }
+    let mut ready = ByLabel::new();
+    // Kubernetes lists no pod that lacks an address.
+    let is_due = |pod: &&Pod| pods::is_ready(pod) && pod.status.as_ref().is_some_and(|status| status.pod_ip.is_some());
+    for pod in pass.list::<Pod>(scope).into_iter().filter(is_due) {
+        pod.metadata.labels.iter().flatten().for_each(|label| ready.entry(label).or_default().push(pod));
+    }
     for service in services {
-        let Some(pod) = left_out(service, &slices, &ready) else { continue };
+        // A Service with no slice at all is not judged: the operator's watch may be the one that is behind.
+        let Some(pod) = slices.get(service.name()).and_then(|own| left_out(service, own, &ready)) else { continue };
         let since = pass.first_seen(format!("{} lacks {}", service.uid(), pod.uid()));
         let periods = pass.now().duration_since(since).as_secs() / PATIENCE_SECONDS;
         pass.has_elapsed(since, (periods + 1) * PATIENCE_SECONDS);
@@ -38,12 +49,11 @@ pub fn follow_up(pass: &mut Pass, scope: &Scope, services: &[&Service]) {
     }
 }
 
-/// A Service with no slice at all is not judged: the operator's watch may be the one that is behind.
-fn left_out<'a>(service: &Service, slices: &[&EndpointSlice], ready: &[&'a Pod]) -> Option<&'a Pod> {
-    let selector = service.spec.as_ref()?.selector.as_ref().filter(|selector| !selector.is_empty())?;
-    let mut own = slices.iter().filter(|slice| slice.label(SERVICE_LABEL) == service.name()).peekable();
-    own.peek()?;
-    let endpoints = own.flat_map(|slice| &slice.endpoints);
+fn left_out<'a>(service: &'a Service, slices: &[&EndpointSlice], ready: &ByLabel<'a>) -> Option<&'a Pod> {
+    let selector = service.spec.as_ref()?.selector.as_ref()?;
+    // With a Service for each pod, its rarest label leaves one pod to look at.
+    let candidates = selector.iter().map(|label| ready.get(&label)).min_by_key(|pods| pods.map(Vec::len))??;
+    let endpoints = slices.iter().flat_map(|slice| &slice.endpoints);
     let serving =
         endpoints.filter(|it| it.conditions.as_ref().is_none_or(|conditions| conditions.ready != Some(false)));
     let listed: HashSet<&str> = serving.filter_map(|it| it.target_ref.as_ref()?.uid.as_deref()).collect();
@@ -53,5 +63,5 @@ fn left_out<'a>(service: &Service, slices: &[&EndpointSlice], ready: &[&'a Pod])
             .as_ref()
             .is_some_and(|own| selector.iter().all(|(name, value)| own.get(name) == Some(value)))
     };
-    ready.iter().copied().find(|pod| is_selected(pod) && !listed.contains(pod.uid()))
+    candidates.iter().copied().find(|pod| is_selected(pod) && !listed.contains(pod.uid()))
 }

@@ -1,5 +1,6 @@
 //! Questions about pods that several planners ask.
 
+use ashlar_api::{Reason, Wait};
 use ashlar_protocol::pod::{AGENT_PATH, AGENT_PORT_NAME};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{
@@ -53,6 +54,14 @@ pub fn readiness_since(pod: &Pod) -> Timestamp {
 
 pub fn runs_agent(container: &Container) -> bool {
     container.command.iter().flatten().next().is_some_and(|program| program == AGENT_PATH)
+}
+
+/// The image from which the pods of `owner` copy the agent.
+pub fn agent_image(pass: &Pass, owner: &dyn AnyObject) -> Result<String, Wait> {
+    Some(pass.settings().agent_image.clone()).filter(|image| !image.is_empty()).ok_or_else(|| {
+        let wait = owner.key().wait(Reason::Unsupported, "its pods need the agent, and the operator has no image of it");
+        wait.with_remedy("Start the operator with --agent-image.")
+    })
 }
 
 /// Whether the agent runs the engine itself, as in a built-in definition, and does not just serve scripts.

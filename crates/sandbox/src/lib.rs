@@ -151,6 +151,11 @@ impl Sandbox {
         Ok(packages::programs::kubectl(&self.boot()?.programs))
     }
 
+    /// The root of the tree that holds Kubernetes and etcd, which are downloaded if need be.
+    pub async fn programs(&self, progress: Report<'_>) -> Result<PathBuf> {
+        Workshop::run(&self.cache, progress, packages::programs::install).await
+    }
+
     /// The program of an S3 server, which is downloaded if need be. The sandbox need not be running.
     pub async fn seaweedfs(&self, progress: Report<'_>) -> Result<PathBuf> {
         Workshop::run(&self.cache, progress, packages::programs::seaweedfs).await

@@ -21,6 +21,8 @@ const METADATA: [&str; 9] = [
     "namespace",
     "ownerReferences",
 ];
+/// KubeBlocks' kinds for which Ashlar has no CRD.
+const UNSERVED: [&str; 5] = ["Addon", "Instance", "NodeCountScaler", "ParameterView", "ReconciliationTrace"];
 /// Comparing a word costs its length times the other's.
 const LONGEST_TYPO: usize = 64;
 const MAX_FAULTS: usize = 100;
@@ -50,6 +52,9 @@ pub fn validate(Manifest { kind, body, .. }: &Manifest) -> Vec<Fault> {
         Some((served, schema)) => {
             let schema = schema.get_or_init(|| served.crd().spec.versions.pop()?.schema?.open_api_v3_schema);
             schema.iter().flat_map(|schema| validate_body(body, schema)).collect()
+        }
+        None if kind.group.ends_with(".kubeblocks.io") && UNSERVED.contains(&kind.kind.as_str()) => {
+            refuse("kind", format!("Ashlar does not serve the kind {}", kind.kind))
         }
         None => {
             let meant = nearest(&kind.kind, own_group.map(|(served, _)| served.resource.kind.as_str()));

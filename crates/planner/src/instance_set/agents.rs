@@ -139,7 +139,7 @@ pub fn inject(pass: &Pass, set: &Set, replica: &Replica, spec: &mut PodSpec) -> 
     let own = container.security_context.clone().unwrap_or_default();
     let install = Container {
         name: "ashlar-install".into(),
-        image: Some(pass.settings().agent_image.clone()),
+        image: Some(pods::agent_image(pass, set.object)?),
         command: Some(vec![pod::IMAGE_AGENT_PATH.into(), "install".into()]),
         // An init container no larger than the one it serves changes neither the pod's size nor its QoS class.
         resources: container.resources.clone(),

@@ -140,12 +140,11 @@ pub fn lingering(pass: &mut Pass, pod: &Pod) -> Wait {
 /// What keeps a pod's containers from running.
 fn obstacle(pass: &Pass, set: &Set, replica: &Replica, pod: &Pod) -> Option<Wait> {
     let key = pod.key();
-    let status = pod.status.clone().unwrap_or_default();
-    if matches!(status.phase.as_deref(), Some("Failed" | "Succeeded")) {
-        let cause = status.message.or(status.reason).unwrap_or("its containers have ended".into());
-        return Some(key.wait(Reason::PodFailed, cause));
+    if let Some(status) = pod.status.as_ref().filter(|it| matches!(it.phase.as_deref(), Some("Failed" | "Succeeded"))) {
+        let cause = status.message.as_deref().or(status.reason.as_deref());
+        return Some(key.wait(Reason::PodFailed, cause.unwrap_or("its containers have ended")));
     }
-    if pod.spec.as_ref().is_some_and(|spec| spec.node_name.is_none()) {
+    if !pods::is_ready(pod) && pod.spec.as_ref().is_some_and(|spec| spec.node_name.is_none()) {
         let refusal = pods::condition(pod, "PodScheduled").and_then(|condition| condition.message.as_deref());
         // What follows is the scheduler's account of whom it could not evict.
         let refusal = refusal.map(|message| message.split(" preemption:").next().unwrap_or(message));
@@ -160,7 +159,7 @@ fn obstacle(pass: &Pass, set: &Set, replica: &Replica, pod: &Pod) -> Option<Wait
     failure.or_else(|| {
         let first =
             pods::statuses(pod).find(|status| status.state.as_ref().is_some_and(|state| state.waiting.is_some()));
-        let is_starting = first.is_some() || pods::statuses(pod).next().is_none();
+        let is_starting = first.is_some() || (!pods::is_ready(pod) && pods::statuses(pod).next().is_none());
         let missing = || super::creation::missing_input(pass, set, pod.spec.as_ref()?);
         is_starting.then(|| missing().unwrap_or_else(|| key.wait(Reason::PodStarting, "its containers are starting")))
     })

@@ -143,10 +143,13 @@ impl Member {
 
     /// Whether this node's own view shows nothing to mend, in which case nobody else is asked.
     async fn is_settled(&self) -> bool {
-        let (Ok(view), Ok(info)) = (self.view().await, self.server.info().await) else { return false };
+        let Ok(view) = self.view().await else { return false };
         let roster = roster(&self.server.context);
         let placed = match &view.myself.follows {
-            Some(id) => info.linked && view.siblings().any(|node| node.id == *id && node.follows.is_none()),
+            Some(id) => {
+                view.siblings().any(|node| node.id == *id && node.follows.is_none())
+                    && self.server.info().await.is_ok_and(|info| info.linked)
+            }
             None => self.confirmed.get() && self.leads(&view),
         };
         placed

@@ -104,6 +104,7 @@ impl Blueprint<'_> {
 
     /// `name` is that of the pod and of its Secret.
     pub fn build(mut self, pass: &mut Pass, access: &Access, namespace: &str, name: &str) -> Step<Job> {
+        pods::agent_image(pass, access.repo)?;
         self.reach_repository(pass, access, namespace, name)?;
         self.set([field(env::POD_NAME, "metadata.name"), field(env::POD_UID, "metadata.uid")]);
         self.set([field(env::NAMESPACE, "metadata.namespace"), field(env::POD_IP, "status.podIP")]);

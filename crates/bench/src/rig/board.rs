@@ -1,0 +1,99 @@
+//! The state of each object of one kind, as a watch shows it.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use ashlar_planner::Kind;
+use futures::StreamExt;
+use kube::{
+    ResourceExt,
+    core::DynamicObject,
+    runtime::{
+        WatchStreamExt,
+        watcher::{Event, watcher},
+    },
+};
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::server::Server;
+
+/// A wait fails when nothing at all has changed for so long.
+const PATIENCE: Duration = Duration::from_secs(180);
+
+#[derive(Default)]
+pub struct States {
+    /// Since when each has been so.
+    pub ready: HashMap<String, Instant>,
+    /// The others, with the reason of their first wait.
+    pub waiting: HashMap<String, String>,
+    /// Of pods.
+    pub roles: HashMap<String, String>,
+}
+
+pub struct Board {
+    states: watch::Receiver<States>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Board {
+    pub fn watch(server: &Server, kind: Kind) -> Self {
+        let (sender, states) = watch::channel(States::default());
+        let events = watcher(server.api(kind), Default::default()).default_backoff().for_each(move |event| {
+            match event {
+                Ok(Event::Apply(object) | Event::InitApply(object)) => sender.send_modify(|it| it.see(kind, &object)),
+                Ok(Event::Delete(object)) => sender.send_modify(|it| it.forget(&object.name_any())),
+                _ => {}
+            }
+            std::future::ready(())
+        });
+        Self { states, _task: AbortOnDropHandle::new(tokio::spawn(events)) }
+    }
+
+    pub async fn until(&self, test: impl Fn(&States) -> bool) -> Result<()> {
+        let mut states = self.states.clone();
+        while !test(&states.borrow_and_update()) {
+            let change = tokio::time::timeout(PATIENCE, states.changed()).await;
+            let stuck = || format!("{:?}", Vec::from_iter(self.states.borrow().waiting.iter().take(5)));
+            change.with_context(|| format!("nothing moves, and these are not ready: {}", stuck()))??;
+        }
+        Ok(())
+    }
+
+    pub async fn until_ready(&self, name: &str) -> Result<()> {
+        self.until(|states| states.ready.contains_key(name)).await
+    }
+
+    /// How long after `start` each became ready, in order.
+    pub fn times(&self, start: Instant) -> Vec<Duration> {
+        let mut times = Vec::from_iter(self.states.borrow().ready.values().map(|time| time.duration_since(start)));
+        times.sort();
+        times
+    }
+}
+
+impl States {
+    fn see(&mut self, kind: Kind, object: &DynamicObject) {
+        let (name, status) = (object.name_any(), &object.data["status"]);
+        let mut conditions = status["conditions"].as_array().into_iter().flatten();
+        let is_ready = match kind {
+            Kind::Cluster => status["phase"] == "Running",
+            _ => conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True"),
+        };
+        let since = self.ready.get(&name).copied().unwrap_or_else(Instant::now);
+        self.forget(&name);
+        self.roles.extend(object.labels().get(ashlar_api::keys::label::ROLE).map(|role| (name.clone(), role.clone())));
+        if is_ready {
+            self.ready.insert(name, since);
+        } else {
+            self.waiting.insert(name, status["waits"][0]["reason"].as_str().unwrap_or_default().into());
+        }
+    }
+
+    fn forget(&mut self, name: &str) {
+        let _ = (self.ready.remove(name), self.waiting.remove(name), self.roles.remove(name));
+    }
+}

@@ -1,0 +1,67 @@
+//! The operators that are compared, and how each is started.
+
+use std::{fmt, fs, path::Path, process::Command};
+
+use anyhow::{Context, Result};
+use ashlar_planner::Kind;
+use serde_json::Value;
+
+use super::{Rig, plane::Plane, process::Process, server::NAMESPACE};
+
+#[derive(Clone, Copy)]
+pub enum Contestant<'a> {
+    /// With these flags.
+    Ashlar(&'a [&'a str]),
+    /// Tuned, it has no limit on its rate of requests.
+    KubeBlocks { folder: &'a Path, is_tuned: bool },
+    Topology { folder: &'a Path, workers: u8 },
+}
+
+pub const ASHLAR: Contestant = Contestant::Ashlar(&[]);
+
+impl Contestant<'_> {
+    /// A kind that it serves.
+    pub fn subject(self) -> Kind {
+        if matches!(self, Self::Topology { .. }) { Kind::Queue } else { Kind::Cluster }
+    }
+
+    pub fn crds(self) -> Result<Vec<Value>> {
+        let (Self::KubeBlocks { folder, .. } | Self::Topology { folder, .. }) = self else {
+            return Ok(ashlar_api::crds().iter().map(serde_json::to_value).collect::<Result<_, _>>()?);
+        };
+        let read = |file: &Path| anyhow::Ok(serde_saphyr::from_str(&fs::read_to_string(file)?)?);
+        let files = fs::read_dir(folder.join("crds")).with_context(|| format!("{folder:?} has no `crds`"))?;
+        files.flatten().map(|it| read(&it.path()).with_context(|| format!("cannot read {:?}", it.path()))).collect()
+    }
+
+    /// Returns once its caches are filled.
+    pub async fn start(self, rig: &Rig, plane: &Plane) -> Result<Process> {
+        let mut command = Command::new(match self {
+            Self::Ashlar(_) => rig.ashlar.join("ashlar-operator"),
+            Self::KubeBlocks { folder, .. } | Self::Topology { folder, .. } => folder.join("manager"),
+        });
+        command.env_clear().env("KUBECONFIG", plane.file("contestant.conf"));
+        match self {
+            Self::Ashlar(flags) => command.args(flags),
+            Self::KubeBlocks { is_tuned: false, .. } => &mut command,
+            Self::KubeBlocks { .. } => command.envs([("CLIENT_QPS", "100000"), ("CLIENT_BURST", "100000")]),
+            Self::Topology { workers, .. } => command
+                .envs([("ENABLE_WEBHOOKS", "false"), ("OPERATOR_NAMESPACE", NAMESPACE)])
+                .env("MAX_CONCURRENT_RECONCILES", workers.to_string()),
+        };
+        let mut process = Process::start(&mut command, &plane.file("contestant.log"))?;
+        let words = if matches!(self, Self::Ashlar(_)) { "the caches are filled" } else { "Starting workers" };
+        process.await_words(words).await?;
+        Ok(process)
+    }
+}
+
+impl fmt::Display for Contestant<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ashlar(_) => write!(f, "Ashlar"),
+            Self::KubeBlocks { is_tuned, .. } => write!(f, "KubeBlocks{}", if *is_tuned { ", tuned" } else { "" }),
+            Self::Topology { workers, .. } => write!(f, "Topology Operator ({workers} at a time)"),
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! A program that runs until it is dropped, and what the operating system says that it costs.
+
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+
+/// Linux reports CPU time in these on every architecture that we run on.
+const TICKS_PER_SECOND: f64 = 100.0;
+
+pub struct Process {
+    child: Child,
+    log: PathBuf,
+}
+
+impl Process {
+    pub fn start(command: &mut Command, log: &Path) -> Result<Self> {
+        let file = File::create(log)?;
+        let child = command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file).spawn();
+        Ok(Self { child: child.with_context(|| format!("cannot run {:?}", command.get_program()))?, log: log.into() })
+    }
+
+    pub fn pid(&self) -> Pid {
+        Pid(self.child.id())
+    }
+
+    pub fn stop(&mut self) {
+        let _ = (self.child.kill(), self.child.wait());
+    }
+
+    pub fn log(&self) -> Result<String> {
+        Ok(String::from_utf8_lossy(&fs::read(&self.log)?).into_owned())
+    }
+
+    pub async fn await_words(&mut self, words: &str) -> Result<()> {
+        for _ in 0..30_000 {
+            let log = self.log()?;
+            if log.contains(words) {
+                return Ok(());
+            }
+            ensure!(self.child.try_wait()?.is_none(), "the program has ended:\n{log}");
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        anyhow::bail!("the program has not said {words:?} in five minutes")
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Pid(pub u32);
+
+impl Pid {
+    /// With the children that it has waited for.
+    pub fn cpu_seconds(self) -> Result<f64> {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.0))?;
+        let times = stat.rsplit(") ").next().unwrap_or_default().split(' ').skip(11).take(4);
+        Ok(times.map(str::parse::<f64>).sum::<Result<f64, _>>()? / TICKS_PER_SECOND)
+    }
+
+    pub fn mebibytes(self) -> Result<f64> {
+        self.memory("VmRSS:")
+    }
+
+    pub fn peak_mebibytes(self) -> Result<f64> {
+        self.memory("VmHWM:")
+    }
+
+    /// Without the program's own file, which all its processes on a machine share.
+    pub fn anonymous_mebibytes(self) -> Result<f64> {
+        self.memory("RssAnon:")
+    }
+
+    fn memory(self, name: &str) -> Result<f64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.0))?;
+        let kibibytes = status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
+        Ok(kibibytes.context("the process has ended")?.parse::<f64>()? / 1024.0)
+    }
+}

@@ -1,0 +1,113 @@
+//! The agent at rest in a real pod of a sandbox, beside KubeBlocks' with the same probe.
+
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::fleet::{PROBED, cluster, member};
+use crate::{
+    Report,
+    rig::{Rig, process::Pid},
+};
+
+/// Wiped when dropped.
+struct Sandbox {
+    ashlar: PathBuf,
+    home: TempDir,
+}
+
+impl Sandbox {
+    fn run(&self, words: &str, input: Stdio) -> Result<String> {
+        let mut command = Command::new(&self.ashlar);
+        command.env("ASHLAR_HOME", self.home.path()).env_remove("KUBECONFIG").current_dir(self.home.path());
+        let output = command.args(words.split(' ')).stdin(input).output()?;
+        ensure!(output.status.success(), "`ashlar {words}` failed: {}", String::from_utf8_lossy(&output.stderr));
+        Ok(String::from_utf8(output.stdout)?)
+    }
+
+    /// The first process of a container, as the host numbers it.
+    fn process(&self, pod: &str, container: &str) -> Result<Pid> {
+        let pod: Value = self.run(&format!("sandbox kubectl get pod {pod} -o json"), Stdio::null())?.parse()?;
+        let mut statuses = pod["status"]["containerStatuses"].as_array().into_iter().flatten();
+        let id = statuses.find(|it| it["name"] == container).and_then(|it| it["containerID"].as_str()?.rsplit('/').next());
+        let id = id.context("the container does not run")?;
+        let is_inside = |pid: &u32| fs::read_to_string(format!("/proc/{pid}/cgroup")).is_ok_and(|it| it.contains(id));
+        let is_first = |pid: &u32| {
+            let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+            status.lines().any(|line| line.starts_with("NSpid:") && line.ends_with("\t1"))
+        };
+        let pids = fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        pids.filter(is_inside).find(is_first).map(Pid).context("the container has no process")
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        let _ = self.run("down --wipe", Stdio::null());
+    }
+}
+
+pub fn compare(rig: &Rig, minutes: usize, report: &mut Report) -> Result<()> {
+    let sandbox = Sandbox { ashlar: rig.ashlar.join("ashlar"), home: tempfile::tempdir_in("/var/tmp")? };
+    fs::write(sandbox.home.path().join("own.yaml"), format!("{PROBED}---\n{}", cluster("own", member("probed", 1))))?;
+    sandbox.run("up --nodes 1 -f own.yaml", Stdio::null())?;
+    let mut agents = vec![("Ashlar", sandbox.process("own-store-0", "ashlar-agent")?)];
+    if let Some(folder) = &rig.peers.kubeblocks {
+        agents.push(("kbagent", start_kbagent(&sandbox, &folder.join("kbagent"))?));
+    }
+    std::thread::sleep(Duration::from_secs(20));
+    let before = agents.iter().map(|(_, pid)| pid.cpu_seconds()).collect::<Result<Vec<_>>>()?;
+    let (start, mut costs) = (Instant::now(), Vec::new());
+    std::thread::sleep(Duration::from_mins(minutes as u64));
+    let figures = ["% of a core, with children", "MiB resident", "MiB anonymous"];
+    for ((name, pid), before) in agents.into_iter().zip(before) {
+        let share = 100.0 * (pid.cpu_seconds()? - before) / start.elapsed().as_secs_f64();
+        let cost = [share, pid.mebibytes()?, pid.anonymous_mebibytes()?];
+        figures.iter().zip(cost).for_each(|(figure, value)| report.add(name, figure, value));
+        costs.push(cost);
+    }
+    if let [own, peer] = costs[..] {
+        (0..figures.len()).for_each(|index| report.add("Ashlar over kbagent", figures[index], own[index] / peer[index]));
+    }
+    Ok(())
+}
+
+/// In the same image as ours, into which it is copied. It may write its Events, as it does under KubeBlocks.
+fn start_kbagent(sandbox: &Sandbox, program: &Path) -> Result<Pid> {
+    let action = json!([{"name": "roleProbe", "exec": {"command": ["sh", "-c", "echo -n leader"]}}]);
+    let probe = json!([{"instance": "peer", "action": "roleProbe", "periodSeconds": 1, "reportPeriodSeconds": 15}]);
+    let field = |name: &str, path: &str| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
+    let container = json!({
+        "name": "kbagent",
+        "image": "local/busybox:1",
+        "command": ["sh", "-c", "until [ -x /tmp/kbagent ]; do sleep 1; done; exec /tmp/kbagent"],
+        "env": [
+            {"name": "KB_AGENT_ACTION", "value": action.to_string()},
+            {"name": "KB_AGENT_PROBE", "value": probe.to_string()},
+            field("KB_AGENT_NAMESPACE", "metadata.namespace"),
+            field("KB_AGENT_POD_NAME", "metadata.name"),
+            field("KB_AGENT_POD_UID", "metadata.uid"),
+            field("KB_AGENT_NODE_NAME", "spec.nodeName"),
+        ],
+    });
+    let spec = json!({"terminationGracePeriodSeconds": 1, "containers": [container]});
+    let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "peer"}, "spec": spec});
+    fs::write(sandbox.home.path().join("peer.json"), pod.to_string())?;
+    let kubectl = |words: &str, input| sandbox.run(&format!("sandbox kubectl {words}"), input);
+    kubectl("create role events --verb=* --resource=events", Stdio::null())?;
+    kubectl("create rolebinding events --role=events --serviceaccount=default:default", Stdio::null())?;
+    kubectl("create -f peer.json", Stdio::null())?;
+    kubectl("wait --for=condition=Ready --timeout=120s pod/peer", Stdio::null())?;
+    let file = File::open(program).with_context(|| format!("cannot read {program:?}"))?;
+    kubectl("exec -i peer -- dd of=/tmp/kbagent", file.into())?;
+    kubectl("exec peer -- chmod +x /tmp/kbagent", Stdio::null())?;
+    kubectl("wait --for=create --timeout=60s events --field-selector=reason=roleProbe", Stdio::null())?;
+    sandbox.process("peer", "kbagent")
+}

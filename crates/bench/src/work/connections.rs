@@ -1,0 +1,54 @@
+//! What a held connection to an agent costs, and how soon a role is on its pod.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use ashlar_planner::Kind;
+
+use super::fleet::{self, Fleet, PROBED, WITH_AGENTS, cluster, member};
+use crate::{
+    Report,
+    report::median,
+    rig::{Rig, agents::Agents, board::Board},
+};
+
+const REPLICAS: usize = 10;
+const ROLE_CHANGES: usize = 100;
+
+pub async fn measure(rig: &Rig, count: usize, report: &mut Report) -> Result<()> {
+    let (mut fleet, clusters) = (Fleet::start(rig, WITH_AGENTS).await?, count.div_ceil(REPLICAS));
+    let (server, count) = (fleet.plane.admin.clone(), clusters * REPLICAS);
+    let pods = Board::watch(&server, Kind::Pod);
+    fleet::define(&server, PROBED, "probed").await?;
+    server.create_all((0..clusters).map(|it| cluster(&fleet::name(it), member("probed", REPLICAS)))).await?;
+    pods.until(|states| states.ready.len() == count).await?;
+    // Two new operators are compared, over the same pods: without addresses, and with them.
+    fleet.plane.audit.take_all().await?;
+    fleet.restart(rig, WITH_AGENTS).await?;
+    fleet.plane.audit.take_all().await?;
+    let without = fleet.operator.pid().mebibytes()?;
+    let mut agents = Agents::start(&server).await?;
+    fleet.clusters.until(|states| states.ready.len() == clusters).await?;
+    fleet.plane.audit.take_all().await?;
+    let greeted = *agents.greeted.borrow();
+    fleet.restart(rig, WITH_AGENTS).await?;
+    let all = agents.greeted.wait_for(|now| *now >= greeted + count);
+    tokio::time::timeout(Duration::from_secs(120), all).await?.map(drop)?;
+    report.add(WITH_AGENTS, "restart: writes", fleet.plane.audit.take_all().await?.writes() as f64);
+    let (operator, start) = (fleet.operator.pid(), Instant::now());
+    let before = operator.cpu_seconds()?;
+    tokio::time::sleep(Duration::from_secs(2 * ashlar_protocol::PING_SECONDS)).await;
+    report.add(WITH_AGENTS, "% of a core", 100.0 * (operator.cpu_seconds()? - before) / start.elapsed().as_secs_f64());
+    report.add(WITH_AGENTS, "KiB for each connection", (operator.mebibytes()? - without) * 1024.0 / count as f64);
+
+    let mut times = Vec::new();
+    for (pod, role) in agents.roles.iter().filter(|(pod, _)| pod.ends_with("-0")).take(ROLE_CHANGES) {
+        let start = Instant::now();
+        role.send("leader")?;
+        pods.until(|states| states.roles.get(pod).is_some_and(|role| role == "leader")).await?;
+        times.push(start.elapsed().as_secs_f64() * 1_000.0);
+    }
+    report.add(WITH_AGENTS, "milliseconds from a role to its label, median", median(&times));
+    report.add(WITH_AGENTS, "the same, longest", times.into_iter().fold(0.0, f64::max));
+    Ok(())
+}
