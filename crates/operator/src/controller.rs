@@ -8,12 +8,11 @@ use std::{
 };
 
 use ashlar_planner::{
-    Key, Reconciler, Refusal, Settings, Source, Write,
+    Document, Key, Reconciler, Refusal, Settings, Source, Write,
     broker::{Errand, Listing, Receipt, Survey},
 };
 use jiff::{SignedDuration, Timestamp};
 use kube::Client;
-use serde_json::Value;
 use tokio::{sync::mpsc, task::JoinSet};
 
 use crate::{
@@ -36,8 +35,8 @@ pub enum Message {
     Changed(Watch, Change),
     Heard(Origin, News),
     /// Someone else's object, or that the one of this version is gone.
-    Fetched(Key, u64, Option<Value>),
-    Wrote(Arc<Key>, Box<Write>, Result<Value, Refusal>),
+    Fetched(Key, u64, Option<Document>),
+    Wrote(Arc<Key>, Box<Write>, Result<Document, Refusal>),
     Finished(Arc<Key>),
     Surveyed(Survey, Vec<Listing>),
     Returned(Arc<Key>, Box<(Errand, Receipt)>),
@@ -121,11 +120,11 @@ impl Controller {
             Message::Heard(origin, news) => {
                 self.agents.hear(store, &origin, news).iter().for_each(|asker| schedule.wake(asker))
             }
-            Message::Fetched(key, _, Some(object)) => store.put(key.kind, object),
+            Message::Fetched(key, _, Some(object)) => store.put_document(key.kind, &object),
             Message::Fetched(key, version, None) => store.remove(key, version, Source::Foreign),
             Message::Wrote(owner, write, result) => {
                 self.recorder.wrote(write.key.kind, result.is_ok());
-                self.core.remember(owner, *write, result, Timestamp::now());
+                self.core.remember_document(owner, *write, result, Timestamp::now());
             }
             Message::Finished(key) => {
                 self.busy -= 1;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ashlar_planner::{
-    Event, Key, Kind, Refusal, Verb, Write,
+    Document, Event, Key, Kind, Refusal, Verb, Write,
     broker::{Change, Errand, Failure, Survey},
 };
 use http::{HeaderValue, header::CONTENT_TYPE};
@@ -127,11 +127,12 @@ impl Executor {
     async fn send(
         &self,
         request: Result<http::Request<Vec<u8>>, kube::core::request::Error>,
-    ) -> Result<Value, Refusal> {
+    ) -> Result<Document, Refusal> {
         let failure = |message: String| Refusal { message, stale: false };
         let request = request.map_err(|error| failure(error.to_string()))?;
-        match tokio::time::timeout(REQUEST_TIME, self.client.request(request)).await {
-            Ok(Ok(answer)) => Ok(answer),
+        match tokio::time::timeout(REQUEST_TIME, self.client.request_text(request)).await {
+            // The parser's error might quote a Secret.
+            Ok(Ok(answer)) => Document::parse(&answer).map_err(|_| failure("its answer cannot be understood".into())),
             Ok(Err(kube::Error::Api(status))) => Err(Refusal {
                 stale: matches!(status.code, 404 | 409)
                     || (status.code == 422 && status.message.contains("metadata.uid")),
@@ -150,7 +151,8 @@ fn requests(key: &Key) -> Request {
 
 fn request(Write { key, verb, body, .. }: &Write) -> Result<http::Request<Vec<u8>>, kube::core::request::Error> {
     let (requests, name, bytes) = (requests(key), &key.name, || body.to_string().into_bytes());
-    let own = PatchParams { field_manager: Some(MANAGER.into()), ..Default::default() };
+    // To warn of unknown fields, which nobody would hear, the server parses an applied object twice.
+    let own = PatchParams { field_manager: Some(MANAGER.into()), ..Default::default() }.validation_ignore();
     match verb {
         Verb::Create => requests.create(&PostParams { field_manager: own.field_manager, dry_run: false }, bytes()),
         Verb::Apply => requests.patch(name, &own.force(), &Patch::Apply(body)),

@@ -19,6 +19,7 @@ mod link;
 mod log;
 mod management;
 mod metrics;
+mod unparsed;
 mod watch;
 
 use std::{

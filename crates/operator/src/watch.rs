@@ -3,7 +3,7 @@
 use std::{collections::HashMap, fmt::Debug, sync::Arc, time::Duration};
 
 use ashlar_api::keys::label;
-use ashlar_planner::{Blindness, Family, Key, Kind, Settings, Source, Store};
+use ashlar_planner::{Blindness, Document, Family, Key, Kind, Settings, Source, Store};
 use futures::StreamExt;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{
@@ -12,10 +12,9 @@ use kube::{
     runtime::watcher::{self, Event},
 };
 use serde::de::DeserializeOwned;
-use serde_json::Value;
 use tokio::task::JoinSet;
 
-use crate::controller::{Inbox, Message};
+use crate::{controller::{Inbox, Message}, unparsed::Unparsed};
 
 /// Small pages keep the peak of memory low while a watch starts.
 const PAGE_SIZE: u32 = 100;
@@ -35,7 +34,7 @@ pub struct Watch {
 pub enum Change {
     Listing,
     /// With the object, unless it is someone else's.
-    Seen(Key, u64, Option<Value>),
+    Seen(Key, u64, Option<Document>),
     Listed,
     Deleted(Key, u64),
     /// The API server answers, and refuses. None once it no longer does.
@@ -73,7 +72,7 @@ impl Watches {
                     format!("{}{relation}{}", label::MANAGED_BY, label::MANAGER)
                 }
             };
-            let whole = |object: DynamicObject| serde_json::to_value(object).ok();
+            let whole = |object: Unparsed| Some(object.document);
             tasks.spawn(follow(client.clone(), watch(Source::Managed), selector("="), inbox.clone(), whole));
             never_listed.push(watch(Source::Managed));
             // Other people's pods and endpoints change all the time, and no planner reads them.
@@ -92,7 +91,8 @@ impl Watches {
     }
 
     pub fn apply(&mut self, store: &mut Store, watch: Watch, change: Change) {
-        let (Watch { kind, source, .. }, had_started) = (watch.clone(), self.have_started());
+        let Watch { kind, source, .. } = watch;
+        let had_started = matches!(change, Change::Listed | Change::Refused(_)).then(|| self.have_started());
         match change {
             Change::Listing => {
                 let mut keys = store.keys(kind, source);
@@ -102,7 +102,7 @@ impl Watches {
             Change::Seen(key, version, object) => {
                 self.unconfirmed.get_mut(&watch).map(|keys| keys.remove(&key));
                 match object {
-                    Some(object) => store.put(kind, object),
+                    Some(object) => store.put_document(kind, &object),
                     None => store.put_outline(key, version),
                 }
             }
@@ -116,6 +116,7 @@ impl Watches {
             Change::Refused(Some(obstacle)) => _ = self.refused.insert(watch, obstacle),
             Change::Refused(None) => _ = self.refused.remove(&watch),
         }
+        let Some(had_started) = had_started else { return };
         if !had_started && self.have_started() {
             tracing::info!("the caches are filled");
         }
@@ -133,7 +134,7 @@ impl Watches {
     }
 }
 
-async fn follow<K>(client: Client, watch: Watch, selector: String, inbox: Inbox, content: fn(K) -> Option<Value>)
+async fn follow<K>(client: Client, watch: Watch, selector: String, inbox: Inbox, content: fn(K) -> Option<Document>)
 where
     K: Resource<DynamicType = ApiResource, Scope = DynamicResourceScope>
         + Clone

@@ -123,8 +123,8 @@ macro_rules! kinds {
                 match self { $(Self::$kind => ApiResource::erase::<$kind>(&())),* }
             }
 
-            pub fn parse(self, json: Value) -> serde_json::Result<Arc<dyn AnyObject>> {
-                Ok(match self { $(Self::$kind => Arc::new(serde_json::from_value::<$kind>(json)?)),* })
+            fn deserialize(self, text: &str) -> serde_json::Result<Arc<dyn AnyObject>> {
+                Ok(match self { $(Self::$kind => Arc::new(serde_json::from_str::<$kind>(text)?)),* })
             }
         }
 
@@ -189,6 +189,18 @@ pub(crate) fn json_of(value: &impl Serialize) -> Value {
 }
 
 impl Kind {
+    pub fn parse(self, json: Value) -> serde_json::Result<Arc<dyn AnyObject>> {
+        self.read(&json.to_string())
+    }
+
+    /// The error leaves out the place, since no user sees this text.
+    pub(crate) fn read(self, text: &str) -> serde_json::Result<Arc<dyn AnyObject>> {
+        self.deserialize(text).map_err(|error| {
+            let message = error.to_string();
+            serde::de::Error::custom(message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause))
+        })
+    }
+
     /// Whether the kind has a planner.
     pub fn is_planned(self) -> bool {
         self <= Self::SuperStream

@@ -66,6 +66,8 @@ pub struct Plan {
     /// Foreign objects that the planner wanted. If there are any, fetch them and plan again.
     pub unfetched: Vec<Key>,
     pub writes: Vec<Write>,
+    /// The writes that were left out because of a [`Written::Accepted`].
+    pub spared: Vec<(Key, Verb)>,
     /// Each is repeated until it succeeds or is no longer asked for.
     pub calls: Vec<(CallId, Call)>,
     /// The agents to stay connected to.
@@ -75,6 +77,8 @@ pub struct Plan {
     /// A plan that has one has no writes.
     pub errand: Option<Errand>,
     pub wake_at: Option<Timestamp>,
+    /// It waits for more than its own next step.
+    pub has_obstacle: bool,
     /// Since when each state has been seen, for those that no object dates.
     pub sightings: HashMap<String, Timestamp>,
 }

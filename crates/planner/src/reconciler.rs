@@ -7,11 +7,12 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
 use crate::{
-    Answer, Authority, CallId, Dependency, History, Input, Key, Plan, Schedule, Setback, Settings, Store, Verb, Write,
+    Answer, Authority, CallId, Dependency, Document, History, Input, Key, Plan, Schedule, Setback, Settings, Source, Store, Verb, Write,
     Written,
     broker::{Change, Errand, Failure, Listing, Receipt, Survey},
     digest::digest,
-    needs_plan, topology,
+    needs_plan, ranking,
+    schedule::Rank,
 };
 
 const LONGEST_PAUSE: SignedDuration = SignedDuration::from_secs(15);
@@ -32,6 +33,8 @@ pub struct Refusal {
 struct Memory {
     history: History,
     generation: Option<i64>,
+    /// It has had its turn among the unbuilt.
+    is_admitted: bool,
 }
 
 pub struct Reconciler {
@@ -55,8 +58,7 @@ impl Reconciler {
             if let Dependency::Object(key) = change
                 && (self.memories.contains_key(&key) || needs_plan(&self.store, &key, &self.settings))
             {
-                let resource = self.store.object(&key).and_then(topology::Resource::of);
-                self.schedule.wake_as(&key, resource.is_some_and(|resource| resource.is_current()));
+                self.schedule.wake_as(&key, ranking::of(&self.store, &key, self.memories.contains_key(&key)));
             }
         }
     }
@@ -82,6 +84,7 @@ impl Reconciler {
         entropy: [u8; 32],
         answers: HashMap<CallId, Answer>,
     ) -> Plan {
+        self.store.tick();
         self.store.ledger.note_plan(key);
         if !needs_plan(&self.store, key, &self.settings) {
             self.set_reads(key, &mut Plan::default());
@@ -89,7 +92,11 @@ impl Reconciler {
             self.schedule.forget(key);
             return Plan::default();
         }
-        let Memory { history, generation } = self.memories.entry(key.clone()).or_default();
+        let rank = self.schedule.rank(key);
+        if !key.kind.is_topology() {
+            self.schedule.set_rank(key, Rank::Prompt);
+        }
+        let Memory { history, generation, is_admitted } = self.memories.entry(key.clone()).or_default();
         let current = self.store.object(key).and_then(|object| object.metadata().generation);
         let is_edited = std::mem::replace(generation, current) != current;
         history.writes.retain(|(written, _), result| match result {
@@ -100,18 +107,28 @@ impl Reconciler {
         history.setback.take_if(|_| is_edited);
         history.calls = answers;
         let mut plan = crate::plan(&self.store, key, &Input { settings: &self.settings, now, entropy, history });
+        *is_admitted |= rank == Rank::Unbuilt;
+        // One that has an obstacle goes ahead, so that it says why at once.
+        if !*is_admitted && !plan.has_obstacle && plan.unfetched.is_empty() && !plan.writes.is_empty() && ranking::is_unbuilt(&self.store, key) {
+            plan.writes.clear();
+            self.schedule.wake_as(key, Rank::Unbuilt);
+        }
         // Otherwise what the last whole plan read stays, or two objects that are read in turn would evict each other.
         if plan.unfetched.is_empty() {
             history.writes.retain(|(written, verb), result| match result {
                 Written::Refused { retry_at, .. } if *retry_at <= now => {
                     plan.writes.iter().any(|write| (&write.key, &write.verb) == (written, verb))
                 }
-                _ => true,
+                Written::Refused { .. } => true,
+                Written::Accepted { .. } => {
+                    !plan.writes.is_empty() || plan.spared.iter().any(|(key, spared)| (key, spared) == (written, verb))
+                }
             });
+            history.writes.shrink_to_fit();
             history.asked = plan.calls.iter().map(|(id, _)| id.clone()).collect();
             history.sightings = std::mem::take(&mut plan.sightings);
             self.set_reads(key, &mut plan);
-            let (ledger, is_urgent) = (&mut self.store.ledger, !self.schedule.is_routine(key));
+            let (ledger, is_urgent) = (&mut self.store.ledger, rank != Rank::Routine);
             for (broker, id) in plan.unseen.drain(..) {
                 ledger.want(broker, id, is_urgent, now + self.settings.broker_period);
             }
@@ -128,7 +145,11 @@ impl Reconciler {
     }
 
     fn set_reads(&mut self, key: &Arc<Key>, plan: &mut Plan) {
-        for unread in self.schedule.set_reads(key, std::mem::take(&mut plan.reads)) {
+        let is_held = |read: &Dependency| match read {
+            Dependency::Object(key) => self.store.source(key) == Some(Source::Foreign),
+            read => matches!(read, Dependency::Entity(..)),
+        };
+        for unread in self.schedule.readers.set(key, std::mem::take(&mut plan.reads), is_held) {
             match unread {
                 Dependency::Object(unread) => self.store.reduce_to_outline(&unread),
                 Dependency::Entity(broker, id) => self.store.ledger.forget(broker, &id),
@@ -163,21 +184,24 @@ impl Reconciler {
         self.schedule.finish(owner);
     }
 
-    /// The answer to a write goes into the store at once, so the next pass need not wait for the watch.
     pub fn remember(&mut self, owner: Arc<Key>, write: Write, result: Result<Value, Refusal>, now: Timestamp) {
+        self.remember_document(owner, write, result.map(|answer| Document::of(&answer)), now);
+    }
+
+    /// The answer to a write goes into the store at once, so the next pass need not wait for the watch.
+    pub fn remember_document(&mut self, owner: Arc<Key>, write: Write, result: Result<Document, Refusal>, now: Timestamp) {
         let (writes, slot) =
             (&mut self.memories.entry(owner).or_default().history.writes, (write.key.clone(), write.verb));
         let written = match result {
             Ok(answer) => {
-                let version =
-                    answer["metadata"]["resourceVersion"].as_str().and_then(|it| it.parse().ok()).unwrap_or_default();
-                if is_final(write.verb, &answer) {
-                    let uid = write.body["preconditions"]["uid"].as_str().or(answer["metadata"]["uid"].as_str());
-                    self.store.remove_object(write.key, uid.unwrap_or_default(), version);
+                let is_last = if answer.is_terminating { answer.is_free } else { write.verb == Verb::Delete };
+                if is_last {
+                    let uid = write.body["preconditions"]["uid"].as_str().unwrap_or(&answer.uid);
+                    self.store.remove_object(write.key, uid, answer.version);
                 } else {
-                    self.store.put(write.key.kind, answer);
+                    self.store.put_document(write.key.kind, &answer);
                 }
-                Written::Accepted { digest: write.digest, version }
+                Written::Accepted { digest: write.digest, version: answer.version }
             }
             Err(Refusal { message, stale }) => {
                 let attempts = match writes.get(&slot) {
@@ -190,14 +214,4 @@ impl Reconciler {
         };
         writes.insert(slot, written);
     }
-}
-
-/// Whether the answer to a write is the object's last.
-fn is_final(verb: Verb, answer: &Value) -> bool {
-    let metadata = &answer["metadata"];
-    if metadata["deletionTimestamp"].is_null() {
-        return verb == Verb::Delete;
-    }
-    metadata["finalizers"].as_array().is_none_or(Vec::is_empty)
-        && metadata["deletionGracePeriodSeconds"].as_i64().unwrap_or(0) == 0
 }

@@ -1,69 +1,94 @@
 //! Which object is planned next: those whose reads have changed, and those whose time has come.
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet, VecDeque},
+    collections::{BTreeSet, HashMap, VecDeque},
     sync::Arc,
 };
 
 use jiff::{SignedDuration, Timestamp};
 
-use crate::{Dependency, Key};
+use crate::{Dependency, Key, readers::Readers};
 
 /// Two controllers that undo each other's writes would do so as fast as the API server lets them. So each pass that
 /// writes runs up this much debt, and an object whose debt is above the limit has to wait.
 const COST_OF_WRITING: SignedDuration = SignedDuration::from_millis(250);
 const MAX_DEBT: SignedDuration = SignedDuration::from_secs(30);
 
+/// Each lower rank goes first once in so many turns, so that none starves. A Cluster takes far fewer to build.
+const ROUND: usize = 192;
+
+/// Which line an object stands in. The earlier ones go first.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Rank {
+    /// It is in service or being built, and something has happened to it.
+    #[default]
+    Prompt,
+    /// It may be one of thousands that were applied together.
+    New,
+    /// Nothing stands in the way of building it. Few are built at a time, so that each is done before its progress
+    /// is worth a report.
+    Unbuilt,
+    /// Nothing suggests that it has work to do.
+    Routine,
+}
+
 #[derive(Default)]
 struct Slot {
-    reads: HashSet<Dependency>,
     alarm: Option<Timestamp>,
     debt_ends: Timestamp,
     is_due: bool,
     /// Its requests are under way.
     is_busy: bool,
-    /// Nothing suggests that it has work to do, so all others go first.
-    is_routine: bool,
+    rank: Rank,
 }
 
 #[derive(Default)]
 pub struct Schedule {
     slots: HashMap<Arc<Key>, Slot>,
-    /// In order, so that a simulation can be replayed.
-    readers: HashMap<Dependency, BTreeSet<Arc<Key>>>,
+    pub(crate) readers: Readers,
     alarms: BTreeSet<(Timestamp, Arc<Key>)>,
-    queue: VecDeque<Arc<Key>>,
-    routine: VecDeque<Arc<Key>>,
+    /// One for each rank.
+    lines: [VecDeque<Arc<Key>>; 4],
+    turn: usize,
 }
 
 impl Schedule {
+    fn shared(&self, key: &Key) -> Arc<Key> {
+        self.slots.get_key_value(key).map_or_else(|| Arc::new(key.clone()), |(key, _)| key.clone())
+    }
+
     pub fn wake(&mut self, key: &Key) {
-        let key = self.slots.get_key_value(key).map_or_else(|| Arc::new(key.clone()), |(key, _)| key.clone());
+        let key = self.shared(key);
         let slot = self.slots.entry(key.clone()).or_default();
         if !std::mem::replace(&mut slot.is_due, true) && !slot.is_busy {
-            if slot.is_routine { self.routine.push_back(key) } else { self.queue.push_back(key) }
+            self.lines[slot.rank as usize].push_back(key);
         }
     }
 
     /// Wakes the object, and sets its rank from now on.
-    pub(crate) fn wake_as(&mut self, key: &Key, is_routine: bool) {
-        let slot = self.slots.entry(Arc::new(key.clone())).or_default();
-        slot.is_due &= std::mem::replace(&mut slot.is_routine, is_routine) == is_routine;
+    pub(crate) fn wake_as(&mut self, key: &Key, rank: Rank) {
+        self.set_rank(key, rank);
         self.wake(key);
+    }
+
+    /// For an object that was just taken from its line.
+    pub(crate) fn set_rank(&mut self, key: &Key, rank: Rank) {
+        let slot = self.slots.entry(self.shared(key)).or_default();
+        slot.is_due &= std::mem::replace(&mut slot.rank, rank) == rank;
     }
 
     /// Puts an object that is idle at the head of the queue.
     pub(crate) fn wake_first(&mut self, key: Arc<Key>) {
         self.wake(&key);
-        self.queue.push_front(key);
+        self.lines[Rank::Prompt as usize].push_front(key);
     }
 
-    pub(crate) fn is_routine(&self, key: &Key) -> bool {
-        self.slots.get(key).is_some_and(|slot| slot.is_routine)
+    pub(crate) fn rank(&self, key: &Key) -> Rank {
+        self.slots.get(key).map(|slot| slot.rank).unwrap_or_default()
     }
 
     pub(crate) fn wake_readers(&mut self, change: &Dependency) {
-        for key in self.readers.get(change).cloned().unwrap_or_default() {
+        for key in Vec::from_iter(self.readers.of(change).cloned()) {
             self.wake(&key);
         }
     }
@@ -79,7 +104,8 @@ impl Schedule {
 
     /// How many objects are in line: with work to do, and for a routine check.
     pub fn backlog(&self) -> [usize; 2] {
-        [self.queue.len(), self.routine.len()]
+        let [prompt, new, unbuilt, routine] = self.lines.each_ref().map(VecDeque::len);
+        [prompt + new + unbuilt, routine]
     }
 
     pub fn next_alarm(&self) -> Option<Timestamp> {
@@ -94,7 +120,9 @@ impl Schedule {
             self.wake(&key);
         }
         loop {
-            let key = self.queue.pop_front().or_else(|| self.routine.pop_front())?;
+            let favoured = self.lines.get_mut(ROUND - self.turn % ROUND).and_then(VecDeque::pop_front);
+            let key = favoured.or_else(|| self.lines.iter_mut().find_map(VecDeque::pop_front))?;
+            self.turn += 1;
             let Some(slot) = self.slots.get_mut(&key) else { continue };
             if slot.is_busy || !std::mem::take(&mut slot.is_due) {
                 continue;
@@ -105,22 +133,6 @@ impl Schedule {
                 _ => return Some(key),
             }
         }
-    }
-
-    /// Replaces what the object depends on. Returns what nobody reads any more.
-    pub(crate) fn set_reads(&mut self, key: &Arc<Key>, reads: HashSet<Dependency>) -> Vec<Dependency> {
-        let slot = self.slots.entry(key.clone()).or_default();
-        for read in reads.difference(&slot.reads) {
-            self.readers.entry(read.clone()).or_default().insert(key.clone());
-        }
-        let mut unread = Vec::new();
-        for old in std::mem::replace(&mut slot.reads, reads).into_iter().filter(|old| !slot.reads.contains(old)) {
-            if self.readers.get_mut(&old).is_some_and(|readers| readers.remove(key) && readers.is_empty()) {
-                self.readers.remove(&old);
-                unread.push(old);
-            }
-        }
-        unread
     }
 
     /// The object is not planned again before [`Self::finish`].
@@ -157,22 +169,34 @@ mod tests {
     #[test]
     fn only_the_readers_of_a_change_are_woken_and_each_once() {
         let (mut schedule, read) = (Schedule::default(), Dependency::Agent("pod".into()));
-        schedule.set_reads(&key("a"), [read.clone()].into());
-        schedule.set_reads(&key("b"), [read.clone()].into());
-        assert_eq!(schedule.set_reads(&key("b"), HashSet::new()), []);
+        schedule.readers.set(&key("a"), [read.clone()].into(), |_| true);
+        schedule.readers.set(&key("b"), [read.clone()].into(), |_| true);
+        assert_eq!(schedule.readers.set(&key("b"), [].into(), |_| true), []);
         schedule.wake_readers(&read);
         schedule.wake_readers(&read);
         assert_eq!([schedule.next(at(0)), schedule.next(at(0))], [Some(key("a")), None]);
-        assert_eq!(schedule.set_reads(&key("a"), HashSet::new()), [read]);
+        assert_eq!(schedule.readers.set(&key("a"), [].into(), |_| true), [read]);
     }
 
     #[test]
     fn an_object_that_is_edited_overtakes_those_that_are_only_looked_over() {
         let mut schedule = Schedule::default();
-        [("a", true), ("b", true), ("b", false)]
+        [("a", Rank::Routine), ("b", Rank::Routine), ("b", Rank::New)]
             .iter()
-            .for_each(|(name, is_routine)| schedule.wake_as(&key(name), *is_routine));
+            .for_each(|(name, rank)| schedule.wake_as(&key(name), *rank));
         assert_eq!([(); 3].map(|()| schedule.next(at(0))), [Some(key("b")), Some(key("a")), None]);
+    }
+
+    #[test]
+    fn an_object_that_is_always_due_starves_no_rank() {
+        let mut schedule = Schedule::default();
+        let lower = [("routine", Rank::Routine), ("unbuilt", Rank::Unbuilt), ("new", Rank::New)];
+        lower.iter().for_each(|(name, rank)| schedule.wake_as(&key(name), *rank));
+        let turns = (0..ROUND).filter_map(|_| {
+            schedule.wake(&key("greedy"));
+            schedule.next(at(0)).filter(|next| *next != key("greedy"))
+        });
+        assert_eq!(Vec::from_iter(turns), lower.map(|(name, _)| key(name)));
     }
 
     #[test]

@@ -2,7 +2,9 @@
 
 use std::{
     any::Any,
-    collections::{BTreeSet, HashMap},
+    cell::RefCell,
+    collections::{BTreeSet, HashMap, HashSet},
+    hash::{BuildHasher, RandomState},
     sync::Arc,
 };
 
@@ -17,13 +19,21 @@ use ashlar_api::{
 };
 use ashlar_protocol::Report;
 use jiff::Timestamp;
+use k8s_openapi::{api::policy::v1::PodDisruptionBudget, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use serde::Serialize;
 use serde_json::Value;
 
 use crate::{
-    AnyObject, Family, Key, Kind,
+    AnyObject, Document, Family, Key, Kind, Object,
     broker::{BrokerId, Ledger},
+    content::Content,
     topology,
 };
+
+/// Enough for the small Clusters that are being worked on at one time.
+const MAX_TYPED: usize = 320;
+/// What was used within so many stays typed too, however large its Cluster.
+const RECENT_TICKS: u64 = 24;
 
 /// Something that a planner looked at.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -73,6 +83,8 @@ pub enum Scope {
     Cluster(String, String),
     Component(String, String),
     Set(String, String),
+    /// What the Components of a Cluster of this name have left behind.
+    Orphans(String, String),
     /// Other people's disruption budgets in this namespace.
     Foreign(String),
     /// The objects that use this definition.
@@ -108,13 +120,6 @@ pub struct Agent {
     pub claim: u64,
 }
 
-pub(crate) enum Content {
-    Whole(Arc<dyn AnyObject>),
-    /// Someone else's object, of which only the name is held until a planner wants more.
-    Outline,
-    Malformed(String),
-}
-
 struct Entry {
     version: u64,
     source: Source,
@@ -124,8 +129,12 @@ struct Entry {
 /// Watches and the answers to writes race, so each change carries its resource version and the newest wins.
 #[derive(Default)]
 pub struct Store {
-    entries: HashMap<Key, Entry>,
-    groups: HashMap<Group, BTreeSet<Key>>,
+    entries: HashMap<Arc<Key>, Entry>,
+    groups: HashMap<Group, BTreeSet<Arc<Key>>>,
+    /// The objects that have their typed form.
+    typed: RefCell<HashSet<Arc<Key>>>,
+    clock: u64,
+    hasher: RandomState,
     /// Two generations of what was deleted, so that a late answer cannot bring it back.
     deleted: [HashMap<Key, (u64, Source)>; 2],
     agents: HashMap<String, Agent>,
@@ -135,19 +144,39 @@ pub struct Store {
 }
 
 impl Store {
-    pub fn put(&mut self, kind: Kind, mut json: Value) {
-        let text = |field: &str| json["metadata"][field].as_str().unwrap_or_default();
-        let key = Key::new(kind, text("namespace"), text("name"));
-        let version = text("resourceVersion").parse().unwrap_or_default();
-        let managed = kind.is_cached_whole() || json["metadata"]["labels"][label::MANAGED_BY] == label::MANAGER;
-        let source = if managed { Source::Managed } else { Source::Foreign };
+    pub fn put(&mut self, kind: Kind, json: Value) {
+        self.put_document(kind, &Document::of(&json));
+    }
+
+    pub fn put_document(&mut self, kind: Kind, document: &Document) {
+        let (key, version) = (document.key(kind), document.version);
+        let source = if kind.is_cached_whole() || document.has_our_label { Source::Managed } else { Source::Foreign };
         let held = self.entries.get(&key).filter(|entry| !matches!(entry.content, Content::Outline));
-        if held.is_some_and(|entry| entry.version == version) {
+        if held.is_none_or(|entry| entry.version < version) {
+            self.tick();
+            self.insert(key, Entry { version, source, content: Content::new(kind, &document.text, self.clock) });
+        }
+    }
+
+    /// Counts a pass or a change, and now and then shrinks the objects that have been idle longest.
+    pub(crate) fn tick(&mut self) {
+        self.clock += 1;
+        if !self.clock.is_multiple_of(RECENT_TICKS) || self.typed.get_mut().len() <= MAX_TYPED {
             return;
         }
-        trim(kind, &mut json);
-        let content = kind.parse(json).map_or_else(|error| Content::Malformed(error.to_string()), Content::Whole);
-        self.insert(key, Entry { version, source, content });
+        let last_use = |key: &Arc<Key>| match self.content(key) {
+            Some(Content::Whole(whole)) => whole.last_use.get(),
+            _ => 0,
+        };
+        let mut uses = Vec::from_iter(self.typed.borrow().iter().map(|key| (last_use(key), key.clone())));
+        let surplus = uses.len() - MAX_TYPED;
+        let (oldest, ..) = uses.select_nth_unstable_by_key(surplus, |(time, _)| *time);
+        for (_, key) in oldest.iter().filter(|(time, _)| time + RECENT_TICKS < self.clock) {
+            self.typed.get_mut().remove(key);
+            if let Some(Entry { content: Content::Whole(whole), .. }) = self.entries.get_mut(key) {
+                whole.shrink();
+            }
+        }
     }
 
     pub fn put_outline(&mut self, key: Key, version: u64) {
@@ -163,13 +192,27 @@ impl Store {
         {
             return;
         }
-        let groups = groups_of(&entry);
-        let was_paused = self.is_paused(&key);
-        let old = self.entries.insert(key.clone(), entry);
+        let (old, was_paused) = (self.groups_of(&key), self.is_paused(&key));
+        // No planner reads a budget's status, which changes with every pod.
+        let budget = |store: &Self, key: &Key| {
+            let budget = store.get::<PodDisruptionBudget>(key)?;
+            Some((ObjectMeta { resource_version: None, ..budget.metadata.clone() }, budget.spec.clone()))
+        };
+        let old_budget = budget(self, &key);
+        let key = self.entries.get_key_value(&key).map_or_else(|| Arc::new(key), |(key, _)| key.clone());
+        self.typed.get_mut().extend(matches!(entry.content, Content::Whole(_)).then(|| key.clone()));
+        self.entries.insert(key.clone(), entry);
         if self.is_paused(&key) != was_paused {
-            self.changes.push(Dependency::Brake(key.clone()));
+            self.changes.push(Dependency::Brake(Key::clone(&key)));
         }
-        self.regroup(key, old.as_ref().map(groups_of).unwrap_or_default(), groups);
+        if old_budget.is_none() || old_budget != budget(self, &key) {
+            let new = self.groups_of(&key);
+            self.regroup(key, old, new);
+        }
+    }
+
+    fn groups_of(&self, key: &Key) -> Vec<Group> {
+        self.object(key).filter(|_| self.source(key) == Some(Source::Managed)).map(groups_of).unwrap_or_default()
     }
 
     /// Removes the object, unless what is held is newer than `version` or has moved to the other watch.
@@ -177,8 +220,9 @@ impl Store {
         self.deleted[0].insert(key.clone(), (version, source));
         if self.entries.get(&key).is_some_and(|entry| entry.version <= version && entry.source == source) {
             self.changes.extend(self.is_paused(&key).then(|| Dependency::Brake(key.clone())));
-            let old = self.entries.remove(&key);
-            self.regroup(key, old.as_ref().map(groups_of).unwrap_or_default(), Vec::new());
+            let old = self.groups_of(&key);
+            self.entries.remove(&key);
+            self.regroup(key.into(), old, Vec::new());
         }
     }
 
@@ -189,7 +233,7 @@ impl Store {
         }
     }
 
-    fn regroup(&mut self, key: Key, old: Vec<Group>, new: Vec<Group>) {
+    fn regroup(&mut self, key: Arc<Key>, old: Vec<Group>, new: Vec<Group>) {
         for group in old.into_iter().filter(|group| !new.contains(group)) {
             if self.groups.get_mut(&group).is_some_and(|members| members.remove(&key) && members.is_empty()) {
                 self.groups.remove(&group);
@@ -202,7 +246,7 @@ impl Store {
             }
             self.changes.push(Dependency::Group(group));
         }
-        self.changes.push(Dependency::Object(key));
+        self.changes.push(Dependency::Object(Arc::unwrap_or_clone(key)));
     }
 
     /// Drops the contents of a foreign object that no planner reads any more.
@@ -228,14 +272,26 @@ impl Store {
     /// What the watches of one kind and source have delivered, with versions.
     pub fn keys(&self, kind: Kind, source: Source) -> HashMap<Key, u64> {
         let entries = self.entries.iter().filter(|(key, entry)| key.kind == kind && entry.source == source);
-        entries.map(|(key, entry)| (key.clone(), entry.version)).collect()
+        entries.map(|(key, entry)| (Key::clone(key), entry.version)).collect()
     }
 
     pub fn object(&self, key: &Key) -> Option<&dyn AnyObject> {
-        match self.content(key)? {
-            Content::Whole(object) => Some(&**object),
-            _ => None,
-        }
+        let (key, Entry { content: Content::Whole(whole), .. }) = self.entries.get_key_value(key)? else { return None };
+        whole.last_use.set(self.clock);
+        whole.typed(key.kind, || _ = self.typed.borrow_mut().insert(key.clone()))
+    }
+
+    /// Whether the object meets the wish. Once `test` has found that it does, it is not asked again about the same two.
+    pub(crate) fn meets(&self, key: &Key, wish: &impl Serialize, test: impl FnOnce() -> bool) -> bool {
+        let Some(Content::Whole(whole)) = self.content(key) else { return false };
+        let hash = serde_json::to_vec(wish).ok().map(|text| self.hasher.hash_one(text));
+        let is_met = (hash.is_some() && whole.meets.get() == hash) || test();
+        whole.meets.set(if is_met { hash } else { whole.meets.get() });
+        is_met
+    }
+
+    pub fn get<T: Object>(&self, key: &Key) -> Option<&T> {
+        (self.object(key)? as &dyn Any).downcast_ref()
     }
 
     pub(crate) fn content(&self, key: &Key) -> Option<&Content> {
@@ -243,7 +299,7 @@ impl Store {
     }
 
     pub(crate) fn members(&self, group: &Group) -> impl Iterator<Item = &Key> + use<'_> {
-        self.groups.get(group).into_iter().flatten()
+        self.groups.get(group).into_iter().flatten().map(Arc::as_ref)
     }
 
     pub fn agent(&self, pod_uid: &str) -> Option<&Agent> {
@@ -278,33 +334,16 @@ impl Store {
     }
 }
 
-fn trim(kind: Kind, json: &mut Value) {
-    if kind == Kind::Node {
-        let conditions = json["status"]["conditions"].as_array().into_iter().flatten();
-        let ready: Vec<&Value> = conditions.filter(|condition| condition["type"] == "Ready").collect();
-        let spec =
-            serde_json::json!({"unschedulable": json["spec"]["unschedulable"], "taints": json["spec"]["taints"]});
-        *json = serde_json::json!({"metadata": {"name": json["metadata"]["name"]}, "spec": spec, "status": {"conditions": ready}});
-    }
-    if let Some(metadata) = json.get_mut("metadata").and_then(Value::as_object_mut) {
-        metadata.remove("managedFields");
-        if let Some(annotations) = metadata.get_mut("annotations").and_then(Value::as_object_mut) {
-            annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
-        }
-    }
-}
-
-fn groups_of(entry: &Entry) -> Vec<Group> {
-    let (Content::Whole(object), Source::Managed) = (&entry.content, entry.source) else { return Vec::new() };
+fn groups_of(object: &dyn AnyObject) -> Vec<Group> {
     let kind = object.kind();
-    if let Some(resource) = topology::Resource::of(&**object) {
+    if let Some(resource) = topology::Resource::of(object) {
         return resource.scopes().into_iter().map(|scope| Group { kind, scope }).collect();
     }
     let namespace = || object.namespace().to_owned();
-    if let Some(request) = (&**object as &dyn Any).downcast_ref::<OpsRequest>() {
+    if let Some(request) = (object as &dyn Any).downcast_ref::<OpsRequest>() {
         return vec![Group { kind, scope: Scope::Cluster(namespace(), request.spec.cluster_name.clone()) }];
     }
-    if let Some(request) = (&**object as &dyn Any).downcast_ref::<Parameter>() {
+    if let Some(request) = (object as &dyn Any).downcast_ref::<Parameter>() {
         return vec![Group { kind, scope: Scope::Cluster(namespace(), request.spec.cluster_name.clone()) }];
     }
     if kind == Kind::PodDisruptionBudget && object.label(label::SET_MANAGED_BY).is_empty() {
@@ -314,7 +353,7 @@ fn groups_of(entry: &Entry) -> Vec<Group> {
     let definition = |kind, name| value(name).map(|name| Scope::Definition(kind, name.into()));
     let component = value(label::INSTANCE).zip(value(label::COMPONENT));
     let (backup, restore) =
-        ((&**object as &dyn Any).downcast_ref::<Backup>(), (&**object as &dyn Any).downcast_ref::<Restore>());
+        ((object as &dyn Any).downcast_ref::<Backup>(), (object as &dyn Any).downcast_ref::<Restore>());
     let source = restore.map(|restore| &restore.spec.backup);
     let scopes = [
         backup.map(|backup| Scope::Policy(namespace(), backup.spec.backup_policy_name.clone())),
@@ -326,6 +365,7 @@ fn groups_of(entry: &Entry) -> Vec<Group> {
         object.namespace().is_empty().then_some(Scope::All),
         value(label::INSTANCE).map(|cluster| Scope::Cluster(namespace(), cluster.into())),
         component.map(|(cluster, component)| Scope::Component(namespace(), names::join(cluster, component))),
+        object.annotation(annotation::ORPHAN_OF).and(value(label::INSTANCE)).map(|it| Scope::Orphans(namespace(), it.into())),
         value(label::SET).map(|set| Scope::Set(namespace(), set.into())),
         definition(Kind::ClusterDefinition, label::CLUSTER_DEFINITION),
         definition(Kind::ComponentDefinition, label::COMPONENT_DEFINITION),

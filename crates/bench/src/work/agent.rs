@@ -108,6 +108,8 @@ fn start_kbagent(sandbox: &Sandbox, program: &Path) -> Result<Pid> {
     let file = File::open(program).with_context(|| format!("cannot read {program:?}"))?;
     kubectl("exec -i peer -- dd of=/tmp/kbagent", file.into())?;
     kubectl("exec peer -- chmod +x /tmp/kbagent", Stdio::null())?;
-    kubectl("wait --for=create --timeout=60s events --field-selector=reason=roleProbe", Stdio::null())?;
+    std::thread::sleep(Duration::from_secs(20));
+    let has_reported = kubectl("get events", Stdio::null())?.contains("roleProbe");
+    ensure!(has_reported, "kbagent reports no role: {}", kubectl("logs peer", Stdio::null())?);
     sandbox.process("peer", "kbagent")
 }

@@ -1,7 +1,5 @@
 //! What one object contributes to the metrics. Times are in seconds since 1970.
 
-use std::any::Any;
-
 use ashlar_api::{
     Cluster, Component,
     backup::{Backup, BackupPhase},
@@ -60,10 +58,6 @@ impl Fact {
     }
 }
 
-pub fn typed<'a, T: 'static>(store: &'a Store, key: &Key) -> Option<&'a T> {
-    (store.object(key)? as &dyn Any).downcast_ref()
-}
-
 fn seconds(time: &Option<Time>) -> Option<i64> {
     time.as_ref().map(|time| time.0.as_second())
 }
@@ -75,7 +69,7 @@ pub fn of(store: &Store, key: &Key) -> Option<Vec<Sample>> {
     };
     Some(match key.kind {
         Kind::Cluster => {
-            let status = typed::<Cluster>(store, key)?.status.as_ref()?;
+            let status = store.get::<Cluster>(key)?.status.as_ref()?;
             let phase = status.phase.map(|it| (Fact::Phase, labels(&key.name, &[("phase", &it.to_string())]), 1));
             let backups = status.conditions.iter().find(|condition| condition.type_ == "Backup");
             let backups =
@@ -89,16 +83,16 @@ pub fn of(store: &Store, key: &Key) -> Option<Vec<Sample>> {
             samples
         }
         Kind::Component => {
-            let component = typed::<Component>(store, key)?;
+            let component = store.get::<Component>(key)?;
             component.spec.tls_config.as_ref().filter(|tls| tls.enable)?;
             let secret =
-                typed::<Secret>(store, &Key::new(Kind::Secret, &key.namespace, &names::tls_secret(&key.name)))?;
+                store.get::<Secret>(&Key::new(Kind::Secret, &key.namespace, &names::tls_secret(&key.name)))?;
             let end = secret.data.as_ref()?.values().filter_map(|file| end_of_certificates(&file.0)).min()?;
             let labels = labels(component.label(label::INSTANCE), &[("component", component.label(label::COMPONENT))]);
             vec![(Fact::CertificateEnd, labels, end.as_second())]
         }
         Kind::Backup => {
-            let backup = typed::<Backup>(store, key)?;
+            let backup = store.get::<Backup>(key)?;
             let status = backup.status.as_ref()?;
             let time = match backup.phase() {
                 BackupPhase::Completed | BackupPhase::Running if backup.label(label::BACKUP_TYPE) == "Continuous" => {

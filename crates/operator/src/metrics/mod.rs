@@ -136,7 +136,7 @@ impl Recorder {
             None => self.metrics.samples.lock().remove(key),
         };
         if key.kind == Kind::InstanceSet {
-            self.leaders.update(key, facts::typed(store, key), now);
+            self.leaders.update(key, store.get(key), now);
         }
     }
 

@@ -199,6 +199,10 @@ fn scope(cluster: &Cluster) -> Scope {
     Scope::Cluster(cluster.namespace().into(), cluster.name().into())
 }
 
+fn orphans(cluster: &Cluster) -> Scope {
+    Scope::Orphans(cluster.namespace().into(), cluster.name().into())
+}
+
 fn full_name(cluster: &Cluster, member: &str) -> String {
     names::join(cluster.name(), member)
 }

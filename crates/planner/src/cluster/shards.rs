@@ -1,13 +1,13 @@
 //! Which shards a sharding has, and which of them stay.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use ashlar_api::{
     Cluster, ClusterSharding, Component, Wait,
     keys::{annotation, label},
 };
 
-use super::{Member, full_name, is_retired, scope};
+use super::{Member, full_name, is_retired, orphans, scope};
 use crate::{AnyObject, Kind, Scope, definitions::distinct, digest, pass::Pass};
 
 pub const MAX_SHARDS: i32 = 2048;
@@ -115,12 +115,13 @@ fn existing<'a>(
     let kept = member.live.iter().filter(|component| !is_retired(component));
     let mut shards: BTreeMap<_, _> = kept.map(|component| shard(*component, Some(component))).collect();
 
-    let has_component = |name: &str| member.live.iter().any(|component| component.name() == name);
+    let components: HashSet<&str> = member.live.iter().map(|component| component.name()).collect();
+    let has_component = |name: &str| components.contains(name);
     let sets = pass.names(Kind::InstanceSet, &scope(cluster)).filter(|key| !has_component(&key.name));
     let mut witnesses: Vec<&dyn AnyObject> = sets.filter_map(|key| pass.get_any(key)).collect();
     let is_left_behind =
         |it: &&dyn AnyObject| it.annotation(annotation::ORPHAN_OF) == Some(cluster.uid()) && !it.is_terminating();
-    witnesses.extend(pass.list_any(Kind::PersistentVolumeClaim, &scope(cluster)).into_iter().filter(is_left_behind));
+    witnesses.extend(pass.list_any(Kind::PersistentVolumeClaim, &orphans(cluster)).into_iter().filter(is_left_behind));
     if shards.len() < usize::try_from(spec.shards).unwrap_or_default() {
         witnesses.extend(pass.list_any(Kind::Pod, &scope(cluster)).into_iter().filter(|pod| !pod.is_terminating()));
     }

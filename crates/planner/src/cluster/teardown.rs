@@ -8,7 +8,7 @@ use ashlar_api::{
 };
 use serde_json::json;
 
-use super::{Members, accounts, backups, full_name, layout, layout::Order, scope, shard_actions};
+use super::{Members, accounts, backups, full_name, layout, layout::Order, orphans, scope, shard_actions};
 use crate::{
     AnyObject, Key, Kind, Scope,
     deletion::{self, ACCESSORIES},
@@ -97,7 +97,7 @@ pub fn drop_leftovers(pass: &mut Pass, cluster: &Cluster, members: &Members) {
         return;
     }
     let mut loose: BTreeMap<&str, Vec<&dyn AnyObject>> = BTreeMap::new();
-    for object in ACCESSORIES.into_iter().flat_map(|kind| pass.list_any(kind, &scope(cluster))) {
+    for object in ACCESSORIES.into_iter().flat_map(|kind| pass.list_any(kind, &orphans(cluster))) {
         if object.annotation(annotation::ORPHAN_OF) == Some(cluster.uid()) && object.controller().is_none() {
             loose.entry(object.label(label::COMPONENT)).or_default().push(object);
         }

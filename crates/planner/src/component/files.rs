@@ -63,10 +63,10 @@ pub fn provide<'a>(
         }
     }
     // A pod of an earlier definition needs its files until it is replaced.
-    let is_current = super::Precondition::RuntimeReady.holds(pass, subject.object);
+    let is_current = |pass: &Pass| super::Precondition::RuntimeReady.holds(pass, subject.object);
     names.extend(subject.mounted().filter_map(|volume| Some(volume.config_map.as_ref()?.name.as_str())));
     for live in deletion::owned(pass, subject.object, &scope(subject.object), &[Kind::ConfigMap]) {
-        if is_stored && is_current && !live.label(label::FILE_TEMPLATE).is_empty() && !names.contains(live.name()) {
+        if is_stored && !live.label(label::FILE_TEMPLATE).is_empty() && !names.contains(live.name()) && is_current(pass) {
             pass.delete(live, None);
         }
     }

@@ -62,9 +62,9 @@ pub fn provide(pass: &mut Pass, subject: &Subject) {
             pass.delete(live, None);
         }
     }
-    // The headless Service is the InstanceSet's.
+    // The headless Service is the InstanceSet's. Until a pod has served, reading the pods would only cost passes.
     let of_set = Scope::Set(subject.object.namespace().into(), subject.object.name().into());
-    for scope in [scope(subject.object), of_set] {
+    for scope in [scope(subject.object), of_set].into_iter().filter(|_| subject.has_members()) {
         let services = pass.list(&scope);
         endpoints::follow_up(pass, &scope, &services);
     }

@@ -75,5 +75,9 @@ pub fn report(pass: &mut Pass, component: &Component, is_applied: bool) {
         replication: noticed.and_then(|status| status.replication.clone()),
         waits,
     };
-    pass.report(component, component.status.as_ref(), &new, Vec::new());
+    if phase == Phase::Creating && new.waits.iter().all(|wait| wait.reason == Reason::Reconciling) {
+        pass.report_in_time(component, component.status.as_ref(), &new);
+    } else {
+        pass.report(component, component.status.as_ref(), &new, Vec::new());
+    }
 }

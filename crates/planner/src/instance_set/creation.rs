@@ -50,7 +50,9 @@ fn create(pass: &mut Pass, set: &Set, replica: &Replica, template: &Template) {
     let Some(pod) = pass.attempt(pod).filter(|_| is_provided) else { return };
     let filled = restoration::await_data(pass, set, replica);
     if pass.attempt(filled).is_some() {
-        pass.create_pod(pod, Some(Event::normal("Created", format!("created pod {}", replica.name()))));
+        // The first pods are no news.
+        let is_news = replica.recorded() != Some(Membership::Founding);
+        pass.create_pod(pod, is_news.then(|| Event::normal("Created", format!("created pod {}", replica.name()))));
     }
 }
 

@@ -10,7 +10,9 @@ use crate::{AnyObject, Event, Kind, deletion, kind::labels, pass::Pass, pods};
 
 /// Returns whether the membership is at rest, so that pods may be updated.
 pub fn advance(pass: &mut Pass, set: &mut Set) -> bool {
-    let is_founded = set.replicas.iter().any(|replica| replica.membership == Some(Membership::Member));
+    // A founder may serve for a moment before that is on record.
+    let serves = |it: &Replica| it.membership == Some(Membership::Founding) && it.pod.is_some_and(pods::is_ready);
+    let is_founded = set.replicas.iter().any(|it| it.membership == Some(Membership::Member) || serves(it));
     // The engine is asked for one change at a time, and gets its new members before it loses old ones.
     let joiner = set.wanted().find(|replica| replica.recorded() == Some(Membership::Joining));
     let next_joiner =

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use ashlar_api::{
-    DesiredState, InstanceSet, InstanceSetStatus, InstanceStatus, Ordinals, Presence, Reason, RoleStatus,
-    TemplateStatus,
+    DesiredState, InstanceSet, InstanceSetStatus, InstanceStatus, Membership, Ordinals, Presence, Reason, RoleStatus,
+    TemplateStatus, Wait,
 };
 
 use super::{Replica, Set, eviction, failover, inputs::Inputs, reload::Need, update};
@@ -86,7 +86,19 @@ pub fn report(pass: &mut Pass, set: &Set) {
         instance_status: instances,
         ..Default::default()
     };
-    pass.report(object, old, &new, Vec::new());
+    if old.is_some_and(|old| old.observed_generation == new.observed_generation) && is_starting_up(set, &new.waits) {
+        pass.report_in_time(object, old, &new);
+    } else {
+        pass.report(object, old, &new, Vec::new());
+    }
+}
+
+/// Whether its first pods are on their way, with nothing unusual about them.
+fn is_starting_up(set: &Set, waits: &[Wait]) -> bool {
+    use Reason::*;
+    set.replicas.iter().all(|it| it.wanted && matches!(it.recorded(), Some(Membership::Founding | Membership::Member)))
+        && set.replicas.iter().any(|it| it.membership == Some(Membership::Founding))
+        && waits.iter().all(|it| matches!(it.reason, Reconciling | Predecessor | VolumePending | PodStarting | PodNotReady))
 }
 
 fn instance(set: &Set, replica: &Replica) -> InstanceStatus {

@@ -13,7 +13,7 @@ use serde_json::json;
 
 use crate::{
     Agent, AnyObject, Blindness, Dependency, Family, Group, Input, Key, Kind, Object, Plan, Scope, Settings, Store,
-    Verb, digest, store::Content,
+    Verb, content::Content, digest,
 };
 
 /// Status stays small and writable whatever an action or an API server had to say.
@@ -88,6 +88,7 @@ impl<'a> Pass<'a> {
             self.plan.calls.clear();
             self.plan.links.iter_mut().for_each(|link| link.configuration = None);
         }
+        self.plan.has_obstacle = self.waits.iter().any(|wait| wait.reason != Reason::Reconciling);
         self.unfetched.get_mut().sort();
         self.unfetched.get_mut().dedup();
         Plan { reads: self.reads.into_inner(), unfetched: self.unfetched.into_inner(), ..self.plan }

@@ -10,10 +10,12 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::Pass;
-use crate::{AnyObject, Event, Key, Object, Verb, Write, Written, digest::digest, kind::json_of};
+use crate::{AnyObject, Event, Key, Object, Verb, Write, Written, digest::{self, digest}, kind::json_of};
 
 /// How often a write may lose a race before that is reported.
 const QUIET_ATTEMPTS: u32 = 5;
+/// How long ordinary progress may go unreported. It leaves time to pass a cause up to the Cluster within 5 s.
+const UNREPORTED_SECONDS: i64 = 3;
 
 impl<'a> Pass<'a> {
     /// Returns false if this very write was accepted before and the object has not changed since.
@@ -21,11 +23,12 @@ impl<'a> Pass<'a> {
         if self.brake.is_some() && verb != Verb::Report {
             return true;
         }
-        let digest = digest(&body);
+        let digest = digest::of_json(&body);
         match self.input.history.writes.get(&(key.clone(), verb)) {
             Some(Written::Accepted { digest: last, version })
                 if *last == digest && self.store.version(&key) == Some(*version) =>
             {
+                self.plan.spared.push((key, verb));
                 return false;
             }
             Some(Written::Refused { message, stale, attempts, retry_at }) if !self.has_elapsed(*retry_at, 0) => {
@@ -65,22 +68,22 @@ impl<'a> Pass<'a> {
                 return Ok(live);
             }
         }
-        let mut body = stamped(&desired);
-        if let Some(live) = live {
-            // The digest notices what we no longer want; the comparison notices what others have changed.
-            if covers(&live.to_json(), &body) {
-                return Ok(live);
-            }
-            body["metadata"]["uid"] = live.uid().into();
+        // The digest notices what we no longer want; the comparison notices what others have changed.
+        let is_so = |live: &&T| self.store.meets(&key, &desired, || covers(&live.to_json(), &stamped(&desired)));
+        if let Some(live) = live.filter(is_so) {
+            return Ok(live);
         }
+        let mut body = stamped(&desired);
+        live.into_iter().for_each(|live| body["metadata"]["uid"] = live.uid().into());
         let is_pending = self.write(key.clone(), Verb::Apply, body, Vec::new());
         live.filter(|_| !is_pending).ok_or_else(|| key.wait(Reason::Reconciling, "it is being written"))
     }
 
     /// Whether [`Self::ensure`] would have nothing of ours to change.
     pub fn is_applied(&self, desired: &impl Object) -> bool {
-        let applied = self.get_any(&desired.key()).and_then(|live| live.annotation(annotation::APPLIED));
-        stamped(desired)["metadata"]["annotations"][annotation::APPLIED].as_str() == applied
+        let key = desired.key();
+        let applied = self.get_any(&key).and_then(|live| live.annotation(annotation::APPLIED));
+        self.store.meets(&key, desired, || false) || Some(digest(desired).as_str()) == applied
     }
 
     /// Like [`Self::ensure`], where nothing depends on the result.
@@ -199,6 +202,19 @@ impl<'a> Pass<'a> {
         }
     }
 
+    /// For a step on the way. If the next comes soon enough, it is never written.
+    pub fn report_in_time<S>(&mut self, object: &dyn AnyObject, old: Option<&S>, new: &S)
+    where
+        S: Serialize + PartialEq,
+    {
+        if self.is_settled() && old != Some(new) {
+            let since = self.first_seen("unreported progress".into());
+            if self.has_elapsed(since, UNREPORTED_SECONDS) {
+                self.report(object, old, new, Vec::new());
+            }
+        }
+    }
+
     /// For another planner's object, whatever else this pass writes.
     pub fn report_now<S>(&mut self, object: &dyn AnyObject, old: Option<&S>, new: &S, events: Vec<Event>)
     where
@@ -231,7 +247,7 @@ impl<'a> Pass<'a> {
 
 fn stamped(desired: &impl Object) -> Value {
     let mut body = desired.to_json();
-    body["metadata"]["annotations"][annotation::APPLIED] = digest(&body).into();
+    body["metadata"]["annotations"][annotation::APPLIED] = digest::of_json(&body).into();
     body
 }
 
