@@ -67,7 +67,9 @@ pub fn main() -> Result<()> {
             eprintln!("{work:?}, run {run}");
             let (rig, report) = (&rig, &mut report);
             match work {
-                Work::Clusters => rig::isolate(work::clusters::compare(rig, size(300), report, options.plot.as_deref())),
+                Work::Clusters => {
+                    rig::isolate(work::clusters::compare(rig, size(300), report, options.plot.as_deref()))
+                }
                 Work::Rest => rig::isolate(work::clusters::rest(rig, size(5), report)),
                 Work::Thousands => rig::isolate(work::clusters::thousands(rig, size(3_000), report)),
                 Work::Large => rig::isolate(work::large::measure(rig, size(1_000), report)),

@@ -19,7 +19,11 @@ pub fn draw(file: &Path, lines: &[(String, &[Duration])]) -> Result<()> {
     frame.margin(16).x_label_area_size(40).y_label_area_size(50);
     let mut chart = frame.build_cartesian_2d(0.0..end * 1.02, 0..count)?;
     let (mut mesh, font) = (chart.configure_mesh(), ("sans-serif", 16));
-    mesh.max_light_lines(0).bold_line_style(BLACK.mix(0.1)).label_style(font).x_desc("Seconds").y_desc("Clusters Running");
+    mesh.max_light_lines(0)
+        .bold_line_style(BLACK.mix(0.1))
+        .label_style(font)
+        .x_desc("Seconds")
+        .y_desc("Clusters Running");
     mesh.x_label_formatter(&|seconds| format!("{seconds:.0}")).draw()?;
     for ((name, times), colour) in lines.iter().zip(COLOURS) {
         let points = times.iter().map(Duration::as_secs_f64).zip(1..);

@@ -158,7 +158,9 @@ async fn connect(options: &Options) -> anyhow::Result<Client> {
     let client = Client::try_from(Config::from_custom_kubeconfig(file, &Default::default()).await?)?;
     // Outside a pod, nothing need have been installed but the CRDs. If this fails, what needs the namespace says so.
     let namespaces = Api::<Namespace>::all(client.clone());
-    if (options.runs_clusters() || options.leader_elect) && matches!(namespaces.get_opt(&options.namespace).await, Ok(None)) {
+    if (options.runs_clusters() || options.leader_elect)
+        && matches!(namespaces.get_opt(&options.namespace).await, Ok(None))
+    {
         let metadata = ObjectMeta { name: Some(options.namespace.clone()), ..Default::default() };
         let _ = namespaces.create(&Default::default(), &Namespace { metadata, ..Default::default() }).await;
     }

@@ -14,7 +14,10 @@ use kube::{
 use serde::de::DeserializeOwned;
 use tokio::task::JoinSet;
 
-use crate::{controller::{Inbox, Message}, unparsed::Unparsed};
+use crate::{
+    controller::{Inbox, Message},
+    unparsed::Unparsed,
+};
 
 /// Small pages keep the peak of memory low while a watch starts.
 const PAGE_SIZE: u32 = 100;

@@ -1,14 +1,21 @@
 //! What the store holds of one object. The typed form is many times the size of the text, so only objects that are in
-//! use have it.
+//! use have it. The others are compressed, against an earlier object of their kind.
 
 use std::{
     cell::{Cell, OnceCell},
+    collections::HashMap,
     sync::Arc,
 };
 
+use lz4_flex::block::{compress_prepend_size_with_dict, decompress_size_prepended_with_dict};
 use serde_json::{Value, json};
 
 use crate::{AnyObject, Kind};
+
+/// Each compression reads its whole sample.
+const MAX_SAMPLE_BYTES: usize = 8 << 10;
+
+pub type Samples = HashMap<Kind, Arc<[u8]>>;
 
 pub enum Content {
     Whole(Whole),
@@ -17,8 +24,13 @@ pub enum Content {
     Malformed(Box<str>),
 }
 
+enum Text {
+    Plain(Box<str>),
+    Compressed { bytes: Box<[u8]>, sample: Arc<[u8]> },
+}
+
 pub struct Whole {
-    text: Box<str>,
+    text: Text,
     typed: OnceCell<Option<Arc<dyn AnyObject>>>,
     /// By the store's clock.
     pub last_use: Cell<u64>,
@@ -30,7 +42,12 @@ impl Content {
     pub fn new(kind: Kind, text: &str, now: u64) -> Self {
         let text: Box<str> = if kind == Kind::Node { trim_node(text).into() } else { text.into() };
         match kind.read(&text) {
-            Ok(object) => Self::Whole(Whole { text, typed: Some(object).into(), last_use: now.into(), meets: None.into() }),
+            Ok(object) => Self::Whole(Whole {
+                text: Text::Plain(text),
+                typed: Some(object).into(),
+                last_use: now.into(),
+                meets: None.into(),
+            }),
             Err(error) => Self::Malformed(error.to_string().into()),
         }
     }
@@ -41,13 +58,24 @@ impl Whole {
     pub fn typed(&self, kind: Kind, on_parse: impl FnOnce()) -> Option<&dyn AnyObject> {
         let parse = || {
             on_parse();
-            kind.read(&self.text).ok()
+            match &self.text {
+                Text::Plain(text) => kind.read(text).ok(),
+                Text::Compressed { bytes, sample } => {
+                    kind.read(str::from_utf8(&decompress_size_prepended_with_dict(bytes, sample).ok()?).ok()?).ok()
+                }
+            }
         };
         self.typed.get_or_init(parse).as_deref()
     }
 
-    pub fn shrink(&mut self) {
+    pub fn shrink(&mut self, kind: Kind, samples: &mut Samples) {
         self.typed.take();
+        let Text::Plain(text) = &self.text else { return };
+        // A sample outlives its object, which a password should not.
+        let own = if kind == Kind::Secret { &[] } else { &text.as_bytes()[..text.len().min(MAX_SAMPLE_BYTES)] };
+        let sample = samples.entry(kind).or_insert_with(|| own.into()).clone();
+        let bytes = compress_prepend_size_with_dict(text.as_bytes(), &sample).as_slice().into();
+        self.text = Text::Compressed { bytes, sample };
     }
 }
 

@@ -16,10 +16,12 @@ mod conditions;
 mod content;
 mod definitions;
 mod deletion;
+mod design;
 mod digest;
 mod document;
 mod endpoints;
 pub mod failover;
+mod group;
 mod instance_set;
 mod kbagent;
 mod kind;
@@ -45,12 +47,13 @@ mod versions;
 
 pub use authority::{Authority, Certificate};
 pub use document::Document;
+pub use group::{Group, Scope};
 pub use kind::{AnyObject, Family, Key, Kind, Object};
 pub use plan::*;
 pub use reconciler::{Reconciler, Refusal, back_off};
 pub use registries::{Mirror, Registries};
 pub use schedule::Schedule;
-pub use store::{Agent, Blindness, Dependency, Group, Scope, Source, Store};
+pub use store::{Agent, Blindness, Dependency, Source, Store};
 
 pub use instance_set::is_leading;
 pub use tls::end_of_certificates;

@@ -59,7 +59,8 @@ pub fn runs_agent(container: &Container) -> bool {
 /// The image from which the pods of `owner` copy the agent.
 pub fn agent_image(pass: &Pass, owner: &dyn AnyObject) -> Result<String, Wait> {
     Some(pass.settings().agent_image.clone()).filter(|image| !image.is_empty()).ok_or_else(|| {
-        let wait = owner.key().wait(Reason::Unsupported, "its pods need the agent, and the operator has no image of it");
+        let wait =
+            owner.key().wait(Reason::Unsupported, "its pods need the agent, and the operator has no image of it");
         wait.with_remedy("Start the operator with --agent-image.")
     })
 }

@@ -17,12 +17,12 @@ pub fn of(store: &Store, key: &Key, is_known: bool) -> Rank {
     };
     match key.kind {
         _ if is_known || object.is_terminating() => Rank::Prompt,
-        Kind::Cluster => {
-            by_status(store.get::<Cluster>(key).and_then(|it| it.status.as_ref()).map(|it| (it.observed_generation, &it.waits)))
-        }
-        Kind::Component => {
-            by_status(store.get::<Component>(key).and_then(|it| it.status.as_ref()).map(|it| (it.observed_generation, &it.waits)))
-        }
+        Kind::Cluster => by_status(
+            store.get::<Cluster>(key).and_then(|it| it.status.as_ref()).map(|it| (it.observed_generation, &it.waits)),
+        ),
+        Kind::Component => by_status(
+            store.get::<Component>(key).and_then(|it| it.status.as_ref()).map(|it| (it.observed_generation, &it.waits)),
+        ),
         // One without a status belongs to a Component that is being built.
         Kind::InstanceSet => match store.get::<InstanceSet>(key).and_then(|it| it.status.as_ref()) {
             Some(status) => by_status(Some((status.observed_generation, &status.waits))),

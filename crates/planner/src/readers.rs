@@ -31,7 +31,12 @@ impl Readers {
     }
 
     /// Replaces what the object depends on. Returns those that were held, and that nobody reads any more.
-    pub fn set(&mut self, key: &Arc<Key>, reads: HashSet<Dependency>, is_held: impl Fn(&Dependency) -> bool) -> Vec<Dependency> {
+    pub fn set(
+        &mut self,
+        key: &Arc<Key>,
+        reads: HashSet<Dependency>,
+        is_held: impl Fn(&Dependency) -> bool,
+    ) -> Vec<Dependency> {
         let note = |read: Dependency| {
             let hash = self.hasher.hash_one(&read);
             self.held.extend(is_held(&read).then_some((hash, read)));
@@ -40,7 +45,8 @@ impl Readers {
         let mut new: Box<[u64]> = reads.into_iter().map(note).collect();
         new.sort_unstable();
         let (old, mut unread) = (self.reads.remove(key).unwrap_or_default(), Vec::new());
-        self.pairs.extend(new.iter().filter(|hash| old.binary_search(hash).is_err()).map(|hash| (*hash, Some(key.clone()))));
+        self.pairs
+            .extend(new.iter().filter(|hash| old.binary_search(hash).is_err()).map(|hash| (*hash, Some(key.clone()))));
         for hash in old.iter().filter(|hash| new.binary_search(hash).is_err()) {
             self.pairs.remove(&(*hash, Some(key.clone())));
             if self.of_hash(*hash).next().is_none() {

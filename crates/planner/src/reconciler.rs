@@ -7,8 +7,8 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
 use crate::{
-    Answer, Authority, CallId, Dependency, Document, History, Input, Key, Plan, Schedule, Setback, Settings, Source, Store, Verb, Write,
-    Written,
+    Answer, Authority, CallId, Dependency, Document, History, Input, Key, Plan, Schedule, Setback, Settings, Source,
+    Store, Verb, Write, Written,
     broker::{Change, Errand, Failure, Listing, Receipt, Survey},
     digest::digest,
     needs_plan, ranking,
@@ -109,7 +109,12 @@ impl Reconciler {
         let mut plan = crate::plan(&self.store, key, &Input { settings: &self.settings, now, entropy, history });
         *is_admitted |= rank == Rank::Unbuilt;
         // One that has an obstacle goes ahead, so that it says why at once.
-        if !*is_admitted && !plan.has_obstacle && plan.unfetched.is_empty() && !plan.writes.is_empty() && ranking::is_unbuilt(&self.store, key) {
+        if !*is_admitted
+            && !plan.has_obstacle
+            && plan.unfetched.is_empty()
+            && !plan.writes.is_empty()
+            && ranking::is_unbuilt(&self.store, key)
+        {
             plan.writes.clear();
             self.schedule.wake_as(key, Rank::Unbuilt);
         }
@@ -135,6 +140,9 @@ impl Reconciler {
             plan.errand.take_if(|errand| {
                 !plan.writes.is_empty() || !ledger.begin(errand.broker.id, errand.change.id(), key, is_urgent)
             });
+            if let Some(errand) = plan.errand.as_mut().filter(|errand| ledger.is_crowded(errand.broker.id)) {
+                errand.event.take_if(|event| !event.warning);
+            }
         }
         if plan.unfetched.is_empty() && plan.writes.is_empty() && plan.errand.is_none() {
             plan.wake_at.into_iter().for_each(|time| self.schedule.wake_at(key, time));
@@ -189,7 +197,13 @@ impl Reconciler {
     }
 
     /// The answer to a write goes into the store at once, so the next pass need not wait for the watch.
-    pub fn remember_document(&mut self, owner: Arc<Key>, write: Write, result: Result<Document, Refusal>, now: Timestamp) {
+    pub fn remember_document(
+        &mut self,
+        owner: Arc<Key>,
+        write: Write,
+        result: Result<Document, Refusal>,
+        now: Timestamp,
+    ) {
         let (writes, slot) =
             (&mut self.memories.entry(owner).or_default().history.writes, (write.key.clone(), write.verb));
         let written = match result {

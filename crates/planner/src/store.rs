@@ -8,26 +8,18 @@ use std::{
     sync::Arc,
 };
 
-use ashlar_api::{
-    Reason, Wait,
-    backup::{Backup, Restore},
-    keys::{annotation, label},
-    names,
-    operations::OpsRequest,
-    parameters::Parameter,
-    topology::EntityId,
-};
+use ashlar_api::{Reason, Wait, keys::annotation, topology::EntityId};
 use ashlar_protocol::Report;
 use jiff::Timestamp;
-use k8s_openapi::{api::policy::v1::PodDisruptionBudget, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use serde::Serialize;
 use serde_json::Value;
 
 use crate::{
     AnyObject, Document, Family, Key, Kind, Object,
     broker::{BrokerId, Ledger},
-    content::Content,
-    topology,
+    content::{Content, Samples},
+    design,
+    group::{self, Group},
 };
 
 /// Enough for the small Clusters that are being worked on at one time.
@@ -43,6 +35,9 @@ pub enum Dependency {
     Group(Group),
     /// Only which objects a group has.
     Members(Group),
+    /// Only a Cluster's or a Component's design.
+    Design(Key),
+    Designs(Group),
     /// By the pod's UID.
     Agent(String),
     /// Whether the watches work.
@@ -68,37 +63,6 @@ impl Blindness {
             .wait(Reason::Forbidden, message)
             .with_remedy("Restore it, and the CRDs.")
     }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Group {
-    pub kind: Kind,
-    pub scope: Scope,
-}
-
-/// Scopes come from labels, or from what topology objects declare. The first of two strings is the namespace.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Scope {
-    All,
-    Cluster(String, String),
-    Component(String, String),
-    Set(String, String),
-    /// What the Components of a Cluster of this name have left behind.
-    Orphans(String, String),
-    /// Other people's disruption budgets in this namespace.
-    Foreign(String),
-    /// The objects that use this definition.
-    Definition(Kind, String),
-    /// The objects that declare the thing with this digest, in whichever broker.
-    Declaring(String),
-    /// The Queues in a vhost of this name, in whichever broker.
-    Vhost(String),
-    /// The Backups of a BackupPolicy.
-    Policy(String, String),
-    /// The Restores of a Backup, by the namespace and name of that.
-    Source(String, String),
-    /// The pods and Secrets that work for the object with this UID.
-    Workers(String),
 }
 
 /// The watch that an object belongs to. An object changes sides when its label does.
@@ -133,6 +97,7 @@ pub struct Store {
     groups: HashMap<Group, BTreeSet<Arc<Key>>>,
     /// The objects that have their typed form.
     typed: RefCell<HashSet<Arc<Key>>>,
+    samples: Samples,
     clock: u64,
     hasher: RandomState,
     /// Two generations of what was deleted, so that a late answer cannot bring it back.
@@ -174,7 +139,7 @@ impl Store {
         for (_, key) in oldest.iter().filter(|(time, _)| time + RECENT_TICKS < self.clock) {
             self.typed.get_mut().remove(key);
             if let Some(Entry { content: Content::Whole(whole), .. }) = self.entries.get_mut(key) {
-                whole.shrink();
+                whole.shrink(key.kind, &mut self.samples);
             }
         }
     }
@@ -193,26 +158,33 @@ impl Store {
             return;
         }
         let (old, was_paused) = (self.groups_of(&key), self.is_paused(&key));
-        // No planner reads a budget's status, which changes with every pod.
-        let budget = |store: &Self, key: &Key| {
-            let budget = store.get::<PodDisruptionBudget>(key)?;
-            Some((ObjectMeta { resource_version: None, ..budget.metadata.clone() }, budget.spec.clone()))
-        };
-        let old_budget = budget(self, &key);
+        let old_design = self.design(&key);
         let key = self.entries.get_key_value(&key).map_or_else(|| Arc::new(key), |(key, _)| key.clone());
         self.typed.get_mut().extend(matches!(entry.content, Content::Whole(_)).then(|| key.clone()));
         self.entries.insert(key.clone(), entry);
         if self.is_paused(&key) != was_paused {
             self.changes.push(Dependency::Brake(Key::clone(&key)));
         }
-        if old_budget.is_none() || old_budget != budget(self, &key) {
-            let new = self.groups_of(&key);
+        let (new, is_redesigned) = (self.groups_of(&key), old_design != self.design(&key));
+        if is_redesigned {
+            self.note_design(&key, old.iter().chain(&new));
+        }
+        // No planner reads a budget's status, which changes with every pod.
+        if is_redesigned || key.kind != Kind::PodDisruptionBudget {
             self.regroup(key, old, new);
         }
     }
 
+    fn design(&self, key: &Key) -> Option<Vec<u8>> {
+        design::of(self.object(key)?)
+    }
+
+    fn note_design<'g>(&mut self, key: &Key, groups: impl Iterator<Item = &'g Group>) {
+        self.changes.extend(groups.cloned().map(Dependency::Designs).chain([Dependency::Design(key.clone())]));
+    }
+
     fn groups_of(&self, key: &Key) -> Vec<Group> {
-        self.object(key).filter(|_| self.source(key) == Some(Source::Managed)).map(groups_of).unwrap_or_default()
+        self.object(key).filter(|_| self.source(key) == Some(Source::Managed)).map(group::of).unwrap_or_default()
     }
 
     /// Removes the object, unless what is held is newer than `version` or has moved to the other watch.
@@ -221,6 +193,7 @@ impl Store {
         if self.entries.get(&key).is_some_and(|entry| entry.version <= version && entry.source == source) {
             self.changes.extend(self.is_paused(&key).then(|| Dependency::Brake(key.clone())));
             let old = self.groups_of(&key);
+            self.note_design(&key, old.iter());
             self.entries.remove(&key);
             self.regroup(key.into(), old, Vec::new());
         }
@@ -334,48 +307,9 @@ impl Store {
     }
 }
 
-fn groups_of(object: &dyn AnyObject) -> Vec<Group> {
-    let kind = object.kind();
-    if let Some(resource) = topology::Resource::of(object) {
-        return resource.scopes().into_iter().map(|scope| Group { kind, scope }).collect();
-    }
-    let namespace = || object.namespace().to_owned();
-    if let Some(request) = (object as &dyn Any).downcast_ref::<OpsRequest>() {
-        return vec![Group { kind, scope: Scope::Cluster(namespace(), request.spec.cluster_name.clone()) }];
-    }
-    if let Some(request) = (object as &dyn Any).downcast_ref::<Parameter>() {
-        return vec![Group { kind, scope: Scope::Cluster(namespace(), request.spec.cluster_name.clone()) }];
-    }
-    if kind == Kind::PodDisruptionBudget && object.label(label::SET_MANAGED_BY).is_empty() {
-        return vec![Group { kind, scope: Scope::Foreign(namespace()) }];
-    }
-    let value = |name| Some(object.label(name)).filter(|value| !value.is_empty());
-    let definition = |kind, name| value(name).map(|name| Scope::Definition(kind, name.into()));
-    let component = value(label::INSTANCE).zip(value(label::COMPONENT));
-    let (backup, restore) =
-        ((object as &dyn Any).downcast_ref::<Backup>(), (object as &dyn Any).downcast_ref::<Restore>());
-    let source = restore.map(|restore| &restore.spec.backup);
-    let scopes = [
-        backup.map(|backup| Scope::Policy(namespace(), backup.spec.backup_policy_name.clone())),
-        source.map(|it| {
-            Scope::Source(if it.namespace.is_empty() { namespace() } else { it.namespace.clone() }, it.name.clone())
-        }),
-        value(label::WORKER_OF).map(|uid| Scope::Workers(uid.into())),
-        definition(Kind::BackupRepo, label::BACKUP_REPO),
-        object.namespace().is_empty().then_some(Scope::All),
-        value(label::INSTANCE).map(|cluster| Scope::Cluster(namespace(), cluster.into())),
-        component.map(|(cluster, component)| Scope::Component(namespace(), names::join(cluster, component))),
-        object.annotation(annotation::ORPHAN_OF).and(value(label::INSTANCE)).map(|it| Scope::Orphans(namespace(), it.into())),
-        value(label::SET).map(|set| Scope::Set(namespace(), set.into())),
-        definition(Kind::ClusterDefinition, label::CLUSTER_DEFINITION),
-        definition(Kind::ComponentDefinition, label::COMPONENT_DEFINITION),
-        definition(Kind::ShardingDefinition, label::SHARDING_DEFINITION),
-    ];
-    scopes.into_iter().flatten().map(|scope| Group { kind, scope }).collect()
-}
-
 #[cfg(test)]
 mod tests {
+    use ashlar_api::keys::label;
     use serde_json::json;
 
     use super::*;
@@ -398,6 +332,22 @@ mod tests {
         assert_eq!(store.version(&key), None);
         store.put(Kind::ConfigMap, config_map(12));
         assert_eq!(store.version(&key), Some(12));
+    }
+
+    #[test]
+    fn idle_objects_are_shrunk_and_read_as_before() {
+        let object = |number: usize| {
+            let metadata = json!({"namespace": "n", "name": number.to_string(), "resourceVersion": "1"});
+            let data = json!({"a": "é\n".repeat(number * 10)});
+            json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data})
+        };
+        let (mut store, numbers) = (Store::default(), 0..3 * MAX_TYPED);
+        numbers.clone().for_each(|number| store.put(Kind::ConfigMap, object(number)));
+        assert!(store.typed.borrow().len() < 2 * MAX_TYPED);
+        for number in numbers {
+            let held = store.object(&Key::new(Kind::ConfigMap, "n", &number.to_string()));
+            assert_eq!(held.map(AnyObject::to_json), Some(object(number)));
+        }
     }
 
     #[test]

@@ -47,7 +47,8 @@ impl Broker {
     }
 
     pub async fn has_queue(&self, name: &str) -> Result<bool> {
-        Ok(self.request(Method::GET, &format!("queues/%2F/{name}?disable_stats=true")).await?.status() == StatusCode::OK)
+        Ok(self.request(Method::GET, &format!("queues/%2F/{name}?disable_stats=true")).await?.status()
+            == StatusCode::OK)
     }
 
     pub async fn delete_queue(&self, name: &str) -> Result<()> {

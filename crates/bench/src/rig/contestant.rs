@@ -13,8 +13,14 @@ pub enum Contestant<'a> {
     /// With these flags.
     Ashlar(&'a [&'a str]),
     /// Tuned, it has no limit on its rate of requests.
-    KubeBlocks { folder: &'a Path, is_tuned: bool },
-    Topology { folder: &'a Path, workers: u8 },
+    KubeBlocks {
+        folder: &'a Path,
+        is_tuned: bool,
+    },
+    Topology {
+        folder: &'a Path,
+        workers: u8,
+    },
 }
 
 pub const ASHLAR: Contestant = Contestant::Ashlar(&[]);

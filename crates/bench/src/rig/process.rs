@@ -2,12 +2,14 @@
 
 use std::{
     fs::{self, File},
+    os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::{prctl::set_pdeathsig, signal::Signal};
 
 /// Linux reports CPU time in these on every architecture that we run on.
 const TICKS_PER_SECOND: f64 = 100.0;
@@ -20,6 +22,8 @@ pub struct Process {
 impl Process {
     pub fn start(command: &mut Command, log: &Path) -> Result<Self> {
         let file = File::create(log)?;
+        // SAFETY: prctl is async-signal-safe and allocates nothing. It ends the child if the benchmark is killed.
+        unsafe { command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?)) };
         let child = command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file).spawn();
         Ok(Self { child: child.with_context(|| format!("cannot run {:?}", command.get_program()))?, log: log.into() })
     }

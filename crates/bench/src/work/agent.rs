@@ -32,19 +32,18 @@ impl Sandbox {
         Ok(String::from_utf8(output.stdout)?)
     }
 
-    /// The first process of a container, as the host numbers it.
+    /// The oldest process that has its container's name, as the host numbers it.
     fn process(&self, pod: &str, container: &str) -> Result<Pid> {
         let pod: Value = self.run(&format!("sandbox kubectl get pod {pod} -o json"), Stdio::null())?.parse()?;
         let mut statuses = pod["status"]["containerStatuses"].as_array().into_iter().flatten();
-        let id = statuses.find(|it| it["name"] == container).and_then(|it| it["containerID"].as_str()?.rsplit('/').next());
+        let id =
+            statuses.find(|it| it["name"] == container).and_then(|it| it["containerID"].as_str()?.rsplit('/').next());
         let id = id.context("the container does not run")?;
         let is_inside = |pid: &u32| fs::read_to_string(format!("/proc/{pid}/cgroup")).is_ok_and(|it| it.contains(id));
-        let is_first = |pid: &u32| {
-            let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
-            status.lines().any(|line| line.starts_with("NSpid:") && line.ends_with("\t1"))
-        };
+        let is_named =
+            |pid: &u32| fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|it| it.trim() == container);
         let pids = fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        pids.filter(is_inside).find(is_first).map(Pid).context("the container has no process")
+        pids.filter(is_inside).find(is_named).map(Pid).context("the container has no process")
     }
 }
 
@@ -74,12 +73,14 @@ pub fn compare(rig: &Rig, minutes: usize, report: &mut Report) -> Result<()> {
         costs.push(cost);
     }
     if let [own, peer] = costs[..] {
-        (0..figures.len()).for_each(|index| report.add("Ashlar over kbagent", figures[index], own[index] / peer[index]));
+        (0..figures.len())
+            .for_each(|index| report.add("Ashlar over kbagent", figures[index], own[index] / peer[index]));
     }
     Ok(())
 }
 
 /// In the same image as ours, into which it is copied. It may write its Events, as it does under KubeBlocks.
+/// As a container's first process it would look for tini, so a shell is that, and is not counted.
 fn start_kbagent(sandbox: &Sandbox, program: &Path) -> Result<Pid> {
     let action = json!([{"name": "roleProbe", "exec": {"command": ["sh", "-c", "echo -n leader"]}}]);
     let probe = json!([{"instance": "peer", "action": "roleProbe", "periodSeconds": 1, "reportPeriodSeconds": 15}]);
@@ -87,7 +88,7 @@ fn start_kbagent(sandbox: &Sandbox, program: &Path) -> Result<Pid> {
     let container = json!({
         "name": "kbagent",
         "image": "local/busybox:1",
-        "command": ["sh", "-c", "until [ -x /tmp/kbagent ]; do sleep 1; done; exec /tmp/kbagent"],
+        "command": ["sh", "-c", "until [ -x /tmp/kbagent ]; do sleep 1; done; /tmp/kbagent; exit"],
         "env": [
             {"name": "KB_AGENT_ACTION", "value": action.to_string()},
             {"name": "KB_AGENT_PROBE", "value": probe.to_string()},

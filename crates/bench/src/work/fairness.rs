@@ -60,7 +60,10 @@ pub async fn measure(rig: &Rig, count: usize, report: &mut Report) -> Result<()>
     let _agents = Agents::start(&server).await?;
     server.create_all((0..TROUBLEMAKERS).map(|it| cluster(&format!("refused{it}"), member("store", 3)))).await?;
     for reason in ["AgentUnreachable", "WriteRefused"] {
-        fleet.clusters.until(|states| states.waiting.values().filter(|it| *it == reason).count() == TROUBLEMAKERS).await?;
+        fleet
+            .clusters
+            .until(|states| states.waiting.values().filter(|it| *it == reason).count() == TROUBLEMAKERS)
+            .await?;
     }
 
     for (round, title) in ["beside silent agents and refused pods", "and throttled"].into_iter().enumerate() {
@@ -69,7 +72,9 @@ pub async fn measure(rig: &Rig, count: usize, report: &mut Report) -> Result<()>
         }
         fleet.plane.audit.take()?;
         let start = Instant::now();
-        server.create_all((round * count..).take(count).map(|it| cluster(&fleet::name(it), member("store", 3)))).await?;
+        server
+            .create_all((round * count..).take(count).map(|it| cluster(&fleet::name(it), member("store", 3))))
+            .await?;
         let all = async {
             fleet.clusters.until(|states| states.ready.len() == (round + 1) * count).await?;
             Ok(start.elapsed().as_secs_f64())
@@ -80,7 +85,7 @@ pub async fn measure(rig: &Rig, count: usize, report: &mut Report) -> Result<()>
             all,
             explain(&fleet, format!("undefined{round}"), member("none", 3), "MissingObject"),
             explain(&fleet, format!("lacking{round}"), lacking, "MissingObject"),
-            explain(&fleet, format!("{NEVER_STARTS}{round}"), member("store", 3), "VolumeNotBound"),
+            explain(&fleet, format!("{NEVER_STARTS}{round}"), member("store", 3), "PodStarting"),
         )?;
         let throttled = fleet.plane.audit.take()?.count(|request| request.code == 429);
         ensure!((throttled > 0) == (round == 1), "{throttled} requests were throttled");
@@ -88,7 +93,7 @@ pub async fn measure(rig: &Rig, count: usize, report: &mut Report) -> Result<()>
         report.add(title, "requests throttled", throttled as f64);
         report.add(title, "seconds until the last in line tells of a missing definition", definition);
         report.add(title, "of a missing ServiceAccount", account);
-        report.add(title, "of claims that get no volume", pods);
+        report.add(title, "of pods that do not start", pods);
     }
     let alone = explain(&fleet, format!("{NEVER_STARTS}-alone"), member("probed", 3), "PodStarting").await?;
     report.add("with none ahead of it", "seconds until a Cluster tells of pods that do not start", alone);

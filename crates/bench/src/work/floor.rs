@@ -66,7 +66,9 @@ impl Pattern {
         let (mut words, mut statuses) = (vec![(fleet::name(0), name)], Vec::new());
         for Piece { kind, uid, object, status } in &self.0 {
             let adapt = |text: &String| {
-                serde_json::from_str::<Value>(&words.iter().fold(text.clone(), |text, (old, new)| text.replace(old, new)))
+                serde_json::from_str::<Value>(
+                    &words.iter().fold(text.clone(), |text, (old, new)| text.replace(old, new)),
+                )
             };
             // As for every contestant, the Cluster itself is the user's request.
             let made = if *kind == Kind::Cluster { admin } else { client }.create(&adapt(object)?).await?;

@@ -5,7 +5,7 @@ use ashlar_planner::Kind;
 use kube::{ResourceExt, api::ListParams};
 use serde_json::{Value, json};
 
-use super::fleet::{Fleet, cluster, member};
+use super::fleet::{Fleet, cluster, define, member};
 use crate::{
     Report,
     rig::{Rig, contestant::ASHLAR, kubelet},
@@ -15,6 +15,7 @@ const CHANGES: usize = 20;
 
 pub async fn measure(rig: &Rig, replicas: usize, report: &mut Report) -> Result<()> {
     let mut fleet = Fleet::start(rig, ASHLAR).await?;
+    define(&fleet.plane.admin, include_str!("sharded.yaml"), "sharded").await?;
     for (unit, size) in [("shards", replicas.div_ceil(10)), ("replicas", replicas)] {
         let mut costs = Vec::new();
         for size in [size.div_ceil(4), size.div_ceil(2), size] {
@@ -22,7 +23,8 @@ pub async fn measure(rig: &Rig, replicas: usize, report: &mut Report) -> Result<
             let mut object = cluster(&name, member("store", size));
             if unit == "shards" {
                 object["spec"]["componentSpecs"] = json!([]);
-                object["spec"]["shardings"] = json!([{"name": "shard", "shards": size, "template": member("store", 3)}]);
+                object["spec"]["shardings"] =
+                    json!([{"name": "shard", "shards": size, "template": member("sharded", 3)}]);
             }
             costs.push(change_one_pod(&mut fleet, &name, &object, &format!("{size} {unit}"), report).await?);
         }
@@ -31,7 +33,13 @@ pub async fn measure(rig: &Rig, replicas: usize, report: &mut Report) -> Result<
     Ok(())
 }
 
-async fn change_one_pod(fleet: &mut Fleet, name: &str, object: &Value, title: &str, report: &mut Report) -> Result<f64> {
+async fn change_one_pod(
+    fleet: &mut Fleet,
+    name: &str,
+    object: &Value,
+    title: &str,
+    report: &mut Report,
+) -> Result<f64> {
     let (server, operator, start) = (fleet.plane.admin.clone(), fleet.operator.pid(), std::time::Instant::now());
     server.create(object).await?;
     fleet.clusters.until_ready(name).await?;

@@ -41,12 +41,17 @@ pub async fn compare(rig: &Rig, count: usize, report: &mut Report) -> Result<()>
 async fn measure(rig: &Rig, contestant: Contestant<'_>, count: usize, report: &mut Report) -> Result<(Cost, f64)> {
     let mut plane = Plane::start(rig, contestant).await?;
     let (broker, mut operator) = (Broker::start(rig, &plane).await?, contestant.start(rig, &plane).await?);
-    let metadata = json!({"name": "broker", "namespace": NAMESPACE, "labels": {"rabbitmq.com/topology-operator": "true"}});
+    let metadata =
+        json!({"name": "broker", "namespace": NAMESPACE, "labels": {"rabbitmq.com/topology-operator": "true"}});
     let login = json!({"uri": broker::URL, "username": GUEST, "password": GUEST});
-    plane.admin.create(&json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": login})).await?;
+    plane
+        .admin
+        .create(&json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": login}))
+        .await?;
     let board = Board::watch(&plane.admin, Kind::Queue);
     plane.audit.take_all().await?;
-    let cost = fleet::create(&mut plane, &operator, &board, (0..count).map(|it| queue(&fleet::name(it))).collect()).await?;
+    let cost =
+        fleet::create(&mut plane, &operator, &board, (0..count).map(|it| queue(&fleet::name(it))).collect()).await?;
     record(report, contestant, &cost);
 
     operator.stop();

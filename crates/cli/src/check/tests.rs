@@ -197,7 +197,9 @@ fn requests_for_settings_are_held_against_the_engines_own_lists() {
 
 #[test]
 fn a_kind_of_kubeblocks_that_is_not_served_is_a_fault_and_its_namesake_is_none() {
-    let check = |group: &str, kind: &str| findings(&format!("apiVersion: {group}/v1alpha1\nkind: {kind}\nmetadata: {{name: a}}"));
+    let check = |group: &str, kind: &str| {
+        findings(&format!("apiVersion: {group}/v1alpha1\nkind: {kind}\nmetadata: {{name: a}}"))
+    };
     for (group, kind) in [
         ("extensions", "Addon"),
         ("workloads", "Instance"),
@@ -206,7 +208,10 @@ fn a_kind_of_kubeblocks_that_is_not_served_is_a_fault_and_its_namesake_is_none()
         ("trace", "ReconciliationTrace"),
     ] {
         let found = check(&format!("{group}.kubeblocks.io"), kind);
-        assert!(matches!(&found[..], [it] if it.severity == Severity::Fault && it.message.contains("does not serve")), "{found:#?}");
+        assert!(
+            matches!(&found[..], [it] if it.severity == Severity::Fault && it.message.contains("does not serve")),
+            "{found:#?}"
+        );
         assert_eq!(check("example.com", kind), []);
     }
 }

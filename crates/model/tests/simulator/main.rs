@@ -9,6 +9,7 @@ mod rollouts;
 mod safety;
 mod seeds;
 mod sidecars;
+mod thrift;
 mod topology;
 mod wish;
 

@@ -85,8 +85,7 @@ pub fn of(store: &Store, key: &Key) -> Option<Vec<Sample>> {
         Kind::Component => {
             let component = store.get::<Component>(key)?;
             component.spec.tls_config.as_ref().filter(|tls| tls.enable)?;
-            let secret =
-                store.get::<Secret>(&Key::new(Kind::Secret, &key.namespace, &names::tls_secret(&key.name)))?;
+            let secret = store.get::<Secret>(&Key::new(Kind::Secret, &key.namespace, &names::tls_secret(&key.name)))?;
             let end = secret.data.as_ref()?.values().filter_map(|file| end_of_certificates(&file.0)).min()?;
             let labels = labels(component.label(label::INSTANCE), &[("component", component.label(label::COMPONENT))]);
             vec![(Fact::CertificateEnd, labels, end.as_second())]

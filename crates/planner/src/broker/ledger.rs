@@ -17,6 +17,7 @@ use crate::{Dependency, Key, back_off};
 
 /// For each broker, so that a slow one takes nothing from the others.
 const MAX_CHANGES: usize = 4;
+const CROWD: usize = 100;
 /// More unknown things than this are read in bulk.
 const MAX_SINGLE_READS: usize = 16;
 /// Lets the planners ask for all that they want before a list is read.
@@ -175,6 +176,11 @@ impl Ledger {
         picture.changing += 1;
         picture.slots.get_mut(id).into_iter().for_each(|slot| *slot = Slot { sighting: None, stamp: CHANGING });
         true
+    }
+
+    /// Whether so many changes wait that an Event for each would delay them, and be read by nobody.
+    pub(crate) fn is_crowded(&self, broker: BrokerId) -> bool {
+        self.pictures.get(&broker).is_some_and(|picture| picture.line.len() >= CROWD)
     }
 
     /// `has_side_effects` brings the next round forward.

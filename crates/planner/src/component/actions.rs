@@ -1,6 +1,6 @@
 //! Actions that concern a whole Component.
 
-use ashlar_api::{Action, Component, InstanceSet, Phase, Reason, Wait, keys::annotation::POST_PROVISION_DONE};
+use ashlar_api::{Action, Cluster, Component, InstanceSet, Phase, Reason, Wait, keys::annotation::POST_PROVISION_DONE};
 
 use super::{Subject, cluster_of};
 use crate::{AnyObject, Event, Key, Kind, action::Request, kind::Labels, pass::Pass, pods};
@@ -30,7 +30,10 @@ impl Precondition {
                 status.is_some_and(|status| status.instance_status.iter().all(|pod| pod.ready && pod.up_to_date))
             }
             Self::ComponentReady => is_running(component.status.as_ref().and_then(|status| status.phase)),
-            Self::ClusterReady => is_running(cluster_of(pass, component).and_then(|it| it.status.as_ref()?.phase)),
+            Self::ClusterReady => {
+                let cluster = cluster_of(pass, component).and_then(|it| pass.get::<Cluster>(it.namespace(), it.name()));
+                is_running(cluster.and_then(|it| it.status.as_ref()?.phase))
+            }
         }
     }
 

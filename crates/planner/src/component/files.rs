@@ -66,7 +66,8 @@ pub fn provide<'a>(
     let is_current = |pass: &Pass| super::Precondition::RuntimeReady.holds(pass, subject.object);
     names.extend(subject.mounted().filter_map(|volume| Some(volume.config_map.as_ref()?.name.as_str())));
     for live in deletion::owned(pass, subject.object, &scope(subject.object), &[Kind::ConfigMap]) {
-        if is_stored && !live.label(label::FILE_TEMPLATE).is_empty() && !names.contains(live.name()) && is_current(pass) {
+        if is_stored && !live.label(label::FILE_TEMPLATE).is_empty() && !names.contains(live.name()) && is_current(pass)
+        {
             pass.delete(live, None);
         }
     }

@@ -201,8 +201,9 @@ impl<'a> Subject<'a> {
     }
 }
 
+/// Only its design may be read.
 fn cluster_of<'a>(pass: &Pass<'a>, component: &Component) -> Option<&'a Cluster> {
-    let cluster = pass.get::<Cluster>(component.namespace(), component.label(label::INSTANCE));
+    let cluster = pass.cluster_design(component.namespace(), component.label(label::INSTANCE));
     cluster.filter(|cluster| component.annotation(annotation::CLUSTER_UID) == Some(cluster.uid()))
 }
 

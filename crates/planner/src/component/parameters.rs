@@ -154,8 +154,7 @@ pub fn copy(pass: &Pass, subject: &Subject) -> Option<String> {
 fn last_good_of_sibling(pass: &Pass, subject: &Subject) -> Option<ComponentParameterSpec> {
     let sharding = Some(subject.object.label(label::SHARDING)).filter(|name| !name.is_empty())?;
     let scope = Scope::Cluster(subject.namespace().into(), subject.object.label(label::INSTANCE).into());
-    let shards =
-        pass.list_any(crate::Kind::Component, &scope).into_iter().filter(|it| it.label(label::SHARDING) == sharding);
+    let shards = pass.component_designs(scope).into_iter().filter(|it| it.label(label::SHARDING) == sharding);
     let objects = shards.filter_map(|shard| pass.get::<ComponentParameter>(shard.namespace(), shard.name()));
     objects.filter_map(|object| object.status.as_ref()?.applied.clone()).next()
 }

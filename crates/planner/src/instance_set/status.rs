@@ -98,7 +98,9 @@ fn is_starting_up(set: &Set, waits: &[Wait]) -> bool {
     use Reason::*;
     set.replicas.iter().all(|it| it.wanted && matches!(it.recorded(), Some(Membership::Founding | Membership::Member)))
         && set.replicas.iter().any(|it| it.membership == Some(Membership::Founding))
-        && waits.iter().all(|it| matches!(it.reason, Reconciling | Predecessor | VolumePending | PodStarting | PodNotReady))
+        && waits
+            .iter()
+            .all(|it| matches!(it.reason, Reconciling | Predecessor | VolumePending | PodStarting | PodNotReady))
 }
 
 fn instance(set: &Set, replica: &Replica) -> InstanceStatus {

@@ -7,7 +7,7 @@ pub use writes::may_take;
 
 use std::{any::Any, cell::RefCell, collections::HashSet};
 
-use ashlar_api::{Reason, Wait};
+use ashlar_api::{Cluster, Component, Reason, Wait};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
@@ -171,6 +171,22 @@ impl<'a> Pass<'a> {
 
     pub fn list<T: Object>(&self, scope: &Scope) -> Vec<&'a T> {
         self.list_any(T::KIND, scope).into_iter().filter_map(|object| (object as &dyn Any).downcast_ref()).collect()
+    }
+
+    /// For a reader of its [design](crate::design) alone, whom no other change wakes.
+    pub fn cluster_design(&self, namespace: &str, name: &str) -> Option<&'a Cluster> {
+        let key = Key::new(Kind::Cluster, namespace, name);
+        let cluster = self.store.get(&key);
+        self.record(Dependency::Design(key));
+        cluster
+    }
+
+    /// Likewise.
+    pub fn component_designs(&self, scope: Scope) -> Vec<&'a Component> {
+        let group = Group { kind: Kind::Component, scope };
+        let components = self.store.members(&group).filter_map(|key| self.store.get(key)).collect();
+        self.record(Dependency::Designs(group));
+        components
     }
 
     /// Wakes the reader only when objects come or go.

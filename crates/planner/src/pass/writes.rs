@@ -10,7 +10,11 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::Pass;
-use crate::{AnyObject, Event, Key, Object, Verb, Write, Written, digest::{self, digest}, kind::json_of};
+use crate::{
+    AnyObject, Event, Key, Object, Verb, Write, Written,
+    digest::{self, digest},
+    kind::json_of,
+};
 
 /// How often a write may lose a race before that is reported.
 const QUIET_ATTEMPTS: u32 = 5;

@@ -49,7 +49,7 @@ fn select<'a>(pass: &Pass<'a>, subject: &Subject<'a>, referent: &Referent) -> Re
         return Ok(vec![subject.object]);
     }
     let mut found = pass
-        .list::<Component>(&Scope::Cluster(subject.namespace().into(), subject.object.label(label::INSTANCE).into()));
+        .component_designs(Scope::Cluster(subject.namespace().into(), subject.object.label(label::INSTANCE).into()));
     // One that is deleted by accident is about to come back, and its pods run on meanwhile.
     let is_retired = |it: &Component| it.is_terminating() && !crate::deletion::leaves_orphans(pass, it);
     found.retain(|component| pattern.matches(&component.spec.comp_def) && !is_retired(component));

@@ -1,0 +1,57 @@
+//! What the planners leave undone, and that no wait is hidden by it.
+
+use anyhow::{Context, Result};
+use ashlar_model::World;
+use ashlar_planner::Kind;
+use jiff::SignedDuration;
+use serde_json::json;
+
+use crate::{
+    cases::key,
+    wish::{Shape, Wish},
+};
+
+/// Lets the operator do all that it can now, while no pod moves. Returns its number of passes.
+fn work(world: &mut World) -> usize {
+    let mut passes = 0;
+    loop {
+        Kind::ALL.iter().for_each(|kind| world.operator.deliver(*kind, usize::MAX, false, &world.server));
+        if world.operator.plan(&world.server) {
+            passes += 1;
+        } else if !world.write(0, false) {
+            return passes;
+        }
+    }
+}
+
+#[test]
+fn pods_that_do_not_start_go_unreported_for_a_moment_and_less_than_five_seconds() -> Result<()> {
+    let mut world = crate::new_world(Wish::plain(Shape::Single))?;
+    let (start, mut reasons) = (world.server.now, Vec::new());
+    while world.server.now < start + SignedDuration::from_secs(5) {
+        work(&mut world);
+        let cluster = world.server.get(&key(Kind::Cluster, "db")).context("no Cluster")?;
+        reasons.push(cluster["status"]["waits"][0]["reason"].clone());
+        world.server.now = world.operator.next_alarm().context("no alarm")?;
+    }
+    assert_eq!(reasons.first(), Some(&json!("Reconciling")));
+    assert_eq!(reasons.last(), Some(&json!("VolumeNotBound")));
+    Ok(())
+}
+
+#[test]
+fn one_pods_change_takes_as_many_passes_among_many_shards_as_among_few() -> Result<()> {
+    let passes = |shards| {
+        let mut wish = Wish::plain(Shape::Sharded);
+        (wish.shards, wish.replicas) = (shards, 1);
+        let mut world = crate::new_world(wish)?;
+        world.settle()?;
+        let pod = world.server.keys(Kind::Pod).into_iter().find(|pod| pod.name.contains("shard")).context("no pod")?;
+        world.server.edit(&pod, |pod| pod["status"]["conditions"] = json!([]));
+        let passes = work(&mut world);
+        assert_eq!(world.server.get(&key(Kind::Cluster, "db")).context("no Cluster")?["status"]["phase"], "Updating");
+        anyhow::Ok(passes)
+    };
+    assert_eq!(passes(2)?, passes(8)?);
+    Ok(())
+}
