@@ -16,6 +16,8 @@ use crate::{
 };
 
 const LONGEST_PAUSE: SignedDuration = SignedDuration::from_secs(15);
+/// With so many in line, an Event for each change to a broker would delay them, and be read by nobody.
+const CROWD: usize = 100;
 
 /// The pause after so many failures in a row.
 pub fn back_off(first: SignedDuration, failures: u32) -> SignedDuration {
@@ -140,8 +142,9 @@ impl Reconciler {
             plan.errand.take_if(|errand| {
                 !plan.writes.is_empty() || !ledger.begin(errand.broker.id, errand.change.id(), key, is_urgent)
             });
-            if let Some(errand) = plan.errand.as_mut().filter(|errand| ledger.is_crowded(errand.broker.id)) {
-                errand.event.take_if(|event| !event.warning);
+            if let Some(errand) = &mut plan.errand {
+                let is_crowded = self.schedule.backlog()[0] + ledger.backlog(errand.broker.id) >= CROWD;
+                errand.event.take_if(|event| is_crowded && !event.warning);
             }
         }
         if plan.unfetched.is_empty() && plan.writes.is_empty() && plan.errand.is_none() {

@@ -27,6 +27,8 @@ fn work(world: &mut World) -> usize {
 #[test]
 fn pods_that_do_not_start_go_unreported_for_a_moment_and_less_than_five_seconds() -> Result<()> {
     let mut world = crate::new_world(Wish::plain(Shape::Single))?;
+    let metadata = json!({"name": "slow", "annotations": {"storageclass.kubernetes.io/is-default-class": "true"}});
+    world.apply(&json!({"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": metadata, "provisioner": "slow"}))?;
     let (start, mut reasons) = (world.server.now, Vec::new());
     while world.server.now < start + SignedDuration::from_secs(5) {
         work(&mut world);
@@ -35,7 +37,7 @@ fn pods_that_do_not_start_go_unreported_for_a_moment_and_less_than_five_seconds(
         world.server.now = world.operator.next_alarm().context("no alarm")?;
     }
     assert_eq!(reasons.first(), Some(&json!("Reconciling")));
-    assert_eq!(reasons.last(), Some(&json!("VolumeNotBound")));
+    assert_eq!(reasons.last(), Some(&json!("PodStarting")));
     Ok(())
 }
 

@@ -17,7 +17,6 @@ use crate::{Dependency, Key, back_off};
 
 /// For each broker, so that a slow one takes nothing from the others.
 const MAX_CHANGES: usize = 4;
-const CROWD: usize = 100;
 /// More unknown things than this are read in bulk.
 const MAX_SINGLE_READS: usize = 16;
 /// Lets the planners ask for all that they want before a list is read.
@@ -178,9 +177,9 @@ impl Ledger {
         true
     }
 
-    /// Whether so many changes wait that an Event for each would delay them, and be read by nobody.
-    pub(crate) fn is_crowded(&self, broker: BrokerId) -> bool {
-        self.pictures.get(&broker).is_some_and(|picture| picture.line.len() >= CROWD)
+    /// How many objects wait for their turn to make a change.
+    pub(crate) fn backlog(&self, broker: BrokerId) -> usize {
+        self.pictures.get(&broker).map_or(0, |picture| picture.line.len())
     }
 
     /// `has_side_effects` brings the next round forward.
