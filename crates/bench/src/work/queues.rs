@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 use ashlar_planner::Kind;
 use serde_json::{Value, json};
 
@@ -63,7 +63,8 @@ async fn measure(rig: &Rig, contestant: Contestant<'_>, count: usize, report: &m
     operator = contestant.start(rig, &plane).await?;
     let check = async {
         for name in &samples {
-            eventually(name, 900, || async { Ok(ensure!(broker.has_queue(name).await?, "it is not back")) }).await?;
+            eventually(name, 900, || async { broker.has_queue(name).await?.then_some(()).context("it is not back") })
+                .await?;
         }
         anyhow::Ok(start.elapsed().as_secs_f64())
     };

@@ -8,7 +8,10 @@ use tokio::sync::Mutex;
 
 pub const USER: &str = "ashlar";
 pub const ADDRESS: &str = "127.0.0.1";
-pub const PORT: u16 = 33062;
+/// MySQL's own choice, 33062, is among the ports that Linux gives to outgoing connections. An attempt that got it while
+/// the server was starting would connect to itself, wait for ever, and keep the server from its port.
+pub const PORT: u16 = 3506;
+const _: () = assert!(PORT < 32_768);
 
 /// Nothing that the agent does is replicated unless it says so, and no global setting changes how it is read.
 const SETUP: &str = "SET sql_log_bin = 0, sql_mode = '', autocommit = 1, wait_timeout = 31536000, \
