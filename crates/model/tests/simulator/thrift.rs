@@ -3,13 +3,24 @@
 use anyhow::{Context, Result};
 use ashlar_model::World;
 use ashlar_planner::Kind;
-use jiff::SignedDuration;
-use serde_json::json;
+use jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
 
 use crate::{
     cases::key,
     wish::{Shape, Wish},
 };
+
+const PLAIN: &str = "
+apiVersion: apps.kubeblocks.io/v1
+kind: ComponentDefinition
+metadata: {name: plain}
+spec: {serviceVersion: 1.0.0, runtime: {containers: [{name: a, image: a}]}}
+---
+apiVersion: apps.kubeblocks.io/v1
+kind: Cluster
+metadata: {name: db}
+spec: {terminationPolicy: Delete, componentSpecs: [{name: a, componentDef: plain, replicas: 1}]}";
 
 /// Lets the operator do all that it can now, while no pod moves. Returns its number of passes.
 fn work(world: &mut World) -> usize {
@@ -26,9 +37,8 @@ fn work(world: &mut World) -> usize {
 
 #[test]
 fn pods_that_do_not_start_go_unreported_for_a_moment_and_less_than_five_seconds() -> Result<()> {
-    let mut world = crate::new_world(Wish::plain(Shape::Single))?;
-    let metadata = json!({"name": "slow", "annotations": {"storageclass.kubernetes.io/is-default-class": "true"}});
-    world.apply(&json!({"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": metadata, "provisioner": "slow"}))?;
+    let mut world = World::new(Timestamp::from_second(1_800_000_000)?, "cluster.local")?;
+    serde_saphyr::from_multiple::<Value>(PLAIN)?.iter().try_for_each(|manifest| world.apply(manifest).map(drop))?;
     let (start, mut reasons) = (world.server.now, Vec::new());
     while world.server.now < start + SignedDuration::from_secs(5) {
         work(&mut world);
