@@ -19,7 +19,7 @@ pub fn draw(file: &Path, lines: &[(String, &[Duration])]) -> Result<()> {
     frame.margin(16).x_label_area_size(40).y_label_area_size(50);
     let mut chart = frame.build_cartesian_2d(0.0..end * 1.02, 0..count)?;
     let (mut mesh, font) = (chart.configure_mesh(), ("sans-serif", 16));
-    mesh.max_light_lines(0)
+    mesh.light_line_style(TRANSPARENT)
         .bold_line_style(BLACK.mix(0.1))
         .label_style(font)
         .x_desc("Seconds")
@@ -34,4 +34,18 @@ pub fn draw(file: &Path, lines: &[(String, &[Duration])]) -> Result<()> {
     let mut legend = chart.configure_series_labels();
     legend.position(SeriesLabelPosition::UpperRight).background_style(WHITE.mix(0.8)).label_font(font).draw()?;
     Ok(area.present()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_plot_names_each_line() -> Result<()> {
+        let (file, times) = (tempfile::NamedTempFile::new()?, Vec::from_iter((1..=300).map(Duration::from_secs)));
+        draw(file.path(), &[("Fast".into(), &times[..10]), ("Slow".into(), &times[..])])?;
+        let drawn = std::fs::read_to_string(file.path())?;
+        assert!(drawn.contains("Fast") && drawn.contains("Slow"));
+        Ok(())
+    }
 }

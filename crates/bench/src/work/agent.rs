@@ -1,9 +1,9 @@
 //! The agent at rest in a real pod of a sandbox, beside KubeBlocks' with the same probe.
 
 use std::{
-    fs::{self, File},
+    fs,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::Command,
     time::{Duration, Instant},
 };
 
@@ -24,24 +24,23 @@ struct Sandbox {
 }
 
 impl Sandbox {
-    fn run(&self, words: &str, input: Stdio) -> Result<String> {
+    fn run(&self, words: &str) -> Result<String> {
         let mut command = Command::new(&self.ashlar);
         command.env("ASHLAR_HOME", self.home.path()).env_remove("KUBECONFIG").current_dir(self.home.path());
-        let output = command.args(words.split(' ')).stdin(input).output()?;
+        let output = command.args(words.split(' ')).output()?;
         ensure!(output.status.success(), "`ashlar {words}` failed: {}", String::from_utf8_lossy(&output.stderr));
         Ok(String::from_utf8(output.stdout)?)
     }
 
-    /// The oldest process that has its container's name, as the host numbers it.
-    fn process(&self, pod: &str, container: &str) -> Result<Pid> {
-        let pod: Value = self.run(&format!("sandbox kubectl get pod {pod} -o json"), Stdio::null())?.parse()?;
+    /// The oldest process of this name in a container, as the host numbers it.
+    fn process(&self, pod: &str, container: &str, program: &str) -> Result<Pid> {
+        let pod: Value = self.run(&format!("sandbox kubectl get pod {pod} -o json"))?.parse()?;
         let mut statuses = pod["status"]["containerStatuses"].as_array().into_iter().flatten();
         let id =
             statuses.find(|it| it["name"] == container).and_then(|it| it["containerID"].as_str()?.rsplit('/').next());
         let id = id.context("the container does not run")?;
         let is_inside = |pid: &u32| fs::read_to_string(format!("/proc/{pid}/cgroup")).is_ok_and(|it| it.contains(id));
-        let is_named =
-            |pid: &u32| fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|it| it.trim() == container);
+        let is_named = |pid: &u32| fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|it| it.trim() == program);
         let pids = fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
         pids.filter(is_inside).find(is_named).map(Pid).context("the container has no process")
     }
@@ -49,15 +48,15 @@ impl Sandbox {
 
 impl Drop for Sandbox {
     fn drop(&mut self) {
-        let _ = self.run("down --wipe", Stdio::null());
+        let _ = self.run("down --wipe");
     }
 }
 
 pub fn compare(rig: &Rig, minutes: usize, report: &mut Report) -> Result<()> {
     let sandbox = Sandbox { ashlar: rig.ashlar.join("ashlar"), home: tempfile::tempdir_in("/var/tmp")? };
     fs::write(sandbox.home.path().join("own.yaml"), format!("{PROBED}---\n{}", cluster("own", member("probed", 1))))?;
-    sandbox.run("up --nodes 1 -f own.yaml", Stdio::null())?;
-    let mut agents = vec![("Ashlar", sandbox.process("own-store-0", "ashlar-agent")?)];
+    sandbox.run("up --nodes 1 -f own.yaml")?;
+    let mut agents = vec![("Ashlar", sandbox.process("own-store-0", "ashlar-agent", "ashlar-agent")?)];
     if let Some(folder) = &rig.peers.kubeblocks {
         agents.push(("kbagent", start_kbagent(&sandbox, &folder.join("kbagent"))?));
     }
@@ -101,16 +100,16 @@ fn start_kbagent(sandbox: &Sandbox, program: &Path) -> Result<Pid> {
     let spec = json!({"terminationGracePeriodSeconds": 1, "containers": [container]});
     let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "peer"}, "spec": spec});
     fs::write(sandbox.home.path().join("peer.json"), pod.to_string())?;
-    let kubectl = |words: &str, input| sandbox.run(&format!("sandbox kubectl {words}"), input);
-    kubectl("create role events --verb=* --resource=events", Stdio::null())?;
-    kubectl("create rolebinding events --role=events --serviceaccount=default:default", Stdio::null())?;
-    kubectl("create -f peer.json", Stdio::null())?;
-    kubectl("wait --for=condition=Ready --timeout=120s pod/peer", Stdio::null())?;
-    let file = File::open(program).with_context(|| format!("cannot read {program:?}"))?;
-    kubectl("exec -i peer -- dd of=/tmp/kbagent", file.into())?;
-    kubectl("exec peer -- chmod +x /tmp/kbagent", Stdio::null())?;
+    let kubectl = |words: &str| sandbox.run(&format!("sandbox kubectl {words}"));
+    kubectl("create role events --verb=* --resource=events")?;
+    kubectl("create rolebinding events --role=events --serviceaccount=default:default")?;
+    kubectl("create -f peer.json")?;
+    kubectl("wait --for=condition=Ready --timeout=120s pod/peer")?;
+    let folder = PathBuf::from(format!("/proc/{}/root/tmp", sandbox.process("peer", "kbagent", "sh")?.0));
+    fs::copy(program, folder.join("partial")).with_context(|| format!("cannot copy {program:?}"))?;
+    fs::rename(folder.join("partial"), folder.join("kbagent"))?;
     std::thread::sleep(Duration::from_secs(20));
-    let has_reported = kubectl("get events", Stdio::null())?.contains("roleProbe");
-    ensure!(has_reported, "kbagent reports no role: {}", kubectl("logs peer", Stdio::null())?);
-    sandbox.process("peer", "kbagent")
+    let has_reported = kubectl("get events")?.contains("roleProbe");
+    ensure!(has_reported, "kbagent reports no role: {}", kubectl("logs peer")?);
+    sandbox.process("peer", "kbagent", "kbagent")
 }
