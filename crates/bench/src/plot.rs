@@ -32,7 +32,7 @@ pub fn draw(file: &Path, lines: &[(String, &[Duration])]) -> Result<()> {
         line.label(name).legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
     }
     let mut legend = chart.configure_series_labels();
-    legend.position(SeriesLabelPosition::UpperRight).background_style(WHITE.mix(0.8)).label_font(font).draw()?;
+    legend.position(SeriesLabelPosition::LowerRight).background_style(WHITE.mix(0.8)).label_font(font).draw()?;
     Ok(area.present()?)
 }
 
