@@ -38,7 +38,7 @@ enum Work {
     Clusters,
     /// 300 Clusters rest for 5 minutes
     Rest,
-    /// 3,000 Clusters, with leader election
+    /// 3,000 Clusters in ten namespaces, with leader election
     Thousands,
     /// One pod changes among up to 100 shards, and up to 1,000 replicas
     Large,

@@ -41,6 +41,7 @@ pub use images::{ImageReport, ImageState, archive_programs};
 pub use keeper::object_store::Bucket;
 use machine::Machine;
 use packages::Workshop;
+pub use pki::install_tls_provider;
 use process::Presence;
 
 /// Each node costs a kubelet and a containerd on the one host.

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use ashlar_api::keys::label;
-use ashlar_planner::{Authority, Kind};
+use ashlar_planner::{Authority, Key, Kind};
 use ashlar_protocol::{FromAgent, ProbeResult, Report, ToAgent, VERSION, pod};
 use futures::{SinkExt, StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::core::v1::Secret;
@@ -73,7 +73,9 @@ impl Agents {
         let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, pod::AGENT_PORT)).await?;
         let (count, greeted) = watch::channel(0);
         let _task = AbortOnDropHandle::new(tokio::spawn(accept(listener, stand_ins, count)));
-        let assign = |(name, status): (String, _)| async move { server.set_status(Kind::Pod, &name, &status).await };
+        let assign = |(name, status): (String, _)| async move {
+            server.set_status(&Key::new(Kind::Pod, NAMESPACE, &name), &status).await
+        };
         stream::iter(addresses).map(assign).buffer_unordered(WIDTH).try_collect::<()>().await?;
         Ok(Self { roles, greeted, _task })
     }

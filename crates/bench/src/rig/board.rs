@@ -1,4 +1,4 @@
-//! The state of each object of one kind, as a watch shows it.
+//! The state of each object of one kind, as a watch shows it. Names must differ across namespaces.
 
 use std::{
     collections::HashMap,
@@ -42,7 +42,7 @@ pub struct Board {
 impl Board {
     pub fn watch(server: &Server, kind: Kind) -> Self {
         let (sender, states) = watch::channel(States::default());
-        let events = watcher(server.api(kind), Default::default()).default_backoff().for_each(move |event| {
+        let events = watcher(server.everywhere(kind), Default::default()).default_backoff().for_each(move |event| {
             match event {
                 Ok(Event::Apply(object) | Event::InitApply(object)) => sender.send_modify(|it| it.see(kind, &object)),
                 Ok(Event::Delete(object)) => sender.send_modify(|it| it.forget(&object.name_any())),

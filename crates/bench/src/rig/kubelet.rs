@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, future::ready, net::Ipv4Addr};
 
-use ashlar_planner::Kind;
+use ashlar_planner::{Key, Kind};
 use futures::{StreamExt, future::join};
 use kube::{
     ResourceExt,
@@ -38,15 +38,16 @@ impl Kubelet {
 
 async fn mark(server: Server, kind: Kind, count: watch::Sender<usize>, status: fn(&DynamicObject) -> Value) {
     let mut seen = HashSet::new();
-    let objects = watcher(server.api(kind), Default::default()).default_backoff().applied_objects();
+    let objects = watcher(server.everywhere(kind), Default::default()).default_backoff().applied_objects();
     let new = objects.filter_map(|object| {
         ready(object.ok().filter(|it| seen.insert(it.uid()) && !it.name_any().starts_with(NEVER_STARTS)))
     });
     let (server, count) = (&server, &count);
     new.for_each_concurrent(2 * WIDTH, |object| async move {
-        match server.set_status(kind, &object.name_any(), &status(&object)).await {
+        let key = Key::new(kind, &object.namespace().unwrap_or_default(), &object.name_any());
+        match server.set_status(&key, &status(&object)).await {
             Ok(()) => count.send_modify(|count| *count += 1),
-            Err(error) => eprintln!("cannot mark {kind} {}: {error}", object.name_any()),
+            Err(error) => eprintln!("cannot mark {key}: {error}"),
         }
     })
     .await

@@ -49,8 +49,7 @@ pub struct Rig {
 impl Rig {
     /// Downloads Kubernetes if need be.
     pub fn new(ashlar: PathBuf, peers: Peers) -> Result<Self> {
-        #[allow(deprecated, reason = "ring is the provider that kube is built with")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        ashlar_sandbox::install_tls_provider();
         let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
         let runtime = Builder::new_current_thread().enable_all().build()?;

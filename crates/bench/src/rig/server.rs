@@ -1,7 +1,7 @@
 //! Requests to the API server, for objects of any kind.
 
 use anyhow::{Context, Result};
-use ashlar_planner::Kind;
+use ashlar_planner::{Key, Kind};
 use futures::{StreamExt, TryStreamExt, stream};
 use kube::{
     Api, Client,
@@ -46,6 +46,10 @@ impl Server {
         Api::namespaced_with(self.0.clone(), NAMESPACE, &kind.resource())
     }
 
+    pub fn everywhere(&self, kind: Kind) -> Api<DynamicObject> {
+        Api::all_with(self.0.clone(), &kind.resource())
+    }
+
     pub async fn list(&self, kind: Kind) -> Result<Vec<Value>> {
         let ApiResource { api_version, kind: name, .. } = kind.resource();
         let complete = |object: DynamicObject| {
@@ -56,8 +60,9 @@ impl Server {
         self.api(kind).list(&ListParams::default()).await?.into_iter().map(complete).collect()
     }
 
-    pub async fn set_status(&self, kind: Kind, name: &str, status: &Value) -> kube::Result<()> {
+    pub async fn set_status(&self, key: &Key, status: &Value) -> kube::Result<()> {
         let patch = Patch::Merge(serde_json::json!({"status": status}));
-        self.api(kind).patch_status(name, &Default::default(), &patch).await.map(drop)
+        let api = Api::<DynamicObject>::namespaced_with(self.0.clone(), &key.namespace, &key.kind.resource());
+        api.patch_status(&key.name, &Default::default(), &patch).await.map(drop)
     }
 }

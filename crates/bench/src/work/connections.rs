@@ -39,7 +39,10 @@ pub async fn measure(rig: &Rig, count: usize, report: &mut Report) -> Result<()>
     let before = operator.cpu_seconds()?;
     tokio::time::sleep(Duration::from_secs(2 * ashlar_protocol::PING_SECONDS)).await;
     report.add(WITH_AGENTS, "% of a core", 100.0 * (operator.cpu_seconds()? - before) / start.elapsed().as_secs_f64());
-    report.add(WITH_AGENTS, "KiB for each connection", (operator.mebibytes()? - without) * 1024.0 / count as f64);
+    let each = |mebibytes: f64| mebibytes * 1024.0 / count as f64;
+    report.add(WITH_AGENTS, "KiB for each connection", each(operator.mebibytes()? - without));
+    // Connections may take what the start has freed, so the difference can be too low. This cannot.
+    report.add(WITH_AGENTS, "KiB of the whole operator, for each connection", each(operator.mebibytes()?));
 
     let mut times = Vec::new();
     for (pod, role) in agents.roles.iter().filter(|(pod, _)| pod.ends_with("-0")).take(ROLE_CHANGES) {

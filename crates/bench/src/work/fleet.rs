@@ -24,6 +24,9 @@ pub const PROBED: &str = include_str!("probed.yaml");
 /// The operator needs one to make pods that have an agent. Nothing pulls it.
 pub const WITH_AGENTS: Contestant = Contestant::Ashlar(&["--agent-image=ashlar"]);
 
+/// What a namespace costs Kubernetes' controller manager grows faster than its size, and would hide what is measured.
+const PER_NAMESPACE: usize = 300;
+
 pub struct Fleet {
     pub operator: Process,
     pub clusters: Board,
@@ -53,7 +56,12 @@ impl Fleet {
 
     /// Creates Clusters of three replicas.
     pub async fn grow(&mut self, count: usize) -> Result<Cost> {
-        let clusters = (0..count).map(|number| cluster(&name(number), member("store", 3)));
+        make_namespaces(&self.plane.admin, count).await?;
+        let clusters = (0..count).map(|number| {
+            let mut object = cluster(&name(number), member("store", 3));
+            object["metadata"]["namespace"] = namespace(number).into();
+            object
+        });
         create(&mut self.plane, &self.operator, &self.clusters, clusters.collect()).await
     }
 
@@ -103,6 +111,19 @@ pub async fn define(server: &Server, documents: &str, name: &str) -> Result<()> 
 
 pub fn name(number: usize) -> String {
     format!("c{number:05}")
+}
+
+pub fn namespace(number: usize) -> String {
+    match number / PER_NAMESPACE {
+        0 => NAMESPACE.into(),
+        team => format!("team-{team}"),
+    }
+}
+
+/// Those that so many Clusters need.
+pub async fn make_namespaces(server: &Server, count: usize) -> Result<()> {
+    let object = |number| json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace(number)}});
+    server.create_all((PER_NAMESPACE..count).step_by(PER_NAMESPACE).map(object)).await
 }
 
 pub fn member(definition: &str, replicas: usize) -> Value {

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use ashlar_planner::Kind;
+use ashlar_planner::{Key, Kind};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::Value;
 
@@ -14,7 +14,7 @@ use crate::rig::{
     contestant::ASHLAR,
     kubelet::Kubelet,
     plane::Plane,
-    server::{Server, WIDTH},
+    server::{NAMESPACE, Server, WIDTH},
 };
 
 /// Owners come before what they own, and an account before its pods.
@@ -62,8 +62,10 @@ impl Pattern {
         Ok(Self(pieces))
     }
 
-    async fn copy(&self, admin: &Server, client: &Server, name: String) -> Result<()> {
-        let (mut words, mut statuses) = (vec![(fleet::name(0), name)], Vec::new());
+    async fn copy(&self, admin: &Server, client: &Server, number: usize) -> Result<()> {
+        let (namespace, field) = (fleet::namespace(number), |name: &str| format!(r#""namespace":"{name}""#));
+        let mut words = vec![(fleet::name(0), fleet::name(number)), (field(NAMESPACE), field(&namespace))];
+        let mut statuses = Vec::new();
         for Piece { kind, uid, object, status } in &self.0 {
             let adapt = |text: &String| {
                 serde_json::from_str::<Value>(
@@ -73,11 +75,12 @@ impl Pattern {
             // As for every contestant, the Cluster itself is the user's request.
             let made = if *kind == Kind::Cluster { admin } else { client }.create(&adapt(object)?).await?;
             let text = |field: &str| made["metadata"][field].as_str().unwrap_or_default().to_owned();
-            statuses.extend(status.as_ref().map(adapt).transpose()?.map(|status| (*kind, text("name"), status)));
+            let key = Key::new(*kind, &namespace, &text("name"));
+            statuses.extend(status.as_ref().map(adapt).transpose()?.map(|status| (key, status)));
             words.push((uid.clone(), text("uid")));
         }
-        for (kind, name, status) in statuses.iter().rev() {
-            client.set_status(*kind, name, status).await?;
+        for (key, status) in statuses.iter().rev() {
+            client.set_status(key, status).await?;
         }
         Ok(())
     }
@@ -87,10 +90,11 @@ pub async fn measure(rig: &Rig, pattern: &Pattern, count: usize) -> Result<Cost>
     let mut plane = Plane::start(rig, ASHLAR).await?;
     let (client, board) = (plane.contestant().await?, Board::watch(&plane.admin, Kind::Cluster));
     let mut kubelet = Kubelet::start(&plane.admin);
+    fleet::make_namespaces(&plane.admin, count).await?;
     plane.audit.take_all().await?;
     let (server, start) = (plane.api_server.pid(), Instant::now());
     let before = server.cpu_seconds()?;
-    let copies = stream::iter(0..count).map(|number| pattern.copy(&plane.admin, &client, fleet::name(number)));
+    let copies = stream::iter(0..count).map(|number| pattern.copy(&plane.admin, &client, number));
     copies.buffer_unordered(WIDTH).try_collect::<()>().await?;
     board.until(|states| states.ready.len() == count).await?;
     let marks = pattern.0.iter().filter(|it| matches!(it.kind, Kind::Pod | Kind::PersistentVolumeClaim)).count();

@@ -1,14 +1,14 @@
 //! What one pod's change costs in one large Cluster, at a quarter, half and all of the size.
 
 use anyhow::{Context, Result};
-use ashlar_planner::Kind;
+use ashlar_planner::{Key, Kind};
 use kube::{ResourceExt, api::ListParams};
 use serde_json::{Value, json};
 
 use super::fleet::{Fleet, cluster, define, member};
 use crate::{
     Report,
-    rig::{Rig, contestant::ASHLAR, kubelet},
+    rig::{Rig, contestant::ASHLAR, kubelet, server::NAMESPACE},
 };
 
 const CHANGES: usize = 20;
@@ -49,7 +49,7 @@ async fn change_one_pod(
     let pod = server.api(Kind::Pod).list_metadata(&own).await?.items.pop().context("it has no pod")?.name_any();
     let before = operator.cpu_seconds()?;
     for is_ready in [false, true].into_iter().cycle().take(CHANGES) {
-        server.set_status(Kind::Pod, &pod, &kubelet::readiness(is_ready)).await?;
+        server.set_status(&Key::new(Kind::Pod, NAMESPACE, &pod), &kubelet::readiness(is_ready)).await?;
         fleet.clusters.until(|states| states.ready.contains_key(name) == is_ready).await?;
     }
     let requests = fleet.plane.audit.take_all().await?;
