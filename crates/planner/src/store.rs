@@ -88,6 +88,8 @@ struct Entry {
     version: u64,
     source: Source,
     content: Content,
+    /// The hash of its [design](design::of), or zero.
+    design: u64,
 }
 
 /// Watches and the answers to writes race, so each change carries its resource version and the newest wins.
@@ -119,7 +121,7 @@ impl Store {
         let held = self.entries.get(&key).filter(|entry| !matches!(entry.content, Content::Outline));
         if held.is_none_or(|entry| entry.version < version) {
             self.tick();
-            self.insert(key, Entry { version, source, content: Content::new(kind, &document.text, self.clock) });
+            self.insert(key, version, source, Content::new(kind, &document.text, self.clock));
         }
     }
 
@@ -146,26 +148,27 @@ impl Store {
 
     pub fn put_outline(&mut self, key: Key, version: u64) {
         if self.version(&key) != Some(version) {
-            self.insert(key, Entry { version, source: Source::Foreign, content: Content::Outline });
+            self.insert(key, version, Source::Foreign, Content::Outline);
         }
     }
 
-    fn insert(&mut self, key: Key, entry: Entry) {
+    fn insert(&mut self, key: Key, version: u64, source: Source, content: Content) {
         let mut deletions = self.deleted.iter().filter_map(|deleted| deleted.get(&key));
-        if deletions.any(|&deletion| entry.version < deletion.0 || deletion == (entry.version, entry.source))
-            || self.version(&key).is_some_and(|held| entry.version < held)
+        if deletions.any(|&deletion| version < deletion.0 || deletion == (version, source))
+            || self.version(&key).is_some_and(|held| version < held)
         {
             return;
         }
         let (old, was_paused) = (self.groups_of(&key), self.is_paused(&key));
-        let old_design = self.design(&key);
         let key = self.entries.get_key_value(&key).map_or_else(|| Arc::new(key), |(key, _)| key.clone());
-        self.typed.get_mut().extend(matches!(entry.content, Content::Whole(_)).then(|| key.clone()));
-        self.entries.insert(key.clone(), entry);
+        let object = if let Content::Whole(whole) = &content { whole.typed(key.kind, || ()) } else { None };
+        self.typed.get_mut().extend(object.map(|_| key.clone()));
+        let design = object.and_then(design::of).map_or(0, |bytes| self.hasher.hash_one(bytes));
+        let replaced = self.entries.insert(key.clone(), Entry { version, source, content, design });
         if self.is_paused(&key) != was_paused {
             self.changes.push(Dependency::Brake(Key::clone(&key)));
         }
-        let (new, is_redesigned) = (self.groups_of(&key), old_design != self.design(&key));
+        let (new, is_redesigned) = (self.groups_of(&key), replaced.map_or(0, |old| old.design) != design);
         if is_redesigned {
             self.note_design(&key, old.iter().chain(&new));
         }
@@ -173,10 +176,6 @@ impl Store {
         if is_redesigned || key.kind != Kind::PodDisruptionBudget {
             self.regroup(key, old, new);
         }
-    }
-
-    fn design(&self, key: &Key) -> Option<Vec<u8>> {
-        design::of(self.object(key)?)
     }
 
     fn note_design<'g>(&mut self, key: &Key, groups: impl Iterator<Item = &'g Group>) {

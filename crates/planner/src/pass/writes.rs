@@ -73,11 +73,13 @@ impl<'a> Pass<'a> {
             }
         }
         // The digest notices what we no longer want; the comparison notices what others have changed.
-        let is_so = |live: &&T| self.store.meets(&key, &desired, || covers(&live.to_json(), &stamped(&desired)));
+        let mut body = None;
+        let is_so =
+            |live: &&T| self.store.meets(&key, &desired, || covers(&live.to_json(), body.insert(stamped(&desired))));
         if let Some(live) = live.filter(is_so) {
             return Ok(live);
         }
-        let mut body = stamped(&desired);
+        let mut body = body.unwrap_or_else(|| stamped(&desired));
         live.into_iter().for_each(|live| body["metadata"]["uid"] = live.uid().into());
         let is_pending = self.write(key.clone(), Verb::Apply, body, Vec::new());
         live.filter(|_| !is_pending).ok_or_else(|| key.wait(Reason::Reconciling, "it is being written"))

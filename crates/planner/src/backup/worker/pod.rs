@@ -104,7 +104,7 @@ impl Blueprint<'_> {
 
     /// `name` is that of the pod and of its Secret.
     pub fn build(mut self, pass: &mut Pass, access: &Access, namespace: &str, name: &str) -> Step<Job> {
-        pods::agent_image(pass, access.repo)?;
+        let agent_image = pods::agent_image(pass, access.repo)?;
         self.reach_repository(pass, access, namespace, name)?;
         self.set([field(env::POD_NAME, "metadata.name"), field(env::POD_UID, "metadata.uid")]);
         self.set([field(env::NAMESPACE, "metadata.namespace"), field(env::POD_IP, "status.podIP")]);
@@ -114,13 +114,14 @@ impl Blueprint<'_> {
         let is_port = |variable: &EnvVar| [env::AGENT_PORT, env::HEALTH_PORT].contains(&variable.name.as_str());
         self.container().env.iter_mut().for_each(|all| all.retain(|variable| !is_port(variable)));
 
-        let image = self.image(pass).map_err(|fault| Stop::Fail(access.repo.key().wait(Reason::InvalidSpec, fault)))?;
+        let image =
+            self.image(&agent_image).map_err(|fault| Stop::Fail(access.repo.key().wait(Reason::InvalidSpec, fault)))?;
         let mut command = std::mem::take(&mut self.program.command);
         if command.first().is_some_and(|program| program == IMAGE_AGENT_PATH) {
             self.container().security_context = Some(unprivileged());
             self.spec.security_context = Some(PodSecurityContext { fs_group: Some(USER), ..Default::default() });
         } else {
-            self.bring_agent(pass);
+            self.bring_agent(agent_image);
             if command.first().is_none_or(|program| program != AGENT_PATH) {
                 let flag = self.is_continuous.then_some("--continuous");
                 let wrapper = [AGENT_PATH, "worker", "script"].into_iter().chain(flag).chain(["--"]);
@@ -170,7 +171,7 @@ impl Blueprint<'_> {
     }
 
     /// An add-on's scripts expect to be root, unless its own pods may not be.
-    fn bring_agent(&mut self, pass: &Pass) {
+    fn bring_agent(&mut self, agent_image: String) {
         let volume = Volume { name: "ashlar-bin".into(), empty_dir: Some(Default::default()), ..Default::default() };
         self.attach(volume, [BIN_DIR, UPSTREAM_BIN_DIR].map(|path| mount("ashlar-bin", path)));
         self.set([literal("DP_DATASAFED_BIN_PATH", BIN_DIR)]);
@@ -187,7 +188,7 @@ impl Blueprint<'_> {
         }
         let install = Container {
             name: "ashlar-install".into(),
-            image: Some(pass.settings().agent_image.clone()),
+            image: Some(agent_image),
             command: Some(vec![IMAGE_AGENT_PATH.into(), "install".into()]),
             resources: self.container().resources.clone(),
             volume_mounts: Some(vec![mount("ashlar-bin", BIN_DIR)]),
@@ -197,9 +198,9 @@ impl Blueprint<'_> {
         self.spec.init_containers = Some(vec![install]);
     }
 
-    fn image(&mut self, pass: &Pass) -> Result<String, String> {
+    fn image(&mut self, agent_image: &str) -> Result<String, String> {
         let engine = self.model.and_then(|model| model.containers.first()?.image.clone());
-        let own = [("ASHLAR_IMAGE", Some(pass.settings().agent_image.clone())), ("ENGINE_IMAGE", engine)];
+        let own = [("ASHLAR_IMAGE", Some(agent_image.to_owned())), ("ENGINE_IMAGE", engine)];
         let (image, variables) = (self.program.image.clone(), self.container().env.iter().flatten());
         let known = variables.map(|it| (it.name.as_str(), it.value.clone())).chain(own);
         let fill = |image: String, (name, value): (&str, Option<String>)| match value {
