@@ -206,8 +206,8 @@ reasons! {
         "Something else comes first.",
         "Nothing, unless a deeper wait is listed.";
     Reconciling, 9, 60,
-        "The operator is between two steps.",
-        "If this lasts, see the operator's log, and report a bug.";
+        "The operator is between two steps, or builds other new Clusters first.",
+        "If this lasts with no others ahead of it, see the operator's log, and report a bug.";
 }
 
 impl Reason {
