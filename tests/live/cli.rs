@@ -5,6 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use serde_json::json;
 
 use crate::harness::{ASHLAR, Live, shared, uid};
 use crate::store;
@@ -92,6 +93,24 @@ metadata: {name: kind}
 
         t.up(GOOD, "10").await?.success()?;
         assert_eq!(t.get("ConfigMap", "good").await?["data"]["a"], "b");
+        Ok(())
+    });
+}
+
+#[test]
+fn up_mends_a_changed_crd_and_leaves_the_others_alone() {
+    const CRD: &str = "CustomResourceDefinition";
+    let (changed, intact) = ("sidecardefinitions.apps.kubeblocks.io", "clusters.apps.kubeblocks.io");
+    Live::light().run(async |t| {
+        let spec = t.get(CRD, changed).await?["spec"].take();
+        let edit = r#"[{"op": "replace", "path": "/spec/versions/0/additionalPrinterColumns/0/name", "value": "X"}]"#;
+        t.kubectl(&["patch", "crd", changed, "--type=json", "--patch", edit]).await?;
+        // Even an apply that changes nothing would record its manager again.
+        t.patch(CRD, intact, json!({"metadata": {"managedFields": [{}]}})).await?;
+
+        t.ashlar(&["up"]).await?.success()?;
+        assert_eq!(t.get(CRD, changed).await?["spec"], spec);
+        assert!(t.get(CRD, intact).await?["metadata"]["managedFields"].is_null());
         Ok(())
     });
 }

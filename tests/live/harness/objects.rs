@@ -29,6 +29,7 @@ fn group_of(kind: &str) -> &'static str {
         "InstanceSet" => "workloads.kubeblocks.io",
         "ClusterRole" | "Role" | "RoleBinding" => "rbac.authorization.k8s.io",
         "Deployment" => "apps",
+        "CustomResourceDefinition" => "apiextensions.k8s.io",
         "EndpointSlice" => "discovery.k8s.io",
         "StorageClass" => "storage.k8s.io",
         "Lease" => "coordination.k8s.io",

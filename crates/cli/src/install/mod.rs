@@ -62,13 +62,14 @@ async fn yield_to_add_ons(applier: &mut Applier, values: &mut Values, screen: &S
 
 /// All that `ashlar up` installs. Without an image there is no operator, as for a sandbox without nodes.
 #[cfg(target_os = "linux")]
-pub async fn for_sandbox(applier: &mut Applier, image: Option<String>, screen: &Screen) -> Result<Vec<Manifest>> {
+pub async fn for_sandbox(client: &kube::Client, image: Option<String>, screen: &Screen) -> Result<Vec<Manifest>> {
     let mut values = Values::new(&Default::default())?;
     (values.image, values.replicas) = (image.unwrap_or_default(), 1);
-    yield_to_add_ons(applier, &mut values, screen).await?;
+    yield_to_add_ons(&mut Applier::new(client.clone()), &mut values, screen).await?;
     let mut manifests = chart::render(&values, OPERATOR_NAMESPACE)?;
     manifests.retain(|manifest| manifest.kind.kind != "Deployment" || !values.image.is_empty());
-    Ok([vec![own_namespace(OPERATOR_NAMESPACE)?], crds()?, manifests].concat())
+    let crds = survey::outdated_crds(client).await?.into_iter().map(|crd| built_in(serde_json::to_value(crd)?));
+    Ok([vec![own_namespace(OPERATOR_NAMESPACE)?], crds.collect::<Result<_>>()?, manifests].concat())
 }
 
 #[cfg(test)]

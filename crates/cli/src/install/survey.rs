@@ -5,8 +5,10 @@ use std::collections::{BTreeSet, HashSet};
 use anyhow::{Context, Result, bail, ensure};
 use ashlar_api::{Component, keys::label};
 use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::api::{Api, DeleteParams, GroupVersionKind};
+use kube::runtime::wait::{Condition, conditions};
 use kube::{Client, ResourceExt};
 use serde_json::json;
 
@@ -96,6 +98,22 @@ pub async fn refuse_rivals(applier: &mut Applier, crds: &[&Manifest]) -> Result<
         }
     }
     Ok(())
+}
+
+/// Those of our CRDs that are not served as this program has them. Applying the others would change nothing, and
+/// still cost the API server seconds.
+#[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+pub async fn outdated_crds(client: &Client) -> Result<Vec<CustomResourceDefinition>> {
+    let api = Api::<CustomResourceDefinition>::all(client.clone());
+    let mut served = api.list(&Default::default()).await.map_err(explain)?.items;
+    served.retain(|crd| conditions::is_crd_established().matches_object(Some(crd)));
+    for crd in &mut served {
+        // The server fills these in.
+        (crd.spec.conversion, crd.spec.names.list_kind) = (None, None);
+    }
+    let mut own = ashlar_api::crds();
+    own.retain(|own| !served.iter().any(|crd| crd.spec == own.spec));
+    Ok(own)
 }
 
 /// The StorageProviders that KubeBlocks or a user made. They work as they are, so ours do not replace them.
