@@ -1,22 +1,30 @@
 //! From a pattern and a version to a definition and its images.
 
-use std::{cmp::Ordering, collections::BTreeMap};
+use std::{
+    cell::RefCell,
+    cmp::Ordering,
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use ashlar_api::{ComponentDefinition, ComponentVersion, Reason, Release, Wait};
-use regex::RegexBuilder;
+use regex::{Regex, RegexBuilder};
 
 use crate::{AnyObject, Key, Kind, Object, Scope, pass::Pass};
+
+const MAX_KEPT: usize = 256;
+const MAX_KEPT_BYTES: usize = 64 << 10;
 
 /// A prefix of a definition's name, or a regular expression found anywhere in it.
 pub struct Pattern<'a> {
     text: &'a str,
-    regex: Option<regex::Regex>,
+    regex: Option<Arc<Regex>>,
 }
 
 impl<'a> Pattern<'a> {
     pub fn new(text: &'a str) -> Self {
         let is_regex = text.contains(|c| r"\.+*?()|[]{}^$".contains(c));
-        Self { text, regex: is_regex.then(|| compile(text).ok()).flatten() }
+        Self { text, regex: is_regex.then(|| compile_once(text)).flatten() }
     }
 
     pub fn matches(&self, name: &str) -> bool {
@@ -28,8 +36,25 @@ impl<'a> Pattern<'a> {
     }
 }
 
-pub fn compile(expression: &str) -> Result<regex::Regex, regex::Error> {
+pub fn compile(expression: &str) -> Result<Regex, regex::Error> {
     RegexBuilder::new(expression).size_limit(1 << 20).build()
+}
+
+/// Every pass asks for the same few expressions. Large ones are not kept, so that users cannot fill the memory.
+fn compile_once(expression: &str) -> Option<Arc<Regex>> {
+    thread_local!(static KEPT: RefCell<HashMap<String, Arc<Regex>>> = RefCell::default());
+    KEPT.with_borrow_mut(|kept| {
+        if let Some(regex) = kept.get(expression) {
+            return Some(regex.clone());
+        }
+        let Ok(small) = RegexBuilder::new(expression).size_limit(MAX_KEPT_BYTES).build() else {
+            return compile(expression).ok().map(Arc::new);
+        };
+        if kept.len() == MAX_KEPT {
+            kept.clear();
+        }
+        Some(kept.entry(expression.into()).or_insert(small.into()).clone())
+    })
 }
 
 /// Compares runs of digits as numbers, so that `x-1.10` follows `x-1.9`.
@@ -160,5 +185,15 @@ mod tests {
         assert!(!Pattern::new("sentinel").matches("redis-sentinel-7"));
         assert!(Pattern::new(r"sentinel-\d").matches("redis-sentinel-7"));
         assert!(!Pattern::new("(").matches("redis"));
+    }
+
+    #[test]
+    fn only_so_many_small_expressions_are_kept_and_a_large_one_still_matches() {
+        let first = compile_once("^a").unwrap();
+        assert!(Arc::ptr_eq(&first, &compile_once("^a").unwrap()));
+        (0..MAX_KEPT).for_each(|number| _ = compile_once(&format!("^{number}")));
+        let large = compile_once(r"^\w{5}$").unwrap();
+        assert_eq!([&first, &large].map(Arc::strong_count), [1, 1]);
+        assert!(large.is_match("redis"));
     }
 }
