@@ -83,6 +83,7 @@ pub fn notice(pods: &[&Pod]) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
+    use k8s_openapi::api::core::v1::{EnvVar, PodSpec};
     use serde_json::json;
 
     use super::*;
@@ -94,8 +95,9 @@ mod tests {
             {"name": "udf-reconfigure-cmpd-conf", "exec": {"command": ["set"]}},
             {"name": "switchover", "http": {"port": "80"}},
         ]);
-        let agent = json!({"name": CONTAINER, "env": [{"name": ACTIONS_VARIABLE, "value": offers.to_string()}]});
-        let pod = serde_json::from_value(json!({"spec": {"containers": [agent]}})).unwrap();
+        let variable = EnvVar { name: ACTIONS_VARIABLE.into(), value: Some(offers.to_string()), value_from: None };
+        let agent = Container { name: CONTAINER.into(), env: Some(vec![variable]), ..Default::default() };
+        let pod = Pod { spec: Some(PodSpec { containers: vec![agent], ..Default::default() }), ..Default::default() };
         let action = json!({"handler": {"exec": Vec::from_iter(command.split(' '))}});
         let call = serde_json::from_value(json!({"id": "1", "name": name, "action": action})).unwrap();
         let call = adapt(&pod, call).map_err(|wait| wait.reason)?;

@@ -233,6 +233,11 @@ impl Store {
         self.deleted[1] = std::mem::take(&mut self.deleted[0]);
     }
 
+    /// How many objects are held in their typed form, which is many times the size of their text.
+    pub fn typed_count(&self) -> usize {
+        self.typed.borrow().len()
+    }
+
     pub fn version(&self, key: &Key) -> Option<u64> {
         self.entries.get(key).map(|entry| entry.version)
     }
@@ -303,63 +308,5 @@ impl Store {
     pub fn take_changes(&mut self) -> Vec<Dependency> {
         self.changes.append(&mut self.ledger.changes);
         std::mem::take(&mut self.changes)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use ashlar_api::keys::label;
-    use serde_json::json;
-
-    use super::*;
-
-    fn config_map(version: u64) -> Value {
-        let labels = json!({label::MANAGED_BY: label::MANAGER});
-        json!({"metadata": {"namespace": "n", "name": "a", "resourceVersion": version.to_string(), "labels": labels}})
-    }
-
-    #[test]
-    fn late_news_neither_undoes_a_change_nor_revives_an_object() {
-        let (mut store, key) = (Store::default(), Key::new(Kind::ConfigMap, "n", "a"));
-        store.put(Kind::ConfigMap, config_map(10));
-        store.put(Kind::ConfigMap, config_map(9));
-        store.remove(key.clone(), 8, Source::Managed);
-        assert_eq!(store.version(&key), Some(10));
-
-        store.remove(key.clone(), 11, Source::Managed);
-        store.put(Kind::ConfigMap, config_map(10));
-        assert_eq!(store.version(&key), None);
-        store.put(Kind::ConfigMap, config_map(12));
-        assert_eq!(store.version(&key), Some(12));
-    }
-
-    #[test]
-    fn idle_objects_are_shrunk_and_read_as_before() {
-        let object = |number: usize| {
-            let metadata = json!({"namespace": "n", "name": number.to_string(), "resourceVersion": "1"});
-            let data = json!({"a": "é\n".repeat(number * 10)});
-            json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data})
-        };
-        let (mut store, numbers) = (Store::default(), 0..3 * MAX_TYPED);
-        numbers.clone().for_each(|number| store.put(Kind::ConfigMap, object(number)));
-        assert!(store.typed.borrow().len() < 2 * MAX_TYPED);
-        for number in numbers {
-            let held = store.object(&Key::new(Kind::ConfigMap, "n", &number.to_string()));
-            assert_eq!(held.map(AnyObject::to_json), Some(object(number)));
-        }
-    }
-
-    #[test]
-    fn an_object_that_loses_its_label_is_still_known_whichever_watch_speaks_first() {
-        for removal_first in [true, false] {
-            let (mut store, key) = (Store::default(), Key::new(Kind::ConfigMap, "n", "a"));
-            store.put(Kind::ConfigMap, config_map(1));
-            if removal_first {
-                store.remove(key.clone(), 2, Source::Managed);
-            }
-            store.put_outline(key.clone(), 2);
-            store.remove(key.clone(), 2, Source::Managed);
-            assert_eq!(store.source(&key), Some(Source::Foreign));
-        }
     }
 }

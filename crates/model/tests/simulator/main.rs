@@ -27,6 +27,9 @@ use serde_json::Value;
 
 use self::{outcome::Facts, safety::Watchman, wish::Wish};
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 static DEFINITIONS: LazyLock<Vec<Value>> =
     LazyLock::new(|| serde_saphyr::from_multiple(include_str!("definitions.yaml")).unwrap());
 
