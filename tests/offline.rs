@@ -97,7 +97,8 @@ fn long_each_add_on_is_accepted_and_its_cluster_gets_pods() {
     let mut misses = 0;
     for folder in &folders {
         let plan = Command::new(env!("CARGO_BIN_EXE_ashlar")).args(["plan", "-f"]).arg(folder).output().unwrap();
-        let (objects, remarks) = (String::from_utf8_lossy(&plan.stdout), String::from_utf8_lossy(&plan.stderr));
+        let objects = String::from_utf8_lossy(&plan.stdout);
+        let remarks = String::from_utf8_lossy(&plan.stderr);
         if !objects.contains("\nkind: Pod\n") || remarks.contains("it is not in the input") {
             println!("{}:\n{remarks}", folder.display());
             misses += 1;

@@ -32,7 +32,8 @@ fn the_first_command_ends_with_a_way_in_that_works() {
         // Any free local port, in case the machine runs a Redis of its own.
         let forward = printed_command(&summary, "port-forward")?.replace(" 6379", " :6379");
         let forward = t.port_forward(&forward).await?;
-        let (url, secret) = (format!("redis://{}", forward.address), password.clone());
+        let url = format!("redis://{}", forward.address);
+        let secret = password.clone();
         let answer = t.on_host(async move {
             let mut redis = redis::Client::open(url)?.get_multiplexed_async_connection().await?;
             redis::cmd("AUTH").arg(secret).exec_async(&mut redis).await?;
@@ -100,7 +101,8 @@ metadata: {name: kind}
 #[test]
 fn up_mends_a_changed_crd_and_leaves_the_others_alone() {
     const CRD: &str = "CustomResourceDefinition";
-    let (changed, intact) = ("sidecardefinitions.apps.kubeblocks.io", "clusters.apps.kubeblocks.io");
+    let changed = "sidecardefinitions.apps.kubeblocks.io";
+    let intact = "clusters.apps.kubeblocks.io";
     Live::light().run(async |t| {
         let spec = t.get(CRD, changed).await?["spec"].take();
         let edit = r#"[{"op": "replace", "path": "/spec/versions/0/additionalPrinterColumns/0/name", "value": "X"}]"#;
@@ -118,7 +120,8 @@ fn up_mends_a_changed_crd_and_leaves_the_others_alone() {
 #[test]
 fn without_a_sandbox_no_command_turns_to_the_users_cluster() -> Result<()> {
     let folder = tempfile::tempdir()?;
-    let (home, kubeconfig) = (folder.path().join("home"), folder.path().join("kubeconfig"));
+    let home = folder.path().join("home");
+    let kubeconfig = folder.path().join("kubeconfig");
     fs::write(&kubeconfig, "mine")?;
     let run = |args: &[&str]| -> Result<String> {
         let output =

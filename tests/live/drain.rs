@@ -35,7 +35,8 @@ fn a_leader_hands_over_before_it_is_evicted_and_a_lone_pod_blocks_nothing() {
     Live::exclusive().run(async |t| {
         store::install(t).await?;
         let mut member = store::component(t, "store", 2);
-        (member["podUpdatePolicy"], member["resources"]["limits"]["cpu"]) = ("PreferInPlace".into(), "500m".into());
+        member["podUpdatePolicy"] = "PreferInPlace".into();
+        member["resources"]["limits"]["cpu"] = "500m".into();
         t.create(store::cluster("db", &[member, store::component(t, "lone", 1)])).await?;
         t.wait_running("db").await?;
         let budgets = t.list("PodDisruptionBudget", "").await?;

@@ -148,7 +148,8 @@ fn helm_renders_what_install_applies() {
     Live::light().run(async |t| {
         let folder = tempfile::tempdir()?;
         let path = |name| folder.path().join(name).display().to_string();
-        let (chart, values) = (path("chart"), path("values.yaml"));
+        let chart = path("chart");
+        let values = path("values.yaml");
         t.ashlar(&["chart", &chart]).await?.success()?;
         t.ashlar(&["chart", &chart]).await?.assert_failure(&["is not empty"]);
         let objects = |text: String| -> Result<Vec<Value>> {
@@ -197,7 +198,8 @@ fn long_helm_installs_upgrades_and_uninstalls() {
         let life = own.life().await?;
         own.install("").await?.assert_failure(&["use helm"]);
 
-        let (leader, began) = (own.leader().await?, Instant::now());
+        let leader = own.leader().await?;
+        let began = Instant::now();
         own.ashlar(&format!("sandbox kubectl delete pod -n data {leader} --wait=false")).await?;
         eventually("another to lead", 20, async || {
             own.leader().await.ok().filter(|it| *it != leader).context("none does")

@@ -29,7 +29,8 @@ pub async fn ends(t: &Test, name: &str, phase: &str, words: &str) -> Result<Valu
 
 /// Runs a request that replaces every pod of a member, and kills the operator once the first is gone.
 pub async fn roll_through_a_crash(t: &Test, cluster: &str, member: &str, kind: &str, spec: Value) -> Result<()> {
-    let (selector, own) = (format!("apps.kubeblocks.io/component-name={member}"), kind.to_lowercase());
+    let selector = format!("apps.kubeblocks.io/component-name={member}");
+    let own = kind.to_lowercase();
     let before = t.list("Pod", &selector).await?;
     let left = async || {
         anyhow::Ok(
@@ -267,7 +268,8 @@ fn long_upstream_requests_succeed_or_say_why_not() {
             let cluster = name(&t.list("Cluster", "").await?[0]).to_owned();
             t.wait_running(&cluster).await?;
             for (file, [phase, words]) in requests {
-                let (started, own) = (std::time::Instant::now(), format!("{engine}-{file}"));
+                let started = std::time::Instant::now();
+                let own = format!("{engine}-{file}");
                 if *file == back.0 {
                     let spec = json!({"switchover": [{"instanceName": format!("{cluster}-valkey-1"), "candidateName": format!("{cluster}-valkey-0")}]});
                     request(t, &cluster, &own, "Switchover", spec).await?;

@@ -97,7 +97,8 @@ fn custom_actions_run_in_order_and_a_rebuilt_pod_gets_a_new_volume() {
         ends(t, "failing", "Failed", "with code 1").await?;
         assert_eq!(t.list("Pod", "operations.kubeblocks.io/ops-name=failing").await?.len(), 2);
 
-        let (claim, node) = (t.get("PersistentVolumeClaim", "data-db-store-1").await?, t.get("Pod", "db-store-0").await?["spec"]["nodeName"].take());
+        let claim = t.get("PersistentVolumeClaim", "data-db-store-1").await?;
+        let node = t.get("Pod", "db-store-0").await?["spec"]["nodeName"].take();
         let rebuild = |in_place: bool, force: bool| {
             let instances = json!([{"name": "db-store-1", "targetNodeName": node}]);
             json!({"force": force, "rebuildFrom": [{"componentName": "store", "inPlace": in_place, "instances": instances}]})

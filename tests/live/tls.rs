@@ -26,7 +26,8 @@ pub async fn connect(address: (&str, u16), name: &str, authorities: &str) -> Res
 pub async fn wait_shown(t: &Test, component: &str, port: u16) -> Result<String> {
     let secret = format!("{component}-tls-certs");
     eventually(&format!("{component} to show its certificate"), 240, async || {
-        let (authorities, stored) = (t.secret(&secret, "ca.crt").await?, t.secret(&secret, "tls.crt").await?);
+        let authorities = t.secret(&secret, "ca.crt").await?;
+        let stored = t.secret(&secret, "tls.crt").await?;
         let pods = t.list("Pod", &format!("workloads.kubeblocks.io/instance={component}")).await?;
         ensure!(!pods.is_empty(), "it has no pods");
         for pod in pods.iter().map(crate::harness::name) {

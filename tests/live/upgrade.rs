@@ -77,7 +77,8 @@ fn long_an_upgrade_from_a_release_restarts_no_pod_and_loses_nothing() {
             user.ok(&format!("ashlar delete copy --yes && ashlar backup {name}")).await?;
         }
         // The archive has gone on across the upgrade.
-        let (now, count) = (jiff::Timestamp::now(), DATABASES[0].count);
+        let now = jiff::Timestamp::now();
+        let count = DATABASES[0].count;
         user.ok(&format!("ashlar restore copy --from pg --time {now} --replicas 1 --no-schedule")).await?;
         assert_eq!(user.ok(&format!("ashlar connect copy -- {count}")).await?.trim(), "2");
         user.ok("ashlar delete copy --yes").await?;

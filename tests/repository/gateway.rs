@@ -37,7 +37,8 @@ fn grant(namespace: &str) -> Grant {
 }
 
 pub fn serves_each_namespace_its_own_folders(server: &Server) {
-    let (runtime, settings) = (Runtime::new().unwrap(), server.settings(false).replace("backups", "backups/site"));
+    let runtime = Runtime::new().unwrap();
+    let settings = server.settings(false).replace("backups", "backups/site");
     let endpoint = start(&runtime, &settings);
     let own = worker(&endpoint, &grant("demo").sign(KEY));
     answers_as_scripts_expect(&own);

@@ -135,12 +135,15 @@ fn answers_as_scripts_expect(script: &Script) {
 }
 
 fn streams_in_bounded_memory(script: &Script, times: usize) {
-    let (noise, mut push) = (noise(), script.spawn("push -z zstd-fastest - large"));
+    let noise = noise();
+    let mut push = script.spawn("push -z zstd-fastest - large");
     (0..times).for_each(|_| push.stdin.as_mut().unwrap().write_all(&noise).unwrap());
     let pushing = peak_mib(&push);
     success(push);
 
-    let (mut pull, mut read, mut pulling) = (script.spawn("pull -d zstd large -"), vec![0; noise.len()], 0);
+    let mut pull = script.spawn("pull -d zstd large -");
+    let mut read = vec![0; noise.len()];
+    let mut pulling = 0;
     for _ in 0..times {
         pulling = peak_mib(&pull);
         pull.stdout.as_mut().unwrap().read_exact(&mut read).unwrap();
@@ -171,7 +174,8 @@ fn scripts_work_on_a_volume() {
 #[test]
 fn scripts_work_on_s3_and_no_fault_leaves_a_file_that_looks_whole() {
     let mut server = Server::new();
-    let (settings, secure) = (server.settings(false), server.settings(true));
+    let settings = server.settings(false);
+    let secure = server.settings(true);
     let script = Script::new(&settings);
     answers_as_scripts_expect(&script);
     assert_eq!(script.run("getconf storage.secret_access_key").trim(), SECRET);

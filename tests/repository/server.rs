@@ -82,7 +82,8 @@ impl Server {
     }
 
     fn ask_filer(&self, method: &str, path: &str) -> Option<String> {
-        let (mut stream, mut answer) = (TcpStream::connect((ADDRESS, self.port + FILER)).ok()?, String::new());
+        let mut stream = TcpStream::connect((ADDRESS, self.port + FILER)).ok()?;
+        let mut answer = String::new();
         write!(stream, "{method} {path} HTTP/1.0\r\nAccept: application/json\r\nContent-Length: 0\r\n\r\n").ok()?;
         stream.read_to_string(&mut answer).ok()?;
         Some(answer.split_once("\r\n\r\n")?.1.into())

@@ -58,7 +58,8 @@ pub(crate) struct Capture {
 impl Capture {
     /// Reads whichever of the two pipes the process still has, until it exits.
     pub async fn finish(&mut self, process: &mut Process) -> Output {
-        let (mut stdout, mut stderr) = (process.stdout.take(), process.stderr.take());
+        let mut stdout = process.stdout.take();
+        let mut stderr = process.stderr.take();
         let reading =
             async { tokio::join!(read_tail(&mut stdout, &mut self.stdout), read_tail(&mut stderr, &mut self.stderr)) };
         let drained = async {

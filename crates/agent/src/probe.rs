@@ -118,7 +118,8 @@ mod tests {
         let action = Action { handler, timeout_seconds: None, retries: 0, retry_interval_millis: 0 };
         let probe =
             Probe { action, initial_delay_seconds: 0, period_seconds: 20, success_threshold, failure_threshold };
-        let (mut history, start) = (History::default(), Instant::now());
+        let mut history = History::default();
+        let start = Instant::now();
         let is_reported = |&index: &usize| {
             let text = results[index];
             let result = ProbeResult { succeeded: !text.starts_with('!'), stdout: text.into(), stderr: String::new() };

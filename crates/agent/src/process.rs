@@ -71,7 +71,9 @@ impl Process {
         registry.insert(pid, kind);
         drop(registry);
 
-        let (stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
+        let stdin = child.stdin.take();
+        let stdout = child.stdout.take();
+        let stderr = child.stderr.take();
         let (sender, status) = watch::channel(None);
         tokio::spawn(async move {
             sender.send_replace(child.wait().await.ok());

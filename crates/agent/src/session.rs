@@ -60,7 +60,8 @@ impl Sessions {
                     match serde_json::from_slice(&line) {
                         Ok(ToAgent::Configure(configuration)) => self.context.configure(*configuration),
                         Ok(ToAgent::Call(call)) if awaited_ids.insert(call.id.clone()) => {
-                            let (id, outcome) = (call.id.clone(), self.calls.start_or_join(*call));
+                            let id = call.id.clone();
+                            let outcome = self.calls.start_or_join(*call);
                             outcomes.push(async { (id, outcome.await) });
                         }
                         Ok(ToAgent::Ping) => send(&mut link, &FromAgent::Pong).await?,

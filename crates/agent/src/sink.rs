@@ -40,7 +40,8 @@ impl<'a> Sink<'a> {
 
     /// Returns how many bytes there were.
     pub async fn copy(&mut self, mut source: impl AsyncRead + Unpin) -> anyhow::Result<u64> {
-        let (mut chunk, mut total) = (Vec::with_capacity(CHUNK_BYTES), 0);
+        let mut chunk = Vec::with_capacity(CHUNK_BYTES);
+        let mut total = 0;
         while source.read_buf(&mut chunk).await? > 0 {
             self.send(&chunk).await?;
             total += chunk.len() as u64;

@@ -66,7 +66,8 @@ impl Exporter {
 
     pub async fn answer(self: Arc<Self>, socket: TcpStream) {
         let service = service_fn(|request: Request<_>| {
-            let (exporter, is_known) = (self.clone(), request.uri().path() == "/metrics");
+            let exporter = self.clone();
+            let is_known = request.uri().path() == "/metrics";
             async move {
                 let mut response = Response::new(if is_known { exporter.read().await } else { String::new() });
                 *response.status_mut() = if is_known { StatusCode::OK } else { StatusCode::NOT_FOUND };

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::EnvVar;
 
 use crate::Required;
 
-choices! {
+api_enums! {
     pub enum TargetPods { All, Any, Ordinal, Role }
     pub enum TargetShards { All, Any }
 
@@ -18,7 +18,7 @@ choices! {
     pub enum HttpScheme { Http, Https }
 }
 
-shapes! {
+api_structs! {
     pub struct Action {
         pub exec: Option<ExecAction>,
         pub http: Option<HttpAction>,

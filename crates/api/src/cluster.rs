@@ -12,12 +12,12 @@ use crate::{
     TerminationPolicy, Wait,
 };
 
-choices! {
+api_enums! {
     pub enum ServiceType { ClusterIP, LoadBalancer, NodePort }
     pub enum ActionPhase { Failed, Pending, Running, Skipped, Succeeded }
 }
 
-shapes! {
+api_structs! {
     #[derive(kube::CustomResource)]
     #[kube(group = "apps.kubeblocks.io", version = "v1", kind = "Cluster", namespaced, status = "ClusterStatus")]
     #[kube(category = "kubeblocks", category = "all", doc = "A database or message broker.")]

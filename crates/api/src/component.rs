@@ -6,7 +6,7 @@ use k8s_openapi::{api::core::v1::ServiceSpec, apimachinery::pkg::apis::meta::v1:
 
 use crate::{ComponentSettings, Issuer, NamedAction, Phase, ReplicationStatus, Required, TerminationPolicy, Wait};
 
-shapes! {
+api_structs! {
     #[derive(kube::CustomResource)]
     #[kube(group = "apps.kubeblocks.io", version = "v1", kind = "Component", namespaced, status = "ComponentStatus")]
     #[kube(shortname = "cmp", category = "kubeblocks", doc = "One member or shard of a Cluster.")]

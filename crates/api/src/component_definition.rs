@@ -9,14 +9,14 @@ use crate::{
     UpdateStrategy, Var,
 };
 
-choices! {
+api_enums! {
     pub enum PodManagementPolicy { OrderedReady, Parallel }
 
     #[serde(rename_all = "lowercase")]
     pub enum ScrapeScheme { Http, Https }
 }
 
-shapes! {
+api_structs! {
     #[derive(kube::CustomResource)]
     #[kube(group = "apps.kubeblocks.io", version = "v1", kind = "ComponentDefinition")]
     #[kube(status = "ComponentDefinitionStatus", shortname = "cmpd", category = "kubeblocks")]

@@ -74,7 +74,8 @@ impl Served {
         let mut crd = (self.generate)();
         for version in &mut crd.spec.versions {
             let columns = version.additional_printer_columns.get_or_insert_default();
-            let (kind, is_topology) = (&self.resource.kind, self.resource.group == topology::GROUP);
+            let kind = &self.resource.kind;
+            let is_topology = self.resource.group == topology::GROUP;
             if is_topology {
                 columns.push(column("READY", "string", r#".status.conditions[?(@.type=="Ready")].status"#));
             } else if kind == "Rollout" {

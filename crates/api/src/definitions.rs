@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{Container, EnvVarSource};
 
 use crate::{DefinitionStatus, FileTemplate, Required, ShardingAction, UpdateStrategy, Var};
 
-shapes! {
+api_structs! {
     #[derive(kube::CustomResource)]
     #[kube(group = "apps.kubeblocks.io", version = "v1", kind = "ClusterDefinition")]
     #[kube(status = "ClusterDefinitionStatus", shortname = "cd", category = "kubeblocks")]

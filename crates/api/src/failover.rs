@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use crate::Required;
 
-choices! {
+api_enums! {
     /// What a commit waits for while there are two or more replicas.
     #[derive(Default, strum::EnumString)]
     #[strum(ascii_case_insensitive)]
@@ -29,7 +29,7 @@ choices! {
     }
 }
 
-shapes! {
+api_structs! {
     /// It changes only by compare-and-swap, and members learn of a change only once it is stored.
     pub struct FailoverRecord {
         pub epoch: i64,

@@ -15,7 +15,7 @@ use crate::{
     PodUpdatePolicy, Probe, ReplicationStatus, Required, RetentionPolicy, Role, UpdateStrategy, Wait,
 };
 
-choices! {
+api_enums! {
     pub enum Presence { Absent, Present, Terminating }
     pub enum DesiredState { Active, Offline, Released }
 
@@ -23,7 +23,7 @@ choices! {
     pub enum Membership { Founding, Pending, Joining, Member, Leaving, Left }
 }
 
-shapes! {
+api_structs! {
     #[derive(kube::CustomResource)]
     #[kube(group = "workloads.kubeblocks.io", version = "v1", kind = "InstanceSet", namespaced)]
     #[kube(status = "InstanceSetStatus", shortname = "its", category = "kubeblocks")]

@@ -3,7 +3,7 @@
 //! As in the Go types that these manifests were written for, an empty string, list or map means "not set".
 
 /// Gives structs the derives and the JSON conventions that all API types share.
-macro_rules! shapes {
+macro_rules! api_structs {
     ($($item:item)*) => {$(
         #[serde_with::apply(
             Option => #[serde(default, skip_serializing_if = "Option::is_none")],
@@ -19,7 +19,7 @@ macro_rules! shapes {
 }
 
 /// The same for enums whose values are plain strings.
-macro_rules! choices {
+macro_rules! api_enums {
     ($($item:item)*) => {$(
         #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
         #[derive(serde::Serialize, serde::Deserialize, schemars::JsonSchema)]

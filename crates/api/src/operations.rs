@@ -13,7 +13,7 @@ use k8s_openapi::{
 
 use crate::{InstanceTemplate, Phase, Required, Wait};
 
-choices! {
+api_enums! {
     #[derive(Default)]
     pub enum OpsType {
         Backup, Custom, Expose, HorizontalScaling, RebuildInstance, Reconfiguring, #[default] Restart, Restore, Start, Stop,
@@ -26,7 +26,7 @@ choices! {
     pub enum ExposeSwitch { Disable, #[default] Enable }
 }
 
-shapes! {
+api_structs! {
     #[derive(kube::CustomResource)]
     #[kube(group = "operations.kubeblocks.io", version = "v1alpha1", kind = "OpsRequest", namespaced, shortname = "ops")]
     #[kube(status = "OpsStatus", category = "kubeblocks", category = "all", doc = "One change to a Cluster.")]
@@ -176,7 +176,7 @@ shapes! {
     }
 }
 
-shapes! {
+api_structs! {
     pub struct Reconfigure {
         pub component_name: Required<String>,
         pub parameters: Vec<Assignment>,
@@ -232,7 +232,7 @@ shapes! {
     }
 }
 
-shapes! {
+api_structs! {
     pub struct NamedValue {
         pub name: Required<String>,
         pub value: Required<String>,
@@ -273,7 +273,7 @@ shapes! {
     }
 }
 
-shapes! {
+api_structs! {
     pub struct OpsStatus {
         pub cancel_timestamp: Option<Time>,
         /// The Cluster's generation once it had the change.

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{ObjectFieldSelector, PodSpec, VolumeMount};
 
 use crate::{DefinitionStatus, Required};
 
-choices! {
+api_enums! {
     #[derive(Default)]
     pub enum WorkloadType { Job, #[default] Pod }
 
@@ -15,7 +15,7 @@ choices! {
     pub enum PodChoice { All, Any }
 }
 
-shapes! {
+api_structs! {
     #[derive(kube::CustomResource)]
     #[kube(group = "operations.kubeblocks.io", version = "v1alpha1", kind = "OpsDefinition")]
     #[kube(status = "DefinitionStatus", shortname = "od", category = "kubeblocks")]

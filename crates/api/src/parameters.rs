@@ -9,7 +9,7 @@ use k8s_openapi::{
 
 use crate::{FileTemplate, Required};
 
-choices! {
+api_enums! {
     #[derive(Default)]
     #[serde(rename_all = "kebab-case")]
     pub enum FileFormat { Dotenv, Hcl, Ini, Json, #[default] Properties, PropsPlus, PropsUltra, Redis, Toml, Xml, Yaml }
@@ -28,7 +28,7 @@ choices! {
     pub enum UpdateType { Remove, #[default] Set }
 }
 
-shapes! {
+api_structs! {
     #[derive(kube::CustomResource)]
     #[kube(group = "parameters.kubeblocks.io", version = "v1alpha1", kind = "ParametersDefinition")]
     #[kube(status = "CheckedStatus", shortname = "paramsdef", shortname = "pd", category = "kubeblocks")]
@@ -173,7 +173,7 @@ shapes! {
     }
 }
 
-shapes! {
+api_structs! {
     #[derive(kube::CustomResource)]
     #[kube(group = "parameters.kubeblocks.io", version = "v1alpha1", kind = "ComponentParameter", namespaced)]
     #[kube(status = "ComponentParameterStatus", category = "kubeblocks")]

@@ -12,7 +12,7 @@ pub struct Nature {
 
 macro_rules! reasons {
     ($($name:ident, $depth:literal, $seconds:literal, $meaning:literal, $advice:literal;)*) => {
-        choices! {
+        api_enums! {
             /// Why something waits. New releases add reasons.
             #[derive(Default, PartialOrd, Ord, Hash)]
             pub enum Reason {

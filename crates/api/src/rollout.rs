@@ -9,7 +9,7 @@ use k8s_openapi::apimachinery::pkg::{
 
 use crate::{Action, Required, SchedulingPolicy, Wait};
 
-choices! {
+api_enums! {
     #[derive(Default)]
     pub enum RolloutState { Error, #[default] Pending, Rolling, Succeed }
 }
@@ -18,7 +18,7 @@ fn half_minute() -> i32 {
     30
 }
 
-shapes! {
+api_structs! {
     #[derive(kube::CustomResource)]
     #[kube(group = "apps.kubeblocks.io", version = "v1alpha1", kind = "Rollout", namespaced, status = "RolloutStatus")]
     #[kube(category = "kubeblocks", doc = "Takes members of a Cluster to another version, step by step.")]

@@ -12,7 +12,7 @@ use k8s_openapi::{
 
 use crate::{Action, Required};
 
-choices! {
+api_enums! {
     #[derive(Default)]
     pub enum TerminationPolicy { #[default] Delete, DoNotTerminate, WipeOut }
     pub enum Retention { Delete, Retain }
@@ -22,7 +22,7 @@ choices! {
     pub enum LetterCase { LowerCases, MixedCases, UpperCases }
 }
 
-shapes! {
+api_structs! {
     /// What a Cluster's member and the Component made from it spell the same way.
     pub struct ComponentSettings {
         pub annotations: BTreeMap<String, String>,

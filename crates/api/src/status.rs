@@ -6,12 +6,12 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use crate::Reason;
 
-choices! {
+api_enums! {
     pub enum Phase { Abnormal, Creating, Deleting, Failed, Running, Starting, Stopped, Stopping, Updating }
     pub enum DefinitionPhase { Available, Unavailable }
 }
 
-shapes! {
+api_structs! {
     pub struct ObjectName {
         pub kind: String,
         pub namespace: String,

@@ -2,7 +2,7 @@
 
 use crate::Required;
 
-choices! {
+api_enums! {
     /// Naming a field asks for it; the value says whether it may be missing.
     pub enum Need { Optional, Required }
 
@@ -11,7 +11,7 @@ choices! {
     pub enum MultipleStrategy { Combined, #[default] Individual }
 }
 
-shapes! {
+api_structs! {
     pub struct Var {
         pub name: Required<String>,
         /// A Go template over the other vars, whose result replaces the value.

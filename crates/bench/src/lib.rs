@@ -65,7 +65,8 @@ pub fn main() -> Result<()> {
         let mut report = Report::default();
         for run in 1..=options.runs {
             eprintln!("{work:?}, run {run}");
-            let (rig, report) = (&rig, &mut report);
+            let rig = &rig;
+            let report = &mut report;
             match work {
                 Work::Clusters => {
                     rig::isolate(work::clusters::compare(rig, size(300), report, options.plot.as_deref()))

@@ -18,7 +18,8 @@ pub fn draw(file: &Path, lines: &[(String, &[Duration])]) -> Result<()> {
     let mut frame = ChartBuilder::on(&area);
     frame.margin(16).x_label_area_size(40).y_label_area_size(50);
     let mut chart = frame.build_cartesian_2d(0.0..end * 1.02, 0..count)?;
-    let (mut mesh, font) = (chart.configure_mesh(), ("sans-serif", 16));
+    let mut mesh = chart.configure_mesh();
+    let font = ("sans-serif", 16);
     mesh.light_line_style(TRANSPARENT)
         .bold_line_style(BLACK.mix(0.1))
         .label_style(font)
@@ -42,7 +43,8 @@ mod tests {
 
     #[test]
     fn the_plot_names_each_line() -> Result<()> {
-        let (file, times) = (tempfile::NamedTempFile::new()?, Vec::from_iter((1..=300).map(Duration::from_secs)));
+        let file = tempfile::NamedTempFile::new()?;
+        let times = Vec::from_iter((1..=300).map(Duration::from_secs));
         draw(file.path(), &[("Fast".into(), &times[..10]), ("Slow".into(), &times[..])])?;
         let drawn = std::fs::read_to_string(file.path())?;
         assert!(drawn.contains("Fast") && drawn.contains("Slow"));

@@ -80,7 +80,8 @@ impl Applier {
         for object in all.list_metadata(&ListParams::default().labels(selector)).await.map_err(explain)? {
             let ObjectMeta { name, namespace, .. } = object.metadata.clone();
             let api = namespace.as_ref().map(|it| Api::namespaced_with(self.client.clone(), it, &resource));
-            let (api, name) = (api.unwrap_or_else(|| all.clone()), name.unwrap_or_default());
+            let api = api.unwrap_or_else(|| all.clone());
+            let name = name.unwrap_or_default();
             found.push((Applied { api, kind: kind.clone(), namespace, name }, object.metadata));
         }
         Ok(found)
@@ -229,7 +230,8 @@ fn lacks_service_account(error: &kube::Error) -> bool {
 }
 
 fn unknown_kind(manifest: &Manifest) -> anyhow::Error {
-    let (kind, api_version) = (&manifest.kind.kind, manifest.kind.api_version());
+    let kind = &manifest.kind.kind;
+    let api_version = manifest.kind.api_version();
     anyhow!("neither Kubernetes nor Ashlar serves the kind {kind} in the apiVersion {api_version}")
 }
 

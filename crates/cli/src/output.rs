@@ -37,7 +37,8 @@ pub fn print(text: &str) -> Result<bool> {
 pub fn table(heads: &[&str], rows: Vec<Vec<String>>) -> String {
     let heads =
         Some(Vec::from_iter(heads.iter().map(|head| style(head).dim().to_string()))).filter(|it| !it.is_empty());
-    let (rows, mut widths) = (Vec::from_iter(heads.into_iter().chain(rows)), Vec::new());
+    let rows = Vec::from_iter(heads.into_iter().chain(rows));
+    let mut widths = Vec::new();
     for row in &rows {
         widths.resize(widths.len().max(row.len()), 0);
         widths.iter_mut().zip(row).for_each(|(width, cell)| *width = measure_text_width(cell).max(*width));

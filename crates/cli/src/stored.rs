@@ -18,7 +18,8 @@ pub fn api(client: &Client, kind: Kind, namespace: &str) -> Api<DynamicObject> {
 
 /// None if the server does not know the kind. What no planner would read is left out where that is much.
 pub async fn list(client: &Client, kind: Kind, namespace: &str) -> Result<Option<Vec<(Key, DynamicObject)>>> {
-    let (resource, all) = (kind.resource(), ListParams::default());
+    let resource = kind.resource();
+    let all = ListParams::default();
     let which = match kind {
         Kind::Pod | Kind::ClusterRole => all.labels(&format!("{}={}", label::MANAGED_BY, label::MANAGER)),
         Kind::Secret => all.fields("type!=helm.sh/release.v1"),

@@ -67,7 +67,8 @@ fn run(program: Program, data: &Value) -> Result<String, Fault> {
     let budget = Arc::new(Budget::default());
     let mut template = Template::new("").missing_key(MissingKey::Error);
     for (name, function) in program.functions {
-        let (budget, label) = (budget.clone(), name.clone());
+        let budget = budget.clone();
+        let label = name.clone();
         template = template.func(&name, move |args| {
             functions::call(function, args, &budget).map_err(|cause| failure(format!("{label}: {cause}")))
         });

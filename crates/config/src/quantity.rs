@@ -15,6 +15,7 @@ pub fn thousandths(text: &str) -> Option<u128> {
         },
     };
     let exponent: i32 = exponent.checked_add(3)?.checked_sub(fraction.len().try_into().ok()?)?;
-    let (amount, scale) = (digits.checked_mul(factor)?, 10u128.checked_pow(exponent.unsigned_abs())?);
+    let amount = digits.checked_mul(factor)?;
+    let scale = 10u128.checked_pow(exponent.unsigned_abs())?;
     if exponent < 0 { Some(amount.div_ceil(scale)) } else { amount.checked_mul(scale) }
 }

@@ -99,7 +99,8 @@ fn an_accepted_edit_reads_back_and_changes_nothing_else() {
     let mut random = fastrand::Rng::with_seed(1);
     let marks: Vec<char> = "ab1 .-=:#;!\"'\\[]{}<>&$`*|,\n\r\té\u{a0}\u{85}".chars().collect();
     for (format, file) in samples {
-        let (before, mut accepted) = (format.read(file).unwrap(), 0);
+        let before = format.read(file).unwrap();
+        let mut accepted = 0;
         for _ in 0..1500 {
             let noise: String = (0..random.usize(..5)).map(|_| marks[random.usize(..marks.len())]).collect();
             let name = ["a", "b", "c", "a.b", "b.a", "b.b.c", "ab.c", &noise][random.usize(..8)];

@@ -131,7 +131,8 @@ fn open_api_is_checked_alike() {
 #[ignore = "needs a folder of add-ons in ASHLAR_ADDONS"]
 fn long_every_schema_of_the_add_ons_is_read() {
     let mut paths = vec![std::path::PathBuf::from(std::env::var_os("ASHLAR_ADDONS").expect("ASHLAR_ADDONS"))];
-    let (mut count, mut errors) = (0, Vec::new());
+    let mut count = 0;
+    let mut errors = Vec::new();
     while let Some(path) = paths.pop() {
         if path.is_dir() {
             paths.extend(path.read_dir().unwrap().map(|entry| entry.unwrap().path()));

@@ -15,7 +15,8 @@ pub fn definition(name: &str, table: &str, engine: &str, mut place: Value) -> St
     let names =
         |wanted: &str| Value::from_iter(rows.iter().filter(|[_, _, mode, _]| *mode == wanted).map(|[name, ..]| *name));
     place["parametersSchema"] = json!({"topLevelKey": "Parameters", "cue": cue});
-    (place["dynamicParameters"], place["immutableParameters"]) = (names("dynamic"), names("immutable"));
+    place["dynamicParameters"] = names("dynamic");
+    place["immutableParameters"] = names("immutable");
     let definition = json!({
         "apiVersion": "parameters.kubeblocks.io/v1alpha1",
         "kind": "ParametersDefinition",

@@ -95,7 +95,8 @@ fn bind(claim: &mut Value) {
 }
 
 fn set_status(server: &mut Server, key: &Key, is_ready: bool) {
-    let (now, version) = (server.timestamp(), server.version());
+    let now = server.timestamp();
+    let version = server.version();
     server.edit(key, |pod| {
         let status = |container: &Value| {
             let id = format!("model://{}/{version}", text(&container["name"]));

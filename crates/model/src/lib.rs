@@ -73,7 +73,8 @@ pub struct World {
 
 impl World {
     pub fn new(now: Timestamp, cluster_domain: &str) -> anyhow::Result<Self> {
-        let (authority, server) = (Authority::generate([0; 32], now)?, Server::new(now));
+        let authority = Authority::generate([0; 32], now)?;
+        let server = Server::new(now);
         let operator = Operator::start(settings(&authority, "ashlar", cluster_domain), &server);
         Ok(Self {
             server,
@@ -163,9 +164,11 @@ impl World {
         &mut self,
         mut watch: impl FnMut(&Self, Option<&Write>) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
-        let (mut last_change, mut rounds) = (self.server.now, 0);
+        let mut last_change = self.server.now;
+        let mut rounds = 0;
         loop {
-            let (version, mut is_busy) = (self.server.version(), false);
+            let version = self.server.version();
+            let mut is_busy = false;
             Kind::ALL.iter().for_each(|kind| self.operator.deliver(*kind, usize::MAX, false, &self.server));
             self.hear_agents();
             loop {

@@ -177,7 +177,8 @@ impl Operator {
         let (owner, Some(write), is_last) = (owner.clone(), writes.pop_front(), writes.is_empty()) else {
             return false;
         };
-        let (version, is_new) = (server.version(), server.get(&write.key).is_none());
+        let version = server.version();
+        let is_new = server.get(&write.key).is_none();
         let mut result =
             server.execute(&write.key, write.verb, &write.body).map(|answer| self.as_seen(&write.key, answer));
         if server.version() != version && write.verb != Verb::Report {

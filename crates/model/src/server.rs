@@ -190,7 +190,8 @@ impl Server {
 
     /// Each object has one applier here, which owns all but the status and other people's metadata.
     fn apply(&mut self, key: &Key, object: &mut Value, body: &Value) {
-        let (mut metadata, status) = (object["metadata"].take(), object["status"].take());
+        let mut metadata = object["metadata"].take();
+        let status = object["status"].take();
         let given = &body["metadata"];
         let last =
             self.applied.insert(key.clone(), json!({"labels": given["labels"], "annotations": given["annotations"]}));
@@ -227,7 +228,8 @@ impl Server {
         {
             object["metadata"]["generation"] = (old["metadata"]["generation"].as_i64().unwrap_or(0) + 1).into();
         }
-        let (version, metadata) = (self.version() + 1, &object["metadata"]);
+        let version = self.version() + 1;
+        let metadata = &object["metadata"];
         let is_free = items(&metadata["finalizers"]).next().is_none()
             && metadata["deletionGracePeriodSeconds"].as_i64().unwrap_or(0) == 0;
         let is_gone = is_terminating(&object) && is_free;

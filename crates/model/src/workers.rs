@@ -68,7 +68,8 @@ impl Workers {
         if ["Succeeded", "Failed"].contains(&text(&pod["status"]["phase"])) {
             return true;
         }
-        let (failure, now) = (Some(pod).filter(|pod| !task(pod).is_empty()).and_then(self.failure), server.timestamp());
+        let failure = Some(pod).filter(|pod| !task(pod).is_empty()).and_then(self.failure);
+        let now = server.timestamp();
         match (task(pod), variable(pod, env::FOLDER)) {
             _ if failure.is_some() => {}
             ("describe", folder) => _ = self.folders.insert(folder.into()),
@@ -100,7 +101,8 @@ impl Workers {
         if task(pod) != "archive" || !self.archives {
             return None;
         }
-        let (now, log) = (server.now, self.logs.entry(variable(pod, env::FOLDER).into()).or_default());
+        let now = server.now;
+        let log = self.logs.entry(variable(pod, env::FOLDER).into()).or_default();
         let source = server.get(&Key::new(Kind::Pod, &key.namespace, variable(pod, "DP_TARGET_POD_NAME")));
         if source.is_some() {
             log.spans = vec![Span { start: log.spans.first().map_or(now, |span| span.start), end: now }];

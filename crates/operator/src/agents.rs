@@ -88,7 +88,8 @@ impl Agents {
     fn connect(&mut self, store: &mut Store, link: Link) {
         self.counter += 1;
         let origin = Origin { pod_uid: link.pod_uid.clone(), serial: self.counter };
-        let (address, inbox) = (link.address, self.inbox.clone());
+        let address = link.address;
+        let inbox = self.inbox.clone();
         let _task = AbortOnDropHandle::new(match link.is_kbagent {
             true => tokio::spawn(kbagent::stay_connected(origin, address, inbox)),
             false => tokio::spawn(self.dialer.clone().stay_connected(origin, address, link.identity.clone(), inbox)),
@@ -141,7 +142,8 @@ impl Agents {
             match (&pending.progress, connection.and_then(|connection| connection.outbox.as_ref())) {
                 (Progress::DueAt(time), _) if *time > now => times.push(*time),
                 (Progress::DueAt(_), Some(outbox)) => {
-                    (pending.progress, pending.asker) = (Progress::Sent, asker.clone());
+                    pending.progress = Progress::Sent;
+                    pending.asker = asker.clone();
                     let _ = outbox.send(ToAgent::Call(Box::new(call)));
                 }
                 _ => {}
@@ -174,10 +176,12 @@ impl Agents {
                     self.counter += 1;
                     agent.claim = self.counter;
                 }
-                (agent.report, agent.error) = (Some(report), String::new());
+                agent.report = Some(report);
+                agent.error = String::new();
             }
             News::Lost(error) => {
-                (connection.outbox, connection.told) = (None, None);
+                connection.outbox = None;
+                connection.told = None;
                 let silent_since = if agent.report.is_some() { Timestamp::now() } else { agent.silent_since };
                 agent = Agent { report: None, error, silent_since, claim: 0 };
             }
@@ -187,7 +191,8 @@ impl Agents {
     }
 
     fn finish(&mut self, pod_uid: &str, id: &str, outcome: &Outcome) -> Vec<Arc<Key>> {
-        let (now, mut askers) = (Timestamp::now(), Vec::new());
+        let now = Timestamp::now();
+        let mut askers = Vec::new();
         for (_, pending) in self.calls.get_mut(pod_uid).into_iter().flatten().filter(|((_, own), _)| own == id) {
             let name = id.rsplit_once('-').map_or(id, |(name, _)| name);
             pending.progress = match outcome {

@@ -9,7 +9,8 @@ use kube::{Api, Client};
 use crate::{entropy, link::Dialer};
 
 pub async fn load(client: &Client, namespace: &str) -> anyhow::Result<(Authority, Dialer)> {
-    let (secrets, key) = (Api::<Secret>::namespaced(client.clone(), namespace), Authority::key(namespace));
+    let secrets = Api::<Secret>::namespaced(client.clone(), namespace);
+    let key = Authority::key(namespace);
     let secret = match secrets.get_opt(&key.name).await.with_context(|| format!("cannot read {key}"))? {
         Some(secret) => secret,
         None => {

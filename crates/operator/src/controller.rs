@@ -67,10 +67,13 @@ pub struct Controller {
 impl Controller {
     pub fn new(client: Client, settings: Settings, dialer: Dialer, metrics: Metrics) -> Self {
         let (sender, messages) = mpsc::channel(INBOX_SIZE);
-        let (inbox, mut tasks) = (Inbox(sender), JoinSet::new());
+        let inbox = Inbox(sender);
+        let mut tasks = JoinSet::new();
         let watches = Watches::start(&client, &settings, &inbox, &mut tasks);
-        let (agents, executor) = (Agents::new(dialer, inbox.clone()), Executor { client, inbox });
-        let (core, recorder) = (Reconciler::new(settings), Recorder::new(metrics));
+        let agents = Agents::new(dialer, inbox.clone());
+        let executor = Executor { client, inbox };
+        let core = Reconciler::new(settings);
+        let recorder = Recorder::new(metrics);
         Self { core, watches, agents, brokers: Clients::default(), executor, recorder, busy: 0, messages, tasks }
     }
 
@@ -84,7 +87,8 @@ impl Controller {
             while self.tasks.try_join_next().is_some() {}
             self.core.notice_changes();
             self.recorder.set_backlog(self.core.schedule.backlog(), self.busy);
-            let (now, may_plan) = (Timestamp::now(), self.watches.have_started() && self.busy < MAX_BUSY);
+            let now = Timestamp::now();
+            let may_plan = self.watches.have_started() && self.busy < MAX_BUSY;
             for survey in self.core.surveys(now) {
                 self.tasks.spawn(self.executor.clone().survey(self.brokers.get(&survey.broker), survey));
             }
@@ -138,7 +142,8 @@ impl Controller {
     fn reconcile(&mut self, reconcile: Reconcile, now: Timestamp) {
         let key = reconcile.key.clone();
         self.recorder.update(&self.core.store, &key, now);
-        let (answers, began) = (self.agents.answers(&key), Instant::now());
+        let answers = self.agents.answers(&key);
+        let began = Instant::now();
         let plan = catch_unwind(AssertUnwindSafe(|| self.core.plan(&key, now, crate::entropy(), answers)));
         let Reconciler { store, schedule, .. } = &mut self.core;
         let Ok(plan) = plan else {

@@ -48,7 +48,8 @@ impl Executor {
     pub async fn write(self, reconcile: Reconcile, uid: String, writes: Vec<Write>) {
         let mut events = Vec::new();
         for mut write in writes {
-            let (key, verb) = (&write.key, write.verb);
+            let key = &write.key;
+            let verb = write.verb;
             let mut result = self.send(request(&write)).await;
             match &mut result {
                 Ok(_) if verb == Verb::Report => {
@@ -83,8 +84,8 @@ impl Executor {
 
     pub async fn run_errand(self, broker: Management, reconcile: Reconcile, uid: String, mut errand: Errand) {
         let receipt = broker.change(&errand.change).await;
-        let (id, verb) =
-            (errand.change.id(), if matches!(errand.change, Change::Put(..)) { "declare" } else { "delete" });
+        let id = errand.change.id();
+        let verb = if matches!(errand.change, Change::Put(..)) { "declare" } else { "delete" };
         match &receipt.result {
             Ok(()) => reconcile.info(format_args!("{verb} {id}")),
             Err(Failure::Guarded(cause)) => reconcile.debug(format_args!("cannot {verb} {id} yet: {cause}")),
@@ -100,7 +101,8 @@ impl Executor {
     }
 
     async fn record(&self, reconcile: &Reconcile, uid: &str, Event { warning, reason, message }: Event) {
-        let (key, now) = (&reconcile.key, format!("{:.0}", Timestamp::now()));
+        let key = &reconcile.key;
+        let now = format!("{:.0}", Timestamp::now());
         let event = json!({
             "metadata": {"generateName": format!("{}-", key.name)},
             "involvedObject": {
@@ -151,7 +153,9 @@ fn requests(key: &Key) -> Request {
 }
 
 fn request(Write { key, verb, body, .. }: &Write) -> Result<http::Request<Vec<u8>>, kube::core::request::Error> {
-    let (requests, name, bytes) = (requests(key), &key.name, || body.to_string().into_bytes());
+    let requests = requests(key);
+    let name = &key.name;
+    let bytes = || body.to_string().into_bytes();
     // To warn of unknown fields, which nobody would hear, the server parses an applied object twice.
     let own = PatchParams { field_manager: Some(MANAGER.into()), ..Default::default() }.validation_ignore();
     match verb {

@@ -37,7 +37,8 @@ impl Readiness {
 pub async fn serve(address: SocketAddr, registry: Registry) -> anyhow::Result<Readiness> {
     let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
     let readiness = Readiness::default();
-    let (shared, registry) = (readiness.clone(), Arc::new(registry));
+    let shared = readiness.clone();
+    let registry = Arc::new(registry);
     let accepted = futures::stream::poll_fn(move |context| listener.poll_accept(context).map(Some));
     tokio::spawn(
         accepted

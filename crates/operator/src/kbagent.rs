@@ -89,7 +89,8 @@ async fn converse(address: SocketAddr, origin: &Origin, inbox: &Inbox) -> Result
     let (sender, mut outbox) = mpsc::unbounded_channel();
     inbox.send(Message::Heard(origin.clone(), News::Connected(sender))).await;
     let serving = async {
-        let (mut reports, mut calls) = (agent.report.subscribe(), FuturesUnordered::new());
+        let mut reports = agent.report.subscribe();
+        let mut calls = FuturesUnordered::new();
         reports.mark_changed();
         loop {
             let news = tokio::select! {
@@ -144,7 +145,8 @@ impl Kbagent {
         probe: fn(&Configuration) -> &Option<Probe>,
         result: fn(&mut Report) -> &mut Option<ProbeResult>,
     ) -> Result<Infallible> {
-        let (mut configurations, mut streak) = (self.configuration.subscribe(), (true, 0));
+        let mut configurations = self.configuration.subscribe();
+        let mut streak = (true, 0);
         loop {
             let configuration = configurations.borrow_and_update().clone();
             let mut period = Duration::MAX;
@@ -152,10 +154,12 @@ impl Kbagent {
                 period = Duration::from_secs(probe.period_seconds.max(1));
                 let request = Request { action, parameters: configuration.vars.clone(), ..Default::default() };
                 let answer = self.ask(&request, probe.action.timeout_seconds).await?;
-                let (succeeded, is_silent) = (answer.error.is_none(), answer.error == Some(Refusal::TimedOut));
+                let succeeded = answer.error.is_none();
+                let is_silent = answer.error == Some(Refusal::TimedOut);
                 streak = (succeeded, if streak.0 == succeeded { u32::saturating_add(streak.1, 1) } else { 1 });
                 let threshold = if succeeded { probe.success_threshold } else { probe.failure_threshold };
-                let (stdout, stderr) = (self.present(&answer.output(), None), self.present(&answer.message, None));
+                let stdout = self.present(&answer.output(), None);
+                let stderr = self.present(&answer.message, None);
                 self.report.send_if_modified(|report| {
                     let held = result(report);
                     // The text of a failure may hold the time, and each report costs a write.

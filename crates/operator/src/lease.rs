@@ -103,7 +103,8 @@ impl Election {
                 return Ok(false);
             }
         }
-        let (spec, now) = (lease.spec.get_or_insert_default(), MicroTime(Timestamp::now()));
+        let spec = lease.spec.get_or_insert_default();
+        let now = MicroTime(Timestamp::now());
         if !is_own {
             spec.holder_identity = Some(self.identity.clone());
             spec.acquire_time = Some(now.clone());

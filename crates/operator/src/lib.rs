@@ -121,7 +121,8 @@ pub fn main() -> ExitCode {
 }
 
 async fn run(options: &Options) -> anyhow::Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let _ = link::cryptography().install_default();
     if let Err(error) = allow_all_files() {
         tracing::warn!("cannot raise the limit on open files: {error}");

@@ -100,7 +100,8 @@ impl Dialer {
 async fn converse(mut lines: Lines, origin: &Origin, inbox: &Inbox) -> anyhow::Result<Infallible> {
     let (sender, mut outbox) = mpsc::unbounded_channel();
     inbox.send(Message::Heard(origin.clone(), News::Connected(sender))).await;
-    let (mut pings, mut last_heard) = (interval_at(Instant::now() + PING, PING), Instant::now());
+    let mut pings = interval_at(Instant::now() + PING, PING);
+    let mut last_heard = Instant::now();
     loop {
         tokio::select! {
             // Reading goes first, so that our own delays are not taken for the agent's silence.

@@ -163,7 +163,9 @@ where
         let key = Key { kind, namespace: text(&metadata.namespace), name: text(&metadata.name) };
         (key, text(&metadata.resource_version).parse().unwrap_or_default())
     };
-    let (mut pause, mut failed_at, mut is_refused) = (FIRST_RETRY, tokio::time::Instant::now(), false);
+    let mut pause = FIRST_RETRY;
+    let mut failed_at = tokio::time::Instant::now();
+    let mut is_refused = false;
     while let Some(event) = events.next().await {
         let change = match event {
             Ok(Event::Init) => Change::Listing,

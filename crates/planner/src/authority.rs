@@ -32,7 +32,8 @@ impl Authority {
     }
 
     pub fn generate(seed: [u8; 32], now: Timestamp) -> Result<Self, rcgen::Error> {
-        let (mut parameters, key) = (parameters("Ashlar agents", now, AUTHORITY_YEARS), key_pair(seed)?);
+        let mut parameters = parameters("Ashlar agents", now, AUTHORITY_YEARS);
+        let key = key_pair(seed)?;
         parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         Ok(Self(Certificate { certificate: parameters.self_signed(&key)?.pem(), key: key.serialize_pem() }))
@@ -65,7 +66,8 @@ impl Authority {
     /// A certificate for both ends of a connection.
     pub fn issue(&self, identity: &str, seed: [u8; 32], now: Timestamp) -> Result<Certificate, rcgen::Error> {
         let issuer = Issuer::from_ca_cert_pem(&self.0.certificate, KeyPair::from_pem(&self.0.key)?)?;
-        let (mut parameters, key) = (parameters("Ashlar", now, CERTIFICATE_YEARS), key_pair(seed)?);
+        let mut parameters = parameters("Ashlar", now, CERTIFICATE_YEARS);
+        let key = key_pair(seed)?;
         parameters.subject_alt_names = vec![rcgen::SanType::DnsName(identity.try_into()?)];
         parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
         Ok(Certificate { certificate: parameters.signed_by(&key, &issuer)?.pem(), key: key.serialize_pem() })

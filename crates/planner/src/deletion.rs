@@ -81,7 +81,8 @@ pub fn may_be_abandoned(object: &dyn AnyObject) -> bool {
 /// its volumes, could never be deleted, and nor could its namespace.
 pub fn release_if_abandoned(pass: &mut Pass, key: &Key) {
     let Some(object) = pass.get_any(key).filter(|object| may_be_abandoned(*object)) else { return };
-    let (namespace, cluster) = (object.namespace(), object.label(label::INSTANCE));
+    let namespace = object.namespace();
+    let cluster = object.label(label::INSTANCE);
     let is_used = match object.label(label::COMPONENT) {
         _ if crate::tls::is_authority(object) => pass.get::<Cluster>(namespace, cluster).is_some_and(lives_on),
         _ if object.kind() != Kind::Secret || object.label(label::ACCOUNT).is_empty() => false,

@@ -118,8 +118,8 @@ mod tests {
 
     #[test]
     fn the_two_large_fields_are_cut_wherever_they_stand_and_nothing_else_is() {
-        let (fields, applied) =
-            (format!(r#"{MANAGED_FIELDS}: [{{"é": ","}}]"#), format!(r#"{LAST_APPLIED}: "{{\"a\"}}""#));
+        let fields = format!(r#"{MANAGED_FIELDS}: [{{"é": ","}}]"#);
+        let applied = format!(r#"{LAST_APPLIED}: "{{\"a\"}}""#);
         for (annotations, kept) in [
             (applied.clone(), json!({})),
             (format!(r#""a": "b", {applied}"#), json!({"a": "b"})),

@@ -61,8 +61,8 @@ pub(crate) fn of(object: &dyn AnyObject) -> Vec<Group> {
     let value = |name| Some(object.label(name)).filter(|value| !value.is_empty());
     let definition = |kind, name| value(name).map(|name| Scope::Definition(kind, name.into()));
     let component = value(label::INSTANCE).zip(value(label::COMPONENT));
-    let (backup, restore) =
-        ((object as &dyn Any).downcast_ref::<Backup>(), (object as &dyn Any).downcast_ref::<Restore>());
+    let backup = (object as &dyn Any).downcast_ref::<Backup>();
+    let restore = (object as &dyn Any).downcast_ref::<Restore>();
     let source = restore.map(|restore| &restore.spec.backup);
     let scopes = [
         backup.map(|backup| Scope::Policy(namespace(), backup.spec.backup_policy_name.clone())),

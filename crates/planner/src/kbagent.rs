@@ -66,7 +66,8 @@ pub fn adapt(pod: &Pod, mut call: Call) -> Result<Call, Wait> {
         .min_by_key(|(offer, arguments)| (arguments.len(), offer.name != call.name))
         .or_else(|| Some((offers.iter().find(|offer| offer.name == call.name)?, &[])))
         .ok_or_else(|| inability(pod, &call.name))?;
-    (call.name, call.action.handler) = (offer.name.clone(), Handler::Exec(arguments.into()));
+    call.name = offer.name.clone();
+    call.action.handler = Handler::Exec(arguments.into());
     Ok(call)
 }
 

@@ -44,7 +44,8 @@ impl Readers {
         };
         let mut new: Box<[u64]> = reads.into_iter().map(note).collect();
         new.sort_unstable();
-        let (old, mut unread) = (self.reads.remove(key).unwrap_or_default(), Vec::new());
+        let old = self.reads.remove(key).unwrap_or_default();
+        let mut unread = Vec::new();
         self.pairs
             .extend(new.iter().filter(|hash| old.binary_search(hash).is_err()).map(|hash| (*hash, Some(key.clone()))));
         for hash in old.iter().filter(|hash| new.binary_search(hash).is_err()) {

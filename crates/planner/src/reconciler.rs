@@ -142,7 +142,8 @@ impl Reconciler {
             history.asked = plan.calls.iter().map(|(id, _)| id.clone()).collect();
             history.sightings = std::mem::take(&mut plan.sightings);
             self.set_reads(key, &mut plan);
-            let (ledger, is_urgent) = (&mut self.store.ledger, rank != Rank::Routine);
+            let ledger = &mut self.store.ledger;
+            let is_urgent = rank != Rank::Routine;
             for (broker, id) in plan.unseen.drain(..) {
                 ledger.want(broker, id, is_urgent, now + self.settings.broker_period);
             }
@@ -184,7 +185,8 @@ impl Reconciler {
         now: Timestamp,
     ) {
         let failure = receipt.shortfall(&change);
-        let (setback, digest) = (&mut self.memories.entry(owner.clone()).or_default().history.setback, digest(&change));
+        let setback = &mut self.memories.entry(owner.clone()).or_default().history.setback;
+        let digest = digest(&change);
         let attempts =
             setback.take().filter(|last| last.digest == digest).map_or(1, |last| last.attempts.saturating_add(1));
         // A first refusal may mean that the picture is stale, and the broker drops what depends on a deleted thing.
@@ -214,8 +216,8 @@ impl Reconciler {
         result: Result<Document, Refusal>,
         now: Timestamp,
     ) {
-        let (writes, slot) =
-            (&mut self.memories.entry(owner).or_default().history.writes, (write.key.clone(), write.verb));
+        let writes = &mut self.memories.entry(owner).or_default().history.writes;
+        let slot = (write.key.clone(), write.verb);
         let unmade = || Err(Refusal { message: "it was a dry run".into(), stale: true });
         let written = match result.and_then(|answer| if write.verb == Verb::Rehearse { unmade() } else { Ok(answer) }) {
             Ok(answer) => {

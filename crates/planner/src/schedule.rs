@@ -194,7 +194,8 @@ impl Schedule {
     pub fn finish(&mut self, key: &Arc<Key>) {
         let slot = self.slots.entry(key.clone()).or_default();
         self.busy -= usize::from(slot.is_busy && slot.cluster.is_some());
-        (slot.is_busy, slot.is_due) = (false, false);
+        slot.is_busy = false;
+        slot.is_due = false;
         self.remove_from_ahead(key);
         self.wake(key);
     }
@@ -220,7 +221,8 @@ mod tests {
 
     #[test]
     fn only_the_readers_of_a_change_are_woken_and_each_once() {
-        let (mut schedule, read) = (Schedule::default(), Dependency::Agent("pod".into()));
+        let mut schedule = Schedule::default();
+        let read = Dependency::Agent("pod".into());
         schedule.readers.set(&key("a"), [read.clone()].into(), |_| true);
         schedule.readers.set(&key("b"), [read.clone()].into(), |_| true);
         assert_eq!(schedule.readers.set(&key("b"), [].into(), |_| true), []);

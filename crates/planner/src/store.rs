@@ -120,7 +120,8 @@ impl Store {
     }
 
     pub fn put_document(&mut self, kind: Kind, document: &Document) {
-        let (key, version) = (document.key(kind), document.version);
+        let key = document.key(kind);
+        let version = document.version;
         let source = if kind.is_cached_whole() || document.has_our_label { Source::Managed } else { Source::Foreign };
         let held = self.entries.get(&key).filter(|entry| !matches!(entry.content, Content::Outline));
         if held.is_none_or(|entry| entry.version < version) {
@@ -163,7 +164,8 @@ impl Store {
         {
             return;
         }
-        let (old, was_paused) = (self.groups_of(&key), self.is_paused(&key));
+        let old = self.groups_of(&key);
+        let was_paused = self.is_paused(&key);
         let key = self.entries.get_key_value(&key).map_or_else(|| Arc::new(key), |(key, _)| key.clone());
         let object = if let Content::Whole(whole) = &content { whole.typed(key.kind, || ()) } else { None };
         self.typed.get_mut().extend(object.map(|_| key.clone()));
@@ -172,7 +174,8 @@ impl Store {
         if self.is_paused(&key) != was_paused {
             self.changes.push(Dependency::Brake(Key::clone(&key)));
         }
-        let (new, is_redesigned) = (self.groups_of(&key), replaced.map_or(0, |old| old.design) != design);
+        let new = self.groups_of(&key);
+        let is_redesigned = replaced.map_or(0, |old| old.design) != design;
         if is_redesigned {
             self.note_design(&key, old.iter().chain(&new));
         }

@@ -11,7 +11,8 @@ fn config_map(version: u64) -> Value {
 
 #[test]
 fn late_news_neither_undoes_a_change_nor_revives_an_object() {
-    let (mut store, key) = (Store::default(), Key::new(Kind::ConfigMap, "n", "a"));
+    let mut store = Store::default();
+    let key = Key::new(Kind::ConfigMap, "n", "a");
     store.put(Kind::ConfigMap, config_map(10));
     store.put(Kind::ConfigMap, config_map(9));
     store.remove(key.clone(), 8, Source::Managed);
@@ -31,7 +32,8 @@ fn idle_objects_are_shrunk_and_read_as_before() {
         let data = json!({"a": "é\n".repeat(number * 10)});
         json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data})
     };
-    let (mut store, numbers) = (Store::default(), 0..1000);
+    let mut store = Store::default();
+    let numbers = 0..1000;
     numbers.clone().for_each(|number| store.put(Kind::ConfigMap, object(number)));
     assert!(store.typed_count() < 500);
     for number in numbers {
@@ -43,7 +45,8 @@ fn idle_objects_are_shrunk_and_read_as_before() {
 #[test]
 fn an_object_that_loses_its_label_is_still_known_whichever_watch_speaks_first() {
     for removal_first in [true, false] {
-        let (mut store, key) = (Store::default(), Key::new(Kind::ConfigMap, "n", "a"));
+        let mut store = Store::default();
+        let key = Key::new(Kind::ConfigMap, "n", "a");
         store.put(Kind::ConfigMap, config_map(1));
         if removal_first {
             store.remove(key.clone(), 2, Source::Managed);

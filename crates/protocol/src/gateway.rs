@@ -54,7 +54,8 @@ impl Grant {
 
     pub fn verify(token: &str, key: &[u8]) -> Option<Self> {
         let (text, tag) = token.split_once('.')?;
-        let (text, tag) = (hex::decode(text).ok()?, hex::decode(tag).ok()?);
+        let text = hex::decode(text).ok()?;
+        let tag = hex::decode(tag).ok()?;
         hmac::verify(&hmac::Key::new(hmac::HMAC_SHA256, key), &text, &tag).ok()?;
         serde_json::from_slice(&text).ok()
     }
@@ -75,7 +76,8 @@ mod tests {
 
     #[test]
     fn a_grant_opens_its_folders_and_nothing_beside_or_above_them() {
-        let (grant, [early, late]) = (grant(), [99, 100].map(|second| Timestamp::from_second(second).unwrap()));
+        let grant = grant();
+        let [early, late] = [99, 100].map(|second| Timestamp::from_second(second).unwrap());
         for path in ["site/a", "/site/a/", "site/a/db/today/data.zst"] {
             assert!(grant.may_write(path) && grant.may_read(path, late), "{path}");
         }

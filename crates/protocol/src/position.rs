@@ -60,7 +60,8 @@ mod tests {
 
     #[test]
     fn a_later_branch_outranks_a_longer_one() {
-        let (later, longer) = (Position::Log { branch: 3, offset: 10 }, Position::Log { branch: 2, offset: 99 });
+        let later = Position::Log { branch: 3, offset: 10 };
+        let longer = Position::Log { branch: 2, offset: 99 };
         assert!(later.contains(&longer) && later.contains(&later) && !longer.contains(&later));
     }
 }

@@ -38,7 +38,8 @@ pub trait Remote: ObjectStore + MultipartStore + PaginatedListStore {}
 impl<T: ObjectStore + MultipartStore + PaginatedListStore> Remote for T {}
 
 pub fn open(bucket: &Bucket) -> Result<Arc<dyn Remote>> {
-    let (options, retry) = (options(bucket)?, RetryConfig { max_retries: bucket.retries, ..Default::default() });
+    let options = options(bucket)?;
+    let retry = RetryConfig { max_retries: bucket.retries, ..Default::default() };
     let bare = |url: &Url| url.as_str().trim_end_matches('/').to_owned();
     Ok(match &bucket.service {
         Service::S3 { key, region, is_hosted } => {

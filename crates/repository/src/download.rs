@@ -69,8 +69,10 @@ impl Pieces {
         loop {
             match self.current.read(buffer) {
                 Ok(0) if self.current.meta.size == self.repository.layout.piece_bytes() => {
-                    let (object, number) = (names::piece(&self.first, self.number + 1)?, self.number + 1);
-                    (self.current, self.number) = (Handle::current().block_on(self.open(&object, number, 0))?, number);
+                    let object = names::piece(&self.first, self.number + 1)?;
+                    let number = self.number + 1;
+                    self.current = Handle::current().block_on(self.open(&object, number, 0))?;
+                    self.number = number;
                 }
                 Ok(count) => return Ok(count),
                 // The client itself resumes only in a request's first three minutes, and a restore may take hours.
@@ -141,10 +143,8 @@ impl Repository {
         let work = async {
             let first = self.object(path)?;
             let Some(current) = self.piece(&first, 0).await? else { bail!(self.explain_absence(path).await?) };
-            let (pieces, passphrase) = (
-                Pieces { repository: self.clone(), first, number: 0, current, failure: None },
-                self.passphrase.clone(),
-            );
+            let pieces = Pieces { repository: self.clone(), first, number: 0, current, failure: None };
+            let passphrase = self.passphrase.clone();
             let decode = move || {
                 let mut source: Box<dyn Read> = Box::new(BufReader::with_capacity(BUFFER_BYTES, pieces));
                 if let Some(passphrase) = passphrase {

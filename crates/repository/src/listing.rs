@@ -48,7 +48,8 @@ impl Repository {
                     (objects, folders)
                 }
             };
-            let (mut entries, modified) = (self.files(&objects)?, Timestamp::now());
+            let mut entries = self.files(&objects)?;
+            let modified = Timestamp::now();
             entries.extend(folders.iter().map(|it| Entry {
                 path: self.relative(it),
                 bytes: 0,
@@ -68,7 +69,9 @@ impl Repository {
             let Some(path) = self.relative(&first.location).strip_suffix(self.suffix()).map(String::from) else {
                 continue;
             };
-            let (mut bytes, mut last, mut number) = (first.size, first.size, 0);
+            let mut bytes = first.size;
+            let mut last = first.size;
+            let mut number = 0;
             while last == self.layout.piece_bytes() {
                 number += 1;
                 last = sizes.get(&names::piece(&first.location, number)?).copied().unwrap_or(0);

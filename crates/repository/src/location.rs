@@ -72,7 +72,8 @@ impl Settings {
 
     /// Also returns the keys that have no effect.
     pub fn location(mut self) -> Result<(Location, Vec<String>)> {
-        let (kind, root) = (self.require("type")?, self.require("root"));
+        let kind = self.require("type")?;
+        let root = self.require("root");
         let location = match kind.to_ascii_lowercase().as_str() {
             "local" => Location::Folder(root?.into()),
             "s3" => self.s3().and_then(|service| self.bucket(service, &root?))?,

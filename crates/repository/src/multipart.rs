@@ -54,7 +54,10 @@ impl Upload {
         match self {
             Self::Folder(upload) => upload.put_part(part.into()),
             Self::Bucket { store, object, id, parts } => {
-                let (store, object, id, parts) = (store.clone(), object.clone(), id.clone(), parts.clone());
+                let store = store.clone();
+                let object = object.clone();
+                let id = id.clone();
+                let parts = parts.clone();
                 let index = {
                     let mut parts = parts.lock().unwrap_or_else(PoisonError::into_inner);
                     parts.push(None);

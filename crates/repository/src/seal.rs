@@ -37,7 +37,8 @@ impl Passphrase {
 
     /// The first half of the salt goes into the slow step, and all of it into the key.
     fn key(&self, salt: &[u8]) -> hmac::Tag {
-        let (mut held, half) = (self.stretched.lock().unwrap_or_else(PoisonError::into_inner), &salt[..SALT_BYTES / 2]);
+        let mut held = self.stretched.lock().unwrap_or_else(PoisonError::into_inner);
+        let half = &salt[..SALT_BYTES / 2];
         let (_, stretched) = held.take().filter(|(last, _)| last == half).unwrap_or_else(|| {
             let mut bytes = [0; 32];
             pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, ROUNDS, half, &self.bytes, &mut bytes);
@@ -173,12 +174,14 @@ impl<R: Read> Read for Opener<R> {
             let mut chunk = std::mem::take(&mut self.chunk).into_inner();
             chunk.clear();
             let length = self.source.by_ref().take((CHUNK_BYTES + TAG_BYTES) as u64).read_to_end(&mut chunk)?;
-            let (is_last, start) = (length < CHUNK_BYTES + TAG_BYTES, (self.cipher.chunks - 1) * CHUNK_BYTES as u64);
+            let is_last = length < CHUNK_BYTES + TAG_BYTES;
+            let start = (self.cipher.chunks - 1) * CHUNK_BYTES as u64;
             self.has_failed = self.has_failed || !self.cipher.open(&mut chunk, is_last);
             if self.has_failed {
                 return Err(invalid(format!("it is damaged or cut short after byte {start}")));
             }
-            (self.chunk, self.is_over) = (io::Cursor::new(chunk), is_last);
+            self.chunk = io::Cursor::new(chunk);
+            self.is_over = is_last;
         }
         self.chunk.read(buffer)
     }
@@ -214,12 +217,10 @@ mod tests {
         let sealed = seal(&plain);
         assert_eq!(open(&sealed, "open sesame"), Ok(plain));
 
-        let (header, first, second, end) = (
-            &sealed[..HEADER],
-            &sealed[HEADER..][..STORED],
-            &sealed[HEADER + STORED..][..STORED],
-            &sealed[HEADER + 2 * STORED..],
-        );
+        let header = &sealed[..HEADER];
+        let first = &sealed[HEADER..][..STORED];
+        let second = &sealed[HEADER + STORED..][..STORED];
+        let end = &sealed[HEADER + 2 * STORED..];
         let mut flipped = sealed.clone();
         flipped[HEADER + STORED + 9] ^= 1;
         for (damaged, expected) in [

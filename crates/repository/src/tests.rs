@@ -9,7 +9,8 @@ use super::*;
 const SMALL: Layout = Layout { part_bytes: 100, parts_per_piece: 3 };
 
 fn open(folder: &TempDir, passphrase: &str) -> Repository {
-    let (location, passphrase) = (Location::Folder(folder.path().into()), Passphrase::new(passphrase.as_bytes()));
+    let location = Location::Folder(folder.path().into());
+    let passphrase = Passphrase::new(passphrase.as_bytes());
     Repository { layout: SMALL, ..Repository::open(&location, "/site/one/", passphrase).unwrap() }
 }
 
@@ -68,7 +69,8 @@ async fn a_source_that_fails_leaves_the_old_file_and_nothing_else() {
 #[tokio::test]
 async fn damage_to_a_compressed_file_is_found() {
     let folder = TempDir::new().unwrap();
-    let (repository, place) = (open(&folder, ""), |name: &str| folder.path().join("site/one").join(name));
+    let repository = open(&folder, "");
+    let place = |name: &str| folder.path().join("site/one").join(name);
     push(&repository, "file", &noise(200), Some(1)).await;
     let whole = fs::read(place("file")).unwrap();
     for at in 0..whole.len() {
@@ -95,7 +97,8 @@ async fn damage_to_a_compressed_file_is_found() {
 #[tokio::test]
 async fn a_file_is_read_only_with_the_passphrase_that_it_was_stored_with() {
     let folder = TempDir::new().unwrap();
-    let (plain, sealed) = (open(&folder, ""), open(&folder, "right"));
+    let plain = open(&folder, "");
+    let sealed = open(&folder, "right");
     push(&plain, "plain", b"text", None).await;
     push(&plain, "old.enc", b"text", None).await;
     push(&sealed, "secret", &noise(500), Some(3)).await;

@@ -75,12 +75,14 @@ impl Repository {
         level: Option<i32>,
         stop: impl Future<Output = ()>,
     ) -> Result<u64> {
-        let (object, passphrase) = (self.object(path)?, self.passphrase.clone());
+        let object = self.object(path)?;
+        let passphrase = self.passphrase.clone();
         self.share_folders(&object).with_context(|| format!("cannot make a folder for {path}"))?;
         let (inlet, pipe) = tokio::io::duplex(4 * BUFFER_BYTES);
         let inlet = SyncIoBridge::new(inlet);
         let encoder = tokio::task::spawn_blocking(move || encode(source, level, passphrase, inlet));
-        let (parts, mut unfinished) = (Parts { pipe, encoder, size: self.layout.part_bytes }, Vec::new());
+        let parts = Parts { pipe, encoder, size: self.layout.part_bytes };
+        let mut unfinished = Vec::new();
         let outcome = tokio::select! {
             biased;
             () = stop => Err(anyhow!("it was interrupted")),
@@ -113,7 +115,8 @@ impl Repository {
             let bytes = part.len() as u64;
             return Ok(self.store.put(object, part.into()).await.map(|_| bytes)?);
         }
-        let (mut under_way, mut bytes) = (JoinSet::new(), 0);
+        let mut under_way = JoinSet::new();
+        let mut bytes = 0;
         for index in 0.. {
             if index % self.layout.parts_per_piece == 0 {
                 pieces.push(self.begin_upload(names::piece(object, pieces.len())?).await?);

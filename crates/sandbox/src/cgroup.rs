@@ -182,7 +182,8 @@ struct Mount<'a> {
 impl<'a> Mount<'a> {
     fn parse(line: &'a str) -> Option<Self> {
         let (place, source) = line.split_once(" - ")?;
-        let (mut place, mut source) = (place.split(' '), source.split(' '));
+        let mut place = place.split(' ');
+        let mut source = source.split(' ');
         Some(Self { root: place.nth(3)?, point: place.next()?, kind: source.next()?, options: source.nth(1)? })
     }
 }

@@ -104,7 +104,8 @@ impl Sandbox {
 
     pub fn at(home: impl AsRef<Path>) -> Result<Self> {
         let absolute = |path: &Path| std::path::absolute(path).with_context(|| format!("cannot locate {path:?}"));
-        let (home, cache) = (absolute(home.as_ref())?, absolute(&folder_setting("ASHLAR_CACHE", DEFAULT_CACHE))?);
+        let home = absolute(home.as_ref())?;
+        let cache = absolute(&folder_setting("ASHLAR_CACHE", DEFAULT_CACHE))?;
         // kubectl would read the kubeconfig's path as a list, find none of it, and try a default server instead.
         ensure!(
             !home.to_string_lossy().contains(':'),
@@ -181,7 +182,9 @@ impl Sandbox {
 
     /// Imports an OCI or `docker save` archive into every node, and returns the names of its images.
     pub async fn load(&self, archive: &Path) -> Result<Vec<String>> {
-        let (state, nodes, archive) = (self.state.clone(), self.boot()?.nodes, archive.to_owned());
+        let state = self.state.clone();
+        let nodes = self.boot()?.nodes;
+        let archive = archive.to_owned();
         let load = move || {
             let names = images::import(&state, &archive)?;
             for node in Machine::nodes(nodes) {
@@ -195,13 +198,15 @@ impl Sandbox {
     /// Writes one of the images that the sandbox builds to an archive. The sandbox need not be running.
     pub async fn save(&self, image: &str, archive: &Path, progress: Report<'_>) -> Result<()> {
         host::require_root()?;
-        let (name, archive) = (images::parse_name(image)?, archive.to_owned());
+        let name = images::parse_name(image)?;
+        let archive = archive.to_owned();
         Workshop::run(&self.cache, progress, move |workshop| images::export(workshop, &name, &archive)).await
     }
 
     /// `programs` are (path in the image, file on the host). Returns `repository:<content hash>`.
     pub async fn image_from_files(&self, repository: &str, programs: &[(&str, &Path)]) -> Result<String> {
-        let (state, repository) = (self.state.clone(), repository.to_owned());
+        let state = self.state.clone();
+        let repository = repository.to_owned();
         let programs: Vec<_> =
             programs.iter().map(|(place, file)| (PathBuf::from(place), file.to_path_buf())).collect();
         tokio::task::spawn_blocking(move || images::of_programs(&state, &repository, &programs)).await?

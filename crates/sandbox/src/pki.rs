@@ -38,7 +38,8 @@ impl Authority {
         if let Some(authority) = read_json(path)? {
             return Ok(authority);
         }
-        let (key, token_key) = (KeyPair::generate()?, KeyPair::generate()?);
+        let key = KeyPair::generate()?;
+        let token_key = KeyPair::generate()?;
         let mut params = subject(CONTEXT, "ashlar");
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];

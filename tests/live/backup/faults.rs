@@ -20,7 +20,8 @@ struct Gate {
 impl Gate {
     async fn before(store: &Store<'_>) -> Result<Self> {
         let address: std::net::SocketAddr = store.bucket.endpoint.trim_start_matches("http://").parse()?;
-        let (listener, allowance) = (TcpListener::bind((address.ip(), 0)).await?, Arc::new(AtomicI64::new(i64::MAX)));
+        let listener = TcpListener::bind((address.ip(), 0)).await?;
+        let allowance = Arc::new(AtomicI64::new(i64::MAX));
         let gate = Self { endpoint: format!("http://{}", listener.local_addr()?), allowance: allowance.clone() };
         tokio::spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
@@ -47,7 +48,8 @@ impl Gate {
 
 async fn relay(mut client: TcpStream, address: std::net::SocketAddr, allowance: Arc<AtomicI64>) -> Result<()> {
     let mut server = TcpStream::connect(address).await?;
-    let ((mut asked, mut answers), (mut answered, mut questions)) = (client.split(), server.split());
+    let (mut asked, mut answers) = client.split();
+    let (mut answered, mut questions) = server.split();
     let upwards = async {
         let mut buffer = vec![0; 1 << 16];
         while let count @ 1.. = asked.read(&mut buffer).await? {
@@ -97,10 +99,11 @@ async fn retry_restore(t: &Test, after: &str) -> Result<()> {
 }
 
 async fn flip_a_byte(store: &Store<'_>, path: &str) -> Result<()> {
-    let (repository, read) = (store.repository()?, |file: &mut dyn std::io::Read| {
+    let repository = store.repository()?;
+    let read = |file: &mut dyn std::io::Read| {
         let mut bytes = Vec::new();
         Ok(file.read_to_end(&mut bytes).map(|_| bytes)?)
-    });
+    };
     let mut bytes = repository.read(path, false, read).await?;
     bytes[20_000_000] ^= 1;
     repository.push(path, std::io::Cursor::new(bytes), None, std::future::pending()).await.map(drop)
@@ -110,7 +113,8 @@ async fn flip_a_byte(store: &Store<'_>, path: &str) -> Result<()> {
 fn a_store_that_goes_away_or_refuses_a_key_ends_in_a_clear_status_or_a_good_backup() {
     Live::light().run(async |t| {
         let store = Store::start(t).await?;
-        let (digest, gate) = (start_cache(t, &store, None).await?, Gate::before(&store).await?);
+        let digest = start_cache(t, &store, None).await?;
+        let gate = Gate::before(&store).await?;
         request(t, "odd", "cache-redis", "volume-snapshot").await?;
         ends(t, "odd", "Failed", "there are datafile").await?;
 

@@ -68,7 +68,8 @@ fn long_a_restore_that_is_held_costs_a_handful_of_passes() {
             let lines = t.operator_log().await?.lines().filter(|line| line.contains(&t.namespace)).count();
             anyhow::Ok((versions, lines))
         };
-        let (before, start) = (traces().await?, Instant::now());
+        let before = traces().await?;
+        let start = Instant::now();
         tokio::time::sleep(Duration::from_secs(600)).await;
         let after = traces().await?;
         let changes = after.0.split(' ').filter(|version| !before.0.split(' ').any(|old| old == *version)).count();
@@ -126,7 +127,8 @@ fn long_a_backup_keeps_up_with_the_engines_own_tool_in_bounded_memory() {
         println!("the database has {}", shell("du -sh $PGDATA/base").await?);
         let mut ratios = Vec::new();
         for round in 0..3 {
-            let (start, push) = (Instant::now(), "/ashlar/bin/datasafed -c /tmp/conf");
+            let start = Instant::now();
+            let push = "/ashlar/bin/datasafed -c /tmp/conf";
             shell(&format!("pg_basebackup -U postgres -D - -Ft -X fetch -c fast --no-manifest | zstd -1 | {push} push - piped")).await?;
             let piped = start.elapsed();
             shell(&format!("{push} rm piped")).await?;

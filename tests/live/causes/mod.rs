@@ -109,8 +109,8 @@ impl<'a> Case<'a> {
 
     /// For when the cause has just been removed.
     async fn finish(&self) -> Result<()> {
-        let (started, first) =
-            (Instant::now(), self.t.get("Cluster", self.name).await?["status"]["waitingFor"].clone());
+        let started = Instant::now();
+        let first = self.t.get("Cluster", self.name).await?["status"]["waitingFor"].clone();
         while !first.is_null()
             && started.elapsed() < Duration::from_secs(120)
             && self.t.get("Cluster", self.name).await?["status"]["waitingFor"] == first

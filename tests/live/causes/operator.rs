@@ -106,7 +106,8 @@ fn long_a_silent_agent_keeps_its_role_and_a_lost_node_gives_it_up() {
         t.create(store::cluster("db", &[member])).await?;
         t.wait_running("db").await?;
         store::wait_served_by(t, "db-store-write", "db-store-0").await?;
-        let (case, primary) = (Case { t, name: "db" }, t.get("Pod", "db-store-0").await?);
+        let case = Case { t, name: "db" };
+        let primary = t.get("Pod", "db-store-0").await?;
 
         // Only the agent stops answering.
         let signal = async |name| t.signal_container("db-store-0", "ashlar-agent", name).await;

@@ -70,7 +70,8 @@ fn a_service_whose_endpoints_kubernetes_neglects() {
         let binding = json!({"policyName": t.namespace, "validationActions": ["Deny"]});
         let kinds = ["ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding"];
         for (kind, spec) in kinds.into_iter().zip([policy, binding]) {
-            let (version, metadata) = ("admissionregistration.k8s.io/v1", json!({"name": t.namespace}));
+            let version = "admissionregistration.k8s.io/v1";
+            let metadata = json!({"name": t.namespace});
             t.apply(&json!({"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}).to_string()).await?;
         }
         eventually("the policy to hold", 60, async || {

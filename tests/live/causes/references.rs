@@ -29,7 +29,8 @@ fn faults_of_secrets_and_accounts() {
         t.patch("Secret", "mine", revision("two")).await?;
         case.finish().await?;
 
-        let (mut member, far) = (borrowing(&t.namespace), ["--namespace=kube-public", "secret"]);
+        let mut member = borrowing(&t.namespace);
+        let far = ["--namespace=kube-public", "secret"];
         member["systemAccounts"][0]["secretRef"]["namespace"] = "kube-public".into();
         t.kubectl(&["create", far[0], far[1], "generic", &t.namespace, "--from-literal=password=far"]).await?;
         let case = Case::start(t, "far", member).await?;

@@ -45,7 +45,8 @@ fn faults_of_specs_and_definitions() {
         t.wait_running("immutable").await?;
         t.apply(&definition(t, "immutable", json!({"serviceKind": "other"}), json!({})).to_string()).await?;
         case.expect(["DefinitionUnavailable", "ComponentDefinition", &own("immutable")], "serviceKind changed").await?;
-        let (service, pod) = (t.get("ConfigMap", "immutable-m-env").await?, t.get("Pod", "immutable-m-0").await?);
+        let service = t.get("ConfigMap", "immutable-m-env").await?;
+        let pod = t.get("Pod", "immutable-m-0").await?;
         t.delete("ConfigMap", "immutable-m-env").await?;
         t.delete("Pod", "immutable-m-0").await?;
         t.wait_replaced(&pod).await?;

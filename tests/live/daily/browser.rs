@@ -30,7 +30,8 @@ impl Drop for Browser<'_> {
 
 impl<'a> Browser<'a> {
     pub async fn start(t: &'a Test) -> Result<Self> {
-        let (mut command, profile) = (Command::new("chromedriver"), tempfile::tempdir()?);
+        let mut command = Command::new("chromedriver");
+        let profile = tempfile::tempdir()?;
         command.arg("--port=0").env("TMPDIR", profile.path()).process_group(0).stdout(Stdio::piped());
         let started = t.on_host(async move {
             let mut driver = tokio::process::Command::from(command).spawn().context("install chromium-driver")?;

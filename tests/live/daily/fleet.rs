@@ -22,7 +22,8 @@ const ROUTES: [(&str, &str, &str); 5] = [
 async fn declare_routes(user: &User<'_>) -> Result<()> {
     user.t.apply(include_str!("../../../examples/rabbitmq-topology.yaml")).await?;
     let declare = async |kind: &str, name: String, mut spec: Value| {
-        (spec["vhost"], spec["rabbitmqClusterReference"]) = ("shop".into(), json!({"name": "broker"}));
+        spec["vhost"] = "shop".into();
+        spec["rabbitmqClusterReference"] = json!({"name": "broker"});
         let object =
             json!({"apiVersion": "rabbitmq.com/v1beta1", "kind": kind, "metadata": {"name": name}, "spec": spec});
         user.t.apply(&object.to_string()).await

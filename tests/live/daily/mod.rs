@@ -66,7 +66,8 @@ impl<'a> User<'a> {
     async fn start(&self, line: &str) -> Result<Background> {
         let mut shell = tokio::process::Command::from(self.shell(&format!("exec {line}")));
         let started = async move {
-            let (mut process, mut line) = (shell.stdout(Stdio::piped()).kill_on_drop(true).spawn()?, String::new());
+            let mut process = shell.stdout(Stdio::piped()).kill_on_drop(true).spawn()?;
+            let mut line = String::new();
             BufReader::new(process.stdout.as_mut().context("no output")?).read_line(&mut line).await?;
             Ok(Background { line: line.trim().into(), _process: process })
         };
@@ -103,7 +104,8 @@ fn quick_start() -> Vec<&'static str> {
 #[test]
 fn the_quick_start_works_and_prometheus_sees_it() {
     Live::heavy().run(async |t| {
-        let (user, mut printed) = (User::new(t).await?, String::new());
+        let user = User::new(t).await?;
+        let mut printed = String::new();
         for line in quick_start() {
             if line.starts_with("ashlar delete") && t.find("Cluster", "pg").await?.is_some() {
                 monitoring::check(t, &["pg_"], &["ashlar_backup_last_timestamp_seconds", "pg_replication_is_replica"])
@@ -156,8 +158,8 @@ fn the_other_commands_and_the_console_run_a_redis() {
             user.ok("echo 'get $(key)' | script -qec 'ashlar connect db -- get \"\\$(key)\"' /dev/null").await?;
         assert!(on_a_terminal.contains("\"a b\""), "{on_a_terminal}");
 
-        let (forward, old) =
-            (user.start("ashlar connect db --forward --show-password").await?, user.primary("db").await?);
+        let forward = user.start("ashlar connect db --forward --show-password").await?;
+        let old = user.primary("db").await?;
         user.ok("ashlar switchover db").await?;
         assert_ne!(user.primary("db").await?, old);
         user.ok("ashlar configure db maxmemory-policy=allkeys-lru").await?;

@@ -39,7 +39,8 @@ async fn jobs(t: &Test) -> Result<Value> {
 
 /// Every target answers, `metrics` are there, and so is data for each panel that is about Ashlar or one of `engines`.
 pub async fn check(t: &Test, engines: &[&str], metrics: &[&str]) -> Result<()> {
-    let (folder, global) = (tempfile::tempdir()?, json!({"scrape_interval": "4s", "evaluation_interval": "4s"}));
+    let folder = tempfile::tempdir()?;
+    let global = json!({"scrape_interval": "4s", "evaluation_interval": "4s"});
     let rules = [repository("contrib/monitoring/alerts.yaml")];
     let config = json!({"global": global, "rule_files": rules, "scrape_configs": jobs(t).await?});
     std::fs::write(folder.path().join("prometheus.yml"), config.to_string())?;

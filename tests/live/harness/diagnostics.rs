@@ -34,8 +34,10 @@ impl Test {
         let mut text = String::new();
         for kind in ["Cluster", "Component", "InstanceSet", "OpsRequest", "Backup", "Restore"] {
             for object in self.list(kind, "").await? {
-                let (status, generation) = (&object["status"], &object["metadata"]["generation"]);
-                let (phase, observed) = (status["phase"].as_str().unwrap_or("-"), &status["observedGeneration"]);
+                let status = &object["status"];
+                let generation = &object["metadata"]["generation"];
+                let phase = status["phase"].as_str().unwrap_or("-");
+                let observed = &status["observedGeneration"];
                 text += &format!("{kind} {}: {phase}, generation {observed} of {generation}\n", name(&object));
                 text += &waits(&object);
             }

@@ -213,14 +213,17 @@ impl Test {
     }
 
     pub async fn signal_container(&self, pod: &str, container: &str, signal: &'static str) -> Result<()> {
-        let (sandbox, namespace) = (self.sandbox.clone(), self.namespace.clone());
-        let (pod, container) = (pod.to_owned(), container.to_owned());
+        let sandbox = self.sandbox.clone();
+        let namespace = self.namespace.clone();
+        let pod = pod.to_owned();
+        let container = container.to_owned();
         host::spawn(async move { sandbox.signal_container(&namespace, &pod, &container, signal).await }).await
     }
 
     /// Only for [`Live::exclusive`] tests.
     pub async fn connect_node(&self, node: &str, is_connected: bool) -> Result<()> {
-        let (sandbox, node) = (self.sandbox.clone(), node.to_owned());
+        let sandbox = self.sandbox.clone();
+        let node = node.to_owned();
         host::spawn(async move { sandbox.connect_node(&node, is_connected) }).await
     }
 
@@ -232,7 +235,8 @@ impl Test {
 
     /// Sends SIGKILL to the operator. Only for [`Live::exclusive`] tests.
     pub async fn kill_operator(&self) -> Result<()> {
-        let (sandbox, pod) = (self.sandbox.clone(), self.operator_pod().await?);
+        let sandbox = self.sandbox.clone();
+        let pod = self.operator_pod().await?;
         host::spawn(async move { sandbox.kill_container(SYSTEM_NAMESPACE, &pod, "operator").await }).await
     }
 

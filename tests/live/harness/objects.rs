@@ -149,7 +149,8 @@ impl Test {
             let mut process = pods.exec(pod, command.to_vec(), &AttachParams::default().container(container)).await?;
             let streams = process.stdout().zip(process.stderr()).zip(process.take_status());
             let ((mut out, mut err), status) = streams.context("the streams are missing")?;
-            let (mut stdout, mut stderr) = (String::new(), String::new());
+            let mut stdout = String::new();
+            let mut stderr = String::new();
             tokio::try_join!(out.read_to_string(&mut stdout), err.read_to_string(&mut stderr))?;
             let status = status.await.context("the connection ended early")?;
             let message = status.message.unwrap_or_default();

@@ -27,7 +27,8 @@ impl Client {
     /// Logs in with the generated account, and declares the queue.
     pub async fn new(t: &Test, cluster: &str) -> Result<Self> {
         let secret = format!("{cluster}-rabbitmq-account-root");
-        let (user, password) = (t.secret(&secret, "username").await?, t.secret(&secret, "password").await?);
+        let user = t.secret(&secret, "username").await?;
+        let password = t.secret(&secret, "password").await?;
         let url = format!("amqp://{user}:{password}@{}:5672/%2f", t.host(&format!("{cluster}-rabbitmq")));
         let client = Self { url, next: Cell::default(), confirmed: RefCell::default() };
         eventually("the queue to be declared", 60, async || client.open().await.map(drop)).await?;
@@ -51,7 +52,8 @@ impl Client {
         let (_connection, channel, _) = self.open().await?;
         while goes_on() {
             let number = self.next.replace(self.next.get() + 1);
-            let (body, persistent) = (number.to_string(), BasicProperties::default().with_delivery_mode(2));
+            let body = number.to_string();
+            let persistent = BasicProperties::default().with_delivery_mode(2);
             let publish = async {
                 channel
                     .basic_publish("".into(), QUEUE.into(), Default::default(), body.as_bytes(), persistent)

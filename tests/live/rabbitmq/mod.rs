@@ -54,7 +54,8 @@ fn confirmed_messages_outlive_a_killed_node_and_a_restart_of_the_sandbox() {
         let client = Client::new(t, cluster).await?;
         wait_members(t, cluster, 3).await?;
 
-        let (old, pods) = (t.get("ServiceAccount", &account).await?, t.pods(cluster).await?);
+        let old = t.get("ServiceAccount", &account).await?;
+        let pods = t.pods(cluster).await?;
         t.delete("ServiceAccount", &account).await?;
         t.wait_for("ServiceAccount", &account, 30, |new| uid(new) != uid(&old)).await?;
         for pod in &pods {

@@ -231,7 +231,8 @@ fn what_users_make_in_a_broker_survives_each_action_or_holds_it_up_by_name() {
         };
         let first = in_pod(t, "broker", 0).await?;
         t.exec("broker-rabbitmq-0", "rabbitmq", &[&["rabbitmq-plugins", "enable"], &PLUGINS[..]].concat()).await?;
-        let (mut items, links) = (declarations(), links(&first));
+        let mut items = declarations();
+        let links = links(&first);
         for item in items.iter().chain(&links) {
             item.make(&first).await.with_context(|| format!("cannot make {}", item.path))?;
         }

@@ -17,7 +17,8 @@ async fn restores_what_was_written_before(
     t.create(manifest).await?;
     let (store, _) = tokio::try_join!(Store::start(t), t.wait_running(&cluster))?;
     store.serve(&cluster, json!({"method": "datafile"}), None).await?;
-    let (original, ledger) = (reach(&cluster).await?, Ledger::default());
+    let original = reach(&cluster).await?;
+    let ledger = Ledger::default();
     ledger.write(&original, 3000).await?;
     let earlier = ledger.clone();
     ledger.write_during(&original, backup::take(t, "snapshot", &format!("{cluster}-{member}"), "datafile")).await?;

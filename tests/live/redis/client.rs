@@ -171,7 +171,8 @@ impl Ledger {
         let numbers: Vec<u64> = self.acknowledged.borrow().keys().copied().collect();
         ensure!(!numbers.is_empty(), "nothing was written");
         let lost = eventually("every key to be read", 120, async || {
-            let (connection, mut lost) = (target.connect().await?, Vec::new());
+            let connection = target.connect().await?;
+            let mut lost = Vec::new();
             for batch in numbers.chunks(200) {
                 let read = async |number| {
                     connection.clone().ask::<Option<u64>>(redis::cmd("GET").arg(format!("key:{number}"))).await

@@ -47,8 +47,9 @@ fn long_replicas_with_tls_take_new_settings_and_a_new_certificate_without_a_rest
     Live::heavy().run(async |t| {
         t.apply(&replication::EXAMPLE.replace("      replicas:", "      tls: true\n      replicas:")).await?;
         t.wait_running("pair").await?;
-        let ((plain, sentinels), ledger, first) =
-            (replication::targets(t, "redis").await?, Ledger::default(), uids(t).await?);
+        let (plain, sentinels) = replication::targets(t, "redis").await?;
+        let ledger = Ledger::default();
+        let first = uids(t).await?;
         let authorities = Some(t.secret("pair-redis-tls-certs", "ca.crt").await?);
         let service = Target { authorities: authorities.clone(), ..plain.clone() };
         assert!(plain.ask::<()>(&["PING"]).await.is_err());

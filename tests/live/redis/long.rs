@@ -14,7 +14,8 @@ const GOAL: Duration = Duration::from_secs(10);
 
 /// Kills a primary again and again under a client that writes to every shard, and measures each pause.
 async fn measure_failover(t: &Test, cluster: &str, container: &str, primaries: usize, target: &Target) -> Result<()> {
-    let (ledger, mut pauses) = (Ledger::default(), Vec::new());
+    let ledger = Ledger::default();
+    let mut pauses = Vec::new();
     for round in 0..ROUNDS {
         let primary = t.get("Pod", &with_role(t, cluster, "primary", primaries).await?[round % primaries]).await?;
         let started = Instant::now();
@@ -75,7 +76,8 @@ fn long_upstream_examples_run_or_say_what_they_lack() {
                 continue;
             }
             t.apply(&text).await?;
-            let (cluster, started) = (name(&t.list("Cluster", "").await?[0]).to_owned(), Instant::now());
+            let cluster = name(&t.list("Cluster", "").await?[0]).to_owned();
+            let started = Instant::now();
             if text.contains("valkey-custom-account") && t.find("Secret", "valkey-custom-account").await?.is_none() {
                 t.wait_reason(&cluster, &["valkey-custom-account"]).await?;
                 t.kubectl(&["create", "secret", "generic", "valkey-custom-account", "--from-literal=password=example"])

@@ -60,8 +60,8 @@ fn standalone_keeps_its_keys(version: &str) {
         t.apply(&STANDALONE.replace("replicas: 1", &format!("replicas: 1\n      serviceVersion: {version}"))).await?;
         t.wait_running("cache").await?;
         let password = t.secret("cache-redis-account-default", "password").await?;
-        let (redis, ledger) =
-            (Target::new(t.host("cache-redis-redis"), 6379, &password, Way::Direct), Ledger::default());
+        let redis = Target::new(t.host("cache-redis-redis"), 6379, &password, Way::Direct);
+        let ledger = Ledger::default();
         let max_memory = async || {
             let settings: HashMap<String, u64> = redis.ask(&["CONFIG", "GET", "maxmemory"]).await?;
             settings.get("maxmemory").map(|bytes| bytes >> 20).context("no maxmemory")

@@ -26,7 +26,8 @@ fn a_proxy_waits_for_its_shards_writes_to_them_and_follows_their_password() {
     Live::heavy().in_namespace("default").run(async |t| {
         t.apply(&scenario("camellia.yaml")?).await?;
         let cluster = t.list("Cluster", "").await?.remove(0);
-        let (front, spec) = (name(&cluster), &cluster["spec"]["componentSpecs"][0]);
+        let front = name(&cluster);
+        let spec = &cluster["spec"]["componentSpecs"][0];
         let text = |pointer| spec.pointer(pointer).and_then(Value::as_str).context(pointer);
         let back = text("/serviceRefs/0/clusterServiceSelector/cluster")?;
         let secret = text("/systemAccounts/0/secretRef/name")?;
@@ -37,7 +38,8 @@ fn a_proxy_waits_for_its_shards_writes_to_them_and_follows_their_password() {
         t.wait_running(front).await?;
         let password = t.secret(secret, "password").await?;
         let seed = t.host(&format!("{back}-{}", text("/serviceRefs/0/clusterServiceSelector/service/service")?));
-        let (proxy, redis) = (proxy(t, front, &password), Target::new(seed, 6379, &password, Way::Cluster));
+        let proxy = proxy(t, front, &password);
+        let redis = Target::new(seed, 6379, &password, Way::Cluster);
         let ledger = Ledger::default();
         ledger.write(&proxy, 10_000).await?;
         ledger.check(&redis).await?;
@@ -49,7 +51,8 @@ fn a_proxy_waits_for_its_shards_writes_to_them_and_follows_their_password() {
         ledger.write(&proxy, 1000).await?;
         t.wait_restarted(&primary).await?;
 
-        let (servers, proxies) = (t.pods(back).await?, t.pods(front).await?);
+        let servers = t.pods(back).await?;
+        let proxies = t.pods(front).await?;
         t.patch("Secret", secret, json!({"stringData": {"password": AWKWARD_PASSWORD}})).await?;
         for pod in &proxies {
             t.wait_replaced(pod).await?;
@@ -73,7 +76,8 @@ fn long_a_proxy_is_ready_only_while_its_described_backend_answers() {
         t.create(json!({"apiVersion": "apps.kubeblocks.io/v1", "kind": "ServiceDescriptor", "metadata": {"name": "outside"}, "spec": spec})).await?;
         t.create(front("mine", json!({"serviceDescriptor": "outside"}))).await?;
         t.wait_running("front").await?;
-        let (proxy, ledger) = (proxy(t, "front", AWKWARD_PASSWORD), Ledger::default());
+        let proxy = proxy(t, "front", AWKWARD_PASSWORD);
+        let ledger = Ledger::default();
         ledger.write(&proxy, 500).await?;
 
         t.set("Cluster", "cache", "/spec/componentSpecs/0/stop", json!(true)).await?;
@@ -101,7 +105,8 @@ fn long_a_proxy_follows_the_primary_that_sentinels_name() {
         t.wait_running("pair").await?;
         t.wait_running("front").await?;
         let (redis, _) = replication::targets(t, "redis").await?;
-        let (proxy, ledger) = (proxy(t, "front", &redis.password), Ledger::default());
+        let proxy = proxy(t, "front", &redis.password);
+        let ledger = Ledger::default();
 
         let primary = t.get("Pod", &with_role(t, "pair", "primary", 1).await?[0]).await?;
         ledger.write_during(&proxy, super::replace_pods(t, "pair", &[primary])).await?;

@@ -38,7 +38,8 @@ fn survives_crashes_updates_and_new_addresses(engine: &'static str) {
     Live::heavy().run(async |t| {
         t.apply(&EXAMPLE.replace("redis", engine)).await?;
         t.wait_running("pair").await?;
-        let ((service, sentinels), ledger) = (targets(t, engine).await?, Ledger::default());
+        let (service, sentinels) = targets(t, engine).await?;
+        let ledger = Ledger::default();
         ledger.write(&service, 2000).await?;
 
         let first = with_role(t, "pair", "primary", 1).await?.remove(0);
@@ -50,7 +51,8 @@ fn survives_crashes_updates_and_new_addresses(engine: &'static str) {
         assert_eq!(with_role(t, "pair", "secondary", 1).await?, [first]);
         ledger.check(&service).await?;
 
-        let (before, started) = (t.list("Pod", "kubeblocks.io/role").await?, Instant::now());
+        let before = t.list("Pod", "kubeblocks.io/role").await?;
+        let started = Instant::now();
         t.set("Cluster", "pair", "/spec/componentSpecs/0/resources/limits/memory", json!("300Mi")).await?;
         ledger.write_during(&service, t.wait_running("pair")).await?;
         println!("the update paused writes for {:.1?} at most", ledger.longest_pause(started));
@@ -82,7 +84,9 @@ fn a_primary_that_returns_empty_follows_its_replica_and_a_new_password_reaches_a
         let account = "replicas: 2\n      systemAccounts: [{name: default, secretRef: {name: mine}}]";
         t.apply(&EXAMPLE.replace("replicas: 2", account)).await?;
         t.wait_running("pair").await?;
-        let ((old, _), ledger, pods) = (targets(t, "redis").await?, Ledger::default(), t.pods("pair").await?);
+        let (old, _) = targets(t, "redis").await?;
+        let ledger = Ledger::default();
+        let pods = t.pods("pair").await?;
         ledger.write(&old, 2000).await?;
 
         set_password(t, AWKWARD_PASSWORD).await?;
@@ -125,7 +129,8 @@ fn long_requests_on_redis_lose_no_write_although_the_operator_is_killed() {
     Live::exclusive().run(async |t| {
         t.apply(&EXAMPLE.replace("replicas: 2", "replicas: 2\n      serviceVersion: 7.2.11")).await?;
         t.wait_running("pair").await?;
-        let ((service, _), ledger) = (targets(t, "redis").await?, Ledger::default());
+        let (service, _) = targets(t, "redis").await?;
+        let ledger = Ledger::default();
         for (kind, spec) in [
             ("Restart", json!({"restart": [{"componentName": "redis"}]})),
             ("VerticalScaling", json!({"verticalScaling": [{"componentName": "redis", "limits": {"memory": "300Mi"}}]})),

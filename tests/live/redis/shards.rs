@@ -47,7 +47,8 @@ async fn shard_names(t: &Test) -> Result<BTreeSet<String>> {
 #[ignore = "takes minutes"]
 fn long_shards_come_and_go_under_load_even_when_the_operator_is_killed() {
     Live::exclusive().run(async |t| {
-        let (redis, ledger) = (start(t, EXAMPLE).await?, Ledger::default());
+        let redis = start(t, EXAMPLE).await?;
+        let ledger = Ledger::default();
         let first = shard_names(t).await?;
         ledger.write(&redis, 20_000).await?;
         for (shards, action) in [(4, "shardAdd"), (3, "shardRemove")] {
@@ -112,7 +113,8 @@ async fn a_deleted_primary_waits_for_the_mover(t: &Test, redis: &Target) -> Resu
 #[ignore = "takes minutes"]
 fn long_a_cluster_with_volumes_keeps_its_keys_through_a_crash_an_update_and_new_addresses() {
     Live::heavy().run(async |t| {
-        let (redis, ledger) = (start(t, &EXAMPLE.replace("replicas: 2", VOLUMES)).await?, Ledger::default());
+        let redis = start(t, &EXAMPLE.replace("replicas: 2", VOLUMES)).await?;
+        let ledger = Ledger::default();
         let pods = t.pods("sharded").await?;
         for shard in pods.chunks(2) {
             assert_ne!(shard[0]["spec"]["nodeName"], shard[1]["spec"]["nodeName"], "a shard is on one node");
@@ -154,7 +156,8 @@ fn long_a_cluster_with_volumes_keeps_its_keys_through_a_crash_an_update_and_new_
 #[ignore = "takes minutes"]
 fn long_without_volumes_a_replica_saves_its_shard_and_a_lost_cluster_forms_again_empty() {
     Live::heavy().run(async |t| {
-        let (redis, ledger) = (start(t, EXAMPLE).await?, Ledger::default());
+        let redis = start(t, EXAMPLE).await?;
+        let ledger = Ledger::default();
         let conditions = t.get("Cluster", "sharded").await?["status"]["conditions"].to_string();
         assert!(conditions.contains("Data is not kept"), "{conditions}");
         ledger.write(&redis, 3000).await?;
@@ -260,7 +263,8 @@ fn a_shard_is_removed_only_once_its_keys_fit_and_leaves_its_users_and_functions(
 
         let shard = name(&leaver).trim_end_matches("-0");
         let mut sharding = t.get("Cluster", "sharded").await?["spec"]["shardings"][0].take();
-        (sharding["shards"], sharding["offline"]) = (json!(3), json!([shard]));
+        sharding["shards"] = json!(3);
+        sharding["offline"] = json!([shard]);
         t.patch("Cluster", "sharded", json!({"spec": {"shardings": [sharding]}})).await?;
         t.wait_reason("sharded", &["do not fit"]).await?;
         assert_eq!(count().await?, 1700);

@@ -53,7 +53,8 @@ const ITEMS: [(&str, Commands, Commands, &str); 9] = [
 
 /// The last reply, as text.
 async fn run(target: &Target, commands: &[&[&str]]) -> Result<String> {
-    let (mut connection, mut reply) = (target.connect().await?, Reply::Nil);
+    let mut connection = target.connect().await?;
+    let mut reply = Reply::Nil;
     for words in commands {
         reply = connection.ask(redis::Cmd::new().arg(*words)).await.with_context(|| words.join(" "))?;
     }
@@ -196,7 +197,8 @@ fn what_clients_make_survives_every_action() {
         // The primary's pod is scaled in, and the only pod that stays is a new one.
         let (names, _) = pair(t).await?;
         let mut members = t.get("Cluster", "pair").await?["spec"]["componentSpecs"].take();
-        (members[0]["replicas"], members[0]["offlineInstances"]) = (json!(1), json!(names));
+        members[0]["replicas"] = json!(1);
+        members[0]["offlineInstances"] = json!(names);
         t.set("Cluster", "pair", "/spec/componentSpecs", members).await?;
         for name in &names {
             t.wait_gone("Pod", name).await?;

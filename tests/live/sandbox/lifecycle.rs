@@ -63,9 +63,11 @@ async fn host_settings(test: &Test) -> Result<Vec<String>> {
 #[ignore = "takes minutes"]
 fn long_data_outlives_a_stop_a_warm_start_is_quick_and_a_wipe_leaves_nothing() {
     Live::exclusive().run(async |t| {
-        let (own, settings) = (Own::new(t)?, host_settings(t).await?);
+        let own = Own::new(t)?;
+        let settings = host_settings(t).await?;
         let born = own.up_with_web("3").await?;
-        let (cgroups, kubeconfig) = (own.cgroups()?, fs::read_to_string(own.sandbox.kubeconfig()?)?);
+        let cgroups = own.cgroups()?;
+        let kubeconfig = fs::read_to_string(own.sandbox.kubeconfig()?)?;
         assert_eq!(own.state().metadata()?.permissions().mode() & 0o077, 0, "other users can enter the state");
         assert!(!cgroups.is_empty() && cgroups.iter().all(|cgroup| cgroup.exists()));
 

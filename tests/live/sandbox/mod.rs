@@ -30,7 +30,8 @@ fn pod(image: &str, pull_policy: &str, command: &[&str]) -> String {
 }
 
 async fn page(address: String) -> Result<String> {
-    let (mut stream, mut reply) = (TcpStream::connect(address).await?, String::new());
+    let mut stream = TcpStream::connect(address).await?;
+    let mut reply = String::new();
     stream.write_all(b"GET /born HTTP/1.0\r\n\r\n").await?;
     stream.read_to_string(&mut reply).await?;
     Ok(reply.split_once("\r\n\r\n").context("the reply has no body")?.1.to_owned())
@@ -75,8 +76,10 @@ fn a_volume_belongs_to_root_outlives_its_pod_and_goes_with_its_claim() {
         t.up(WEB, "180").await?.success()?;
         assert_eq!(t.kubectl(&["logs", "web"]).await?, born);
 
-        let (pod, claim) = (t.get("Pod", "web").await?, t.get("PersistentVolumeClaim", "data").await?);
-        let (node, volume) = (pod["spec"]["nodeName"].as_str().unwrap(), claim["spec"]["volumeName"].as_str().unwrap());
+        let pod = t.get("Pod", "web").await?;
+        let claim = t.get("PersistentVolumeClaim", "data").await?;
+        let node = pod["spec"]["nodeName"].as_str().unwrap();
+        let volume = claim["spec"]["volumeName"].as_str().unwrap();
         let folder = t.sandbox.home().join(format!("sandbox/{node}/lib/volumes/{volume}"));
         assert_eq!(fs::read_to_string(folder.join("born"))?, born);
         t.kubectl(&["delete", "pod/web", "pvc/data"]).await?;
@@ -144,7 +147,8 @@ fn an_image_that_cannot_be_built_says_how_to_load_it() {
 #[test]
 fn a_loaded_image_is_on_the_nodes_without_a_pull() {
     Live::light().run(async |t| {
-        let (image, archive) = (format!("local/busybox:{}", t.namespace), tempfile::NamedTempFile::new()?);
+        let image = format!("local/busybox:{}", t.namespace);
+        let archive = tempfile::NamedTempFile::new()?;
         let path = archive.path().to_str().unwrap();
         t.ashlar(&["sandbox", "save", &image, path]).await?.success()?;
         assert_eq!(t.ashlar(&["sandbox", "load", path]).await?.success()?, format!("Loaded docker.io/{image}\n"));

@@ -45,8 +45,10 @@ fn a_full_disk_is_named() -> Result<()> {
 
 #[test]
 fn a_failed_download_is_named_and_leaves_no_half_made_files() -> Result<()> {
-    let (folder, mirror) = (folder()?, TcpListener::bind("127.0.0.1:0")?);
-    let (address, cache) = (format!("http://{}", mirror.local_addr()?), folder.path().join("cache"));
+    let folder = folder()?;
+    let mirror = TcpListener::bind("127.0.0.1:0")?;
+    let address = format!("http://{}", mirror.local_addr()?);
+    let cache = folder.path().join("cache");
     thread::spawn(move || {
         for mut connection in mirror.incoming().flatten().take(20) {
             BufReader::new(&connection).lines().map_while(Result::ok).find(String::is_empty);

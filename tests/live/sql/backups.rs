@@ -42,11 +42,14 @@ impl<'a> Database<'a> {
 
     /// Clients write for as long as it lets them.
     async fn loses_no_commit_to_its_deletion(self, log: &str) -> Result<()> {
-        let (t, mut manifest) = (self.t, backup::twin(self.t, self.cluster, "last", json!({})).await?);
+        let t = self.t;
+        let mut manifest = backup::twin(self.t, self.cluster, "last", json!({})).await?;
         self.login().await?.run("DROP SCHEMA ledger").await?;
-        let (start, writers) = (Instant::now(), self.writers().await?);
+        let start = Instant::now();
+        let writers = self.writers().await?;
         backup::remove_cluster(t, self.cluster).await?;
-        let (acks, archive) = (writers.since(start), t.get("Backup", log).await?);
+        let acks = writers.since(start);
+        let archive = t.get("Backup", log).await?;
         drop(writers);
         assert_eq!(backup::condition(&archive, "Flushed")["status"], "True", "{}", archive["status"]);
         assert!(archive["status"]["gaps"].is_null(), "{}", archive["status"]);
@@ -70,10 +73,12 @@ fn goes_back_to_before_a_dropped_table(engine: Engine, version: &str) {
         let accounts = accounts(t, engine, "original").await?;
         let changes = json!({"replicas": 2, "serviceVersion": version, "systemAccounts": accounts});
         let (store, database) = tokio::try_join!(Store::start(t), Database::create(t, engine, changes))?;
-        let (start, writers) = (Instant::now(), database.writers().await?);
+        let start = Instant::now();
+        let writers = database.writers().await?;
         let log = database.archive_to(&store).await?;
 
-        let (former, epoch) = (database.primary().await?, database.epoch().await?);
+        let former = database.primary().await?;
+        let epoch = database.epoch().await?;
         t.kill_container(&former, database.member).await?;
         database.wait_whole_after(epoch).await?;
         if database.primary().await? == former {
@@ -86,7 +91,9 @@ fn goes_back_to_before_a_dropped_table(engine: Engine, version: &str) {
             }
         }
         writers.resume_everywhere().await?;
-        let (before, time, after) = (Instant::now(), Timestamp::now(), Instant::now());
+        let before = Instant::now();
+        let time = Timestamp::now();
+        let after = Instant::now();
         writers.resume_everywhere().await?;
         database.login().await?.run("DROP TABLE ledger.entries").await?;
         let acks = writers.since(start);
@@ -114,7 +121,8 @@ fn goes_back_to_before_a_dropped_table(engine: Engine, version: &str) {
         backup::remove_cluster(t, copy.cluster).await?;
 
         let full = t.list("Backup", "dataprotection.kubeblocks.io/backup-type=Full").await?;
-        let (full, replica) = (name(&full[0]), database.replicas().await?.concat());
+        let full = name(&full[0]);
+        let replica = database.replicas().await?.concat();
         let rebuild = json!({"componentName": database.member, "backupName": full, "inPlace": true, "instances": [{"name": replica}]});
         crate::operations::request(t, database.cluster, "rebuild", "RebuildInstance", json!({"force": true, "rebuildFrom": [rebuild]})).await?;
         crate::operations::ends(t, "rebuild", "Succeed", "").await?;
@@ -149,14 +157,15 @@ fn long_the_oldest_versions_go_back_too() {
 #[ignore = "takes minutes"]
 fn long_a_gap_in_a_log_shows_and_a_new_full_backup_follows() {
     Live::heavy().run(async |t| {
-        let (store, database) =
-            (Store::start(t).await?, Database::create(t, Engine::MySql, json!({"replicas": 1})).await?);
+        let store = Store::start(t).await?;
+        let database = Database::create(t, Engine::MySql, json!({"replicas": 1})).await?;
         let log = database.archive_to(&store).await?;
         let archive =
             async |is_on: bool| store.serve(database.cluster, json!({"pitrEnabled": is_on}), Some("open sesame")).await;
         archive(false).await?;
         backup::ends(t, &log, "Completed", "").await?;
-        let (login, lost) = (database.login().await?, Timestamp::now());
+        let login = database.login().await?;
+        let lost = Timestamp::now();
         login.run("CREATE SCHEMA unarchived; FLUSH BINARY LOGS; DO sleep(2); PURGE BINARY LOGS BEFORE now()").await?;
         archive(true).await?;
         let found = t.wait_for("Backup", &log, 240, |it| it["status"]["recoveryWindows"][1].is_object()).await?;

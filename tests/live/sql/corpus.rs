@@ -15,7 +15,8 @@ async fn run_requests(t: &Test, engine: &str, cluster: &str, requests: &[&str]) 
     t.create(cluster.clone()).await?;
     t.wait_running(name(&cluster)).await?;
     for file in requests {
-        let (mut request, own) = (read(engine, file)?, format!("{engine}-{file}"));
+        let mut request = read(engine, file)?;
+        let own = format!("{engine}-{file}");
         request["metadata"] = json!({"name": own});
         t.create(request).await?;
         ends(t, &own, "Succeed", "").await?;

@@ -24,7 +24,9 @@ async fn lose_each_copy(t: &Test, engine: Engine) -> Result<()> {
     let database =
         Database::create(t, engine, json!({"replicas": 2, "annotations": {"ashlar.dev/durability": "Required"}}))
             .await?;
-    let (writers, epoch, first) = (database.writers().await?, database.epoch().await?, database.primary().await?);
+    let writers = database.writers().await?;
+    let epoch = database.epoch().await?;
+    let first = database.primary().await?;
     lose_volumes(database, &[&first]).await?;
     database.wait_whole_after(epoch).await?;
     let second = database.primary().await?;
@@ -60,7 +62,8 @@ async fn lose_each_copy(t: &Test, engine: Engine) -> Result<()> {
     t.wait_reason(database.cluster, &["FailoverBlocked", "has lost its data"]).await?;
     t.signal_container(&first, database.member, "SIGCONT").await?;
     let cluster = t.wait_reason(database.cluster, &[&format!("pod {first} ashlar.dev/promote")]).await?;
-    let (text, epoch) = (waits(&cluster), database.epoch().await?);
+    let text = waits(&cluster);
+    let epoch = database.epoch().await?;
     let command = text.split_once("`kubectl ").and_then(|(_, rest)| rest.split_once('`')).context("no remedy")?.0;
     t.kubectl(&["annotate", "pod", &second, &format!("ashlar.dev/promote={epoch}")]).await?;
     tokio::time::sleep(Duration::from_secs(2)).await;
@@ -74,7 +77,8 @@ async fn lose_each_copy(t: &Test, engine: Engine) -> Result<()> {
 
 /// Takes the primary from the operator, which can then tell it nothing of its successor.
 async fn abandon(database: Database<'_>, primary: &str) -> Result<()> {
-    let (t, mut client) = (database.t, database.login_at(primary).await?.connect().await?);
+    let t = database.t;
+    let mut client = database.login_at(primary).await?.connect().await?;
     let other = t.get("ConfigMap", "kube-root-ca.crt").await?;
     let owner = json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "kube-root-ca.crt", "uid": uid(&other), "controller": true});
     t.patch("Pod", primary, json!({"metadata": {"ownerReferences": [owner]}})).await?;
@@ -85,7 +89,8 @@ async fn abandon(database: Database<'_>, primary: &str) -> Result<()> {
 
 /// No login succeeds meanwhile, on any pod.
 async fn lock_roles(database: Database<'_>) -> Result<()> {
-    let (epoch, mut client) = (database.epoch().await?, database.login().await?.connect().await?);
+    let epoch = database.epoch().await?;
+    let mut client = database.login().await?.connect().await?;
     client.column("BEGIN; LOCK pg_authid").await?;
     database.t.wait_reason(database.cluster, &[&database.primary().await?, "lets no new connection in"]).await?;
     client.column("COMMIT").await?;
@@ -115,7 +120,8 @@ async fn corrupt(database: Database<'_>, replica: &str, damage: impl AsyncFnOnce
         let set = database.t.get("InstanceSet", &database.component()).await?;
         set["status"]["failover"]["standbys"][0]["copy"].as_str().map(String::from).context("there is no standby")
     };
-    let (pod, old) = (database.t.get("Pod", replica).await?, copy().await?);
+    let pod = database.t.get("Pod", replica).await?;
+    let old = copy().await?;
     damage().await?;
     eventually("a new copy", 240, async || (copy().await? != old).then_some(()).context("it has the old one")).await?;
     database.wait_whole_after(0).await?;
@@ -128,7 +134,8 @@ async fn fill_and_corrupt(t: &Test, engine: Engine) -> Result<()> {
     let volumes = json!([{"name": "data", "emptyDir": {"medium": "Memory", "sizeLimit": "600Mi"}}]);
     let changes = json!({"replicas": 2, "volumeClaimTemplates": null, "volumes": volumes, "resources": {"limits": {"memory": "1900Mi"}}});
     let database = Database::create(t, engine, changes).await?;
-    let (writers, replica) = (database.writers().await?, database.replicas().await?.remove(0));
+    let writers = database.writers().await?;
+    let replica = database.replicas().await?.remove(0);
     let volume = database.choose("/home/postgres/pgdata", "/var/lib/mysql");
     database.shell(&replica, &format!("head -c 600M /dev/zero > {volume}/ballast; true")).await?;
     t.wait_reason(database.cluster, &[&replica, "its data volume is full"]).await?;

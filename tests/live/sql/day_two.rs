@@ -8,7 +8,8 @@ use crate::harness::{Live, Test, eventually, name};
 
 /// Runs the engine's own client in a replica, through a Service, and has it check the certificate if there is one.
 async fn use_client(database: Database<'_>, has_tls: bool) -> Result<()> {
-    let (service, member) = (database.service(), database.member);
+    let service = database.service();
+    let member = database.member;
     let script = match (database.engine, has_tls) {
         (Engine::Postgres, _) => format!(
             "export PGHOST={service} PGPASSWORD=\"$POSTGRES_PASSWORD\" PGSSLMODE={} PGSSLROOTCERT=/etc/pki/tls/ca.pem; \
@@ -26,7 +27,8 @@ async fn use_client(database: Database<'_>, has_tls: bool) -> Result<()> {
 }
 
 async fn check_accounts(database: Database<'_>) -> Result<()> {
-    let (t, component) = (database.t, database.component());
+    let t = database.t;
+    let component = database.component();
     for user in ["kbadmin", "kbdataprotection", "kbprobe", "kbmonitoring"] {
         database.login_as(user).await?.run("SELECT 1").await?;
     }
@@ -66,7 +68,8 @@ async fn operate(t: &Test, engine: Engine, [old, new]: [&str; 2]) -> Result<()> 
     let database = Database::create(t, engine, json!({"replicas": 2, "serviceVersion": old})).await?;
     use_client(database, false).await?;
     check_accounts(database).await?;
-    let (writers, epoch) = (database.writers().await?, database.epoch().await?);
+    let writers = database.writers().await?;
+    let epoch = database.epoch().await?;
 
     let [key, value, shown] = database.choose(
         ["default_transaction_isolation", "repeatable read", "repeatable read"],
@@ -131,8 +134,9 @@ fn long_each_older_series_fails_over_and_takes_its_old_primary_back() {
             ENGINES.into_iter().zip(older).flat_map(|(engine, all)| all.iter().map(move |it| (engine, it)))
         {
             let database = Database::create(t, engine, json!({"replicas": 2, "serviceVersion": version})).await?;
-            let (writers, epoch, first) =
-                (database.writers().await?, database.epoch().await?, database.primary().await?);
+            let writers = database.writers().await?;
+            let epoch = database.epoch().await?;
+            let first = database.primary().await?;
             database.shell(&first, "kill -s KILL -- -1").await?;
             database.wait_whole_after(epoch).await?;
             database.switch_to(&first).await?;

@@ -73,7 +73,8 @@ impl<'a> Suite<'a> {
 
     /// Brings both primaries to one node, with or without the leading operator, and returns its name.
     async fn gather(&self, with_operator: bool) -> Result<String> {
-        let (t, (_, operators)) = (self.t, leading_operator(self.t).await?);
+        let t = self.t;
+        let (_, operators) = leading_operator(self.t).await?;
         let node_of = async |pod: &str| {
             anyhow::Ok(t.get("Pod", pod).await?["spec"]["nodeName"].as_str().unwrap_or_default().to_owned())
         };
@@ -93,7 +94,9 @@ impl<'a> Suite<'a> {
     }
 
     async fn strike(&self, fault: Fault, node: &str, round: usize) -> Result<()> {
-        let (t, sandbox, owned) = (self.t, self.t.sandbox.clone(), node.to_owned());
+        let t = self.t;
+        let sandbox = self.t.sandbox.clone();
+        let owned = node.to_owned();
         let signal = async |name: &str| {
             // Every process of the container but the agent.
             self.each(async |it| {
@@ -145,7 +148,9 @@ impl<'a> Suite<'a> {
     }
 
     async fn mend(&self, fault: Fault, node: &str) -> Result<()> {
-        let (t, sandbox, owned) = (self.t, self.t.sandbox.clone(), node.to_owned());
+        let t = self.t;
+        let sandbox = self.t.sandbox.clone();
+        let owned = node.to_owned();
         match fault {
             Fault::NodeCut | Fault::NodeCutWithOperator => t.connect_node(node, true).await,
             Fault::OneWayPartition => t.on_host(async move { sandbox.lose_packets(&owned, None) }).await,
@@ -172,7 +177,8 @@ impl<'a> Suite<'a> {
         let node = if is_partition { self.gather(fault == Fault::NodeCutWithOperator).await? } else { String::new() };
         self.each(async |it| it.writers.resume_everywhere().await).await?;
         let before = self.each(async |it| Ok((it.database.primary().await?, it.database.epoch().await?))).await?;
-        let (start, all) = (Instant::now(), || self.subjects.iter().zip(&before));
+        let start = Instant::now();
+        let all = || self.subjects.iter().zip(&before);
 
         self.strike(fault, &node, round).await?;
         let resumed = try_join_all(all().filter(|_| must_move).map(|(it, (former, _))| {
@@ -196,9 +202,11 @@ impl<'a> Suite<'a> {
         };
         self.each(async |it| it.writers.resume_everywhere().await).await?;
 
-        let (mut verdicts, mut pauses) = (Vec::new(), Vec::new());
+        let mut verdicts = Vec::new();
+        let mut pauses = Vec::new();
         for (Subject { database, writers }, (former, epoch)) in all() {
-            let (pause, (rows, lost)) = (writers.longest_pause(start, &node), writers.count_lost().await?);
+            let pause = writers.longest_pause(start, &node);
+            let (rows, lost) = writers.count_lost().await?;
             let elections = database.epoch().await? - epoch;
             let stale = writers.stale_acks(start, former, elections > 1 && database.primary().await? == *former);
             println!(
@@ -251,7 +259,9 @@ fn no_acknowledged_row_is_lost_to_a_failover_unless_commits_are_asynchronous() {
 fn a_lone_replica_restarts_without_the_operator() {
     Live::exclusive().run(async |t| {
         let database = Database::create(t, Engine::Postgres, json!({"replicas": 1})).await?;
-        let (login, pod, epoch) = (database.login().await?, database.primary().await?, database.epoch().await?);
+        let login = database.login().await?;
+        let pod = database.primary().await?;
+        let epoch = database.epoch().await?;
         eventually("the Service", 30, async || login.run("CREATE TABLE kept AS SELECT 7 AS n").await).await?;
         t.scale_operator(0).await?;
         let alone = async {
@@ -298,7 +308,8 @@ fn long_twenty_rounds_of_each_fault() {
 fn long_a_saturated_processor_causes_no_failover() {
     Live::exclusive().run(async |t| {
         let suite = Suite::start(t).await?;
-        let (start, epochs) = (Instant::now(), suite.each(async |it| it.database.epoch().await).await?);
+        let start = Instant::now();
+        let epochs = suite.each(async |it| it.database.epoch().await).await?;
         let spin =
             format!("for i in $(seq 16); do timeout {SATURATION_SECONDS} sh -c 'while :; do :; done' & done; wait");
         let saturate = async |it: &Subject| {
@@ -307,7 +318,8 @@ fn long_a_saturated_processor_causes_no_failover() {
         };
         suite.each(saturate).await?;
         for Subject { database, writers } in &suite.subjects {
-            let (pause, (rows, lost)) = (writers.longest_pause(start, ""), writers.count_lost().await?);
+            let pause = writers.longest_pause(start, "");
+            let (rows, lost) = writers.count_lost().await?;
             println!("{}: {rows} rows, longest pause {pause:.1?}", database.member);
             assert_eq!(lost, 0);
         }

@@ -172,7 +172,8 @@ impl Database<'_> {
 }
 
 async fn administer(database: Database<'_>) -> Result<()> {
-    let (primary, replica) = (database.at_primary().await?, database.login_at(&database.replica().await?).await?);
+    let primary = database.at_primary().await?;
+    let replica = database.login_at(&database.replica().await?).await?;
     let side = |is_primary| if is_primary { &primary } else { &replica };
     let copy = replica.value("SELECT @@server_uuid").await?;
     for (is_primary, statement, _) in SET_BACK {
@@ -234,7 +235,8 @@ async fn hold_a_switchover(database: Database<'_>) -> Result<()> {
 
 /// The replica is as a clone leaves it, and another is asked for.
 async fn scale_out_with_an_old_table(database: Database<'_>) -> Result<()> {
-    let (t, replica) = (database.t, database.replica().await?);
+    let t = database.t;
+    let replica = database.replica().await?;
     run(&database.login_at(&replica).await?, &format!("{UNLOGGED}; TRUNCATE shop.old")).await?;
     t.kill_container(&replica, database.member).await?;
     database.scale(3).await?;
@@ -297,7 +299,8 @@ fn mysql_keeps_or_refuses_all_that_a_client_can_make() {
         database.wait_whole_after(epoch).await?;
         database.has_all_after("a scale-in").await?;
 
-        let (time, replica) = (format!("{:.0}", Timestamp::now()), database.replica().await?);
+        let time = format!("{:.0}", Timestamp::now());
+        let replica = database.replica().await?;
         let restore = async {
             t.wait_for("Backup", &log, 120, |it| it["status"]["timeRange"]["end"].as_str() > Some(&time)).await?;
             let mut copy =

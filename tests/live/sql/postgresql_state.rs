@@ -146,7 +146,8 @@ async fn create(t: &Test) -> Result<Database<'_>> {
 }
 
 async fn undoes_changes(database: Database<'_>) -> Result<()> {
-    let (login, administrator) = (database.login().await?, database.login_as("kbadmin").await?);
+    let login = database.login().await?;
+    let administrator = database.login_as("kbadmin").await?;
     login.run("ALTER ROLE postgres PASSWORD 'imported'; ALTER ROLE kbadmin PASSWORD 'imported'").await?;
     until(&administrator, "true").await?;
     until(&login, "true").await?;
@@ -173,8 +174,11 @@ async fn undoes_changes(database: Database<'_>) -> Result<()> {
 
 /// It waits for the unlogged row, and then goes ahead though clients hold every connection.
 async fn switch_over(database: Database<'_>) -> Result<()> {
-    let (t, former, epoch) = (database.t, database.primary().await?, database.epoch().await?);
-    let (login, mut clients) = (database.login_at(&former).await?, vec![]);
+    let t = database.t;
+    let former = database.primary().await?;
+    let epoch = database.epoch().await?;
+    let login = database.login_at(&former).await?;
+    let mut clients = vec![];
     let mut first = login.connect().await?;
     first.column("INSERT INTO cache DEFAULT VALUES").await?;
     let switchover = json!({"switchover": [{"componentName": database.member, "instanceName": former}]});
@@ -217,7 +221,8 @@ async fn stop_and_start(database: Database<'_>) -> Result<()> {
 
 /// A single replica, which no switchover protects.
 async fn check_copy(copy: Database<'_>) -> Result<()> {
-    let (t, login) = (copy.t, copy.login().await?);
+    let t = copy.t;
+    let login = copy.login().await?;
     for item in ITEMS {
         until(&login, item.restored.unwrap_or(item.holds)).await.context("in the restored copy")?;
     }

@@ -47,7 +47,9 @@ impl Writers {
         }
         let writers = Self { login, shared: Arc::default() };
         for node in NODES {
-            let (sandbox, login, shared) = (t.sandbox.clone(), writers.login.clone(), writers.shared.clone());
+            let sandbox = t.sandbox.clone();
+            let login = writers.login.clone();
+            let shared = writers.shared.clone();
             std::thread::spawn(move || {
                 sandbox.enter_node_network(node).unwrap();
                 let clients = PATIENCES.map(|patience| write(&login, node, patience, &shared));
@@ -126,7 +128,8 @@ async fn write(login: &Login, node: &'static str, patience: Duration, shared: &S
                     (client, pod)
                 }
             };
-            let (row, begun) = (shared.rows.fetch_add(1, Ordering::Relaxed), Instant::now());
+            let row = shared.rows.fetch_add(1, Ordering::Relaxed);
+            let begun = Instant::now();
             client.column(&format!("INSERT INTO ledger.entries VALUES ({row})")).await?;
             let mut acks = shared.acks.lock().unwrap();
             acks.push(Ack { row, begun, at: Instant::now(), pod: pod.clone(), node });

@@ -37,7 +37,8 @@ fn long_a_brokers_definitions_are_restored_and_its_messages_are_not() {
         crate::operations::request(t, "copy", "back", "Restore", json!({"restore": {"backupName": "declared"}}))
             .await?;
         crate::operations::ends(t, "back", "Succeed", "").await?;
-        let (host, password) = (t.host("copy-rabbitmq"), t.secret("copy-rabbitmq-account-root", "password").await?);
+        let host = t.host("copy-rabbitmq");
+        let password = t.secret("copy-rabbitmq-account-root", "password").await?;
         let copy = Broker { url: format!("http://{host}:15672"), host, login: ["root".into(), password], ..broker };
         copy.wait_held("queues/%2F/orders", |it| it["policy"] == "short" && it["members"][1].is_string()).await?;
         assert_eq!(copy.client_as("ann", "hers", "/").await?.take("orders").await?, None);

@@ -44,8 +44,10 @@ pub async fn put_secret(t: &Test, name: &str, data: Value) -> Result<()> {
 
 impl<'a> Broker<'a> {
     pub async fn of_cluster(t: &'a Test) -> Result<Self> {
-        let (host, password) = (t.host("broker-rabbitmq"), t.secret("broker-rabbitmq-account-root", "password").await?);
-        let (url, http) = (format!("http://{host}:15672"), reqwest::Client::builder().no_proxy().build()?);
+        let host = t.host("broker-rabbitmq");
+        let password = t.secret("broker-rabbitmq-account-root", "password").await?;
+        let url = format!("http://{host}:15672");
+        let http = reqwest::Client::builder().no_proxy().build()?;
         let broker =
             Self { t, reference: json!({"name": "broker"}), host, url, login: ["root".into(), password], http };
         broker.wait_held("vhosts/%2F", |_| true).await?;
@@ -95,7 +97,8 @@ impl<'a> Broker<'a> {
             .request(method, format!("{}/api/{path}", self.url))
             .basic_auth(&self.login[0], Some(&self.login[1]));
         let answer = body.iter().fold(request, |request, body| request.json(body)).send().await?;
-        let (status, text) = (answer.status(), answer.text().await?);
+        let status = answer.status();
+        let text = answer.text().await?;
         ensure!(status.is_success() || status == StatusCode::NOT_FOUND, "{path}: {status} {text}");
         Ok(status.is_success().then(|| text.parse().unwrap_or_default()))
     }

@@ -45,7 +45,8 @@ fn examples() -> Result<Vec<Value>> {
 #[ignore = "needs ASHLAR_SHARED"]
 fn shared_topology_examples_become_ready_in_any_order_or_say_why() {
     Live::heavy().run(async |t| {
-        let (broker, mut objects) = (foreign::start(t).await?, examples()?);
+        let broker = foreign::start(t).await?;
+        let mut objects = examples()?;
         objects.extend(
             ["test", "sample", "example-rabbit"]
                 .map(|name| json!({"kind": "RabbitmqCluster", "metadata": {"name": name}, "spec": {}})),

@@ -75,7 +75,8 @@ pub async fn links_move_messages(b: &Broker<'_>) -> Result<()> {
     let upstream = b.held("parameters/federation-upstream/down/origin").await?;
     ensure!(upstream["value"]["message-ttl"] == 60_000 && upstream["value"]["prefetch-count"] == 5, "{upstream}");
 
-    let (up, down) = (b.client("up").await?, b.client("down").await?);
+    let up = b.client("up").await?;
+    let down = b.client("down").await?;
     up.publish("", "out", "shovelled").await?;
     down.expect("in", "shovelled").await?;
     eventually("the federation to pass a message on", 90, async || {
@@ -149,7 +150,8 @@ pub async fn settings_arrive(b: &Broker<'_>) -> Result<()> {
 pub async fn odd_names_come_and_go(b: &Broker<'_>) -> Result<()> {
     let odd = "a/b+c%41 ü?#~";
     put_secret(b.t, "odd", json!({"username": odd, "password": "p@ss &$'\" ö"})).await?;
-    let (name, all) = (encode(odd), json!({"configure": ".*", "write": ".*", "read": ".*"}));
+    let name = encode(odd);
+    let all = json!({"configure": ".*", "write": ".*", "read": ".*"});
     let binding = |arguments: Value| json!({"vhost": odd, "source": odd, "destination": odd, "destinationType": "queue", "routingKey": odd, "arguments": arguments});
     let bindings = format!("bindings/{name}/e/{name}/q/{name}");
     let things = [

@@ -64,9 +64,12 @@ fn long_a_restart_with_ten_thousand_objects_writes_nothing_and_keeps_no_one_wait
         let count: usize = std::env::var("ASHLAR_TEST_OBJECTS").map_or(Ok(10_000), |count| count.parse())?;
         start_cluster(t, "4.2.1", "2Gi").await?;
         t.wait_running("broker").await?;
-        let (b, started, idle) = (&Broker::of_cluster(t).await?, Instant::now(), t.operator_mebibytes().await?);
+        let b = &Broker::of_cluster(t).await?;
+        let started = Instant::now();
+        let idle = t.operator_mebibytes().await?;
         let object = |number: usize| {
-            let (queue, exchange) = (format!("q{}", number / 5), format!("e{}", number / 5));
+            let queue = format!("q{}", number / 5);
+            let exchange = format!("e{}", number / 5);
             match number % 5 {
                 0 => b.manifest("Exchange", &exchange, json!({"name": exchange, "durable": true})),
                 1 => b.manifest("Queue", &queue, json!({"name": queue, "durable": true})),
@@ -80,7 +83,8 @@ fn long_a_restart_with_ten_thousand_objects_writes_nothing_and_keeps_no_one_wait
         let mut definitions = json!({"exchanges": [], "queues": [], "bindings": []});
         let mut objects: Vec<Value> = (0..count).map(object).collect();
         for object in &mut objects {
-            let (spec, plural) = (&object["spec"], resource(object["kind"].as_str().unwrap_or_default()).plural);
+            let spec = &object["spec"];
+            let plural = resource(object["kind"].as_str().unwrap_or_default()).plural;
             let definition = json!({
                 "vhost": "/", "name": spec["name"], "type": "direct", "durable": true, "auto_delete": false, "arguments": {},
                 "source": spec["source"], "destination": spec["destination"], "destination_type": "queue", "routing_key": spec["routingKey"],
@@ -113,7 +117,8 @@ fn long_a_restart_with_ten_thousand_objects_writes_nothing_and_keeps_no_one_wait
         t.scale_operator(1).await?;
         let mut times = Vec::new();
         for number in 0..25 {
-            let (name, started) = (format!("new-{number}"), Instant::now());
+            let name = format!("new-{number}");
+            let started = Instant::now();
             b.create("Queue", &name, json!({"name": name})).await?;
             while !is_ready(&t.get("Queue", &name).await?) {
                 ensure!(started.elapsed() < Duration::from_secs(120), "{name} is not Ready");

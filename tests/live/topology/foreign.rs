@@ -16,7 +16,8 @@ pub async fn start(t: &Test) -> Result<Broker<'_>> {
     let mut authority = CertificateParams::default();
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     authority.distinguished_name.push(DnType::CommonName, "A private CA");
-    let (authority, key) = (CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?, KeyPair::generate()?);
+    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
+    let key = KeyPair::generate()?;
     let certificate = CertificateParams::new([CERTIFIED_NAME.to_owned()])?.signed_by(&key, &authority)?;
     put_secret(
         t,
@@ -26,8 +27,10 @@ pub async fn start(t: &Test) -> Result<Broker<'_>> {
     .await?;
     t.apply(POD).await?;
     t.kubectl(&["wait", "--for=condition=Established", "crd/rabbitmqclusters.rabbitmq.com"]).await?;
-    let (host, http) = (t.host("foreign"), reqwest::Client::builder().no_proxy().build()?);
-    let (url, login) = (format!("http://{host}:15672/mq"), ["admin".into(), "s3cret".into()]);
+    let host = t.host("foreign");
+    let http = reqwest::Client::builder().no_proxy().build()?;
+    let url = format!("http://{host}:15672/mq");
+    let login = ["admin".into(), "s3cret".into()];
     let broker = Broker { t, reference: json!({"name": "foreign"}), host, url, login, http };
     eventually("the broker to start", 420, async || broker.held("vhosts/%2F").await).await?;
     Ok(broker)
@@ -47,7 +50,8 @@ fn by_secret(name: &str, queue: &str) -> Value {
 }
 
 async fn tls_is_verified(b: &Broker<'_>) -> Result<()> {
-    let (t, annotations) = (b.t, json!({"metadata": {"annotations": {"ashlar.dev/tls-server-name": CERTIFIED_NAME}}}));
+    let t = b.t;
+    let annotations = json!({"metadata": {"annotations": {"ashlar.dev/tls-server-name": CERTIFIED_NAME}}});
     describe(t, "secure", json!({"spec": {"tls": {"secretName": "tls"}}})).await?;
     b.create("Queue", "secure", json!({"name": "secure", "rabbitmqClusterReference": {"name": "secure"}})).await?;
     b.waiting("Queue", "secure", "BrokerUnreachable", "not valid for name").await?;
@@ -72,7 +76,8 @@ async fn tls_is_verified(b: &Broker<'_>) -> Result<()> {
 }
 
 async fn only_allowed_namespaces_get_in(b: &Broker<'_>) -> Result<()> {
-    let (t, guest) = (b.t, format!("{}-guest", b.t.namespace));
+    let t = b.t;
+    let guest = format!("{}-guest", b.t.namespace);
     let allow = async |list: Value| {
         t.patch(
             "RabbitmqCluster",
@@ -147,7 +152,8 @@ async fn what_upstream_made_is_taken_over_untouched(b: &Broker<'_>) -> Result<()
                 .collect::<Vec<_>>(),
         )
     };
-    let (before, paused) = (state().await?, json!({"ashlar.dev/paused": "true"}));
+    let before = state().await?;
+    let paused = json!({"ashlar.dev/paused": "true"});
     let objects = [
         ("Vhost", json!({"name": "old", "tags": ["t"]})),
         ("User", json!({"tags": ["management"]})),

@@ -116,7 +116,8 @@ pub async fn waits_are_explained(b: &Broker<'_>) -> Result<()> {
 }
 
 pub async fn log_lines_name_their_kind(t: &Test) -> Result<()> {
-    let (log, mut kinds) = (t.operator_log().await?, BTreeSet::new());
+    let log = t.operator_log().await?;
+    let mut kinds = BTreeSet::new();
     for line in log.lines().filter(|line| line.contains(&t.namespace) && line.contains(r#""rabbitmq.com""#)) {
         let line: Value = line.parse()?;
         let [kind, message] =
@@ -130,7 +131,8 @@ pub async fn log_lines_name_their_kind(t: &Test) -> Result<()> {
         kinds.insert(kind);
     }
     ensure!(kinds.iter().eq(KINDS), "only {kinds:?} have logged");
-    let (password, events) = (t.secret("broker-rabbitmq-account-root", "password").await?, t.list("Event", "").await?);
+    let password = t.secret("broker-rabbitmq-account-root", "password").await?;
+    let events = t.list("Event", "").await?;
     ensure!(!log.contains(&password) && !json!(events).to_string().contains(&password), "the password is in the open");
     Ok(())
 }

@@ -23,7 +23,8 @@ fn goes_through_its_life(engine: Replicated) {
         let store = Store::start(t).await?;
         t.create(engine.cluster("db")).await?;
         t.wait_running("db").await?;
-        let (target, ledger) = (engine.target(t, "db").await?, Ledger::default());
+        let target = engine.target(t, "db").await?;
+        let ledger = Ledger::default();
         ledger.write(&target, 2000).await?;
         engine.switch_over(t).await?;
         engine.scale(t, 3).await?;
@@ -55,7 +56,8 @@ fn long_rabbitmq_finds_its_peers_although_its_account_is_deleted_as_it_boots() {
     on_a_bare_sandbox(async |t| {
         install(t, "rabbitmq").await?;
         let mut brokers = member("rabbitmq", "4.2.1", 3);
-        (brokers["componentDef"], brokers["resources"]["limits"]["memory"]) = ("rabbitmq".into(), "1Gi".into());
+        brokers["componentDef"] = "rabbitmq".into();
+        brokers["resources"]["limits"]["memory"] = "1Gi".into();
         t.create(store::cluster("db", &[brokers])).await?;
         eventually("a pod", 120, async || t.get("Pod", "db-rabbitmq-0").await).await?;
         let is_booting =

@@ -74,7 +74,8 @@ impl Replicated {
         let members =
             [member(self.engine, self.version, 2), member(&format!("{}-sentinel", self.engine), self.version, 3)];
         let mut cluster = crate::store::cluster(name, &members);
-        (cluster["spec"]["clusterDef"], cluster["spec"]["topology"]) = (self.engine.into(), self.topology.into());
+        cluster["spec"]["clusterDef"] = self.engine.into();
+        cluster["spec"]["topology"] = self.topology.into();
         cluster
     }
 
@@ -93,7 +94,8 @@ impl Replicated {
     }
 
     async fn switch_over(self, t: &Test) -> Result<()> {
-        let (old, new) = (with_role(t, "db", "primary", 1).await?, with_role(t, "db", "secondary", 1).await?);
+        let old = with_role(t, "db", "primary", 1).await?;
+        let new = with_role(t, "db", "secondary", 1).await?;
         let wish = json!([{"componentName": self.engine, "instanceName": old[0], "candidateName": new[0]}]);
         operations::succeeds(t, "switch", "Switchover", json!({"switchover": wish})).await?;
         Self::wait_primary_other_than(t, &old[0]).await

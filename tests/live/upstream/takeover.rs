@@ -95,7 +95,8 @@ fn long_a_valkey_is_taken_over_under_a_writer_and_its_backup_restores() {
     on_a_bare_sandbox(async |t| {
         start_valkey_under_kubeblocks(t).await?;
         let store = Store::start_with(t, json!({"noCheckBucket": "true"})).await?;
-        let (target, ledger) = (VALKEY.target(t, "db").await?, Ledger::default());
+        let target = VALKEY.target(t, "db").await?;
+        let ledger = Ledger::default();
         ledger.write(&target, 2000).await?;
         VALKEY.reconfigure(t, "allkeys-lru").await?;
         t.kubectl(&["annotate", "backuprepo", &t.namespace, "dataprotection.kubeblocks.io/is-default-repo=true"])
@@ -133,7 +134,8 @@ fn long_a_valkey_is_taken_over_under_a_writer_and_its_backup_restores() {
         VALKEY.switch_over(t).await?;
         assert!(t.pods("db").await?.iter().map(uid).eq(pods.iter().map(uid)), "a pod was replaced");
 
-        let (primary, began) = (with_role(t, "db", "primary", 1).await?.remove(0), Instant::now());
+        let primary = with_role(t, "db", "primary", 1).await?.remove(0);
+        let began = Instant::now();
         t.signal_container(&primary, "valkey", "SIGSTOP").await?;
         Replicated::wait_primary_other_than(t, &primary).await?;
         println!("the role label followed {:.0?} after the primary froze", began.elapsed());
@@ -163,7 +165,8 @@ fn long_a_valkey_is_taken_over_under_a_writer_and_its_backup_restores() {
 fn long_kubeblocks_takes_a_valkey_back() {
     on_a_bare_sandbox(async |t| {
         start_valkey_under_kubeblocks(t).await?;
-        let (target, ledger) = (VALKEY.target(t, "db").await?, Ledger::default());
+        let target = VALKEY.target(t, "db").await?;
+        let ledger = Ledger::default();
         ledger.write(&target, 2000).await?;
         on_the_cluster(t, ADOPT).await?.success()?;
         VALKEY.scale(t, 3).await?;

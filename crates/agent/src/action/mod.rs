@@ -62,7 +62,8 @@ impl Runner {
     async fn attempt(&self, action: &Action, parameters: &Parameters, purpose: Purpose) -> Attempt {
         let mut capture = Capture::default();
         let handled = within_timeout(action, self.handle(&action.handler, parameters, purpose, &mut capture)).await;
-        let (mut stdout, mut stderr) = (capture.stdout(), capture.stderr());
+        let mut stdout = capture.stdout();
+        let mut stderr = capture.stderr();
         let outcome = match handled.unwrap_or_else(|late| Err(anyhow::anyhow!("{late}\n{stderr}"))) {
             Ok(Outcome::Succeeded(output)) => {
                 stdout = output;

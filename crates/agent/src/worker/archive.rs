@@ -99,10 +99,13 @@ impl Worker {
     /// Once its pod is to stop, it takes one more piece. If the database's pod is stopping too, it stays for the last.
     pub async fn archive(&self) -> Result<()> {
         let _tasks = server::listen(&self.context, None).await?;
-        let (period, mut position) = (self.archive_period(), None);
-        let (mut wait, mut is_source_stopping) = (Duration::ZERO, false);
+        let period = self.archive_period();
+        let mut position = None;
+        let mut wait = Duration::ZERO;
+        let mut is_source_stopping = false;
         loop {
-            let (began, is_leaving) = (Instant::now(), self.context.is_stopping());
+            let began = Instant::now();
+            let is_leaving = self.context.is_stopping();
             let patience = if is_leaving { NOTICE_TIME } else { wait };
             let was_flushed = position.as_ref().is_some_and(|it: &Position| it.is_flushed);
             let pause = match self.archive_once(&mut position, patience).await {
@@ -153,7 +156,8 @@ impl Worker {
             () = self.context.stopping(), if !is_leaving => return Ok(None),
         };
         let listed = position.listed.take();
-        let (index, mut bytes) = (&mut position.index, 0);
+        let index = &mut position.index;
+        let mut bytes = 0;
         let next = index.next();
         match (mark.advance, index.runs.last_mut(), index.cursor.clone()) {
             (Advance::None, Some(run), Some(_)) => run.span.end = run.span.end.max(mark.time),
@@ -161,10 +165,13 @@ impl Worker {
                 position.is_flushed = false;
                 // A new primary's clock may be behind.
                 let piece = Piece { number: next, time: run.span.end.max(mark.time), bytes };
-                let (log, cursor) = (Extract::Log { from, to: mark.cursor.clone() }, &mut index.cursor);
+                let log = Extract::Log { from, to: mark.cursor.clone() };
+                let cursor = &mut index.cursor;
                 let stored = self.store(log, &piece.path(&self.context.require(env::BASE_PATH)?)).await?;
-                (*cursor, bytes) = (Some(stored.0), stored.1);
-                (run.next, run.span.end) = (next + 1, piece.time);
+                *cursor = Some(stored.0);
+                bytes = stored.1;
+                run.next = next + 1;
+                run.span.end = piece.time;
                 index.bytes += bytes;
                 position.pieces.push(Piece { bytes, ..piece });
                 position.own.insert(piece.number, piece.time);
@@ -181,7 +188,8 @@ impl Worker {
             *end = Timestamp::from_second(mark.time.as_second() + 1)?.max(*end);
         }
         self.write_index(index).await?;
-        (position.listed, position.is_flushed) = (listed, is_flushed);
+        position.listed = listed;
+        position.is_flushed = is_flushed;
         self.report(Findings::Archive(position.summary()));
         Ok(Some((mark, bytes)))
     }
@@ -190,8 +198,10 @@ impl Worker {
     async fn take_over(&self) -> Result<Position> {
         self.claim().await?;
         self.write_json(&self.file(WRITER_FILE)?, &self.context.pod().uid).await?;
-        let (folder, path) = (self.context.require(env::BASE_PATH)?, self.file(INDEX_FILE)?);
-        let (stored, pieces) = (self.read_json::<Index>(&path).await?, Piece::list(&self.repository, &folder).await?);
+        let folder = self.context.require(env::BASE_PATH)?;
+        let path = self.file(INDEX_FILE)?;
+        let stored = self.read_json::<Index>(&path).await?;
+        let pieces = Piece::list(&self.repository, &folder).await?;
         ensure!(stored.is_some() || pieces.is_empty(), "{path} is missing; put it back, or delete this Backup");
         // Pieces under two passphrases could never be restored together. A damaged one says nothing about that.
         let mut verdict = Ok(());

@@ -49,13 +49,14 @@ impl Worker {
 
     /// The description goes first, so that what is left never looks whole.
     pub async fn remove(&self) -> Result<()> {
-        let (repository, description) = (self.repository.plain(), self.in_folder(DESCRIPTION_FILE)?);
+        let repository = self.repository.plain();
+        let description = self.in_folder(DESCRIPTION_FILE)?;
         if self.is_anothers().await.context("it cannot tell whose files these are")? {
             return Ok(());
         }
         // One policy's pathPrefix may lead into the folder of another's Backup.
-        let (own, ending) =
-            (description.split('/').filter(|it| !it.is_empty()).count(), format!("/{DESCRIPTION_FILE}"));
+        let own = description.split('/').filter(|it| !it.is_empty()).count();
+        let ending = format!("/{DESCRIPTION_FILE}");
         let files = repository.list(&self.in_folder("")?, Depth::All).await?;
         if let Some(other) = files.iter().find(|it| it.path.ends_with(&ending) && it.path.split('/').count() > own) {
             anyhow::bail!("its folder holds another backup, {}", other.path);
@@ -65,7 +66,8 @@ impl Worker {
     }
 
     pub async fn check(&self) -> Result<()> {
-        let (folder, pod) = (self.context.require(env::FOLDER)?, &self.context.pod().uid);
+        let folder = self.context.require(env::FOLDER)?;
+        let pod = &self.context.pod().uid;
         let path = format!("{folder}/.ashlar-check-{pod}");
         self.write_json(&path, pod).await?;
         ensure!(self.read_json::<String>(&path).await?.as_ref() == Some(pod), "it does not give back what was written");
@@ -79,7 +81,9 @@ impl Worker {
 
     /// It does not look into a backup's own folders, which may hold millions of files.
     pub async fn scan(&self) -> Result<Findings> {
-        let (mut found, mut unreadable, mut bytes) = (Vec::new(), Vec::new(), 0);
+        let mut found = Vec::new();
+        let mut unreadable = Vec::new();
+        let mut bytes = 0;
         let mut folders = vec![self.context.require(env::FOLDER)?];
         while let Some(folder) = folders.pop() {
             let entries = self.repository.list(&format!("{folder}/"), Depth::Children).await?;

@@ -37,7 +37,8 @@ impl Read for Chunks {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.current.position() == self.current.get_ref().len() as u64 && !self.is_over {
             let chunk = self.receiver.blocking_recv().ok_or(io::ErrorKind::UnexpectedEof)?;
-            (self.is_over, self.current) = (chunk.is_empty(), Cursor::new(chunk));
+            self.is_over = chunk.is_empty();
+            self.current = Cursor::new(chunk);
         }
         self.current.read(buffer)
     }
@@ -66,7 +67,8 @@ impl Worker {
         };
         // Both run to their ends, so that an upload without its source is called off.
         let (reply, stored) = tokio::join!(receiving, self.repository.push(path, source, LEVEL, self.interrupted()));
-        let (reply, bytes) = (reply?, stored?);
+        let reply = reply?;
+        let bytes = stored?;
         Ok((reply.context("the upload has ended early")?, bytes))
     }
 

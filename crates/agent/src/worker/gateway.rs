@@ -38,7 +38,8 @@ fn acceptor(folder: &Path) -> Result<TlsAcceptor> {
 }
 
 pub async fn serve(context: &Context) -> Result<Infallible> {
-    let (folder, own) = (Path::new(FILES_DIR), context.clone());
+    let folder = Path::new(FILES_DIR);
+    let own = context.clone();
     let report = move |fault: &str| {
         let fault = own.presentable(fault);
         tracing::warn!("the store has failed: {fault}");
@@ -60,7 +61,8 @@ pub async fn serve(context: &Context) -> Result<Infallible> {
             accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
                 Ok((socket, _)) => {
                     let _ = socket.set_nodelay(true);
-                    let (gateway, handshake) = (gateway.clone(), acceptor.accept(socket));
+                    let gateway = gateway.clone();
+                    let handshake = acceptor.accept(socket);
                     connections.spawn(async move {
                         if let Ok(Ok(stream)) = timeout(HANDSHAKE_TIME, handshake).await {
                             gateway.serve(stream).await;

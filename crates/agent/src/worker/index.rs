@@ -79,18 +79,23 @@ impl Run {
 
     /// The parts of it that these pieces cover.
     fn split(&self, pieces: &[Piece]) -> Vec<Self> {
-        let (mut parts, start) = (Vec::new(), self.span.start);
+        let mut parts = Vec::new();
+        let start = self.span.start;
         let mut part = Self { span: Span { start, end: start }, first: self.first, next: self.first };
         for piece in pieces.iter().filter(|piece| self.has(piece)) {
             if piece.number > part.next {
                 parts.push(part);
-                (part.first, part.span.start) = (piece.number, piece.time);
+                part.first = piece.number;
+                part.span.start = piece.time;
             }
-            (part.next, part.span.end) = (piece.number + 1, piece.time);
+            part.next = piece.number + 1;
+            part.span.end = piece.time;
         }
         if part.next != self.next {
             parts.push(part);
-            (part.first, part.next, part.span.start) = (self.next, self.next, self.span.end);
+            part.first = self.next;
+            part.next = self.next;
+            part.span.start = self.span.end;
         }
         part.span.end = self.span.end;
         parts.retain(|part| part.first < part.next);
@@ -135,7 +140,8 @@ impl Index {
         let old = Vec::from_iter(pieces.extract_if(.., |piece| piece.time < limit));
         for run in &mut self.runs {
             if let Some(last) = old.iter().rfind(|piece| run.has(piece)) {
-                (run.first, run.span.start) = (last.number + 1, last.time);
+                run.first = last.number + 1;
+                run.span.start = last.time;
             }
         }
         // A database that was quiet has a window without any piece.

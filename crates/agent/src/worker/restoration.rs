@@ -63,13 +63,16 @@ impl Worker {
 
 impl Restoration {
     pub(super) async fn find(worker: &Worker) -> Result<Self> {
-        let (context, repository) = (&worker.context, worker.repository.clone());
+        let context = &worker.context;
+        let repository = worker.repository.clone();
         let own = context.require(env::BASE_PATH)?;
         let full = context.var(env::FULL_PATH).unwrap_or(own.clone());
         let Taken { start, facts, .. } = read_json(&repository, &format!("{full}/{FACTS_FILE}"), true).await?;
         let time = |name: &str| context.var(name).map(|time| time.parse::<Timestamp>()).transpose();
-        let (mut until, latest) = (time(env::RESTORE_TIME)?, time(env::RESTORE_LATEST)?);
-        let (mut log, mut reaches_past) = (Vec::new(), false);
+        let mut until = time(env::RESTORE_TIME)?;
+        let latest = time(env::RESTORE_LATEST)?;
+        let mut log = Vec::new();
+        let mut reaches_past = false;
         if let Some(time) = &mut until {
             let index = worker.read_index(start, latest).await?;
             if latest.is_some() {

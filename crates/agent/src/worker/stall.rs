@@ -43,12 +43,15 @@ fn local_bytes() -> u64 {
 
 impl Worker {
     pub async fn report_stalls(&self, patience: Duration) -> Infallible {
-        let (mut last, mut since, mut said) = (Activity::default(), Instant::now(), None);
+        let mut last = Activity::default();
+        let mut since = Instant::now();
+        let mut said = None;
         loop {
             sleep(POLL).await;
             let now = Activity { moved: self.repository.progress(), local: local_bytes() };
             if now.is_progress_since(last) {
-                (last, since) = (now, Instant::now());
+                last = now;
+                since = Instant::now();
                 let shown = self.context.watch_report().borrow().waiting.clone();
                 if said.take().is_some_and(|said| Some(said) == shown) {
                     self.context.set_waiting(None);

@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::{EnvFromSource, EnvVar};
 
 use crate::{DefinitionStatus, Required, ops_definition::OpsSchema};
 
-choices! {
+api_enums! {
     #[derive(Default)]
     pub enum BackupType { Continuous, Differential, #[default] Full, Incremental, Selective }
 
@@ -20,7 +20,7 @@ fn minute() -> i32 {
     60
 }
 
-shapes! {
+api_structs! {
     #[derive(kube::CustomResource)]
     #[kube(group = "dataprotection.kubeblocks.io", version = "v1alpha1", kind = "ActionSet")]
     #[kube(status = "DefinitionStatus", shortname = "as", category = "kubeblocks")]

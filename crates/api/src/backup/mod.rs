@@ -17,7 +17,7 @@ use crate::{Required, Wait, operations::NamedValue, parameters::ComponentParamet
 
 pub const GROUP: &str = "dataprotection.kubeblocks.io";
 
-choices! {
+api_enums! {
     #[derive(Default)]
     pub enum BackupPhase { Completed, Deleting, Failed, InProgress, #[default] New, Running }
 }
@@ -26,7 +26,7 @@ fn delete() -> String {
     "Delete".into()
 }
 
-shapes! {
+api_structs! {
     #[derive(kube::CustomResource)]
     #[kube(group = "dataprotection.kubeblocks.io", version = "v1alpha1", kind = "Backup", namespaced)]
     #[kube(status = "BackupStatus", category = "kubeblocks", doc = "One backup, or an archive of a database's log.")]

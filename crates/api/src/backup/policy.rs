@@ -13,7 +13,7 @@ use crate::{
     ops_definition::PodChoice,
 };
 
-choices! {
+api_enums! {
     #[serde(rename_all = "camelCase")]
     pub enum BackupRetention { None, RetainLatestBackup }
 
@@ -47,7 +47,7 @@ fn username() -> String {
     "username".into()
 }
 
-shapes! {
+api_structs! {
     #[derive(kube::CustomResource)]
     #[kube(group = "dataprotection.kubeblocks.io", version = "v1alpha1", kind = "BackupPolicyTemplate")]
     #[kube(status = "TemplateStatus", shortname = "bpt", category = "kubeblocks")]

@@ -12,7 +12,7 @@ use k8s_openapi::{
 
 use crate::{Required, Wait, ops_definition::OpsSchema};
 
-choices! {
+api_enums! {
     #[derive(Default)]
     pub enum AccessMethod { #[default] Mount, Tool }
 
@@ -24,7 +24,7 @@ choices! {
     pub enum RepoPhase { Deleting, Failed, PreChecking, Ready }
 }
 
-shapes! {
+api_structs! {
     #[derive(kube::CustomResource)]
     #[kube(group = "dataprotection.kubeblocks.io", version = "v1alpha1", kind = "StorageProvider")]
     #[kube(status = "ProviderStatus", category = "kubeblocks", doc = "A kind of store for backups.")]

@@ -8,7 +8,7 @@ use k8s_openapi::{
 use super::{ConnectionCredential, Program, TargetSelector};
 use crate::{Required, SchedulingPolicy, TemplateMetadata, Wait, operations::NamedValue};
 
-choices! {
+api_enums! {
     #[derive(Default)]
     pub enum RestorePhase { AsDataSource, Completed, Failed, #[default] Running }
 
@@ -30,7 +30,7 @@ fn thirty() -> i32 {
     30
 }
 
-shapes! {
+api_structs! {
     #[derive(kube::CustomResource)]
     #[kube(group = "dataprotection.kubeblocks.io", version = "v1alpha1", kind = "Restore", namespaced)]
     #[kube(status = "RestoreStatus", category = "kubeblocks", doc = "Puts a backup onto volumes, or into pods.")]

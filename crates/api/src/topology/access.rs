@@ -3,13 +3,13 @@
 use super::{BrokerReference, LocalName, TopologyStatus};
 use crate::Required;
 
-choices! {
+api_enums! {
     #[serde(rename_all = "lowercase")]
     #[strum(serialize_all = "lowercase")]
     pub enum UserTag { Administrator, Management, Monitoring, Policymaker }
 }
 
-shapes! {
+api_structs! {
     #[derive(kube::CustomResource)]
     #[kube(group = "rabbitmq.com", version = "v1beta1", kind = "User", namespaced)]
     #[kube(status = "TopologyStatus", category = "rabbitmq", doc = "A user of a RabbitMQ broker.")]

@@ -3,7 +3,7 @@
 use super::{BrokerReference, DeletionPolicy, LocalName, SecretBackend, Table, TopologyStatus, root_vhost};
 use crate::Required;
 
-choices! {
+api_enums! {
     #[serde(rename_all = "kebab-case")]
     pub enum AckMode { NoAck, OnConfirm, OnPublish }
 
@@ -17,7 +17,7 @@ choices! {
     pub enum Protocol { Amqp091, Amqp10 }
 }
 
-shapes! {
+api_structs! {
     #[derive(kube::CustomResource)]
     #[kube(group = "rabbitmq.com", version = "v1beta1", kind = "Federation", namespaced)]
     #[kube(status = "TopologyStatus", category = "rabbitmq", doc = "An upstream that a Policy can federate from.")]

@@ -18,13 +18,13 @@ pub const GROUP: &str = "rabbitmq.com";
 /// The argument that gives a queue its type.
 pub const QUEUE_TYPE: &str = "x-queue-type";
 
-choices! {
+api_enums! {
     #[derive(Default)]
     #[serde(rename_all = "lowercase")]
     pub enum DeletionPolicy { #[default] Delete, Retain }
 }
 
-shapes! {
+api_structs! {
     pub struct BrokerReference {
         /// A Secret with the keys uri, username and password.
         pub connection_secret: Option<LocalName>,

@@ -3,7 +3,7 @@
 use super::{BrokerReference, DeletionPolicy, MAX_PARTITIONS, Table, TopologyStatus, root_vhost};
 use crate::Required;
 
-choices! {
+api_enums! {
     #[serde(rename_all = "lowercase")]
     #[strum(serialize_all = "lowercase")]
     pub enum QueueType { Classic, Quorum, Stream }
@@ -22,7 +22,7 @@ choices! {
     pub enum OperatorPolicyTarget { ClassicQueues, #[default] Queues, QuorumQueues, Streams }
 }
 
-shapes! {
+api_structs! {
     #[derive(kube::CustomResource)]
     #[kube(group = "rabbitmq.com", version = "v1beta1", kind = "Vhost", namespaced)]
     #[kube(status = "TopologyStatus", category = "rabbitmq", doc = "A virtual host in a RabbitMQ broker.")]

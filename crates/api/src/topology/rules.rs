@@ -20,7 +20,8 @@ enum Unset {
 
 fn immutable(kind: &str) -> Vec<(&'static str, Unset)> {
     use Unset::*;
-    let (name, vhost) = (("name", Empty), ("vhost", Default));
+    let name = ("name", Empty);
+    let vhost = ("vhost", Default);
     let mut fields = match kind {
         "Queue" => {
             vec![name, vhost, ("type", Empty), ("durable", Anything), ("autoDelete", False), ("arguments", Nothing)]

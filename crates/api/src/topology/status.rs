@@ -5,7 +5,7 @@ use std::fmt;
 use super::LocalName;
 use crate::{ObjectName, Required, Wait};
 
-choices! {
+api_enums! {
     /// Each comes after those that it can depend on.
     #[derive(Default, PartialOrd, Ord, Hash)]
     #[strum(serialize_all = "kebab-case")]
@@ -15,7 +15,7 @@ choices! {
     }
 }
 
-shapes! {
+api_structs! {
     /// A kind's CRD has only the fields that concern it.
     pub struct TopologyStatus {
         /// The broker in which the thing was last seen as declared.
@@ -82,7 +82,8 @@ impl EntityId {
     /// What the broker must hold first. When one of these goes, the broker drops this too.
     pub fn prerequisites(&self) -> Vec<Self> {
         use EntityKind::*;
-        let (vhost, user) = (Self::vhost(&self.vhost), Self::user(&self.user));
+        let vhost = Self::vhost(&self.vhost);
+        let user = Self::user(&self.user);
         match self.kind {
             GlobalParameter | Vhost | User => Vec::new(),
             UserLimit => vec![user],

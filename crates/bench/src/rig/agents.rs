@@ -60,10 +60,14 @@ impl Agents {
         let key = Authority::key("ashlar-system");
         let secret = Api::<Secret>::namespaced(server.0.clone(), &key.namespace).get(&key.name).await?;
         let authority = Authority::from_secret(&secret).context("the operator's authority cannot be read")?;
-        let (mut stand_ins, mut roles, mut addresses) = (HashMap::new(), HashMap::new(), Vec::new());
+        let mut stand_ins = HashMap::new();
+        let mut roles = HashMap::new();
+        let mut addresses = Vec::new();
         let pods = server.api(Kind::Pod).list_metadata(&Default::default()).await?;
         for (pod, number) in pods.into_iter().zip(u32::from(Ipv4Addr::new(10, 128, 0, 1))..) {
-            let (name, address, (sender, role)) = (pod.name_any(), Ipv4Addr::from(number), watch::channel(FIRST_ROLE));
+            let name = pod.name_any();
+            let address = Ipv4Addr::from(number);
+            let (sender, role) = watch::channel(FIRST_ROLE);
             let set = pod.labels().get(label::SET).context("a pod has no set")?;
             let acceptor = (!name.starts_with(SILENT)).then(|| acceptor(&authority, set)).transpose()?;
             stand_ins.insert(address.into(), Arc::new(StandIn { uid: pod.uid().unwrap_or_default(), acceptor, role }));
@@ -109,7 +113,8 @@ async fn converse(stand_in: Arc<StandIn>, mut socket: TcpStream, count: watch::S
     };
     socket.set_nodelay(true)?;
     let mut lines = Framed::new(acceptor.accept(socket).await?, LinesCodec::new());
-    let (mut role, mut sequence) = (stand_in.role.clone(), 0);
+    let mut role = stand_in.role.clone();
+    let mut sequence = 0;
     let hello = FromAgent::Hello { version: VERSION, pod_uid: stand_in.uid.clone(), boot: "1".into() };
     lines.send(serde_json::to_string(&hello)?).await?;
     count.send_modify(|count| *count += 1);

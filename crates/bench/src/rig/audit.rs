@@ -97,7 +97,8 @@ impl Audit {
     }
 
     fn read(&mut self, requests: &mut Requests) -> Result<()> {
-        let (mut file, mut line) = (BufReader::new(File::open(&self.file)?), String::new());
+        let mut file = BufReader::new(File::open(&self.file)?);
+        let mut line = String::new();
         file.seek(SeekFrom::Start(self.offset))?;
         while file.read_line(&mut line)? > 0 && line.ends_with('\n') {
             self.offset += line.len() as u64;

@@ -77,7 +77,8 @@ impl Board {
 
 impl States {
     fn see(&mut self, kind: Kind, object: &DynamicObject) {
-        let (name, status) = (object.name_any(), &object.data["status"]);
+        let name = object.name_any();
+        let status = &object.data["status"];
         let mut conditions = status["conditions"].as_array().into_iter().flatten();
         let is_ready = match kind {
             Kind::Cluster => status["phase"] == "Running",

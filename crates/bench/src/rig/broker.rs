@@ -22,7 +22,8 @@ pub struct Broker {
 
 impl Broker {
     pub async fn start(rig: &Rig, plane: &Plane) -> Result<Self> {
-        let (program, home) = (&rig.peers.rabbitmq_server, plane.file("rabbitmq"));
+        let program = &rig.peers.rabbitmq_server;
+        let home = plane.file("rabbitmq");
         fs::create_dir(&home)?;
         fs::write(home.join("plugins"), "[rabbitmq_management].")?;
         let others = std::env::var_os("PATH").unwrap_or_default();

@@ -42,7 +42,8 @@ async fn mark(server: Server, kind: Kind, count: watch::Sender<usize>, status: f
     let new = objects.filter_map(|object| {
         ready(object.ok().filter(|it| seen.insert(it.uid()) && !it.name_any().starts_with(NEVER_STARTS)))
     });
-    let (server, count) = (&server, &count);
+    let server = &server;
+    let count = &count;
     new.for_each_concurrent(2 * WIDTH, |object| async move {
         let key = Key::new(kind, &object.namespace().unwrap_or_default(), &object.name_any());
         match server.set_status(&key, &status(&object)).await {

@@ -53,7 +53,8 @@ impl Plane {
     /// With the contestant's CRDs. One network holds one plane at a time.
     pub async fn start(rig: &Rig, contestant: Contestant<'_>) -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("ashlar-bench-").tempdir_in("/var/tmp")?;
-        let (place, key) = (folder.path(), rcgen::KeyPair::generate()?);
+        let place = folder.path();
+        let key = rcgen::KeyPair::generate()?;
         let files = [
             ("users.csv", USERS.into()),
             ("audit.yaml", AUDIT_POLICY.into()),

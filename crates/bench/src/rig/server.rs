@@ -54,7 +54,8 @@ impl Server {
         let ApiResource { api_version, kind: name, .. } = kind.resource();
         let complete = |object: DynamicObject| {
             let mut object = serde_json::to_value(object)?;
-            (object["apiVersion"], object["kind"]) = (api_version.as_str().into(), name.as_str().into());
+            object["apiVersion"] = api_version.as_str().into();
+            object["kind"] = name.as_str().into();
             Ok(object)
         };
         self.api(kind).list(&ListParams::default()).await?.into_iter().map(complete).collect()

@@ -62,7 +62,8 @@ pub fn compare(rig: &Rig, minutes: usize, report: &mut Report) -> Result<()> {
     }
     std::thread::sleep(Duration::from_secs(20));
     let before = agents.iter().map(|(_, pid)| pid.cpu_seconds()).collect::<Result<Vec<_>>>()?;
-    let (start, mut costs) = (Instant::now(), Vec::new());
+    let start = Instant::now();
+    let mut costs = Vec::new();
     std::thread::sleep(Duration::from_mins(minutes as u64));
     let figures = ["% of a core, with children", "MiB resident", "MiB anonymous"];
     for ((name, pid), before) in agents.into_iter().zip(before) {

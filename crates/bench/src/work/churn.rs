@@ -18,7 +18,9 @@ const READINGS: u32 = 6;
 pub async fn measure(rig: &Rig, minutes: usize, report: &mut Report) -> Result<()> {
     let mut fleet = Fleet::start(rig, ASHLAR).await?;
     fleet.grow(LIVING).await?;
-    let (start, period, mut oldest) = (Instant::now(), Duration::from_mins(minutes as u64) / READINGS, 0);
+    let start = Instant::now();
+    let period = Duration::from_mins(minutes as u64) / READINGS;
+    let mut oldest = 0;
     let mut pace = tokio::time::interval(PACE);
     for reading in 1..=READINGS {
         while start.elapsed() < period * reading {

@@ -28,7 +28,8 @@ const FLOOR: &str = "Floor";
 
 pub async fn compare(rig: &Rig, count: usize, report: &mut Report, plot: Option<&Path>) -> Result<()> {
     let mut fleet = Fleet::start(rig, ASHLAR).await?;
-    let (own, pattern) = (fleet.grow(count).await?, Pattern::of_first(&fleet.plane.admin).await?);
+    let own = fleet.grow(count).await?;
+    let pattern = Pattern::of_first(&fleet.plane.admin).await?;
     record(report, ASHLAR, &own);
     restart(rig, ASHLAR, fleet, report).await?;
     let mut others = vec![(FLOOR.to_owned(), floor::measure(rig, &pattern, count).await?)];
@@ -48,7 +49,8 @@ pub async fn compare(rig: &Rig, count: usize, report: &mut Report, plot: Option<
 pub async fn rest(rig: &Rig, minutes: usize, report: &mut Report) -> Result<()> {
     let mut fleet = Fleet::start(rig, ELECTED).await?;
     fleet.grow(300).await?;
-    let (start, before) = (Instant::now(), fleet.operator.pid().cpu_seconds()?);
+    let start = Instant::now();
+    let before = fleet.operator.pid().cpu_seconds()?;
     tokio::time::sleep(Duration::from_mins(minutes as u64)).await;
     let cpu = fleet.operator.pid().cpu_seconds()? - before;
     report.add(ASHLAR, "requests but watches and the lease", fleet.plane.audit.take()?.total() as f64);
@@ -59,7 +61,8 @@ pub async fn rest(rig: &Rig, minutes: usize, report: &mut Report) -> Result<()> 
 pub async fn thousands(rig: &Rig, count: usize, report: &mut Report) -> Result<()> {
     let few = Fleet::start(rig, ELECTED).await?.grow(count.div_ceil(10)).await?;
     let mut fleet = Fleet::start(rig, ELECTED).await?;
-    let (own, pattern) = (fleet.grow(count).await?, Pattern::of_first(&fleet.plane.admin).await?);
+    let own = fleet.grow(count).await?;
+    let pattern = Pattern::of_first(&fleet.plane.admin).await?;
     record(report, ASHLAR, &own);
     let each = |cost: &Cost| cost.cpu / cost.times.len() as f64;
     report.add(ASHLAR, "CPU per Cluster, over that with a tenth", each(&own) / each(&few));

@@ -16,8 +16,10 @@ const REPLICAS: usize = 10;
 const ROLE_CHANGES: usize = 100;
 
 pub async fn measure(rig: &Rig, count: usize, report: &mut Report) -> Result<()> {
-    let (mut fleet, clusters) = (Fleet::start(rig, WITH_AGENTS).await?, count.div_ceil(REPLICAS));
-    let (server, count) = (fleet.plane.admin.clone(), clusters * REPLICAS);
+    let mut fleet = Fleet::start(rig, WITH_AGENTS).await?;
+    let clusters = count.div_ceil(REPLICAS);
+    let server = fleet.plane.admin.clone();
+    let count = clusters * REPLICAS;
     let pods = Board::watch(&server, Kind::Pod);
     fleet::define(&server, PROBED, "probed").await?;
     server.create_all((0..clusters).map(|it| cluster(&fleet::name(it), member("probed", REPLICAS)))).await?;
@@ -35,7 +37,8 @@ pub async fn measure(rig: &Rig, count: usize, report: &mut Report) -> Result<()>
     let all = agents.greeted.wait_for(|now| *now >= greeted + count);
     tokio::time::timeout(Duration::from_secs(120), all).await?.map(drop)?;
     report.add(WITH_AGENTS, "restart: writes", fleet.plane.audit.take_all().await?.writes() as f64);
-    let (operator, start) = (fleet.operator.pid(), Instant::now());
+    let operator = fleet.operator.pid();
+    let start = Instant::now();
     let before = operator.cpu_seconds()?;
     tokio::time::sleep(Duration::from_secs(2 * ashlar_protocol::PING_SECONDS)).await;
     report.add(WITH_AGENTS, "% of a core", 100.0 * (operator.cpu_seconds()? - before) / start.elapsed().as_secs_f64());

@@ -49,7 +49,8 @@ impl Fleet {
         let mut plane = Plane::start(rig, contestant).await?;
         let operator = contestant.start(rig, &plane).await?;
         define(&plane.admin, include_str!("definitions.yaml"), "store").await?;
-        let (clusters, _kubelet) = (Board::watch(&plane.admin, Kind::Cluster), Kubelet::start(&plane.admin));
+        let clusters = Board::watch(&plane.admin, Kind::Cluster);
+        let _kubelet = Kubelet::start(&plane.admin);
         plane.audit.take_all().await?;
         Ok(Self { operator, clusters, _kubelet, plane })
     }
@@ -84,8 +85,12 @@ impl Fleet {
 
 /// Creates the objects, which are the board's first.
 pub async fn create(plane: &mut Plane, operator: &Process, board: &Board, objects: Vec<Value>) -> Result<Cost> {
-    let (server, operator, count) = (plane.api_server.pid(), operator.pid(), objects.len());
-    let (start, server_before, before) = (Instant::now(), server.cpu_seconds()?, operator.cpu_seconds()?);
+    let server = plane.api_server.pid();
+    let operator = operator.pid();
+    let count = objects.len();
+    let start = Instant::now();
+    let server_before = server.cpu_seconds()?;
+    let before = operator.cpu_seconds()?;
     plane.admin.create_all(objects.into_iter()).await?;
     board.until(|states| states.ready.len() == count).await?;
     Ok(Cost {

@@ -88,11 +88,13 @@ impl Pattern {
 
 pub async fn measure(rig: &Rig, pattern: &Pattern, count: usize) -> Result<Cost> {
     let mut plane = Plane::start(rig, ASHLAR).await?;
-    let (client, board) = (plane.contestant().await?, Board::watch(&plane.admin, Kind::Cluster));
+    let client = plane.contestant().await?;
+    let board = Board::watch(&plane.admin, Kind::Cluster);
     let mut kubelet = Kubelet::start(&plane.admin);
     fleet::make_namespaces(&plane.admin, count).await?;
     plane.audit.take_all().await?;
-    let (server, start) = (plane.api_server.pid(), Instant::now());
+    let server = plane.api_server.pid();
+    let start = Instant::now();
     let before = server.cpu_seconds()?;
     let copies = stream::iter(0..count).map(|number| pattern.copy(&plane.admin, &client, number));
     copies.buffer_unordered(WIDTH).try_collect::<()>().await?;

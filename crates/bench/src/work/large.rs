@@ -40,7 +40,9 @@ async fn change_one_pod(
     title: &str,
     report: &mut Report,
 ) -> Result<f64> {
-    let (server, operator, start) = (fleet.plane.admin.clone(), fleet.operator.pid(), std::time::Instant::now());
+    let server = fleet.plane.admin.clone();
+    let operator = fleet.operator.pid();
+    let start = std::time::Instant::now();
     server.create(object).await?;
     fleet.clusters.until_ready(name).await?;
     report.add(title, "seconds until it runs", start.elapsed().as_secs_f64());

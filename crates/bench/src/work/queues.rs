@@ -40,7 +40,8 @@ pub async fn compare(rig: &Rig, count: usize, report: &mut Report) -> Result<()>
 /// Returns the cost of creating them, and the seconds from a restart until all are checked.
 async fn measure(rig: &Rig, contestant: Contestant<'_>, count: usize, report: &mut Report) -> Result<(Cost, f64)> {
     let mut plane = Plane::start(rig, contestant).await?;
-    let (broker, mut operator) = (Broker::start(rig, &plane).await?, contestant.start(rig, &plane).await?);
+    let broker = Broker::start(rig, &plane).await?;
+    let mut operator = contestant.start(rig, &plane).await?;
     let metadata =
         json!({"name": "broker", "namespace": NAMESPACE, "labels": {"rabbitmq.com/topology-operator": "true"}});
     let login = json!({"uri": broker::URL, "username": GUEST, "password": GUEST});

@@ -31,7 +31,8 @@ fn unseal(text: &str, secret: &[u8]) -> Option<Vec<u8>> {
 }
 
 fn secret(backup: &Backup, sealed: &str, key: &[u8]) -> Option<Secret> {
-    let (sealed, mut data) = (serde_json::from_str::<Sealed>(sealed).ok()?, BTreeMap::new());
+    let sealed = serde_json::from_str::<Sealed>(sealed).ok()?;
+    let mut data = BTreeMap::new();
     for target in backup.status.iter().flat_map(|status| status.all_targets()).map(|it| &it.target.name) {
         let members = [target, backup.label(label::COMPONENT), backup.label(label::SHARDING)];
         for (account, text) in members.into_iter().find_map(|member| sealed.get(member))? {

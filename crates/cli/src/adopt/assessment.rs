@@ -91,11 +91,13 @@ impl Assessment {
             world.server.put(key, serde_json::to_value(object)?);
         }
         world.settle()?;
-        let (clusters, mut seen) = (BTreeSet::from_iter(inventory.clusters().map(|(key, _)| key)), BTreeSet::new());
+        let clusters = BTreeSet::from_iter(inventory.clusters().map(|(key, _)| key));
+        let mut seen = BTreeSet::new();
         for deed in &world.journal {
             let (Deed::Wrote { key, .. } | Deed::Called { pod: key, .. }) = deed else { continue };
             let now = world.server.get(key).and_then(|object| DynamicObject::deserialize(object).ok());
-            let (old, new) = (inventory.objects.get(key), now.as_ref());
+            let old = inventory.objects.get(key);
+            let new = now.as_ref();
             if !old.or(new).is_some_and(|object| clusters.contains(&Inventory::cluster_of(key, object))) {
                 continue;
             }
@@ -199,7 +201,8 @@ fn effect(deed: &Deed, old: Option<&DynamicObject>, new: Option<&DynamicObject>)
             Effect::Harm("it would lose a port".into())
         }
         (Kind::ConfigMap, _) if differs("/data") => {
-            let (old, new) = (old?.data["data"].as_object()?, &new?.data["data"]);
+            let old = old?.data["data"].as_object()?;
+            let new = &new?.data["data"];
             let changed =
                 Vec::from_iter(old.iter().filter(|(name, text)| new[*name] != **text).map(|(name, _)| name.as_str()));
             Effect::Change(format!(

@@ -38,7 +38,8 @@ pub async fn carry_out(client: &Client, inventory: &Inventory) -> Result<()> {
 }
 
 async fn write(client: &Client, inventory: &Inventory, key: &Key, mut object: DynamicObject) -> Result<()> {
-    let (api, field_manager) = (stored::api(client, key.kind, &key.namespace), Some(HANDOVER_MANAGER.to_owned()));
+    let api = stored::api(client, key.kind, &key.namespace);
+    let field_manager = Some(HANDOVER_MANAGER.to_owned());
     for attempt in 1.. {
         let edited = edited(inventory, key, &object);
         if edited == object {
@@ -233,10 +234,8 @@ mod tests {
             json!({"name": "d", "configHash": "3", "restart": false, "reconfigure": true, "variables": {"A": "1", "KB_CONFIG_FILES_UPDATED": "x"}}),
         ];
         let cluster = |configs: Vec<Value>| {
-            let (member, sharding) = (
-                json!({"name": "store", "configs": configs}),
-                json!({"name": "store", "template": {"configs": configs}}),
-            );
+            let member = json!({"name": "store", "configs": configs});
+            let sharding = json!({"name": "store", "template": {"configs": configs}});
             json!({"spec": {"componentSpecs": [member], "shardings": [sharding]}})
         };
         let mut object = cluster([users.clone(), written].concat());

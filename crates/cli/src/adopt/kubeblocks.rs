@@ -62,7 +62,8 @@ async fn pods(client: &Client, deployment: &Deployment) -> Result<Vec<Pod>> {
 }
 
 async fn scale(client: &Client, deployment: &Deployment, replicas: i32) -> Result<()> {
-    let (api, name) = (Api::<Deployment>::namespaced(client.clone(), home(deployment)), deployment.name_any());
+    let api = Api::<Deployment>::namespaced(client.clone(), home(deployment));
+    let name = deployment.name_any();
     let scaled =
         api.patch_scale(&name, &Default::default(), &Patch::Merge(json!({"spec": {"replicas": replicas}}))).await;
     scaled.map(drop).map_err(explain).with_context(|| format!("cannot scale the Deployment {name}"))
@@ -104,7 +105,8 @@ impl KubeBlocks {
     pub async fn rivalry(&self, client: &Client, only: &[String]) -> Result<Vec<String>> {
         let mut found = Vec::new();
         for lease in Api::<Lease>::all(client.clone()).list(&Default::default()).await.map_err(explain)? {
-            let (name, namespace) = (lease.name_any(), lease.namespace().unwrap_or_default());
+            let name = lease.name_any();
+            let namespace = lease.namespace().unwrap_or_default();
             let renewed = lease.spec.and_then(|spec| spec.renew_time);
             let is_held = renewed.is_some_and(|time| time.0 > Timestamp::now() - LEASE_AGE);
             if is_held && name.ends_with(".kubeblocks.io") && !self.deployments.iter().any(|it| home(it) == namespace) {

@@ -46,7 +46,8 @@ pub async fn run(Options { dry_run, only, output, mut choices }: Options) -> Res
     if dry_run {
         choices.image.get_or_insert("ashlar".into());
     }
-    let ((client, context), screen) = (choices.destination.connect().await?, Screen::new());
+    let (client, context) = choices.destination.connect().await?;
+    let screen = Screen::new();
     screen.step(&format!("Looking at the cluster of the context {context}"));
     let mut installation = Installation::prepare(&client, &choices, given, Purpose::Adopt(&only), &screen).await?;
     let kubeblocks = KubeBlocks::find(&client).await?;

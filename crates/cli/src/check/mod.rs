@@ -118,7 +118,8 @@ pub fn apply<'a>(
     world: &mut World,
     manifests: impl IntoIterator<Item = &'a Manifest>,
 ) -> Result<(BTreeMap<Key, &'a Manifest>, Vec<Finding>)> {
-    let (mut applied, mut findings) = (BTreeMap::new(), Vec::new());
+    let mut applied = BTreeMap::new();
+    let mut findings = Vec::new();
     for manifest in manifests {
         let mut faults = schema::validate(manifest);
         faults.extend(schema::key_faults(manifest));

@@ -191,7 +191,8 @@ fn correcting_a_claims_name_moves_the_data_or_waits_for_a_copy() -> Result<()> {
 
 #[test]
 fn a_new_object_with_a_misspelt_key_is_not_acted_on_and_one_in_use_is_told() -> Result<()> {
-    let (mut world, typo) = (rehearse(&[], DEFAULT_DOMAIN)?.0, json!({"ashlar.dev/pause": "true"}));
+    let mut world = rehearse(&[], DEFAULT_DOMAIN)?.0;
+    let typo = json!({"ashlar.dev/pause": "true"});
     let with_typo = |object: &Value| {
         let mut object = object.clone();
         object["metadata"]["annotations"] = typo.clone();

@@ -112,8 +112,8 @@ fn meant_engine(world: &World, missing: &Key) -> Option<String> {
     }
     let engine =
         |name: &str| name.split(|c: char| c.is_ascii_digit()).next().unwrap_or_default().trim_matches('-').to_owned();
-    let (typed, known) =
-        (engine(&missing.name), BTreeSet::from_iter(world.server.list(missing.kind).map(|(key, _)| engine(&key.name))));
+    let typed = engine(&missing.name);
+    let known = BTreeSet::from_iter(world.server.list(missing.kind).map(|(key, _)| engine(&key.name)));
     let is_near = |it: &&String| {
         let typed = typed.to_lowercase();
         (typed.len() >= 5 && it.starts_with(&typed)) || strsim::damerau_levenshtein(&typed, it) <= 1

@@ -58,7 +58,8 @@ fn among<T: Object>(manifests: &[Manifest]) -> Result<Vec<T>> {
 }
 
 fn matching<'a, T: Object>(all: &'a [T], pattern: &str) -> Vec<&'a T> {
-    let (matcher, exact) = (Pattern::new(pattern), all.iter().find(|it| it.name() == pattern));
+    let matcher = Pattern::new(pattern);
+    let exact = all.iter().find(|it| it.name() == pattern);
     let mut found = exact.map_or_else(|| all.iter().filter(|it| matcher.matches(it.name())).collect(), |it| vec![it]);
     found.sort_by(|left, right| compare_names(right.name(), left.name()));
     found
@@ -137,7 +138,8 @@ impl Catalog {
 
     /// `16` stands for the newest of that series.
     pub fn version(&self, pattern: &str, typed: &str) -> Result<String> {
-        let (all, series) = (self.versions(pattern), format!("{}.", typed.trim_start_matches('v')));
+        let all = self.versions(pattern);
+        let series = format!("{}.", typed.trim_start_matches('v'));
         let found =
             all.iter().find(|it| *it == typed || format!("{}.", it.trim_start_matches('v')).starts_with(&series));
         found.cloned().with_context(|| format!("there is no version {typed}; there are: {}", all.join(", ")))

@@ -120,7 +120,8 @@ pub async fn run(command: Command) -> Result<Answer> {
             (common, Change::Backup { name: backup, method, retention })
         }
     };
-    let (connection, name) = (common.subject.place.connect().await?, &common.subject.name);
+    let connection = common.subject.place.connect().await?;
+    let name = &common.subject.name;
     let status = Status::read(&connection, name).await?;
     let mut wish = Wish { member: common.component, change };
     match &mut wish.change {
@@ -139,7 +140,8 @@ pub async fn run(command: Command) -> Result<Answer> {
         let list = serde_json::json!({"apiVersion": "v1", "kind": "List", "items": errand.requests});
         return Ok(Answer::new(common.output.render(&list, String::new)?, true));
     }
-    let (basis, screen) = (Basis::of(&status), Screen::new());
+    let basis = Basis::of(&status);
+    let screen = Screen::new();
     if let Some(question) = question(&connection, &status, &errand, &screen).await {
         consent::ask(&connection, name, &question, common.yes)?;
         if !common.yes {
@@ -181,7 +183,8 @@ pub async fn carry_out(follower: &Follower<'_>, title: &str, requests: &[OpsRequ
 }
 
 async fn resolve(connection: &Connection, status: &Status, member: Option<&str>, typed: &str) -> Result<String> {
-    let (member, catalog) = (status.member(member)?, Catalog::read(&connection.client).await?);
+    let member = status.member(member)?;
+    let catalog = Catalog::read(&connection.client).await?;
     let series = member.version.split('.').next().unwrap_or_default();
     // The operator knows the versions of other definitions too, and says which of them it can go to.
     Ok(catalog.version(&member.definition, if typed.is_empty() { series } else { typed }).unwrap_or(typed.into()))

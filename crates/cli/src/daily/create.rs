@@ -69,7 +69,9 @@ pub async fn run(options: Options) -> Result<String> {
         let cluster = options.manifest(&Catalog::read_or_built_in(&options.place.target).await?)?;
         return if options.output == Format::Json { Format::Json } else { Format::Yaml }.render(&cluster, String::new);
     }
-    let (connection, screen, name) = (options.place.connect().await?, Screen::new(), &options.name);
+    let connection = options.place.connect().await?;
+    let screen = Screen::new();
+    let name = &options.name;
     let cluster = options.manifest(&Catalog::read(&connection.client).await?)?;
     connection.api().create(&Default::default(), &cluster).await.map_err(explain).context(connection.title(name))?;
     screen.step(&format!("Creating {}", connection.title(name)));
@@ -86,14 +88,16 @@ impl Options {
     fn manifest(&self, catalog: &Catalog) -> Result<Cluster> {
         let termination_policy =
             if self.protect { TerminationPolicy::DoNotTerminate } else { TerminationPolicy::Delete };
-        let (mut spec, name) = (ClusterSpec { termination_policy, ..Default::default() }, self.engine.to_lowercase());
+        let mut spec = ClusterSpec { termination_policy, ..Default::default() };
+        let name = self.engine.to_lowercase();
         let parts = match catalog.engine(&name) {
             Some(engine) => {
                 let all = catalog.topologies(engine);
                 let chosen = all.iter().find(|it| self.topology.as_ref().is_none_or(|name| *name == it.name));
                 let names = Vec::from_iter(all.iter().map(|it| it.name.as_str())).join(", ");
                 let chosen = chosen.with_context(|| format!("{name} has no such topology; it has: {names}"))?;
-                (spec.cluster_def, spec.topology) = (name.clone(), chosen.name.clone());
+                spec.cluster_def = name.clone();
+                spec.topology = chosen.name.clone();
                 catalog.parts(chosen)
             }
             None => {
@@ -126,7 +130,8 @@ impl Options {
                 None => spec.component_specs.push(member),
                 Some(sharding) => {
                     let fewest = sharding.spec.shards_limit.as_ref().map_or(2, |limit| limit.min_shards.max(1));
-                    let (name, shards) = (part.name.into(), self.shards.unwrap_or(fewest));
+                    let name = part.name.into();
+                    let shards = self.shards.unwrap_or(fewest);
                     spec.shardings.push(ClusterSharding { name, shards, template: Some(member), ..Default::default() });
                 }
             }

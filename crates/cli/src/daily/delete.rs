@@ -34,8 +34,10 @@ fn loss(cluster: &Cluster) -> &'static str {
 }
 
 pub async fn run(Options { yes, patience, subject }: Options) -> Result<String> {
-    let (connection, name) = (subject.place.connect().await?, &subject.name);
-    let (cluster, title) = (connection.cluster(name).await?, connection.title(name));
+    let connection = subject.place.connect().await?;
+    let name = &subject.name;
+    let cluster = connection.cluster(name).await?;
+    let title = connection.title(name);
     ensure!(
         cluster.spec.termination_policy != TerminationPolicy::DoNotTerminate,
         "{title} is protected; set its terminationPolicy to Delete first"

@@ -62,7 +62,8 @@ impl Follower<'_> {
     }
 
     async fn wait(&self, key: &Key, goal: Goal) -> Result<()> {
-        let (began, mut last) = (Instant::now(), String::new());
+        let began = Instant::now();
+        let mut last = String::new();
         loop {
             let lines = match timeout(REQUEST_TIME, why::examine(self.connection, key)).await {
                 Ok(Ok(None)) if goal == Goal::Gone => return Ok(()),
@@ -99,7 +100,8 @@ impl Follower<'_> {
 
     /// A Cluster is `Updating` for a moment after a role has moved.
     async fn let_settle(&self) {
-        let (began, key) = (Instant::now(), self.connection.key(Kind::Cluster, self.cluster));
+        let began = Instant::now();
+        let key = self.connection.key(Kind::Cluster, self.cluster);
         while !self.patience.no_wait
             && began.elapsed() < 2 * MOMENT
             && why::examine(self.connection, &key).await.is_ok_and(|it| it.is_some_and(|it| it.cause.is_some()))

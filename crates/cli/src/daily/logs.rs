@@ -51,14 +51,16 @@ impl Options {
 }
 
 pub async fn run(options: Options) -> Result<String> {
-    let (connection, member) = (options.subject.place.connect().await?, options.component.as_deref());
+    let connection = options.subject.place.connect().await?;
+    let member = options.component.as_deref();
     let status = Status::read(&connection, &options.subject.name).await?;
     let pods = match &options.pod {
         Some(name) => vec![status.pod(member, name)?.2],
         None => status.member(member)?.pods().collect(),
     };
     ensure!(!options.follow || pods.len() <= MAX_FOLLOWED, "at most {MAX_FOLLOWED} pods are followed; give --pod");
-    let (mut logs, screen) = (Vec::new(), Screen::new());
+    let mut logs = Vec::new();
+    let screen = Screen::new();
     for pod in &pods {
         let prefix = if pods.len() > 1 { format!("{} ", style(&pod.name).cyan()) } else { String::new() };
         let read = |(mut log, prefix): (std::pin::Pin<Box<dyn futures::AsyncBufRead>>, String)| async move {

@@ -39,7 +39,8 @@ pub struct Inspect {
 }
 
 pub async fn list(List { all_namespaces, output, place }: List) -> Result<String> {
-    let (connection, screen) = (place.connect().await?, Screen::new());
+    let connection = place.connect().await?;
+    let screen = Screen::new();
     let api: Api<Cluster> = if all_namespaces { Api::all(connection.client.clone()) } else { connection.api() };
     let clusters = match api.list(&Default::default()).await {
         Err(kube::Error::Api(status)) if status.code == 404 => {
@@ -58,8 +59,10 @@ pub async fn list(List { all_namespaces, output, place }: List) -> Result<String
 }
 
 pub async fn status(Inspect { watch, output, subject }: Inspect) -> Result<String> {
-    let (connection, terminal) = (subject.place.connect().await?, Term::stdout());
-    let (mut status, mut shown) = (Status::read(&connection, &subject.name).await?, String::new());
+    let connection = subject.place.connect().await?;
+    let terminal = Term::stdout();
+    let mut status = Status::read(&connection, &subject.name).await?;
+    let mut shown = String::new();
     loop {
         let text = output.render(&status, || text::tree(&status))?;
         if !watch {

@@ -25,7 +25,8 @@ pub struct Basis {
 
 impl Basis {
     pub fn of(status: &Status) -> Self {
-        let (cluster, pods) = (&status.cluster, status.members.iter().flat_map(|member| member.pods()));
+        let cluster = &status.cluster;
+        let pods = status.members.iter().flat_map(|member| member.pods());
         Self {
             cluster: OwnerReference { controller: None, block_owner_deletion: None, ..cluster.as_owner() },
             generation: cluster.metadata.generation,

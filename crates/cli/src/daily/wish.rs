@@ -98,10 +98,12 @@ fn spec(r#type: OpsType) -> OpsSpec {
 
 impl Wish {
     pub fn errand(&self, status: &Status) -> Result<Errand> {
-        let (member, cluster) = (status.member(self.member.as_deref())?, &status.summary.name);
+        let member = status.member(self.member.as_deref())?;
+        let cluster = &status.summary.name;
         let all = status.members.iter().filter(|it| self.member.is_none() || it.name == member.name);
         let all = Vec::from_iter(all.map(|it| MemberName { component_name: it.name.clone() }));
-        let (whole, component_name) = (self.member.as_ref().unwrap_or(cluster), member.name.clone());
+        let whole = self.member.as_ref().unwrap_or(cluster);
+        let component_name = member.name.clone();
         let (title, specs) = match self.change.clone() {
             Change::Restart => (format!("Restart {whole}"), vec![OpsSpec { restart: all, ..spec(OpsType::Restart) }]),
             Change::Stop => (format!("Stop {whole}"), vec![OpsSpec { stop: all, ..spec(OpsType::Stop) }]),
@@ -136,7 +138,8 @@ impl Wish {
             Change::Backup { name, method, retention } => {
                 let policy =
                     self.member.as_ref().map(|member| format!("{}-backup-policy", names::join(cluster, member)));
-                let (time, tag) = (jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S"), crate::random_hex::<2>()?);
+                let time = jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S");
+                let tag = crate::random_hex::<2>()?;
                 let backup = BackupOps {
                     backup_name: name.unwrap_or(format!("{cluster}-{time}-{tag}")),
                     backup_method: method.unwrap_or_default(),
@@ -177,7 +180,8 @@ impl Wish {
             _ if ends_every_pod && !has_volumes => return Some(Loss::Everything),
             Change::Scale { replicas, shards, .. } => {
                 // The most that the requests ahead of it may leave.
-                let (mut now, mut groups) = (settings.replicas, member.components.len());
+                let mut now = settings.replicas;
+                let mut groups = member.components.len();
                 for queued in
                     pending(status).flat_map(|it| &it.horizontal_scaling).filter(|it| it.component_name == member.name)
                 {
@@ -225,7 +229,8 @@ fn scaling(
     let settings =
         status.settings(name).with_context(|| format!("{name} is not in the Cluster's spec; add it there"))?;
     ensure!(shards.is_none() || member.is_sharding, "{name} has no shards");
-    let (mut specs, mut goals) = (Vec::new(), Vec::new());
+    let mut specs = Vec::new();
+    let mut goals = Vec::new();
     if let Some(storage) = amounts.storage.clone() {
         let claims = &settings.volume_claim_templates;
         let claim = claims

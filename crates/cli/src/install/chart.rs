@@ -76,7 +76,8 @@ fn as_template(definition: &Manifest) -> String {
     object["metadata"]["annotations"]["helm.sh/resource-policy"] = "keep".into();
     let text = object.to_string().replace("{{", r#"{{ "{{" }}"#);
     // The comment makes Helm read the object as YAML, and so allow the lines that follow it.
-    let (kind, name) = (&definition.kind.kind, &definition.name);
+    let kind = &definition.kind.kind;
+    let name = &definition.name;
     let text = text.replace(&format!("\"{OPERATOR_NAMESPACE}\""), "{{ toJson .Release.Namespace }}");
     format!("---\n# {kind} {name}\n{text}\n")
 }

@@ -76,13 +76,15 @@ impl Choices {
 }
 
 pub async fn install(Options { dry_run, choices }: Options) -> Result<String> {
-    let (given, namespace) = (choices.given()?, &choices.destination.namespace);
+    let given = choices.given()?;
+    let namespace = &choices.destination.namespace;
     let values = choices.complete(&given.clone().unwrap_or_default())?;
     if dry_run {
         let manifests = [vec![own_namespace(namespace)?], crds_for(&values)?, chart::render(&values, namespace)?];
         return super::as_yaml(&manifests.concat());
     }
-    let ((client, context), screen) = (choices.destination.connect().await?, Screen::new());
+    let (client, context) = choices.destination.connect().await?;
+    let screen = Screen::new();
     screen.step(&format!("Looking at the cluster of the context {context}"));
     let mut installation = Installation::prepare(&client, &choices, given, Purpose::Install, &screen).await?;
     installation.check().await?;

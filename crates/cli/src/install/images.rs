@@ -13,7 +13,8 @@ use crate::manifest;
 /// One line for each image of the engines that are on, followed by its name in the mirror if it has one.
 pub fn list(values: Option<&Path>) -> Result<String> {
     let values = Values::new(&values.map(manifest::read_mapping).transpose()?.unwrap_or_default())?;
-    let (registries, mut images) = (values.registries()?, BTreeSet::new());
+    let registries = values.registries()?;
+    let mut images = BTreeSet::new();
     let manifests = chart::render(&values, OPERATOR_NAMESPACE)?;
     manifests.iter().filter(|it| it.kind.kind != "Deployment").for_each(|it| collect(&it.body, &mut images));
     let line = |image: &str| match registries.locate(image) {
@@ -39,7 +40,8 @@ mod tests {
 
     #[test]
     fn the_list_has_every_image_that_the_examples_run() -> Result<()> {
-        let (list, mut used) = (list(None)?, BTreeSet::new());
+        let list = list(None)?;
+        let mut used = BTreeSet::new();
         let examples = ["redis.yaml", "postgresql.yaml", "mysql.yaml", "rabbitmq.yaml"];
         let files = examples.map(|name| Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples").join(name));
         let (world, _) = crate::check::rehearse(&manifest::read(&files)?, "cluster.local")?;

@@ -44,7 +44,8 @@ impl<'a> Installation<'a> {
         purpose: Purpose<'_>,
         screen: &'a Screen,
     ) -> Result<Self> {
-        let (namespace, mut applier) = (&choices.destination.namespace, Applier::new(client.clone()));
+        let namespace = &choices.destination.namespace;
+        let mut applier = Applier::new(client.clone());
         let pieces = survey::pieces(&mut applier, namespace).await?;
         let recorded = survey::recorded_values(client, namespace).await?;
         let mut overrides = given.unwrap_or(recorded.clone());
@@ -73,7 +74,8 @@ impl<'a> Installation<'a> {
         let is_removable = |piece: &Piece| piece.part == OPERATOR_PART || values.runs(Controller::Clusters);
         let leaving: Vec<_> = pieces.into_iter().filter(|it| is_removable(it) && !it.is_among(&manifests)).collect();
         survey::refuse_if_used(client, &leaving).await?;
-        let (waiter, timeout) = (Waiter { client, sandbox: None, screen }, Duration::from_secs(choices.timeout.into()));
+        let waiter = Waiter { client, sandbox: None, screen };
+        let timeout = Duration::from_secs(choices.timeout.into());
         Ok(Self { values, crds, manifests, leaving, applier, waiter, timeout })
     }
 

@@ -81,7 +81,8 @@ pub async fn for_sandbox(
     screen: &Screen,
 ) -> Result<Vec<Manifest>> {
     let mut values = Values::new(&Default::default())?;
-    (values.image, values.replicas) = (image.unwrap_or_default(), 1);
+    values.image = image.unwrap_or_default();
+    values.replicas = 1;
     yield_to_add_ons(&mut Applier::new(client.clone()), &mut values, screen).await?;
     values.add_on_roles = coming.iter().any(|it| it.body["spec"]["policyRules"][0].is_object()).then_some(true);
     fit_add_on_roles(client, &mut values, screen).await?;

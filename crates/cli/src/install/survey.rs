@@ -89,7 +89,8 @@ pub async fn refuse_rivals(applier: &mut Applier, crds: &[&Manifest]) -> Result<
     for (stored, metadata) in applier.find(&kind, "").await? {
         let Some(crd) = crds.iter().find(|crd| crd.name == stored.name) else { continue };
         if has_annotation(&metadata, GENERATOR) {
-            let (name, controller) = (&crd.name, super::controller_of(crd));
+            let name = &crd.name;
+            let controller = super::controller_of(crd);
             let way = match controller {
                 Controller::Clusters => ", or run `ashlar adopt`",
                 Controller::Topology => ", or take over as docs/topology.md says",
@@ -109,7 +110,8 @@ pub async fn outdated_crds(client: &Client) -> Result<Vec<CustomResourceDefiniti
     served.retain(|crd| conditions::is_crd_established().matches_object(Some(crd)));
     for crd in &mut served {
         // The server fills these in.
-        (crd.spec.conversion, crd.spec.names.list_kind) = (None, None);
+        crd.spec.conversion = None;
+        crd.spec.names.list_kind = None;
     }
     let mut own = ashlar_api::crds();
     own.retain(|own| !served.iter().any(|crd| crd.spec == own.spec));

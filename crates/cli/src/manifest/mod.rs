@@ -88,7 +88,8 @@ pub fn read(paths: &[PathBuf]) -> Result<Vec<Manifest>> {
 
 /// Like [`read`], but one bad file does not hide the rest.
 pub fn read_all(paths: &[PathBuf]) -> (Vec<Manifest>, Vec<Unreadable>) {
-    let (mut manifests, mut unreadable) = (Vec::new(), Vec::new());
+    let mut manifests = Vec::new();
+    let mut unreadable = Vec::new();
     for (file, result) in read_each(paths) {
         let Err(text) = result.map(|read| manifests.extend(read)).map_err(|error| format!("{error:#}")) else {
             continue;

@@ -77,7 +77,8 @@ impl<'a> Builder<'a> {
             match self.next()? {
                 Event::StreamEnd { .. } => return Ok(()),
                 event if event.is_node() => {
-                    let (line, value) = (self.line, self.value(event, 0, Trail::default())?);
+                    let line = self.line;
+                    let value = self.value(event, 0, Trail::default())?;
                     documents.push(Document { line, value, lines: std::mem::take(&mut self.lines) });
                 }
                 _ => {}
@@ -120,7 +121,8 @@ impl<'a> Builder<'a> {
 
     fn alias(&mut self, anchor: usize, depth: usize) -> Result<Value, String> {
         let anchored = self.anchors.get(&anchor).ok_or("an alias refers to a value that contains it")?;
-        let (value, size) = (anchored.value.clone(), anchored.size);
+        let value = anchored.value.clone();
+        let size = anchored.size;
         check_depth(depth + height(&value))?;
         self.spend(size)?;
         Ok(value)

@@ -156,8 +156,8 @@ impl Forecast {
     }
 
     pub fn totals(&self) -> impl Iterator<Item = String> {
-        let (pods, volumes) =
-            (crate::count(self.restarted_pods.len(), "pod"), crate::count(self.deleted_volumes.len(), "volume"));
+        let pods = crate::count(self.restarted_pods.len(), "pod");
+        let volumes = crate::count(self.deleted_volumes.len(), "volume");
         let total = match self.steps.is_empty() {
             true if self.waits_first.is_empty() => "Nothing would change.".into(),
             true => "After that, nothing would be left to change.".into(),

@@ -105,8 +105,9 @@ fn as_forecast(mut wait: Wait) -> Wait {
 
 /// Copies the namespaces that the input touches or refers to. A definition may concern any.
 async fn copy(connection: &Connection, manifests: &[Manifest]) -> Result<Objects> {
-    let (client, operator_namespace, mut all) =
-        (&connection.client, connection.operator_namespace.as_str(), Objects::new());
+    let client = &connection.client;
+    let operator_namespace = connection.operator_namespace.as_str();
+    let mut all = Objects::new();
     let keys: Vec<Key> = manifests.iter().filter_map(|manifest| ashlar_model::key_of(&manifest.body)).collect();
     let mut namespaces: BTreeSet<String> =
         keys.iter().map(|key| key.namespace.clone()).chain(["default".into(), operator_namespace.into()]).collect();

@@ -23,7 +23,8 @@ pub async fn describe(client: &kube::Client, applied: &[Applied]) -> Result<Stri
     for cluster in
         applied.iter().filter(|object| object.kind.group == "apps.kubeblocks.io" && object.kind.kind == "Cluster")
     {
-        let (name, namespace) = (&cluster.name, cluster.namespace.as_deref().unwrap_or_default());
+        let name = &cluster.name;
+        let namespace = cluster.namespace.as_deref().unwrap_or_default();
         if !seen.insert((namespace, name)) {
             continue;
         }
@@ -44,7 +45,8 @@ pub async fn describe(client: &kube::Client, applied: &[Applied]) -> Result<Stri
 }
 
 pub fn describe_sandbox(nodes: u8) -> String {
-    let (nodes, program) = (count(nodes.into(), "node"), program());
+    let nodes = count(nodes.into(), "node");
+    let program = program();
     format!(
         "\nThe sandbox is running with {nodes}.\n  \
          Look around:   {program} sandbox kubectl get clusters,pods -A\n  \
@@ -99,8 +101,9 @@ fn describe_service(service: &Service, kubectl: &str) -> String {
         Some(name) => format!("{} ({name})", port.port),
         None => port.port.to_string(),
     });
-    let (name, namespace, named) =
-        (service.name_any(), service.namespace().unwrap_or_default(), named.collect::<Vec<_>>());
+    let name = service.name_any();
+    let namespace = service.namespace().unwrap_or_default();
+    let named = named.collect::<Vec<_>>();
     format!(
         "  Service {name}.{namespace}.svc, port {}; this brings it to 127.0.0.1:{port}:\n    \
          {kubectl} port-forward service/{name} {port}\n",

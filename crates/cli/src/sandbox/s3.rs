@@ -11,7 +11,8 @@ const NAME: &str = "sandbox";
 const SECRET: &str = "sandbox-s3";
 
 pub async fn run(sandbox: &Sandbox) -> Result<String> {
-    let (screen, client) = (Screen::new(), sandbox.client().await?);
+    let screen = Screen::new();
+    let client = sandbox.client().await?;
     let bucket = sandbox.start_object_store(&|progress| screen.progress(progress)).await?;
     screen.step("Checking the BackupRepo");
     let place = json!({"name": SECRET, "namespace": "ashlar-system"});

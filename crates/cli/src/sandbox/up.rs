@@ -33,7 +33,8 @@ pub struct Options {
 
 pub async fn run(options: Options) -> Result<String> {
     let manifests = manifest::read(&options.files)?;
-    let (sandbox, screen) = (Sandbox::from_env()?, Screen::new());
+    let sandbox = Sandbox::from_env()?;
+    let screen = Screen::new();
     let nodes = sandbox.up(options.nodes, &|progress| screen.progress(progress)).await?;
     let client = sandbox.client().await?;
     let mut applier = Applier::new(client.clone());

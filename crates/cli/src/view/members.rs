@@ -54,7 +54,9 @@ pub fn of(cluster: &Cluster, sets: &[InstanceSet], pods: &[Pod]) -> Vec<Member> 
         let own =
             sets.iter().filter(|set| set.label(if is_sharding { label::SHARDING } else { label::COMPONENT }) == name);
         let components = own.map(|set| group(cluster, set, &pods)).collect();
-        let (definition, version, phase) = (status.comp_def, status.service_version, status.phase);
+        let definition = status.comp_def;
+        let version = status.service_version;
+        let phase = status.phase;
         Member { name: name.into(), definition, version, phase, is_sharding, components }
     };
     super::member_names(cluster).into_iter().map(member).collect()
@@ -64,7 +66,8 @@ fn group(cluster: &Cluster, set: &InstanceSet, pods: &BTreeMap<&str, &Pod>) -> G
     let replication = set.status.as_ref().and_then(|status| status.replication.clone()).unwrap_or_default();
     let synchronous = BTreeSet::from_iter(&replication.synchronous);
     let instance = |status: &InstanceStatus| {
-        let (name, pod) = (&status.pod_name, pods.get(status.pod_name.as_str()));
+        let name = &status.pod_name;
+        let pod = pods.get(status.pod_name.as_str());
         let wait = cluster
             .status
             .iter()

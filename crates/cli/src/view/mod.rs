@@ -56,7 +56,8 @@ fn or_note<T>(result: Result<Vec<T>>, unreadable: &mut Vec<String>) -> Vec<T> {
 
 impl Status {
     pub async fn read(connection: &Connection, name: &str) -> Result<Self> {
-        let (key, own) = (connection.key(Kind::Cluster, name), selector(name));
+        let key = connection.key(Kind::Cluster, name);
+        let own = selector(name);
         let (cluster, why, sets, pods, requests, backups) = tokio::join!(
             connection.cluster(name),
             why::examine(connection, &key),
@@ -65,7 +66,9 @@ impl Status {
             connection.list(""),
             connection.list(&own),
         );
-        let (cluster, why, mut unreadable) = (cluster?, why?.with_context(|| connection.absence(&key))?, Vec::new());
+        let cluster = cluster?;
+        let why = why?.with_context(|| connection.absence(&key))?;
+        let mut unreadable = Vec::new();
         let conditions = cluster.status.iter().flat_map(|status| &status.conditions);
         let notices = conditions.filter(|it| {
             ["Misconfigured", "Notice", "FieldsIgnored"].contains(&it.type_.as_str()) && it.status == "True"

@@ -41,7 +41,8 @@ impl Health {
 
 impl Summary {
     pub fn of(cluster: &Cluster) -> Self {
-        let (waits, status) = (crate::why::waits_of(cluster), cluster.status.as_ref());
+        let waits = crate::why::waits_of(cluster);
+        let status = cluster.status.as_ref();
         let phase = status.and_then(|status| status.phase);
         let backups =
             status.iter().flat_map(|it| &it.conditions).find(|it| it.type_ == "Backup" && it.status != "True");

@@ -27,7 +27,8 @@ fn coloured(text: impl ToString, health: Health) -> String {
 pub fn list(clusters: &[Summary], has_namespaces: bool) -> String {
     let skipped = usize::from(!has_namespaces);
     let row = |it: &Summary| {
-        let (phase, trouble) = (coloured(&it.phase, it.health), cell(&it.trouble()));
+        let phase = coloured(&it.phase, it.health);
+        let trouble = cell(&it.trouble());
         let cells =
             [cell(&it.namespace), cell(&it.name), cell(&it.engine), cell(&it.version), phase, age(it.created), trouble];
         cells[skipped..].to_vec()
@@ -52,7 +53,8 @@ fn pod_rows(pods: &[Instance], indent: &str) -> Vec<Vec<String>> {
         let role = if pod.is_leader { style(cell(&pod.role)).bold().to_string() } else { cell(&pod.role) };
         let restarts =
             usize::try_from(pod.restarts).ok().filter(|number| *number > 0).map(|number| count(number, "restart"));
-        let (name, state) = (format!("{indent}{branch}{}", cell(&pod.name)), coloured(&pod.state, pod.health));
+        let name = format!("{indent}{branch}{}", cell(&pod.name));
+        let state = coloured(&pod.state, pod.health);
         vec![name, role, state, cell(&pod.version), cell(&pod.node), pod.replication(), restarts.unwrap_or_default()]
     };
     branches(pods).map(row).collect()

@@ -61,7 +61,8 @@ impl Waiter<'_> {
     }
 
     async fn survey(&self, objects: &[Applied]) -> Vec<Holdup> {
-        let (mut holdups, mut images) = (Vec::new(), BTreeSet::new());
+        let mut holdups = Vec::new();
+        let mut images = BTreeSet::new();
         for object in objects {
             let Some(sign) = Sign::of(&object.kind) else { continue };
             let subject = object.to_string();

@@ -146,7 +146,8 @@ fn first_wait(object: &Value) -> Option<Unready> {
     let wait = object["status"]["waits"].get(0)?;
     let phase = object["status"]["phase"].as_str().map(|phase| format!("{phase}: ")).unwrap_or_default();
     let remedy = wait["remedy"].as_str().filter(|remedy| !remedy.is_empty()).map(str::to_owned);
-    let (kind, name) = (text(&wait["object"]["kind"]), text(&wait["object"]["name"]));
+    let kind = text(&wait["object"]["kind"]);
+    let name = text(&wait["object"]["name"]);
     Some(Unready { remedy, ..Unready::pending(format!("{phase}{kind} {name}: {}", text(&wait["message"]))) })
 }
 
@@ -166,7 +167,8 @@ fn judge_rollout(object: &Value, is_current: bool) -> Result<(), Unready> {
 }
 
 fn judge_pod(pod: &Value) -> Result<(), Unready> {
-    let (name, status) = (text(&pod["metadata"]["name"]), &pod["status"]);
+    let name = text(&pod["metadata"]["name"]);
+    let status = &pod["status"];
     if status["phase"] == "Succeeded" {
         return Ok(());
     }
@@ -181,7 +183,8 @@ fn judge_pod(pod: &Value) -> Result<(), Unready> {
         if let Some(end) =
             end.filter(|_| container["restartCount"].as_u64() >= Some(CRASHES) && container["ready"] != true)
         {
-            let (code, last_words) = (&end["exitCode"], text(&end["message"]).lines().last());
+            let code = &end["exitCode"];
+            let last_words = text(&end["message"]).lines().last();
             let last_words = last_words.unwrap_or(text(&end["reason"]));
             return Err(Unready::failed(format!("the pod {name} keeps exiting with code {code}: {last_words}")));
         }

@@ -42,7 +42,8 @@ pub async fn plan(
     let status = Status::read(&connection, &name).await?;
     let mut errand = wish.errand(&status)?;
     let forecast = forecast_requests(&connection, &name, &errand.requests).await?;
-    let (id, loss) = (crate::random_hex::<8>()?, errand.loss(Some(&forecast)));
+    let id = crate::random_hex::<8>()?;
+    let loss = errand.loss(Some(&forecast));
     let markup = html! {
         h2 #dialog-title { (errand.title) }
         p.dim { (connection.title(&name)) }

@@ -18,7 +18,8 @@ pub async fn page(State(console): Shared, Path((namespace, name)): Path<(String,
     let is_broker = status.members.iter().any(|member| member.definition.contains("rabbitmq"));
     let routes = if is_broker { Some(routing::read(&connection, &name).await) } else { None };
 
-    let (fleet, own) = (console.fleet.clusters(), Reference { namespace, name });
+    let fleet = console.fleet.clusters();
+    let own = Reference { namespace, name };
     let users = fleet.iter().filter(|cluster| view::references(cluster).contains(&own));
     let users = BTreeSet::from_iter(
         users.map(|it| Reference { namespace: it.namespace().unwrap_or_default(), name: it.name_any() }),

@@ -49,7 +49,8 @@ impl Fleet {
             .await
             .map_err(explain)
             .with_context(|| format!("cannot list the Clusters{hint}"))?;
-        let ((clusters, writer), (report, fault)) = (reflector::store(), watch::channel(None));
+        let (clusters, writer) = reflector::store();
+        let (report, fault) = watch::channel(None);
         let events = watcher(api, Default::default()).default_backoff().modify(|it| it.managed_fields_mut().clear());
         tokio::spawn(events.reflect(writer).for_each(move |event| {
             report.send_replace(event.err().map(|error| error.to_string()));

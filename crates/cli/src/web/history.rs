@@ -63,7 +63,8 @@ fn timeline(status: &Status) -> Option<Markup> {
     let full = status.backups.iter().filter(|it| !it.is_continuous && it.phase == BackupPhase::Completed);
     let points = Vec::from_iter(full.filter_map(|backup| backup.created));
     let times = windows.iter().flat_map(|it| [it.start, it.end]).chain(points.iter().copied());
-    let (first, last) = (times.clone().min()?, times.max().filter(|_| !windows.is_empty())?);
+    let first = times.clone().min()?;
+    let last = times.max().filter(|_| !windows.is_empty())?;
     let span = last.duration_since(first).as_secs_f64().max(1.0);
     let place = |time: Timestamp| format!("{:.1}%", 2.0 + 96.0 * time.duration_since(first).as_secs_f64() / span);
     let text = |time: Timestamp| time.strftime("%Y-%m-%d %H:%M:%S").to_string();

@@ -82,11 +82,14 @@ pub async fn read(connection: &Connection, broker: &str) -> Result<BTreeMap<Stri
         all.entry(it.spec.vhost.clone()).or_default().queues.insert(it.spec.name.clone(), node);
     }
     for it in bindings.iter().filter(|it| is_its(*it, &it.spec.rabbitmq_cluster_reference)) {
-        let (spec, vhost) = (it.spec.clone(), all.entry(it.spec.vhost.clone()).or_default());
+        let spec = it.spec.clone();
+        let vhost = all.entry(it.spec.vhost.clone()).or_default();
         let is_to_queue = spec.destination_type != Some(DestinationType::Exchange);
         vhost.exchanges.entry(spec.source.clone()).or_default();
         if is_to_queue { &mut vhost.queues } else { &mut vhost.exchanges }.entry(spec.destination.clone()).or_default();
-        let (source, destination, key) = (spec.source, spec.destination, spec.routing_key);
+        let source = spec.source;
+        let destination = spec.destination;
+        let key = spec.routing_key;
         vhost.bindings.push(Edge { source, destination, is_to_queue, key, trouble: Trouble::of(it) });
     }
     Ok(all)

@@ -28,7 +28,8 @@ pub async fn get(client: &Client, key: &Key) -> Result<Option<(Option<String>, V
     let Some(object) = api.get_opt(&key.name).await.map_err(explain)? else { return Ok(None) };
     let Status { phase, mut waits, failure_reason } = Status::deserialize(&object.data["status"]).unwrap_or_default();
     if key.kind == Kind::Backup && !failure_reason.is_empty() {
-        let (reason, object) = (Reason::BackupFailed, key.object_name());
+        let reason = Reason::BackupFailed;
+        let object = key.object_name();
         waits.insert(0, Wait { reason, object, message: failure_reason, ..Default::default() });
     }
     waits.extend(phase.is_none().then(|| super::unseen_change(key.object_name())));

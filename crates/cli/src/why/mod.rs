@@ -102,7 +102,8 @@ pub async fn examine(connection: &Connection, key: &Key) -> Result<Option<Explan
     };
     let attendance = operator::attendance(client, &connection.operator_namespace, key).await;
     if let Some(wait) = attendance.and_then(|it| it.wait(&connection.operator_namespace, key)) {
-        (chain, cause) = (vec![key.object_name(), wait.object.clone()], Some(wait));
+        chain = vec![key.object_name(), wait.object.clone()];
+        cause = Some(wait);
     }
     Ok(Some(Explanation {
         object: key.object_name(),
@@ -119,7 +120,8 @@ pub async fn examine(connection: &Connection, key: &Key) -> Result<Option<Explan
 
 /// For a view of many Clusters, whose status is then out of date.
 pub async fn absent_operator(connection: &Connection) -> Option<Wait> {
-    let (namespace, any) = (&connection.operator_namespace, connection.key(Kind::ClusterDefinition, ""));
+    let namespace = &connection.operator_namespace;
+    let any = connection.key(Kind::ClusterDefinition, "");
     operator::attendance(&connection.client, namespace, &any).await?.wait(namespace, &any)
 }
 
@@ -146,7 +148,8 @@ fn unseen_change(object: ObjectName) -> Wait {
 
 /// Follows the deepest wait, into other Clusters for as long as one of them is behind it.
 async fn trace(client: &Client, mut cluster: Cluster) -> (Vec<ObjectName>, Option<Wait>) {
-    let (mut chain, mut seen) = (Vec::new(), BTreeSet::new());
+    let mut chain = Vec::new();
+    let mut seen = BTreeSet::new();
     loop {
         let own = name_of(&cluster);
         seen.insert((own.namespace.clone(), own.name.clone()));

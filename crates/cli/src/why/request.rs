@@ -14,8 +14,9 @@ pub async fn get(client: &Client, namespace: &str, name: &str) -> Result<Option<
 
 /// One that has ended without success waits for nothing, but its cause is what the user asks about.
 pub fn waits_of(request: &OpsRequest) -> Vec<Wait> {
-    let (status, object, phase) =
-        (request.status.clone().unwrap_or_default(), request.key().object_name(), request.phase());
+    let status = request.status.clone().unwrap_or_default();
+    let object = request.key().object_name();
+    let phase = request.phase();
     let ending = status.conditions.iter().find(|it| it.type_ == phase.to_string() && !it.message.is_empty());
     // KubeBlocks gives a success a message too.
     match ending.filter(|_| phase != OpsPhase::Succeed) {

@@ -51,7 +51,8 @@ fn scan(value: &str) -> (&str, Option<char>) {
 }
 
 fn scan_from(value: &str, mut quote: Option<char>) -> (&str, Option<char>) {
-    let (mut chars, mut after_space) = (value.char_indices(), true);
+    let mut chars = value.char_indices();
+    let mut after_space = true;
     while let Some((at, c)) = chars.next() {
         match (quote, c) {
             (None, '#') if after_space => return (value[..at].trim_end(), None),
@@ -71,10 +72,13 @@ fn continues(line: &str) -> bool {
 
 fn parse<'a>(format: &Format, file: &'a str) -> Result<Vec<Line<'a>>> {
     let wanted = if let Format::Ini { section } = format { Some(section.as_str()) } else { None };
-    let (mut lines, mut rest, mut in_section) = (Vec::new(), file, wanted.is_none_or(str::is_empty));
+    let mut lines = Vec::new();
+    let mut rest = file;
+    let mut in_section = wanted.is_none_or(str::is_empty);
     let mut physical = file.split_inclusive('\n');
     while let Some(first) = physical.next() {
-        let (mut length, text) = (first.len(), first.trim());
+        let mut length = first.len();
+        let text = first.trim();
         let mut more = || physical.next().inspect(|line| length += line.len());
         let setting = match format {
             _ if text.is_empty() || text.starts_with(['#', ';', '!']) => None,
@@ -84,7 +88,8 @@ fn parse<'a>(format: &Format, file: &'a str) -> Result<Vec<Line<'a>>> {
             }
             Format::Redis => Some(redis::split(text)).map(|(key, value)| (key, value.to_owned())),
             Format::Properties | Format::PropsPlus => {
-                let (mut text, mut goes_on) = (text.to_owned(), continues(first));
+                let mut text = text.to_owned();
+                let mut goes_on = continues(first);
                 while goes_on {
                     text.pop();
                     let next = more().unwrap_or_default();
@@ -153,7 +158,8 @@ pub fn edit(format: &Format, file: &str, edits: &[Edit], newline: &str) -> Resul
             return Err(format!("section {} cannot be written; use a name without brackets", quote_key(section)));
         }
         Format::Ini { section } if end == 0 && !section.is_empty() => {
-            (end, header) = (lines.len(), format!("[{section}]{newline}"));
+            end = lines.len();
+            header = format!("[{section}]{newline}");
         }
         _ => {}
     }

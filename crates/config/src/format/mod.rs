@@ -108,7 +108,8 @@ impl Format {
                 _ => {}
             }
         }
-        let (text, newline) = (body(file)?, if file.contains("\r\n") { "\r\n" } else { "\n" });
+        let text = body(file)?;
+        let newline = if file.contains("\r\n") { "\r\n" } else { "\n" };
         let edited = match self {
             Self::Json => tree::from_json(text).and_then(|root| root.edit(edits)).map(|root| root.to_json(newline)),
             Self::Yaml => yaml::parse(text).and_then(|root| root.edit(edits)).map(|root| yaml::write(&root, newline)),

@@ -6,15 +6,18 @@ pub const MAX_KEY_WORDS: usize = 4;
 
 /// Splits a line into words as redis-server does. None if quotes are unbalanced, or a word goes on after its quote.
 pub fn redis_words(line: &str) -> Option<Vec<String>> {
-    let (mut rest, mut words) = (line.as_bytes().trim_ascii_start(), Vec::new());
+    let mut rest = line.as_bytes().trim_ascii_start();
+    let mut words = Vec::new();
     while !rest.is_empty() {
-        let (mut word, mut quote) = (Vec::new(), None);
+        let mut word = Vec::new();
+        let mut quote = None;
         loop {
             let (byte, width) = match (quote, rest) {
                 (None, [] | [b' ' | b'\t' | b'\r' | b'\n', ..]) => break,
                 (Some(_), []) => return None,
                 (None, [mark @ (b'"' | b'\''), tail @ ..]) => {
-                    (quote, rest) = (Some(*mark), tail);
+                    quote = Some(*mark);
+                    rest = tail;
                     continue;
                 }
                 (Some(mark), [byte, tail @ ..]) if mark == *byte => {

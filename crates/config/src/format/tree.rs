@@ -50,7 +50,8 @@ fn write_group<'a>(
     margin: &str,
     out: &mut String,
 ) {
-    let (inner, mut separator) = (format!("{margin}  "), "");
+    let inner = format!("{margin}  ");
+    let mut separator = "";
     out.push(open);
     for (key, node) in members {
         out.extend([separator, &inner]);

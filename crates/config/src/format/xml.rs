@@ -40,7 +40,8 @@ fn tag_length(text: &str) -> Option<usize> {
 
 /// The parser recurses, so the depth is measured before it runs.
 fn parse(file: &str) -> Result<Document<'_>> {
-    let (mut rest, mut depth) = (file, 0usize);
+    let mut rest = file;
+    let mut depth = 0usize;
     while let Some(start) = rest.find('<') {
         rest = &rest[start..];
         let skipped = [("<!--", "-->"), ("<![CDATA[", "]]>"), ("<?", "?>")];
@@ -74,19 +75,22 @@ fn value(element: Node) -> Option<String> {
 }
 
 pub fn read(file: &str) -> Result<Settings> {
-    let (document, mut found) = (parse(file)?, BTreeMap::new());
+    let document = parse(file)?;
+    let mut found = BTreeMap::new();
     index(document.root(), "", &mut found)?;
     found.remove(document.root_element().tag_name().name());
     Ok(found.into_iter().filter_map(|(key, all)| Some((key, all.into_iter().rev().find_map(value)?))).collect())
 }
 
 pub fn edit(file: &str, edits: &[Edit], newline: &str) -> Result<String> {
-    let (document, mut found) = (parse(file)?, BTreeMap::new());
+    let document = parse(file)?;
+    let mut found = BTreeMap::new();
     index(document.root(), "", &mut found)?;
     let root = document.root_element();
     let latest: BTreeMap<_, _> =
         edits.iter().map(|(key, new)| (key.as_str(), new.as_ref().map(|s| &*s.text))).collect();
-    let (mut splices, mut added) = (Vec::new(), BTreeMap::<&str, Added>::new());
+    let mut splices = Vec::new();
+    let mut added = BTreeMap::<&str, Added>::new();
     for (&key, &text) in &latest {
         let parents = || key.rmatch_indices('.').map(|(at, _)| &key[..at]);
         if text.is_some() && parents().any(|parent| latest.contains_key(parent)) {
@@ -121,7 +125,8 @@ pub fn edit(file: &str, edits: &[Edit], newline: &str) -> Result<String> {
         splices.push(fill(file, *element, &spell(&new, &margin), false));
     }
     splices.sort_by_key(|(range, _)| (range.start, range.end));
-    let (mut edited, mut done) = (String::new(), 0);
+    let mut edited = String::new();
+    let mut done = 0;
     for (range, text) in splices {
         edited.extend([file.get(done..range.start).unwrap_or_default(), &text]);
         done = range.end;
@@ -131,7 +136,8 @@ pub fn edit(file: &str, edits: &[Edit], newline: &str) -> Result<String> {
 
 /// The splice that puts `content` into an element, in place of what it holds or else after it.
 fn fill(file: &str, element: Node, content: &str, replace: bool) -> (Range<usize>, String) {
-    let (Range { start, end }, text) = (element.range(), &file[element.range()]);
+    let Range { start, end } = element.range();
+    let text = &file[element.range()];
     if text.ends_with("/>") {
         let name = text[1..].split(|c: char| c.is_whitespace() || c == '/').next().unwrap_or_default();
         return (end - 2..end, format!(">{content}</{name}>"));

@@ -44,7 +44,8 @@ pub fn parse(file: &str) -> Result<Map> {
 }
 
 fn pair(members: Vec<Node>) -> Result<Map> {
-    let (mut map, mut members) = (Map::default(), members.into_iter());
+    let mut map = Map::default();
+    let mut members = members.into_iter();
     while let (Some(key), Some(node)) = (members.next(), members.next()) {
         match key {
             Node::Bare(key) => map.insert(key, true, node),

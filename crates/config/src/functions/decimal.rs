@@ -56,7 +56,8 @@ impl Decimal {
     /// Halves round away from zero.
     fn divide(self, other: Self) -> Option<Self> {
         let places = self.exponent - other.exponent + QUOTIENT_PLACES;
-        let (dividend, divisor) = (shift(self.digits.abs(), places)?, shift(other.digits.abs(), -places)?);
+        let dividend = shift(self.digits.abs(), places)?;
+        let divisor = shift(other.digits.abs(), -places)?;
         let quotient = dividend.checked_add(divisor / 2)?.checked_div(divisor)?;
         Some(Self { digits: quotient * self.digits.signum() * other.digits.signum(), exponent: -QUOTIENT_PLACES })
     }

@@ -84,8 +84,8 @@ fn buffer_pool(args: Args) -> Result {
         return Ok("".into());
     }
     let shared = args.0.len() > 1 && args.truth(1)?;
-    let (cores, bytes) =
-        (i128::from(resource(args, "limits", "cpu")?), i128::from(resource(args, "limits", "memory")?));
+    let cores = i128::from(resource(args, "limits", "cpu")?);
+    let bytes = i128::from(resource(args, "limits", "memory")?);
     let mebibytes = match (cores, bytes) {
         (0, _) | (_, ..GIB) => 128,
         (1, _) | (_, GIB) => 256 << u8::from(shared),

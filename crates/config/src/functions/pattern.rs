@@ -39,7 +39,8 @@ fn compile(args: Args) -> Result<Regex> {
 }
 
 fn replace(args: Args, replacement: &str) -> Result {
-    let (pattern, text) = (compile(args)?, args.text(1)?);
+    let pattern = compile(args)?;
+    let text = args.text(1)?;
     // Matches do not overlap, so each reference yields the text once at most.
     let copied = replacement.matches('$').count().saturating_mul(text.len());
     fit(pattern.find_iter(text).count().saturating_mul(replacement.len()).saturating_add(copied))?;

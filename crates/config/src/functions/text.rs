@@ -69,7 +69,8 @@ fn split<'a>(text: &'a str, separator: &str) -> Result<Vec<&'a str>> {
 
 /// A negative length keeps the end.
 fn trunc(args: Args) -> Result {
-    let (length, text) = (args.int(0)?, args.text(1)?);
+    let length = args.int(0)?;
+    let text = args.text(1)?;
     let kept = text.len().min(length.unsigned_abs() as usize);
     if length < 0 { cut(text, text.len() - kept, text.len()) } else { cut(text, 0, kept) }
 }

@@ -29,7 +29,8 @@ pub fn parse(source: &str, top_level_key: &str) -> Result<Schema> {
     let mut parser = Parser { tokens: token::split(source)?, ..Parser::default() };
     let whole = parser.group(None, |parser, index| parser.members(index, &End));
     let whole = whole.map_err(|cause| format!("line {}: {cause}", parser.line()))?;
-    let (top, named) = (&parser.groups[0], |name: &str| Rule::Reference(0, name.to_owned()));
+    let top = &parser.groups[0];
+    let named = |name: &str| Rule::Reference(0, name.to_owned());
     let definition = format!("#{}", top_level_key.trim_start_matches('#'));
     let root = match top_level_key {
         "" if top.fields.contains_key("configuration") => named("configuration"),
@@ -232,7 +233,8 @@ impl<'a> Parser<'a> {
     }
 
     fn list(&mut self, scope: usize) -> Result<Rule> {
-        let (mut first, mut rest) = (Vec::new(), None);
+        let mut first = Vec::new();
+        let mut rest = None;
         while rest.is_none() && *self.peek(0) != Mark("]") {
             if self.eat("...") {
                 let is_bare = matches!(self.peek(0), Mark("]" | ","));

@@ -59,7 +59,8 @@ impl Schema {
     }
 
     fn judge(&self, key: &str, value: &str) -> Result<Setting> {
-        let (walk, broken) = (Walk::new(self), |cause| format!(" cannot be checked: {cause}"));
+        let walk = Walk::new(self);
+        let broken = |cause| format!(" cannot be checked: {cause}");
         let fields = if key.len() > MAX_KEY_BYTES { Vec::new() } else { walk.find(&self.root, key).map_err(broken)? };
         if fields.is_empty() {
             let hint = Walk::new(self).nearest(key).map(|name| format!("; did you mean {}?", quote_key(&name)));

@@ -59,7 +59,8 @@ fn rule(schema: &mut Schema, json: &Json, name: &str, depth: usize) -> Result<Ru
         Some("string") => Rule::Kind(Kind::Text),
         Some("array") => Rule::List(Vec::new(), Some(Box::new(inner(&json["items"], name)?.rule))),
         Some(other) => {
-            let (name, other) = (quote_key(name), quote_key(other));
+            let name = quote_key(name);
+            let other = quote_key(other);
             return Err(format!(
                 "property {name} has type {other}; use string, integer, number, boolean, array or object"
             ));

@@ -21,7 +21,9 @@ const MARKS: &[&str] = &[
 
 /// Each token with its line. As in CUE, a line break after a value counts as a comma.
 pub fn split(source: &str) -> Result<Vec<(Token<'_>, usize)>> {
-    let (mut tokens, mut rest, mut line) = (Vec::new(), source.trim_start_matches('\u{feff}'), 1);
+    let mut tokens = Vec::new();
+    let mut rest = source.trim_start_matches('\u{feff}');
+    let mut line = 1;
     loop {
         rest = rest.trim_start_matches([' ', '\t', '\r']);
         if rest.is_empty() {
@@ -34,7 +36,8 @@ pub fn split(source: &str) -> Result<Vec<(Token<'_>, usize)>> {
             if tokens.last().is_some_and(|(token, _)| ends_value(token)) {
                 tokens.push((Token::Mark(","), line));
             }
-            (rest, line) = (after, line + 1);
+            rest = after;
+            line = line + 1;
         } else {
             let (token, after) = next(rest).map_err(|cause| format!("line {line}: {cause}"))?;
             tokens.push((token, line));
@@ -61,7 +64,8 @@ fn next(text: &str) -> Result<(Token<'_>, &str)> {
         Ok((Token::Name(name), rest))
     } else if let Some(text) = text.strip_prefix('@') {
         let (name, rest) = text.split_at(text.find(|c| !is_word(c)).unwrap_or(text.len()));
-        let (mut depth, mut quoted) = (0, false);
+        let mut depth = 0;
+        let mut quoted = false;
         let end = rest.bytes().take_while(|byte| *byte != b'\n').position(|byte| {
             quoted ^= byte == b'"';
             depth += i32::from(!quoted && byte == b'(') - i32::from(!quoted && byte == b')');

@@ -118,7 +118,8 @@ impl<'a> Walk<'a> {
     }
 
     fn find_in(&self, index: usize, key: &str) -> Result<Vec<&'a Field>> {
-        let (group, mut found) = (&self.schema.groups[index], Vec::new());
+        let group = &self.schema.groups[index];
+        let mut found = Vec::new();
         let labelled = |name: &str, by_pattern: bool| -> Result<Vec<&'a Field>> {
             let mut fields: Vec<_> = group.fields.get(name).into_iter().flatten().collect();
             for (label, field) in group.patterns.iter().filter(|_| by_pattern) {

@@ -152,11 +152,13 @@ impl Camellia {
             sleep(TICK / 10).await;
         }
         let mut connections = PROBE_TAGS.map(|_| None);
-        let (mut last_excused, mut last_discovery) = (Instant::now(), Instant::now());
+        let mut last_excused = Instant::now();
+        let mut last_discovery = Instant::now();
         loop {
             let probes = PROBE_TAGS.iter().zip(&mut connections).map(|(tag, kept)| self.probe(tag, kept));
             let results = futures::future::join_all(probes).await;
-            let (is_whole, is_serving) = (results.iter().all(Result::is_ok), results.iter().any(Result::is_ok));
+            let is_whole = results.iter().all(Result::is_ok);
+            let is_serving = results.iter().any(Result::is_ok);
             let mut obstacle = None;
             if !is_whole || last_discovery.elapsed() > REDISCOVER_EVERY {
                 last_discovery = Instant::now();

@@ -137,7 +137,8 @@ impl<E: Engine> Member<E> {
 
     pub async fn give_log(&self, from: Value, to: Value, sink: &mut Sink<'_>) -> Result<Value> {
         ensure!(self.is_source(), "it is not the primary");
-        let (start, end) = (serde_json::from_value(from)?, serde_json::from_value(to.clone())?);
+        let start = serde_json::from_value(from)?;
+        let end = serde_json::from_value(to.clone())?;
         let receipt = json!(self.engine.send_log(start, end, sink).await?);
         self.archive.note_log(&to, &receipt);
         Ok(receipt)

@@ -63,7 +63,8 @@ impl<E: Engine> Member<E> {
     }
 
     async fn take(&self, sink: &mut Sink<'_>) -> Result<Taken> {
-        let (start, mut orders) = (Timestamp::now(), self.orders.subscribe());
+        let start = Timestamp::now();
+        let mut orders = self.orders.subscribe();
         let first = orders.borrow().clone().context("it has no orders")?;
         if let Part::Follow { address, .. } = &first.part {
             let goal = self.survey(address).await.context("cannot ask the primary how far it is")?.position;

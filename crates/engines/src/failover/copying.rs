@@ -139,7 +139,8 @@ mod tests {
 
     #[test]
     fn each_further_copy_waits_twice_as_long_up_to_an_hour() {
-        let (mut copies, mut pauses) = (Copies::default(), Vec::new());
+        let mut copies = Copies::default();
+        let mut pauses = Vec::new();
         for now in 0..12_000 {
             if let Some(next) = copies.and_another(3, now) {
                 pauses.push(now - std::mem::replace(&mut copies, next).second);
@@ -153,7 +154,8 @@ mod tests {
     #[test]
     fn damaged_data_goes_only_for_a_healthy_primary_of_the_same_database() {
         let goes = |(own, theirs, is_healthy): (&str, &str, bool)| {
-            let (position, database) = (Position::Log { branch: 1, offset: 0 }, theirs.into());
+            let position = Position::Log { branch: 1, offset: 0 };
+            let database = theirs.into();
             let source = Source {
                 term: Default::default(),
                 position,

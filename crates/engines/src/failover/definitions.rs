@@ -40,14 +40,15 @@ pub struct Account {
 
 impl Catalog {
     pub fn manifests(&self, image: &str) -> Vec<String> {
-        let (engine, mut all) = (self.engine, Vec::new());
+        let engine = self.engine;
+        let mut all = Vec::new();
         let accounts = Value::from_iter(self.accounts.iter().map(Account::definition)).to_string();
         let one_way = self.no_downgrade_to.iter().map(|(version, series)| ((*version).to_owned(), json!([series])));
         let paths = self.series.iter().map(|series| (series.name.to_owned(), json!([]))).chain(one_way);
         let paths = Value::from(Map::from_iter(paths)).to_string();
         for Series { name, releases } in self.series {
-            let (definition, (version, tag)) =
-                (format!("{engine}-{name}-1.0.0"), releases.last().copied().unwrap_or_default());
+            let definition = format!("{engine}-{name}-1.0.0");
+            let (version, tag) = releases.last().copied().unwrap_or_default();
             let blanks = [
                 ("definition", &*definition),
                 ("engine", engine),

@@ -54,7 +54,8 @@ impl<E: Engine> Member<E> {
                 }
             }
         }
-        let (tracking, broken) = (Shared::default(), Notify::new());
+        let tracking = Shared::default();
+        let broken = Notify::new();
         tokio::select! {
             result = self.steer(primary, address, &tracking, &broken) => result,
             result = self.watch_link(primary, &tracking, &broken) => result,
@@ -110,7 +111,9 @@ impl<E: Engine> Member<E> {
         tracking: &Shared<Tracking>,
         broken: &Notify,
     ) -> Result<Infallible> {
-        let (mut orders, mut changed, mut may_rewind) = (self.orders.subscribe(), Instant::now(), true);
+        let mut orders = self.orders.subscribe();
+        let mut changed = Instant::now();
+        let mut may_rewind = true;
         let mut acknowledges = None;
         loop {
             let source = self.survey(address).await;
@@ -175,13 +178,17 @@ impl<E: Engine> Member<E> {
     }
 
     async fn watch_link(&self, primary: &str, tracking: &Shared<Tracking>, broken: &Notify) -> Result<Infallible> {
-        let (mut orders, started) = (self.orders.subscribe(), Instant::now());
-        let (mut last_linked, mut changed, mut copy) = (started, started, self.own_copy());
+        let mut orders = self.orders.subscribe();
+        let started = Instant::now();
+        let mut last_linked = started;
+        let mut changed = started;
+        let mut copy = self.own_copy();
         loop {
             let progress = if self.has_data() { Some(self.engine.progress().await) } else { None };
             // A copy may have begun meanwhile, and stopped the engine.
             if !self.has_data() || std::mem::replace(&mut copy, self.own_copy()) != copy {
-                (last_linked, changed) = (Instant::now(), Instant::now());
+                last_linked = Instant::now();
+                changed = Instant::now();
             } else if let Some(progress) = progress {
                 self.engine.server().ensure_running().await?;
                 let progress = progress?;
@@ -222,9 +229,10 @@ impl<E: Engine> Member<E> {
     }
 
     fn report_link(&self, primary: &str, link: Link, tracking: &Tracking, is_proven: bool) {
-        let (freshness, now) = (&tracking.freshness, Instant::now());
-        let (lag_seconds, is_stale) =
-            (freshness.lag_seconds(now), freshness.is_stale(self.condition.borrow().is_stale, now));
+        let freshness = &tracking.freshness;
+        let now = Instant::now();
+        let lag_seconds = freshness.lag_seconds(now);
+        let is_stale = freshness.is_stale(self.condition.borrow().is_stale, now);
         let awaited = match link {
             _ if link.is_up() && freshness.is_stuck(now) => Some(waiting(
                 format!("it has stopped applying what {primary} sends, and serves no reads until it has caught up"),
@@ -245,7 +253,8 @@ impl<E: Engine> Member<E> {
             }
         };
         self.change(|condition| {
-            (condition.state, condition.awaited) = (State::Following { link, lag_seconds }, awaited);
+            condition.state = State::Following { link, lag_seconds };
+            condition.awaited = awaited;
             condition.role = if link == Link::InStep { Role::Secondary } else { condition.role };
             condition.is_stale = is_stale;
             condition.fault.take_if(|_| is_proven);

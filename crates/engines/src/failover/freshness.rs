@@ -84,9 +84,12 @@ mod tests {
 
     /// `second` gives the primary, its position, the link and what is applied. Returns when staleness changed.
     fn changes(seconds: u64, second: impl Fn(u64) -> (Primary, u64, bool, u64)) -> Vec<u64> {
-        let (mut freshness, mut is_stale, start) = (Freshness::default(), false, Instant::now());
+        let mut freshness = Freshness::default();
+        let mut is_stale = false;
+        let start = Instant::now();
         let has_changed = |&time: &u64| {
-            let ((primary, written, is_linked, applied), now) = (second(time), start + Duration::from_secs(time));
+            let (primary, written, is_linked, applied) = second(time);
+            let now = start + Duration::from_secs(time);
             if matches!(primary, Primary::Answers) {
                 freshness.mark(&at(written), now);
             }
@@ -101,7 +104,8 @@ mod tests {
 
     #[test]
     fn the_lag_is_the_age_of_the_oldest_position_that_is_not_applied() {
-        let (mut freshness, start) = (Freshness::default(), Instant::now());
+        let mut freshness = Freshness::default();
+        let start = Instant::now();
         for (offset, time) in [(1, 0), (2, 56), (3, 67)] {
             freshness.mark(&at(offset), start + Duration::from_secs(time));
         }

@@ -39,8 +39,11 @@ impl<E: Engine> Member<E> {
         }
         self.last_asked.set(Instant::now());
         self.change(|condition| {
-            (condition.state, condition.role) = (State::Leading(Leading::default()), Role::Primary(term.epoch));
-            (condition.led_in, condition.fault, condition.awaited) = (Some(term), None, None);
+            condition.state = State::Leading(Leading::default());
+            condition.role = Role::Primary(term.epoch);
+            condition.led_in = Some(term);
+            condition.fault = None;
+            condition.awaited = None;
             condition.is_stale = false;
             // Its replicas have long missed it, so it would be taken for silent.
             condition.echo = self.challenge();
@@ -74,7 +77,9 @@ impl<E: Engine> Member<E> {
     }
 
     async fn watch_standbys(&self, copies: &[String], is_synchronous: bool) -> Result<Infallible> {
-        let (mut orders, mut answered, mut missing_since) = (self.orders.subscribe(), Instant::now(), BTreeMap::new());
+        let mut orders = self.orders.subscribe();
+        let mut answered = Instant::now();
+        let mut missing_since = BTreeMap::new();
         let mut could_commit = answered;
         loop {
             let challenge = self.challenge();
@@ -130,7 +135,8 @@ impl<E: Engine> Member<E> {
     /// The operator moves the role, once it sees the wish and a standby that can take over.
     pub async fn hand_over(&self, leaving: &str, parameters: &Parameters) -> Result<Outcome> {
         let part = |orders: &Option<ashlar_protocol::failover::Orders>| orders.as_ref().map(|it| it.part.clone());
-        let (mut orders, candidate) = (self.orders.subscribe(), parameters.get("KB_SWITCHOVER_CANDIDATE_NAME"));
+        let mut orders = self.orders.subscribe();
+        let candidate = parameters.get("KB_SWITCHOVER_CANDIDATE_NAME");
         let is_leading = || matches!(part(&self.orders.borrow()), Some(Part::Lead { .. }));
         if leaving == self.context.pod().name && is_leading() && self.condition.borrow().led_in.is_some() {
             match self.engine.prepare_to_step_down().await {

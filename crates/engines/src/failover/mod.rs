@@ -155,7 +155,8 @@ const DAMAGE_REMEDY: &str =
 impl<E: Engine> Member<E> {
     /// Makes a change, and tells the operator and the kubelet what follows from it and from the ledger.
     fn change(&self, change: impl FnOnce(&mut Condition)) {
-        let (old, entry) = (self.condition.borrow().clone(), self.ledger.with(|ledger| ledger.entry().clone()));
+        let old = self.condition.borrow().clone();
+        let entry = self.ledger.with(|ledger| ledger.entry().clone());
         let mut new = old.clone();
         change(&mut new);
         new.changes += u64::from(new.shown_state() != old.shown_state());
@@ -213,7 +214,8 @@ impl<E: Engine> Driver for Member<E> {
 
     async fn operate(&self, operation: &str, parameters: &Parameters) -> Result<Outcome> {
         let parameter = |name: &str| parameters.get(name).with_context(|| format!("{name} is not given"));
-        let (role, is_working) = (self.condition.borrow().shown_role(), self.condition.borrow().is_working());
+        let role = self.condition.borrow().shown_role();
+        let is_working = self.condition.borrow().is_working();
         match (operation, role) {
             ("role", Role::Primary(epoch)) => return Ok(Outcome::Succeeded(format!("primary {epoch}"))),
             ("role", Role::Secondary) => return Ok(Outcome::Succeeded("secondary".into())),

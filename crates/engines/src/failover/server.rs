@@ -124,7 +124,9 @@ impl Server {
     pub async fn stop(&self, signal: Signal, patience: Duration) {
         if let Some(process) = self.running() {
             process.signal(signal);
-            let (started, mut last_use, mut seen) = (Instant::now(), Instant::now(), None);
+            let started = Instant::now();
+            let mut last_use = Instant::now();
+            let mut seen = None;
             while timeout(STOP_CHECK_PERIOD, process.wait()).await.is_err()
                 && last_use.elapsed() < patience
                 && started.elapsed() < patience.saturating_mul(STOP_EXTENSION)
@@ -170,7 +172,8 @@ fn disk_traffic(process: Pid) -> Option<u64> {
 /// Passes the log on to the pod's. What is kept of it has no times, since it goes into status.
 async fn relay(log: Option<ChildStderr>, sift: Sieve, complaints: Arc<Shared<VecDeque<String>>>) {
     let Some(mut log) = log.map(BufReader::new) else { return };
-    let (mut line, mut out) = (Vec::new(), tokio::io::stderr());
+    let mut line = Vec::new();
+    let mut out = tokio::io::stderr();
     while (&mut log).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await.is_ok_and(|length| length > 0) {
         let text = String::from_utf8_lossy(&line);
         if let Some(complaint) = sift(&text).map(|words| words.trim().to_owned()) {

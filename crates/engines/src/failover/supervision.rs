@@ -126,7 +126,8 @@ impl<E: Engine> Member<E> {
         if self.condition.borrow().is_hung && !matches!(orders.part, Part::Lead { .. }) {
             self.engine.server().kill().await;
         }
-        let (mut pause, mut signs) = (FIRST_RETRY, 0);
+        let mut pause = FIRST_RETRY;
+        let mut signs = 0;
         loop {
             let started = Instant::now();
             let Err(error) = self.play(orders).await;
@@ -140,7 +141,8 @@ impl<E: Engine> Member<E> {
                     if signs >= SIGNS_OF_DAMAGE {
                         let Err(obstacle) = self.give_up_damaged_data(address).await else {
                             tracing::warn!("its data is given up: {fault}");
-                            (pause, signs) = (FIRST_RETRY, 0);
+                            pause = FIRST_RETRY;
+                            signs = 0;
                             continue;
                         };
                         fault = format!("{fault}. Its data is kept for now: {obstacle:#}");

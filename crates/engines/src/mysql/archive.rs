@@ -45,10 +45,13 @@ impl Piece<'_, '_> {
     /// Returns how far it has come, and whether a transaction is next that was not committed at the mark. That one may
     /// still be waiting for a standby, and be lost.
     async fn add_file(&mut self, file: File, size: u64, start: u64) -> Result<(u64, bool)> {
-        let (mut file, mut magic) = (BufReader::with_capacity(BUFFER_BYTES, file), [0; 4]);
+        let mut file = BufReader::with_capacity(BUFFER_BYTES, file);
+        let mut magic = [0; 4];
         file.read_exact(&mut magic).await?;
         ensure!(magic == *MAGIC, "it is encrypted, which is not supported");
-        let (mut offset, mut format, mut is_wanted) = (MAGIC.len() as u64, Vec::new(), false);
+        let mut offset = MAGIC.len() as u64;
+        let mut format = Vec::new();
+        let mut is_wanted = false;
         // The end of the last whole transaction is not known, so the next search starts at its beginning.
         let mut resume = start;
         while offset + HEADER_BYTES as u64 <= size {
@@ -69,7 +72,8 @@ impl Piece<'_, '_> {
                     let mut body = Vec::new();
                     rest.read_to_end(&mut body).await?;
                     let transaction = header.transaction(&body)?;
-                    (is_wanted, resume) = (!transaction.is_in(self.from), offset);
+                    is_wanted = !transaction.is_in(self.from);
+                    resume = offset;
                     if is_wanted && !transaction.is_in(self.to) {
                         return Ok((offset, true));
                     } else if is_wanted {
@@ -107,7 +111,8 @@ impl MySql {
         let hint = from.place.filter(|it| it.server == server && logs.iter().any(|log| log["Log_name"] == it.file));
         let buffer = format!("{}\n", serde_json::to_string(&from.executed)?).into();
         let mut piece = Piece { sink, buffer, from: &from.executed, to, sent: Runs::of(&from.executed) };
-        let (mut place, mut has_stopped) = (None, false);
+        let mut place = None;
+        let mut has_stopped = false;
         for log in logs.iter().skip_while(|log| hint.as_ref().is_some_and(|hint| log["Log_name"] != hint.file)) {
             let name = &log["Log_name"];
             let start = hint.as_ref().filter(|hint| hint.file == name).map_or(0, |hint| hint.offset);

@@ -58,7 +58,9 @@ async fn preamble(session: &Session) -> Result<String> {
         text += &format!("CREATE TABLESPACE {}{size} ENGINE = InnoDB;\n", identifier(&row["name"]));
     }
     for row in session.rows(REFERENCE_SYSTEMS).await? {
-        let (id, name, definition) = (&row["id"], literal(&row["name"]), literal(&row["definition"]));
+        let id = &row["id"];
+        let name = literal(&row["name"]);
+        let definition = literal(&row["definition"]);
         text += &format!("CREATE SPATIAL REFERENCE SYSTEM IF NOT EXISTS {id} NAME {name} DEFINITION {definition};\n");
     }
     Ok(text + "SET sql_log_bin = 1, sql_mode = DEFAULT;\n")
@@ -98,7 +100,8 @@ impl MySql {
                 self.chores.rows("XA RECOVER").await?.iter().map(|row| row["data"].to_owned()),
             ))
         };
-        let (mut left, started) = (prepared().await?, Instant::now());
+        let mut left = prepared().await?;
+        let started = Instant::now();
         while !left.is_empty() && started.elapsed() < PREPARED_TIME {
             sleep(25 * GLANCE).await;
             left = &left & &prepared().await?;
@@ -121,7 +124,8 @@ impl Backups for MySql {
     async fn dump(&self, sink: &mut Sink<'_>) -> Result<Value> {
         self.outwait_prepared().await?;
         // A snapshot does not cover the schema. The lock goes with the connection.
-        let (holder, mut command) = (self.control.another(), self.client("mysqldump")?);
+        let holder = self.control.another();
+        let mut command = self.client("mysqldump")?;
         let id =
             holder.row("SET lock_wait_timeout = 60; LOCK INSTANCE FOR BACKUP; SELECT connection_id() AS id").await?;
         sink.send(preamble(&holder).await?.as_bytes()).await?;
@@ -143,7 +147,8 @@ impl Backups for MySql {
     }
 
     async fn mark(&self, since: Option<Cursor>) -> Result<(Timestamp, Cursor, Advance)> {
-        let (time, (executed, history)) = (Timestamp::now(), self.describe().await?);
+        let time = Timestamp::now();
+        let (executed, history) = self.describe().await?;
         // The gap must come after the import, or the full backup that follows it would lack rows.
         ensure!(history.importers.is_empty(), "{}", import::under_way(&history.importers));
         self.archived.with(|it| it.hear(since.as_ref().map(|since| &since.executed), &executed));

@@ -140,7 +140,8 @@ pub struct Copied {
 /// Copies events up to the first transaction that was committed after `until`. Returns whether there was one.
 pub fn copy_until(source: &mut impl BufRead, sink: &mut impl Write, until: i64, copied: &mut Copied) -> Result<bool> {
     while !source.fill_buf()?.is_empty() {
-        let (mut bytes, mut body) = ([0; HEADER_BYTES], Vec::new());
+        let mut bytes = [0; HEADER_BYTES];
+        let mut body = Vec::new();
         source.read_exact(&mut bytes)?;
         let header = Header::parse(bytes)?;
         let mut rest = source.take(header.body_bytes);
@@ -175,7 +176,8 @@ pub fn rotation(format: &[u8]) -> Option<Vec<u8>> {
     let has_checksum = *format.iter().nth_back(CHECKSUM_BYTES)? == 1;
     let body = [&4u64.to_le_bytes()[..], b"end"].concat();
     let size = (HEADER_BYTES + body.len() + if has_checksum { CHECKSUM_BYTES } else { 0 }) as u32;
-    let (server, no_time) = (format.get(5..9)?, &[0; 4][..]);
+    let server = format.get(5..9)?;
+    let no_time = &[0; 4][..];
     let mut event =
         [no_time, &[ROTATE], server, &size.to_le_bytes(), &[0; 4], &ARTIFICIAL.to_le_bytes(), &body].concat();
     if has_checksum {
@@ -186,10 +188,13 @@ pub fn rotation(format: &[u8]) -> Option<Vec<u8>> {
 
 /// The first statement of each of the wanted transactions in a file. Bytes of a checksum may follow it.
 pub fn first_statements(file: &mut impl BufRead, wanted: &Position) -> Result<Vec<(Transaction, String)>> {
-    let (mut found, mut current, mut bytes) = (Vec::new(), None, [0; HEADER_BYTES]);
+    let mut found = Vec::new();
+    let mut current = None;
+    let mut bytes = [0; HEADER_BYTES];
     file.read_exact(&mut [0; MAGIC.len()])?;
     while file.read_exact(&mut bytes).is_ok() {
-        let (header, mut body) = (Header::parse(bytes)?, Vec::new());
+        let header = Header::parse(bytes)?;
+        let mut body = Vec::new();
         let mut rest = file.take(header.body_bytes);
         if matches!(header.kind, Kind::Begin | Kind::TaggedBegin) {
             rest.read_to_end(&mut body)?;

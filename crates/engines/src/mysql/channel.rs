@@ -77,7 +77,8 @@ impl MySql {
     pub async fn promote(&self) -> Result<()> {
         if !self.stop_receiving().await?["Source_Host"].is_empty() {
             loop {
-                let (replica, executed) = (self.replica().await?, self.executed().await?);
+                let replica = self.replica().await?;
+                let executed = self.executed().await?;
                 if history::parse(&executed)?.contains(&received(&replica, &executed)?) {
                     break;
                 }

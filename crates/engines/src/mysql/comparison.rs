@@ -159,7 +159,8 @@ impl MySql {
         let since = self.compared.get().seconds;
         let catch_up = || async { timeout(CATCH_UP_TIME, self.catch_up_with(primary)).await.context("it is behind")? };
         catch_up().await?;
-        let (primarys_tables, own_tables) = (tables(primary).await?, tables(own).await?);
+        let primarys_tables = tables(primary).await?;
+        let own_tables = tables(own).await?;
         let is_recent = |table: &Table, since: u64| table.changed >= since.max(1);
         let mut written = Vec::from_iter(primarys_tables.iter().filter(|(name, table)| {
             let is_written =
@@ -225,7 +226,9 @@ impl MySql {
         } else if self.options()?.has_filters() {
             return Ok(Vec::new());
         }
-        let (primary, own, started) = (self.connect_to(&upstream)?, self.chores.another(), Instant::now());
+        let primary = self.connect_to(&upstream)?;
+        let own = self.chores.another();
+        let started = Instant::now();
         let comparing = async {
             let mut seconds = [0u64; 2];
             for (second, session) in seconds.iter_mut().zip([&primary, &own]) {
@@ -282,8 +285,8 @@ mod tests {
     #[test]
     fn an_object_differs_if_one_side_lacks_it_or_has_it_otherwise() {
         let digests = |all: [(&str, &str); 3]| Digests::from(all.map(|(name, digest)| (name.into(), digest.into())));
-        let (one, other) =
-            (digests([("a", "1"), ("b", "1"), ("c", "1")]), digests([("a", "1"), ("b", "2"), ("d", "1")]));
+        let one = digests([("a", "1"), ("b", "1"), ("c", "1")]);
+        let other = digests([("a", "1"), ("b", "2"), ("d", "1")]);
         assert_eq!(differing(&one, &other), ["b", "c", "d"]);
     }
 }

@@ -67,7 +67,8 @@ impl MySql {
         let ids =
             runs.iter().flat_map(|(server, first, last)| (*first..=*last).map(move |it| format!("{server}:{it}")));
         let commits = String::from_iter(ids.map(|id| format!("SET gtid_next = {}; BEGIN; COMMIT; ", literal(&id))));
-        let (primary, statements) = (self.connect_to(upstream)?, format!("SET sql_log_bin = 1; {commits}DO 0"));
+        let primary = self.connect_to(upstream)?;
+        let statements = format!("SET sql_log_bin = 1; {commits}DO 0");
         self.excused.set(Some((errant.clone(), Instant::now())));
         let result = timeout(COMMIT_TIME, primary.run(&statements)).await;
         primary.close_later();
@@ -122,7 +123,8 @@ mod tests {
         ];
         let transaction = |(text, number)| [begin(0xaa, number, 0), query(text), event(16, &[0; 12])].concat();
         let file = [MAGIC.to_vec(), head(), statements.into_iter().zip(1..).flat_map(transaction).collect()].concat();
-        let (server, mut found) = ("aaaaaaaa-aaaa-aaaa-aaaa-aaaaaaaaaaaa", Runs::default());
+        let server = "aaaaaaaa-aaaa-aaaa-aaaa-aaaaaaaaaaaa";
+        let mut found = Runs::default();
         harmless_among(&mut &file[..], &history::parse(&format!("{server}:1-5")).unwrap(), &mut found).unwrap();
         assert_eq!(history::text(&found.position()), format!("{server}:1-1,{server}:3-3"));
     }

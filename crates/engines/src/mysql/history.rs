@@ -48,7 +48,8 @@ pub fn text(position: &Position) -> String {
 
 /// The transactions of `own` that `other` lacks.
 pub fn surplus(own: &Position, other: &Position) -> Position {
-    let (mut left, others) = (Vec::new(), runs(other));
+    let mut left = Vec::new();
+    let others = runs(other);
     for (server, mut first, last) in runs(own) {
         for (_, start, end) in others.iter().filter(|(id, start, _)| *id == server && *start <= last) {
             left.extend((first < *start).then(|| (server.clone(), first, start - 1)));

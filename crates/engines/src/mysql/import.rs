@@ -77,7 +77,8 @@ impl MySql {
         let mut import = self.import.lock().await;
         let row =
             self.probe.row("SELECT @@gtid_executed AS executed, @@gtid_purged AS purged, @@server_uuid AS id").await?;
-        let (executed, purged) = (history::parse(&row["executed"])?, history::parse(&row["purged"])?);
+        let executed = history::parse(&row["executed"])?;
+        let purged = history::parse(&row["purged"])?;
         let has_begun = import.has_begun(&purged, &row["id"]);
         if has_begun || !import.suspects.is_empty() {
             let active = self.possible_importers().await?;
@@ -103,7 +104,8 @@ mod tests {
 
     #[test]
     fn an_import_lasts_as_long_as_its_connection_is_at_work() {
-        let (mut import, start) = (Import::default(), Instant::now());
+        let mut import = Import::default();
+        let start = Instant::now();
         let mut suspects = |second: u64, active: &[(&str, bool)]| {
             let active = Connections::from_iter(active.iter().map(|(id, loads)| (id.to_string(), *loads)));
             import.observe(second == 0, &active, start + Duration::from_secs(second));

@@ -72,8 +72,8 @@ impl MySql {
 
     fn mysqld(&self) -> Result<Command> {
         // The pod is evicted if a large sort fills its /tmp.
-        let (file, scratch) =
-            (self.write_private("my.cnf", &self.options_file()?)?, self.context.path(VOLUME).join("tmp"));
+        let file = self.write_private("my.cnf", &self.options_file()?)?;
+        let scratch = self.context.path(VOLUME).join("tmp");
         let _ = fs::remove_dir_all(&scratch);
         fs::create_dir_all(&scratch)?;
         let mut command = Command::new("mysqld");
@@ -110,7 +110,8 @@ impl MySql {
             self.server.kill().await;
         }
         if !self.server.is_running() {
-            let (mut command, agent) = (self.mysqld()?, format!("{USER}@'{ADDRESS}'"));
+            let mut command = self.mysqld()?;
+            let agent = format!("{USER}@'{ADDRESS}'");
             // It runs before any client is let in.
             let first = format!(
                 "SET sql_log_bin = 0;\nSET GLOBAL super_read_only = OFF;\nDROP USER IF EXISTS {agent};\nCREATE USER {agent} IDENTIFIED BY '{}' {NO_POLICY};\n\

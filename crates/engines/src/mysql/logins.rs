@@ -90,7 +90,8 @@ impl MySql {
 
     /// A connection that is open keeps its rights, whatever has become of its account.
     pub async fn keep_own_login(&self) -> Result<()> {
-        let (now, known) = (accounts(&self.probe, &[USER]).await?, self.own_login.get());
+        let now = accounts(&self.probe, &[USER]).await?;
+        let known = self.own_login.get();
         // It waits a turn, in case a dump is replacing the tables of accounts.
         if now == known.intact || now != known.last_seen {
             self.own_login.with(|it| it.last_seen = now);
@@ -101,8 +102,8 @@ impl MySql {
     }
 
     pub async fn repair_own_login(&self) -> Result<()> {
-        let (agent, sealed) =
-            (format!("{USER}@'{ADDRESS}'"), self.probe.row("SELECT @@super_read_only AS sealed").await?);
+        let agent = format!("{USER}@'{ADDRESS}'");
+        let sealed = self.probe.row("SELECT @@super_read_only AS sealed").await?;
         let identity = format!("IDENTIFIED WITH caching_sha2_password BY '{}'", self.password);
         let seal = if &sealed["sealed"] == "1" { "SET GLOBAL super_read_only = ON" } else { "DO 0" };
         let statements = format!(
@@ -154,7 +155,8 @@ impl MySql {
             let limits = if login == REPLICATOR { "" } else { UNRESTRICTED };
             let lacks_plugin = rows.iter().any(|row| row["login"] == **login && &row["has_plugin"] == "0");
             let plugin = if lacks_plugin { WITH_PLUGIN } else { "" };
-            let (name, identity) = (literal(login), format!("IDENTIFIED {plugin} BY {secret} {limits} {NO_POLICY}"));
+            let name = literal(login);
+            let identity = format!("IDENTIFIED {plugin} BY {secret} {limits} {NO_POLICY}");
             let statement = format!("{verb} USER {name} {identity}; GRANT {rights} ON *.* TO {name}");
             if login != REPLICATOR {
                 statements.push(statement);

@@ -196,7 +196,8 @@ impl Engine for MySql {
     const REPLICATION_PASSWORD: &str = "MYSQL_REPLICATION_PASSWORD";
 
     fn new(context: &Context) -> Result<Self> {
-        let (volume, mut random) = (context.path(VOLUME), [0; 16]);
+        let volume = context.path(VOLUME);
+        let mut random = [0; 16];
         getrandom::fill(&mut random).ok().context("the kernel gives no random bytes")?;
         // With every class of character, in case the user has passwords validated.
         let password = format!("Aa1-{}", hex::encode(random));
@@ -409,7 +410,8 @@ impl Engine for MySql {
     }
 
     async fn progress(&self) -> Result<Progress> {
-        let (replica, executed) = (self.replica().await?, self.executed().await?);
+        let replica = self.replica().await?;
+        let executed = self.executed().await?;
         ensure_applying(&replica)?;
         if self.stepped_down.with(|time| time.take_if(|time| time.elapsed() > LAST_CUT_AFTER)).is_some() {
             self.cut_clients().await?;

@@ -58,7 +58,8 @@ pub async fn despite_policy(session: &Session, statements: &str) -> Result<()> {
     };
     // The component has a dot in the name, and the plugin an underscore.
     let policy = session.row("SHOW GLOBAL VARIABLES LIKE 'validate_password_policy'").await?;
-    let (name, level) = (&policy["Variable_name"], &policy["Value"]);
+    let name = &policy["Variable_name"];
+    let level = &policy["Value"];
     if ["", "LOW"].contains(&level) {
         return Err(refusal);
     }
@@ -163,7 +164,8 @@ impl MySql {
             // Somebody who edits the Secret itself rotates it too.
             if known.working.as_ref().is_some_and(|working| working != password) {
                 self.rotate(&statement, name, password).await?;
-                (known.given, known.has_two_since) = (Some((password.into(), Instant::now())), None);
+                known.given = Some((password.into(), Instant::now()));
+                known.has_two_since = None;
             } else {
                 tracing::warn!("the password of {name} is set back to that of its Secret");
                 self.replicate(&statement, name, password).await?;
@@ -172,7 +174,8 @@ impl MySql {
             refusal = self.refusal(name, &state.1, password).await?;
         }
         known.is_shut = refusal.is_some() || !state.1.iter().any(|row| &row["Host"] == "%");
-        (known.working, known.tried) = (Some(password.into()), Some(state));
+        known.working = Some(password.into());
+        known.tried = Some(state);
         Ok(())
     }
 
@@ -189,7 +192,8 @@ impl MySql {
         let flushes = self.chores.row("SHOW GLOBAL STATUS LIKE 'Com_flush'").await?;
         let mut shut = Vec::new();
         for (name, password) in &wanted {
-            let (known, own) = (all.entry(name.clone()).or_default(), rows.iter().filter(|row| row["User"] == **name));
+            let known = all.entry(name.clone()).or_default();
+            let own = rows.iter().filter(|row| row["User"] == **name);
             self.keep_password(known, name, password, own.cloned().collect(), &flushes["Value"]).await?;
             shut.extend(known.is_shut.then(|| name.clone()));
         }

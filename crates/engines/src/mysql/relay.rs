@@ -38,7 +38,8 @@ impl Relay {
             self.begin_file(&[])?;
         }
         let mut file = BufWriter::new(File::options().append(true).open(self.files.last().context("no file")?)?);
-        let (mut piece, mut line) = (BufReader::new(piece), String::new());
+        let mut piece = BufReader::new(piece);
+        let mut line = String::new();
         piece.read_line(&mut line)?;
         let before = serde_json::from_str(&line)?;
         let is_over = binlog::copy_until(&mut piece, &mut file, until, &mut self.copied)?;

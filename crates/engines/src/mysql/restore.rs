@@ -68,7 +68,8 @@ impl MySql {
     /// Returns the client's complaint, if it has one. The rest of its message could quote the data.
     async fn load(&self, source: &Restoration, first: &str) -> Result<Option<String>> {
         self.initialize(&LOADING).await?;
-        let (Facts { series, .. }, own) = (serde_json::from_value(source.facts.clone())?, self.series().await?);
+        let Facts { series, .. } = serde_json::from_value(source.facts.clone())?;
+        let own = self.series().await?;
         ensure!(series == own, "the backup is of MySQL {series}, and this is {own}");
         self.control.run(&format!("{UNGUARDED}; {first}DO 0")).await?;
         let loaded = source.feed(self.client("mysql")?.arg("--binary-mode")).await?;
@@ -93,7 +94,8 @@ impl MySql {
 
     /// The copy could have no replica otherwise. A MERGE table needs its parts as they are.
     async fn convert_refused_engines(&self) -> Result<()> {
-        let (options, tables) = (self.options()?, of_other_engines(&self.chores).await?);
+        let options = self.options()?;
+        let tables = of_other_engines(&self.chores).await?;
         let is_merged = tables.iter().any(|table| &table["engine"] == "MRG_MYISAM");
         let is_kept = |engine: &str| ["MRG_MYISAM", "FEDERATED"].contains(&engine) || (is_merged && engine == "MyISAM");
         let is_refused = |engine: &str| options.refused_engines().iter().any(|it| it.eq_ignore_ascii_case(engine));
@@ -150,7 +152,8 @@ impl MySql {
         self.control.run(&statements).await?;
         let mut was_busy = Instant::now();
         loop {
-            let (replica, executed) = (self.replica().await?, history::parse(&self.executed().await?)?);
+            let replica = self.replica().await?;
+            let executed = history::parse(&self.executed().await?)?;
             if executed.contains(goal) {
                 return self.control.run("STOP REPLICA; RESET REPLICA ALL").await;
             }
@@ -193,7 +196,8 @@ impl MySql {
         }
         ensure!(complaint.is_none(), "the dump does not load: {}", complaint.unwrap_or_default());
         self.set_loaded_events().await?;
-        let (held, others) = (history::parse(&self.executed().await?)?, of_other_engines(&self.chores).await?);
+        let held = history::parse(&self.executed().await?)?;
+        let others = of_other_engines(&self.chores).await?;
         if !source.as_replica {
             // Their rows would go with the server.
             self.convert(|engine| engine == "MEMORY").await?;

@@ -91,8 +91,9 @@ impl Session {
 
     /// The rows of the last statement that has any.
     pub async fn rows(&self, statements: &str) -> Result<Vec<Row>> {
-        let (mut slot, options, statements) =
-            (self.connection.clone().lock_owned().await, self.options.clone(), statements.to_owned());
+        let mut slot = self.connection.clone().lock_owned().await;
+        let options = self.options.clone();
+        let statements = statements.to_owned();
         let work = async move {
             // Somebody may have killed the kept connection, or the server is a new one.
             let is_alive = if let Some(kept) = slot.as_mut() { kept.ping().await.is_ok() } else { false };
@@ -100,7 +101,8 @@ impl Session {
                 Some(kept) => slot.insert(kept),
                 None => slot.insert(Conn::new(options).await?),
             };
-            let (mut result, mut last) = (connection.query_iter(statements).await?, Vec::new());
+            let mut result = connection.query_iter(statements).await?;
+            let mut last = Vec::new();
             while !result.is_empty() {
                 let rows: Vec<mysql_async::Row> = result.collect().await?;
                 last = if rows.is_empty() { last } else { rows };

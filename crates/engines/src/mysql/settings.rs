@@ -87,7 +87,9 @@ impl MySql {
     }
 
     pub async fn set_parameter(&self, name: &str, value: &str) -> Result<()> {
-        let (session, name, value) = (self.control.another(), name.replace('-', "_"), expression(value));
+        let session = self.control.another();
+        let name = name.replace('-', "_");
+        let value = expression(value);
         let before = read(&session).await?;
         // Strictly, or a value that is out of range would be replaced by the nearest.
         session.run(&format!("SET sql_mode = STRICT_ALL_TABLES; SET GLOBAL {} = {value}", identifier(&name))).await?;
@@ -147,7 +149,8 @@ mod tests {
     fn only_what_a_user_has_set_counts_as_changed() {
         let names = ["max_connections", "time_zone", "gtid_executed", "read_only", "init_slave", AUTO_PURGE];
         let settings = |value: &str| Settings::from(names.map(|name| (name.into(), value.into())));
-        let (old, new) = (settings("1"), settings("2"));
+        let old = settings("1");
+        let new = settings("2");
         assert_eq!(
             Vec::from_iter(changed(&old, &new).map(|(name, _)| name.as_str())),
             ["max_connections", "time_zone"]

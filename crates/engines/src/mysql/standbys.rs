@@ -90,7 +90,8 @@ impl MySql {
 
     /// A replica that differs is copied again, which ends the wait.
     pub async fn ensure_replicas_agree(&self) -> Result<()> {
-        let (mut silent, deadline) = (self.senders().await?, Instant::now() + COMPARING_TIME);
+        let mut silent = self.senders().await?;
+        let deadline = Instant::now() + COMPARING_TIME;
         // A change of the schema or of an account, even the agent's own, leaves a comparison without a result.
         for _ in 0..COMPARISONS {
             let time = deadline.saturating_duration_since(Instant::now());
@@ -113,7 +114,8 @@ impl MySql {
         let figure = |name: &str| {
             figures.iter().find(|row| row["Variable_name"].ends_with(name)).map_or("0", |row| &row["Value"])
         };
-        let (count, is_waiting) = (figure("_yes_tx"), figure("_wait_sessions") != "0");
+        let count = figure("_yes_tx");
+        let is_waiting = figure("_wait_sessions") != "0";
         let mut senders = self.senders().await?;
         senders.retain(|it| logins::copy_of(&it.login).is_some());
         let is_lasting = self.stall.with(|stall| {

@@ -92,7 +92,8 @@ impl MySql {
 
     /// `tables` are those that it had before it was attached. One that has been converted since may be an empty one.
     pub async fn count_rows(&self, upstream: &Upstream, tables: &[String]) -> Result<Verdict> {
-        let (primary, own) = (self.connect_to(upstream)?, self.chores.another());
+        let primary = self.connect_to(upstream)?;
+        let own = self.chores.another();
         let counting = async {
             self.catch_up_with(&primary).await?;
             let primarys = names(&primary).await?;

@@ -138,7 +138,8 @@ async fn bound_objects(session: &Session) -> Result<BTreeSet<String>> {
 
 /// The session is a primary's. A database that has none of these things gets no table.
 pub async fn record(session: &Session) -> Result<()> {
-    let (state, stored) = (State::of(session).await?, State::stored(session).await?);
+    let state = State::of(session).await?;
+    let stored = State::stored(session).await?;
     if state == stored.unwrap_or(State { server: state.server.clone(), ..State::default() }) {
         return Ok(());
     }
@@ -183,7 +184,8 @@ impl MySql {
     /// Ends `super_read_only`. No event runs before it is as it was on the last primary.
     pub async fn inherit(&self) -> Result<()> {
         let reading = async {
-            let (own, last) = (State::of(&self.chores).await?, State::stored(&self.chores).await?);
+            let own = State::of(&self.chores).await?;
+            let last = State::stored(&self.chores).await?;
             let events = self.chores.rows(EVENTS).await?;
             anyhow::Ok(last.filter(|last| last.server != own.server).map(|last| (own, last, events)))
         };
@@ -235,7 +237,8 @@ impl MySql {
 
     /// For a primary.
     pub async fn unreplicated_notices(&self) -> Result<Vec<String>> {
-        let (own, events) = (State::of(&self.chores).await?, self.chores.rows(EVENTS).await?);
+        let own = State::of(&self.chores).await?;
+        let events = self.chores.rows(EVENTS).await?;
         let titles = own.titles();
         let lacking = self.inherited.with(|all| {
             all.retain(|title| !titles.contains(title));

@@ -71,10 +71,12 @@ fn route(from: &History, to: &History, size: u64) -> Option<Vec<Stretch>> {
     };
     let mut stretches = Vec::new();
     while place < to.offset {
-        let (segment, offset) = (place / size, place % size);
+        let segment = place / size;
+        let offset = place % size;
         let holds = |timeline: &u32| to.end_of(*timeline).is_some_and(|end| segment < end / size);
         let timeline = (from.timeline..to.timeline).find(holds).unwrap_or(to.timeline);
-        let (file, length) = (segment_name(timeline, place, size), (size - offset).min(to.offset - place));
+        let file = segment_name(timeline, place, size);
+        let length = (size - offset).min(to.offset - place);
         stretches.push(Stretch { file, offset, length, size });
         place += length;
     }
@@ -83,7 +85,8 @@ fn route(from: &History, to: &History, size: u64) -> Option<Vec<Stretch>> {
 
 /// Returns the place of its heartbeat.
 fn unpack_piece(source: &mut dyn Read, folder: &Path) -> Result<u64> {
-    let (mut source, mut line) = (BufReader::new(source), String::new());
+    let mut source = BufReader::new(source);
+    let mut line = String::new();
     source.read_line(&mut line)?;
     let heartbeat = line.trim().parse()?;
     loop {
@@ -125,7 +128,8 @@ impl Backups for Postgres {
 
     async fn mark(&self, since: Option<Cursor>) -> Result<(Timestamp, Cursor, Advance)> {
         let [oldest, next, now, segment_bytes] = self.session.row(ACTIVITY).await?;
-        let (segment_bytes, (_, history)) = (number(&segment_bytes)?, self.describe().await?);
+        let segment_bytes = number(&segment_bytes)?;
+        let (_, history) = self.describe().await?;
         if let Some(stored) = since.as_ref().map(|it| &it.history).filter(|it| history.text.starts_with(&it.text)) {
             let needed = history.end_of(stored.timeline).unwrap_or(u64::MAX).min(stored.offset);
             // A slot that stays behind only holds more of the log.
@@ -160,7 +164,8 @@ impl Backups for Postgres {
         }
         sink.send(format!("{}\n", to.heartbeat).as_bytes()).await?;
         for stretch in stretches {
-            let (path, gone) = (folder.join(&stretch.file), || format!("the server has dropped {}", stretch.file));
+            let path = folder.join(&stretch.file);
+            let gone = || format!("the server has dropped {}", stretch.file);
             let mut file = tokio::fs::File::open(&path).await.with_context(gone)?;
             file.seek(SeekFrom::Start(stretch.offset)).await?;
             sink.send(format!("{}\n", serde_json::to_string(&stretch)?).as_bytes()).await?;

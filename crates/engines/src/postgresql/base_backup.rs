@@ -44,8 +44,10 @@ impl Postgres {
             return sink.run(command.arg("--wal-method=fetch")).await;
         }
         // The backup begins with a checkpoint that is later than this.
-        let ([start], segment_bytes) = (holder.row(END).await?, number(&segment_bytes)?);
-        let (timeline, next) = (history::newest_timeline(&self.data)?, number(&start)? / segment_bytes * segment_bytes);
+        let [start] = holder.row(END).await?;
+        let segment_bytes = number(&segment_bytes)?;
+        let timeline = history::newest_timeline(&self.data)?;
+        let next = number(&start)? / segment_bytes * segment_bytes;
         let mut log = Log { holder, timeline, segment_bytes, next };
 
         command.arg("--wal-method=none").stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -70,7 +72,8 @@ impl Postgres {
 
     /// Passes on all but the end of the archive. Returns whether it came to that.
     async fn send_files(&self, mut tar: impl AsyncRead + Unpin, log: &mut Log, sink: &mut Sink<'_>) -> Result<bool> {
-        let (mut header, mut looked) = ([0; BLOCK_BYTES], Instant::now());
+        let mut header = [0; BLOCK_BYTES];
+        let mut looked = Instant::now();
         while tar.read_exact(&mut header).await.is_ok() {
             if header == [0; BLOCK_BYTES] {
                 tokio::io::copy(&mut tar, &mut tokio::io::sink()).await?;
@@ -102,7 +105,8 @@ impl Postgres {
     }
 
     async fn send_log_file(&self, name: &str, sink: &mut Sink<'_>) -> Result<()> {
-        let (path, gone) = (self.data.join("pg_wal").join(name), || format!("the server has dropped {name}"));
+        let path = self.data.join("pg_wal").join(name);
+        let gone = || format!("the server has dropped {name}");
         let size = fs::metadata(&path).with_context(gone)?.len();
         let file = tokio::fs::File::open(&path).await.with_context(gone)?;
         let mut header = tar::Header::new_ustar();

@@ -225,7 +225,8 @@ impl Postgres {
         let mut sent: Option<Instant> = None;
         loop {
             let query = format!("SELECT current_setting('{STANDBY_NAMES}'), current_setting('{CONNECTION}')");
-            let (held, settings) = (self.session.row(&query).await?, self.settings.get());
+            let held = self.session.row(&query).await?;
+            let settings = self.settings.get();
             let connection = settings.upstream.as_ref().map(|upstream| self.connection(upstream)).unwrap_or_default();
             let is_published = self.published.get().as_ref() == Some(&settings);
             if held == [settings.standby_names.clone(), connection] && is_published {
@@ -256,7 +257,8 @@ impl Postgres {
     pub async fn initialize(&self) -> Result<()> {
         self.clear().await?;
         self.write_private("first-password", &self.context.require("POSTGRES_PASSWORD")?)?;
-        let (mut command, password) = (Command::new("initdb"), self.run.join("first-password"));
+        let mut command = Command::new("initdb");
+        let password = self.run.join("first-password");
         command.args([
             "--username=postgres",
             "--encoding=UTF8",

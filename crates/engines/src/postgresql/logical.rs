@@ -146,7 +146,8 @@ impl Postgres {
         let [level, most, segment] = self.session.row(query).await?;
         let is_other = |held: &Slot| record.logical.iter().all(|slot| slot.name != held.name);
         let taken = self.slots().await?.into_iter().filter(is_other).count() as u64;
-        let (segment_bytes, free_slots) = (number(&segment)?, number(&most)?.saturating_sub(taken));
+        let segment_bytes = number(&segment)?;
+        let free_slots = number(&most)?.saturating_sub(taken);
         Room { log: 0..=end, segment_bytes, is_logical: level == "logical", free_slots }.without_removed_log(&self.data)
     }
 
@@ -154,7 +155,8 @@ impl Postgres {
     pub fn install_slots(&self, record: &Record, room: &Room) -> Result<()> {
         for (path, content) in record.files.iter().filter(|(path, _)| path.starts_with("pg_logical/")) {
             ensure!(!path.contains(".."), "{path} is no file of a slot");
-            let (path, partial) = (self.data.join(path), self.data.join("pg_logical/partial"));
+            let path = self.data.join(path);
+            let partial = self.data.join("pg_logical/partial");
             // The server would take a half-written file among the mappings for one of its own.
             write_durably(&partial, &hex::decode(content)?)?;
             fs::rename(partial, &path)?;
@@ -165,7 +167,8 @@ impl Postgres {
             let Ok(state) = state else { continue };
             ensure!(name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_'), "{name} is no name of a slot");
             // The server removes a folder with this ending.
-            let (folder, partial) = (slots.join(name), slots.join(format!("{name}.tmp")));
+            let folder = slots.join(name);
+            let partial = slots.join(format!("{name}.tmp"));
             let target = if folder.exists() { &folder } else { &partial };
             fs::create_dir_all(target)?;
             write_durably(&target.join("state"), &state)?;
@@ -221,7 +224,8 @@ mod tests {
     #[test]
     fn a_slot_goes_on_only_where_it_would_miss_no_change() {
         let [_, (state, slot)] = written();
-        let (restart, confirmed) = (slot.restart.unwrap(), slot.confirmed.unwrap());
+        let restart = slot.restart.unwrap();
+        let confirmed = slot.confirmed.unwrap();
         let record = Record { logical: vec![slot], files: files(&state), ..Default::default() };
         let goes_on = |log, is_logical, free_slots| {
             record.states(&Room { log, segment_bytes: 1, is_logical, free_slots })[0].1.is_ok()

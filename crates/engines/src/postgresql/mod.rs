@@ -161,7 +161,8 @@ impl Engine for Postgres {
     const REPLICATION_PASSWORD: &str = "REPLICATION_PASSWORD";
 
     fn new(context: &Context) -> Result<Self> {
-        let (data, run) = (context.path(VOLUME).join("pgroot/data"), context.path(RUN_FOLDER));
+        let data = context.path(VOLUME).join("pgroot/data");
+        let run = context.path(RUN_FOLDER);
         let postgres = Self {
             context: context.clone(),
             server: Server::new("postgres", data.clone(), complaint),
@@ -268,7 +269,8 @@ impl Engine for Postgres {
 
     async fn confirm(&self, copies: &[String]) -> Result<()> {
         let names: Vec<String> = copies.iter().map(|copy| escape_literal(&application_name(copy))).collect();
-        let (names, own) = (names.join(", "), self.session.connect().await?);
+        let names = names.join(", ");
+        let own = self.session.connect().await?;
         if self.needs_checkpoint.get() {
             own.run("CHECKPOINT").await?;
             self.needs_checkpoint.set(false);

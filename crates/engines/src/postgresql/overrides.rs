@@ -157,7 +157,8 @@ impl Postgres {
 
     /// `ALTER SYSTEM RESET` is no remedy for a server that does not start. Returns whether it has undone any.
     pub fn undo_fatal_overrides(&self) -> Result<bool> {
-        let (mut overrides, complaints) = (self.overrides(), self.server.complaints());
+        let mut overrides = self.overrides();
+        let complaints = self.server.complaints();
         let count = overrides.len();
         overrides.retain(|name, value| !is_blamed(name, value, &complaints));
         let undoes = overrides.len() < count;

@@ -160,7 +160,8 @@ impl Postgres {
         if !is_current || !self.server.has_answered() {
             return Ok(());
         }
-        let (pod, held) = (&self.context.pod().name, self.slots().await?);
+        let pod = &self.context.pod().name;
+        let held = self.slots().await?;
         let users = || state.slots.iter().filter(|slot| !slot.is_own());
         let mut names = self.slot_record().names;
         names.retain(|name| held.iter().any(|slot| slot.name == *name));
@@ -228,7 +229,8 @@ mod tests {
 
     #[test]
     fn a_replica_objects_to_whatever_an_older_primary_would_lose() {
-        let (databases, losses) = (["shop".to_owned()], ["replication slot feed".to_owned()]);
+        let databases = ["shop".to_owned()];
+        let losses = ["replication slot feed".to_owned()];
         assert!(objection(&databases, &[]).unwrap().message.contains("UNLOGGED rows in database shop"));
         assert!(objection(&[], &losses).unwrap().message.contains("would lose replication slot feed"));
         assert!(objection(&[], &[]).is_none());

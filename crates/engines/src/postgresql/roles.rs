@@ -82,7 +82,8 @@ fn is_of(verifier: &str, password: &str) -> bool {
         let parts = Vec::from_iter(verifier.strip_prefix("SCRAM-SHA-256$")?.split([':', '$']));
         let [iterations, salt, _, server_key] = parts.try_into().ok()?;
         let iterations = iterations.parse().ok().filter(|it: &NonZeroU32| it.get() <= MAX_ITERATIONS)?;
-        let (salt, mut salted) = (BASE64_STANDARD.decode(salt).ok()?, [0; digest::SHA256_OUTPUT_LEN]);
+        let salt = BASE64_STANDARD.decode(salt).ok()?;
+        let mut salted = [0; digest::SHA256_OUTPUT_LEN];
         pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, iterations, &salt, password.as_bytes(), &mut salted);
         let key = hmac::Key::new(hmac::HMAC_SHA256, &salted);
         hmac::verify(&key, b"Server Key", &BASE64_STANDARD.decode(server_key).ok()?).ok()
@@ -166,7 +167,8 @@ impl Postgres {
         if !is_known && !is_of(&pair.1, &pair.0) {
             tracing::info!("giving role {} the password of its Secret", role.name);
             pair.1 = scram_sha_256(pair.0.as_bytes());
-            let (name, verifier) = (escape_identifier(&role.name), escape_literal(&pair.1));
+            let name = escape_identifier(&role.name);
+            let verifier = escape_literal(&pair.1);
             self.session.repair(&format!("ALTER ROLE {name} PASSWORD {verifier}")).await?;
         }
         self.passwords.with(|it| it.matched.insert(role.name.clone(), pair));

@@ -43,7 +43,8 @@ fn databases(data: &Path) -> Vec<u32> {
 
 /// Where a record of the log ends that is shorter than a page.
 fn end_of_record(start: u64, length: u64, segment_bytes: u64) -> u64 {
-    let (end, next_page) = (start + length.next_multiple_of(8), (start / PAGE_BYTES + 1) * PAGE_BYTES);
+    let end = start + length.next_multiple_of(8);
+    let next_page = (start / PAGE_BYTES + 1) * PAGE_BYTES;
     match end > next_page {
         false => end,
         true if next_page.is_multiple_of(segment_bytes) => end + SEGMENT_HEADER_BYTES,
@@ -107,7 +108,8 @@ impl Postgres {
         let start = history::offset(field("Latest checkpoint location")?).context("the checkpoint has no location")?;
         let segment_bytes = number(field("Bytes per WAL segment")?)?;
         let name = history::segment_name(timeline, start, segment_bytes);
-        let (mut segment, mut length) = (fs::File::open(self.data.join("pg_wal").join(name))?, [0; 4]);
+        let mut segment = fs::File::open(self.data.join("pg_wal").join(name))?;
+        let mut length = [0; 4];
         segment.seek(std::io::SeekFrom::Start(start % segment_bytes))?;
         segment.read_exact(&mut length)?;
         let offset = end_of_record(start, u32::from_ne_bytes(length).into(), segment_bytes);
@@ -121,7 +123,8 @@ mod tests {
 
     #[test]
     fn the_log_ends_after_the_headers_that_its_last_record_crosses() {
-        let (segment, end) = (16 << 20, |start| end_of_record(start, 114, 16 << 20));
+        let segment = 16 << 20;
+        let end = |start| end_of_record(start, 114, 16 << 20);
         assert_eq!(end(0x302_3AB8), 0x302_3B30);
         assert_eq!([end(8192 - 120), end(8192 - 8), end(segment - 8)], [8192, 8192 + 24 + 112, segment + 40 + 112]);
     }

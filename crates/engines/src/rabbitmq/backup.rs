@@ -41,7 +41,8 @@ impl RabbitMq {
         ensure!(!self.context.path(RESTORED).exists(), "this broker has not imported its own backup yet");
         let start = Timestamp::now();
         self.membership().await?;
-        let (status, mut definitions) = (self.bridge.status().await?, self.bridge.definitions().await?);
+        let status = self.bridge.status().await?;
+        let mut definitions = self.bridge.definitions().await?;
         self.plugins.note_edits()?;
         definitions.set_plugins(self.plugins.with_pending(&status.plugins));
         sink.send(&serde_json::to_vec(&definitions)?).await?;

@@ -111,8 +111,10 @@ impl RabbitMq {
 
     /// A replica that will not start is dropped, and taken again as by a new node.
     async fn mend_queues(&self, parts: &[Part]) -> anyhow::Result<Option<Waiting>> {
-        let (node, groups) = (&self.node, self.bridge.groups_of(&self.node).await?);
-        let (mut trouble, start) = (None, Instant::now());
+        let node = &self.node;
+        let groups = self.bridge.groups_of(&self.node).await?;
+        let mut trouble = None;
+        let start = Instant::now();
         for part in parts.iter().take_while(|_| start.elapsed() < TROUBLED_INTERVAL) {
             let Part::Queue(queue) = part else { continue };
             if self.bridge.change(Change::StartReplica { queue }).await.is_ok() {

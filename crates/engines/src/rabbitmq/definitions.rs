@@ -123,7 +123,8 @@ impl Definitions {
         for queue in self.queues.iter_mut().filter(|it| ["classic", "quorum", "stream"].contains(&it.r#type.as_str())) {
             queue.arguments.insert("x-queue-type".into(), queue.r#type.clone().into());
         }
-        let (mut links, mut limits) = (Vec::new(), Self::default());
+        let mut links = Vec::new();
+        let mut limits = Self::default();
         for parameter in std::mem::take(&mut self.parameters) {
             match parameter.component.trim_end_matches(OFF) {
                 kind if LINKS.iter().any(|(link, _)| *link == kind) => {
@@ -133,7 +134,8 @@ impl Definitions {
                 _ => self.parameters.push(parameter),
             }
         }
-        let (queues, bindings) = (std::mem::take(&mut self.queues), std::mem::take(&mut self.bindings));
+        let queues = std::mem::take(&mut self.queues);
+        let bindings = std::mem::take(&mut self.bindings);
         Parts { base: self, links, queues: Self { queues, bindings, ..Default::default() }, limits }
     }
 }
@@ -173,7 +175,8 @@ mod tests {
         assert_eq!(components(&base.parameters), ["federation-upstream-set"]);
         assert_eq!(components(&limits.parameters), ["vhost-limits"]);
 
-        let (base, queues) = (json!(base), json!(queues));
+        let base = json!(base);
+        let queues = json!(queues);
         assert_eq!(base["users"], json!([{"name": "ann", "password_hash": "hers"}]));
         assert_eq!(base["vhosts"], json!([{"name": "/", "metadata": {"tags": []}}]));
         assert_eq!(base["permissions"], json!([{"user": "ann", "vhost": "/"}]));

@@ -83,7 +83,8 @@ impl RabbitMq {
 
     /// Later files win: the user's settings override those for resources, but not those for formation.
     fn write_files(&self) -> anyhow::Result<()> {
-        let (home, templates) = (self.context.path(HOME_DIR), self.context.path(TEMPLATE_DIR));
+        let home = self.context.path(HOME_DIR);
+        let templates = self.context.path(TEMPLATE_DIR);
         DirBuilder::new().recursive(true).mode(0o700).create(home.join("conf.d"))?;
         let template =
             |name| fs::read(templates.join(name)).with_context(|| format!("cannot read {TEMPLATE_DIR}/{name}"));

@@ -63,7 +63,8 @@ impl RabbitMq {
 
     /// Gives this node its replicas. True once there are none left to take.
     pub(super) async fn grow(&self) -> anyhow::Result<bool> {
-        let (groups, start) = (self.bridge.queues().await?, Instant::now());
+        let groups = self.bridge.queues().await?;
+        let start = Instant::now();
         let wanting = groups.iter().filter(|group| group.wants_replica_on(&self.node));
         let mut result = self.bridge.join_coordinator().await.context("cannot join the stream coordinator");
         for group in wanting {
@@ -207,14 +208,16 @@ impl RabbitMq {
     }
 
     async fn move_replicas(&self, node: &NodeName, departure: Departure) -> anyhow::Result<Unfinished> {
-        let (groups, start) = (self.bridge.groups_of(node).await?, Instant::now());
+        let groups = self.bridge.groups_of(node).await?;
+        let start = Instant::now();
         let cluster = groups.iter().find(|group| matches!(group.subject, Subject::Cluster));
         let mut successors = self.wanted().unwrap_or_default();
         // A node that has lost its data comes back, and is its own successor.
         let is_returning = successors.contains(node);
         successors.retain(|other| !is_returning && cluster.is_some_and(|cluster| cluster.healthy.contains(other)));
 
-        let (mut obstacle, mut moving) = (None, false);
+        let mut obstacle = None;
+        let mut moving = false;
         for group in &groups {
             if departure == Departure::DataLost && group.members.len() == 1 {
                 continue;

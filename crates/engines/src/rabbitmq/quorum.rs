@@ -183,7 +183,8 @@ mod tests {
 
     #[test]
     fn a_replica_goes_only_after_its_successor_and_with_a_majority_left() {
-        let (staying, a) = (nodes("abcd"), node('a'));
+        let staying = nodes("abcd");
+        let a = node('a');
         let step = |members, healthy, size| queue(members, healthy, size).step_to_remove(&node('e'), &staying);
         assert_eq!(step("cde", "cde", None), Step::Add(&a));
         assert_eq!(step("acde", "cde", None), Step::Remove);

@@ -64,7 +64,9 @@ enum Ending {
 
 impl RabbitMq {
     pub(super) async fn supervise(&self) -> anyhow::Result<ExitStatus> {
-        let (mut failed_starts, mut damage, mut may_rebuild) = (0, None, true);
+        let mut failed_starts = 0;
+        let mut damage = None;
+        let mut may_rebuild = true;
         loop {
             tokio::select! {
                 cleared = self.await_clearance() => cleared?,
@@ -72,7 +74,8 @@ impl RabbitMq {
             }
             let mut run =
                 Run { digest: self.launch_digest(), damage: damage.take(), may_rebuild, ..Default::default() };
-            let (process, start) = (self.launch()?, Instant::now());
+            let process = self.launch()?;
+            let start = Instant::now();
             let ending = tokio::select! {
                 _ = process.wait() => Ending::Exited,
                 ending = self.tend(&mut run) => ending,
@@ -172,7 +175,8 @@ impl RabbitMq {
             return Ok(Some(self.explain_absence(run, status)));
         }
         self.record_membership(run, status).await?;
-        let (account, plugins) = (self.apply_account(run).await, self.apply_plugins(run, status).await);
+        let account = self.apply_account(run).await;
+        let plugins = self.apply_plugins(run, status).await;
         self.context.set_ready(self.is_serving(run, status));
         if status.drained && !run.is_marked_as_leaving {
             return Ok(Some(waiting("this node is in maintenance mode", "Run `rabbitmq-upgrade revive` in the pod.")));
@@ -219,7 +223,8 @@ impl RabbitMq {
             let remedy = "If this lasts, see the pod's log.";
             return Ok(Some(waiting(format!("this node is catching up with {subject}"), remedy)));
         }
-        (run.is_current, run.current) = (true, BTreeSet::new());
+        run.is_current = true;
+        run.current = BTreeSet::new();
         self.volume.update(|record| {
             if is_growing && record.stage == Stage::Growing {
                 record.stage = Stage::Member;
@@ -276,7 +281,8 @@ impl RabbitMq {
 
     /// The operator logs in with this account, so whatever is changed about it by hand is set back.
     pub(super) async fn keep_account(&self, is_new: bool) -> anyhow::Result<Vec<Repair>> {
-        let (user, password) = (self.context.require(USER)?, self.context.require(PASSWORD)?);
+        let user = self.context.require(USER)?;
+        let password = self.context.require(PASSWORD)?;
         let repairs = self.bridge.keep_account(&user, &password, is_new).await;
         let repairs = repairs.with_context(|| format!("cannot set the account {user}"))?;
         if !repairs.is_empty() {

@@ -191,7 +191,8 @@ mod tests {
     #[test]
     fn only_a_node_with_data_comes_back_as_a_member() {
         let root = tempfile::tempdir().unwrap();
-        let (folder, node) = (root.path().join("mnesia"), NodeName("rabbit@a.b.c".into()));
+        let folder = root.path().join("mnesia");
+        let node = NodeName("rabbit@a.b.c".into());
         let open = || Volume::open(folder.clone(), &node).unwrap();
         assert_eq!(open().stage(), Stage::Empty);
         open().enter(Stage::Founding).unwrap();

@@ -41,11 +41,13 @@ impl Server {
     pub async fn give(&self, what: Extract, slots: Slots, sink: &mut Sink<'_>) -> Result<Value> {
         ensure!(what == Extract::Full, "this engine has no log to archive");
         ensure!(self.role().is_some(), "it neither leads nor follows");
-        let (start, path) = (Timestamp::now(), self.context.path(SNAPSHOT));
+        let start = Timestamp::now();
+        let path = self.context.path(SNAPSHOT);
         let was_there = path.exists();
         self.save().await?;
         let users = self.keep_users().await?;
-        let (end, file) = (Timestamp::now(), tokio::fs::File::open(&path).await.context("there is no snapshot")?);
+        let end = Timestamp::now();
+        let file = tokio::fs::File::open(&path).await.context("there is no snapshot")?;
         // A server without a log would take it for its data, however old it had become.
         if !was_there && volume::has_log(&self.context) {
             fs::remove_file(path)?;
@@ -90,7 +92,8 @@ pub fn restore(
             slots.is_some() == is_shard,
             "a Redis Cluster and a server without shards cannot take each other's backups"
         );
-        let (nodes, log) = (context.path(NODES_FILE), context.path(LOG_FOLDER));
+        let nodes = context.path(NODES_FILE);
+        let log = context.path(LOG_FOLDER);
         let has_met_others = fs::read_to_string(&nodes).is_ok_and(|text| !text.contains(" :0@0 myself"));
         ensure!(
             !has_met_others && !context.path(RECORD_FILE).exists(),

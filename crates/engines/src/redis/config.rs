@@ -179,7 +179,8 @@ impl Server {
         };
         let words = ashlar_config::redis_words(&format!("{name} {value}")).context("the quotes do not match")?;
         let (name, values) = words.split_first().context("no parameter is named")?;
-        let (name, value) = (modern(name), values.join(" "));
+        let name = modern(name);
+        let value = values.join(" ");
         let silent = Ok(Outcome::NotYet("the server does not answer".into()));
         let limit = memory::bytes(&value).filter(|_| name == "maxmemory");
         let (Ok(holds), Ok(mut config)) = (self.holds(limit).await, self.config().await) else { return silent };

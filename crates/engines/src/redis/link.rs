@@ -76,7 +76,8 @@ impl Link {
         let limits = AsyncConnectionConfig::new()
             .set_connection_timeout(Some(CONNECT_TIME))
             .set_response_timeout(Some(ANSWER_TIME));
-        let (context, address) = (&self.account.context, (self.host.as_str(), self.port));
+        let context = &self.account.context;
+        let address = (self.host.as_str(), self.port);
         let mut connection = match Certificates::find(context) {
             None => Client::open(address)?.get_multiplexed_async_connection_with_config(&limits).await?,
             Some(certificates) => {

@@ -66,7 +66,8 @@ mod tests {
         let paused = Info { received: 9, offset: 5, ..linked.clone() };
         let moved = Info { follows: "10.0.0.2:6379".parse().ok(), ..Info::default() };
         let primary = Info { primary: true, ..Info::default() };
-        let (start, mut progress) = (Instant::now(), Progress::default());
+        let start = Instant::now();
+        let mut progress = Progress::default();
         for (second, info, primary_runs, expected, why) in [
             (0, &down, false, Behind, "it waits for its first synchronisation"),
             (1, &linked, false, InStep, "it has the data"),

@@ -29,7 +29,8 @@ impl Sentinel {
     }
 
     fn start(&self) -> anyhow::Result<Process> {
-        let (server, context) = (&self.server, &self.server.context);
+        let server = &self.server;
+        let context = &self.server.context;
         let (address, _) = server.announced()?;
         // With a lasting id, the others see a Sentinel that moved, not a new one beside a dead one.
         let id = hex::encode(Sha256::digest(format!("{}/{}", server.account.user, context.pod().name)));

@@ -109,7 +109,8 @@ impl Server {
     }
 
     async fn keep_logins(&self, spare: &Link, memory: &mut Memory) -> Result<()> {
-        let (own, login) = (&self.account.user, self.account.login());
+        let own = &self.account.user;
+        let login = self.account.login();
         let reset = ("ACL", "SETUSER", own, "reset", Vec::from_iter(&login), &ALL_RIGHTS);
         let mut was_broken = false;
         let found = match self.list_users().await {
@@ -130,7 +131,8 @@ impl Server {
             if self.link.run(&reset).await.is_err() {
                 spare.run(&reset).await?;
             }
-            (memory.rights, was_broken) = (None, true);
+            memory.rights = None;
+            was_broken = true;
         }
         if found.logins[1] != login {
             tracing::warn!("setting the password of user default back");

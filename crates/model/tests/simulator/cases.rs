@@ -59,7 +59,8 @@ fn an_operator_that_injects_something_else_and_knows_newer_versions_restarts_not
     world.agent_image = "another".into();
     world.restart_operator();
     let mut newer = crate::DEFINITIONS[1].clone();
-    (newer["metadata"]["name"], newer["spec"]["serviceVersion"]) = ("store-2".into(), "3.0.0".into());
+    newer["metadata"]["name"] = "store-2".into();
+    newer["spec"]["serviceVersion"] = "3.0.0".into();
     world.apply(&newer)?;
     world.settle()?;
     assert_eq!(restarts(&world), [""; 0]);

@@ -16,9 +16,12 @@ type Settings = BTreeMap<String, String>;
 
 /// By the pod's UID: its file as it was when the pod was made, and then whatever it has been told.
 pub fn engine_settings(world: &World) -> BTreeMap<String, Settings> {
-    let (mut files, mut engines, mut uids) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::<_, Vec<_>>::new());
+    let mut files = BTreeMap::new();
+    let mut engines = BTreeMap::new();
+    let mut uids = BTreeMap::<_, Vec<_>>::new();
     for change in &world.server.log {
-        let (metadata, name) = (&change.object["metadata"], &change.key.name);
+        let metadata = &change.object["metadata"];
+        let name = &change.key.name;
         if let Some(text) = change.object["data"]["conf"].as_str() {
             let lines = text.lines().filter_map(|line| line.split_once(' '));
             files.insert(name.clone(), Settings::from_iter(lines.map(|(key, value)| (key.into(), value.into()))));
@@ -118,7 +121,8 @@ fn has_bad_file(server: &ashlar_model::Server, pod: &Value) -> bool {
 
 #[test]
 fn a_change_to_many_clusters_rolls_five_at_a_time_and_halts_when_they_break() -> Result<()> {
-    let (mut world, mut most) = (fleet(12)?, 0);
+    let mut world = fleet(12)?;
+    let mut most = 0;
     set_template(&mut world, "memory 2\n");
     world.settle_with(|world, _| {
         most = most.max(troubled_sets(world).len());

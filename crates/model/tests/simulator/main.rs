@@ -71,7 +71,8 @@ fn undisturbed(wish: Wish) -> Result<Facts> {
 impl Run {
     fn new(seed: u64) -> Result<Self> {
         let mut rng = Rng::with_seed(seed);
-        let (wish, mut watchman) = (Wish::new(&mut rng), Watchman::default());
+        let wish = Wish::new(&mut rng);
+        let mut watchman = Watchman::default();
         watchman.note(wish);
         Ok(Self {
             world: new_world(wish)?,
@@ -218,7 +219,8 @@ impl Run {
             while let Some((_, what)) = story.next_if(|(version, _)| *version < change.version) {
                 println!("-- {what}");
             }
-            let (metadata, status) = (&change.object["metadata"], &change.object["status"]);
+            let metadata = &change.object["metadata"];
+            let status = &change.object["status"];
             let life = if change.is_gone {
                 "gone"
             } else if metadata["deletionTimestamp"].is_null() {

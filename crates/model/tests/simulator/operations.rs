@@ -24,9 +24,11 @@ impl Run {
     }
 
     fn request(&mut self, number: usize) -> Result<Key> {
-        let (member, rng) = (self.member(), &mut self.rng);
+        let member = self.member();
+        let rng = &mut self.rng;
         let direction = ["scaleIn", "scaleOut"][rng.usize(..2)];
-        let (version, memory) = (["1.0.0", "2.0.0", "2.0"][rng.usize(..3)], ["1Gi", "2Gi"][rng.usize(..2)]);
+        let version = ["1.0.0", "2.0.0", "2.0"][rng.usize(..3)];
+        let memory = ["1Gi", "2Gi"][rng.usize(..2)];
         let mut spec = match rng.u8(..14) {
             0 => json!({"type": "Restart", "restart": [{"componentName": member}]}),
             1 => json!({"type": "Stop"}),
@@ -77,7 +79,8 @@ impl Run {
     fn follow_spec(&mut self, read: &mut usize) -> Result<()> {
         let log = &self.world.server.log;
         for change in &log[std::mem::replace(read, log.len())..] {
-            let (spec, status) = (&change.object["spec"], &change.object["status"]);
+            let spec = &change.object["spec"];
+            let status = &change.object["status"];
             if change.key == cluster() {
                 self.wish = self.wish.with_spec(spec);
                 self.watchman.note(self.wish);
@@ -112,8 +115,9 @@ impl Run {
 
     fn operate(&mut self) -> Result<()> {
         self.settle()?;
-        let (first_replicas, mut requests, mut read) =
-            (self.wish.replicas as i64, Vec::new(), self.world.server.log.len());
+        let first_replicas = self.wish.replicas as i64;
+        let mut requests = Vec::new();
+        let mut read = self.world.server.log.len();
         for number in 0..self.rng.usize(1..=5) {
             requests.push(self.request(number)?);
             for _ in 0..[0, 30, 300, 1500][self.rng.usize(..4)] {
@@ -155,7 +159,8 @@ impl Run {
         let is_forced = self.world.server.list(Kind::OpsRequest).any(|(_, request)| request["spec"]["force"] == true);
         for key in &requests {
             let request = self.world.server.get(key).context("no request")?;
-            let (spec, status) = (&request["spec"], &request["status"]);
+            let spec = &request["spec"];
+            let status = &request["status"];
             ensure!(!status["completionTimestamp"].is_null(), "{key} never ends: {status}");
             ensure!(
                 status["phase"] == "Succeed" || status["message"].is_string() || spec["cancel"] == true,

@@ -21,7 +21,8 @@ pub fn facts(world: &World) -> Facts {
         shards.iter().enumerate().fold(text, |text, (index, shard)| text.replace(shard, &format!("shard-{index}")))
     };
     let fact = |(key, object): (&Key, &Value)| {
-        let (metadata, status) = (&object["metadata"], &object["status"]);
+        let metadata = &object["metadata"];
+        let status = &object["status"];
         let mut labels = metadata["labels"].clone();
         labels.as_object_mut().map(|labels| [label::ROLE, label::REVISION].map(|name| labels.remove(name)));
         let content = match key.kind {

@@ -99,7 +99,8 @@ fn what_cannot_be_finished_is_refused_before_a_pod_changes() -> Result<()> {
         (json!({"strategy": {"inplace": {}}, "name": "absent"}), "absent"),
     ] {
         let mut world = running(Shape::Single)?;
-        let (before, status) = (images(&world), of_store(&mut world, changes, 3)?);
+        let before = images(&world);
+        let status = of_store(&mut world, changes, 3)?;
         assert!(status["state"] == "Error" && status["message"].as_str().unwrap().contains(words), "{status}");
         assert_eq!(images(&world), before);
     }

@@ -47,7 +47,9 @@ impl Watchman {
     /// For when all has come to rest, so that earlier wishes excuse nothing any more.
     pub fn start_afresh(&mut self, wish: Wish) {
         self.claims.values_mut().for_each(|least| *least = (usize::MAX, usize::MAX));
-        (self.least, self.most_shards, self.has_been_stopped) = (None, 0, false);
+        self.least = None;
+        self.most_shards = 0;
+        self.has_been_stopped = false;
         self.note(wish);
     }
 
@@ -63,7 +65,8 @@ impl Watchman {
         };
         let pod = world.server.get(&write.key).filter(|pod| is_disruption && is_ready(pod) && is_meant(pod));
         let Some(pod) = pod.filter(|_| !self.is_doomed && !self.has_been_stopped) else { return Ok(()) };
-        let (name, set) = (&write.key.name, label_of(pod, label::SET));
+        let name = &write.key.name;
+        let set = label_of(pod, label::SET);
         if !is_update {
             let is_shard_gone = !label_of(pod, label::SHARDING).is_empty() && !self.members.contains(set);
             ensure!(is_shard_gone || !self.members.contains(name), "{name} is deleted, and has not left");
@@ -94,7 +97,8 @@ impl Watchman {
     }
 
     fn examine(&mut self, world: &World, Change { key, object, .. }: &Change) -> Result<()> {
-        let (name, status) = (&key.name, &object["status"]);
+        let name = &key.name;
+        let status = &object["status"];
         match key.kind {
             Kind::Pod if is_ready(object) && status["resize"].is_null() => _ = self.taken_down.remove(name),
             Kind::InstanceSet if label_of(object, label::COMPONENT) != "proxy" => {
@@ -133,7 +137,8 @@ impl Watchman {
 
     fn examine_loss(&mut self, name: &str, claim: &Value) -> Result<()> {
         let Some((replicas, shards)) = self.claims.remove(name).filter(|_| !self.is_doomed) else { return Ok(()) };
-        let (pod, set) = (label_of(claim, label::POD), label_of(claim, label::SET));
+        let pod = label_of(claim, label::POD);
+        let set = label_of(claim, label::SET);
         let ordinal: usize = pod.rsplit('-').next().unwrap_or_default().parse()?;
         let is_scaled_in = ordinal >= replicas && !self.members.contains(pod);
         let is_shard_gone = shards < self.most_shards && !self.members.contains(set);

@@ -16,7 +16,9 @@ pub fn play_some(count: u64, play: impl Fn(u64, bool) -> Result<()> + Sync) {
         Some((first, end)) => first.parse().unwrap()..end.parse().unwrap(),
         None => text.parse().map(|seed| seed..seed + 1).unwrap(),
     });
-    let (is_single, queue, failures) = (seeds.clone().count() == 1, Mutex::new(seeds.clone()), Mutex::new(Vec::new()));
+    let is_single = seeds.clone().count() == 1;
+    let queue = Mutex::new(seeds.clone());
+    let failures = Mutex::new(Vec::new());
     let work = || {
         while let Some(seed) =
             { queue.lock().unwrap().next() }.filter(|_| failures.lock().unwrap().len() < MAX_FAILURES)

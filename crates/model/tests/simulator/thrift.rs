@@ -39,7 +39,8 @@ fn work(world: &mut World) -> usize {
 fn pods_that_do_not_start_go_unreported_for_a_moment_and_less_than_five_seconds() -> Result<()> {
     let mut world = World::new(Timestamp::from_second(1_800_000_000)?, "cluster.local")?;
     serde_saphyr::from_multiple::<Value>(PLAIN)?.iter().try_for_each(|manifest| world.apply(manifest).map(drop))?;
-    let (start, mut reasons) = (world.server.now, Vec::new());
+    let start = world.server.now;
+    let mut reasons = Vec::new();
     while world.server.now < start + SignedDuration::from_secs(5) {
         work(&mut world);
         let cluster = world.server.get(&key(Kind::Cluster, "db")).context("no Cluster")?;
@@ -55,7 +56,8 @@ fn pods_that_do_not_start_go_unreported_for_a_moment_and_less_than_five_seconds(
 fn one_pods_change_takes_as_many_passes_among_many_shards_as_among_few() -> Result<()> {
     let passes = |shards| {
         let mut wish = Wish::plain(Shape::Sharded);
-        (wish.shards, wish.replicas) = (shards, 1);
+        wish.shards = shards;
+        wish.replicas = 1;
         let mut world = crate::new_world(wish)?;
         world.settle()?;
         let pod = world.server.keys(Kind::Pod).into_iter().find(|pod| pod.name.contains("shard")).context("no pod")?;
@@ -75,7 +77,8 @@ fn a_set_whose_pods_are_all_refused_tries_few_of_them_and_ever_less_often() -> R
     let manifests =
         PLAIN.replace("replicas: 1", "replicas: 200").replace("runtime:", "podManagementPolicy: Parallel, runtime:");
     serde_saphyr::from_multiple::<Value>(&manifests)?.iter().try_for_each(|it| world.apply(it).map(drop))?;
-    let (start, mut attempts) = (world.server.now, Vec::new());
+    let start = world.server.now;
+    let mut attempts = Vec::new();
     while world.server.now < start + SignedDuration::from_mins(5) {
         Kind::ALL.iter().for_each(|kind| world.operator.deliver(*kind, usize::MAX, false, &world.server));
         if world.operator.next_write(0).is_some_and(|write| write.key.kind == Kind::Pod) {

@@ -66,7 +66,8 @@ impl Wish {
 
     /// What requests have made of it, as far as that decides which data may go.
     pub fn with_spec(self, spec: &Value) -> Self {
-        let (sharding, members) = (&spec["shardings"][0], spec["componentSpecs"].as_array().into_iter().flatten());
+        let sharding = &spec["shardings"][0];
+        let members = spec["componentSpecs"].as_array().into_iter().flatten();
         let store = members.last().unwrap_or(&sharding["template"]);
         let count = |number: &Value| number.as_u64().unwrap_or(1) as usize;
         Self {

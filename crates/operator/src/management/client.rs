@@ -155,7 +155,8 @@ impl Client {
         if !answer.as_ref().is_ok_and(|answer| answer.status() == StatusCode::NOT_FOUND) {
             self.has_answered.store(answer.as_ref().is_ok_and(|answer| answer.status().is_success()), Relaxed);
         }
-        let (mut answer, mut bytes) = (answer.map_err(failure)?, Vec::new());
+        let mut answer = answer.map_err(failure)?;
+        let mut bytes = Vec::new();
         while let Some(chunk) = answer.chunk().await.map_err(failure)? {
             if bytes.len() + chunk.len() > MAX_ANSWER_BYTES {
                 return Err(Failure::Unreachable(format!("its answer exceeds {} MiB", MAX_ANSWER_BYTES >> 20)));

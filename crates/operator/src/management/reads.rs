@@ -169,8 +169,11 @@ impl Record {
             // Each queue has one from the default exchange, which nobody can declare.
             Binding if self.source.is_empty() => return Vec::new(),
             Binding => {
-                let (to_exchange, arguments) = (self.destination_type == "exchange", self.arguments.canonical());
-                let (name, exchange, routing_key) = (self.destination, self.source, self.routing_key);
+                let to_exchange = self.destination_type == "exchange";
+                let arguments = self.arguments.canonical();
+                let name = self.destination;
+                let exchange = self.source;
+                let routing_key = self.routing_key;
                 (EntityId { name, exchange, to_exchange, routing_key, arguments, ..id }, Entity::Binding)
             }
         };

@@ -51,8 +51,8 @@ impl Default for Metrics {
 
 impl Metrics {
     pub fn registry(&self) -> Registry {
-        let (mut all, Self { samples, moves, leading, reconciles, writes, due, routine, busy }) =
-            (Registry::default(), self.clone());
+        let mut all = Registry::default();
+        let Self { samples, moves, leading, reconciles, writes, due, routine, busy } = self.clone();
         all.register_collector(Box::new(Process));
         all.register_collector(Box::new(samples));
         all.register("ashlar_leading", "Whether this operator does the work", leading);
@@ -83,7 +83,8 @@ impl Samples {
 
 impl Collector for Samples {
     fn encode(&self, mut encoder: DescriptorEncoder) -> std::fmt::Result {
-        let (samples, mut merged) = (self.lock(), BTreeMap::<Fact, BTreeMap<&Labels, i64>>::new());
+        let samples = self.lock();
+        let mut merged = BTreeMap::<Fact, BTreeMap<&Labels, i64>>::new();
         for (fact, labels, value) in samples.values().flatten() {
             let series = merged.entry(*fact).or_default().entry(labels);
             series.and_modify(|held| *held = fact.merge(*held, *value)).or_insert(*value);

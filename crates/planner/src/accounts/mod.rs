@@ -105,8 +105,10 @@ impl Account<'_> {
 
     /// Returns the account's Secret once it is in order.
     pub fn keep<'p>(&self, pass: &mut Pass<'p>) -> Result<&'p Secret, Wait> {
-        let (namespace, saved_name) = (self.owner.namespace(), format!("{}{SAVED}", self.secret));
-        let (live, saved) = (pass.get::<Secret>(namespace, &self.secret), pass.get::<Secret>(namespace, &saved_name));
+        let namespace = self.owner.namespace();
+        let saved_name = format!("{}{SAVED}", self.secret);
+        let live = pass.get::<Secret>(namespace, &self.secret);
+        let saved = pass.get::<Secret>(namespace, &saved_name);
         let saved = saved.filter(|saved| saved.label(label::ACCOUNT) == self.definition.name);
         let copy = |from: &Secret, name: &str| {
             let metadata = ObjectMeta { annotations: from.metadata.annotations.clone(), ..self.metadata(name) };
@@ -147,13 +149,14 @@ impl Account<'_> {
     fn metadata(&self, name: &str) -> ObjectMeta {
         let mut labels = self.labels.clone();
         labels.insert(label::ACCOUNT.into(), self.definition.name.clone());
-        let (annotations, finalizers) = (Some(self.annotations.clone()), Some(vec![finalizer::COMPONENT.into()]));
+        let annotations = Some(self.annotations.clone());
+        let finalizers = Some(vec![finalizer::COMPONENT.into()]);
         ObjectMeta { annotations, finalizers, ..self.owner.child(name, labels) }
     }
 
     fn first_secret(&self, pass: &Pass) -> Result<Secret, Wait> {
-        let (given, order) =
-            (self.given(pass)?.map(String::from), self.order.as_ref().filter(|it| it.inherits_passwords));
+        let given = self.given(pass)?.map(String::from);
+        let order = self.order.as_ref().filter(|it| it.inherits_passwords);
         let inherited = order.map_or(Ok(None), |order| inherited_password(pass, order, &self.definition.name));
         let inherited = inherited.or_else(|lack| given.clone().map(Some).ok_or(lack))?;
         let mut metadata = self.metadata(&self.secret);

@@ -16,7 +16,8 @@ pub fn generate(policy: &PasswordConfig, entropy: [u8; 32]) -> Result<String, St
     if length > MAX_BYTES {
         return Err(format!("a password's length must be between 1 and {MAX_BYTES}"));
     }
-    let (digits, symbols) = (count(policy.num_digits, 4), count(policy.num_symbols, 0));
+    let digits = count(policy.num_digits, 4);
+    let symbols = count(policy.num_symbols, 0);
     let letters = length.checked_sub(digits.saturating_add(symbols));
     let letters = letters.ok_or(format!("{digits} digits and {symbols} symbols do not fit a password of {length}"))?;
     let symbol_set = if policy.symbol_characters.is_empty() { "!@#&*" } else { &policy.symbol_characters };
@@ -70,7 +71,8 @@ mod tests {
 
     #[test]
     fn only_a_seed_repeats() {
-        let (plain, seeded) = (PasswordConfig::default(), PasswordConfig { seed: "s".into(), ..Default::default() });
+        let plain = PasswordConfig::default();
+        let seeded = PasswordConfig { seed: "s".into(), ..Default::default() };
         assert_ne!(generate(&plain, [1; 32]), generate(&plain, [2; 32]));
         assert_eq!(generate(&seeded, [1; 32]), generate(&seeded, [2; 32]));
     }

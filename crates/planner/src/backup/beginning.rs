@@ -16,7 +16,8 @@ use crate::{AnyObject, kind::labels};
 
 impl<'a> Subject<'_, 'a> {
     pub(super) fn begin(&mut self) -> Step {
-        let (backup, spec) = (self.backup, &self.backup.spec);
+        let backup = self.backup;
+        let spec = &self.backup.spec;
         let invalid = |fault: String| Stop::Fail(backup.key().invalid(fault).with_remedy("Make another Backup."));
         if !["Delete", "Retain"].contains(&spec.deletion_policy.as_str()) {
             return Err(invalid(format!(
@@ -65,11 +66,12 @@ impl<'a> Subject<'_, 'a> {
             status.base_backup_name =
                 if earlier.base_backup_name.is_empty() { parent.name() } else { &earlier.base_backup_name }.into();
         }
-        (status.backup_method, status.encryption_config) =
-            (Some(method.clone()), policy.spec.encryption_config.clone());
-        (status.backup_repo_name, status.persistent_volume_claim_name) =
-            (access.repo.name().into(), access.claim_name());
-        (status.phase, status.start_timestamp) = (Some(BackupPhase::Running), whole(self.pass.now()));
+        status.backup_method = Some(method.clone());
+        status.encryption_config = policy.spec.encryption_config.clone();
+        status.backup_repo_name = access.repo.name().into();
+        status.persistent_volume_claim_name = access.claim_name();
+        status.phase = Some(BackupPhase::Running);
+        status.start_timestamp = whole(self.pass.now());
         status.format_version = FORMAT_VERSION.to_string();
         Ok(())
     }
@@ -92,7 +94,8 @@ impl<'a> Subject<'_, 'a> {
 
     /// With one of their pods.
     fn select_targets(&self, policy: &BackupPolicy, method: &BackupMethod) -> Step<(Vec<SelectedTarget>, &'a Pod)> {
-        let (mut selected, mut first) = (Vec::new(), None);
+        let mut selected = Vec::new();
+        let mut first = None;
         for target in targets::of_method(policy, method) {
             let pods = targets::select(self.pass, &policy.key(), &target.pod_selector.clone().unwrap_or_default())?;
             first = first.or(pods.first().copied());
@@ -118,7 +121,8 @@ impl<'a> Subject<'_, 'a> {
         cluster: &Cluster,
         access: &Access,
     ) -> Step<Option<&'a Backup>> {
-        let (backup, spec) = (self.backup, &self.backup.spec);
+        let backup = self.backup;
+        let spec = &self.backup.spec;
         if !matches!(set.spec.backup_type, BackupType::Incremental | BackupType::Differential) {
             return Ok(None);
         }

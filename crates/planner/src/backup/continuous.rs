@@ -56,10 +56,12 @@ impl<'a> Subject<'_, 'a> {
     }
 
     fn archive(&mut self, interval: i64) -> Step {
-        (self.status.phase, self.status.completion_timestamp, self.status.expiration) =
-            (Some(BackupPhase::Running), None, None);
+        self.status.phase = Some(BackupPhase::Running);
+        self.status.completion_timestamp = None;
+        self.status.expiration = None;
         self.status.duration.clear();
-        let (set, crew) = (action_set(self.pass, self.backup)?, self.crew());
+        let set = action_set(self.pass, self.backup)?;
+        let crew = self.crew();
         passwords::save(self.pass, self.backup, set)?;
         let access = Access::of(self.pass, self.pass.require("", &self.status.backup_repo_name)?)?;
         // The BackupRepo may have come to name another bucket, and the Cluster to have other settings.
@@ -76,7 +78,8 @@ impl<'a> Subject<'_, 'a> {
         let step = step.ok_or_else(|| set.key().invalid("it has no backupData"))?;
         let vars = Labels::from_iter(self.keep_from(set).map(|time| (env::KEEP_FROM.into(), time.to_string())));
 
-        let (lost, mut posts) = (self.abandon_lost_workers(), Vec::new());
+        let lost = self.abandon_lost_workers();
+        let mut posts = Vec::new();
         for part in Part::all(self.backup, set) {
             let pod = match self.source_of(&part) {
                 Ok(pod) => pod,
@@ -85,7 +88,8 @@ impl<'a> Subject<'_, 'a> {
             let further = vec![literal(env::ARCHIVE_INTERVAL, format!("{interval}s"))];
             let mut worker = part.blueprint(self.pass, pod, &step.job, further);
             let identity = agent_identity(pod.namespace(), pod.label(label::SET));
-            (worker.identity, worker.is_continuous) = (Some(identity.clone()), true);
+            worker.identity = Some(identity.clone());
+            worker.is_continuous = true;
             worker.spec.termination_grace_period_seconds = is_built_in(set).then_some(ARCHIVE_GRACE_SECONDS);
             let design = (pod.uid(), &worker.spec, &worker.program, access.edition(self.pass));
             let name = self.worker_name(&design, &lost);
@@ -94,7 +98,8 @@ impl<'a> Subject<'_, 'a> {
         // Two workers must never write to one archive.
         let stays = Vec::from_iter(posts.iter().map(|(name, ..)| name).chain(&describer));
         crew.dismiss(self.pass, |it| lost.contains(&it.name()) || stays.iter().any(|name| *name == it.name()))?;
-        let (mut archives, count) = (Vec::new(), posts.len());
+        let mut archives = Vec::new();
+        let count = posts.len();
         for (name, identity, worker) in posts {
             let build = |pass: &mut Pass<'a>, name: &str| worker.build(pass, &access, crew.namespace, name);
             let report = crew.post(self.pass, &name, (&identity, vars.clone()), build).map_err(Stop::into_wait);

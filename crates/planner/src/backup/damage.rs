@@ -93,7 +93,8 @@ impl<'a> Outcome<'a> {
             Some(Damage::MissingLog(_)) if log.phase() == BackupPhase::Running => {}
             Some(Damage::Log(span) | Damage::MissingLog(span)) => {
                 let mut range = window::range(*span);
-                (range.start, range.end) = (whole(span.start), whole_after(span.end));
+                range.start = whole(span.start);
+                range.end = whole_after(span.end);
                 status.damaged_ranges.retain(|it| *it != range);
                 status.damaged_ranges.push(range);
                 status.damaged_ranges.drain(..status.damaged_ranges.len().saturating_sub(MAX_RANGES));
@@ -126,7 +127,8 @@ impl Subject<'_, '_> {
 
     /// A restore of a log also reads a full backup, which no Restore names.
     fn note_damage_to_log(&mut self, outcomes: &[Outcome]) {
-        let (log, start) = (self.backup, self.status.time_range.as_ref().and_then(window::span).map(|it| it.start));
+        let log = self.backup;
+        let start = self.status.time_range.as_ref().and_then(window::span).map(|it| it.start);
         let had_damage = !self.status.damaged_ranges.is_empty();
         self.status.damaged_ranges.retain(|range| window::span(range).map(|it| it.end) >= start);
         if had_damage && self.status.damaged_ranges.is_empty() {

@@ -51,7 +51,8 @@ impl<'a> Subject<'_, 'a> {
 
     /// Whether a log that nothing asks for any more may still get the last commits of a database that is going.
     pub(super) fn awaits_last_commits(&mut self) -> bool {
-        let (backup, namespace) = (self.backup, self.backup.namespace());
+        let backup = self.backup;
+        let namespace = self.backup.namespace();
         if backup.phase() != BackupPhase::Running {
             return false;
         }
@@ -80,7 +81,8 @@ impl<'a> Subject<'_, 'a> {
 
     /// Takes in what the workers say, and replaces none. Succeeds once that is on record.
     pub(super) fn hear_workers(&mut self) -> Step {
-        let (mut archives, mut silent) = (Vec::new(), None);
+        let mut archives = Vec::new();
+        let mut silent = None;
         let workers = self.crew().pods(self.pass);
         for worker in Vec::from_iter(workers.into_iter().filter(|it| lost_node(self.pass, it).is_none())) {
             match reports::listen(self.pass, worker) {

@@ -55,13 +55,15 @@ fn config_maps(
     mut parameters: BTreeMap<String, ComponentParameterSpec>,
     last: &ClusterRecord,
 ) -> BTreeMap<String, BTreeMap<String, String>> {
-    let (own, mut copy) = (cluster.namespace(), cluster.clone());
+    let own = cluster.namespace();
+    let mut copy = cluster.clone();
     let configs = snapshot::all_members(&mut copy).flat_map(|(_, member)| member.settings.configs.clone());
     let mut keys = Vec::from_iter(configs.filter_map(|it| Some(template_key(own, "", &it.config_map?.name))));
     keys.extend(
         parameters.values_mut().flat_map(templates).map(|it| template_key(own, &it.namespace, &it.template_ref)),
     );
-    let (mut all, mut room) = (BTreeMap::new(), MAX_TEMPLATE_BYTES);
+    let mut all = BTreeMap::new();
+    let mut room = MAX_TEMPLATE_BYTES;
     for key in keys {
         let found = key.split_once('/').and_then(|(namespace, name)| pass.get::<ConfigMap>(namespace, name));
         let files = match found.filter(|it| it.namespace() == own || accounts::allows(*it, own)) {
@@ -89,7 +91,8 @@ fn has_arrived(cluster: &Cluster) -> bool {
 impl Subject<'_, '_> {
     /// Succeeds once the present settings are on record.
     pub(super) fn record_cluster(&mut self) -> Step {
-        let (backup, history) = (self.backup, &mut self.status.cluster_history);
+        let backup = self.backup;
+        let history = &mut self.status.cluster_history;
         let is_being_made = backup.phase() == BackupPhase::Running
             && backup.annotation(annotation::ORIGIN).is_none()
             && !backup.is_terminating();

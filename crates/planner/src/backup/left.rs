@@ -17,9 +17,11 @@ const PATIENCE_SECONDS: i64 = 60;
 impl Subject<'_, '_> {
     /// Succeeds once the BackupRepo says that the files are there.
     pub(super) fn record_left_files(&mut self) -> Step {
-        let (backup, namespace) = (self.backup, self.backup.namespace());
+        let backup = self.backup;
+        let namespace = self.backup.namespace();
         let Some(repo) = self.pass.get::<BackupRepo>("", &self.status.backup_repo_name) else { return Ok(()) };
-        let (old, deleted) = (repo.status.as_ref().map(|it| &it.left_behind), &backup.metadata.deletion_timestamp);
+        let old = repo.status.as_ref().map(|it| &it.left_behind);
+        let deleted = &backup.metadata.deletion_timestamp;
         let mut new = old.cloned().unwrap_or_default();
         if new.iter().any(|it| it.namespace == namespace && it.time >= *deleted) {
             return Ok(());

@@ -135,7 +135,8 @@ impl<'a> Subject<'_, 'a> {
             }
         }
         let Self { pass, backup, mut status } = self;
-        let (phase, old) = (*status.phase.get_or_insert_default(), std::mem::take(&mut status.waits));
+        let phase = *status.phase.get_or_insert_default();
+        let old = std::mem::take(&mut status.waits);
         status.waits = dated_waits(pass, &old);
         status.message = status.waits.first().map_or(status.failure_reason.clone(), ToString::to_string);
         if phase == BackupPhase::Deleting {

@@ -86,7 +86,8 @@ impl<'a> Moment<'a> {
         let mut spec = self.record?.parameters.get(member)?.clone();
         for template in templates(&mut spec) {
             if let Some(copy) = self.copy_of(cluster, &template.namespace, &template.template_ref) {
-                (template.namespace, template.template_ref) = (String::new(), copy);
+                template.namespace = String::new();
+                template.template_ref = copy;
             }
         }
         if let Some(own) = own.cloned() {

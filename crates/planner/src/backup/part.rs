@@ -125,7 +125,9 @@ impl<'a> Part<'a> {
     }
 
     pub fn blueprint(&self, pass: &Pass<'a>, pod: &'a Pod, step: &JobStep, further: Vec<EnvVar>) -> Blueprint<'a> {
-        let (backup, status, target) = (self.backup, self.status, &self.target.target);
+        let backup = self.backup;
+        let status = self.status;
+        let target = &self.target.target;
         let encryption = status.encryption_config.as_ref().map(|it| (backup.namespace(), it));
         let mut worker =
             Blueprint { program: step.program.clone(), model: pod.spec.as_ref(), encryption, ..Default::default() };

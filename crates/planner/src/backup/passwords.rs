@@ -70,7 +70,8 @@ pub fn inherited_password(pass: &Pass, order: &Order, account: &str) -> Result<O
 impl<'a> Subject<'_, 'a> {
     /// For a Backup that was imported.
     pub(super) fn recover_passwords(&mut self) -> Step {
-        let (backup, crew) = (self.backup, self.crew());
+        let backup = self.backup;
+        let crew = self.crew();
         let Some(status) = backup.status.as_ref().filter(|_| backup.annotation(annotation::ORIGIN).is_some()) else {
             return Ok(());
         };
@@ -83,7 +84,8 @@ impl<'a> Subject<'_, 'a> {
         }
         let build = |pass: &mut Pass<'a>, name: &str| {
             let mut worker = chore("accounts", part::paths(backup, status, ""));
-            (worker.encryption, worker.identity) = (encryption, Some(REPORTER.into()));
+            worker.encryption = encryption;
+            worker.identity = Some(REPORTER.into());
             worker.build(pass, &Access::ready(pass, &status.backup_repo_name)?, crew.namespace, name)
         };
         let report = crew.post(self.pass, &crew.name("accounts", &()), (REPORTER, Labels::new()), build)?;

@@ -12,7 +12,8 @@ const LONGEST: i64 = 1000 * 365 * DAY;
 pub fn parse(text: &str) -> Result<Option<SignedDuration>, String> {
     let fault = || format!("the period {text:?} is not one such as 30m, 12h, 7d, 2w, 6mo or 1y6mo");
     let compact = text.replace(char::is_whitespace, "");
-    let (mut rest, mut seconds) = (compact.as_str(), 0_i64);
+    let mut rest = compact.as_str();
+    let mut seconds = 0_i64;
     while !rest.is_empty() && compact != "0" {
         let (count, tail) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit()).ok_or_else(fault)?);
         let unit;

@@ -88,21 +88,25 @@ impl Subject<'_, '_> {
     }
 
     fn try_out(&mut self) -> Step {
-        let (backup, set) = (self.backup, action_set(self.pass, self.backup)?);
+        let backup = self.backup;
+        let set = action_set(self.pass, self.backup)?;
         let Some(cluster) = scratch(self.pass, backup) else {
             let mut cluster =
                 snapshot::revive(&Moment::of(backup), backup.namespace(), &scratch_name(backup)).map_err(Stop::Fail)?;
             cluster.metadata.owner_references = Some(vec![backup.as_owner()]);
-            (cluster.spec.termination_policy, cluster.spec.backup) = (TerminationPolicy::Delete, None);
+            cluster.spec.termination_policy = TerminationPolicy::Delete;
+            cluster.spec.backup = None;
             cluster.spec.services.clear();
             let unwanted = [annotation::HOST_NETWORK, annotation::TOPOLOGY_NAMESPACES, annotation::VERIFY];
             cluster.metadata.annotations.iter_mut().for_each(|all| all.retain(|key, _| !unwanted.contains(&&**key)));
             for (name, member) in snapshot::all_members(&mut cluster) {
-                (member.services, member.settings.network) = (Vec::new(), None);
+                member.services = Vec::new();
+                member.settings.network = None;
                 member.settings.persistent_volume_claim_retention_policy = None;
                 if set.flag(annotation::RESTORES_ONE) && name == members::name_of(backup) {
-                    (member.settings.replicas, member.settings.instances, member.settings.ordinals) =
-                        (1, Vec::new(), None);
+                    member.settings.replicas = 1;
+                    member.settings.instances = Vec::new();
+                    member.settings.ordinals = None;
                 }
             }
             self.pass.create(&cluster, Some(Event::normal("Verifying", format!("created {}", cluster.key()))));

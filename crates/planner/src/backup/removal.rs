@@ -65,7 +65,8 @@ impl<'a> Subject<'_, 'a> {
 
     /// By a user, by its expiry or by WipeOut. A backup that never was whole is not worth keeping either way.
     fn is_deleted_on_purpose(&mut self) -> Step<bool> {
-        let (backup, is_retained) = (self.backup, self.backup.spec.deletion_policy != "Delete");
+        let backup = self.backup;
+        let is_retained = self.backup.spec.deletion_policy != "Delete";
         let has_data = is_log(backup) || self.has_done(DESCRIBE) || self.status.completion_timestamp.is_some();
         let is_whole = has_data && self.status.failure_reason.is_empty();
         let wiping = self.cluster().filter(|cluster| !is_retained && intent::is_wiped_with(backup, cluster));
@@ -122,7 +123,8 @@ impl<'a> Subject<'_, 'a> {
     }
 
     pub(super) fn tidy_failure(&mut self) -> Step {
-        let (crew, is_due) = (self.crew(), !self.status.path.is_empty() && !self.has_done(REMOVE));
+        let crew = self.crew();
+        let is_due = !self.status.path.is_empty() && !self.has_done(REMOVE);
         let is_script = action_set(self.pass, self.backup).is_ok_and(|set| !definitions::is_built_in(set));
         let mut failed = crew.pods(self.pass);
         failed.retain(|pod| {
@@ -151,7 +153,8 @@ impl<'a> Subject<'_, 'a> {
         else {
             return Ok(());
         };
-        let (backup, crew) = (self.backup, self.crew());
+        let backup = self.backup;
+        let crew = self.crew();
         let build = |pass: &mut Pass<'a>, name: &str| {
             let encryption = status.encryption_config.as_ref().map(|it| (backup.namespace(), it));
             let mut worker = Blueprint { program: program.clone(), encryption, ..Default::default() };
@@ -166,7 +169,8 @@ impl<'a> Subject<'_, 'a> {
 
     /// In the operator's namespace where that can be, since no pod starts in one that is being deleted.
     fn remove_files(&mut self) -> Step {
-        let (backup, status) = (self.backup, self.status.clone());
+        let backup = self.backup;
+        let status = self.status.clone();
         check_folder(backup.name(), &status).map_err(|fault| backup.key().invalid(fault))?;
         let access = Access::of(self.pass, self.pass.require("", &status.backup_repo_name)?)?;
         let claim = Key::new(Kind::PersistentVolumeClaim, backup.namespace(), &status.persistent_volume_claim_name);

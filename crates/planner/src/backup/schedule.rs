@@ -236,7 +236,8 @@ impl<'a> Agenda<'a> {
             parent_backup_name: String::new(),
             retention_period: entry.retention_period.clone(),
         };
-        let (mut backup, schedule) = (Backup::new(name, spec), self.schedule.name());
+        let mut backup = Backup::new(name, spec);
+        let schedule = self.schedule.name();
         backup.metadata.namespace.clone_from(&self.schedule.metadata.namespace);
         backup.metadata.labels =
             Some(labels([(label::AUTOMATIC_BACKUP, "true"), (label::BACKUP_SCHEDULE, stem(schedule, 63))]));

@@ -32,8 +32,8 @@ pub fn of(cluster: &Cluster) -> String {
     copy.spec.restore = None;
     for (name, member) in all_members(&mut copy) {
         if let Some(chosen) = members::status(cluster, &name) {
-            (member.component_def, member.settings.service_version) =
-                (chosen.comp_def.clone(), chosen.service_version.clone());
+            member.component_def = chosen.comp_def.clone();
+            member.settings.service_version = chosen.service_version.clone();
         }
     }
     copy.to_json().to_string()
@@ -46,7 +46,8 @@ pub fn all_members(cluster: &mut Cluster) -> impl Iterator<Item = (String, &mut 
 
 /// It leaves out what would compete with the original: its addresses outside Kubernetes, and its pods' names.
 pub fn revive(moment: &Moment, namespace: &str, name: &str) -> Result<Cluster, Wait> {
-    let (backup, lack) = (moment.backup, || moment.lack());
+    let backup = moment.backup;
+    let lack = || moment.lack();
     let mut json: Value = serde_json::from_str(moment.cluster_text()).map_err(|_| lack())?;
     retarget(&mut json, backup.label(label::INSTANCE), name);
     let mut cluster: Cluster = serde_json::from_value(json).map_err(|_| lack())?;
@@ -70,13 +71,15 @@ pub fn revive(moment: &Moment, namespace: &str, name: &str) -> Result<Cluster, W
         .services
         .retain(|it| it.spec.as_ref().is_none_or(|spec| spec.type_.as_deref() != Some("LoadBalancer")));
     for spec in cluster.spec.services.iter_mut().filter_map(|service| service.spec.as_mut()) {
-        (spec.cluster_ip, spec.cluster_ips) = (spec.cluster_ip.take().filter(|address| address == "None"), None);
+        spec.cluster_ip = spec.cluster_ip.take().filter(|address| address == "None");
+        spec.cluster_ips = None;
         spec.ports.iter_mut().flatten().for_each(|port| port.node_port = None);
     }
     cluster.spec.shardings.iter_mut().for_each(|sharding| sharding.offline.clear());
     for (_, member) in all_members(&mut cluster) {
         member.services.retain(|service| service.service_type != Some(ServiceType::LoadBalancer));
-        (member.settings.offline_instances, member.settings.stop) = (Vec::new(), None);
+        member.settings.offline_instances = Vec::new();
+        member.settings.stop = None;
         for template in member.settings.configs.iter_mut().flat_map(|config| &mut config.config_map) {
             template.name = moment.copy_of(name, "", &template.name).unwrap_or(template.name.clone());
         }
@@ -84,7 +87,8 @@ pub fn revive(moment: &Moment, namespace: &str, name: &str) -> Result<Cluster, W
         let claims = member.settings.volume_claim_templates.iter_mut().chain(varied);
         claims.for_each(|claim| claim.persistent_volume_claim_name.clear());
     }
-    let (api_group, kind) = (GROUP.into(), backup.kind().to_string());
+    let api_group = GROUP.into();
+    let kind = backup.kind().to_string();
     let source = RestoreSource { api_group, kind, name: backup.name().into(), namespace: backup.namespace().into() };
     cluster.spec.restore = Some(ClusterRestore { source, ..Default::default() });
     Ok(cluster)
@@ -98,7 +102,9 @@ pub fn restored_cluster(moment: &Moment, request: &RestoreOps, namespace: &str, 
     }
     // A backup that is asked for by hand still goes to the original's BackupRepo.
     if let Some(backup) = cluster.spec.backup.as_mut().filter(|_| request.without_schedule) {
-        (backup.enabled, backup.pitr_enabled, backup.incremental_backup_enabled) = (false, false, false);
+        backup.enabled = false;
+        backup.pitr_enabled = false;
+        backup.incremental_backup_enabled = false;
     }
     if let Some(restore) = &mut cluster.spec.restore {
         restore.pitr.clone_from(&request.restore_point_in_time);

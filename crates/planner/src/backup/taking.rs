@@ -80,7 +80,8 @@ impl<'a> Subject<'_, 'a> {
     }
 
     fn run_hook(&mut self, part: &Part<'a>, verb: &str, name: &str, hook: &Hook) -> Step {
-        let (crew, retries) = (self.crew(), self.retries());
+        let crew = self.crew();
+        let retries = self.retries();
         let mut action = BackupAction {
             name: name.into(),
             target_pod_name: part.pod.into(),
@@ -111,7 +112,8 @@ impl<'a> Subject<'_, 'a> {
             None
         };
         if let Some(fault) = fault {
-            (action.phase, action.failure_reason) = ("Failed".into(), fault.to_string());
+            action.phase = "Failed".into();
+            action.failure_reason = fault.to_string();
         }
         self.status.actions.push(action);
         Ok(())
@@ -123,15 +125,18 @@ impl<'a> Subject<'_, 'a> {
         let time = |name: &str| info["timeRange"][name].as_str()?.parse::<Timestamp>().ok();
         let text = |value: &Value| value.as_str().map(String::from).or(value.as_number().map(ToString::to_string));
         let time_zone = text(&info["timeRange"]["timeZone"]).unwrap_or_default();
-        let (start, end) = (time("start").and_then(whole), time("end").and_then(whole_after));
+        let start = time("start").and_then(whole);
+        let end = time("end").and_then(whole_after);
         action.time_range =
             end.is_some().then_some(TimeRange { start: start.or(whole(finished.start)), end, time_zone });
         action.total_size = text(&info["totalSize"]).unwrap_or_default();
-        (action.start_timestamp, action.completion_timestamp) = (whole(finished.start), whole(finished.end));
+        action.start_timestamp = whole(finished.start);
+        action.completion_timestamp = whole(finished.end);
         let mut variables =
             finished.pod.spec.iter().flat_map(|it| &it.containers).flat_map(|it| it.env.iter().flatten());
         let source = variables.find(|it| it.name == "DP_TARGET_POD_NAME").and_then(|it| it.value.clone());
-        (action.action_type, action.target_pod_name) = ("Job".into(), source.unwrap_or_default());
+        action.action_type = "Job".into();
+        action.target_pod_name = source.unwrap_or_default();
         let pairs = |extra: &Value| {
             Some(
                 extra
@@ -173,7 +178,9 @@ impl<'a> Subject<'_, 'a> {
     }
 
     pub(super) fn describe(&mut self, status: BackupStatus, step: &str) -> Step {
-        let (backup, crew, retries) = (self.backup, self.crew(), self.retries());
+        let backup = self.backup;
+        let crew = self.crew();
+        let retries = self.retries();
         let build = |pass: &mut Pass<'a>, name: &str| {
             let access = Access::ready(pass, &status.backup_repo_name)?;
             let ObjectMeta { name: own, namespace, labels, annotations, .. } = backup.metadata.clone();
@@ -195,8 +202,11 @@ impl<'a> Subject<'_, 'a> {
             true => crew.insist(self.pass, (DESCRIBE, step), build)?,
             false => crew.run(self.pass, (DESCRIBE, step), retries, build)?,
         };
-        let (start_timestamp, completion_timestamp) = (whole(finished.start), whole(finished.end));
-        let (name, phase, action_type) = (step.into(), COMPLETED.into(), "Job".into());
+        let start_timestamp = whole(finished.start);
+        let completion_timestamp = whole(finished.end);
+        let name = step.into();
+        let phase = COMPLETED.into();
+        let action_type = "Job".into();
         self.status.actions.push(BackupAction {
             name,
             phase,

@@ -128,8 +128,8 @@ pub fn execute(pass: &mut Pass, pod: &Pod, step: &ExecStep, id: &str) -> Step {
     let limit = period::parse(&step.timeout).ok().flatten().and_then(|limit| limit.as_secs().try_into().ok());
     let exec = Some(ExecAction { command: step.command.clone(), ..Default::default() });
     let action = &Action { exec, timeout_seconds: limit.or(Some(-1)), ..Default::default() };
-    let (set, parameters) =
-        (Key::new(Kind::InstanceSet, pod.namespace(), pod.label(label::SET)), labels([("ASHLAR_ATTEMPT", id)]));
+    let set = Key::new(Kind::InstanceSet, pod.namespace(), pod.label(label::SET));
+    let parameters = labels([("ASHLAR_ATTEMPT", id)]);
     match (Request { name: "exec", action, parameters, set, pods: &[pod], subject: None }).run(pass) {
         Err(wait) if wait.reason == Reason::ActionFailed => Err(Stop::Fail(wait.with_remedy(""))),
         result => Ok(result.map(drop)?),

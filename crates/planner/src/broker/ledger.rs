@@ -100,7 +100,8 @@ impl Ledger {
 
     /// The reads that are due, and the objects whose turn it is to make a change.
     pub(crate) fn tend(&mut self, now: Timestamp) -> (Vec<Survey>, Vec<Arc<Key>>) {
-        let (mut surveys, mut keys) = (Vec::new(), Vec::new());
+        let mut surveys = Vec::new();
+        let mut keys = Vec::new();
         while self.next_alarm().is_some_and(|time| time <= now) {
             let Some(picture) = self.alarms.pop_first().and_then(|(_, broker)| self.pictures.get_mut(&broker)) else {
                 continue;
@@ -291,7 +292,8 @@ impl Picture {
         } else {
             return None;
         };
-        (self.listing, self.gathered_at) = (Some(begun), None);
+        self.listing = Some(begun);
+        self.gathered_at = None;
         Some(Survey { broker: self.broker.clone(), queries: kinds.into_iter().map(Query::All).collect(), begun })
     }
 }
@@ -313,7 +315,8 @@ mod tests {
 
     /// A ledger that has found so many queues absent, and whose next round is due at 20.
     fn ledger(queues: usize) -> (Ledger, Broker) {
-        let (mut ledger, broker) = (Ledger::default(), Broker::from(Connection::default()));
+        let mut ledger = Ledger::default();
+        let broker = Broker::from(Connection::default());
         (0..queues).for_each(|number| ledger.want(broker.clone(), queue(number), false, at(20)));
         for survey in [0, 1].into_iter().flat_map(|time| ledger.tend(at(time)).0).collect::<Vec<_>>() {
             let listings = vec![Ok(Vec::new()); survey.queries.len()];

@@ -69,7 +69,8 @@ pub fn objections(pass: &Pass, cluster: &Cluster, member: &Member, desired: &Com
     if let Err(wait) = component::check_data(pass, desired) {
         found = vec![wait];
     }
-    let (object, name) = (cluster.key().object_name(), name_of(desired));
+    let object = cluster.key().object_name();
+    let name = name_of(desired);
     found
         .into_iter()
         .map(|it| Wait { object: object.clone(), message: format!("in {name}, {}", it.message), ..it })

@@ -55,7 +55,8 @@ impl Wish {
 }
 
 pub fn topology<'a>(pass: &Pass<'a>, cluster: &Cluster) -> Result<Option<&'a Topology>, Wait> {
-    let (name, wanted) = (&cluster.spec.cluster_def, &cluster.spec.topology);
+    let name = &cluster.spec.cluster_def;
+    let wanted = &cluster.spec.topology;
     if name.is_empty() {
         return if wanted.is_empty() {
             Ok(None)
@@ -95,7 +96,8 @@ fn check_names(cluster: &Cluster, wishes: &[Wish]) -> Result<(), Wait> {
     if wishes.len() > MAX_MEMBERS {
         return Err(cluster.key().invalid(format!("it has more than {MAX_MEMBERS} members")).at("spec"));
     }
-    let (members, mut seen) = (wishes.iter().map(|wish| wish.name.as_str()), BTreeSet::new());
+    let members = wishes.iter().map(|wish| wish.name.as_str());
+    let mut seen = BTreeSet::new();
     let invalid = |name, fault| Err(cluster.key().invalid(fault).at(name_field(cluster, name)));
     if let Some(name) = [cluster.name()].into_iter().chain(members.clone()).find(|name| !is_service_name(name)) {
         let rule = "start with a letter and hold at most 63 small letters, digits and dashes";
@@ -158,7 +160,8 @@ pub enum Order {
 
 impl Order {
     pub fn stage(self, topology: Option<&Topology>, member: &str) -> Option<usize> {
-        let (orders, place) = (topology?.orders.as_ref()?, place(topology?, member)?);
+        let orders = topology?.orders.as_ref()?;
+        let place = place(topology?, member)?;
         let stages = match self {
             Self::Provision => &orders.provision,
             Self::Update => &orders.update,

@@ -61,7 +61,8 @@ struct Member<'a> {
 type Members<'a> = BTreeMap<String, Member<'a>>;
 
 pub fn plan<'a>(pass: &mut Pass<'a>, cluster: &'a Cluster) {
-    let (mut members, mut restored) = (observe(pass, cluster), restoration::progress(cluster));
+    let mut members = observe(pass, cluster);
+    let mut restored = restoration::progress(cluster);
     if !deletion::lives_on(cluster) {
         teardown::plan(pass, cluster, &mut members);
     } else if keep(pass, cluster) {
@@ -117,7 +118,8 @@ fn observe<'a>(pass: &Pass<'a>, cluster: &Cluster) -> Members<'a> {
         }
         for (name, status) in &old.shardings {
             let member = members.entry(name.clone()).or_default();
-            (member.status, member.is_sharding) = (status.clone(), true);
+            member.status = status.clone();
+            member.is_sharding = true;
         }
     }
     members.values_mut().for_each(|member| member.is_wanted = true);

@@ -150,7 +150,8 @@ pub fn restored_parameters(
     if progress(cluster) != Progress::Going {
         return Ok(None);
     }
-    let (order, name) = (Order::on(component), members::name_of(component));
+    let order = Order::on(component);
+    let name = members::name_of(component);
     for Request { wish, .. } in requests(cluster)? {
         let source = Source::find(pass, cluster.namespace(), &wish.namespace, &wish.name, &wish.time);
         let found = match &order {
@@ -190,7 +191,8 @@ fn keep_orders(layout: &Layout, members: &mut Members, named: Option<&str>, wish
 fn check_unmixed(pass: &Pass, cluster: &Cluster, member: &Member, order: &Order) -> Result<(), Wait> {
     let scopes = member.live.iter().map(|it| Scope::Component(cluster.namespace().into(), it.name().into()));
     let mut claims = scopes.flat_map(|scope| pass.list::<PersistentVolumeClaim>(&scope));
-    let (wanted, uid) = (order.receipt(cluster.uid()), cluster.uid());
+    let wanted = order.receipt(cluster.uid());
+    let uid = cluster.uid();
     let other = claims.find_map(|claim| {
         Some((claim, claim.annotation(annotation::RESTORED_FROM).filter(|it| *it != wanted)?.strip_prefix(uid)?))
     });

@@ -38,8 +38,8 @@ fn list<T: serde::de::DeserializeOwned>(value: &Value) -> serde_json::Result<Vec
 pub fn requests(cluster: &Cluster) -> Result<Vec<Request>, Wait> {
     if let Some(restore) = &cluster.spec.restore {
         let invalid = |fault: String| cluster.key().invalid(fault).at("spec.restore");
-        let (source, given) =
-            (&restore.source, |name: &str| restore.parameters.get(&format!("{RESERVED}{name}")).cloned());
+        let source = &restore.source;
+        let given = |name: &str| restore.parameters.get(&format!("{RESERVED}{name}")).cloned();
         if source.kind != "Backup" || ![GROUP, ""].contains(&source.api_group.as_str()) {
             return Err(invalid(format!("only a Backup of {GROUP} can be restored, and this is a {}", source.kind)));
         }
@@ -60,7 +60,8 @@ pub fn requests(cluster: &Cluster) -> Result<Vec<Request>, Wait> {
     }
     let Some(text) = cluster.annotation(annotation::RESTORE) else { return Ok(Vec::new()) };
     let request = |(member, entry): (String, Entry)| {
-        let (env, parameters) = (list(&entry.restore_env)?, list(&entry.restore_parameters)?);
+        let env = list(&entry.restore_env)?;
+        let parameters = list(&entry.restore_parameters)?;
         let wish = Order {
             namespace: entry.namespace,
             name: entry.name,

@@ -89,7 +89,8 @@ fn merge(
     for (method, (is_on, cron, verify)) in methods(pass, template, backup).into_iter().zip(wishes) {
         let Some(method) = method else { continue };
         if is_on && spec.schedules.iter().all(|entry| entry.backup_method != method) {
-            let (cron_expression, retention_period) = (DEFAULT_CRON.into(), DEFAULT_RETENTION.into());
+            let cron_expression = DEFAULT_CRON.into();
+            let retention_period = DEFAULT_RETENTION.into();
             spec.schedules.push(ScheduleEntry {
                 backup_method: method.into(),
                 cron_expression,

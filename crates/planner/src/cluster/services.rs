@@ -45,7 +45,8 @@ fn selector(pass: &Pass, cluster: &Cluster, declared: &ClusterService, members: 
     if needs_ports && spec.and_then(|spec| spec.ports.as_ref()).is_none_or(Vec::is_empty) {
         return Err(invalid("its spec has no ports".into()));
     }
-    let (target, role) = (&declared.component_selector, &declared.role_selector);
+    let target = &declared.component_selector;
+    let role = &declared.role_selector;
     let mut selector = labels([(label::RELEASE_PHASE, "stable")]);
     if target.is_empty() {
         return if role.is_empty() {

@@ -151,11 +151,13 @@ fn add_retained(
     retained.retain(|name, _| !shards.contains_key(*name));
     if usize::try_from(spec.shards) == Ok(shards.len() + retained.len()) {
         for (name, template) in retained {
-            let (name, template) = (name.to_owned(), template.to_owned());
+            let name = name.to_owned();
+            let template = template.to_owned();
             shards.insert(name.clone(), Shard { name, template, live: None, state: State::Active, is_wanted: false });
         }
     } else if shards.is_empty() && !retained.is_empty() {
-        let (name, count) = (&spec.name, retained.len());
+        let name = &spec.name;
+        let count = retained.len();
         let message = format!("sharding {name} has {} shards, and there are retained claims of {count}", spec.shards);
         let remedy = format!(
             "To keep the data, start with {count} shards. Otherwise delete the retained claims, or give the Cluster \

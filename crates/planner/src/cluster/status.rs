@@ -34,7 +34,8 @@ pub fn report<'a>(pass: &mut Pass<'a>, cluster: &'a Cluster, mut members: Member
     if !pass.is_settled() {
         return;
     }
-    let (old, generation) = (cluster.status.clone().unwrap_or_default(), cluster.metadata.generation);
+    let old = cluster.status.clone().unwrap_or_default();
+    let generation = cluster.metadata.generation;
     let waits = waits::gather(pass, cluster, &members);
     let backups = schedules::obstacle(pass, cluster, &members);
     let mut new = ClusterStatus { observed_generation: generation, waits, ..Default::default() };
@@ -90,7 +91,8 @@ pub fn report_blindness<'a>(pass: &mut Pass<'a>, cluster: &'a Cluster) {
 
 /// Reports the waits of a pass that did not look at the members.
 pub fn report_standstill<'a>(pass: &mut Pass<'a>, cluster: &'a Cluster) {
-    let (old, waits) = (cluster.status.clone().unwrap_or_default(), waits::gather(pass, cluster, &Members::new()));
+    let old = cluster.status.clone().unwrap_or_default();
+    let waits = waits::gather(pass, cluster, &Members::new());
     let mut conditions = Conditions::new(pass, cluster, &old.conditions);
     conditions.set_readiness(old.phase.unwrap_or(Phase::Creating), &waits, "ClusterReady");
     conditions.keep(RESTORED);
@@ -98,7 +100,8 @@ pub fn report_standstill<'a>(pass: &mut Pass<'a>, cluster: &'a Cluster) {
 }
 
 fn publish(pass: &mut Pass, cluster: &Cluster, mut new: ClusterStatus) {
-    let (old, first) = (cluster.status.as_ref(), new.waits.first());
+    let old = cluster.status.as_ref();
+    let first = new.waits.first();
     new.message = first.map(ToString::to_string).unwrap_or_default();
     new.waiting_for =
         first.map(|it| format!("{}: {} {}", it.reason, it.object.kind, it.object.name)).unwrap_or_default();

@@ -83,7 +83,8 @@ mod tests {
     #[test]
     fn a_silent_replica_counts_only_for_a_strict_test() {
         let result = |stdout: &str| ProbeResult { succeeded: true, stdout: stdout.into(), stderr: String::new() };
-        let (leader, follower) = (result("leader\n"), result("follower"));
+        let leader = result("leader\n");
+        let follower = result("follower");
         let holds = |condition| {
             condition_holds(&serde_json::from_value(condition).unwrap(), &[Some(&leader), Some(&follower), None])
         };

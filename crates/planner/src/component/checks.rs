@@ -10,7 +10,8 @@ use crate::{AnyObject, definitions::distinct, numbering::MAX_REPLICAS, pass::Pas
 const MAX_NAME: usize = 63;
 
 pub fn check(pass: &Pass, subject: &Subject) -> Result<(), Wait> {
-    let (component, settings) = (subject.object, subject.settings);
+    let component = subject.object;
+    let settings = subject.settings;
     if names::join(component.label(label::INSTANCE), component.label(label::COMPONENT)) != subject.name() {
         let message =
             format!("its name must be its labels {} and {}, joined by `-`", label::INSTANCE, label::COMPONENT);
@@ -22,7 +23,8 @@ pub fn check(pass: &Pass, subject: &Subject) -> Result<(), Wait> {
     let limit = subject.defined.replicas_limit.as_ref();
     let (min, max) = limit.map_or((1, MAX_REPLICAS), |limit| (limit.min_replicas, limit.max_replicas));
     if !(min..=max).contains(&settings.replicas) {
-        let (replicas, definition) = (settings.replicas, subject.definition.name());
+        let replicas = settings.replicas;
+        let definition = subject.definition.name();
         let message =
             format!("it has {replicas} replicas, and the replicasLimit of {definition} allows {min} to {max}");
         return Err(subject
@@ -84,10 +86,8 @@ fn check_amounts(subject: &Subject) -> Result<(), Wait> {
     };
     for (field, resources) in own.chain(varied) {
         for (name, limit) in resources.limits.iter().flatten() {
-            let (request, limit) = (
-                resources.requests.as_ref().and_then(|it| it.get(name)),
-                amount(format!("{field}.limits.{name}"), limit)?,
-            );
+            let request = resources.requests.as_ref().and_then(|it| it.get(name));
+            let limit = amount(format!("{field}.limits.{name}"), limit)?;
             if request.and_then(quantity::thousandths).is_some_and(|request| request > limit) {
                 return Err(subject
                     .invalid(format!("it requests more {name} than its limit"))
@@ -139,7 +139,8 @@ fn check_names(subject: &Subject) -> Result<(), Wait> {
 }
 
 pub fn ignored_fields(component: &Component, defined: &ComponentDefinitionSpec) -> Vec<String> {
-    let (spec, settings) = (&component.spec, &component.spec.settings);
+    let spec = &component.spec;
+    let settings = &component.spec.settings;
     let unknown_services = spec.services.iter().filter(|own| defined.services.iter().all(|it| it.name != own.name));
     let unknown_configs = settings
         .configs

@@ -39,7 +39,9 @@ pub fn provide<'a>(
     let catalog = Catalog::of(pass, subject.definition);
     let merged = parameters::merge(pass, subject, inputs, &catalog, course);
     let mut merged = pass.attempt(merged);
-    let (mut files, mut names, mut is_stored) = (Files::default(), BTreeSet::new(), merged.is_some());
+    let mut files = Files::default();
+    let mut names = BTreeSet::new();
+    let mut is_stored = merged.is_some();
     for template in Template::all(subject) {
         let own = merged.as_mut().and_then(|merged| merged.remove(template.name()));
         // Without its parameters, a file would lose the user's settings.
@@ -125,8 +127,10 @@ fn config(template: Template, stored: &ConfigMap, merged: Option<Merged>, action
     if action.is_some() {
         let sum = |(name, text): (&String, &String)| (name.clone(), hex::encode(Sha256::digest(text)));
         config.files = stored.data.iter().flatten().map(sum).collect();
-        (config.reconfigure, config.reconfigure_args) = (action, own.reconfigure_args);
-        (config.parameters, config.dynamic) = (own.variables, merged.map(|merged| merged.dynamic));
+        config.reconfigure = action;
+        config.reconfigure_args = own.reconfigure_args;
+        config.parameters = own.variables;
+        config.dynamic = merged.map(|merged| merged.dynamic);
         config.volume_name.clone_from(&template.defined.volume_name);
     }
     config

@@ -78,7 +78,8 @@ pub fn allocate(pass: &mut Pass, subject: &Subject) -> Result<Ports, Wait> {
 }
 
 fn extend_record(pass: &mut Pass, subject: &Subject, needs: &[(&str, &str)]) -> Result<(), Wait> {
-    let (live, namespace) = (record(pass), &pass.settings().namespace);
+    let live = record(pass);
+    let namespace = &pass.settings().namespace;
     let mut taken: BTreeSet<u16> =
         live.iter().flat_map(|it| it.data.iter().flatten()).filter_map(|(_, it)| it.parse().ok()).collect();
     let running = subject.set.and_then(|set| set.spec.template.spec.as_ref());

@@ -93,7 +93,8 @@ fn claims(settings: &ComponentSettings) -> impl Iterator<Item = (String, &ashlar
 }
 
 fn in_amounts(component: &Component) -> Vec<Wait> {
-    let (settings, mut found) = (&component.spec.settings, Vec::new());
+    let settings = &component.spec.settings;
+    let mut found = Vec::new();
     let too_small = |what: String, given: &Quantity, least: u64| {
         let bytes = quantity::whole(given).filter(|bytes| (1..least).contains(bytes))?;
         let message = format!("{what} is {}, which is at most {bytes} B", given.0);
@@ -139,7 +140,8 @@ fn in_amounts(component: &Component) -> Vec<Wait> {
 }
 
 fn in_keys(component: &Component, definition: &ComponentDefinition) -> Vec<Wait> {
-    let (settings, key) = (&component.spec.settings, component.key());
+    let settings = &component.spec.settings;
+    let key = component.key();
     let own = key_mistakes("ComponentSpec", Some(&settings.labels), Some(&settings.annotations));
     let mut found: Vec<Wait> = own.iter().map(|it| it.wait(&key, "")).collect();
     for (index, variation) in settings.instances.iter().map(|it| &it.variation).enumerate() {
@@ -163,7 +165,8 @@ pub fn idle_durability(object: &dyn AnyObject) -> Wait {
 }
 
 fn in_env(component: &Component, definition: &ComponentDefinition) -> Vec<Wait> {
-    let (settings, listed) = (&component.spec.settings, definition.annotation(annotation::IGNORED_ENV));
+    let settings = &component.spec.settings;
+    let listed = definition.annotation(annotation::IGNORED_ENV);
     let is_ignored = |name: &str| listed.is_some_and(|listed| listed.split(',').any(|it| it.trim() == name));
     let varied = settings.instances.iter().enumerate();
     let varied = varied.map(|(index, it)| (format!("instances[{index}].env"), &it.variation.env));

@@ -61,7 +61,8 @@ pub fn merge<'a>(
     let invalid = |fault: String| object.key().invalid(fault);
     let render = |choices: &Choices| render(pass, subject, inputs, catalog, choices, &invalid);
     let good = status.applied.clone().or_else(|| running_with(subject));
-    let (wanted, good) = (Choices::of(&object.spec), good.as_ref().map(Choices::of));
+    let wanted = Choices::of(&object.spec);
+    let good = good.as_ref().map(Choices::of);
     let is_rejected = status.observed_generation == object.metadata.generation
         && matches!(status.phase, Some(ParameterPhase::FailedAndRetry | ParameterPhase::FailedAndPause));
     let is_running = subject.has_members();
@@ -109,7 +110,8 @@ pub fn merge<'a>(
 
 /// None for an engine without parameters.
 fn keep<'a>(pass: &mut Pass<'a>, subject: &Subject, catalog: &Catalog) -> Result<Option<&'a ComponentParameter>, Wait> {
-    let (labels, member) = (base_labels(subject.object), members::name_of(subject.object));
+    let labels = base_labels(subject.object);
+    let member = members::name_of(subject.object);
     let key = crate::Key::new(crate::Kind::ComponentParameter, subject.namespace(), subject.name());
     if pass.exists(&key) {
         let live = pass.require::<ComponentParameter>(&key.namespace, &key.name)?;
@@ -235,7 +237,8 @@ fn objection(workload: &InstanceSetStatus) -> Option<String> {
 /// `is_applied` says whether the InstanceSet has the files that the course calls for.
 pub fn report(pass: &mut Pass, subject: &Subject, course: Course, is_applied: bool) {
     use ParameterPhase::*;
-    let (object, generation) = (course.object, course.object.metadata.generation);
+    let object = course.object;
+    let generation = course.object.metadata.generation;
     let old = object.status.clone().unwrap_or_default();
     let workload = subject.workload().filter(|_| is_applied);
     let has_arrived = workload.is_some_and(|it| it.instance_status.iter().all(|pod| pod.up_to_date && pod.available));

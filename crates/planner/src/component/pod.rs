@@ -38,7 +38,8 @@ pub fn build(
     ports: &Ports,
     images: &BTreeMap<String, String>,
 ) -> PodSpec {
-    let (settings, mut spec) = (subject.settings, subject.defined.runtime.clone());
+    let settings = subject.settings;
+    let mut spec = subject.defined.runtime.clone();
     if let Some(exporter) = subject.defined.exporter.as_ref().filter(|_| settings.disable_exporter == Some(true)) {
         spec.containers.retain(|container| container.name != exporter.container_name);
     }

@@ -42,7 +42,8 @@ fn lack(subject: &Subject, role: &str) -> Wait {
 }
 
 pub fn provide(pass: &mut Pass, subject: &Subject) {
-    let (namespace, name) = (subject.namespace(), account_name(subject));
+    let namespace = subject.namespace();
+    let name = account_name(subject);
     let key = Key::new(Kind::ServiceAccount, namespace, &name);
     if !is_users_own(subject) {
         pass.keep(ServiceAccount { metadata: subject.child(&name), ..Default::default() });

@@ -101,7 +101,8 @@ fn objects(pass: &Pass, Inputs { subject, vars, ports }: &Inputs, own: &Labels) 
         let own = container.env.replace(vars.literals.iter().map(|(name, it)| pods::literal(name, it)).collect());
         pods::merge_env(container, own.unwrap_or_default());
     }
-    let (settings, mut data) = (subject.settings, json_of(own));
+    let settings = subject.settings;
+    let mut data = json_of(own);
     let claims =
         settings.volume_claim_templates.iter().map(|it| json!({"metadata": {"name": it.name}, "spec": it.spec}));
     data["component"] = json!({
@@ -115,7 +116,8 @@ fn objects(pass: &Pass, Inputs { subject, vars, ports }: &Inputs, own: &Labels) 
         "volumeClaimTemplates": Vec::from_iter(claims),
     });
     data["cluster"] = json!(subject.cluster.map(|cluster| {
-        let (labels, annotations) = (cluster.metadata.labels.clone(), cluster.metadata.annotations.clone());
+        let labels = cluster.metadata.labels.clone();
+        let annotations = cluster.metadata.annotations.clone();
         let metadata = json!({
             "name": cluster.name(),
             "namespace": cluster.namespace(),
@@ -129,11 +131,12 @@ fn objects(pass: &Pass, Inputs { subject, vars, ports }: &Inputs, own: &Labels) 
             let name = names::join(cluster.name(), member["name"].as_str().unwrap_or_default());
             let chosen =
                 pass.get::<Component>(cluster.namespace(), &name).map(|it| it.spec.clone()).unwrap_or_default();
-            (member["componentDef"], member["serviceVersion"]) =
-                (chosen.comp_def.into(), chosen.settings.service_version.into());
+            member["componentDef"] = chosen.comp_def.into();
+            member["serviceVersion"] = chosen.settings.service_version.into();
         }
         json!({"metadata": metadata, "spec": spec})
     }));
-    (data["podSpec"], data["clusterDomain"]) = (json_of(&spec), pass.settings().cluster_domain.as_str().into());
+    data["podSpec"] = json_of(&spec);
+    data["clusterDomain"] = pass.settings().cluster_domain.as_str().into();
     data
 }

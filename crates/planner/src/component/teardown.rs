@@ -33,8 +33,8 @@ pub fn plan<'a>(pass: &mut Pass<'a>, component: &'a Component) {
         }
         return;
     }
-    let (cluster, volumes_stay) =
-        (component.annotation(annotation::CLUSTER_UID), component.spec.settings.leaves_volumes());
+    let cluster = component.annotation(annotation::CLUSTER_UID);
+    let volumes_stay = component.spec.settings.leaves_volumes();
     if !instance_set::sweep(pass, component.namespace(), component.name(), cluster.unwrap_or_default(), volumes_stay) {
         return;
     }

@@ -42,7 +42,8 @@ pub fn check(pass: &Pass, subject: &Subject) -> Result<(), Wait> {
 
 /// Whether pods are running that would lose each other if some had a change before the rest.
 fn must_stay_in_touch(pass: &Pass, subject: &Subject) -> bool {
-    let (namespace, cluster) = (subject.namespace(), subject.object.label(label::INSTANCE));
+    let namespace = subject.namespace();
+    let cluster = subject.object.label(label::INSTANCE);
     subject.definition.flag(annotation::TLS_NEEDS_STOP)
         && pass.names(Kind::Pod, &Scope::Set(namespace.into(), subject.name().into())).next().is_some()
         && pass.names(Kind::Pod, &Scope::Cluster(namespace.into(), cluster.into())).nth(1).is_some()
@@ -110,7 +111,8 @@ pub fn provide(pass: &mut Pass, subject: &Subject) -> Result<Files, Wait> {
 }
 
 fn certified_names(pass: &Pass, subject: &Subject, cluster: &Cluster) -> BTreeSet<String> {
-    let (namespace, headless) = (subject.namespace(), names::headless_service(subject.name()));
+    let namespace = subject.namespace();
+    let headless = names::headless_service(subject.name());
     let mut all = BTreeSet::from(tls::qualified(pass, namespace, &format!("*.{headless}")));
     let mut whole = vec![headless];
     for declared in services::declared(subject.object, subject.defined) {
@@ -128,10 +130,12 @@ pub fn mount(subject: &Subject, spec: &mut PodSpec) -> Option<Volume> {
     let TlsLayout { default_mode, mount_path, volume_name: name, .. } = layout(subject)?.clone();
     for mounts in spec.containers.iter_mut().map(|container| container.volume_mounts.get_or_insert_default()) {
         mounts.retain(|mount| mount.mount_path != mount_path);
-        let (name, mount_path) = (name.clone(), mount_path.clone());
+        let name = name.clone();
+        let mount_path = mount_path.clone();
         mounts.push(VolumeMount { name, mount_path, read_only: Some(true), ..Default::default() });
     }
-    let (secret_name, default_mode) = (Some(names::tls_secret(subject.name())), default_mode.or(Some(DEFAULT_MODE)));
+    let secret_name = Some(names::tls_secret(subject.name()));
+    let default_mode = default_mode.or(Some(DEFAULT_MODE));
     let secret = Some(SecretVolumeSource { secret_name, default_mode, ..Default::default() });
     Some(Volume { name, secret, ..Default::default() })
 }

@@ -21,7 +21,8 @@ pub fn paths(definition: &dyn AnyObject) -> Result<Option<Paths>, String> {
 /// The last version that all pods ran. None while no pod has ever served, or if there are no paths.
 pub fn proven<'a>(pass: &Pass, subject: &Subject<'a>) -> Option<&'a str> {
     let set = subject.set.filter(|_| subject.definition.annotation(annotation::UPGRADE_PATHS).is_some())?;
-    let (current, recorded) = (set.annotation(label::SERVICE_VERSION), set.annotation(annotation::PROVEN_VERSION));
+    let current = set.annotation(label::SERVICE_VERSION);
+    let recorded = set.annotation(annotation::PROVEN_VERSION);
     let is_everywhere = |version: &&str| {
         let pods = pods::of_set(pass, subject.namespace(), subject.name());
         let runs_it =
@@ -53,7 +54,8 @@ fn has_data(subject: &Subject) -> bool {
 fn check_side(subject: &Subject) -> Result<(), Wait> {
     let side = |spec| if pods::has_driver(spec) { "a built-in engine" } else { "an add-on" };
     let running = subject.set.filter(|_| has_data(subject)).and_then(|set| set.spec.template.spec.as_ref());
-    let (wanted, name) = (side(&subject.defined.runtime), subject.definition.name());
+    let wanted = side(&subject.defined.runtime);
+    let name = subject.definition.name();
     running.map(side).filter(|running| *running != wanted).map_or(Ok(()), |running| {
         let wait = subject.invalid(format!("it runs on {running}, and the definition {name} is that of {wanted}"));
         Err(wait
@@ -78,7 +80,8 @@ fn other_engine(subject: &Subject, held: Option<String>) -> Option<String> {
 
 fn check_engine(pass: &Pass, subject: &Subject) -> Result<(), Wait> {
     let Some(set) = subject.set.filter(|_| has_data(subject)) else { return Ok(()) };
-    let (proven, current) = (set.annotation(annotation::PROVEN_VERSION), set.annotation(label::SERVICE_VERSION));
+    let proven = set.annotation(annotation::PROVEN_VERSION);
+    let current = set.annotation(label::SERVICE_VERSION);
     // Pods that were given another engine have never run with it.
     if proven != current && proven == Some(workload::version(subject)) {
         return Ok(());
@@ -107,7 +110,8 @@ fn check_retained(pass: &Pass, subject: &Subject) -> Result<(), Wait> {
     let Some(claim) = claims.into_iter().max_by(|left, right| compare_versions(&version(left), &version(right))) else {
         return Ok(());
     };
-    let (definition, version) = (claim.label(label::APP_COMPONENT), version(claim));
+    let definition = claim.label(label::APP_COMPONENT);
+    let version = version(claim);
     let fault = match other_engine(subject, pass.get("", definition).and_then(engine)) {
         Some(fault) => subject.invalid(fault).at("componentDef"),
         None if version.is_empty() => return Ok(()),

@@ -34,7 +34,8 @@ pub fn build(
     files: &Files,
     ports: &Ports,
 ) -> Result<InstanceSetSpec, Wait> {
-    let (settings, defined) = (subject.settings, subject.defined);
+    let settings = subject.settings;
+    let defined = subject.defined;
     let mut selector = selector(subject.object);
     selector.insert(label::RELEASE_PHASE.into(), "stable".into());
     let mut pod_labels = subject.all_labels();
@@ -239,7 +240,8 @@ fn is_protected(component: &Component) -> bool {
 pub fn pass_on_essentials(pass: &mut Pass, component: &Component, set: &InstanceSet) -> bool {
     // Pods that started as they were would have to be stopped again before TLS could change.
     let is_too_early = set.spec.stop == Some(true) && tls::is_mounted(set) != tls::is_wanted(component);
-    let (stop, retention) = (component.spec.settings.is_stopped() || is_too_early, component.spec.settings.retention());
+    let stop = component.spec.settings.is_stopped() || is_too_early;
+    let retention = component.spec.settings.retention();
     let is_so = set.spec.stop == Some(stop)
         && set.spec.persistent_volume_claim_retention_policy.as_ref() == Some(&retention)
         && set.annotation(annotation::PROTECTED).is_some() == is_protected(component);

@@ -19,7 +19,8 @@ pub fn plan(pass: &mut Pass, definition: &SidecarDefinition) {
     let those = |test: &dyn Fn(&str) -> bool| Vec::from_iter(all.iter().copied().filter(|it| test(it))).join(",");
     let both = those(&|name| is_owner(spec, name) && selects(spec, name));
     let verdict = check(spec).and(require(both.is_empty(), || format!("{both} is both owner and selected")));
-    let (owners, selectors) = (those(&|name| is_owner(spec, name)), those(&|name| selects(spec, name)));
+    let owners = those(&|name| is_owner(spec, name));
+    let selectors = those(&|name| selects(spec, name));
     let idle = [("owner", &owners), ("selectors", &selectors)].into_iter().find(|(_, matched)| matched.is_empty());
     let remark = idle.map(|(field, _)| format!("no ComponentDefinition has the name in {field}, or matches it"));
     let new =

@@ -91,7 +91,8 @@ fn is_current(record: &Record, view: &View) -> bool {
 
 /// In the order of the members.
 pub fn orders(record: &Record, view: &View) -> Vec<Orders> {
-    let (primary, challenge) = (record.primary.clone().unwrap_or_default(), challenge(record, view));
+    let primary = record.primary.clone().unwrap_or_default();
+    let challenge = challenge(record, view);
     let address = |pod: &str| view.member(pod).map_or("", |member| member.address).to_owned();
     // A new volume remembers no term, and would take an outdated order to found a second database.
     let may_found = record.forced && is_current(record, view);
@@ -112,7 +113,8 @@ pub fn orders(record: &Record, view: &View) -> Vec<Orders> {
             synchronous: record.synchronous,
         },
     };
-    let (term, is_sole) = (term(record), view.members.len() == 1);
+    let term = term(record);
+    let is_sole = view.members.len() == 1;
     view.members.iter().map(|it| Orders { term, part: part(it), challenge: challenge.clone(), is_sole }).collect()
 }
 

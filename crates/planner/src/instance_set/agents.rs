@@ -45,7 +45,8 @@ pub fn certificate(pass: &mut Pass, set: &Set) {
     if template_agent(set).is_none() {
         return;
     }
-    let (authority, name) = (&pass.settings().authority, names::agent_secret(set.object.name()));
+    let authority = &pass.settings().authority;
+    let name = names::agent_secret(set.object.name());
     let held = pass.get::<Secret>(set.object.namespace(), &name).and_then(|secret| {
         let renew_at: Timestamp = secret.annotation(annotation::RENEW_AT)?.parse().ok()?;
         let text = |key| accounts::text(secret, key).map(String::from);
@@ -109,7 +110,8 @@ pub fn lacking_protections(pass: &Pass, set: &Set) -> Vec<String> {
 }
 
 fn configuration(pass: &Pass, set: &Set, container: &Container) -> Result<Configuration, Wait> {
-    let (object, env_name) = (set.object, names::env_config_map(set.object.name()));
+    let object = set.object;
+    let env_name = names::env_config_map(set.object.name());
     let mut vars = Labels::new();
     if container.env_from.iter().flatten().any(|it| it.config_map_ref.as_ref().is_some_and(|it| it.name == env_name)) {
         vars = pass.require::<ConfigMap>(object.namespace(), &env_name)?.data.clone().unwrap_or_default();
@@ -117,7 +119,8 @@ fn configuration(pass: &Pass, set: &Set, container: &Container) -> Result<Config
     // As in the container, what the user sets explicitly wins.
     container.env.iter().flatten().for_each(|variable| _ = vars.remove(&variable.name));
 
-    let (agent, spec) = (object.spec.agent.clone().unwrap_or_default(), &set.templates[""].spec);
+    let agent = object.spec.agent.clone().unwrap_or_default();
+    let spec = &set.templates[""].spec;
     let invalid = |fault: String| object.key().invalid(format!("an action cannot run: {fault}"));
     let probe =
         |probe: Option<_>| probe.map(|probe| action::translate_probe(&probe, spec).map_err(invalid)).transpose();
@@ -139,7 +142,8 @@ fn configuration(pass: &Pass, set: &Set, container: &Container) -> Result<Config
 
 /// Gives the agent's container the program, the certificate and the facts about its pod.
 pub fn inject(pass: &Pass, set: &Set, replica: &Replica, spec: &mut PodSpec) -> Result<(), Wait> {
-    let (load, metrics) = (load_task(pass, set, replica, spec)?, metrics_port(set, spec));
+    let load = load_task(pass, set, replica, spec)?;
+    let metrics = metrics_port(set, spec);
     let Some(container) = spec.containers.iter_mut().find(|container| pods::runs_agent(container)) else {
         return Ok(());
     };

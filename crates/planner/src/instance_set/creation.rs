@@ -73,7 +73,8 @@ fn create(pass: &mut Pass, set: &Set, replica: &Replica, template: &Template) {
 }
 
 pub fn pod_labels(replica: &Replica, template: &Template) -> Labels {
-    let (name, template_name) = (replica.name(), replica.instance.template.as_str());
+    let name = replica.name();
+    let template_name = replica.instance.template.as_str();
     let mut all = template.labels.clone();
     all.extend(labels([
         (label::POD, name),

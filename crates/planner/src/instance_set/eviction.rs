@@ -80,7 +80,8 @@ fn has_foreign_budget(pass: &Pass, set: &Set) -> bool {
 }
 
 pub fn keep_budgets(pass: &mut Pass, set: &Set) {
-    let (object, leading) = (set.object, leading_roles(set));
+    let object = set.object;
+    let leading = leading_roles(set);
     let budget = |suffix: &str, relation: &str, least: i32| {
         let role = LabelSelectorRequirement {
             key: label::ROLE.into(),

@@ -196,7 +196,8 @@ fn blocked(set: &Set, view: &View, pods: &[String], epoch: i64) -> Wait {
     let fates: Vec<String> = pods.iter().map(fate).collect();
     let best = view.members.iter().filter_map(|member| Some((member.standing()?, member.name)));
     let best = best.min_by_key(|(standing, _)| (!standing.has_data, std::cmp::Reverse(standing.reign.clone())));
-    let (namespace, key) = (set.object.namespace(), annotation::PROMOTE);
+    let namespace = set.object.namespace();
+    let key = annotation::PROMOTE;
     let escape = best.map(|(standing, pod)| {
         let price = if standing.has_data { "give those writes up" } else { "start empty" };
         format!(" To {price}: `kubectl annotate --overwrite -n {namespace} pod {pod} {key}={epoch}`.")
@@ -209,7 +210,8 @@ fn blocked(set: &Set, view: &View, pods: &[String], epoch: i64) -> Wait {
 }
 
 pub fn status<'a>(pass: &Pass<'a>, set: &Set<'a>) -> Option<ReplicationStatus> {
-    let (view, record) = (view(pass, set)?, record(set)?);
+    let view = view(pass, set)?;
+    let record = record(set)?;
     let old = set.object.status.as_ref().and_then(|status| status.replication.as_ref());
     let lag = |member: &Member| match member.contact {
         Contact::Heard(standing) => match standing.state {

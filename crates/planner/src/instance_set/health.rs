@@ -168,7 +168,9 @@ pub fn trouble(pod: &Pod) -> Option<Wait> {
 }
 
 fn container_failure(pod: &Pod, status: &ContainerStatus) -> Option<Wait> {
-    let (key, name, state) = (pod.key(), &status.name, status.state.as_ref()?);
+    let key = pod.key();
+    let name = &status.name;
+    let state = status.state.as_ref()?;
     let last_end = status.last_state.as_ref().and_then(|state| state.terminated.as_ref());
     let crash = |end: &ContainerStateTerminated| {
         if end.reason.as_deref() == Some("OOMKilled") {

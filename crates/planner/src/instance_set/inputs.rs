@@ -130,7 +130,8 @@ pub fn by_template<'a>(
     let reloads = set.spec.agent.as_ref().is_some_and(|agent| agent.reloads_credentials);
     if let Some(credentials) = credentials.filter(|credentials| !reloads && !credentials.is_empty()) {
         let authority = &pass.settings().authority;
-        (common.credentials, common.key) = (authority.fingerprint(credentials), authority.fingerprint(&()));
+        common.credentials = authority.fingerprint(credentials);
+        common.key = authority.fingerprint(&());
     }
     if set.annotation(annotation::USES_TOKEN).is_some() {
         let name = set.spec.template.spec.as_ref().and_then(|spec| spec.service_account_name.as_deref());
@@ -140,7 +141,8 @@ pub fn by_template<'a>(
     let inputs = |template: &Template| {
         let mut spec = template.spec.clone();
         let images: Vec<_> = spec.containers.iter_mut().map(|container| container.image.take()).collect();
-        (spec.tolerations, spec.active_deadline_seconds) = (None, None);
+        spec.tolerations = None;
+        spec.active_deadline_seconds = None;
         let mut claims: Vec<&str> = template.claims.iter().map(claim_name).collect();
         claims.sort_unstable();
         let restart = template.annotations.get(annotation::RESTART);

@@ -145,7 +145,8 @@ impl<'a> Set<'a> {
         let inputs = inputs::by_template(pass, object, &templates, credentials.as_ref().ok());
         let replicas = wanted.into_iter().map(|instance| (instance, true)).chain(surplus).map(|(instance, wanted)| {
             let name = instance.name.as_str();
-            let (record, pod) = (records.remove(name), existing.remove(name));
+            let record = records.remove(name);
+            let pod = existing.remove(name);
             // The pod of an earlier set is a member, unless that set has left other word.
             let presumed = inherited.get(name).copied().or(pod.map(|_| Membership::Member));
             Replica {

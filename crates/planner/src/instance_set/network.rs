@@ -19,7 +19,8 @@ pub fn headless_service(pass: &mut Pass, set: &Set) {
     let containers = containers.chain(set.pods.iter().find_map(|pod| kbagent::container(pod)));
     let mut ports: Vec<ServicePort> = Vec::new();
     for port in containers.flat_map(|container| container.ports.iter().flatten()) {
-        let (number, protocol) = (port.container_port, Some(port.protocol.clone().unwrap_or("TCP".into())));
+        let number = port.container_port;
+        let protocol = Some(port.protocol.clone().unwrap_or("TCP".into()));
         let is_ours = matches!(port.name.as_deref(), Some(AGENT_PORT_NAME | HEALTH_PORT_NAME));
         if is_ours || ports.iter().any(|known| known.port == number && known.protocol == protocol) {
             continue;

@@ -103,7 +103,8 @@ impl Record {
     fn need(&self, set: &InstanceSet) -> Need {
         let mut need = Need::Nothing;
         for config in configs(set) {
-            let (told, mut wanted) = (self.told.get(&config.name).cloned().unwrap_or_default(), wanted(config));
+            let told = self.told.get(&config.name).cloned().unwrap_or_default();
+            let mut wanted = wanted(config);
             let step = |values| Need::Reload(Step { config: config.name.clone(), values });
             let Some(dynamic) = &config.dynamic else {
                 if told != wanted {
@@ -217,13 +218,15 @@ fn take(
         Ok(()) => {
             let kept = if config.dynamic.is_some() { told } else { Labels::new() };
             record.told.insert(config.name, kept.into_iter().chain(step.values.clone()).collect());
-            (record.pending, record.refusal) = (None, None);
+            record.pending = None;
+            record.refusal = None;
             Ok(what)
         }
         Err(wait) if matches!(wait.reason, Reason::ActionFailed | Reason::InvalidSpec) => {
             // A repetition that succeeded now would change the engine behind the record's back.
             pass.plan.calls.retain(|(id, call)| id.pod_uid != pod.uid() || call.name != "reconfigure");
-            let (first, last) = (record.refusal.as_ref().map_or(pass.now(), |it| it.first), pass.now());
+            let first = record.refusal.as_ref().map_or(pass.now(), |it| it.first);
+            let last = pass.now();
             record.pending = None;
             Err(refused(record.refusal.insert(Refusal { step: step.clone(), message: wait.message, first, last })))
         }
@@ -245,7 +248,8 @@ fn run(
         return Ok(());
     }
     let path = |name: &str| mounted_path(pod, config, name);
-    let (mut parameters, mut rows) = (config.parameters.clone(), config.reconfigure_args.clone());
+    let mut parameters = config.parameters.clone();
+    let mut rows = config.reconfigure_args.clone();
     if let Some((name, value)) = step.values.first_key_value().filter(|_| config.dynamic.is_some()) {
         parameters.extend(labels([(env::PARAMETER_NAME, name), (env::PARAMETER_VALUE, value)]));
         rows = vec![vec![name.clone(), value.clone()]];

@@ -33,13 +33,15 @@ fn pairs<'s>(set: &'s Set, replica: &Replica, pod: &'s Pod) -> impl Iterator<Ite
 }
 
 pub fn is_possible(set: &Set, replica: &Replica, pod: &Pod) -> bool {
-    let (old, allowed) = (Inputs::of(pod), &set.object.spec.resizable);
+    let old = Inputs::of(pod);
+    let allowed = &set.object.spec.resizable;
     let is_all = !old.shape.is_empty()
         && old.shape == replica.inputs.shape
         && Inputs { spec: String::new(), ..replica.inputs.clone() }.change_since(&old).is_none()
         && replica.reload != Need::Restart;
     let fits = |(wanted, live): (&Container, &Container)| {
-        let (new, old) = (amounts(wanted.resources.as_ref()), amounts(live.resources.as_ref()));
+        let new = amounts(wanted.resources.as_ref());
+        let old = amounts(live.resources.as_ref());
         // A pod's class of service is fixed.
         let is_guaranteed = |it: &BTreeMap<String, _>| {
             ["cpu", "memory"]

@@ -50,7 +50,8 @@ fn cluster_of(set: &InstanceSet) -> String {
 
 /// Succeeds once the set may take a pod down.
 pub fn admit(pass: &mut Pass, set: &Set) -> Result<(), Wait> {
-    let (object, namespace) = (set.object, &pass.settings().namespace);
+    let object = set.object;
+    let namespace = &pass.settings().namespace;
     let name = object.annotation(label::APP_COMPONENT).unwrap_or_default();
     let given = pass.get::<ComponentDefinition>("", name).and_then(|it| it.annotation(annotation::MAX_ROLLOUTS));
     let limit = given.and_then(|text| text.trim().parse().ok()).unwrap_or(DEFAULT_LIMIT).max(1);
@@ -62,10 +63,11 @@ pub fn admit(pass: &mut Pass, set: &Set) -> Result<(), Wait> {
         return Ok(());
     }
 
-    let (record, own) =
-        (pass.get::<ConfigMap>(namespace, names::ROLLOUTS), format!("{}.{}", object.namespace(), object.name()));
+    let record = pass.get::<ConfigMap>(namespace, names::ROLLOUTS);
+    let own = format!("{}.{}", object.namespace(), object.name());
     let target = digest(&set.wanted().map(|replica| &replica.inputs).collect::<Vec<_>>());
-    let (mut holders, mut changes) = (Vec::new(), BTreeMap::new());
+    let mut holders = Vec::new();
+    let mut changes = BTreeMap::new();
     for (id, text) in record.iter().flat_map(|record| record.data.iter().flatten()) {
         let holder = id.split_once('.').and_then(|(namespace, name)| pass.get::<InstanceSet>(namespace, name));
         let entry = serde_json::from_str::<Entry>(text).ok().zip(holder);
@@ -88,8 +90,8 @@ pub fn admit(pass: &mut Pass, set: &Set) -> Result<(), Wait> {
     let clusters = |test: fn(&InstanceSet) -> bool| -> BTreeSet<String> {
         holders.iter().filter(|(_, holder)| test(holder)).map(|(_, holder)| cluster_of(holder)).collect()
     };
-    let (busy, failed) =
-        (clusters(|_| true), clusters(|it| it.status.iter().flat_map(|it| &it.instance_status).any(|pod| pod.failed)));
+    let busy = clusters(|_| true);
+    let failed = clusters(|it| it.status.iter().flat_map(|it| &it.instance_status).any(|pod| pod.failed));
     let list = |clusters: &BTreeSet<String>| Vec::from_iter(clusters.iter().take(8).cloned()).join(", ");
     let escape = format!("annotate this Cluster with {}=true", annotation::URGENT);
     if !busy.contains(&cluster_of(object)) && (failed.len() >= HALTING_FAILURES || busy.len() >= limit) {

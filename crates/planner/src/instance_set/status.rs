@@ -33,7 +33,8 @@ pub fn report(pass: &mut Pass, set: &Set) {
     if !pass.is_settled() || failover::is_in_a_hurry(pass, set) {
         return;
     }
-    let (object, waits) = (set.object, pass.waits());
+    let object = set.object;
+    let waits = pass.waits();
     let old = object.status.as_ref();
     let known = set.replicas.iter().filter(|it| it.wanted || it.pod.is_some() || it.membership.is_some());
     let instances: Vec<InstanceStatus> = known.map(|replica| instance(set, replica)).collect();

@@ -77,8 +77,9 @@ fn made<'a>(pass: &Pass<'a>, request: &OpsRequest, status: &OpsStatus, key: &Key
 }
 
 fn back_up(pass: &mut Pass, request: &OpsRequest, status: &mut OpsStatus) -> Step<OpsPhase> {
-    let (wish, namespace, cluster) =
-        (request.spec.backup.clone().unwrap_or_default(), request.namespace(), &request.spec.cluster_name);
+    let wish = request.spec.backup.clone().unwrap_or_default();
+    let namespace = request.namespace();
+    let cluster = &request.spec.cluster_name;
     let dated = format!("backup-{namespace}-{cluster}-{}", created(request).strftime("%Y%m%d%H%M%S"));
     let named = |name: &str| Key::new(Kind::Backup, namespace, name);
     let unique = named(&format!("{dated}-{:.6}", crate::digest::digest(&request.uid())));
@@ -151,8 +152,8 @@ fn back_up(pass: &mut Pass, request: &OpsRequest, status: &mut OpsStatus) -> Ste
         retention_period: wish.retention_period,
     };
     let mut backup = Backup::new(&key.name, spec);
-    (backup.metadata.namespace, backup.metadata.annotations) =
-        (Some(namespace.into()), Some(labels([(MADE_BY, request.uid())])));
+    backup.metadata.namespace = Some(namespace.into());
+    backup.metadata.annotations = Some(labels([(MADE_BY, request.uid())]));
     // So that it is listed with its Cluster before it has begun.
     backup.metadata.labels.get_or_insert_default().insert(label::INSTANCE.into(), cluster.name().into());
     pass.create(&backup, Some(Event::normal("Created", format!("created {key}"))));
@@ -194,8 +195,9 @@ fn restore(pass: &mut Pass, request: &OpsRequest, status: &mut OpsStatus) -> Ste
 /// The backup that a request gives the new pods of a member, by the member's name.
 fn wishes(request: &OpsRequest) -> Vec<(&str, Order)> {
     let rebuilds = request.spec.rebuild_from.iter().filter(|it| !it.backup_name.is_empty()).map(|it| {
-        let (name, target, env) =
-            (it.backup_name.clone(), it.source_backup_target_name.clone(), it.restore_env.clone());
+        let name = it.backup_name.clone();
+        let target = it.source_backup_target_name.clone();
+        let env = it.restore_env.clone();
         (it.component_name.as_str(), Order { name, target, env, ..Default::default() })
     });
     let scalings = request.spec.horizontal_scaling.iter().filter_map(|it| {
@@ -222,7 +224,8 @@ fn replica_order(pass: &Pass, set: &InstanceSet, mut wish: Order) -> Result<Orde
     wish.env.push(literal(env::AS_REPLICA, "true"));
     let mut order = source.order(target, &wish);
     order.pods.truncate(1);
-    let (backup, cluster) = (source.top.backup, set.annotation(annotation::CLUSTER_UID));
+    let backup = source.top.backup;
+    let cluster = set.annotation(annotation::CLUSTER_UID);
     let is_foreign =
         cluster != Some(backup.label(label::BACKUP_CLUSTER_UID)) || members::name_of(backup) != members::name_of(set);
     let fault = match () {

@@ -14,7 +14,9 @@ use crate::{AnyObject, definitions::distinct, pass::Pass, versions};
 
 impl Operation<'_, '_> {
     pub fn snapshot(&self) -> Result<LastConfiguration, Wait> {
-        let (request, cluster, field) = (self.request, self.cluster, members::field(self.request));
+        let request = self.request;
+        let cluster = self.cluster;
+        let field = members::field(self.request);
         let names: Vec<String> = members::named(request, cluster).into_iter().map(Into::into).collect();
         let is_empty = match request.spec.r#type {
             OpsType::Expose => request.spec.expose.iter().all(|expose| expose.services.is_empty()),
@@ -59,7 +61,8 @@ fn last(status: &OpsStatus, name: &str) -> LastMember {
 
 /// The Cluster with the request's change.
 pub fn apply(pass: &Pass, request: &OpsRequest, cluster: &Cluster, status: &OpsStatus) -> Result<Cluster, Wait> {
-    let (spec, mut edited) = (&request.spec, cluster.clone());
+    let spec = &request.spec;
+    let mut edited = cluster.clone();
     let mut each = |edit: &dyn Fn(&mut ClusterComponent)| {
         let mut names = status.last_configuration.iter().flat_map(|last| last.components.keys());
         names.try_for_each(|name| members::spec_mut(&mut edited, name).map(edit))
@@ -95,7 +98,8 @@ pub fn apply(pass: &Pass, request: &OpsRequest, cluster: &Cluster, status: &OpsS
 pub fn undo(request: &OpsRequest, cluster: &Cluster, status: &OpsStatus) -> Result<Cluster, Wait> {
     let mut edited = cluster.clone();
     for name in members::named(request, cluster) {
-        let (settings, last) = (&mut members::spec_mut(&mut edited, name)?.settings, last(status, name));
+        let settings = &mut members::spec_mut(&mut edited, name)?.settings;
+        let last = last(status, name);
         if request.spec.r#type == OpsType::HorizontalScaling {
             scaling::restore(settings, last);
             continue;
@@ -124,7 +128,8 @@ fn amounts(resources: Option<ResourceRequirements>) -> Amounts {
 
 /// A shard template's field replaces the member's as a whole, so the member's change would not reach those shards.
 fn reach_shards(request: &OpsRequest, cluster: &mut Cluster, status: &OpsStatus) -> Result<(), Wait> {
-    let (spec, named) = (&request.spec, status.last_configuration.clone().unwrap_or_default().components);
+    let spec = &request.spec;
+    let named = status.last_configuration.clone().unwrap_or_default().components;
     for sharding in cluster.spec.shardings.iter_mut().filter(|it| named.contains_key(&it.name)) {
         let scales_replicas =
             spec.horizontal_scaling.iter().any(|it| it.component_name == sharding.name && it.shards.is_none());
@@ -159,7 +164,8 @@ fn requirements(amounts: &Amounts) -> Option<ResourceRequirements> {
 }
 
 fn resize(request: &OpsRequest, cluster: &mut Cluster, scaling: &VerticalScaling) -> Result<(), Wait> {
-    let (name, own) = (&scaling.component_name, requirements(&scaling.resources));
+    let name = &scaling.component_name;
+    let own = requirements(&scaling.resources);
     let settings = &mut members::spec_mut(cluster, name)?.settings;
     if own.is_none() && scaling.instances.is_empty() {
         return Err(request.key().invalid(format!("it gives {name} no limits, requests or instances")));

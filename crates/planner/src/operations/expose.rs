@@ -93,7 +93,8 @@ fn entry(
         type_: service_type,
         ..Default::default()
     };
-    let (name, component_selector) = (entry_name(expose, service), expose.component_name.clone());
+    let name = entry_name(expose, service);
+    let component_selector = expose.component_name.clone();
     Ok(ClusterService {
         service_name: name.clone(),
         name,

@@ -68,7 +68,8 @@ pub fn spec<'a>(cluster: &'a Cluster, name: &str) -> Result<&'a ClusterComponent
 }
 
 pub fn spec_mut<'a>(cluster: &'a mut Cluster, name: &str) -> Result<&'a mut ClusterComponent, Wait> {
-    let (fault, spec) = (unknown(cluster, name), &mut cluster.spec);
+    let fault = unknown(cluster, name);
+    let spec = &mut cluster.spec;
     let sharding = spec.shardings.iter_mut().find(|it| it.name == name).and_then(|it| it.template.as_mut());
     spec.component_specs.iter_mut().find(|it| it.name == name).or(sharding).ok_or(fault)
 }

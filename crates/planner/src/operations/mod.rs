@@ -127,8 +127,8 @@ fn now(pass: &Pass) -> Option<Time> {
 fn tidy(pass: &mut Pass, request: &OpsRequest, cluster: Option<&Cluster>) {
     cluster.into_iter().for_each(|cluster| queue::leave(pass, request, cluster));
     custom::stop(pass, request);
-    let (spec, ended) =
-        (&request.spec, request.status.as_ref().map(|it| time(&it.completion_timestamp)).unwrap_or_default());
+    let spec = &request.spec;
+    let ended = request.status.as_ref().map(|it| time(&it.completion_timestamp)).unwrap_or_default();
     let is_success = request.phase() == OpsPhase::Succeed;
     let life = if is_success { spec.ttl_seconds_after_succeed } else { spec.ttl_seconds_after_unsuccessful_completion };
     if life.is_some_and(|seconds| seconds > 0 && pass.has_elapsed(ended, seconds.into()))
@@ -141,7 +141,8 @@ fn tidy(pass: &mut Pass, request: &OpsRequest, cluster: Option<&Cluster>) {
 
 impl Operation<'_, '_> {
     fn advance(&mut self) -> Step<OpsPhase> {
-        let (spec, phase) = (&self.request.spec, self.request.phase());
+        let spec = &self.request.spec;
+        let phase = self.request.phase();
         if !deletion::lives_on(self.cluster) {
             return Err(Halt::End(OpsPhase::Aborted, deletion::terminating(self.cluster)));
         }
@@ -174,7 +175,8 @@ impl Operation<'_, '_> {
                 self.await_members().map(|()| OpsPhase::Cancelled)
             }
             _ if spec.cancel && self.can_be_undone() => {
-                (self.status.cancel_timestamp, self.status.cluster_generation) = (now(self.pass), None);
+                self.status.cancel_timestamp = now(self.pass);
+                self.status.cluster_generation = None;
                 Ok(OpsPhase::Cancelling)
             }
             _ => self.check_not_overtaken().and_then(|()| self.follow()).map(|()| OpsPhase::Succeed),

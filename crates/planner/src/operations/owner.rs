@@ -18,7 +18,8 @@ fn owner<'a>(request: &'a OpsRequest, cluster: &Cluster) -> Option<&'a OwnerRefe
 
 /// A request has no owner while its Cluster is paused, and neither has a stored Backup request. Then the times tell.
 pub fn check(request: &OpsRequest, cluster: &Cluster) -> Step {
-    let (born, status) = (time(&cluster.metadata.creation_timestamp), request.status.as_ref());
+    let born = time(&cluster.metadata.creation_timestamp);
+    let status = request.status.as_ref();
     let is_for_earlier = owner(request, cluster).map_or_else(
         || {
             let waits = status.iter().flat_map(|it| &it.waits).filter(|wait| wait.object.kind == "Cluster");
@@ -37,7 +38,8 @@ pub fn check(request: &OpsRequest, cluster: &Cluster) -> Step {
 
 /// Users select requests by these labels, and the requests go with their Cluster.
 pub fn attach(pass: &mut Pass, request: &OpsRequest, cluster: &Cluster) -> Step {
-    let (held, kind) = (owner(request, cluster), request.spec.r#type.to_string());
+    let held = owner(request, cluster);
+    let kind = request.spec.r#type.to_string();
     if held.is_some() && request.label(label::OPS_TYPE) == kind {
         return Ok(());
     }

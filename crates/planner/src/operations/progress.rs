@@ -41,7 +41,8 @@ pub fn is_hopeless(reason: Reason) -> bool {
 impl Operation<'_, '_> {
     /// The last checks before the start, and the details that could not be told afterwards.
     pub fn foresee(&self, edited: &Cluster) -> Result<BTreeMap<String, MemberProgress>, Wait> {
-        let (spec, mut members) = (&self.request.spec, BTreeMap::<String, MemberProgress>::new());
+        let spec = &self.request.spec;
+        let mut members = BTreeMap::<String, MemberProgress>::new();
         let mut note = |member: &str, pod: &str, role: &str| {
             let detail = ProgressDetail { object_key: format!("Pod/{pod}"), group: role.into(), ..Default::default() };
             members.entry(member.into()).or_default().progress_details.push(detail);
@@ -86,7 +87,8 @@ impl Operation<'_, '_> {
     }
 
     pub fn pods_before_and_after(&self, edited: &Cluster, member: &str) -> Result<(Vec<String>, Vec<String>), Wait> {
-        let (mut before, mut after) = (Vec::new(), Vec::new());
+        let mut before = Vec::new();
+        let mut after = Vec::new();
         for live in members::components(self.pass, self.cluster, member) {
             let mut next = Component { status: None, ..live.clone() };
             next.spec.settings = members::spec(edited, member)?.settings.clone();
@@ -149,7 +151,8 @@ impl Operation<'_, '_> {
     }
 
     fn record(&mut self, Sighting { member, object, progress }: Sighting) {
-        let (now, object_key) = (now(self.pass), object_key(&object));
+        let now = now(self.pass);
+        let object_key = object_key(&object);
         let details = &mut self.status.components.entry(member).or_default().progress_details;
         if details.iter().all(|detail| detail.object_key != object_key) {
             details.push(ProgressDetail { object_key: object_key.clone(), ..Default::default() });
@@ -162,7 +165,8 @@ impl Operation<'_, '_> {
     }
 
     fn sight_pods(&self) -> Vec<Sighting> {
-        let (spec, mut sightings) = (&self.request.spec, Vec::new());
+        let spec = &self.request.spec;
+        let mut sightings = Vec::new();
         for member in members::named(self.request, self.cluster) {
             let mut sight = |object, progress| sightings.push(Sighting { member: member.into(), object, progress });
             let key = |pod: &str| Key::new(Kind::Pod, self.cluster.namespace(), pod);

@@ -85,7 +85,8 @@ impl<'a> Operation<'_, 'a> {
 
     pub fn await_turn(&mut self) -> Step {
         self.await_prerequisites()?;
-        let (request, spec) = (self.request, &self.request.spec);
+        let request = self.request;
+        let spec = &self.request.spec;
         let entered = entries(self.cluster);
         let has_entered = |it: &OpsRequest| entered.iter().any(|entry| entry.name == it.name());
         if has_entered(request) || skips_queue(request) {
@@ -128,7 +129,8 @@ impl<'a> Operation<'_, 'a> {
     }
 
     fn await_prerequisites(&mut self) -> Step {
-        let (mut open, mut seen) = (Vec::from_iter(prerequisites(self.request)), BTreeSet::new());
+        let mut open = Vec::from_iter(prerequisites(self.request));
+        let mut seen = BTreeSet::new();
         while let Some(name) = open.pop() {
             if name == self.request.name() {
                 return Err(self
@@ -157,8 +159,8 @@ impl<'a> Operation<'_, 'a> {
 
     /// The entries of requests that have ended, or were deleted, go at the same time.
     pub fn take_turn(&mut self) -> Step {
-        let (mut entries, own) =
-            (entries(self.cluster), Entry { name: self.request.name().into(), r#type: self.request.spec.r#type });
+        let mut entries = entries(self.cluster);
+        let own = Entry { name: self.request.name().into(), r#type: self.request.spec.r#type };
         if entries.contains(&own) || own.r#type == OpsType::Custom {
             return Ok(());
         }

@@ -101,14 +101,16 @@ impl<'a> Operation<'_, 'a> {
     }
 
     pub fn foresee_rebuild(&self, edited: &Cluster, rebuild: &Rebuild) -> Result<Vec<ProgressDetail>, Wait> {
-        let (member, mut details) = (&rebuild.component_name, Vec::new());
+        let member = &rebuild.component_name;
+        let mut details = Vec::new();
         let (before, after) = self.pods_before_and_after(edited, member)?;
         let mut successors = after.iter().filter(|pod| !before.contains(pod));
         let detail = |pod: &str| ProgressDetail { object_key: format!("Pod/{pod}"), ..Default::default() };
         crate::definitions::distinct("instances", rebuild.instances.iter().map(|it| &it.name))
             .map_err(|fault| self.request.key().invalid(fault))?;
         for instance in &rebuild.instances {
-            let (name, target_node) = (&instance.name, instance.target_node_name.clone());
+            let name = &instance.name;
+            let target_node = instance.target_node_name.clone();
             let set = self.home_of(member, name)?;
             let mut records = set.status.iter().flat_map(|status| &status.instance_status);
             if !self.request.spec.force && records.any(|it| it.pod_name == *name && it.available) {
@@ -137,7 +139,8 @@ impl<'a> Operation<'_, 'a> {
 
     /// One pod at a time.
     pub fn rebuild(&mut self) -> Result<Vec<Sighting>, Wait> {
-        let (mut sightings, mut is_turn) = (Vec::new(), true);
+        let mut sightings = Vec::new();
+        let mut is_turn = true;
         for (member, progress) in self.status.components.clone() {
             let offline = &members::spec(self.cluster, &member)?.settings.offline_instances;
             for detail in &progress.progress_details {

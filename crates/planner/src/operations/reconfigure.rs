@@ -58,7 +58,8 @@ impl<'a> Operation<'_, 'a> {
             }
             Verdict::Overridden => Err(self.overtaken()),
             Verdict::Refused(cause) => {
-                let (wait, first) = (refused(&cause), members::named(self.request, self.cluster).into_iter().next());
+                let wait = refused(&cause);
+                let first = members::named(self.request, self.cluster).into_iter().next();
                 self.status.components.entry(first.unwrap_or_default().into()).or_default().message = cause;
                 Err(Halt::Wait(wait))
             }

@@ -21,7 +21,8 @@ struct Direction<'a> {
 
 pub fn restore(settings: &mut ComponentSettings, last: LastMember) {
     settings.replicas = last.replicas.unwrap_or(settings.replicas);
-    (settings.instances, settings.offline_instances) = (last.instances, last.offline_instances);
+    settings.instances = last.instances;
+    settings.offline_instances = last.offline_instances;
 }
 
 pub fn template<'a>(
@@ -40,7 +41,8 @@ pub fn apply(
     scaling: &HorizontalScaling,
     last: LastMember,
 ) -> Result<(), Wait> {
-    let (name, invalid) = (&scaling.component_name, |fault: String| Err(request.key().invalid(fault)));
+    let name = &scaling.component_name;
+    let invalid = |fault: String| Err(request.key().invalid(fault));
     let base = names::join(cluster.name(), name);
     let is_relative = scaling.scale_in.is_some() || scaling.scale_out.is_some();
     let has_replicas = is_relative || scaling.replicas.is_some();
@@ -122,7 +124,8 @@ fn shift(request: &OpsRequest, settings: &mut ComponentSettings, base: &str, dir
         new.filter(|_| change >= 0).ok_or_else(fault)
     };
     direction.templates.iter().try_for_each(|it| template(request, settings, &it.name).map(drop))?;
-    let (mut named, mut in_templates) = (direction.added, 0);
+    let mut named = direction.added;
+    let mut in_templates = 0;
     for template in settings.instances.iter_mut().map(|it| &mut it.variation) {
         let prefix = names::join(base, &template.name);
         let own =
@@ -133,7 +136,8 @@ fn shift(request: &OpsRequest, settings: &mut ComponentSettings, base: &str, dir
         if change != 0 {
             template.replicas = Some(shifted(template.replicas.unwrap_or(1), change)?);
         }
-        (named, in_templates) = (named + change, in_templates + own);
+        named = named + change;
+        in_templates = in_templates + own;
     }
     named += direction.pods.len() as i64 - in_templates;
     let total = direction.total.map_or(named, i64::from);

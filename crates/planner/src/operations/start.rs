@@ -38,7 +38,8 @@ impl Operation<'_, '_> {
 
     fn await_phase(&mut self) -> Step {
         use {OpsType::*, Phase::*};
-        let (spec, cluster) = (&self.request.spec, self.cluster);
+        let spec = &self.request.spec;
+        let cluster = self.cluster;
         let Some(status) = cluster.status.as_ref().filter(|it| it.observed_generation == cluster.metadata.generation)
         else {
             return Err(Halt::Wait(cluster.key().wait(Reason::Reconciling, "its new spec is being applied")));

@@ -35,7 +35,8 @@ pub fn keeper_notice(tool: &str) -> String {
 
 /// The object whose spec the request edits.
 fn target<'a>(pass: &Pass<'a>, request: &OpsRequest) -> Option<&'a dyn AnyObject> {
-    let (spec, cluster) = (&request.spec, &request.spec.cluster_name);
+    let spec = &request.spec;
+    let cluster = &request.spec.cluster_name;
     let (kind, name) = match spec.r#type {
         OpsType::Switchover | OpsType::Custom | OpsType::Backup | OpsType::Restore => return None,
         OpsType::RebuildInstance if spec.rebuild_from.iter().all(|it| it.in_place) => return None,
@@ -48,7 +49,8 @@ fn target<'a>(pass: &Pass<'a>, request: &OpsRequest) -> Option<&'a dyn AnyObject
 }
 
 pub fn report(pass: &mut Pass, request: &OpsRequest, mut status: OpsStatus, outcome: Step<OpsPhase>) {
-    let (old, mut fault) = (std::mem::take(&mut status.waits), None);
+    let old = std::mem::take(&mut status.waits);
+    let mut fault = None;
     let phase = match outcome {
         Ok(phase) => phase,
         Err(Halt::End(phase, wait)) => {

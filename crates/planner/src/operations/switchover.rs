@@ -15,7 +15,8 @@ const PATIENCE_SECONDS: i64 = 300;
 
 impl<'a> Operation<'_, 'a> {
     fn set_of(&self, switchover: &Switchover) -> Result<(&'a InstanceSet, Vec<&'a Pod>, &'a Action), Wait> {
-        let (name, sets) = (&switchover.instance_name, self.pass.list::<InstanceSet>(&members::scope(self.cluster)));
+        let name = &switchover.instance_name;
+        let sets = self.pass.list::<InstanceSet>(&members::scope(self.cluster));
         let is_named = |set: &&InstanceSet| {
             [set.name(), ""].contains(&switchover.component_object_name.as_str())
                 && [members::name_of(*set), set.label(label::COMPONENT), ""]
@@ -37,7 +38,8 @@ impl<'a> Operation<'_, 'a> {
     /// Returns the member, and the role that is to move.
     pub fn check_switchover(&self, switchover: &Switchover) -> Result<(&'a str, &'a str), Wait> {
         let (set, pods, _) = self.set_of(switchover)?;
-        let (name, candidate) = (&switchover.instance_name, &switchover.candidate_name);
+        let name = &switchover.instance_name;
+        let candidate = &switchover.candidate_name;
         let (leaders, others): (Vec<&Pod>, Vec<&Pod>) =
             pods.iter().partition(|pod| instance_set::is_leading(set, pod.label(label::ROLE)));
         let Some(leader) = leaders.iter().find(|pod| pod.name() == name) else {
@@ -61,7 +63,8 @@ impl<'a> Operation<'_, 'a> {
 
     pub fn switch(&mut self, switchover: &Switchover) -> Step<Sighting> {
         let (set, pods, action) = self.set_of(switchover)?;
-        let (name, candidate) = (&switchover.instance_name, &switchover.candidate_name);
+        let name = &switchover.instance_name;
+        let candidate = &switchover.candidate_name;
         let object = Key::new(Kind::Pod, set.namespace(), name);
         let mut details = self.status.components.values().flat_map(|it| &it.progress_details);
         let detail =

@@ -42,15 +42,13 @@ impl<'a> Operation<'_, 'a> {
         let mut found = Vec::new();
         for expansion in &self.request.spec.volume_expansion {
             for component in members::components(self.pass, self.cluster, &expansion.component_name) {
-                let (settings, pods) = (
-                    &component.spec.settings,
-                    crate::numbering::of_component(self.pass, component).unwrap_or_default(),
-                );
+                let settings = &component.spec.settings;
+                let pods = crate::numbering::of_component(self.pass, component).unwrap_or_default();
                 for claim in
                     self.pass.list::<Claim>(&crate::Scope::Set(component.namespace().into(), component.name().into()))
                 {
-                    let (volume, template) =
-                        (claim.label(label::CLAIM_TEMPLATE), claim.label(label::INSTANCE_TEMPLATE));
+                    let volume = claim.label(label::CLAIM_TEMPLATE);
+                    let template = claim.label(label::INSTANCE_TEMPLATE);
                     let mut overrides = settings
                         .instances
                         .iter()
@@ -76,7 +74,8 @@ impl<'a> Operation<'_, 'a> {
             let Some(actual) = capacity(claim) else { continue };
             let class =
                 claim.spec.as_ref().and_then(|it| self.pass.get::<StorageClass>("", it.storage_class_name.as_ref()?));
-            let (wanted, held) = (quantity::whole(&size.storage), quantity::whole(actual));
+            let wanted = quantity::whole(&size.storage);
+            let held = quantity::whole(actual);
             // A provider may give more than was asked for.
             let asked = claim
                 .spec

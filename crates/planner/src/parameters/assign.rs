@@ -49,8 +49,8 @@ impl<'a> Assignment<'a> {
 
     /// `spec` with what `source` has for this change's keys.
     fn carry(&self, source: &ParameterInputs, spec: &ComponentParameterSpec) -> ComponentParameterSpec {
-        let (mut inputs, is_own) =
-            (spec.desired.clone().unwrap_or_default(), |key: &String| self.values.contains_key(key));
+        let mut inputs = spec.desired.clone().unwrap_or_default();
+        let is_own = |key: &String| self.values.contains_key(key);
         inputs.assignments.retain(|key, _| !is_own(key));
         inputs.assignments.extend(source.assignments.clone().into_iter().filter(|(key, _)| is_own(key)));
         inputs.updates.retain(|update| !is_own(&update.key) || source.updates.contains(update));
@@ -83,7 +83,8 @@ impl<'a> Assignment<'a> {
             let engine =
                 pass.require::<ComponentDefinition>("", &component.spec.comp_def).map_err(|it| it.to_string())?;
             let object = pass.get::<ComponentParameter>(component.namespace(), component.name());
-            let (spec, good) = (object.map(|it| it.spec.clone()).unwrap_or_default(), object.and_then(last_good));
+            let spec = object.map(|it| it.spec.clone()).unwrap_or_default();
+            let good = object.and_then(last_good);
             Catalog::of(pass, engine).check(good.map(Choices::of).as_ref(), &Choices::of(&self.added_to(&spec)))?;
         }
         Ok(())

@@ -61,7 +61,8 @@ pub fn schema(spec: &ParametersDefinitionSpec) -> Result<Option<Schema>, String>
 
 impl<'a> Catalog<'a> {
     pub fn of(pass: &Pass<'a>, engine: &'a ComponentDefinition) -> Self {
-        let (configs, mut files) = (&engine.spec.configs, Vec::<File>::new());
+        let configs = &engine.spec.configs;
+        let mut files = Vec::<File>::new();
         let is_meant = |pattern: &str, version: &str| {
             (version.is_empty() || version == engine.spec.service_version)
                 && !pattern.is_empty()
@@ -148,7 +149,8 @@ impl<'a> Catalog<'a> {
             return Err(format!("no ParametersDefinition covers a template named {template}"));
         }
         for choice in new.values.iter().filter(|choice| old.is_none_or(|old| !old.values.contains(choice))) {
-            let (file, key) = (self.route(choice)?, &choice.key);
+            let file = self.route(choice)?;
+            let key = &choice.key;
             let value = choice.value.as_deref();
             file.format(&choice.section)?.check(key, value.unwrap_or_default())?;
             if let Some((schema, value)) = file.schema()?.zip(value).filter(|_| choice.is_managed) {
@@ -165,7 +167,8 @@ impl<'a> Catalog<'a> {
     /// Checks what differs between two versions of a template's files, however it got there.
     pub fn compare(&self, template: &str, old: &Labels, new: &Labels, is_running: bool) -> Result<(), String> {
         for file in self.of_template(template).filter(|file| old.get(file.name) != new.get(file.name)) {
-            let (before, after) = (file.read(old).unwrap_or_default(), file.read(new)?);
+            let before = file.read(old).unwrap_or_default();
+            let after = file.read(new)?;
             for key in before.keys().chain(after.keys()).filter(|key| before.get(*key) != after.get(*key)) {
                 if is_running && file.is_immutable(key) {
                     return Err(immutable(key));

@@ -257,6 +257,7 @@ fn shorten(message: &str) -> String {
     if characters.len() <= MAX_MESSAGE_CHARS {
         return characters.into_iter().collect();
     }
-    let (head, tail) = (MAX_MESSAGE_CHARS / 4, MAX_MESSAGE_CHARS - MAX_MESSAGE_CHARS / 4 - 1);
+    let head = MAX_MESSAGE_CHARS / 4;
+    let tail = MAX_MESSAGE_CHARS - MAX_MESSAGE_CHARS / 4 - 1;
     characters[..head].iter().chain(&['…']).chain(&characters[characters.len() - tail..]).collect()
 }

@@ -47,7 +47,8 @@ impl<'a> Course<'a> {
             _ => return Err(rollout.key().invalid(format!("{} needs one of inplace, replace and create", wish.name))),
         };
         let sharding = cluster.spec.shardings.iter().find(|sharding| sharding.name == wish.name);
-        let (spec, templates) = (members::spec(cluster, &wish.name)?, Templates::of(rollout, wish));
+        let spec = members::spec(cluster, &wish.name)?;
+        let templates = Templates::of(rollout, wish);
         Ok(Self { rollout, cluster, wish, spec, sharding, strategy, templates })
     }
 
@@ -95,7 +96,8 @@ impl<'a> Course<'a> {
     }
 
     pub fn await_rest(&self, pass: &Pass) -> Result<(), Wait> {
-        let (cluster, name) = (self.cluster, self.name());
+        let cluster = self.cluster;
+        let name = self.name();
         let status = members::status(cluster, name).filter(|it| it.observed_generation == cluster.metadata.generation);
         if status.is_some_and(|status| status.up_to_date && status.phase == Some(Phase::Running)) {
             return Ok(());
@@ -139,7 +141,8 @@ impl<'a> Course<'a> {
     pub fn next(&self, pass: &mut Pass, record: &mut RolloutProgress, edited: &mut Cluster) -> Result<Next, Wait> {
         let before = record.replicas / self.shards();
         let goal = self.goal(before)?;
-        let (new, extra) = (self.templates.replicas(self.spec), self.spec.settings.replicas - before);
+        let new = self.templates.replicas(self.spec);
+        let extra = self.spec.settings.replicas - before;
         let step = match self.strategy {
             Strategy::InPlace => None,
             _ if !(0..=new).contains(&extra) => {
@@ -167,7 +170,9 @@ impl<'a> Course<'a> {
         if rolled_out > record.rolled_out_replicas {
             record.last_scale_down_timestamp = now(pass);
         }
-        (record.new_replicas, record.rolled_out_replicas, record.canary_replicas) = (new, rolled_out, canaries);
+        record.new_replicas = new;
+        record.rolled_out_replicas = rolled_out;
+        record.canary_replicas = canaries;
     }
 
     fn replace(
@@ -202,7 +207,8 @@ impl<'a> Course<'a> {
         (lacking, has_extra): (i32, bool),
         edited: &mut Cluster,
     ) -> Result<Option<Next>, Wait> {
-        let (name, spec) = (self.name(), members::spec_mut(edited, self.name())?);
+        let name = self.name();
+        let spec = members::spec_mut(edited, self.name())?;
         if lacking > 0 {
             let old = self.next_to_go(pass)?.map(|(template, _)| template).unwrap_or_default();
             self.templates.grow(spec, &old, lacking, &strategy.scheduling_policy, strategy.canary);
@@ -278,7 +284,8 @@ impl<'a> Course<'a> {
 
     /// For the whole member, and for each template that would otherwise keep its own.
     fn set_version(&self, cluster: &mut Cluster) -> Result<(), Wait> {
-        let (wish, spec) = (self.wish, members::spec_mut(cluster, self.name())?);
+        let wish = self.wish;
+        let spec = members::spec_mut(cluster, self.name())?;
         let set = |field: &mut String, given: &String, is_optional: bool| {
             if !given.is_empty() && (!is_optional || !field.is_empty()) {
                 field.clone_from(given);

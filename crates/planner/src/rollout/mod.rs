@@ -56,7 +56,9 @@ fn advance<'a>(
     courses.iter().try_for_each(|course| course.check(pass))?;
     take_turn(pass, rollout, cluster)?;
 
-    let (mut edited, mut deeds, mut is_done) = (cluster.clone(), Vec::new(), true);
+    let mut edited = cluster.clone();
+    let mut deeds = Vec::new();
+    let mut is_done = true;
     for course in &courses {
         let records = if course.is_sharding() { &mut status.shardings } else { &mut status.components };
         let next = step(pass, course, records, &mut edited);

@@ -61,12 +61,14 @@ impl<'a> Templates<'a> {
         new.comp_def = given(&self.wish.comp_def, new.comp_def);
         new.service_version = given(&self.wish.service_version, new.service_version);
         new.canary = canary;
-        let (marks, variation) =
-            (self.wish.instance_meta.clone().and_then(|it| it.canary).unwrap_or_default(), &mut new.variation);
+        let marks = self.wish.instance_meta.clone().and_then(|it| it.canary).unwrap_or_default();
+        let variation = &mut new.variation;
         variation.labels.extend(marks.labels);
         variation.annotations.extend(marks.annotations.into_iter().chain([(MADE_BY_ROLLOUT.into(), "yes".into())]));
         variation.scheduling_policy = policy.clone().or(variation.scheduling_policy.take());
-        (variation.name, variation.replicas, variation.ordinals) = (name, Some(count), None);
+        variation.name = name;
+        variation.replicas = Some(count);
+        variation.ordinals = None;
         settings.instances.push(new);
     }
 

@@ -75,10 +75,12 @@ pub fn leaf(
 ) -> Result<Certificate, Error> {
     let signer = SigningKey::from_pkcs8_pem(&authority.key).map_err(|_| Error::CouldNotParseKeyPair)?;
     let issuer = Issuer::from_ca_cert_pem(&authority.certificate, Key::new(signer))?;
-    let (key, mut parameters) = (Key::from_seed(seed)?, parameters(subject, names, now, lifetime)?);
+    let key = Key::from_seed(seed)?;
+    let mut parameters = parameters(subject, names, now, lifetime)?;
     parameters.key_usages = vec![KeyUsagePurpose::DigitalSignature];
     parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
-    (parameters.is_ca, parameters.use_authority_key_identifier_extension) = (IsCa::ExplicitNoCa, true);
+    parameters.is_ca = IsCa::ExplicitNoCa;
+    parameters.use_authority_key_identifier_extension = true;
     key.certified(parameters.signed_by(&key, &issuer)?)
 }
 
@@ -91,6 +93,7 @@ fn parameters(
     let time = |time: Timestamp| rcgen::date_time_ymd(1970, 1, 1) + time.as_duration().unsigned_abs();
     let mut parameters = CertificateParams::new(names)?;
     parameters.distinguished_name.push(DnType::CommonName, name);
-    (parameters.not_before, parameters.not_after) = (time(now - BACKDATING), time(now + lifetime));
+    parameters.not_before = time(now - BACKDATING);
+    parameters.not_after = time(now + lifetime);
     Ok(parameters)
 }

@@ -106,7 +106,9 @@ pub fn issued(
     if let Some(bundle) = pass.get(cluster.namespace(), name).and_then(|live| adopted(live, keys)) {
         return Ok(bundle);
     }
-    let (lifetime, authority, names_digest) = (lifetime(cluster)?, authority(pass, cluster)?, digest(&names));
+    let lifetime = lifetime(cluster)?;
+    let authority = authority(pass, cluster)?;
+    let names_digest = digest(&names);
     let held = pass.get::<Secret>(cluster.namespace(), name).and_then(|live| {
         let renew_at: Timestamp = live.annotation(annotation::RENEW_AT)?.parse().ok()?;
         let [authorities, certificate, key] = keys.map(|key| accounts::text(live, key).map(String::from));
@@ -131,7 +133,8 @@ pub fn issued(
 ///
 /// The wildcards cover Services that come later, for an engine that reads its certificate only when it starts.
 pub fn service_names(pass: &Pass, cluster: &Cluster, member: &str, services: Vec<String>) -> BTreeSet<String> {
-    let (namespace, domain) = (cluster.namespace(), &pass.settings().cluster_domain);
+    let namespace = cluster.namespace();
+    let domain = &pass.settings().cluster_domain;
     let own = cluster.spec.services.iter().filter(|it| ["", member].contains(&it.component_selector.as_str()));
     let mut all = BTreeSet::from(["localhost", "127.0.0.1", "::1"].map(String::from));
     all.extend([format!("*.{namespace}.svc"), format!("*.{namespace}.svc.{domain}")]);

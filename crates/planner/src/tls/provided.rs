@@ -19,7 +19,9 @@ pub fn read(pass: &mut Pass, reader: &str, source: &IssuerSecret) -> Result<Bund
     // Not every engine takes what an editor on Windows leaves behind.
     let text =
         |key| accounts::require_text(secret, key).map(|it| it.trim_start_matches('\u{feff}').replace("\r\n", "\n"));
-    let (authorities, certificate, key) = (text(&source.ca)?, text(&source.cert)?, text(&source.key)?);
+    let authorities = text(&source.ca)?;
+    let certificate = text(&source.cert)?;
+    let key = text(&source.key)?;
     let certificates = |name: &str, text: &str| {
         let found = CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<Vec<_>, _>>().ok();
         let end = end_of_certificates(text.as_bytes());
@@ -62,7 +64,9 @@ fn start_of(chain: &str) -> Option<Timestamp> {
 /// False only if the chain surely leads to none of the authorities. An engine may be less strict about the rest.
 pub fn is_signed(chain: &str, authorities: &str) -> bool {
     let read = |text: &str| Vec::from_iter(CertificateDer::pem_slice_iter(text.as_bytes()).flatten());
-    let (certificates, anchors, mut roots) = (read(chain), read(authorities), RootCertStore::empty());
+    let certificates = read(chain);
+    let anchors = read(authorities);
+    let mut roots = RootCertStore::empty();
     let Some((leaf, rest)) = certificates.split_first().filter(|(leaf, _)| !anchors.contains(leaf)) else {
         return true;
     };

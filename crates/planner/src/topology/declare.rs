@@ -138,7 +138,8 @@ impl Session<'_, '_> {
     /// Of two objects that disagree, the older has its way. Otherwise they would take turns for ever.
     fn yield_to_elders(&mut self, id: &EntityId, difference: &str) -> Step {
         let age = |it: &Resource| (it.object.metadata().creation_timestamp.clone(), it.object.key());
-        let (own, resource) = (age(&self.resource), self.resource);
+        let own = age(&self.resource);
+        let resource = self.resource;
         let elders = self.declarers(id, |other| {
             !other.object.is_terminating() && age(other) < own && !other.agrees_with(resource)
         })?;
@@ -191,7 +192,8 @@ impl Session<'_, '_> {
             status::set_finished(self.pass, self.status, false);
             return Ok(false);
         }
-        let (broker, is_current) = (self.broker.clone(), self.resource.is_current());
+        let broker = self.broker.clone();
+        let is_current = self.resource.is_current();
         let cluster_id = self.cluster_id(&broker)?;
         let ran_here = is_current && ["", cluster_id].contains(&self.status.broker_id.as_str());
         let was_quick =

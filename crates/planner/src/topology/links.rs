@@ -37,7 +37,8 @@ pub fn federation(session: &Session, spec: &FederationSpec) -> Result<Value, Wai
 }
 
 pub fn shovel(session: &Session, spec: &ShovelSpec) -> Result<Value, Wait> {
-    let (mut value, secret) = (parameter(&spec.settings), secret(session, &spec.uri_secret)?);
+    let mut value = parameter(&spec.settings);
+    let secret = secret(session, &spec.uri_secret)?;
     value["src-uri"] = list(line(secret, "srcUri")?);
     value["dest-uri"] = list(line(secret, "destUri")?);
     for (name, text) in

@@ -27,7 +27,8 @@ impl<'a> Session<'_, 'a> {
 
     /// Naming a broker is not enough: the object must be able to log in, or have been.
     fn is_peer(&mut self, other: Resource) -> Step<bool> {
-        let (own, theirs) = (self.broker.clone(), reference::resolve(self.pass, other).ok().map(|(_, broker)| broker));
+        let own = self.broker.clone();
+        let theirs = reference::resolve(self.pass, other).ok().map(|(_, broker)| broker);
         if theirs.as_ref().is_some_and(|theirs| theirs.id == own.id) {
             return Ok(true);
         }

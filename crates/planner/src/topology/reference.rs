@@ -27,7 +27,8 @@ const ADMINISTRATOR: &str = "root";
 
 /// The object that the reference leads to, and the way into its broker.
 pub fn resolve(pass: &Pass, resource: Resource) -> Result<(Key, Broker), Wait> {
-    let (reference, own) = (resource.reference, resource.object.namespace());
+    let reference = resource.reference;
+    let own = resource.object.namespace();
     let namespace = if reference.namespace.is_empty() { own } else { &reference.namespace };
     let key = match &reference.connection_secret {
         Some(secret) => Key::new(Kind::Secret, namespace, &secret.name),
@@ -50,7 +51,8 @@ fn connect(pass: &Pass, key: &Key, reader: &str) -> Result<Connection, Wait> {
             .wait(Reason::NotAllowed, format!("it does not exist, or does not allow namespace {reader} to use it"))
             .with_remedy(format!("Annotate it with {}={reader}.", annotation::TOPOLOGY_NAMESPACES)));
     }
-    let (namespace, name) = (&key.namespace, &key.name);
+    let namespace = &key.namespace;
+    let name = &key.name;
     let connection = match key.kind {
         Kind::Secret => from_secret(pass.require(namespace, name)?),
         Kind::RabbitmqCluster => from_rabbitmq_cluster(pass, pass.require(namespace, name)?),
@@ -97,7 +99,8 @@ fn parse(holder: &dyn AnyObject, uri: &str) -> Result<Connection, Wait> {
         return Err(invalid("its URI is not that of a management API".into()));
     }
     let decode = |part| percent_decode_str(part).decode_utf8_lossy().into_owned();
-    let (username, password) = (decode(url.username()), decode(url.password().unwrap_or_default()));
+    let username = decode(url.username());
+    let password = decode(url.password().unwrap_or_default());
     let _ = (url.set_username(""), url.set_password(None));
     Ok(Connection { url: url.as_str().trim_end_matches('/').into(), username, password, ..Default::default() })
 }
@@ -152,7 +155,8 @@ fn address(
 }
 
 fn from_rabbitmq_cluster(pass: &Pass, cluster: &RabbitmqCluster) -> Result<Connection, Wait> {
-    let (spec, namespace) = (&cluster.spec, cluster.namespace());
+    let spec = &cluster.spec;
+    let namespace = cluster.namespace();
     check_running(cluster, cluster.is_terminating(), spec.replicas == Some(0))?;
     let vault = spec.secret_backend.as_ref().and_then(|backend| backend.vault.as_ref());
     if vault.is_some_and(|vault| !vault.default_user_path.is_empty()) {

@@ -21,7 +21,8 @@ const COUNTING_SECONDS: i64 = 12;
 type Kept = Option<String>;
 
 pub fn plan<'a>(pass: &mut Pass<'a>, resource: Resource<'a>, status: &mut TopologyStatus) -> Step {
-    let (object, finalizer) = (resource.object, resource.finalizer());
+    let object = resource.object;
+    let finalizer = resource.finalizer();
     if !object.has_finalizer(&finalizer) {
         return Err(deletion::terminating(object).into());
     }

@@ -30,7 +30,8 @@ macro_rules! specs {
         impl<'a> Resource<'a> {
             pub fn of(object: &'a dyn AnyObject) -> Option<Self> {
                 $(if let Some($kind { spec, status, .. }) = (object as &dyn Any).downcast_ref() {
-                    let (reference, status) = (&spec.rabbitmq_cluster_reference, status.as_ref());
+                    let reference = &spec.rabbitmq_cluster_reference;
+                    let status = status.as_ref();
                     return Some(Self { object, reference, status, spec: Spec::$kind(spec) });
                 })*
                 None
@@ -73,7 +74,8 @@ impl<'a> Resource<'a> {
 
     /// None for a SuperStream, which is only its children.
     pub fn id(&self, user: &str) -> Option<EntityId> {
-        let (new, user) = (EntityId::new, user.to_owned());
+        let new = EntityId::new;
+        let user = user.to_owned();
         Some(match self.spec {
             Spec::Vhost(it) => EntityId::vhost(&it.name),
             Spec::User(_) => EntityId::user(&user),

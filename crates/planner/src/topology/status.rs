@@ -19,7 +19,8 @@ pub fn report(pass: &mut Pass, resource: Resource, mut status: TopologyStatus, o
         Err(Halt::Acting) => pass.brake.clone().into_iter().for_each(|wait| pass.wait(wait)),
         Err(Halt::Reading) | Ok(()) => {}
     }
-    let (old, mut waits) = (std::mem::take(&mut status.waits), pass.waits());
+    let old = std::mem::take(&mut status.waits);
+    let mut waits = pass.waits();
     waits.iter_mut().for_each(|wait| overdue::date(pass, wait, &old));
     match waits.first() {
         Some(wait) => set(pass, &mut status, READY, false, "FailedCreateOrUpdate", wait.to_string()),

@@ -12,8 +12,11 @@ const MAX_LABEL_BYTES: usize = 63;
 
 pub fn plan(pass: &mut Pass, resource: Resource, spec: &SuperStreamSpec, status: &mut TopologyStatus) -> Step {
     resource.check()?;
-    let (stream, keys) = (resource.object, routing_keys(resource, spec, status)?);
-    let (name, vhost, mut reference) = (stream.name(), &spec.vhost, resource.reference.clone());
+    let stream = resource.object;
+    let keys = routing_keys(resource, spec, status)?;
+    let name = stream.name();
+    let vhost = &spec.vhost;
+    let mut reference = resource.reference.clone();
     if reference.namespace.is_empty() {
         reference.namespace = stream.namespace().into();
     }
@@ -23,7 +26,8 @@ pub fn plan(pass: &mut Pass, resource: Resource, spec: &SuperStreamSpec, status:
         own.retain(|_, value| is_label_value(value));
         stream.child(&format!("{name}-{suffix}"), own)
     };
-    let (rabbitmq_cluster_reference, vhost) = (|| reference.clone(), || vhost.clone());
+    let rabbitmq_cluster_reference = || reference.clone();
+    let vhost = || vhost.clone();
 
     let exchange = ExchangeSpec {
         name: name.into(),
@@ -64,7 +68,8 @@ pub fn plan(pass: &mut Pass, resource: Resource, spec: &SuperStreamSpec, status:
 }
 
 fn routing_keys(resource: Resource, spec: &SuperStreamSpec, status: &TopologyStatus) -> Step<Vec<String>> {
-    let (partitions, given) = (spec.partitions, spec.routing_keys.len());
+    let partitions = spec.partitions;
+    let given = spec.routing_keys.len();
     let (field, fault) = if !(1..=MAX_PARTITIONS).contains(&partitions) {
         ("partitions", format!("partitions must be from 1 to {MAX_PARTITIONS}"))
     } else if status.partitions.len() as i64 > partitions {

@@ -59,7 +59,9 @@ pub fn credentials(session: &mut Session, spec: &UserSpec) -> Step<(String, Cred
 
 /// What the Secret holds is never overwritten, except by a username that is imported.
 fn generated<'a>(session: &mut Session<'_, 'a>, imported: Option<&str>) -> Step<&'a Secret> {
-    let (pass, user, status) = (&mut *session.pass, session.resource.object, &*session.status);
+    let pass = &mut *session.pass;
+    let user = session.resource.object;
+    let status = &*session.status;
     let name = names::user_secret(user.name());
     let random = |purpose| BASE64_URL_SAFE.encode(&pass.random(purpose)[..RANDOM_BYTES]);
     // A lost Secret costs a new password, but the user keeps its name, and with it what was granted by hand.
@@ -102,7 +104,8 @@ fn generated<'a>(session: &mut Session<'_, 'a>, imported: Option<&str>) -> Step<
 
 /// The name that a permission is for. Its User becomes its owner, so that they go together.
 pub fn grantee(session: &mut Session) -> Step<String> {
-    let (pass, object) = (&mut *session.pass, session.resource.object);
+    let pass = &mut *session.pass;
+    let object = session.resource.object;
     let (name, reference) = session.resource.grantee().unwrap_or_default();
     let user: Option<&User> = reference
         .map(|it| pass.require(object.namespace(), &it.name))

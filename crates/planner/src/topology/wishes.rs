@@ -90,7 +90,8 @@ fn from_link(value: Result<serde_json::Value, Wait>, field: &str) -> Step<Entity
 }
 
 fn queue(session: &mut Session, spec: &QueueSpec, id: &EntityId) -> Step<Entity> {
-    let (r#type, mut arguments) = (queue_type(spec), spec.arguments.clone().unwrap_or_default());
+    let r#type = queue_type(spec);
+    let mut arguments = spec.arguments.clone().unwrap_or_default();
     arguments.0.remove(QUEUE_TYPE);
     let held = match session.held(id)? {
         Some(Entity::Queue { durable, .. }) => Some(*durable),

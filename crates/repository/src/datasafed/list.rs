@@ -69,14 +69,16 @@ struct Totals {
 
 impl<'a> Line<'a> {
     fn of(entry: &'a Entry) -> Self {
-        let (mtime, mtime_str) = (entry.modified.as_second(), format!("{:.0}", entry.modified));
+        let mtime = entry.modified.as_second();
+        let mtime_str = format!("{:.0}", entry.modified);
         Self { path: &entry.path, size: entry.bytes, mtime, mtime_str, is_dir: entry.is_folder }
     }
 }
 
 impl Listing {
     fn shows(&self, entry: &Entry, levels_above: usize) -> bool {
-        let (time, name) = (entry.modified.as_second(), entry.path.rsplit('/').next().unwrap_or_default());
+        let time = entry.modified.as_second();
+        let name = entry.path.rsplit('/').next().unwrap_or_default();
         !(if entry.is_folder { self.files_only } else { self.dirs_only })
             && (self.max_depth == 0 || entry.path.split('/').count() <= levels_above.saturating_add(self.max_depth))
             && (self.newer_than == 0 || time > self.newer_than)
@@ -98,7 +100,8 @@ impl Listing {
             };
             if self.reverse { order.reverse() } else { order }
         });
-        let (lines, mut out) = (Vec::from_iter(entries.iter().map(Line::of)), BufWriter::new(io::stdout().lock()));
+        let lines = Vec::from_iter(entries.iter().map(Line::of));
+        let mut out = BufWriter::new(io::stdout().lock());
         if self.output_format == Form::Json {
             writeln!(out, "{}", serde_json::to_string_pretty(&lines)?)?;
         } else {
@@ -115,8 +118,10 @@ impl Listing {
 
 pub async fn print_totals(repository: &Repository, path: &str, as_json: bool) -> Result<()> {
     let all = repository.list(path, Depth::All).await?;
-    let (entries, dirs) = (all.len(), all.iter().filter(|entry| entry.is_folder).count());
-    let (files, total_size) = (entries - dirs, all.iter().map(|entry| entry.bytes).sum());
+    let entries = all.len();
+    let dirs = all.iter().filter(|entry| entry.is_folder).count();
+    let files = entries - dirs;
+    let total_size = all.iter().map(|entry| entry.bytes).sum();
     let text = match as_json {
         true => serde_json::to_string(&Totals { dirs, entries, files, total_size })?,
         false => format!("TotalSize: {total_size}\nEntries: {entries}\nDirs: {dirs}\nFiles: {files}"),

@@ -24,7 +24,8 @@ pub enum Compression {
 }
 
 fn interruption() -> Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -58,7 +59,8 @@ pub async fn pull(repository: &Repository, path: &str, local: &Path, compression
     // Anything else is replaced only by a file that has proved whole.
     let folder = std::path::absolute(local)?.parent().with_context(cannot_write)?.to_owned();
     fs::create_dir_all(&folder).with_context(cannot_write)?;
-    let (stop, mode) = (interruption()?, old.map_or(Permissions::from_mode(0o644), |old| old.permissions()));
+    let stop = interruption()?;
+    let mode = old.map_or(Permissions::from_mode(0o644), |old| old.permissions());
     let partial = tempfile::Builder::new().permissions(mode).tempfile_in(folder).with_context(cannot_write)?;
     tokio::select! {
         pulled = pull(partial.reopen()?) => pulled?,

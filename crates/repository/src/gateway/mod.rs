@@ -215,7 +215,8 @@ impl Gateway {
     async fn get(&self, object: &Path, head: bool, range: Option<GetRange>) -> Result<Response, Refusal> {
         let is_partial = range.is_some();
         let found = self.store.get_opts(object, GetOptions::new().with_head(head).with_range(range)).await?;
-        let (meta, range) = (&found.meta, &found.range);
+        let meta = &found.meta;
+        let range = &found.range;
         let modified = xml::modified(meta).strftime("%a, %d %b %Y %H:%M:%S GMT").to_string();
         let mut response = http::Response::builder()
             .header(header::CONTENT_LENGTH, range.end - range.start)

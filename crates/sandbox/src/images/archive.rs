@@ -59,11 +59,13 @@ impl<'a> Files<'a> {
         let mut file = BufReader::new(file);
         let is_packed = file.fill_buf()?.starts_with(GZIP);
         let plain: Box<dyn Read> = if is_packed { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
-        let (mut by_path, mut links) = (HashMap::new(), Vec::new());
+        let mut by_path = HashMap::new();
+        let mut links = Vec::new();
         for entry in tar::Archive::new(plain).entries()? {
             // The library's message would quote the file's bytes.
             let entry = entry.ok().context("it is not a tar archive, or it is cut short")?;
-            let (path, size) = (normal(&entry.path()?), entry.size());
+            let path = normal(&entry.path()?);
+            let size = entry.size();
             match (entry.header().entry_type(), entry.link_name()?.map(PathBuf::from)) {
                 (EntryType::Symlink, Some(target)) => links.push((normal(&path.join("..").join(target)), path)),
                 (EntryType::Link, Some(target)) => links.push((normal(&target), path)),
@@ -212,7 +214,8 @@ mod tests {
     /// The outcome, and how many blobs are left in the store.
     fn load(archive: &[u8]) -> (Result<Vec<String>>, usize) {
         let folder = tempfile::tempdir().unwrap();
-        let (state, file) = (State::new(folder.path().into()), folder.path().join("archive"));
+        let state = State::new(folder.path().into());
+        let file = folder.path().join("archive");
         fs::write(&file, archive).unwrap();
         let outcome = import(&state, &file);
         (outcome, fs::read_dir(state.loaded_images().join("blobs")).map_or(0, Iterator::count))
@@ -231,7 +234,8 @@ mod tests {
     #[test]
     fn a_written_archive_loads_by_either_of_its_lists() -> Result<()> {
         let folder = tempfile::tempdir()?;
-        let (store, mut archive) = (Store::built(folder.path()), Vec::new());
+        let store = Store::built(folder.path());
+        let mut archive = Vec::new();
         let layers = vec![store.add_blob(MediaType::ImageLayer, |out| Ok(out.write_all(b"x")?))?];
         let manifest = store.add_image(Contents { layers, ..Contents::default() })?;
         write_archive(&store, &parse_name("example.org/app:2")?, manifest, &mut archive)?;

@@ -38,7 +38,8 @@ fn add_folder(layer: &mut Builder<&mut dyn Write>, root: &Path, folder: &Path) -
     let mut paths = fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
     paths.sort();
     for path in paths {
-        let (place, file) = (path.strip_prefix(root)?, path.symlink_metadata()?);
+        let place = path.strip_prefix(root)?;
+        let file = path.symlink_metadata()?;
         let owned = |kind, mode, size| {
             let mut header = header(kind, mode, size);
             header.set_uid(file.uid().into());

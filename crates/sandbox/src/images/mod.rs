@@ -76,7 +76,8 @@ pub fn of_programs(state: &State, repository: &str, programs: &[(PathBuf, PathBu
         summary += &format!("{} {}\n", place.display(), store::checksum(file)?);
     }
     let name = format!("{repository}:{:.12}", store::checksum(summary.as_bytes())?);
-    let (store, reference) = (Store::loaded(state), parse_name(&name)?);
+    let store = Store::loaded(state);
+    let reference = parse_name(&name)?;
     let _turn = store.take_turn()?;
     if store.find(&reference).is_none() {
         let layers = files.iter().map(|(place, file)| layer::of_program(&store, place, file)).collect::<Result<_>>()?;
@@ -89,7 +90,8 @@ pub fn of_programs(state: &State, repository: &str, programs: &[(PathBuf, PathBu
 
 /// Writes the same image to an archive. `programs` are (path in the image, file on the host). Needs no sandbox.
 pub fn archive_programs(name: &str, programs: &[(PathBuf, PathBuf)], archive: &Path) -> Result<()> {
-    let (name, scratch) = (parse_name(name)?, tempfile::tempdir().context("cannot make a temporary folder")?);
+    let name = parse_name(name)?;
+    let scratch = tempfile::tempdir().context("cannot make a temporary folder")?;
     let store = Store::built(scratch.path());
     let layers = programs.iter().map(|(place, file)| layer::of_program(&store, place, &open(file)?));
     let manifest = store.add_image(Contents { layers: layers.collect::<Result<_>>()?, ..Contents::default() })?;
@@ -109,7 +111,8 @@ mod tests {
     #[test]
     fn an_image_of_programs_is_named_by_content_and_old_builds_are_dropped() -> Result<()> {
         let folder = tempfile::tempdir()?;
-        let (state, file) = (State::new(folder.path().into()), folder.path().join("program"));
+        let state = State::new(folder.path().into());
+        let file = folder.path().join("program");
         let build = |content: usize| {
             fs::write(&file, content.to_string())?;
             of_programs(&state, "local/test", &[("/program".into(), file.clone())])

@@ -75,7 +75,8 @@ impl Registry {
             let registry = self.clone();
             let service = service_fn(move |request| {
                 let is_read = [Method::GET, Method::HEAD].contains(request.method());
-                let (registry, wanted) = (registry.clone(), Wanted::parse(request.uri()).filter(|_| is_read));
+                let registry = registry.clone();
+                let wanted = Wanted::parse(request.uri()).filter(|_| is_read);
                 async move { Ok::<_, Infallible>(registry.answer(wanted).await.unwrap_or_else(refusal)) }
             });
             tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(connection), service));

@@ -147,7 +147,9 @@ impl Store {
 
     /// A manifest or an index, and all that it refers to.
     pub fn parts(&self, top: Descriptor) -> Vec<Descriptor> {
-        let (mut parts, mut open, mut seen) = (Vec::new(), vec![top], HashSet::new());
+        let mut parts = Vec::new();
+        let mut open = vec![top];
+        let mut seen = HashSet::new();
         while let Some(next) = open.pop() {
             if seen.insert(next.digest().clone()) {
                 let document = self.document(next.digest()).unwrap_or_default();

@@ -46,7 +46,8 @@ fn ready_file(state: &State) -> PathBuf {
 
 /// Returns once the keeper has the server running.
 pub async fn request(state: &State, program: PathBuf, folder: PathBuf) -> Result<Bucket> {
-    let (log, start) = (folder.join("log"), Instant::now());
+    let log = folder.join("log");
+    let start = Instant::now();
     home::write_json(&wish_file(state), &Wish { program, folder })?;
     loop {
         if let Some(bucket) = home::read_json(&ready_file(state))? {
@@ -91,7 +92,8 @@ async fn serve(state: &State, Wish { program, folder }: &Wish) -> Result<()> {
          -volume.port=19334 -volume.max=0 -filer -filer.port={FILER_PORT} -filer.localSocket=filer.sock \
          -s3 -s3.ip.bind={HUB} -s3.port={S3_PORT} -s3.port.iceberg=0 -s3.localSocket=s3.sock -s3.config=identities.json"
     );
-    let (mut command, log) = (Command::new(program), home::open_log(&folder.join("log"))?);
+    let mut command = Command::new(program);
+    let log = home::open_log(&folder.join("log"))?;
     command.args(flags.split_whitespace()).current_dir(folder).env("TMPDIR", folder).kill_on_drop(true);
     let mut server =
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn().context("cannot start it")?;

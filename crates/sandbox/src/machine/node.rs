@@ -138,7 +138,8 @@ pub fn run(number: u8, boot: &Boot, hub: &File, stop: &StopSignal) -> Result<()>
 }
 
 fn connect(number: u8, nodes: u8, hub: &File) -> Result<()> {
-    let (name, address) = (Machine::Node(number), network::node_address(number));
+    let name = Machine::Node(number);
+    let address = network::node_address(number);
     // The kernel takes a moment to remove the link of a node that has just died. Usually there is none.
     let _ = ip(Some(hub), &[format!("link delete {name}")]);
     ip(Some(hub), &[format!("link add {name} up master {BRIDGE} type veth peer name eth0 netns 1")])?;

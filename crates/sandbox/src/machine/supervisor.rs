@@ -80,7 +80,8 @@ impl Daemon {
         command.args(&self.arguments).current_dir(super::CONFIGURATION);
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
         let child = command.spawn().with_context(|| format!("cannot start {}", self.program))?;
-        (self.pid, self.changed) = (Some(Pid::from_raw(child.id().try_into()?)), Some(Instant::now()));
+        self.pid = Some(Pid::from_raw(child.id().try_into()?));
+        self.changed = Some(Instant::now());
         Ok(())
     }
 

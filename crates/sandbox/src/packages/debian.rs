@@ -46,7 +46,8 @@ fn index(workshop: &Workshop) -> Result<String> {
 /// Dependencies other than libraries serve a package's scripts or optional features, so callers name those they want.
 fn with_libraries(index: &str, packages: &[&str]) -> Result<Vec<Download>> {
     let entries: HashMap<_, _> = index.split("\n\n").filter_map(|it| Some((field(it, "Package")?, it))).collect();
-    let (mut chosen, mut open) = (BTreeMap::new(), packages.to_vec());
+    let mut chosen = BTreeMap::new();
+    let mut open = packages.to_vec();
     while let Some(name) = open.pop() {
         let entry = *entries.get(name).with_context(|| format!("Debian {SUITE} has no package {name}"))?;
         if chosen.insert(name, entry).is_none() {

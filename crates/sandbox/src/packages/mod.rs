@@ -37,7 +37,8 @@ impl Workshop {
     ) -> Result<T> {
         home::create_private(cache)?;
         host::require_exclusive(cache)?;
-        let (cache, (sender, mut reports)) = (cache.to_owned(), unbounded_channel());
+        let cache = cache.to_owned();
+        let (sender, mut reports) = unbounded_channel();
         let worker = tokio::task::spawn_blocking(move || {
             work(&Self { cache, runtime: Builder::new_current_thread().enable_all().build()?, progress: sender })
         });

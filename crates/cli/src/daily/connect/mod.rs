@@ -110,12 +110,15 @@ impl Options {
             .iter()
             .any(|tls| container.volume_mounts.iter().flatten().any(|it| it.name == tls.volume_name));
         let engine = Engine::of(&definition.service_kind);
-        let (entrances, user, password) = (engine.entrances(&container, has_tls), text("username")?, text("password")?);
+        let entrances = engine.entrances(&container, has_tls);
+        let user = text("username")?;
+        let password = text("password")?;
         Ok(Door { engine, pod: instance.name.clone(), container, entrances, user, password })
     }
 
     async fn forward(&self, connection: &Connection, door: &Door) -> Result<()> {
-        let (mut arrivals, screen) = (Vec::new(), Screen::new());
+        let mut arrivals = Vec::new();
+        let screen = Screen::new();
         for (index, &(scheme, remote)) in door.entrances.iter().enumerate() {
             let wanted = self.port.filter(|_| index == 0).unwrap_or(0);
             let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, wanted))

@@ -29,7 +29,8 @@ impl Drop for RawTerminal {
 
 /// Returns its exit code.
 pub async fn run(pods: &Api<Pod>, door: &Door, script: &str, arguments: Vec<String>) -> Result<u8> {
-    let (file, within) = (format!("/dev/shm/ashlar-{}", crate::random_hex::<8>()?), AttachParams::default());
+    let file = format!("/dev/shm/ashlar-{}", crate::random_hex::<8>()?);
+    let within = AttachParams::default();
     let within = within.container(&door.container.name).stdin(true);
     let deposit = ["sh", "-c", DEPOSIT, &file, &door.password.len().to_string()].map(String::from);
     let mut process = pods.exec(&door.pod, deposit, &within).await.map_err(explain)?;
@@ -56,7 +57,8 @@ pub async fn run(pods: &Api<Pod>, door: &Door, script: &str, arguments: Vec<Stri
             }
         });
     }
-    let (output, errors) = (process.stdout(), process.stderr());
+    let output = process.stdout();
+    let errors = process.stderr();
     tokio::join!(exit_code(&mut process), pump(output, tokio::io::stdout()), pump(errors, tokio::io::stderr())).0
 }
 

@@ -61,7 +61,9 @@ struct Findings {
 }
 
 pub async fn run(Options { file, subject }: Options) -> Result<String> {
-    let (connection, screen, name) = (subject.place.connect().await?, Screen::new(), &subject.name);
+    let connection = subject.place.connect().await?;
+    let screen = Screen::new();
+    let name = &subject.name;
     let status = Status::read(&connection, name).await?;
     screen.step(&format!("Reading {}", connection.title(name)));
     let mut findings = Findings::default();
@@ -101,7 +103,8 @@ impl Findings {
     }
 
     async fn read_objects(&mut self, connection: &Connection, status: &Status) -> Result<()> {
-        let (name, client) = (&status.summary.name, &connection.client);
+        let name = &status.summary.name;
+        let client = &connection.client;
         self.objects
             .extend([("status".into(), serde_json::to_value(status)?), ("cluster".into(), status.cluster.to_json())]);
         for kind in KINDS {
@@ -110,8 +113,8 @@ impl Findings {
             } else {
                 view::selector(name)
             });
-            let (plural, found) =
-                (kind.resource().plural, stored::api(client, kind, &connection.namespace).list(&own).await);
+            let plural = kind.resource().plural;
+            let found = stored::api(client, kind, &connection.namespace).list(&own).await;
             for object in self.take(&plural, found).into_iter().flatten() {
                 if kind != Kind::OpsRequest || object.data["spec"]["clusterName"] == *name {
                     self.objects.insert(
@@ -139,7 +142,8 @@ impl Findings {
     /// Those that are the Cluster's, or that anything of it names. Only their keys are kept.
     async fn read_secrets(&mut self, connection: &Connection, cluster: &str, redaction: &mut Redaction) -> Result<()> {
         let all = connection.api::<Secret>().list(&ListParams::default().fields("type!=helm.sh/release.v1")).await;
-        let (text, mut keys) = (json!(self.objects).to_string(), BTreeMap::new());
+        let text = json!(self.objects).to_string();
+        let mut keys = BTreeMap::new();
         for secret in all.map_err(explain)? {
             if secret.label(label::INSTANCE) == cluster || text.contains(&format!("\"{}\"", secret.name())) {
                 let data = secret.data.iter().flatten();
@@ -174,8 +178,9 @@ impl Findings {
             {
                 let path =
                     format!("logs/{}/{}{}.log", pod.name(), status.name, if previous { ".previous" } else { "" });
-                let (container, tail_lines, limit_bytes) =
-                    (Some(status.name.clone()), Some(LOG_LINES), Some(LOG_BYTES));
+                let container = Some(status.name.clone());
+                let tail_lines = Some(LOG_LINES);
+                let limit_bytes = Some(LOG_BYTES);
                 let log = api
                     .log_stream(
                         pod.name(),

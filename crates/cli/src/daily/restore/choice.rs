@@ -223,7 +223,8 @@ mod tests {
 
     #[test]
     fn the_newest_data_wins_whether_it_is_in_a_full_backup_or_in_the_archive() {
-        let (old, new) = (full("old", 1, json!({})), full("new", 5, json!({})));
+        let old = full("old", 1, json!({}));
+        let new = full("new", 5, json!({}));
         let failed = full("failed", 9, json!({"status": {"phase": "Failed"}}));
         assert_eq!(chosen(&[new.clone(), old.clone(), failed]), "new");
         for (minute, expected) in [(4, "new"), (5, "log"), (6, "log")] {

@@ -58,7 +58,8 @@ fn moment(text: &str) -> Result<Timestamp, String> {
 
 pub async fn run(options: Options) -> Result<String> {
     let Options { name, from, backup, time, replicas, no_schedule, dry_run, output, patience, place } = options;
-    let (connection, screen) = (place.connect().await?, Screen::new());
+    let connection = place.connect().await?;
+    let screen = Screen::new();
     let existing = connection.api::<Cluster>().get_metadata_opt(&name).await.map_err(explain)?;
     ensure!(
         existing.is_none(),
@@ -73,7 +74,8 @@ pub async fn run(options: Options) -> Result<String> {
         None => None,
     };
     let original = named.as_ref().map_or(from.as_deref().unwrap_or_default(), |it| it.label(label::INSTANCE));
-    let (all, title) = (connection.list::<Backup>(&view::selector(original)).await?, connection.title(original));
+    let all = connection.list::<Backup>(&view::selector(original)).await?;
+    let title = connection.title(original);
     let choice = match (&named, time) {
         (Some(backup), _) => Choice::of(backup, time),
         (None, Some(time)) => choice::at(&all, time).with_context(|| format!("{title} has no archive of its log"))?,

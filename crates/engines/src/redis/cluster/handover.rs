@@ -99,7 +99,9 @@ impl Member {
     pub(super) async fn yield_to_replica(&self) {
         let context = &self.server.context;
         let Some(saved) = saved_view(context).filter(|saved| saved.myself.serves()) else { return };
-        let (id, has_log, has_data) = (&saved.myself.id, volume::has_log(context), volume::has_data(context));
+        let id = &saved.myself.id;
+        let has_log = volume::has_log(context);
+        let has_data = volume::has_data(context);
         // A replica that is still being sent its first copy is worse than any snapshot.
         let is_better = |info: &Info| info.is_current() || (!has_log && (info.keys > 0 || !has_data));
         let was_replica = |host: &String| saved.others.iter().any(|node| node.host == *host && node.is_replica_of(id));

@@ -171,7 +171,8 @@ impl Member {
     }
 
     async fn mend(&self) {
-        let (mut surveys, mut promotions) = (0, 0);
+        let mut surveys = 0;
+        let mut promotions = 0;
         loop {
             if let Err(error) = self.follow_changes().await {
                 self.server.complain(&error);
@@ -179,7 +180,8 @@ impl Member {
             // The first survey is unconditional: at the start no node is known to be failing, however stale.
             if self.confirmed.get() && self.is_settled().await {
                 self.silent.set(Vec::new());
-                (surveys, promotions) = (0, 0);
+                surveys = 0;
+                promotions = 0;
             } else {
                 surveys += 1;
                 if let Err(error) = self.mend_once(&mut promotions).await {
@@ -203,7 +205,8 @@ impl Member {
 
     /// A primary that is being scaled in is not in the roster, but has the shard's data for as long as its pod is there.
     async fn hosts_to_ask(&self) -> Vec<String> {
-        let (mut hosts, view) = (roster(&self.server.context), self.view().await.unwrap_or_default());
+        let mut hosts = roster(&self.server.context);
+        let view = self.view().await.unwrap_or_default();
         let leavers = Vec::from_iter(view.siblings().filter(|node| node.serves() && !hosts.contains(&node.host)));
         for node in leavers {
             if let Some(ip) = addresses_of(&node.host).await.pop()

@@ -31,7 +31,8 @@ pub struct Mover<'a> {
 
 impl<'a> Mover<'a> {
     pub fn new(server: &'a Server, source: &'a Answer, target: &'a Answer) -> Self {
-        let (source_link, target_link) = (source.link(&server.account), target.link(&server.account));
+        let source_link = source.link(&server.account);
+        let target_link = target.link(&server.account);
         Self { server, source, target, source_link, target_link }
     }
 
@@ -50,7 +51,8 @@ impl<'a> Mover<'a> {
 
     /// False if the target has no room for their keys.
     pub async fn move_slots(&self, slots: &[u16]) -> anyhow::Result<bool> {
-        let (source, target) = (self.source.node(), self.target.node());
+        let source = self.source.node();
+        let target = self.target.node();
         let owned: Vec<_> = slots.iter().copied().filter(|slot| source.owns(*slot)).collect();
         // A slot that is half moved holds up switchovers, so none is begun that is known not to fit.
         if !self.has_room(&self.list_keys(&owned).await?).await? {
@@ -78,7 +80,8 @@ impl<'a> Mover<'a> {
 
     /// Some keys of each slot that has any.
     async fn list_keys(&self, slots: &[u16]) -> anyhow::Result<Vec<Vec<Key>>> {
-        let (mut listing, mut measuring) = (redis::pipe(), redis::pipe());
+        let mut listing = redis::pipe();
+        let mut measuring = redis::pipe();
         for slot in slots {
             listing.cmd("CLUSTER").arg(("GETKEYSINSLOT", slot, KEYS_PER_COMMAND));
         }
@@ -106,7 +109,8 @@ impl<'a> Mover<'a> {
     async fn move_keys(&self, keys: &[Vec<Key>]) -> anyhow::Result<()> {
         let account = &self.server.account;
         let password = account.established().context("the server has not started")?;
-        let (ip, port) = (self.target.direct.ip().to_string(), self.target.direct.port());
+        let ip = self.target.direct.ip().to_string();
+        let port = self.target.direct.port();
         // The source answers no node while it waits for a silent target, and must not be taken for dead.
         let (_, node_timeout): (String, u64) = self.source_link.ask(("CONFIG", "GET", "cluster-node-timeout")).await?;
         // One command at a time, so that the source serves its clients in between.
@@ -124,7 +128,8 @@ impl<'a> Mover<'a> {
 
 /// Splits the keys of one slot into commands of a bounded size.
 fn commands(keys: &[Key]) -> Vec<Vec<&[u8]>> {
-    let (mut commands, mut total) = (Vec::<Vec<&[u8]>>::new(), 0);
+    let mut commands = Vec::<Vec<&[u8]>>::new();
+    let mut total = 0;
     for (key, bytes) in keys {
         total += bytes;
         match commands.last_mut().filter(|_| total <= BYTES_PER_COMMAND) {

@@ -69,7 +69,8 @@ pub async fn reshard(server: &Server, shard: &str, change: Change) -> anyhow::Re
     if !is_resumed && let Some(reason) = find_lack_of_room(server, &primaries, &transfers).await? {
         return Ok(Outcome::NotYet(reason));
     }
-    let (began, mut left) = (Instant::now(), transfers.iter().map(|transfer| transfer.slots.len()).sum::<usize>());
+    let began = Instant::now();
+    let mut left = transfers.iter().map(|transfer| transfer.slots.len()).sum::<usize>();
     for Transfer { from, to, slots } in transfers {
         let mover = Mover::new(server, primaries[from], primaries[to]);
         mover.copy_functions().await?;
@@ -93,7 +94,9 @@ async fn find_lack_of_room(
 ) -> anyhow::Result<Option<String>> {
     let mut incoming = BTreeMap::<usize, u64>::new();
     for Transfer { from, to, slots } in transfers {
-        let (source, target, mut counting) = (primaries[*from], primaries[*to], redis::pipe());
+        let source = primaries[*from];
+        let target = primaries[*to];
+        let mut counting = redis::pipe();
         for slot in slots {
             counting.cmd("CLUSTER").arg(("COUNTKEYSINSLOT", slot));
         }
@@ -165,7 +168,8 @@ fn settled_primaries(survey: &Survey) -> Result<Vec<&Answer>, String> {
 /// Marks that belong to no move, because the other side is gone, would hold up every switchover.
 async fn clear_marks(server: &Server, primaries: &[&Answer]) -> anyhow::Result<()> {
     for primary in primaries {
-        let (node, link) = (primary.node(), primary.link(&server.account));
+        let node = primary.node();
+        let link = primary.link(&server.account);
         for slot in node.migrating.iter().map(|(slot, _)| slot).chain(&node.importing) {
             link.run(("CLUSTER", "SETSLOT", slot, "STABLE")).await?;
         }

@@ -64,7 +64,8 @@ pub struct View {
 
 impl View {
     pub fn parse(text: &str) -> anyhow::Result<Self> {
-        let (mut myself, mut others) = (None, Vec::new());
+        let mut myself = None;
+        let mut others = Vec::new();
         for line in text.lines().filter(|line| !line.trim().is_empty() && !line.starts_with("vars ")) {
             let (node, flags) = parse_line(line).with_context(|| format!("cannot understand the node {line:?}"))?;
             if flags.contains(&"myself") {

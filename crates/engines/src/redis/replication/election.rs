@@ -138,7 +138,8 @@ mod tests {
     #[test]
     fn data_is_ahead_of_a_primary_that_did_not_succeed_it() {
         for (term, led, expected) in [(2, true, false), (3, false, false), (3, true, true), (4, false, true)] {
-            let (own, primary) = (restarted("a", term, led).record, restarted("b", 3, true).record);
+            let own = restarted("a", term, led).record;
+            let primary = restarted("b", 3, true).record;
             assert_eq!(own.is_ahead_of(&primary), expected, "{term} {led}");
         }
     }

@@ -111,8 +111,10 @@ impl Sentinels {
     /// So it gets the announcement that another Sentinel would send after a failover, which also makes it tell
     /// its subscribers.
     pub async fn point(&self, belief: &Belief, primary: SocketAddr, epoch: u64) -> anyhow::Result<()> {
-        let (link, name) = (&belief.sentinel.link, &self.name);
-        let (ip, port) = (primary.ip().to_string(), primary.port());
+        let link = &belief.sentinel.link;
+        let name = &self.name;
+        let ip = primary.ip().to_string();
+        let port = primary.port();
         if belief.primary.is_some() {
             let others: Vec<Fields> = link.ask(("SENTINEL", "SENTINELS", name)).await?;
             if let Some(other) = others.first() {

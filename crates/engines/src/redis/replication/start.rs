@@ -48,7 +48,8 @@ pub fn awaiting_leaver() -> Waiting {
 impl Member {
     /// Waits until this member's part is settled, and starts the server in it.
     pub(super) async fn start(&self) -> anyhow::Result<Process> {
-        let (server, began) = (&self.server, Instant::now());
+        let server = &self.server;
+        let began = Instant::now();
         server.damage.with(|damage| *damage = damage.or_else(|| volume::missing_file(&server.context, false)));
         let follow = loop {
             match self.settle(began.elapsed()).await? {
@@ -81,7 +82,8 @@ impl Member {
 
     /// A term vouches for the data beside it, so it goes first when that data goes.
     async fn prepare_to_follow(&self, primary: Option<Record>) -> anyhow::Result<()> {
-        let (context, own) = (&self.server.context, self.record.get());
+        let context = &self.server.context;
+        let own = self.record.get();
         let has_data = volume::starts_with_data(context, self.server.flavor);
         let folder = match self.server.damage.set(None) {
             _ if has_data && primary.is_some_and(|primary| own.is_ahead_of(&primary)) => {
@@ -137,7 +139,8 @@ impl Member {
                 _ => {}
             }
         }
-        let (newest, path) = (election::newest_term(all()), Record::PATH);
+        let newest = election::newest_term(all());
+        let path = Record::PATH;
         Ok(match self.server.damage.get() {
             Some(file) => Decision::Wait(self.server.lacks_copy(file)),
             None if me.record.known_term().is_none() && peers.answered.iter().any(|peer| peer.has_data) => {
@@ -154,7 +157,8 @@ impl Member {
 
     /// The headless Service lists every pod that exists.
     pub(super) async fn ask_leavers(&self) -> Leavers {
-        let (context, others) = (&self.server.context, self.other_hosts());
+        let context = &self.server.context;
+        let others = self.other_hosts();
         let service = context.pod().fqdn.split_once('.').map_or("", |(_, service)| service);
         let mut listed = Vec::new();
         for host in &others {

@@ -145,9 +145,11 @@ mod tests {
 
     #[test]
     fn changes_on_different_pods_all_survive_and_a_deleted_user_stays_deleted() {
-        let (mut one, start) = (Users::new(), rules(&[("old", "on")]));
+        let mut one = Users::new();
+        let start = rules(&[("old", "on")]);
         note_changes(&mut one, &Rules::new(), &start, 100);
-        let (mut other, away) = (one.clone(), one.clone());
+        let mut other = one.clone();
+        let away = one.clone();
         // This pod's clock is behind.
         note_changes(&mut one, &start, &rules(&[("a", "on")]), 50);
         note_changes(&mut other, &start, &rules(&[("old", "on"), ("b", "on")]), 200);

@@ -101,7 +101,8 @@ impl Server {
 
     /// Notes what clients have changed here, gives the server what is newer, and stores the result.
     pub async fn keep_users(&self) -> Result<Users> {
-        let (keeper, mut guard) = (&self.users, self.users.local.lock().await);
+        let keeper = &self.users;
+        let mut guard = self.users.local.lock().await;
         let local = &mut *guard;
         let found = self.list_users().await?;
         let default = || found.rules.clone().into_iter().filter(|(name, _)| name == "default").collect();
@@ -152,7 +153,8 @@ impl Server {
         }
         self.users.refused.set(refused);
         if !due.is_empty() {
-            let (mut listed, rules) = (self.list_users().await?.rules, local.rules.get_or_insert_default());
+            let mut listed = self.list_users().await?.rules;
+            let rules = local.rules.get_or_insert_default();
             for (name, _) in due {
                 rules.remove(name);
                 rules.extend(listed.remove_entry(name));

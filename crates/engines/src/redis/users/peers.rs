@@ -62,7 +62,8 @@ impl Peer {
         let mut questions = redis::pipe();
         questions.cmd("INFO").arg(("server", "replication")).cmd("ACL").arg("LIST");
         let (info, lines): (String, Vec<Vec<u8>>) = self.link.send(&questions, ANSWER_TIME).await?;
-        let (info, rules) = (Info::parse(&info), Listing::parse(&lines, &server.account.user).rules);
+        let info = Info::parse(&info);
+        let rules = Listing::parse(&lines, &server.account.user).rules;
         let before = self.last.replace((info.run.clone(), rules.clone())).filter(|(run, _)| *run == info.run);
         server.users.known.with(|known| match before {
             Some((_, before)) => _ = listing::note_changes(known, &before, &rules, now()),

@@ -40,7 +40,8 @@ struct Checker {
 impl Checker {
     fn check(&mut self, world: &World) -> Result<()> {
         for change in world.server.log[self.read..].iter().filter(|change| change.key.kind == Kind::Backup) {
-            let (backup, status) = (&change.object, &change.object["status"]);
+            let backup = &change.object;
+            let status = &change.object["status"];
             let is_trusted = backup["metadata"]["annotations"][annotation::VERIFY].is_null()
                 || condition(backup, "Verified")["status"] == "True";
             let end = match is_log(backup) {
@@ -122,13 +123,15 @@ fn failure(pod: &Value) -> Option<String> {
 
 impl Run {
     fn play(seed: u64, flaw: Flaw, prints: bool) -> Result<()> {
-        let (mut world, lagging) = (new_world()?, (Kind::Pod, 0));
+        let mut world = new_world()?;
+        let lagging = (Kind::Pod, 0);
         world.workers.failure = failure;
         if flaw == Flaw::NoLatest {
             let template = Key::new(Kind::BackupPolicyTemplate, "", "ledger");
             world.server.edit(&template, |it| it["spec"]["retentionPolicy"] = "none".into());
         }
-        let (rng, checker) = (Rng::with_seed(seed), Checker::default());
+        let rng = Rng::with_seed(seed);
+        let checker = Checker::default();
         let mut run = Self { world, rng, flaw, checker, lagging, has_lost_namespace: false, prints };
         run.create_cluster();
         run.world.apply(&backup("first"))?;
@@ -172,7 +175,8 @@ impl Run {
     }
 
     fn strike(&mut self) {
-        let (db, number) = (key(Kind::Cluster, "db"), self.world.server.version());
+        let db = key(Kind::Cluster, "db");
+        let number = self.world.server.version();
         match self.rng.u8(..20) {
             0..=4 => self.world.server.now += SignedDuration::from_hours(self.rng.i64(1..40)),
             5..=8 => {
@@ -182,7 +186,8 @@ impl Run {
                     backup["metadata"]["annotations"] = json!({annotation::VERIFY: "true"});
                 }
                 if let Some(cluster) = self.world.server.get(&db).filter(|_| self.rng.bool()) {
-                    let (version, uid) = (&cluster["apiVersion"], &cluster["metadata"]["uid"]);
+                    let version = &cluster["apiVersion"];
+                    let uid = &cluster["metadata"]["uid"];
                     let owner = json!({"apiVersion": version, "kind": "Cluster", "name": "db", "uid": uid});
                     backup["metadata"]["ownerReferences"] = json!([owner]);
                 }
@@ -217,7 +222,8 @@ impl Run {
     }
 
     fn step(&mut self) -> Result<()> {
-        let (world, rng) = (&mut self.world, &mut self.rng);
+        let world = &mut self.world;
+        let rng = &mut self.rng;
         self.lagging.1 = self.lagging.1.saturating_sub(1);
         match rng.u16(..1000) {
             0..280 => _ = world.operator.plan(&world.server),

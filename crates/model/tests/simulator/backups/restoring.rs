@@ -88,7 +88,8 @@ const FIRST: &str = "ledger:2.0, 1Gi, speed 3, friends";
 
 #[test]
 fn a_restore_from_a_log_has_the_settings_of_its_time_and_the_store_has_them_too() -> Result<()> {
-    let (mut world, db) = (configured()?, key(Kind::Cluster, "db"));
+    let mut world = configured()?;
+    let db = key(Kind::Cluster, "db");
     world.server.edit(&db, |it| it["spec"]["backup"] = with_log());
     world.settle()?;
     pass_hours(&mut world, 1)?;

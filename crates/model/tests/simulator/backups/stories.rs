@@ -56,7 +56,8 @@ fn remove_cluster(world: &mut World) -> Result<()> {
 /// A Restore that has just ended, as its planner leaves it.
 fn restored(world: &mut World, backup: &str, damage: Option<Damage>) -> Result<()> {
     world.server.now += SignedDuration::from_secs(10);
-    let (name, now) = (format!("restore-{}", world.server.version()), world.server.timestamp());
+    let name = format!("restore-{}", world.server.version());
+    let now = world.server.timestamp();
     let phase = if damage.is_some() { "Failed" } else { "Completed" };
     let message = damage.map(|it| format!("Pod worker: cannot read it; {it}. Remove the cause."));
     let status = json!({"phase": phase, "startTimestamp": now, "completionTimestamp": now, "message": message.unwrap_or_default()});
@@ -161,7 +162,8 @@ fn the_volume_of_a_repository_outlives_its_claim_and_waits_for_the_next() -> Res
 fn the_window_of_a_deleted_cluster_is_final_and_outlives_its_period_and_a_successor() -> Result<()> {
     let mut world = running(with_log())?;
     world.server.now += SignedDuration::from_secs(20);
-    let (deleted, db) = (world.server.timestamp(), key(Kind::Cluster, "db"));
+    let deleted = world.server.timestamp();
+    let db = key(Kind::Cluster, "db");
     let pod = key(Kind::Pod, "db-main-0");
     world.server.edit(&pod, |pod| pod["metadata"]["finalizers"] = json!(["example.com/flushing"]));
     // As in the foreground, where the garbage collector begins with these.
@@ -172,7 +174,8 @@ fn the_window_of_a_deleted_cluster_is_final_and_outlives_its_period_and_a_succes
     assert_eq!(workers(&world, "archive").len(), 1);
     world.server.edit(&pod, |pod| pod["metadata"]["finalizers"] = json!([]));
     world.settle_with(|world, _| {
-        let (log, is_gone) = (log(world), world.server.get(&db).is_none());
+        let log = log(world);
+        let is_gone = world.server.get(&db).is_none();
         let is_final = log["status"]["recoveryWindows"][0]["end"].as_str() >= deleted.as_str();
         anyhow::ensure!(!is_gone || (is_final && condition(&log, "Flushed")["status"] == "True"), "{log}");
         Ok(())
@@ -248,7 +251,8 @@ fn a_backup_that_is_refuted_or_damaged_replaces_no_good_one() -> Result<()> {
 fn a_window_leaves_out_what_a_restore_has_found_damaged_until_one_succeeds() -> Result<()> {
     let mut world = running(with_log())?;
     let (start, name): (Timestamp, _) = (world.server.now, log(&world)["metadata"]["name"].take());
-    let (name, minutes) = (name.as_str().context("no log")?, |count| start + SignedDuration::from_mins(count));
+    let name = name.as_str().context("no log")?;
+    let minutes = |count| start + SignedDuration::from_mins(count);
     change(&mut world, |spec| spec["backup"] = Value::Null)?;
     change(&mut world, |spec| spec["backup"] = with_log())?;
     pass_hours(&mut world, 1)?;
@@ -286,7 +290,8 @@ fn the_worker_of_an_archive_on_a_lost_node_is_replaced() -> Result<()> {
     let lost = workers(&world, "archive").pop().context("no worker")?;
     world.server.edit(&lost, |pod| {
         // No kubelet is there to let it go.
-        (pod["spec"]["nodeName"], pod["metadata"]["finalizers"]) = ("far".into(), json!(["example.com/kubelet"]));
+        pod["spec"]["nodeName"] = "far".into();
+        pod["metadata"]["finalizers"] = json!(["example.com/kubelet"]);
     });
     let status = json!({"conditions": [{"type": "Ready", "status": "Unknown"}]});
     world.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "far"}, "status": status}))?;
@@ -304,7 +309,8 @@ fn the_worker_of_an_archive_on_a_lost_node_is_replaced() -> Result<()> {
 #[test]
 fn the_worker_of_an_archive_is_replaced_with_its_repository() -> Result<()> {
     let mut world = running(with_log())?;
-    let (old, before) = (world.server.get(&repo()).context("no BackupRepo")?.clone(), workers(&world, "archive"));
+    let old = world.server.get(&repo()).context("no BackupRepo")?.clone();
+    let before = workers(&world, "archive");
     world.server.delete(&repo());
     world.server.edit(&repo(), |it| it["metadata"]["finalizers"] = json!([]));
     world.settle()?;
@@ -341,7 +347,8 @@ fn a_log_brings_its_full_backups_and_an_edit_of_the_cluster_keeps_the_schedules_
     let mut world = running(json!({"method": "full", "pitrEnabled": true}))?;
     assert_eq!(windows(&world), 1);
     world.server.edit(&key(Kind::BackupSchedule, SCHEDULE), |it| {
-        (it["spec"]["schedules"][0]["verify"], it["spec"]["startingDeadlineMinutes"]) = (true.into(), 9.into());
+        it["spec"]["schedules"][0]["verify"] = true.into();
+        it["spec"]["startingDeadlineMinutes"] = 9.into();
     });
     change(&mut world, |spec| spec["backup"]["cronExpression"] = "0 3 * * *".into())?;
     let spec = get(&world, Kind::BackupSchedule, SCHEDULE)["spec"].take();

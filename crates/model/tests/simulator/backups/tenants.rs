@@ -174,7 +174,9 @@ fn the_gateway_is_replaced_when_its_node_is_lost_and_serves_throughout_an_upgrad
 
 #[test]
 fn every_worker_fits_under_a_quota() -> Result<()> {
-    let (mut world, mut original, mut count) = (new_world()?, cluster(with_log()), 0);
+    let mut world = new_world()?;
+    let mut original = cluster(with_log());
+    let mut count = 0;
     let amounts = json!({"cpu": "1", "memory": "1Gi"});
     original["spec"]["componentSpecs"][0]["resources"] = json!({"requests": amounts, "limits": amounts});
     original["metadata"]["annotations"] = json!({annotation::VERIFY: "true"});

@@ -21,7 +21,8 @@ impl Run {
     }
 
     pub fn acknowledge(&mut self, pod: usize, epoch: i64, place: usize, begun_in: i64) -> Result<()> {
-        let (name, id) = (NAMES[pod], self.pods[pod].volume.log[place].id);
+        let name = NAMES[pod];
+        let id = self.pods[pod].volume.log[place].id;
         self.tell(format_args!("{name} acknowledges write {id}"));
         let begun_in = begun_in.min(self.promoted_in);
         ensure!(!self.is_strict || epoch >= begun_in, "{name} of epoch {epoch} acknowledges a write of {begun_in}");
@@ -104,14 +105,18 @@ impl Run {
     pub fn settle(&mut self) -> Result<()> {
         self.tell(format_args!("the faults stop"));
         self.heal();
-        let (mut rested, mut version, mut writes) = (0, self.version, self.acknowledged.len());
+        let mut rested = 0;
+        let mut version = self.version;
+        let mut writes = self.acknowledged.len();
         for _ in 0..PATIENCE / 50 {
             (0..50).try_for_each(|_| self.step())?;
             let decision = self.truth();
             let is_blocked = matches!(decision, Decision::Blocked(_)) && self.is_beyond_help();
             rested += 50;
             if version != self.version || !(is_blocked || (decision == Decision::Keep && self.is_well())) {
-                (rested, version, writes) = (0, self.version, self.acknowledged.len());
+                rested = 0;
+                version = self.version;
+                writes = self.acknowledged.len();
                 self.rebuild_strangers();
             } else if rested >= REST && is_blocked {
                 let holders = (0..NAMES.len()).filter(|it| self.pods[*it].exists);
@@ -129,7 +134,8 @@ impl Run {
     pub fn await_commits(&mut self) -> Result<()> {
         for _ in 0..2 {
             (0..REST).try_for_each(|_| self.step())?;
-            let (writes, mut steps) = (self.acknowledged.len(), 0);
+            let writes = self.acknowledged.len();
+            let mut steps = 0;
             while self.acknowledged.len() == writes {
                 ensure!(steps < PATIENCE, "nothing is committed: {:?}, with {:?}", self.truth(), self.record);
                 self.step()?;

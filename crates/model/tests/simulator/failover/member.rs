@@ -102,7 +102,8 @@ impl Volume {
 
 impl Pod {
     pub fn standing(&self) -> Option<Standing> {
-        let (agent, Volume { copy, log, term, reign, .. }) = (self.agent.as_ref()?, &self.volume);
+        let agent = self.agent.as_ref()?;
+        let Volume { copy, log, term, reign, .. } = &self.volume;
         let state = match &agent.state {
             _ if agent.has_fault => State::Down,
             State::Leading(leading) => State::Leading(Leading { hands_to: agent.hands_to.clone(), ..leading.clone() }),
@@ -149,7 +150,9 @@ impl Agent {
 
     pub fn fail(&mut self) {
         self.changes += u64::from(!self.has_fault);
-        (self.has_fault, self.led_in, self.copying) = (true, None, None);
+        self.has_fault = true;
+        self.led_in = None;
+        self.copying = None;
     }
 
     /// Kills a primary, and with it the commits that wait.
@@ -212,7 +215,8 @@ impl Run {
     }
 
     fn append(&mut self, own: usize, begins_branch: bool) {
-        let (id, log) = (self.next_name(), &mut self.pods[own].volume.log);
+        let id = self.next_name();
+        let log = &mut self.pods[own].volume.log;
         let last = log.last().copied().unwrap_or(Entry { id, server: id, branch: 0 });
         log.push(if begins_branch { Entry { id, server: id, branch: last.branch + 1 } } else { Entry { id, ..last } });
     }
@@ -259,14 +263,16 @@ impl Run {
 
     fn replicate(&mut self, own: usize, engine: &mut Engine) {
         let Some((primary, acknowledges)) = engine.upstream else { return };
-        let (can_talk, is_heard) = (self.can_talk(own, primary), !self.cuts[own][primary]);
+        let can_talk = self.can_talk(own, primary);
+        let is_heard = !self.cuts[own][primary];
         let is_silent = self.cuts[primary][own] || self.pods[primary].is_frozen;
         let [Pod { volume, .. }, source] = self.pods.get_disjoint_mut([own, primary]).expect("it follows another");
         let theirs = source.agent.as_mut().and_then(|agent| agent.engine.as_mut());
         let Some(theirs) = theirs.filter(|it| !it.commits.is_empty() && !is_silent) else {
             return engine.is_linked &= self.rng.bool();
         };
-        let (log, had) = (&source.volume.log, volume.log.len());
+        let log = &source.volume.log;
+        let had = volume.log.len();
         if !engine.is_linked && can_talk && log.get(had - 1) == volume.log.last() {
             theirs.senders.retain(|sender| sender.pod != own);
             theirs.senders.push(Sender { pod: own, copy: volume.copy.clone(), acknowledges, flushed: 0 });
@@ -319,9 +325,13 @@ impl Run {
             if !std::mem::replace(&mut self.pods[own].volume.is_promoted, true) {
                 self.append(own, true);
             }
-            (engine.epoch, engine.upstream, engine.is_linked) = (orders.term.epoch, None, false);
+            engine.epoch = orders.term.epoch;
+            engine.upstream = None;
+            engine.is_linked = false;
             engine.commits.push(commits.clone());
-            (agent.led_in, agent.mark, agent.waited) = (Some(orders.term), None, 0);
+            agent.led_in = Some(orders.term);
+            agent.mark = None;
+            agent.waited = 0;
             agent.show(State::Leading(Leading::default()));
             agent.echo.clone_from(&orders.challenge);
             return self.promote(own, orders.term.epoch);
@@ -332,7 +342,8 @@ impl Run {
         let is_confirmed = matches!(&agent.state, State::Leading(leading) if leading.is_confirmed)
             || agent.mark.is_some_and(|mark| copies.iter().any(|copy| flushed(copy) >= Some(mark)));
         if agent.mark.is_none() && !copies.is_empty() && self.rng.bool() {
-            (engine.commits, agent.mark) = (vec![commits.clone()], Some(self.pods[own].volume.log.len()));
+            engine.commits = vec![commits.clone()];
+            agent.mark = Some(self.pods[own].volume.log.len());
         }
         agent.waited = if missing.is_empty() { 0 } else { agent.waited + 1 };
         let overdue = if agent.waited > OVERDUE_AFTER { missing.clone() } else { Vec::new() };
@@ -350,7 +361,9 @@ impl Run {
             return;
         } else if has_data && (agent.state == State::Starting || agent.has_fault) {
             agent.detach();
-            (self.pods[own].volume.is_promoted, agent.goal, agent.waited) = (false, None, 0);
+            self.pods[own].volume.is_promoted = false;
+            agent.goal = None;
+            agent.waited = 0;
             return agent.show(State::Following { link: Link::Broken, lag_seconds: 0 });
         }
         let is_source = |it: &usize| {
@@ -361,12 +374,15 @@ impl Run {
                 && led_in.is_some_and(|led_in| led_in.epoch == term.epoch && led_in >= term)
         };
         if let Some(primary) = super::NAMES.iter().position(|name| *name == address).filter(is_source) {
-            let (log, theirs) = (&self.pods[own].volume.log, &self.pods[primary].volume.log);
+            let log = &self.pods[own].volume.log;
+            let theirs = &self.pods[primary].volume.log;
             if has_data && log[0] != theirs[0] {
                 return agent.fail();
             } else if !has_data || theirs.get(log.len() - 1) != log.last() {
                 // A rewind is a copy that is quicker, and that loses the name of the data just the same.
-                (agent.copying, agent.engine, agent.goal) = (Some(theirs.clone()), None, None);
+                agent.copying = Some(theirs.clone());
+                agent.engine = None;
+                agent.goal = None;
                 let copy = Volume::new(self.next_name()).copy;
                 let volume = &mut self.pods[own].volume;
                 *volume = Volume { copy, log: Vec::new(), is_promoted: false, ..take(volume) };
@@ -376,7 +392,8 @@ impl Run {
             if let Some(engine) = agent.engine.as_mut().filter(|it| it.upstream != Some((primary, acknowledges))) {
                 let is_same_primary = engine.upstream.is_some_and(|(old, _)| old == primary);
                 agent.grace = if is_same_primary && engine.is_linked { LOST_AFTER / 2 } else { 0 };
-                (engine.upstream, engine.is_linked) = (Some((primary, acknowledges)), false);
+                engine.upstream = Some((primary, acknowledges));
+                engine.is_linked = false;
             }
         }
         let Some(engine) = agent.engine.as_ref().filter(|_| has_data) else { return };

@@ -94,7 +94,9 @@ impl Run {
             Weather::Reckless | Weather::Blind | Weather::Lagging => DURABILITIES[rng.usize(..3)],
             Weather::Planned | Weather::Hopeful => Durability::Asynchronous,
         };
-        let (replicas, rewinds, is_strict) = (rng.usize(1..=4), seed.is_multiple_of(2), weather != Weather::Reckless);
+        let replicas = rng.usize(1..=4);
+        let rewinds = seed.is_multiple_of(2);
+        let is_strict = weather != Weather::Reckless;
         let mut run = Self { rng, weather, prints, rewinds, replicas, durability, is_strict, ..Default::default() };
         run.tell(format_args!("{weather:?}, {durability:?}, {replicas} replicas"));
         (0..NAMES.len()).for_each(|pod| run.pods[pod].volume = Volume::new(run.next_name()));
@@ -128,7 +130,9 @@ impl Run {
     fn strike(&mut self) {
         // Faults of the primary are the ones that matter most.
         let leader = self.pods.iter().position(Pod::is_leading).filter(|_| self.rng.u8(..3) == 0);
-        let (pod, other, operator) = (leader.unwrap_or(self.rng.usize(..4)), self.rng.usize(..4), self.rng.usize(..2));
+        let pod = leader.unwrap_or(self.rng.usize(..4));
+        let other = self.rng.usize(..4);
+        let operator = self.rng.usize(..2);
         let faults: &[&str] = match self.weather {
             Weather::Planned => &["wish", "wish", "wish", "stale", "pause", "restart", "heal"],
             Weather::Blind => &["hide", "hide", "blind", "restart", "heal"],
@@ -209,7 +213,8 @@ impl Run {
                 // It goes with its object, and the connections to the pods go with that.
                 for operator in &mut self.operators {
                     (operator.standings, operator.reports) = Default::default();
-                    (operator.is_dialling, operator.passes) = ([true; 4], 0);
+                    operator.is_dialling = [true; 4];
+                    operator.passes = 0;
                 }
             }
             "force" if !self.is_strict => self.force(pod),
@@ -218,24 +223,28 @@ impl Run {
     }
 
     fn heal(&mut self) {
-        (self.cuts, self.is_paused) = (Default::default(), false);
+        self.cuts = Default::default();
+        self.is_paused = false;
         self.pods.iter_mut().for_each(|pod| pod.is_frozen = false);
         self.operators.iter_mut().for_each(|it| (it.is_frozen, it.has_stale_cache, it.is_lagging) = Default::default());
     }
 
     fn restart_operator(&mut self, index: usize) {
-        let (version, record) = (self.version, self.record.clone());
+        let version = self.version;
+        let record = self.record.clone();
         self.operators[index] = Operator { version, record, is_dialling: [true; 4], ..Default::default() };
     }
 
     fn force(&mut self, pod: usize) {
         self.tell(format_args!("-- the user promotes {}", NAMES[pod]));
-        (self.is_strict, self.was_forced) = (false, true);
+        self.is_strict = false;
+        self.was_forced = true;
         self.pods[pod].forced_in = self.record.as_ref().map(|record| record.epoch);
     }
 
     fn lose_volume(&mut self, pod: usize) {
-        (self.pods[pod].volume, self.pods[pod].agent) = (Volume::new(self.next_name()), None);
+        self.pods[pod].volume = Volume::new(self.next_name());
+        self.pods[pod].agent = None;
         self.has_lost_volume = true;
         // A new volume comes with a new pod, which no order that is under way was addressed to.
         self.operators.iter_mut().for_each(|operator| operator.orders[pod] = None);
@@ -247,7 +256,8 @@ impl Run {
     }
 
     fn step(&mut self) -> Result<()> {
-        let (pod, operator) = (self.rng.usize(..4), self.rng.usize(..2));
+        let pod = self.rng.usize(..4);
+        let operator = self.rng.usize(..2);
         match self.rng.u8(..20) {
             0..9 => self.step_member(pod)?,
             9 => self.tend(pod),
@@ -266,18 +276,26 @@ impl Run {
             record.primary.iter().chain(&record.standbys).all(|seat| seat.pod != NAMES[index])
                 && record.primary.iter().filter_map(|seat| self.holder(seat)).any(|it| self.pods[it].is_leading())
         });
-        let (is_wanted, pod) = (index < self.replicas, &mut self.pods[index]);
-        let (is_ready, is_leading, is_needed) = (pod.is_ready(), pod.is_leading(), pod.is_needed());
+        let is_wanted = index < self.replicas;
+        let pod = &mut self.pods[index];
+        let is_ready = pod.is_ready();
+        let is_leading = pod.is_leading();
+        let is_needed = pod.is_needed();
         match &mut pod.agent {
             _ if pod.is_frozen => {}
             Some(agent) if pod.is_terminating && (!agent.is_stopping || is_needed && self.rng.u8(..8) > 0) => {
                 agent.is_stopping = true;
             }
             _ if pod.is_terminating => {
-                (pod.agent, pod.is_terminating, pod.forced_in) = (None, false, None);
-                (pod.is_deleted, pod.volume.orders) = (true, None);
+                pod.agent = None;
+                pod.is_terminating = false;
+                pod.forced_in = None;
+                pod.is_deleted = true;
+                pod.volume.orders = None;
                 if pod.has_left {
-                    (pod.exists, pod.has_joined, pod.has_left) = (false, false, false);
+                    pod.exists = false;
+                    pod.has_joined = false;
+                    pod.has_left = false;
                     self.tell(format_args!("{} is scaled away", NAMES[index]));
                     if self.rng.bool() {
                         self.pods[index].volume = Volume::new(self.next_name());
@@ -287,11 +305,14 @@ impl Run {
             None if pod.exists && !pod.is_deleted => pod.agent = Some(Default::default()),
             _ if self.is_paused => {}
             None if pod.exists || is_wanted => {
-                (pod.exists, pod.is_deleted, pod.agent) = (true, false, Some(Default::default()));
+                pod.exists = true;
+                pod.is_deleted = false;
+                pod.agent = Some(Default::default());
             }
             Some(agent) if !is_wanted && is_leading => agent.hands_to = Some(String::new()),
             Some(_) if !is_wanted && may_leave && (is_ready || !pod.has_joined) => {
-                (pod.has_left, pod.is_terminating) = (true, true);
+                pod.has_left = true;
+                pod.is_terminating = true;
             }
             Some(agent) if self.rng.u8(..4) == 0 => agent.hands_to = None,
             _ => {}
@@ -319,7 +340,8 @@ impl Run {
     fn plan(&mut self, index: usize) {
         let mut operator = std::mem::take(&mut self.operators[index]);
         if operator.version != self.version && !operator.has_stale_cache && self.rng.bool() {
-            (operator.version, operator.record) = (self.version, self.record.clone());
+            operator.version = self.version;
+            operator.record = self.record.clone();
         }
         operator.passes += 1;
         let view = self.view(&operator.standings, operator.is_dialling, operator.passes > SETTLED_AFTER);
@@ -349,11 +371,15 @@ impl Run {
 
     /// A message is under way from one step to the next, and for as long as its path is cut.
     fn exchange(&mut self, index: usize, own: usize) {
-        let (operator, pod) = (&mut self.operators[index], &mut self.pods[own]);
+        let operator = &mut self.operators[index];
+        let pod = &mut self.pods[own];
         let is_there = pod.agent.is_some() && !pod.is_frozen;
-        let (is_heard, hears) = (is_there && !self.cuts[own][4 + index], is_there && !self.cuts[4 + index][own]);
+        let is_heard = is_there && !self.cuts[own][4 + index];
+        let hears = is_there && !self.cuts[4 + index][own];
         if !(is_heard && hears) && self.rng.u8(..6) == 0 {
-            (operator.standings[own], operator.reports[own], operator.orders[own]) = (None, None, None);
+            operator.standings[own] = None;
+            operator.reports[own] = None;
+            operator.orders[own] = None;
             operator.is_dialling[own] = false;
         }
         if let Some(agent) = pod.agent.as_mut().filter(|_| hears) {

@@ -40,7 +40,8 @@ fn roles(world: &World) -> Value {
 #[test]
 fn under_either_brake_the_pod_that_is_left_leads_and_commits_alone() -> Result<()> {
     for (is_global, lost, left) in [(false, 1, "db-sql-0"), (true, 1, "db-sql-0"), (false, 0, "db-sql-1")] {
-        let (mut world, paused) = (running()?, json!({annotation::PAUSED: "true"}));
+        let mut world = running()?;
+        let paused = json!({annotation::PAUSED: "true"});
         if is_global {
             let brake = Key::new(Kind::ConfigMap, "ashlar-system", ashlar_api::names::BRAKE);
             let metadata = json!({"name": brake.name, "namespace": brake.namespace, "annotations": paused});

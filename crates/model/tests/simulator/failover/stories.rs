@@ -24,7 +24,8 @@ fn a_paused_set_commits_after_the_loss_of_any_one_pod() {
     seeds::play_some(SEEDS, |seed, prints| {
         let mut run = at_rest(seed, prints, 2, Durability::Preferred)?;
         let pod = run.rng.usize(..2);
-        (run.is_paused, run.pods[pod].is_terminating) = (true, true);
+        run.is_paused = true;
+        run.pods[pod].is_terminating = true;
         run.await_commits()?;
         run.settle()
     });
@@ -48,7 +49,9 @@ fn commits_go_on_after_any_container_restarts_without_an_operator() {
 fn a_lone_primary_that_never_hears_of_a_scale_out_gets_no_rival() {
     seeds::play_some(SEEDS, |seed, prints| {
         let mut run = at_rest(seed, prints, 1, Durability::Asynchronous)?;
-        (run.cuts[4][0], run.cuts[5][0], run.replicas) = (true, true, 3);
+        run.cuts[4][0] = true;
+        run.cuts[5][0] = true;
+        run.replicas = 3;
         for _ in 0..2 {
             run.await_commits()?;
             run.pods[0].agent = None;
@@ -102,7 +105,8 @@ fn a_record_becomes_covered_only_with_a_new_revision() -> Result<()> {
     let mut run = at_rest(0, false, 2, Durability::Preferred)?;
     let old = run.record.as_mut().context("there is no record")?;
     old.covered = false;
-    let (revision, standings) = (old.revision, run.pods.each_ref().map(Pod::standing));
+    let revision = old.revision;
+    let standings = run.pods.each_ref().map(Pod::standing);
     let decision = failover::decide(run.record.as_ref(), &run.view(&standings, [false; 4], true));
     ensure!(matches!(&decision, Decision::Store(new, _) if new.covered && new.revision > revision), "{decision:?}");
     Ok(())

@@ -34,8 +34,8 @@ fn classic(auto_delete: bool) -> Entity {
 
 impl Run {
     fn new(mut rng: Rng, wish: Option<Wish>) -> Result<Self> {
-        let (world, wish) =
-            (World::new(Timestamp::from_second(1_800_000_000)?, "cluster.local")?, wish.unwrap_or(Wish::new(&mut rng)));
+        let world = World::new(Timestamp::from_second(1_800_000_000)?, "cluster.local")?;
+        let wish = wish.unwrap_or(Wish::new(&mut rng));
         let mut run = Self { world, rng, wish, lagging: (Kind::Queue, 0), story: Vec::new(), journal_read: 0 };
         run.world.brokers.at(DEAD).is_down = true;
         run.wipe();
@@ -158,7 +158,8 @@ impl Run {
     }
 
     fn step(&mut self) {
-        let (index, is_lost) = (self.rng.usize(..64), self.rng.u8(..30) == 0);
+        let index = self.rng.usize(..64);
+        let is_lost = self.rng.u8(..30) == 0;
         let kinds = || Kind::ALL.iter().copied().filter(|kind| Family::Topology.reads(*kind));
         self.lagging.1 = self.lagging.1.saturating_sub(1);
         match self.rng.u16(..1000) {
@@ -205,8 +206,8 @@ impl Run {
         let status = |kind, name| {
             self.world.server.get(&Key::new(kind, "default", name)).map(|it| it["status"].clone()).unwrap_or_default()
         };
-        let (generated, is_left) =
-            (status(Kind::User, "generated")["username"].clone(), status(Kind::Queue, "plain")["waits"].is_array());
+        let generated = status(Kind::User, "generated")["username"].clone();
+        let is_left = status(Kind::Queue, "plain")["waits"].is_array();
         let fact = |(id, entity): (&EntityId, &Entity)| match id {
             _ if generated == id.user => {
                 (EntityId { user: "generated".into(), ..id.clone() }.to_string(), String::new())
@@ -224,7 +225,8 @@ impl Run {
         let before = (self.world.server.version(), self.world.journal.len());
         self.world.restart_operator();
         self.pass_time()?;
-        let (writes, deeds) = (&self.world.server.log[before.0 as usize..], &self.world.journal[before.1..]);
+        let writes = &self.world.server.log[before.0 as usize..];
+        let deeds = &self.world.journal[before.1..];
         let written = writes.iter().find(|change| !["unlucky", "plain", "twin"].contains(&change.key.name.as_str()));
         ensure!(
             written.is_none() && deeds.is_empty(),

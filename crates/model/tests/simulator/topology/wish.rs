@@ -17,7 +17,8 @@ impl Wish {
     }
 
     pub fn edited(mut self, rng: &mut Rng) -> Self {
-        let (index, partitions) = (rng.usize(..9), self.0[0]);
+        let index = rng.usize(..9);
+        let partitions = self.0[0];
         self.0[index] = rng.u8(..3);
         self.0[0] = self.0[0].max(partitions);
         self

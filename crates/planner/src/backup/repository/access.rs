@@ -87,8 +87,8 @@ impl<'a> Access<'a> {
             ashlar_config::render_objects(name, template, &data)
                 .map_err(|error| provider.key().wait(Reason::TemplateFailed, error.to_string()))
         };
-        let (tool, volume) =
-            (&provider.spec.datasafed_config_template, &provider.spec.persistent_volume_claim_template);
+        let tool = &provider.spec.datasafed_config_template;
+        let volume = &provider.spec.persistent_volume_claim_template;
         let is_mountable = !volume.is_empty() && provider.spec.storage_class_template.is_empty();
         let tenants = Tenants::of(pass, repo);
         let mut access = Self { repo, tenants, files: Labels::new(), claim: None, account, unused };
@@ -114,7 +114,8 @@ impl<'a> Access<'a> {
 
     /// Changes with the settings, and tells nothing of them.
     pub fn edition(&self, pass: &Pass) -> String {
-        let (prefix, direct) = (&self.repo.spec.path_prefix, &self.tenants.direct);
+        let prefix = &self.repo.spec.path_prefix;
+        let direct = &self.tenants.direct;
         // A BackupRepo that is made again has another gateway, or other claims.
         let uid = self.repo.uid();
         pass.settings().authority.fingerprint(&(&self.files, &self.claim, &self.account, prefix, direct, uid))
@@ -146,7 +147,8 @@ impl<'a> Access<'a> {
                 let retained = volumes::retained_for(pass, self.repo, namespace, &key.name).map(String::from);
                 let spec =
                     PersistentVolumeClaimSpec { volume_name: spec.volume_name.clone().or(retained), ..spec.clone() };
-                let (name, namespace) = (Some(key.name.clone()), Some(namespace.into()));
+                let name = Some(key.name.clone());
+                let namespace = Some(namespace.into());
                 let metadata = ObjectMeta { name, namespace, labels: Some(own), ..Default::default() };
                 pass.create(&PersistentVolumeClaim { metadata, spec: Some(spec), status: None }, None);
                 Err(key.wait(Reason::Reconciling, "it is being created"))

@@ -56,14 +56,16 @@ fn is_usable(pod: &Pod) -> bool {
 }
 
 pub fn provide<'a>(pass: &mut Pass<'a>, access: &Access<'a>) -> Result<(), Wait> {
-    let (repo, crew) = (access.repo, crew(pass, access.repo));
+    let repo = access.repo;
+    let crew = crew(pass, access.repo);
     if access.claim.is_some() || access.tenants.has_keys("*") {
         let service = pass.get_any(&Key::new(Kind::Service, crew.namespace, &name(repo)));
         service.into_iter().for_each(|service| pass.delete(service, None));
         return crew.dismiss(pass, |_| false);
     }
     pass.keep(service(repo, crew.namespace));
-    let (current, image) = (current(pass, access), &pass.settings().agent_image);
+    let current = current(pass, access);
+    let image = &pass.settings().agent_image;
     let names = Vec::from_iter((0..NAMES).map(|number| format!("{current}-{:.6}", digest(&(image, number)))));
     let all = crew.pods(pass);
     let find = |name: &String| all.iter().copied().find(|pod| pod.name() == name);
@@ -109,7 +111,8 @@ fn service(repo: &BackupRepo, namespace: &str) -> Service {
 
 /// A worker's files, once the gateway serves. `lent` are folders of other namespaces that it may read.
 pub fn files(pass: &Pass, access: &Access, namespace: &str, lent: &[String]) -> Result<Labels, Wait> {
-    let (repo, current) = (access.repo, current(pass, access));
+    let repo = access.repo;
+    let current = current(pass, access);
     let all = pass.list::<Pod>(&crate::Scope::Workers(name(repo)));
     if !all.iter().any(|pod| pod.name().starts_with(&current) && pods::is_ready(pod)) {
         let cause = repo.status.as_ref().and_then(|status| status.waits.first().cloned());
@@ -123,7 +126,8 @@ pub fn files(pass: &Pass, access: &Access, namespace: &str, lent: &[String]) -> 
         readable: lent.into(),
         readable_until: end.ok().filter(|_| !lent.is_empty()),
     };
-    let (token, host) = (grant.sign(key(pass, repo).as_bytes()), host(pass, repo));
+    let token = grant.sign(key(pass, repo).as_bytes());
+    let host = host(pass, repo);
     let settings = format!(
         "[storage]\ntype = s3\nprovider = Other\nendpoint = https://{host}:{PORT}\nroot = {BUCKET}\n\
          access_key_id = {token}\nsecret_access_key = {token}\nca_cert = {FILES_DIR}/{AUTHORITY_FILE}\n"

@@ -26,7 +26,8 @@ use crate::{
 pub const IMPORTED: &str = "Imported";
 
 pub fn advance<'a>(pass: &mut Pass<'a>, access: &Access<'a>, status: &mut RepoStatus) -> Step {
-    let (repo, crew) = (access.repo, crew(pass, access.repo));
+    let repo = access.repo;
+    let crew = crew(pass, access.repo);
     let wish = repo.annotation(annotation::IMPORT).map(str::trim).unwrap_or_default();
     let is_due = !wish.is_empty() && wish != status.imported;
     let within = wish.strip_prefix('/').unwrap_or_default();
@@ -43,7 +44,9 @@ pub fn advance<'a>(pass: &mut Pass<'a>, access: &Access<'a>, status: &mut RepoSt
         return Ok(());
     }
     check_path(within).map_err(|fault| repo.key().invalid(fault))?;
-    let (mut faults, mut count, mut is_done) = (Vec::new(), 0, true);
+    let mut faults = Vec::new();
+    let mut count = 0;
+    let mut is_done = true;
     for place in places {
         let build = |pass: &mut Pass, name: &str| {
             let mut blueprint = chore("scan", [literal(env::FOLDER, format!("{}/{within}", repo.spec.path_prefix))]);
@@ -79,7 +82,8 @@ pub fn advance<'a>(pass: &mut Pass<'a>, access: &Access<'a>, status: &mut RepoSt
         IMPORTED,
         Vec::from_iter([summary].into_iter().chain(faults).take(16)).join("\n"),
     );
-    (status.imported, status.conditions) = (wish.into(), conditions.list);
+    status.imported = wish.into();
+    status.conditions = conditions.list;
     Ok(())
 }
 
@@ -96,9 +100,11 @@ fn adopt(pass: &mut Pass, access: &Access, Found { folder, description, archive 
         Some(live) if origin(live) != description.uid => Err(format!("{} is another", live.key())),
         Some(live) if live.phase() != BackupPhase::New || live.annotation(annotation::ORIGIN).is_none() => Ok(true),
         Some(live) => {
-            (status.path, status.backup_repo_name) = (folder.clone(), access.repo.name().into());
+            status.path = folder.clone();
+            status.backup_repo_name = access.repo.name().into();
             status.persistent_volume_claim_name = access.claim_name();
-            (status.phase, status.expiration) = (Some(BackupPhase::Completed), None);
+            status.phase = Some(BackupPhase::Completed);
+            status.expiration = None;
             archive.iter().for_each(|archive| window::record(&mut status, archive));
             pass.report_now(live, live.status.as_ref(), &status, Vec::new());
             Ok(false)
@@ -113,7 +119,8 @@ fn adopt(pass: &mut Pass, access: &Access, Found { folder, description, archive 
                 annotations.get_or_insert_default().remove(annotation::VERIFY);
             }
             backup.metadata = ObjectMeta { name, namespace, labels, annotations, ..Default::default() };
-            (backup.spec.deletion_policy, backup.spec.retention_period) = ("Retain".into(), String::new());
+            backup.spec.deletion_policy = "Retain".into();
+            backup.spec.retention_period = String::new();
             // A search that stayed open for it would bring back every Backup that is deleted meanwhile, without files.
             if pass.lacks_namespace(&backup.key()) {
                 let namespace = backup.namespace();

@@ -37,7 +37,8 @@ pub fn provider(pass: &mut Pass, provider: &StorageProvider) {
 }
 
 pub fn plan<'a>(pass: &mut Pass<'a>, repo: &'a BackupRepo) {
-    let (old, mut unused) = (repo.status.clone().unwrap_or_default(), Vec::new());
+    let old = repo.status.clone().unwrap_or_default();
+    let mut unused = Vec::new();
     let tenants = Tenants::of(pass, repo);
     let mut status = RepoStatus {
         legacy_access_namespaces: tenants.legacy.into_iter().collect(),
@@ -109,7 +110,9 @@ fn crew<'a>(pass: &Pass<'a>, repo: &'a BackupRepo) -> Crew<'a> {
 
 /// Succeeds once that is on record.
 fn check<'a>(pass: &mut Pass<'a>, access: &Access<'a>, status: &mut RepoStatus) -> Step {
-    let (repo, edition, crew) = (access.repo, access.edition(pass), crew(pass, access.repo));
+    let repo = access.repo;
+    let edition = access.edition(pass);
+    let crew = crew(pass, access.repo);
     if status.checked == edition && status.phase == Some(RepoPhase::Ready) {
         // The volume in the operator's namespace was only for the check, unless backups are made there.
         let trial = pass.get_any(&Key::new(Kind::PersistentVolumeClaim, crew.namespace, &access.claim_name()));

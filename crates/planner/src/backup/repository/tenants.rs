@@ -32,7 +32,8 @@ impl Tenants {
         // Every status that this operator writes has a prefix.
         if prefixes.is_empty() && repo.status.as_ref().is_some_and(|status| status.phase.is_some()) {
             for backup in pass.list::<Backup>(&Scope::Definition(Kind::BackupRepo, repo.name().into())) {
-                let (path, namespace) = (backup.status.as_ref().map_or("", |it| &it.path), backup.namespace());
+                let path = backup.status.as_ref().map_or("", |it| &it.path);
+                let namespace = backup.namespace();
                 if segments(path).any(|segment| segment == namespace) {
                     legacy.insert(namespace.into());
                     if !is_within(path, &format!("{current}/{namespace}")) {

@@ -40,7 +40,9 @@ impl<'a> Subject<'_, 'a> {
         let Some(step) = layer.set.spec.restore.as_ref().and_then(|steps| steps.prepare_data.as_ref()) else {
             return Ok(());
         };
-        let (restore, source, name) = (self.restore, self.source, format!("prepareData-{index}"));
+        let restore = self.restore;
+        let source = self.source;
+        let name = format!("prepareData-{index}");
         let build = |pass: &mut Pass<'a>, name: &str| {
             let live = claims.iter().map(|claim| provide_claim(pass, restore, claim)).collect::<Vec<_>>();
             let live = live.into_iter().collect::<Step<Vec<_>>>()?;
@@ -56,8 +58,9 @@ impl<'a> Subject<'_, 'a> {
                 };
                 let (model, engine) = model.zip(model.and_then(crate::pods::agent_container)).ok_or_else(lack)?;
                 let own = worker.container();
-                (own.env, own.env_from, own.volume_mounts) =
-                    (engine.env.clone(), engine.env_from.clone(), engine.volume_mounts.clone());
+                own.env = engine.env.clone();
+                own.env_from = engine.env_from.clone();
+                own.volume_mounts = engine.volume_mounts.clone();
                 own.resources = own.resources.take().or(engine.resources.clone());
                 worker.spec.volumes.clone_from(&model.volumes);
             }
@@ -68,7 +71,8 @@ impl<'a> Subject<'_, 'a> {
                 .flat_map(|it| &it.basics.target_volumes)
                 .flat_map(|it| &it.volume_mounts);
             for (place, claim) in claims.iter().enumerate() {
-                let (volume, path) = (&claim.volume.volume_source, &claim.volume.mount_path);
+                let volume = &claim.volume.volume_source;
+                let path = &claim.volume.mount_path;
                 let volume = if volume.is_empty() { format!("claim-{place}") } else { volume.clone() };
                 let given = (!path.is_empty()).then(|| VolumeMount {
                     name: volume.clone(),
@@ -97,7 +101,8 @@ impl<'a> Subject<'_, 'a> {
             Ok(job)
         };
         self.once(layer, &name, false, |own| {
-            let (step, retries) = (("restore", (layer.backup.uid(), index)), restore.spec.backoff_limit.unwrap_or(1));
+            let step = ("restore", (layer.backup.uid(), index));
+            let retries = restore.spec.backoff_limit.unwrap_or(1);
             Ok((Crew::of(restore).run(own.pass, step, retries, build)?.pod.name().into(), None))
         })
     }
@@ -105,8 +110,10 @@ impl<'a> Subject<'_, 'a> {
 
 fn provide_claim<'a>(pass: &mut Pass<'a>, restore: &Restore, wish: &RestoredClaim) -> Step<&'a PersistentVolumeClaim> {
     let Some(claim) = pass.get::<PersistentVolumeClaim>(restore.namespace(), &wish.metadata.name) else {
-        let (labels, annotations) = (Some(wish.metadata.labels.clone()), Some(wish.metadata.annotations.clone()));
-        let (name, namespace) = (Some(wish.metadata.name.clone()), restore.metadata.namespace.clone());
+        let labels = Some(wish.metadata.labels.clone());
+        let annotations = Some(wish.metadata.annotations.clone());
+        let name = Some(wish.metadata.name.clone());
+        let namespace = restore.metadata.namespace.clone();
         let metadata = ObjectMeta { name, namespace, labels, annotations, ..Default::default() };
         let claim = PersistentVolumeClaim { metadata, spec: Some(wish.volume_claim_spec.clone()), status: None };
         // An InstanceSet makes its own, with the mark that keeps its pod away.

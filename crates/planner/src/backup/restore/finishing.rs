@@ -13,7 +13,8 @@ const PROBE_RETRIES: i32 = 20;
 
 impl<'a> Subject<'_, 'a> {
     pub(super) fn finish(&mut self, config: &'a ReadyConfig) -> Step {
-        let (restore, source) = (self.restore, self.source);
+        let restore = self.restore;
+        let source = self.source;
         let hooks =
             |layer: &'_ Layer<'a>| layer.set.spec.restore.iter().flat_map(|steps| &steps.post_ready).enumerate();
         if let Some(probe) =
@@ -39,7 +40,8 @@ impl<'a> Subject<'_, 'a> {
                     ..Default::default()
                 };
                 for pod in targets::select(self.pass, &restore.key(), &selector)? {
-                    let (name, before) = (format!("{name}-{}", pod.name()), self.steps(true).len());
+                    let name = format!("{name}-{}", pod.name());
+                    let before = self.steps(true).len();
                     self.once(layer, &name, true, |own| {
                         let result = targets::execute(
                             own.pass,
@@ -70,7 +72,8 @@ impl<'a> Subject<'_, 'a> {
         step: &JobStep,
         retries: i32,
     ) -> Step {
-        let (restore, source) = (self.restore, self.source);
+        let restore = self.restore;
+        let source = self.source;
         let action = config
             .job_action
             .as_ref()
@@ -85,7 +88,8 @@ impl<'a> Subject<'_, 'a> {
         let run = |index: usize| {
             let build = |pass: &mut Pass<'a>, name: &str| {
                 let pods = targets::select(pass, &restore.key(), selector)?;
-                let (pod, mut worker) = (pods[index.min(pods.len() - 1)], blueprint(restore, layer, &step.program));
+                let pod = pods[index.min(pods.len() - 1)];
+                let mut worker = blueprint(restore, layer, &step.program);
                 let port = layer.target(&restore.spec.backup.source_target_name)?.target.container_port.as_ref();
                 worker.model = pod.spec.as_ref();
                 targets::connect(pass, &mut worker, pod, config.connection_credential.as_ref(), port);

@@ -42,7 +42,8 @@ struct Subject<'s, 'a> {
 }
 
 pub fn plan<'a>(pass: &mut Pass<'a>, restore: &'a Restore) {
-    let (mut status, crew) = (restore.status.clone().unwrap_or_default(), Crew::of(restore));
+    let mut status = restore.status.clone().unwrap_or_default();
+    let crew = Crew::of(restore);
     if restore.is_terminating() {
         // A successor must not meet a worker that is still writing.
         return crew.dismiss(pass, |_| false).into_iter().for_each(|()| pass.release(restore));
@@ -85,7 +86,8 @@ pub fn plan<'a>(pass: &mut Pass<'a>, restore: &'a Restore) {
             (whole(pass.now()), duration(&status.start_timestamp, pass.now()));
     }
     let old = std::mem::take(&mut status.waits);
-    (status.phase, status.waits) = (Some(phase), dated_waits(pass, &old));
+    status.phase = Some(phase);
+    status.waits = dated_waits(pass, &old);
     status.message = status.waits.first().map(ToString::to_string).unwrap_or_default();
     let mut conditions = Conditions::new(pass, restore, &status.conditions);
     conditions.unless("Ready", "Completed", status.waits.first());
@@ -96,7 +98,8 @@ pub fn plan<'a>(pass: &mut Pass<'a>, restore: &'a Restore) {
 }
 
 fn advance<'a>(pass: &mut Pass<'a>, restore: &'a Restore, status: &mut RestoreStatus) -> Step {
-    let (spec, key) = (&restore.spec, restore.key());
+    let spec = &restore.spec;
+    let key = restore.key();
     if spec.resources.is_some() || spec.prepare_data_config.as_ref().is_some_and(|it| it.data_source_ref.is_some()) {
         return Err(Stop::Fail(key.wait(Reason::Unsupported, "resources and dataSourceRef are not supported")));
     }
@@ -145,7 +148,8 @@ impl<'a> Subject<'_, 'a> {
         if !self.steps(is_late).iter().any(|step| step.name == name && step.backup_name == backup_name) {
             let (pod, fault) = work(self)?;
             let status = Some(if fault.is_some() { StepPhase::Failed } else { StepPhase::Completed });
-            let (message, end_time) = (fault.map(|it| it.to_string()).unwrap_or_default(), whole(self.pass.now()));
+            let message = fault.map(|it| it.to_string()).unwrap_or_default();
+            let end_time = whole(self.pass.now());
             let step = RestoreAction {
                 name: name.into(),
                 backup_name,

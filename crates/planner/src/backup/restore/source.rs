@@ -108,7 +108,8 @@ fn parse_time(text: &str) -> Option<Timestamp> {
 
 impl<'a> Layer<'a> {
     fn of(pass: &Pass<'a>, backup: &'a Backup) -> Step<Self> {
-        let (key, phase) = (backup.key(), backup.phase());
+        let key = backup.key();
+        let phase = backup.phase();
         match backup.status.as_ref() {
             Some(status) if phase == BackupPhase::Failed => {
                 Err(Stop::Fail(key.wait(Reason::BackupFailed, format!("it has failed: {}", status.failure_reason))))
@@ -148,7 +149,8 @@ impl<'a> Layer<'a> {
 
     /// The increments between this one and its full backup, oldest first.
     pub fn ancestors(&self, pass: &Pass<'a>) -> Step<Vec<&'a str>> {
-        let (mut names, mut parent) = (Vec::new(), &self.status.parent_backup_name);
+        let mut names = Vec::new();
+        let mut parent = &self.status.parent_backup_name;
         while !parent.is_empty() && *parent != self.status.base_backup_name && names.len() < MAX_ANCESTORS {
             names.insert(0, parent.as_str());
             parent = &Self::of(pass, pass.require(self.backup.namespace(), parent)?)?.status.parent_backup_name;
@@ -175,7 +177,8 @@ impl<'a> Source<'a> {
                 .filter(|backup| accounts::allows(*backup, reader))
                 .ok_or_else(|| accounts::not_allowed(&Key::new(Kind::Backup, namespace, name), reader))?,
         };
-        let (top, invalid) = (Layer::of(pass, backup)?, |fault: String| Stop::Fail(backup.key().invalid(fault)));
+        let top = Layer::of(pass, backup)?;
+        let invalid = |fault: String| Stop::Fail(backup.key().invalid(fault));
         if top.set.spec.restore.as_ref().is_none_or(|it| it.prepare_data.is_none() && it.post_ready.is_empty()) {
             return Err(invalid(format!("{} has no step to restore it with", top.set.key())));
         }
@@ -235,8 +238,8 @@ impl<'a> Source<'a> {
 
     /// `wish` has the user's variables and parameters.
     pub fn order(&self, target: &SelectedTarget, wish: &Order) -> Order {
-        let (top, steps) =
-            (self.top, || self.layers.iter().filter_map(|layer| Some((layer, layer.set.spec.restore.as_ref()?))));
+        let top = self.top;
+        let steps = || self.layers.iter().filter_map(|layer| Some((layer, layer.set.spec.restore.as_ref()?)));
         let filling = steps().filter(|(_, steps)| steps.prepare_data.is_some());
         let volumes =
             filling.flat_map(|(layer, _)| &layer.status.backup_method).flat_map(|it| &it.basics.target_volumes);

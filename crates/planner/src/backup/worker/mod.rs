@@ -80,7 +80,8 @@ pub fn has_failed(pod: &Pod) -> bool {
 }
 
 fn failure(pod: &Pod) -> Wait {
-    let (end, status) = (ending(pod), pod.status.as_ref());
+    let end = ending(pod);
+    let status = pod.status.as_ref();
     let cause = end.and_then(|end| end.message.clone()).or(status.and_then(|status| status.message.clone()));
     let exit =
         || end.map(|end| format!("it has ended with code {} ({})", end.exit_code, end.reason.as_deref().unwrap_or("")));

@@ -143,7 +143,9 @@ impl Blueprint<'_> {
             }
         }
         let container = self.container();
-        (container.name, container.image, container.command) = ("worker".into(), Some(image), Some(command));
+        container.name = "worker".into();
+        container.image = Some(image);
+        container.command = Some(command);
 
         let paths = access.claim.is_none().then(|| (self.paths(), access.tenants.clone()));
         let account = access.account.clone().filter(|_| access.is_direct(pass, namespace));
@@ -227,7 +229,8 @@ impl Blueprint<'_> {
     fn image(&mut self, agent_image: &str) -> Result<String, String> {
         let engine = self.model.and_then(|model| model.containers.first()?.image.clone());
         let own = [("ASHLAR_IMAGE", Some(agent_image.to_owned())), ("ENGINE_IMAGE", engine)];
-        let (image, variables) = (self.program.image.clone(), self.container().env.iter().flatten());
+        let image = self.program.image.clone();
+        let variables = self.container().env.iter().flatten();
         // Ours come first, so that no variable of a policy or a Restore replaces them.
         let known = own.into_iter().chain(variables.map(|it| (it.name.as_str(), it.value.clone())));
         let fill = |image: String, (name, value): (&str, Option<String>)| match value {

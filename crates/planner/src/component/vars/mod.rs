@@ -136,7 +136,8 @@ fn evaluate_expressions(subject: &Subject, values: &mut BTreeMap<String, Value>)
 
 /// One pass over `$(NAME)`. `$$(NAME)` loses a `$`, and what is unknown or secret is left for the kubelet.
 fn expand(text: &str, values: &BTreeMap<String, Value>) -> Option<String> {
-    let (mut result, mut rest) = (String::new(), text);
+    let mut result = String::new();
+    let mut rest = text;
     while let Some((before, name, after)) =
         rest.split_once("$(").and_then(|(before, tail)| tail.split_once(')').map(|(name, after)| (before, name, after)))
     {

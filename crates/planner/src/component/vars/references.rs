@@ -156,7 +156,8 @@ fn from_descriptor(
     field: Field,
 ) -> Result<Option<Value>, Miss> {
     definitions::usable(descriptor, descriptor.status.as_ref())?;
-    let (spec, namespace) = (&descriptor.spec, descriptor.namespace());
+    let spec = &descriptor.spec;
+    let namespace = descriptor.namespace();
     let is_accepted = declaration.service_ref_declaration_specs.iter().any(|accepted| {
         canonical_kind(&accepted.service_kind) == canonical_kind(&spec.service_kind)
             && versions::compile(&accepted.service_version).is_ok_and(|version| version.is_match(&spec.service_version))

@@ -44,7 +44,8 @@ pub fn settle(found: Found, is_optional: bool) -> Result<Option<Value>, Wait> {
 }
 
 fn select<'a>(pass: &Pass<'a>, subject: &Subject<'a>, referent: &Referent) -> Result<Vec<&'a Component>, Wait> {
-    let (pattern, option) = (Pattern::new(&referent.comp_def), referent.multiple_cluster_object_option.as_ref());
+    let pattern = Pattern::new(&referent.comp_def);
+    let option = referent.multiple_cluster_object_option.as_ref();
     if referent.comp_def.is_empty() || (option.is_none() && pattern.matches(subject.definition.name())) {
         return Ok(vec![subject.object]);
     }
@@ -116,7 +117,8 @@ fn combine(name: &str, option: &MultipleOption, values: Vec<(&str, Value)>) -> O
     }
     let combined = option.combined_option.clone().unwrap_or_default();
     let format = combined.flatten_format.unwrap_or_default();
-    let (between, within) = (format.delimiter.unwrap_or(",".into()), format.key_value_delimiter.unwrap_or(":".into()));
+    let between = format.delimiter.unwrap_or(",".into());
+    let within = format.key_value_delimiter.unwrap_or(":".into());
     let pair = |(short, value): (&str, Value)| match value {
         Value::Text(text) => Some(format!("{short}{within}{text}")),
         _ => None,

@@ -121,7 +121,8 @@ fn field(pod: &Pod, path: &str) -> Option<String> {
 
 /// For a command, which has no kubelet to look the references up.
 pub fn resolved(pass: &Pass, job: &Job, variables: Vec<EnvVar>) -> Result<Labels, Wait> {
-    let (namespace, mut all) = (job.request.namespace(), Labels::new());
+    let namespace = job.request.namespace();
+    let mut all = Labels::new();
     for EnvVar { name, value, value_from } in variables {
         let source = value_from.unwrap_or_default();
         let (found, optional) = match (source.secret_key_ref, source.config_map_key_ref) {

@@ -110,7 +110,8 @@ impl<'a> Operation<'_, 'a> {
             members::spec(self.cluster, name)?;
             let components = members::components(self.pass, self.cluster, name);
             let lack = || self.cluster.key().wait(Reason::WrongPhase, format!("its member {name} does not exist yet"));
-            let (first, infos) = (*components.first().ok_or_else(lack)?, &definition.spec.component_infos);
+            let first = *components.first().ok_or_else(lack)?;
+            let infos = &definition.spec.component_infos;
             let info =
                 infos.iter().find(|it| Pattern::new(&it.component_definition_name).matches(&first.spec.comp_def));
             if info.is_none() && !infos.is_empty() {
@@ -146,7 +147,9 @@ impl<'a> Operation<'_, 'a> {
     }
 
     pub fn follow_custom(&mut self) -> Step {
-        let (jobs, mut waits, mut failure) = (self.jobs()?, Vec::new(), None);
+        let jobs = self.jobs()?;
+        let mut waits = Vec::new();
+        let mut failure = None;
         let width = match self.request.spec.custom.as_ref().and_then(|it| it.max_concurrent_components.as_ref()) {
             Some(IntOrString::Int(number)) => usize::try_from(*number).ok(),
             Some(IntOrString::String(text)) => text
@@ -194,7 +197,8 @@ impl<'a> Operation<'_, 'a> {
                 }
                 Progress::Pending => {
                     detail.action_tasks = job.tasks(self.pass, action).map_err(Halt::Wait)?;
-                    (detail.status, detail.start_time) = (Progress::Processing, now(self.pass));
+                    detail.status = Progress::Processing;
+                    detail.start_time = now(self.pass);
                     return recorded();
                 }
                 Progress::Processing => {

@@ -45,7 +45,8 @@ pub fn advance(
     match ending {
         None => task.status = Progress::Succeed.to_string(),
         Some(_) if retries < limit.unwrap_or(0) => {
-            (task.retries, task.started) = (Some(retries + 1), false);
+            task.retries = Some(retries + 1);
+            task.started = false;
             return recorded();
         }
         Some(fault) => (task.status, *cause) = (Progress::Failed.to_string(), fault),
@@ -98,7 +99,9 @@ fn build(
     task: &ActionTask,
     name: &str,
 ) -> Result<Pod, Wait> {
-    let (mut spec, settings, extractor) = (workload.pod_spec.clone(), &job.first.spec.settings, job.extractor(action));
+    let mut spec = workload.pod_spec.clone();
+    let settings = &job.first.spec.settings;
+    let extractor = job.extractor(action);
     let target = extractor.map(|_| pass.require::<Pod>(job.request.namespace(), &task.target_pod_name)).transpose()?;
     let variables = env::all(pass, job, action, target)?;
     let mut mappings = job.info.iter().flat_map(|info| &info.image_mappings);
@@ -150,7 +153,8 @@ fn run_command(
     parameters.insert("ASHLAR_ATTEMPT".into(), id.into());
     let command = exec.command.iter().map(|word| env::expand(word, job)).collect();
     let exec = Some(ExecAction { command, ..Default::default() });
-    let (name, action) = (&action.name, &Action { exec, timeout_seconds: Some(-1), ..Default::default() });
+    let name = &action.name;
+    let action = &Action { exec, timeout_seconds: Some(-1), ..Default::default() };
     let set = Key::new(Kind::InstanceSet, pod.namespace(), pod.label(label::SET));
     match (Request { name, action, parameters, set, pods: &[pod], subject: None }).run(pass) {
         Ok(_) => Ok(None),

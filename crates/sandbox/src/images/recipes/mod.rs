@@ -73,7 +73,8 @@ impl Builder<'_> {
         let record = self.store.layer_record(key);
         self.workshop.once(&record, |scratch| {
             self.workshop.step(format!("Building the image layer {key}"));
-            let (tree, made) = (Tree::new(scratch)?, scratch.join("record"));
+            let tree = Tree::new(scratch)?;
+            let made = scratch.join("record");
             fill(&tree)?;
             home::write_json(&made, &layer::of_tree(&self.store, &tree.path("/"))?)?;
             Ok(made)

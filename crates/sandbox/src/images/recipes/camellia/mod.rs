@@ -76,7 +76,8 @@ fn add_jars(builder: &Builder, tree: &Tree, pinned: &str) -> Result<()> {
 }
 
 fn add_launcher(jdk: &Path, tree: &Tree) -> Result<()> {
-    let (source, classes) = (tree.tools.join("Launcher.java"), tree.tools.join("classes"));
+    let source = tree.tools.join("Launcher.java");
+    let classes = tree.tools.join("classes");
     home::write(&source, include_str!("Launcher.java"))?;
     let libraries = tree.path(LIBRARIES);
     let mut javac = Command::new(jdk.join("javac"));
