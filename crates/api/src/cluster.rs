@@ -130,7 +130,7 @@ api_structs! {
     }
 
     pub struct ClusterStatus {
-        pub components: BTreeMap<String, MemberStatus>,
+        pub components: BTreeMap<String, ClusterComponentStatus>,
         pub conditions: Vec<Condition>,
         pub message: String,
         pub observed_generation: Option<i64>,
@@ -142,7 +142,7 @@ api_structs! {
         pub waits: Vec<Wait>,
     }
 
-    pub struct MemberStatus {
+    pub struct ClusterComponentStatus {
         /// The ComponentDefinition that was chosen.
         pub comp_def: String,
         pub message: BTreeMap<String, String>,
@@ -156,9 +156,10 @@ api_structs! {
 
     pub struct ShardingStatus {
         #[serde(flatten)]
-        pub member: MemberStatus,
+        pub common: ClusterComponentStatus,
         /// The first shards have all been created; later ones need shardAdd.
-        pub founded: bool,
+        #[serde(rename = "founded")]
+        pub bootstrapped: bool,
         pub post_provision: Option<ActionStatus>,
         pub pre_terminate: Option<ActionStatus>,
         pub sharding_def: String,

@@ -2,7 +2,7 @@
 
 /// What the value of a key is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Takes {
+pub enum ValueType {
     /// Any text, or one that its reader checks.
     Text,
     /// What [`flag`] reads.
@@ -18,12 +18,12 @@ pub enum Takes {
 }
 
 /// One key of [`label`] or [`annotation`].
-pub struct Declared {
+pub struct KeyInfo {
     pub key: &'static str,
-    pub takes: Takes,
+    pub value_type: ValueType,
     /// The kinds on which it has an effect; empty for all. `Topology` stands for the kinds that declare something in a
     /// broker, and `ComponentSpec` for the `annotations` of a Cluster's component.
-    pub places: &'static [&'static str],
+    pub kinds: &'static [&'static str],
 }
 
 /// The one reading of every annotation that is true or false.
@@ -33,8 +33,8 @@ pub fn flag(text: &str) -> Option<bool> {
 
 /// A module of constants, with the list `ALL` of them. A key under `ashlar.dev/` that is not in the list is refused.
 macro_rules! keys {
-    (@takes) => { super::Takes::Text };
-    (@takes $takes:ident) => { super::Takes::$takes };
+    (@takes) => { super::ValueType::Text };
+    (@takes $takes:ident) => { super::ValueType::$takes };
     (
         mod $module:ident;
         $($(#[$doc:meta])* pub const $name:ident: &str = $key:literal $(=> $takes:ident on [$($place:ident),*])?;)*
@@ -42,10 +42,10 @@ macro_rules! keys {
         pub mod $module {
             $($(#[$doc])* pub const $name: &str = $key;)*
 
-            pub const ALL: &[super::Declared] = &[$(super::Declared {
+            pub const ALL: &[super::KeyInfo] = &[$(super::KeyInfo {
                 key: $name,
-                takes: keys!(@takes $($takes)?),
-                places: &[$($(stringify!($place)),*)?],
+                value_type: keys!(@takes $($takes)?),
+                kinds: &[$($(stringify!($place)),*)?],
             }),*];
         }
     };

@@ -56,7 +56,7 @@ pub use crd::{Served, crds, served};
 pub use definitions::*;
 pub use failover::*;
 pub use instance_set::*;
-pub use reason::{Nature, Reason};
+pub use reason::{Reason, ReasonInfo};
 pub use rollout::*;
 pub use settings::*;
 pub use status::*;

@@ -51,12 +51,12 @@ api_structs! {
         pub pre_condition_deadline_seconds: i32,
         pub rebuild_from: Vec<Rebuild>,
         pub reconfigures: Vec<Reconfigure>,
-        pub restart: Vec<MemberName>,
+        pub restart: Vec<ComponentName>,
         pub restore: Option<RestoreOps>,
         /// If empty, all members.
-        pub start: Vec<MemberName>,
+        pub start: Vec<ComponentName>,
         /// If empty, all members.
-        pub stop: Vec<MemberName>,
+        pub stop: Vec<ComponentName>,
         pub switchover: Vec<Switchover>,
         /// After this it is Aborted. Its change stays.
         pub timeout_seconds: Option<i32>,
@@ -68,7 +68,7 @@ api_structs! {
         pub volume_expansion: Vec<VolumeExpansion>,
     }
 
-    pub struct MemberName {
+    pub struct ComponentName {
         /// A component or a sharding.
         pub component_name: Required<String>,
     }
@@ -135,10 +135,10 @@ api_structs! {
     }
 
     pub struct Upgrade {
-        pub components: Vec<UpgradeMember>,
+        pub components: Vec<ComponentUpgrade>,
     }
 
-    pub struct UpgradeMember {
+    pub struct ComponentUpgrade {
         pub component_definition_name: Option<String>,
         pub component_name: Required<String>,
         /// An empty one means the newest.
@@ -203,13 +203,13 @@ api_structs! {
     }
 
     pub struct CustomOps {
-        pub components: Required<Vec<CustomMember>>,
+        pub components: Required<Vec<CustomComponent>>,
         pub max_concurrent_components: Option<IntOrString>,
         pub ops_definition_name: Required<String>,
         pub service_account_name: String,
     }
 
-    pub struct CustomMember {
+    pub struct CustomComponent {
         pub component_name: Required<String>,
         pub parameters: Vec<CustomParameter>,
     }
@@ -279,7 +279,7 @@ api_structs! {
         /// The Cluster's generation once it had the change.
         pub cluster_generation: Option<i64>,
         pub completion_timestamp: Option<Time>,
-        pub components: BTreeMap<String, MemberProgress>,
+        pub components: BTreeMap<String, ComponentProgress>,
         pub conditions: Vec<Condition>,
         pub extras: Vec<BTreeMap<String, String>>,
         pub last_configuration: Option<LastConfiguration>,
@@ -292,7 +292,7 @@ api_structs! {
         pub waits: Vec<Wait>,
     }
 
-    pub struct MemberProgress {
+    pub struct ComponentProgress {
         pub last_failed_time: Option<Time>,
         pub message: String,
         pub phase: Option<Phase>,
@@ -334,11 +334,11 @@ api_structs! {
     }
 
     pub struct LastConfiguration {
-        pub components: BTreeMap<String, LastMember>,
+        pub components: BTreeMap<String, LastComponent>,
     }
 
     /// A member as it was before. Scaling counts from this, and a cancellation returns to it.
-    pub struct LastMember {
+    pub struct LastComponent {
         pub component_definition_name: String,
         pub instances: Vec<InstanceTemplate>,
         pub offline_instances: Vec<String>,

@@ -275,23 +275,23 @@ api_structs! {
     #[kube(printcolumn = r#"{"name": "CLUSTER", "type": "string", "jsonPath": ".spec.clusterName"}"#)]
     pub struct ParameterSpec {
         pub cluster_name: String,
-        pub component_parameters: Required<Vec<MemberParameters>>,
+        pub component_parameters: Required<Vec<ComponentAssignments>>,
     }
 
-    pub struct MemberParameters {
+    pub struct ComponentAssignments {
         pub component_name: Required<String>,
         pub parameters: BTreeMap<String, String>,
         pub user_config_templates: BTreeMap<String, UserTemplate>,
     }
 
     pub struct ParameterStatus {
-        pub component_reconfiguring_status: Vec<MemberReconfiguring>,
+        pub component_reconfiguring_status: Vec<ComponentReconfiguring>,
         pub message: String,
         pub observed_generation: Option<i64>,
         pub phase: Option<ParameterPhase>,
     }
 
-    pub struct MemberReconfiguring {
+    pub struct ComponentReconfiguring {
         pub component_name: Required<String>,
         pub parameter_status: Vec<TemplateReconfiguring>,
         pub phase: Option<ParameterPhase>,

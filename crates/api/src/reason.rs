@@ -1,7 +1,7 @@
 //! Every reason for which something can wait. `docs/troubleshooting.md` is made from this list.
 
 /// What holds for all waits of one reason.
-pub struct Nature {
+pub struct ReasonInfo {
     /// Lower is nearer the root cause: waits are listed in this order.
     pub depth: u8,
     /// A wait that lasts longer is overdue.
@@ -26,12 +26,12 @@ macro_rules! reasons {
         impl Reason {
             pub const ALL: &[Self] = &[$(Self::$name,)* Self::Unknown];
 
-            pub fn nature(self) -> Nature {
+            pub fn info(self) -> ReasonInfo {
                 let (depth, normal_seconds, meaning, advice) = match self {
                     $(Self::$name => ($depth, $seconds, $meaning, $advice),)*
                     Self::Unknown => (9, 300, "A newer operator gave a reason that this program lacks.", "Read the message."),
                 };
-                Nature { depth, normal_seconds, meaning, advice }
+                ReasonInfo { depth, normal_seconds, meaning, advice }
             }
         }
     };
@@ -224,7 +224,7 @@ impl Reason {
 
     /// Whether the spec cannot be acted on as it is.
     pub fn is_refusal(self) -> bool {
-        self.nature().depth == 1 && self != Self::DeletionBlocked
+        self.info().depth == 1 && self != Self::DeletionBlocked
     }
 }
 
@@ -237,7 +237,7 @@ mod tests {
     fn the_manual_lists_every_reason() {
         const HEAD: &str = "| Reason | Meaning | What to do | Overdue after |\n|---|---|---|---|\n";
         let row = |reason: &Reason| {
-            let Nature { normal_seconds: seconds, meaning, advice, .. } = reason.nature();
+            let ReasonInfo { normal_seconds: seconds, meaning, advice, .. } = reason.info();
             let time = if seconds > 60 { format!("{} min", seconds / 60) } else { format!("{seconds} s") };
             format!("| `{reason}` | {meaning} | {advice} | {time} |\n")
         };

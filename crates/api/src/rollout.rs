@@ -28,11 +28,11 @@ api_structs! {
     #[kube(printcolumn = r#"{"name": "CANARY", "type": "string", "jsonPath": ".status.components[0].canaryReplicas"}"#)]
     pub struct RolloutSpec {
         pub cluster_name: Required<String>,
-        pub components: Vec<RolloutMember>,
-        pub shardings: Vec<RolloutMember>,
+        pub components: Vec<RolloutComponent>,
+        pub shardings: Vec<RolloutComponent>,
     }
 
-    pub struct RolloutMember {
+    pub struct RolloutComponent {
         pub name: Required<String>,
         pub comp_def: String,
         pub instance_meta: Option<RolloutMeta>,
@@ -45,10 +45,10 @@ api_structs! {
 
     pub struct RolloutMeta {
         /// For the new pods.
-        pub canary: Option<RolloutMarks>,
+        pub canary: Option<CanaryMetadata>,
     }
 
-    pub struct RolloutMarks {
+    pub struct CanaryMetadata {
         pub annotations: BTreeMap<String, String>,
         pub labels: BTreeMap<String, String>,
     }

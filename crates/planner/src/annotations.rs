@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ashlar_api::{
     Durability, Reason, Wait,
-    keys::{self, Declared, Takes, annotation, label},
+    keys::{self, KeyInfo, ValueType, annotation, label},
 };
 use serde_json::json;
 
@@ -37,7 +37,7 @@ pub fn key_mistakes(
     ] {
         for (key, value) in given.into_iter().flatten().filter(|(key, _)| is_meant_for_us(key)) {
             let fault = match own.iter().find(|it| it.key == key) {
-                Some(declared) => misplacement(declared, place).or_else(|| bad_value(declared.takes, value)),
+                Some(declared) => misplacement(declared, place).or_else(|| bad_value(declared.value_type, value)),
                 None if other.iter().any(|it| it.key == key) => Some(format!("does nothing among the {list}")),
                 None => Some(format!("is not known{}", suggestion(key))),
             };
@@ -87,10 +87,10 @@ fn suggestion(key: &str) -> String {
     nearest.map(|(_, own)| format!("; did you mean {DOMAIN}/{own}?")).unwrap_or_default()
 }
 
-fn misplacement(declared: &Declared, place: &str) -> Option<String> {
+fn misplacement(declared: &KeyInfo, place: &str) -> Option<String> {
     let is_topology = place.parse().is_ok_and(Kind::is_topology);
     let is_here = |known: &&str| *known == place || (*known == "Topology" && is_topology);
-    if declared.places.is_empty() || declared.places.iter().any(is_here) {
+    if declared.kinds.is_empty() || declared.kinds.iter().any(is_here) {
         return None;
     }
     let describe = |place: &&str| match *place {
@@ -98,24 +98,24 @@ fn misplacement(declared: &Declared, place: &str) -> Option<String> {
         "Topology" => "a Queue, Vhost or the like".to_owned(),
         kind => format!("the kind {kind}"),
     };
-    Some(format!("does nothing here; it is for {}", Vec::from_iter(declared.places.iter().map(describe)).join(", or ")))
+    Some(format!("does nothing here; it is for {}", Vec::from_iter(declared.kinds.iter().map(describe)).join(", or ")))
 }
 
-fn bad_value(takes: Takes, value: &str) -> Option<String> {
+fn bad_value(value_type: ValueType, value: &str) -> Option<String> {
     let is_name = |name: &str| {
         !name.is_empty() && name.bytes().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || b"-.".contains(&c))
     };
-    let (is_good, wanted) = match takes {
-        Takes::Text => return None,
-        Takes::Flag => (keys::flag(value).is_some(), "true or false"),
-        Takes::Number => (value.trim().parse::<u64>().is_ok(), "a whole number"),
-        Takes::Name => (is_name(value), "the name of an object"),
-        Takes::Namespaces => (
+    let (is_good, wanted) = match value_type {
+        ValueType::Text => return None,
+        ValueType::Flag => (keys::flag(value).is_some(), "true or false"),
+        ValueType::Number => (value.trim().parse::<u64>().is_ok(), "a whole number"),
+        ValueType::Name => (is_name(value), "the name of an object"),
+        ValueType::Namespaces => (
             value.split(',').map(str::trim).all(|it| it.is_empty() || it == "*" || is_name(it)),
             "namespaces with commas between them, or *",
         ),
-        Takes::Json => (serde_json::from_str::<serde::de::IgnoredAny>(value).is_ok(), "JSON"),
-        Takes::Durability => (value.trim().parse::<Durability>().is_ok(), "Preferred, Required or Asynchronous"),
+        ValueType::Json => (serde_json::from_str::<serde::de::IgnoredAny>(value).is_ok(), "JSON"),
+        ValueType::Durability => (value.trim().parse::<Durability>().is_ok(), "Preferred, Required or Asynchronous"),
     };
     // The value is left out, since it may be a passphrase in place of its Secret's name.
     (!is_good).then(|| format!("must be {wanted}"))
@@ -168,7 +168,7 @@ mod tests {
 
     #[test]
     fn every_place_of_a_key_is_a_kind() {
-        for place in annotation::ALL.iter().chain(label::ALL).flat_map(|it| it.places) {
+        for place in annotation::ALL.iter().chain(label::ALL).flat_map(|it| it.kinds) {
             assert!(place.parse::<Kind>().is_ok() || ["ComponentSpec", "Topology"].contains(place), "{place}");
         }
     }

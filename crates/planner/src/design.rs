@@ -17,7 +17,7 @@ pub fn of(object: &dyn AnyObject) -> Option<Vec<u8>> {
     let bytes = if let Some(cluster) = object.downcast_ref::<Cluster>() {
         // With what the status records: the spec that it is about, each member's definition, and whether it was created.
         let record = cluster.status.as_ref().map(|status| {
-            let members = status.components.iter().chain(status.shardings.iter().map(|(name, it)| (name, &it.member)));
+            let members = status.components.iter().chain(status.shardings.iter().map(|(name, it)| (name, &it.common)));
             (
                 status.observed_generation,
                 Vec::from_iter(members.map(|(name, it)| (name, &it.comp_def, it.phase.is_some()))),

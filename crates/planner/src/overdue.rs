@@ -14,7 +14,7 @@ pub fn date(pass: &mut Pass, wait: &mut Wait, old: &[Wait]) {
     let now = Timestamp::from_second(pass.now().as_second()).unwrap_or_default();
     let since = earlier.and_then(|old| old.since.as_ref()).map_or(now, |since| since.0);
     wait.since = Some(Time(since));
-    wait.overdue = pass.has_elapsed(since, wait.reason.nature().normal_seconds.into());
+    wait.overdue = pass.has_elapsed(since, wait.reason.info().normal_seconds.into());
 }
 
 /// A warning for each wait that has just become overdue.

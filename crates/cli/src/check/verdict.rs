@@ -78,7 +78,7 @@ pub fn examine(world: &World, key: &Key, manifest: &Manifest, held_up: &BTreeSet
             }
             Reason::Paused | Reason::BrokerStopped => Finding::of_wait(manifest, Severity::Note, wait),
             Reason::MissingObject if is_outside => continue,
-            reason if reason.nature().depth <= Reason::MissingObject.nature().depth => {
+            reason if reason.info().depth <= Reason::MissingObject.info().depth => {
                 Finding::of_wait(manifest, Severity::Fault, wait)
             }
             _ => continue,

@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 use ashlar_api::operations::{
-    Amounts as Resources, Assignment, BackupOps, HorizontalScaling, MemberName, OpsPhase, OpsRequest, OpsSpec, OpsType,
-    Reconfigure, Switchover, Upgrade, UpgradeMember, VerticalScaling, VolumeExpansion, VolumeSize,
+    Amounts as Resources, Assignment, BackupOps, ComponentName, ComponentUpgrade, HorizontalScaling, OpsPhase,
+    OpsRequest, OpsSpec, OpsType, Reconfigure, Switchover, Upgrade, VerticalScaling, VolumeExpansion, VolumeSize,
 };
 use ashlar_api::{Reason, Retention, RetentionPolicy, names};
 use k8s_openapi::api::core::v1::ResourceRequirements;
@@ -101,7 +101,7 @@ impl Wish {
         let member = status.member(self.member.as_deref())?;
         let cluster = &status.summary.name;
         let all = status.members.iter().filter(|it| self.member.is_none() || it.name == member.name);
-        let all = Vec::from_iter(all.map(|it| MemberName { component_name: it.name.clone() }));
+        let all = Vec::from_iter(all.map(|it| ComponentName { component_name: it.name.clone() }));
         let whole = self.member.as_ref().unwrap_or(cluster);
         let component_name = member.name.clone();
         let (title, specs) = match self.change.clone() {
@@ -121,7 +121,7 @@ impl Wish {
             Change::Upgrade { version } => {
                 let title = format!("Take {component_name} from {} to {version}", member.version);
                 let components =
-                    vec![UpgradeMember { component_name, service_version: Some(version), ..Default::default() }];
+                    vec![ComponentUpgrade { component_name, service_version: Some(version), ..Default::default() }];
                 (title, vec![OpsSpec { upgrade: Some(Upgrade { components }), ..spec(OpsType::Upgrade) }])
             }
             Change::Configure { values } => {

@@ -123,7 +123,7 @@ impl Forecast {
         self.steps.retain(|step| kinds.contains(&step.object.kind.as_str()));
         // The model's workers move no data, so it cannot tell how a backup goes on.
         if self.steps.iter().any(|step| step.object.kind == "Backup") {
-            self.waits.retain(|wait| wait.reason.nature().depth <= Reason::MissingObject.nature().depth);
+            self.waits.retain(|wait| wait.reason.info().depth <= Reason::MissingObject.info().depth);
         }
     }
 
@@ -133,7 +133,7 @@ impl Forecast {
             Reason::Paused | Reason::DeletionBlocked => false,
             Reason::LastCopy | Reason::ParameterRejected | Reason::Unschedulable => true,
             Reason::MissingObject => wait.object.kind.ends_with("Definition"),
-            reason => reason.nature().depth <= Reason::WriteRefused.nature().depth,
+            reason => reason.info().depth <= Reason::WriteRefused.info().depth,
         })
     }
 

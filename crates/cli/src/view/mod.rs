@@ -8,7 +8,7 @@ pub mod text;
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
-use ashlar_api::{Cluster, ComponentSettings, MemberStatus, keys::label, operations::OpsRequest};
+use ashlar_api::{Cluster, ClusterComponentStatus, ComponentSettings, keys::label, operations::OpsRequest};
 use ashlar_planner::Kind;
 use kube::ResourceExt;
 use serde::Serialize;
@@ -155,7 +155,7 @@ fn member_names(cluster: &Cluster) -> Vec<&str> {
         .collect()
 }
 
-fn member_status<'a>(cluster: &'a Cluster, name: &str) -> Option<&'a MemberStatus> {
+fn member_status<'a>(cluster: &'a Cluster, name: &str) -> Option<&'a ClusterComponentStatus> {
     let status = cluster.status.as_ref()?;
-    status.components.get(name).or(status.shardings.get(name).map(|sharding| &sharding.member))
+    status.components.get(name).or(status.shardings.get(name).map(|sharding| &sharding.common))
 }

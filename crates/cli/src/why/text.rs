@@ -30,7 +30,7 @@ pub fn describe(explanation: &Explanation) -> String {
 }
 
 pub fn advice(wait: &Wait) -> &str {
-    if wait.remedy.is_empty() { wait.reason.nature().advice } else { &wait.remedy }
+    if wait.remedy.is_empty() { wait.reason.info().advice } else { &wait.remedy }
 }
 
 /// For a list, or a line of progress.

@@ -118,7 +118,7 @@ impl Subject<'_, '_> {
             || !conditions::holds(&status.conditions, RESTORED)
         {
             let is_hopeless = |wait: &&ashlar_api::Wait| {
-                wait.overdue && wait.reason.nature().depth <= Reason::ActionFailed.nature().depth
+                wait.overdue && wait.reason.info().depth <= Reason::ActionFailed.info().depth
             };
             return Err(match status.waits.iter().find(is_hopeless).filter(|_| !cluster.is_terminating()) {
                 Some(fault) if fault.reason != Reason::Paused => Stop::Fail(fault.clone()),

@@ -99,7 +99,7 @@ impl<'a> Subject<'_, 'a> {
 
     /// A namespace that is being deleted must not wait for files that cannot be removed.
     fn give_up_or_wait(&mut self, obstacle: Wait) -> Stop {
-        let is_fault = obstacle.reason.nature().depth <= Reason::ActionFailed.nature().depth;
+        let is_fault = obstacle.reason.info().depth <= Reason::ActionFailed.info().depth;
         if !self.has_done(REMOVE) && (is_fault || self.has_been_deleted_for(REMOVAL_SECONDS)) {
             // Nothing that is watched changes when the namespace begins to go.
             self.pass.has_elapsed(self.pass.now(), QUESTION_SECONDS);

@@ -137,7 +137,7 @@ pub fn plan<'a>(pass: &mut Pass<'a>, schedule: &'a BackupSchedule) {
 }
 
 fn is_fault(wait: &Wait) -> bool {
-    wait.reason.nature().depth <= Reason::ActionFailed.nature().depth
+    wait.reason.info().depth <= Reason::ActionFailed.info().depth
 }
 
 impl<'a> Agenda<'a> {

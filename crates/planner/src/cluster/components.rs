@@ -64,8 +64,8 @@ pub fn foresee(pass: &Pass, cluster: &Cluster, wish: &Wish, member: Option<&Memb
 }
 
 pub fn record_choice(member: &mut Member, choice: &Choice) {
-    member.status.member.comp_def.clone_from(&choice.definition);
-    member.status.member.service_version.clone_from(&choice.version);
+    member.status.common.comp_def.clone_from(&choice.definition);
+    member.status.common.service_version.clone_from(&choice.version);
 }
 
 pub fn choose(

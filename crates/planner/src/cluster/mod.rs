@@ -23,7 +23,7 @@ mod waits;
 use std::collections::BTreeMap;
 
 use ashlar_api::{
-    Cluster, Component, MemberStatus, Phase, Reason, ShardingStatus, Sidecar, Wait,
+    Cluster, ClusterComponentStatus, Component, Phase, Reason, ShardingStatus, Sidecar, Wait,
     keys::{annotation, finalizer, label},
     names,
 };
@@ -114,7 +114,7 @@ fn observe<'a>(pass: &Pass<'a>, cluster: &Cluster) -> Members<'a> {
     }
     if let Some(old) = &cluster.status {
         for (name, status) in &old.components {
-            members.entry(name.clone()).or_default().status.member = status.clone();
+            members.entry(name.clone()).or_default().status.common = status.clone();
         }
         for (name, status) in &old.shardings {
             let member = members.entry(name.clone()).or_default();
@@ -188,8 +188,8 @@ impl Member<'_> {
         !self.live.is_empty() && self.live.iter().all(|component| is_at_rest(component))
     }
 
-    fn record(&self) -> &MemberStatus {
-        &self.status.member
+    fn record(&self) -> &ClusterComponentStatus {
+        &self.status.common
     }
 }
 

@@ -31,7 +31,7 @@ pub fn provide<'a>(
         definition(pass, &spec.sharding_def, &member.status.sharding_def).map_err(|wait| wait.at("shardingDef"))?;
     member.status.sharding_def = definition.map(|it| it.name().to_owned()).unwrap_or_default();
     check_count(cluster, spec, definition)?;
-    member.status.founded |= member.live.iter().any(|live| current_phase(live) == Some(Phase::Running));
+    member.status.bootstrapped |= member.live.iter().any(|live| current_phase(live) == Some(Phase::Running));
     let mut shards = shards::assign(pass, cluster, spec, member)?;
 
     let mut common = wish.component.clone();
@@ -86,7 +86,7 @@ pub fn provide<'a>(
         pass.wait(deletion::terminating(*live));
         is_applied = false;
     }
-    member.status.founded |= shards.iter().all(|shard| shard.live.is_some());
+    member.status.bootstrapped |= shards.iter().all(|shard| shard.live.is_some());
     Ok(is_applied)
 }
 

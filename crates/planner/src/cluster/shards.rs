@@ -47,7 +47,7 @@ pub fn assign<'a>(
     let counts = counts(spec)
         .map_err(|fault| cluster.key().invalid(format!("sharding {}: {fault}", spec.name)).at("shardTemplates"))?;
     let mut shards = existing(pass, cluster, spec, member);
-    if !member.status.founded && !is_restored(cluster) {
+    if !member.status.bootstrapped && !is_restored(cluster) {
         add_retained(pass, cluster, spec, &mut shards)?;
     }
     let is_offline = |name: &str| spec.offline.iter().any(|it| *it == full_name(cluster, name) || it == name);
@@ -80,7 +80,7 @@ pub fn assign<'a>(
             };
             let name = fresh.find(|name| !shards.contains_key(name) && !is_offline(name) && !is_taken(name));
             let name = name.ok_or_else(|| cluster.key().invalid(format!("sharding {} has no id left", spec.name)))?;
-            let state = if member.status.founded { State::Due } else { State::Active };
+            let state = if member.status.bootstrapped { State::Due } else { State::Active };
             shards.insert(name.clone(), Shard { name, template: template.into(), live: None, state, is_wanted: true });
         }
     }

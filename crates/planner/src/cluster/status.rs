@@ -45,7 +45,7 @@ pub fn report<'a>(pass: &mut Pass<'a>, cluster: &'a Cluster, mut members: Member
         if member.is_sharding {
             new.shardings.insert(name, member.status);
         } else {
-            new.components.insert(name, member.status.member);
+            new.components.insert(name, member.status.common);
         }
     }
     let phase = match (combine(&phases), old.phase) {
@@ -133,7 +133,7 @@ fn passed_up(live: &[&Component], condition: &str) -> impl Iterator<Item = Strin
 
 /// Brings the member's status up to date. Returns the phase that it adds to the Cluster's.
 fn assess(member: &mut Member, generation: Option<i64>) -> Phase {
-    let record = &mut member.status.member;
+    let record = &mut member.status.common;
     // What ran before an obstacle appeared is still running.
     let is_applied = member.is_applied.unwrap_or(record.up_to_date && record.observed_generation == generation);
     let is_current = |component: &&Component| current_phase(component).is_some() && !component.is_terminating();

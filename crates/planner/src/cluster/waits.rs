@@ -18,7 +18,7 @@ pub fn gather<'a>(pass: &mut Pass<'a>, cluster: &'a Cluster, members: &Members) 
     if let Some(mut cycle) = cycles::find(pass, cluster, &waits) {
         date(pass, &mut cycle, old);
         waits.push(cycle);
-        waits.sort_by_key(|wait| wait.reason.nature().depth);
+        waits.sort_by_key(|wait| wait.reason.info().depth);
     }
     waits
 }

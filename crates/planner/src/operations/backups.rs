@@ -50,7 +50,7 @@ pub fn advance(pass: &mut Pass, request: &OpsRequest, status: &mut OpsStatus) ->
     match outcome {
         Err(Halt::Wait(wait))
             if status.start_timestamp.is_none()
-                && wait.reason.nature().depth <= 3
+                && wait.reason.info().depth <= 3
                 && wait.reason != Reason::OutsideWindow
                 && pass.has_elapsed(created(request), patience) =>
         {

@@ -4,7 +4,7 @@ use ashlar_api::{
     Cluster, ClusterComponent, Wait,
     keys::annotation,
     operations::{
-        Amounts, LastConfiguration, LastMember, OpsRequest, OpsStatus, OpsType, UpgradeMember, VerticalScaling,
+        Amounts, ComponentUpgrade, LastComponent, LastConfiguration, OpsRequest, OpsStatus, OpsType, VerticalScaling,
     },
 };
 use k8s_openapi::api::core::v1::ResourceRequirements;
@@ -35,7 +35,7 @@ impl Operation<'_, '_> {
         let last = |name: String| {
             let ClusterComponent { component_def, settings, .. } =
                 members::spec(cluster, &name).map_err(|it| it.at(&field))?.clone();
-            let member = LastMember {
+            let member = LastComponent {
                 component_definition_name: component_def,
                 instances: settings.instances,
                 offline_instances: settings.offline_instances,
@@ -55,7 +55,7 @@ pub fn restart_mark(status: &OpsStatus) -> String {
     format!("{:.0}", time(&status.start_timestamp))
 }
 
-fn last(status: &OpsStatus, name: &str) -> LastMember {
+fn last(status: &OpsStatus, name: &str) -> LastComponent {
     status.last_configuration.as_ref().and_then(|last| last.components.get(name)).cloned().unwrap_or_default()
 }
 
@@ -177,7 +177,7 @@ fn resize(request: &OpsRequest, cluster: &mut Cluster, scaling: &VerticalScaling
     Ok(())
 }
 
-fn upgrade(pass: &Pass, request: &OpsRequest, cluster: &mut Cluster, upgrade: &UpgradeMember) -> Result<(), Wait> {
+fn upgrade(pass: &Pass, request: &OpsRequest, cluster: &mut Cluster, upgrade: &ComponentUpgrade) -> Result<(), Wait> {
     let name = &upgrade.component_name;
     let running = members::status(cluster, name).map(|status| status.comp_def.clone()).unwrap_or_default();
     let member = members::spec_mut(cluster, name)?;

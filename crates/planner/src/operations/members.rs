@@ -1,7 +1,7 @@
 //! The members that a request is about.
 
 use ashlar_api::{
-    Cluster, ClusterComponent, Component, ComponentDefinition, MemberStatus, Reason, Wait,
+    Cluster, ClusterComponent, ClusterComponentStatus, Component, ComponentDefinition, Reason, Wait,
     keys::label,
     operations::{OpsRequest, OpsType},
 };
@@ -74,9 +74,9 @@ pub fn spec_mut<'a>(cluster: &'a mut Cluster, name: &str) -> Result<&'a mut Clus
     spec.component_specs.iter_mut().find(|it| it.name == name).or(sharding).ok_or(fault)
 }
 
-pub fn status<'a>(cluster: &'a Cluster, name: &str) -> Option<&'a MemberStatus> {
+pub fn status<'a>(cluster: &'a Cluster, name: &str) -> Option<&'a ClusterComponentStatus> {
     let status = cluster.status.as_ref()?;
-    status.components.get(name).or(status.shardings.get(name).map(|it| &it.member))
+    status.components.get(name).or(status.shardings.get(name).map(|it| &it.common))
 }
 
 pub fn is_for_deleted_claim(wait: &Wait) -> bool {

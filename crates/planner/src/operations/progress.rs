@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use ashlar_api::{
     Cluster, Component, DesiredState, InstanceSet, InstanceStatus, Membership, Phase, Presence, Reason, Wait,
     keys::annotation,
-    operations::{MemberProgress, OpsPhase, OpsType, Progress, ProgressDetail},
+    operations::{ComponentProgress, OpsPhase, OpsType, Progress, ProgressDetail},
 };
 use k8s_openapi::api::core::v1::Pod;
 
@@ -40,9 +40,9 @@ pub fn is_hopeless(reason: Reason) -> bool {
 
 impl Operation<'_, '_> {
     /// The last checks before the start, and the details that could not be told afterwards.
-    pub fn foresee(&self, edited: &Cluster) -> Result<BTreeMap<String, MemberProgress>, Wait> {
+    pub fn foresee(&self, edited: &Cluster) -> Result<BTreeMap<String, ComponentProgress>, Wait> {
         let spec = &self.request.spec;
-        let mut members = BTreeMap::<String, MemberProgress>::new();
+        let mut members = BTreeMap::<String, ComponentProgress>::new();
         let mut note = |member: &str, pod: &str, role: &str| {
             let detail = ProgressDetail { object_key: format!("Pod/{pod}"), group: role.into(), ..Default::default() };
             members.entry(member.into()).or_default().progress_details.push(detail);
@@ -52,8 +52,10 @@ impl Operation<'_, '_> {
             OpsType::Reconfiguring => self.check_parameters(),
             OpsType::RebuildInstance => spec.rebuild_from.iter().try_for_each(|rebuild| {
                 let progress_details = self.foresee_rebuild(edited, rebuild)?;
-                members
-                    .insert(rebuild.component_name.clone(), MemberProgress { progress_details, ..Default::default() });
+                members.insert(
+                    rebuild.component_name.clone(),
+                    ComponentProgress { progress_details, ..Default::default() },
+                );
                 Ok(())
             }),
             OpsType::Switchover => spec.switchover.iter().try_for_each(|switchover| {

@@ -2,7 +2,7 @@
 
 use ashlar_api::{
     Cluster, ComponentSettings, InstanceVariation, Wait, names,
-    operations::{HorizontalScaling, LastMember, OpsRequest, TemplateChange},
+    operations::{HorizontalScaling, LastComponent, OpsRequest, TemplateChange},
 };
 
 use super::members;
@@ -19,7 +19,7 @@ struct Direction<'a> {
     added: i64,
 }
 
-pub fn restore(settings: &mut ComponentSettings, last: LastMember) {
+pub fn restore(settings: &mut ComponentSettings, last: LastComponent) {
     settings.replicas = last.replicas.unwrap_or(settings.replicas);
     settings.instances = last.instances;
     settings.offline_instances = last.offline_instances;
@@ -39,7 +39,7 @@ pub fn apply(
     request: &OpsRequest,
     cluster: &mut Cluster,
     scaling: &HorizontalScaling,
-    last: LastMember,
+    last: LastComponent,
 ) -> Result<(), Wait> {
     let name = &scaling.component_name;
     let invalid = |fault: String| Err(request.key().invalid(fault));

@@ -2,7 +2,7 @@
 
 use ashlar_api::{
     Cluster, Reason, Wait,
-    parameters::{MemberReconfiguring, Parameter, ParameterPhase, ParameterStatus},
+    parameters::{ComponentReconfiguring, Parameter, ParameterPhase, ParameterStatus},
 };
 
 use super::{Assignment, Verdict};
@@ -30,8 +30,11 @@ pub fn plan<'a>(pass: &mut Pass<'a>, request: &'a Parameter) {
         let first = || pass.waits().first().map(ToString::to_string).unwrap_or_default();
         (phase(request), failure.map_or_else(first, |status| status.message.clone()))
     });
-    let member =
-        |name: &String| MemberReconfiguring { component_name: name.clone(), phase: Some(phase), ..Default::default() };
+    let member = |name: &String| ComponentReconfiguring {
+        component_name: name.clone(),
+        phase: Some(phase),
+        ..Default::default()
+    };
     let new = ParameterStatus {
         component_reconfiguring_status: request
             .spec

@@ -232,7 +232,7 @@ impl<'a> Pass<'a> {
     /// The deepest causes first, and each once.
     pub fn waits(&self) -> Vec<Wait> {
         let mut all: Vec<&Wait> = self.waits.iter().collect();
-        all.sort_by_key(|wait| wait.reason.nature().depth);
+        all.sort_by_key(|wait| wait.reason.info().depth);
         let mut shown: Vec<Wait> = Vec::new();
         for wait in all {
             let wait = Wait { message: shorten(&wait.message), ..wait.clone() };

@@ -1,8 +1,8 @@
 //! One member's way through a Rollout.
 
 use ashlar_api::{
-    Cluster, ClusterComponent, ClusterSharding, CreateStrategy, Phase, Reason, ReplaceStrategy, Rollout, RolloutMember,
-    RolloutProgress, Wait,
+    Cluster, ClusterComponent, ClusterSharding, CreateStrategy, Phase, Reason, ReplaceStrategy, Rollout,
+    RolloutComponent, RolloutProgress, Wait,
 };
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::{apis::meta::v1::Time, util::intstr::IntOrString};
@@ -29,7 +29,7 @@ enum Strategy<'a> {
 pub struct Course<'a> {
     rollout: &'a Rollout,
     cluster: &'a Cluster,
-    wish: &'a RolloutMember,
+    wish: &'a RolloutComponent,
     /// The member as the Cluster has it now. For a sharding, its template.
     spec: &'a ClusterComponent,
     sharding: Option<&'a ClusterSharding>,
@@ -38,7 +38,7 @@ pub struct Course<'a> {
 }
 
 impl<'a> Course<'a> {
-    pub fn new(rollout: &'a Rollout, cluster: &'a Cluster, wish: &'a RolloutMember) -> Result<Self, Wait> {
+    pub fn new(rollout: &'a Rollout, cluster: &'a Cluster, wish: &'a RolloutComponent) -> Result<Self, Wait> {
         let given = &wish.strategy;
         let strategy = match (&given.inplace, &given.replace, &given.create) {
             (Some(_), None, None) => Strategy::InPlace,

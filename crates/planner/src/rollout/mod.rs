@@ -7,7 +7,7 @@ mod member;
 mod templates;
 
 use ashlar_api::{
-    Cluster, Reason, Rollout, RolloutMember, RolloutProgress, RolloutState, RolloutStatus, Wait, keys::label,
+    Cluster, Reason, Rollout, RolloutComponent, RolloutProgress, RolloutState, RolloutStatus, Wait, keys::label,
 };
 use serde_json::json;
 
@@ -74,7 +74,7 @@ fn advance<'a>(
         .as_ref()
         .is_some_and(|old| (&old.components, &old.shardings) == (&status.components, &status.shardings));
     if !deeds.is_empty() && is_on_record {
-        let names = Vec::from_iter(wishes().map(|wish: &RolloutMember| wish.name.as_str()));
+        let names = Vec::from_iter(wishes().map(|wish: &RolloutComponent| wish.name.as_str()));
         cluster::rehearse(pass, &edited, &names)?;
         pass.edit(cluster, &edited, Event::normal("Rolling", deeds.join("; ")));
     }

@@ -1,13 +1,13 @@
 //! The instance templates that a Rollout's new pods belong to: one for each that had old pods, named after both.
 
 use ashlar_api::{
-    ClusterComponent, InstanceTemplate, Rollout, RolloutMember, SchedulingPolicy, keys::annotation::MADE_BY_ROLLOUT,
+    ClusterComponent, InstanceTemplate, Rollout, RolloutComponent, SchedulingPolicy, keys::annotation::MADE_BY_ROLLOUT,
 };
 
 use crate::{AnyObject, digest::digest};
 
 pub struct Templates<'a> {
-    wish: &'a RolloutMember,
+    wish: &'a RolloutComponent,
     suffix: String,
 }
 
@@ -16,7 +16,7 @@ fn replicas(template: &InstanceTemplate) -> i32 {
 }
 
 impl<'a> Templates<'a> {
-    pub fn of(rollout: &Rollout, wish: &'a RolloutMember) -> Self {
+    pub fn of(rollout: &Rollout, wish: &'a RolloutComponent) -> Self {
         Self { wish, suffix: format!("{:.8}", digest(&rollout.uid())) }
     }
 

@@ -95,7 +95,7 @@ fn select<'a>(pass: &Pass<'a>, subject: &Subject<'a>, referent: &Referent) -> Re
 fn expected(cluster: &Cluster, pattern: &Pattern) -> usize {
     let Some(status) = &cluster.status else { return 0 };
     let members = status.components.values().filter(|member| pattern.matches(&member.comp_def)).count();
-    let matches = |name: &String| status.shardings.get(name).is_some_and(|it| pattern.matches(&it.member.comp_def));
+    let matches = |name: &String| status.shardings.get(name).is_some_and(|it| pattern.matches(&it.common.comp_def));
     let shardings = cluster.spec.shardings.iter().filter(|sharding| matches(&sharding.name));
     members + shardings.map(|sharding| usize::try_from(sharding.shards).unwrap_or_default()).sum::<usize>()
 }
@@ -103,7 +103,7 @@ fn expected(cluster: &Cluster, pattern: &Pattern) -> usize {
 /// Whether the members that match are past their turn in the topology's order.
 fn has_been_created(cluster: &Cluster, pattern: &Pattern) -> bool {
     let members =
-        cluster.status.iter().flat_map(|it| it.components.values().chain(it.shardings.values().map(|it| &it.member)));
+        cluster.status.iter().flat_map(|it| it.components.values().chain(it.shardings.values().map(|it| &it.common)));
     members.filter(|member| pattern.matches(&member.comp_def)).all(|member| member.phase.is_some())
 }
 

@@ -6,7 +6,9 @@ mod task;
 use ashlar_api::{
     Component, Reason, Wait,
     keys::label,
-    operations::{ActionTask, CustomMember, CustomOps, MemberProgress, OpsRequest, OpsType, Progress, ProgressDetail},
+    operations::{
+        ActionTask, ComponentProgress, CustomComponent, CustomOps, OpsRequest, OpsType, Progress, ProgressDetail,
+    },
     ops_definition::{ComponentInfo, FailurePolicy, OpsAction, OpsDefinition, PodChoice, PodInfoExtractor},
 };
 use ashlar_config::Schema;
@@ -21,7 +23,7 @@ struct Job<'a> {
     request: &'a OpsRequest,
     custom: &'a CustomOps,
     definition: &'a OpsDefinition,
-    member: &'a CustomMember,
+    member: &'a CustomComponent,
     /// A component's one, or a sharding's shards.
     components: Vec<&'a Component>,
     first: &'a Component,
@@ -105,7 +107,7 @@ impl<'a> Operation<'_, 'a> {
         let definition = self.pass.require::<OpsDefinition>("", &custom.ops_definition_name)?;
         definitions::usable(definition, definition.status.as_ref())
             .map_err(|wait| if wait.reason == Reason::Reconciling { Halt::Wait(wait) } else { wait.into() })?;
-        let job = |member: &'a CustomMember| {
+        let job = |member: &'a CustomComponent| {
             let name = &member.component_name;
             members::spec(self.cluster, name)?;
             let components = members::components(self.pass, self.cluster, name);
@@ -123,7 +125,7 @@ impl<'a> Operation<'_, 'a> {
     }
 
     /// Returns each member's record, once nothing speaks against the request.
-    pub fn foresee_custom(&mut self) -> Step<Vec<(String, MemberProgress)>> {
+    pub fn foresee_custom(&mut self) -> Step<Vec<(String, ComponentProgress)>> {
         let mut records = Vec::new();
         for job in self.jobs()? {
             let actions = &job.definition.spec.actions;
@@ -140,7 +142,7 @@ impl<'a> Operation<'_, 'a> {
             }
             let detail = |action: &OpsAction| ProgressDetail { action_name: action.name.clone(), ..Default::default() };
             let record =
-                MemberProgress { progress_details: actions.iter().map(detail).collect(), ..Default::default() };
+                ComponentProgress { progress_details: actions.iter().map(detail).collect(), ..Default::default() };
             records.push((job.member.component_name.clone(), record));
         }
         Ok(records)
@@ -169,7 +171,7 @@ impl<'a> Operation<'_, 'a> {
                 Ok(()) => {}
             }
         }
-        match waits.into_iter().min_by_key(|wait| wait.reason.nature().depth) {
+        match waits.into_iter().min_by_key(|wait| wait.reason.info().depth) {
             Some(wait) => self.stall(wait),
             None => failure.map_or(Ok(()), Err),
         }
@@ -206,7 +208,7 @@ impl<'a> Operation<'_, 'a> {
                     for task in &mut detail.action_tasks {
                         waits.extend(task::advance(self.pass, job, action, task, &mut detail.message).err());
                     }
-                    if let Some(wait) = waits.into_iter().min_by_key(|wait| wait.reason.nature().depth) {
+                    if let Some(wait) = waits.into_iter().min_by_key(|wait| wait.reason.info().depth) {
                         return Err(Halt::Wait(wait));
                     }
                     let has_failed = detail.action_tasks.iter().any(|task| task.status == Progress::Failed.to_string());
