@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    ashlar_agent::main_with(ashlar_engines::DRIVERS, ashlar_engines::RESTORERS)
+    ashlar_agent::main(&ashlar_engines::drivers())
 }

@@ -14,7 +14,7 @@ use futures::{StreamExt, stream};
 use nix::sys::signal::Signal;
 use tokio::signal::unix::signal;
 
-use crate::{Context, Factory, Restorer, log, process, server, transfer, worker};
+use crate::{Context, DriverEntry, log, process, server, transfer, worker};
 
 /// The kubelet shows this file in the pod's status.
 const TERMINATION_LOG: &str = "/dev/termination-log";
@@ -41,13 +41,8 @@ enum Command {
     Worker(worker::Task),
 }
 
-/// The whole program, given the drivers by name.
-pub fn main(drivers: &[(&str, Factory)]) -> ExitCode {
-    main_with(drivers, &[])
-}
-
-/// The same, with the engines that can be restored. Under the name `datasafed` it is that command.
-pub fn main_with(drivers: &[(&str, Factory)], restorers: &[(&str, Restorer)]) -> ExitCode {
+/// The whole program. Started under the name `datasafed`, it is that command instead.
+pub fn main(drivers: &[DriverEntry]) -> ExitCode {
     use_built_in_resolver();
     if std::env::args_os().next().is_some_and(|name| Path::new(&name).ends_with(DATASAFED)) {
         return ashlar_repository::datasafed::main();
@@ -59,7 +54,7 @@ pub fn main_with(drivers: &[(&str, Factory)], restorers: &[(&str, Restorer)]) ->
 
     let result = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Into::into);
     let result = result.and_then(|runtime| {
-        let result = runtime.block_on(execute(command, &context, drivers, restorers));
+        let result = runtime.block_on(execute(command, &context, drivers));
         // A look-up that hangs in the resolver must not hold up the exit.
         runtime.shutdown_background();
         result
@@ -80,12 +75,7 @@ fn leave_message(context: &Context, message: &str) -> std::io::Result<()> {
     std::io::Write::write_all(&mut log, message.as_bytes())
 }
 
-async fn execute(
-    command: Command,
-    context: &Context,
-    drivers: &[(&str, Factory)],
-    restorers: &[(&str, Restorer)],
-) -> anyhow::Result<ExitStatus> {
+async fn execute(command: Command, context: &Context, drivers: &[DriverEntry]) -> anyhow::Result<ExitStatus> {
     tokio::spawn(handle_signals(context.clone())?);
     tokio::spawn(process::reap_orphans()?);
     match command {
@@ -94,18 +84,18 @@ async fn execute(
             loaded = load(context) => loaded?,
             () = context.stopping() => anyhow::bail!("stopped before the data was loaded"),
         },
-        Command::Worker(task) => leave_message(context, &worker::run(task, context, restorers).await?)?,
+        Command::Worker(task) => leave_message(context, &worker::run(task, context, drivers).await?)?,
         Command::Serve => {
             let _tasks = server::listen(context, None).await?;
             context.set_ready(true);
             context.stopping().await;
         }
         Command::Run { engine } => {
-            let Some((_, factory)) = drivers.iter().find(|(name, _)| *name == engine) else {
-                let known: Vec<_> = drivers.iter().map(|(name, _)| *name).collect();
+            let Some(entry) = drivers.iter().find(|entry| entry.name == engine) else {
+                let known: Vec<_> = drivers.iter().map(|entry| entry.name).collect();
                 anyhow::bail!("there is no driver named {engine}; there are: {}", known.join(", "));
             };
-            let driver = factory(context.clone())?;
+            let driver = (entry.new)(context.clone())?;
             let _tasks = server::listen(context, Some(driver.clone())).await?;
             return driver.run().await;
         }

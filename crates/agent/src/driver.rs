@@ -2,16 +2,94 @@
 
 use std::{collections::BTreeMap, process::ExitStatus, sync::Arc};
 
-use ashlar_protocol::{Outcome, backup::Extract};
+use anyhow::Context as _;
+use ashlar_protocol::{Outcome, backup::Extract, pod::env};
 use async_trait::async_trait;
 
-use crate::{Context, Sink, Vitals};
+use crate::{Context, Restorer, Sink, Vitals};
 
 /// The variables of one call, such as `KB_LEAVE_MEMBER_POD_NAME`.
 pub type Parameters = BTreeMap<String, String>;
 
 /// Makes a driver. An error ends the container and becomes its termination message.
 pub type Factory = fn(Context) -> anyhow::Result<Arc<dyn Driver>>;
+
+/// A driver, as the agent finds it.
+#[derive(Clone, Copy)]
+pub struct DriverEntry {
+    /// The word after `ashlar-agent run` and after `ashlar-agent worker restore`.
+    pub name: &'static str,
+    pub new: Factory,
+    /// `None` for an engine that has no backups.
+    pub restore: Option<Restorer>,
+}
+
+/// A lifecycle action that a driver carries out, with its arguments.
+///
+/// A definition asks for one with the command `ashlar-agent driver NAME`, where `NAME` is an [`OperationName`].
+#[derive(strum::EnumDiscriminants)]
+#[strum_discriminants(
+    name(OperationName),
+    derive(strum::Display, strum::EnumString),
+    strum(serialize_all = "kebab-case")
+)]
+pub enum Operation {
+    /// `roleProbe`: output this replica's role.
+    Role,
+    /// `switchover`: move the primary role from pod `current` to pod `candidate`, or else to any replica.
+    Switchover { current: String, candidate: Option<String> },
+    /// `switchover` of an engine without a primary: succeed once the other replicas can do without this one.
+    PermitStop,
+    /// `reconfigure`: apply a parameter's name and value. There is none if a file has changed in another way.
+    Reconfigure { parameter: Option<(String, String)> },
+    /// `accountProvision`: run a statement, in which `$NAME` and `$PASSWORD` stand for the account's.
+    Account { statement: String, name: String, password: String },
+    /// `postProvision`: form a new cluster.
+    #[strum_discriminants(strum(serialize = "found"))]
+    Bootstrap,
+    /// `memberJoin`: succeed once this replica has joined the cluster.
+    Join,
+    /// `memberLeave`: take a pod out of the cluster.
+    Leave { pod: String },
+    /// `shardAdd`: move data to a new shard.
+    AddShard { shard: String },
+    /// `shardRemove`: move all data off a shard.
+    RemoveShard { shard: String },
+}
+
+impl Operation {
+    /// Reads the operation's arguments from the variables of the call.
+    pub(crate) fn parse(name: &str, parameters: &Parameters) -> anyhow::Result<Self> {
+        let optional = |key: &str| parameters.get(key).cloned();
+        let required = |key: &str| optional(key).with_context(|| format!("{key} is not given"));
+        Ok(match name.parse().ok().with_context(|| format!("the driver has no operation {name}"))? {
+            OperationName::Role => Self::Role,
+            OperationName::Switchover => Self::Switchover {
+                current: required("KB_SWITCHOVER_CURRENT_NAME")?,
+                candidate: optional("KB_SWITCHOVER_CANDIDATE_NAME").filter(|pod| !pod.is_empty()),
+            },
+            OperationName::PermitStop => Self::PermitStop,
+            OperationName::Reconfigure => {
+                Self::Reconfigure { parameter: optional(env::PARAMETER_NAME).zip(optional(env::PARAMETER_VALUE)) }
+            }
+            OperationName::Account => Self::Account {
+                statement: required("KB_ACCOUNT_STATEMENT")?,
+                name: required("KB_ACCOUNT_NAME")?,
+                password: required("KB_ACCOUNT_PASSWORD")?,
+            },
+            OperationName::Bootstrap => Self::Bootstrap,
+            OperationName::Join => Self::Join,
+            OperationName::Leave => Self::Leave { pod: required("KB_LEAVE_MEMBER_POD_NAME")? },
+            OperationName::AddShard => Self::AddShard { shard: required("KB_ADD_SHARD_NAME")? },
+            OperationName::RemoveShard => Self::RemoveShard { shard: required("KB_REMOVE_SHARD_NAME")? },
+        })
+    }
+
+    /// The error of a driver that does not implement this operation.
+    pub fn unsupported(&self) -> anyhow::Error {
+        anyhow::anyhow!("the driver has no operation {}", OperationName::from(self))
+    }
+}
 
 /// Runs one engine inside its pod. The methods run concurrently on a single thread, so none may block for long.
 #[async_trait]
@@ -24,7 +102,9 @@ pub trait Driver: Send + Sync + 'static {
     /// Runs the action or probe `ashlar-agent driver OPERATION`. An error counts as [`Outcome::Failed`].
     ///
     /// Calls are repeated, and the future is dropped at the action's timeout, so operations must be idempotent.
-    async fn operate(&self, operation: &str, parameters: &Parameters) -> anyhow::Result<Outcome>;
+    async fn operate(&self, operation: Operation) -> anyhow::Result<Outcome> {
+        Err(operation.unsupported())
+    }
 
     /// Answers [`Context::ask_peer`] from another pod of the Component, whose agent may be older or newer.
     async fn answer(&self, _question: serde_json::Value) -> anyhow::Result<serde_json::Value> {

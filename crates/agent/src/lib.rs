@@ -23,9 +23,9 @@ mod vitals;
 mod worker;
 
 pub use capture::{Output, output};
-pub use command::{main, main_with};
+pub use command::main;
 pub use context::{Context, Pod, ROOT_VARIABLE};
-pub use driver::{Driver, Factory, Parameters};
+pub use driver::{Driver, DriverEntry, Factory, Operation, OperationName, Parameters};
 pub use nix::sys::signal::Signal;
 pub use process::Process;
 pub use server::listen;

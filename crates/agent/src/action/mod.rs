@@ -89,7 +89,7 @@ impl Runner {
         capture: &mut Capture,
     ) -> anyhow::Result<Outcome> {
         let output = match handler {
-            Handler::Driver(operation) => return self.driver()?.operate(operation, parameters).await,
+            Handler::Driver(name) => return self.driver()?.operate(crate::Operation::parse(name, parameters)?).await,
             Handler::Http(request) => http::call(request, &self.environment(parameters)).await?,
             Handler::Grpc(request) => grpc::call(request, &self.environment(parameters)).await?,
             Handler::Exec(_) => {

@@ -65,7 +65,7 @@ pub enum Task {
 }
 
 /// Returns the termination message.
-pub async fn run(task: Task, context: &Context, restorers: &[(&str, Restorer)]) -> Result<String> {
+pub async fn run(task: Task, context: &Context, drivers: &[crate::DriverEntry]) -> Result<String> {
     let delay = if matches!(task, Task::Archive) { FLUSH_TIME } else { Duration::ZERO };
     let worker = Worker { stop_delay: delay, ..Worker::new(context)? };
     let is_step = matches!(
@@ -85,8 +85,8 @@ pub async fn run(task: Task, context: &Context, restorers: &[(&str, Restorer)]) 
             Task::Script { continuous, command } => return worker.run_script(&command, continuous).await,
             Task::Archive => worker.archive().await?,
             Task::Restore { engine } => {
-                let restorer = restorers.iter().find(|(name, _)| *name == engine);
-                let (_, restore) = restorer.with_context(|| format!("no engine named {engine} can be restored"))?;
+                let restorer = drivers.iter().find(|entry| entry.name == engine).and_then(|entry| entry.restore);
+                let restore = restorer.with_context(|| format!("no engine named {engine} can be restored"))?;
                 let restored = async { restore(context.clone(), Restoration::find(&worker).await?).await };
                 if let Err(error) = restored.await {
                     let damage = worker.damage(&error).await.map(|damage| format!("; {damage}"));

@@ -1,0 +1,154 @@
+//! Which standbys can acknowledge, and what the primary asks their agents.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::Result;
+use ashlar_engine_replication::driver::{self as failover, Held};
+use futures::future::join_all;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+use tokio::time::{Instant, timeout};
+
+use super::{MySql, list, logins};
+
+/// After so long without an acknowledgement or a byte received, a standby that is connected counts as missing.
+const STALLED_AFTER: Duration = Duration::from_secs(3);
+const COMPARING_TIME: Duration = Duration::from_secs(20);
+const COMPARISONS: u32 = 5;
+const ANSWER_TIME: Duration = Duration::from_secs(1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Question {
+    /// For the place in the primary's log up to which it has written its relay log.
+    Place,
+    /// For the names of what it has otherwise than the primary.
+    Differences,
+}
+
+/// Commits that wait, with no change in the number of those that were acknowledged.
+pub struct Stall {
+    acknowledged: String,
+    since: Instant,
+    /// By the standby's address.
+    places: BTreeMap<String, String>,
+}
+
+impl Stall {
+    pub fn is_long(&self) -> bool {
+        self.since.elapsed() > STALLED_AFTER
+    }
+
+    /// A standby acknowledges a large transaction only at its end.
+    fn hear(&mut self, places: Vec<(String, String)>) {
+        for (address, place) in places {
+            if self.places.insert(address, place.clone()).is_some_and(|old| old != place) {
+                self.since = Instant::now();
+            }
+        }
+    }
+}
+
+pub struct Sender {
+    pub login: String,
+    pub address: String,
+}
+
+impl MySql {
+    /// The connections over which members get the log.
+    pub async fn senders(&self) -> Result<Vec<Sender>> {
+        let query =
+            "SELECT user AS login, host AS peer FROM information_schema.processlist WHERE command LIKE 'Binlog Dump%'";
+        let rows = self.probe.rows(query).await?;
+        let own =
+            rows.iter().filter(|row| logins::copy_of(&row["login"]).is_some() || &row["login"] == logins::OF_REPLICA);
+        let address = |peer: &str| peer.rsplit_once(':').map_or(peer, |(address, _)| address).to_owned();
+        Ok(own.map(|row| Sender { login: row["login"].into(), address: address(&row["peer"]) }).collect())
+    }
+
+    /// The answers that come in time, each with the address that it is from.
+    pub async fn ask<A: DeserializeOwned>(
+        &self,
+        whom: &[Sender],
+        question: &Question,
+        time: Duration,
+    ) -> Vec<(String, A)> {
+        let asking = whom.iter().map(|it| timeout(time, failover::ask::<A>(&self.context, &it.address, question)));
+        let answers = whom.iter().zip(join_all(asking).await);
+        answers.filter_map(|(sender, answer)| Some((sender.address.clone(), answer.ok()?.ok()?))).collect()
+    }
+
+    pub async fn reply(&self, question: Question) -> Result<Value> {
+        Ok(match question {
+            Question::Place => {
+                let replica = self.replica().await?;
+                json!(format!("{} {}", &replica["Source_Log_File"], &replica["Read_Source_Log_Pos"]))
+            }
+            Question::Differences => json!(self.compare_now().await?),
+        })
+    }
+
+    /// A replica that differs is copied again, which ends the wait.
+    pub async fn ensure_replicas_agree(&self) -> Result<()> {
+        let mut silent = self.senders().await?;
+        let deadline = Instant::now() + COMPARING_TIME;
+        // A change of the schema or of an account, even the agent's own, leaves a comparison without a result.
+        for _ in 0..COMPARISONS {
+            let time = deadline.saturating_duration_since(Instant::now());
+            let answers = self.ask::<Vec<String>>(&silent, &Question::Differences, time).await;
+            if let Some((_, names)) = answers.iter().find(|(_, names)| !names.is_empty()) {
+                let message = format!("a replica differs from the primary in {}, and is copied again", list(names));
+                return Err(Held::error(message, ""));
+            }
+            silent.retain(|sender| answers.iter().all(|(address, _)| *address != sender.address));
+            if silent.is_empty() {
+                return Ok(());
+            }
+        }
+        tracing::warn!("not every replica could be compared with the primary; the switchover goes ahead");
+        Ok(())
+    }
+
+    pub async fn standbys(&self) -> Result<Vec<String>> {
+        let figures = self.probe.rows("SHOW GLOBAL STATUS LIKE 'Rpl_semi_sync_source_%'").await?;
+        let figure = |name: &str| {
+            figures.iter().find(|row| row["Variable_name"].ends_with(name)).map_or("0", |row| &row["Value"])
+        };
+        let count = figure("_yes_tx");
+        let is_waiting = figure("_wait_sessions") != "0";
+        let mut senders = self.senders().await?;
+        senders.retain(|it| logins::copy_of(&it.login).is_some());
+        let is_lasting = self.stall.with(|stall| {
+            stall.take_if(|it| it.acknowledged != count || !is_waiting);
+            let is_lasting = stall.is_some();
+            if is_waiting && !is_lasting {
+                *stall = Some(Stall { acknowledged: count.into(), since: Instant::now(), places: BTreeMap::new() });
+            }
+            is_lasting
+        });
+        let places = if is_lasting { self.ask(&senders, &Question::Place, ANSWER_TIME).await } else { Vec::new() };
+        let is_stalled = self.stall.with(|stall| {
+            stall.as_mut().is_some_and(|stall| {
+                stall.hear(places);
+                stall.is_long()
+            })
+        });
+        Ok(senders.iter().filter_map(|it| logins::copy_of(&it.login)).filter(|_| !is_stalled).map(Into::into).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_standby_that_is_still_receiving_has_not_stalled() {
+        let mut stall = Stall { acknowledged: "1".into(), since: Instant::now(), places: BTreeMap::new() };
+        let is_stalled = [Some("10"), Some("10"), None, Some("10"), Some("20"), Some("20")].map(|place| {
+            stall.since = Instant::now() - 2 * STALLED_AFTER;
+            stall.hear(Vec::from_iter(place.map(|it| ("a".to_owned(), it.to_owned()))));
+            stall.is_long()
+        });
+        assert_eq!(is_stalled, [true, true, true, true, false, true]);
+    }
+}

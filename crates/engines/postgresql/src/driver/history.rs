@@ -1,0 +1,158 @@
+//! Timelines, and whether a replica's lies on the primary's.
+
+use std::{fs, path::Path};
+
+use anyhow::{Context as _, Result};
+use ashlar_engine_kit::driver::write_durably;
+use ashlar_engine_replication::driver::Fit;
+use ashlar_protocol::failover::Position;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct History {
+    /// The same for all copies of one database.
+    pub system: String,
+    pub timeline: u32,
+    /// The timeline's history file, which begins with that of its parent.
+    pub text: String,
+    /// A primary's end of the log; a replica's is where it would go on.
+    pub offset: u64,
+    /// Where the oldest segment begins that a primary still has.
+    pub oldest: u64,
+    /// `pg_rewind` reads the timeline from the last checkpoint.
+    pub has_checkpoint: bool,
+}
+
+impl History {
+    pub fn fit(&self, primary: &Self) -> Fit {
+        if self.system != primary.system {
+            return Fit::Foreign;
+        }
+        if is_stray(&self.text) {
+            return Fit::Copy("it was promoted by hand");
+        }
+        let end = if self.timeline == primary.timeline { Some(primary.offset) } else { primary.end_of(self.timeline) };
+        match end.filter(|_| primary.text.starts_with(&self.text)) {
+            None => Fit::Copy("it is on a timeline that was abandoned"),
+            Some(end) if end.min(self.offset) < primary.oldest => {
+                Fit::Copy("the primary no longer has the log that it lacks")
+            }
+            Some(end) if self.offset <= end => Fit::Follows,
+            // The primary has gone on since it answered.
+            Some(_) if self.timeline == primary.timeline => Fit::Later,
+            Some(_) if primary.has_checkpoint => Fit::Rewind,
+            Some(_) => Fit::Later,
+        }
+    }
+
+    pub fn end_of(&self, timeline: u32) -> Option<u64> {
+        let mut rows = self.text.lines().map(|line| Vec::from_iter(line.split('\t')));
+        let row = rows.find(|row| row[0].parse() == Ok(timeline))?;
+        offset(row.get(1)?)
+    }
+
+    /// The parent of its timeline, and where it left that.
+    pub fn fork(&self) -> Option<(u32, u64)> {
+        let parent = self.text.lines().rev().find_map(|line| line.split_once('\t')?.0.parse().ok())?;
+        Some((parent, self.end_of(parent)?))
+    }
+
+    /// What it has of the primaries' log. A timeline that was begun by hand would otherwise win every election.
+    pub fn position(&self) -> Position {
+        let (branch, offset) = self.fork().filter(|_| is_stray(&self.text)).unwrap_or((self.timeline, self.offset));
+        Position::Log { branch, offset }
+    }
+}
+
+/// Whether a history's last timeline lacks the signature that an earlier one has, and so was not begun by an agent.
+pub fn is_stray(text: &str) -> bool {
+    text.contains("# epoch") && text.lines().next_back().is_some_and(|last| !last.starts_with('#'))
+}
+
+pub fn offset(lsn: &str) -> Option<u64> {
+    let (high, low) = lsn.split_once('/')?;
+    Some(u64::from_str_radix(high, 16).ok()? << 32 | u64::from_str_radix(low, 16).ok()?)
+}
+
+pub fn segment_name(timeline: u32, offset: u64, size: u64) -> String {
+    format!("{timeline:08X}{:08X}{:08X}", offset >> 32, (offset & 0xFFFF_FFFF) / size)
+}
+
+/// The timeline and the offset of each segment.
+fn segments(data: &Path, size: u64) -> Result<Vec<(u32, u64)>> {
+    let parse = |name: &str| {
+        let part = |index: usize| u32::from_str_radix(name.get(8 * index..8 * index + 8)?, 16).ok();
+        Some((part(0)?, (u64::from(part(1)?) << 32) + u64::from(part(2)?) * size)).filter(|_| name.len() == 24)
+    };
+    let files = fs::read_dir(data.join("pg_wal")).context("cannot list the log")?;
+    Ok(files.filter_map(|file| parse(file.ok()?.file_name().to_str()?)).collect())
+}
+
+pub fn newest_timeline(data: &Path) -> Result<u32> {
+    segments(data, 0)?.into_iter().map(|(timeline, _)| timeline).max().context("the log is empty")
+}
+
+pub fn oldest_offset(data: &Path, segment_size: u64) -> Result<u64> {
+    segments(data, segment_size)?.into_iter().map(|(_, offset)| offset).min().context("the log is empty")
+}
+
+fn file(data: &Path, timeline: u32) -> std::path::PathBuf {
+    data.join(format!("pg_wal/{timeline:08X}.history"))
+}
+
+/// The first timeline has none.
+pub fn read(data: &Path, timeline: u32) -> String {
+    fs::read_to_string(file(data, timeline)).unwrap_or_default()
+}
+
+/// Two members that were promoted without hearing of each other take the same number, perhaps at the same place.
+/// A comment with the epoch tells their timelines apart.
+pub fn sign(data: &Path, timeline: u32, epoch: i64) -> Result<()> {
+    let text = read(data, timeline);
+    if text.lines().next_back().is_some_and(|last| !last.starts_with('#')) {
+        write_durably(&file(data, timeline), format!("{text}# epoch {epoch}\n").as_bytes())?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: &str = "1\t0/100\tno recovery target specified\n# epoch 2\n";
+
+    #[test]
+    fn a_replica_follows_rewinds_or_is_copied_by_where_its_log_ends() {
+        let text = format!("{SECOND}\n2\t1/A0\tno recovery target specified\n# epoch 3\n");
+        let fork = (1 << 32) + 0xA0;
+        let primary =
+            History { timeline: 3, text, offset: 2 << 32, oldest: 0x200, has_checkpoint: true, ..Default::default() };
+        let fit = |timeline, text: &str, offset| {
+            History { timeline, text: text.into(), offset, ..Default::default() }.fit(&primary)
+        };
+        assert_eq!([fit(2, SECOND, fork), fit(3, &primary.text, fork + 1)], [Fit::Follows, Fit::Follows]);
+        assert_eq!(fit(2, SECOND, fork + 1), Fit::Rewind);
+        for copied in [
+            fit(2, SECOND, 0x1FF),
+            fit(1, "", fork),
+            fit(3, &primary.text.replace("epoch 3", "epoch 4"), fork),
+            fit(4, "", 0x300),
+        ] {
+            assert!(matches!(copied, Fit::Copy(_)), "{copied:?}");
+        }
+        assert_eq!(History { system: "other".into(), ..primary.clone() }.fit(&primary), Fit::Foreign);
+    }
+
+    #[test]
+    fn a_replica_that_was_promoted_by_hand_counts_only_up_to_there_and_is_copied() {
+        let text = format!("{SECOND}\n2\t0/500\tno recovery target specified\n");
+        let stray = History { timeline: 3, text, offset: 0x900, ..Default::default() };
+        assert_eq!(stray.position(), Position::Log { branch: 2, offset: 0x500 });
+        // Another replica may be promoted at the very same place.
+        let primary = History { text: format!("{}# epoch 3\n", stray.text), offset: 0xA00, ..stray.clone() };
+        assert_eq!(primary.position(), Position::Log { branch: 3, offset: 0xA00 });
+        assert!(matches!(stray.fit(&primary), Fit::Copy(_)));
+        assert!(!is_stray("1\t0/100\tby another operator\n"));
+    }
+}

@@ -1,0 +1,412 @@
+//! PostgreSQL with streaming replication. `docs/postgresql.md` has the user's view.
+
+mod backup;
+mod base_backup;
+mod chores;
+mod history;
+mod launch;
+mod logical;
+mod notices;
+mod overrides;
+mod peers;
+mod promotion;
+mod roles;
+mod session;
+mod settings;
+mod slots;
+mod symptoms;
+mod tablespaces;
+mod unlogged;
+mod vitals;
+
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+
+use anyhow::{Context as _, Result};
+use ashlar_agent::{Context, Signal, Vitals};
+use ashlar_engine_kit::driver::{CertificateWatch, POLL_INTERVAL, Server, Shared};
+use ashlar_engine_replication::REPLICATOR;
+use ashlar_engine_replication::driver::{Engine, Fit, Progress, Source, Upstream};
+use ashlar_protocol::{
+    Waiting,
+    failover::{Commits, Position},
+};
+use async_trait::async_trait;
+use postgres_protocol::{
+    escape::{escape_identifier, escape_literal},
+    password::scram_sha_256,
+};
+use serde_json::Value;
+use tokio::time::{Instant, sleep, timeout};
+
+use self::{
+    history::History,
+    launch::Limits,
+    notices::Notices,
+    roles::Passwords,
+    session::Session,
+    settings::{RUN_FOLDER, Settings, application_name, standby_names},
+};
+
+const VOLUME: &str = "/home/postgres/pgdata";
+const STOP_TIME: Duration = Duration::from_secs(60);
+/// How long a primary that steps down waits for its replicas to fetch its slots a last time.
+const LAST_FETCH_TIME: Duration = Duration::from_secs(1);
+const CUT_TIME: Duration = Duration::from_secs(1);
+/// A new database is promoted once, and has no former primary to hold the log for.
+const FIRST_TIMELINE_IN_SERVICE: u32 = 2;
+/// Upstream's image would hand these to Patroni.
+const PATRONI_PREFIXES: [&str; 5] = ["ETCD", "DCS_", "PATRONI_", "SPILO_", "STANDBY_"];
+
+const OF_CLIENTS: [&str; 5] =
+    ["the database system is", "terminating ", "password authentication", "role \"", "sorry, too many clients"];
+const DEAD_ENDS: [&str; 2] = ["forked off current database system timeline", "has already been removed"];
+/// Replay would wait for a query that is in its way, perhaps for ever.
+const REPLAY_IS_HELD: &str = "EXISTS (SELECT FROM pg_stat_activity WHERE backend_type = 'startup' \
+    AND (wait_event_type IN ('Lock', 'BufferPin') OR wait_event LIKE 'RecoveryConflict%' OR wait_event = 'RecoveryPause'))";
+/// A shutdown would wait until each consumer of the log has confirmed all of it, which many never do.
+const CUT_CONSUMERS: &str = "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_get_activity(NULL) \
+    WHERE backend_type = 'walsender' AND application_name NOT LIKE 'ashlar%'";
+const RECEIVED: &str = "greatest(pg_last_wal_receive_lsn(), pg_last_wal_replay_lsn()) - '0/0'";
+/// After a restart only replay can tell how far the log on disk reaches.
+const KNOWS_ITS_END: &str = "(pg_last_wal_receive_lsn() IS NOT NULL OR EXISTS (SELECT FROM pg_stat_activity \
+    WHERE backend_type = 'startup' AND wait_event IN ('RecoveryRetrieveRetryInterval', 'RecoveryWalStream')))";
+
+pub struct Postgres {
+    context: Context,
+    data: PathBuf,
+    run: PathBuf,
+    server: Server,
+    session: Session,
+    settings: Shared<Settings>,
+    /// What the server has been given.
+    published: Shared<Option<Settings>>,
+    raised: Shared<Limits>,
+    /// Set before a promotion is asked for, since it may happen after its caller has gone.
+    may_be_primary: Shared<bool>,
+    /// Backends learn from the checkpointer that commits are to wait, and it may not have heard yet.
+    needs_checkpoint: Shared<bool>,
+    passwords: Shared<Passwords>,
+    certificate: CertificateWatch,
+    notices: Shared<Notices>,
+    /// The address of each copy that has fetched this primary's slots.
+    replicas: Shared<BTreeMap<String, String>>,
+    /// Held while a replica takes over the primary's slots, so that older ones never replace newer.
+    following: tokio::sync::Mutex<()>,
+    /// Until when a replica does not fetch them.
+    rests_until: Shared<Option<Instant>>,
+    /// The databases in which a primary with an older agent has unlogged rows.
+    unlogged_on_older_primary: Shared<Vec<String>>,
+    /// The slots of such a primary that this replica could not take over.
+    losses_with_older_primary: Shared<Vec<String>>,
+}
+
+/// Clients cause errors too, which say nothing of the server and may quote their data.
+fn complaint(line: &str) -> Option<&str> {
+    let text = ["FATAL:  ", "PANIC:  "].iter().find_map(|level| Some(line.split_once(level)?.1));
+    let text = text.or(line.split_once("LOG:  ").map(|(_, text)| text).filter(|text| {
+        text.starts_with("invalid value") || text.starts_with("unrecognized") || text.contains(DEAD_ENDS[0])
+    }));
+    // Settings that contradict each other are refused before there is a log.
+    let text = text.or(line.strip_prefix("postgres: ").filter(|text| text.contains(" must be less than ")));
+    text.or(symptoms::control_file_fault(line)).filter(|text| !OF_CLIENTS.iter().any(|it| text.starts_with(it)))
+}
+
+fn number(text: &str) -> Result<u64> {
+    text.parse().with_context(|| format!("the server gave {text:?} for a number"))
+}
+
+impl Postgres {
+    async fn until(&self, condition: &str) -> Result<()> {
+        while !self.session.holds(&format!("{condition} AND NOT {REPLAY_IS_HELD}")).await? {
+            let release = format!(
+                "SELECT pg_terminate_backend(pid), pg_wal_replay_resume() FROM pg_stat_activity \
+                 WHERE backend_type = 'client backend' AND pid <> pg_backend_pid() AND {REPLAY_IS_HELD}"
+            );
+            self.session.row::<1>(&release).await?;
+            sleep(POLL_INTERVAL).await;
+        }
+        Ok(())
+    }
+
+    async fn history(&self, offset: &str) -> Result<History> {
+        let query = format!(
+            "SELECT system_identifier, {offset}, timeline_id, bytes_per_wal_segment \
+             FROM pg_control_system(), pg_control_checkpoint(), pg_control_init()"
+        );
+        let [system, offset, checkpointed, segment] = self.session.row(&query).await?;
+        let timeline = history::newest_timeline(&self.data)?;
+        Ok(History {
+            system,
+            timeline,
+            text: history::read(&self.data, timeline),
+            offset: number(&offset)?,
+            oldest: history::oldest_offset(&self.data, number(&segment)?)?,
+            has_checkpoint: number(&checkpointed)? == u64::from(timeline),
+        })
+    }
+
+    async fn checkpoint(&self) -> Result<()> {
+        self.session.connect().await?.run("CHECKPOINT").await
+    }
+}
+
+#[async_trait]
+impl Engine for Postgres {
+    type History = History;
+    const VOLUME: &str = VOLUME;
+    const REPLICATION_PASSWORD: &str = "REPLICATION_PASSWORD";
+
+    fn new(context: &Context) -> Result<Self> {
+        let data = context.path(VOLUME).join("pgroot/data");
+        let run = context.path(RUN_FOLDER);
+        let postgres = Self {
+            context: context.clone(),
+            server: Server::new("postgres", data.clone(), complaint),
+            session: Session::new(run.clone(), data.clone()),
+            data,
+            run,
+            settings: Shared::default(),
+            published: Shared::default(),
+            raised: Shared::default(),
+            may_be_primary: Shared::default(),
+            needs_checkpoint: Shared::default(),
+            passwords: Shared::default(),
+            certificate: CertificateWatch::default(),
+            notices: Shared::default(),
+            replicas: Shared::default(),
+            following: Default::default(),
+            rests_until: Shared::default(),
+            unlogged_on_older_primary: Shared::default(),
+            losses_with_older_primary: Shared::default(),
+        };
+        let users = postgres.read_users_settings()?;
+        postgres.settings.with(|settings| settings.users = users);
+        Ok(postgres)
+    }
+
+    fn server(&self) -> &Server {
+        &self.server
+    }
+
+    fn has_files(&self) -> bool {
+        self.data.join("PG_VERSION").exists()
+    }
+
+    async fn measure(&self, vitals: &mut Vitals) -> Result<()> {
+        vitals::measure(&self.session, vitals).await
+    }
+
+    fn notices(&self) -> Vec<String> {
+        let names = self.context.container_environment().keys();
+        let unused = names.filter(|name| PATRONI_PREFIXES.iter().any(|prefix| name.starts_with(prefix)));
+        let unused = unused
+            .map(|name| format!("The variable {name} has no effect: there is no Patroni, and no etcd is needed."));
+        unused
+            .chain(["There is no pgbouncer (port 6432).".into()])
+            .chain(self.notices.with(|it| it.current.clone()))
+            .collect()
+    }
+
+    async fn found(&self) -> Result<()> {
+        self.initialize().await
+    }
+
+    async fn detach(&self) -> Result<Position> {
+        if self.may_be_primary.get() {
+            self.server.kill().await;
+        }
+        if let Some(position) = self.position_at_rest().await? {
+            return Ok(position);
+        }
+        let detach = |settings: &mut Settings| (settings.upstream, settings.standby_names) = (None, standby_names(&[]));
+        if !self.server.is_running() {
+            self.settings.with(detach);
+        }
+        self.start(true).await?;
+        self.reload(detach).await?;
+        self.until(&format!(
+            "NOT EXISTS (SELECT FROM pg_stat_activity WHERE backend_type = 'walreceiver') AND {KNOWS_ITS_END}"
+        ))
+        .await?;
+        Ok(self.history(RECEIVED).await?.position())
+    }
+
+    async fn lead(&self, epoch: i64, commits: &Commits) -> Result<()> {
+        let names = if let Commits::With(copies) = commits { standby_names(copies) } else { String::new() };
+        if self.settings.get().standby_names.is_empty() && !names.is_empty() {
+            self.needs_checkpoint.set(true);
+        }
+        let choose = |settings: &mut Settings| (settings.upstream, settings.standby_names) = (None, names.clone());
+        if !self.server.is_running() {
+            self.settings.with(choose);
+        }
+        // A primary that starts again stays on its timeline.
+        self.start(self.is_standby()).await?;
+        self.reload(choose).await?;
+        let is_unfinished = !self.raised.get().is_empty() || !self.slot_record().logical.is_empty();
+        let promotes = is_unfinished || self.session.holds("pg_is_in_recovery()").await?;
+        if promotes {
+            self.promote(epoch).await?;
+        }
+        history::sign(&self.data, history::newest_timeline(&self.data)?, epoch)?;
+        self.refuse_tablespaces(true)?;
+        // Clients are served without these, and `tend` reports what goes wrong.
+        if !self.has_own_roles().await? {
+            let _ = self.keep_roles().await;
+        }
+        let _ = self.keep_slots(promotes && self.describe().await?.1.timeline > FIRST_TIMELINE_IN_SERVICE).await;
+        if !self.settings.get().is_open {
+            self.checkpoint().await?;
+            self.needs_checkpoint.set(false);
+            self.reload(|settings| settings.is_open = true).await?;
+        }
+        Ok(())
+    }
+
+    async fn confirm(&self, copies: &[String]) -> Result<()> {
+        let names: Vec<String> = copies.iter().map(|copy| escape_literal(&application_name(copy))).collect();
+        let names = names.join(", ");
+        let own = self.session.connect().await?;
+        if self.needs_checkpoint.get() {
+            own.run("CHECKPOINT").await?;
+            self.needs_checkpoint.set(false);
+        }
+        // A sender that has not read the new settings yet could still release commits.
+        let stale = format!("FROM pg_stat_replication WHERE sync_priority > 0 AND application_name NOT IN ({names})");
+        while own.row(&format!("SELECT count(pg_terminate_backend(pid)) {stale}")).await? != ["0"] {
+            sleep(POLL_INTERVAL).await;
+        }
+        let [end] = own.row("SELECT pg_current_wal_flush_lsn()").await?;
+        let reached = format!(
+            "SELECT count(*) FROM pg_stat_replication WHERE application_name IN ({names}) AND flush_lsn >= '{end}'"
+        );
+        while own.row(&reached).await? == ["0"] {
+            sleep(5 * POLL_INTERVAL).await;
+        }
+        Ok(())
+    }
+
+    async fn attached(&self) -> Result<Vec<String>> {
+        let [names] = self.session.row("SELECT string_agg(application_name, ' ') FROM pg_stat_replication").await?;
+        Ok(names.split(' ').filter_map(|name| name.strip_prefix(&application_name(""))).map(Into::into).collect())
+    }
+
+    async fn describe(&self) -> Result<(Position, History)> {
+        let history = self.history("pg_current_wal_flush_lsn() - '0/0'").await?;
+        Ok((Position::Log { branch: history.timeline, offset: history.offset }, history))
+    }
+
+    async fn prepare_to_step_down(&self) -> Result<()> {
+        self.ensure_tablespaces_last()?;
+        self.ensure_nothing_is_unlogged().await?;
+        self.prepare_replicas().await?;
+        self.checkpoint().await
+    }
+
+    /// A fast shutdown cuts off the clients that wait for a commit, and ends once the standbys have the whole log.
+    async fn step_down(&self, patience: Duration) -> Result<Option<Position>> {
+        // The consumers of slots have gone on since the last fetch, and would get those changes twice.
+        if !self.slot_record().names.is_empty() {
+            let _ = timeout(LAST_FETCH_TIME, self.prepare_replicas()).await;
+        }
+        self.stop(patience).await;
+        Ok(None)
+    }
+
+    /// A standby lets nobody in while a transaction with very many savepoints is open at the end of its log.
+    async fn feed(&self, upstream: &Upstream) -> Result<bool> {
+        if self.server.has_answered() || !self.server.is_running() {
+            return Ok(true);
+        }
+        let settings = Settings { upstream: Some(upstream.clone()), slot: None, ..self.settings.get() };
+        self.publish(&settings)?;
+        Ok(!DEAD_ENDS.iter().any(|words| self.server.recent_errors().contains(words)))
+    }
+
+    async fn fit(&self, source: &Source<History>) -> Result<Fit> {
+        Ok(match self.history(RECEIVED).await?.fit(&source.history) {
+            Fit::Follows if self.lacks_a_tablespace() => Fit::Copy("the folder of a tablespace is gone"),
+            fit => fit,
+        })
+    }
+
+    async fn copy(&self, upstream: &Upstream, rewinds: bool) -> Result<()> {
+        self.copy_from(upstream, rewinds).await
+    }
+
+    async fn attach(&self, upstream: &Upstream) -> Result<()> {
+        // The primary alone decides who acknowledges.
+        let upstream = Upstream { acknowledges: false, ..upstream.clone() };
+        match self.settings.get().upstream {
+            Some(_) => self.reload(|settings| settings.upstream = Some(upstream)).await,
+            None => self.begin_to_follow(&upstream).await,
+        }
+    }
+
+    async fn progress(&self) -> Result<Progress> {
+        let query = format!(
+            "SELECT {RECEIVED}, pg_last_wal_replay_lsn() - '0/0', pg_is_in_recovery(), \
+             (SELECT received_tli FROM pg_stat_wal_receiver WHERE status = 'streaming')"
+        );
+        let [received, applied, is_in_recovery, timeline] = self.session.row(&query).await?;
+        if is_in_recovery != "t" {
+            self.may_be_primary.set(true);
+            anyhow::bail!("somebody has promoted it");
+        }
+        let at =
+            |offset: &str| anyhow::Ok(Position::Log { branch: timeline.parse().unwrap_or(0), offset: number(offset)? });
+        Ok(Progress { is_linked: !timeline.is_empty(), received: at(&received)?, applied: at(&applied)? })
+    }
+
+    fn is_damage(complaint: &str) -> bool {
+        symptoms::is_damage(complaint)
+    }
+
+    async fn cut_waiting_commits(&self) -> Result<()> {
+        self.session.row::<1>(symptoms::CUT_WAITING_COMMITS).await.map(drop)
+    }
+
+    async fn greet(&self) {
+        let _ = symptoms::greet(&self.run).await;
+    }
+
+    fn objection(&self) -> Option<Waiting> {
+        peers::objection(&self.unlogged_on_older_primary.get(), &self.losses_with_older_primary.get())
+    }
+
+    async fn answer(&self, question: Value) -> Result<Value> {
+        self.answer_peer(question).await
+    }
+
+    async fn knock(&self) {
+        let _ = self.session.connect().await;
+    }
+
+    async fn tend(&self, is_leading: bool) -> Result<()> {
+        self.look_after(is_leading).await
+    }
+
+    async fn reconfigure(&self, name: &str, value: &str) -> Result<()> {
+        self.set_parameter(name, value).await
+    }
+
+    async fn provision(&self, statement: &str, name: &str, password: &str) -> Result<()> {
+        self.expect_password(name, password);
+        // Hashed here, so that the password cannot reach the server's log.
+        let secret = escape_literal(&scram_sha_256(password.as_bytes()));
+        let statement = statement.replace("$NAME", &escape_identifier(name)).replace("$PASSWORD", &secret);
+        self.session.connect().await?.run(&statement).await
+    }
+
+    async fn stop(&self, patience: Duration) {
+        let cut_consumers = async {
+            // One that has stopped reading holds out against the first signal.
+            while self.server.has_answered() && self.session.row(CUT_CONSUMERS).await.is_ok_and(|count| count != ["0"])
+            {
+                sleep(POLL_INTERVAL).await;
+            }
+        };
+        let _ = timeout(CUT_TIME, cut_consumers).await;
+        self.server.stop(Signal::SIGINT, patience).await;
+    }
+}

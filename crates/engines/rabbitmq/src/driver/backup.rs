@@ -1,0 +1,103 @@
+//! Backups of what is declared in the broker. Messages are not among it.
+
+use std::fs;
+
+use anyhow::{Context as _, Result, ensure};
+use ashlar_agent::{Context, Restoration, Sink};
+use ashlar_engine_kit::driver::waiting;
+use ashlar_protocol::{
+    Waiting,
+    backup::{Extract, Taken},
+};
+use futures::future::BoxFuture;
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::{
+    RabbitMq, USER,
+    bridge::{Change, Status},
+    definitions::Definitions,
+    launch::DATA_DIR,
+    plugins::{Choices, Names},
+    quorum::NodeName,
+    volume::unless_absent,
+};
+
+/// There from the restore until the broker has taken it in.
+const RESTORED: &str = "/var/lib/rabbitmq/restored-definitions.json";
+pub const SHOVEL_PLUGIN: &str = "rabbitmq_shovel";
+
+pub fn restore(context: Context, source: Restoration) -> BoxFuture<'static, Result<()>> {
+    Box::pin(async move {
+        ensure!(!context.path(DATA_DIR).exists(), "the volume holds a node that has been in service");
+        // A node that joins gets the definitions of the others, and must not bring back what they have deleted.
+        if source.as_replica { Ok(()) } else { source.save_full(&context.path(RESTORED)).await }
+    })
+}
+
+impl RabbitMq {
+    pub(super) async fn give(&self, what: Extract, sink: &mut Sink<'_>) -> Result<Value> {
+        ensure!(what == Extract::Full, "this engine has no log to archive");
+        ensure!(!self.context.path(RESTORED).exists(), "this broker has not imported its own backup yet");
+        let start = Timestamp::now();
+        self.membership().await?;
+        let status = self.bridge.status().await?;
+        let mut definitions = self.bridge.definitions().await?;
+        self.plugins.note_edits()?;
+        definitions.set_plugins(self.plugins.with_pending(&status.plugins));
+        sink.send(&serde_json::to_vec(&definitions)?).await?;
+        Ok(json!(Taken { start, end: Timestamp::now(), facts: Value::Null }))
+    }
+
+    fn restored(&self) -> Result<Option<Definitions>> {
+        let text = unless_absent(fs::read(self.context.path(RESTORED)))?;
+        text.map(|text| serde_json::from_slice(&text).context("the backup's definitions are damaged")).transpose()
+    }
+
+    /// Shovels that a config file declares start with their plugin, so a copy goes without that.
+    pub(super) fn restored_plugins(&self, template: &Names) -> Result<Choices> {
+        let Some(definitions) = self.restored()? else { return Ok(Choices::new()) };
+        let mut choices = definitions.plugins();
+        if self.has_static_shovels() {
+            let all = template.iter().chain(choices.keys()).filter(|name| name.starts_with(SHOVEL_PLUGIN));
+            let off = Vec::from_iter(all.map(|name| (name.clone(), false)));
+            choices.extend(off);
+        }
+        Ok(choices)
+    }
+
+    /// It waits for all members, so that queues get their replicas from the start.
+    pub(super) async fn import_restored(&self, status: &Status) -> Result<Option<Waiting>> {
+        if !self.context.path(RESTORED).exists() {
+            return Ok(None);
+        }
+        let is_up =
+            |node: &NodeName| *node == self.node || (status.members.contains(node) && status.connected.contains(node));
+        let wanted = self.wanted();
+        if !wanted.as_ref().is_some_and(|nodes| nodes.iter().all(is_up)) {
+            return Ok(Some(waiting("the backup's definitions are imported once all nodes have joined", "")));
+        }
+        self.context.set_waiting(Some(waiting("the backup's definitions are being imported", "")));
+        if let Some(definitions) = self.restored()? {
+            self.import(definitions).await.context("cannot import the backup's definitions")?;
+        }
+        fs::remove_file(self.context.path(RESTORED))?;
+        nix::unistd::sync();
+        Ok(None)
+    }
+
+    async fn import(&self, definitions: Definitions) -> Result<()> {
+        let parts = definitions.take_apart(&self.context.require(USER)?);
+        self.bridge.change(Change::Import { definitions: &parts.base }).await?;
+        for link in &parts.links {
+            self.bridge.change(Change::KeepOff(link)).await?;
+        }
+        if let Some(exchange) = self.bridge.declare(&parts.queues).await?.first() {
+            let text =
+                format!("The backup lacks the internal exchange {exchange:?}, so its bindings were not restored.");
+            self.bridge.change(Change::NoteLoss { text: &text }).await?;
+        }
+        self.bridge.change(Change::Import { definitions: &parts.limits }).await?;
+        self.keep_account(false).await.map(drop)
+    }
+}

@@ -1,0 +1,103 @@
+//! RabbitMQ: one cluster, whose quorum queues follow its members. `docs/rabbitmq.md` has the user's view.
+
+mod backup;
+mod bridge;
+mod damage;
+mod definitions;
+mod formation;
+mod launch;
+mod membership;
+mod notices;
+mod peers;
+mod plugins;
+mod quorum;
+mod supervision;
+mod volume;
+
+use std::{
+    collections::BTreeMap,
+    process::ExitStatus,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use ashlar_agent::{Context, Driver, Operation, Sink};
+use ashlar_engine_kit::driver::waiting;
+use ashlar_protocol::{Outcome, backup::Extract};
+use async_trait::async_trait;
+use serde_json::Value;
+use tokio::sync::Mutex;
+
+pub use self::backup::restore;
+use self::{bridge::Bridge, membership::Eviction, plugins::Plugins, quorum::NodeName, volume::Volume};
+
+const USER: &str = "RABBITMQ_DEFAULT_USER";
+const PASSWORD: &str = "RABBITMQ_DEFAULT_PASS";
+const COOKIE: &str = "ERLANG_COOKIE";
+
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+struct RabbitMq {
+    this: Weak<Self>,
+    context: Context,
+    node: NodeName,
+    volume: Volume,
+    bridge: Bridge,
+    plugins: Plugins,
+    evictions: Mutex<BTreeMap<NodeName, Eviction>>,
+}
+
+pub fn new(context: Context) -> anyhow::Result<Arc<dyn Driver>> {
+    context.add_secret(&context.require(PASSWORD)?);
+    context.add_secret(&context.require(COOKIE)?);
+    let node = NodeName(context.require("RABBITMQ_NODENAME")?);
+    let volume = Volume::open(context.path(launch::DATA_DIR), &node)?;
+    let bridge = Bridge { socket: context.path(launch::BRIDGE_SOCKET) };
+    let plugins = Plugins::open(context.path(launch::PLUGIN_LIST), context.path(launch::PLUGIN_RECORD))?;
+    let evictions = Mutex::default();
+    Ok(Arc::<RabbitMq>::new_cyclic(|this| RabbitMq {
+        this: this.clone(),
+        context,
+        node,
+        volume,
+        bridge,
+        plugins,
+        evictions,
+    }))
+}
+
+#[async_trait]
+impl Driver for RabbitMq {
+    async fn run(&self) -> anyhow::Result<ExitStatus> {
+        self.supervise().await
+    }
+
+    async fn operate(&self, operation: Operation) -> anyhow::Result<Outcome> {
+        match operation {
+            Operation::Bootstrap => self.found().await,
+            Operation::PermitStop => self.permit_stop().await,
+            Operation::Join => Ok(self.await_join()),
+            Operation::Leave { pod } => self.leave(&pod).await,
+            other => Err(other.unsupported()),
+        }
+    }
+
+    async fn extract(&self, what: Extract, sink: &mut Sink<'_>) -> anyhow::Result<Value> {
+        self.give(what, sink).await
+    }
+
+    async fn answer(&self, question: Value) -> anyhow::Result<Value> {
+        self.reply(serde_json::from_value(question)?).await
+    }
+}
+
+impl RabbitMq {
+    /// The nodes that the Component should have, once the operator has said.
+    fn wanted(&self) -> Option<Vec<NodeName>> {
+        Some(self.context.configuration()?.members.iter().map(|member| self.node.in_pod(&member.name)).collect())
+    }
+
+    fn is_wanted(&self) -> Option<bool> {
+        Some(self.wanted()?.contains(&self.node))
+    }
+}

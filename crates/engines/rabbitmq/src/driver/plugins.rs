@@ -1,0 +1,269 @@
+//! Plugins that are enabled or disabled by hand.
+//!
+//! `rabbitmq-plugins` edits a list that goes with the pod. The driver notices each edit, keeps it on the volume, and
+//! shares it as a global parameter, which every node follows and every backup holds.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use anyhow::Context as _;
+use ashlar_engine_kit::driver::Shared;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    RabbitMq,
+    bridge::{Change, Status},
+    volume::{unless_absent, write_durably},
+};
+
+pub type Names = BTreeSet<String>;
+/// Where the plugins differ from the template, and whether each is on.
+pub type Choices = BTreeMap<String, bool>;
+
+/// The operator declares topology through it.
+const MANAGEMENT: &str = "rabbitmq_management";
+/// `rabbitmq-plugins` starts a plugin after it has edited the list, and fails if the driver starts it at the same time.
+const SHORTEST_EDIT: Duration = Duration::from_secs(2);
+const LONGEST_EDIT: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Record {
+    /// The cluster's choices, as last seen.
+    shared: Choices,
+    /// Edits on this node. One is shared only once it has worked, or it could keep every node from starting.
+    pending: Choices,
+    /// The list as the driver last saw or wrote it.
+    listed: Option<Names>,
+    /// Whether what was enabled under an agent that kept no record has been looked for.
+    has_adopted: bool,
+}
+
+#[derive(Default)]
+struct State {
+    record: Record,
+    template: Names,
+    /// The list that the broker runs with, unless an edit has put that in doubt.
+    applied: Option<Names>,
+    edited_at: Option<Instant>,
+}
+
+pub struct Plugins {
+    list: PathBuf,
+    record: PathBuf,
+    state: Shared<State>,
+}
+
+/// The names in a list such as `[a, 'b']. % comment`.
+pub fn parse(list: &str) -> Names {
+    let lines = list.lines().filter_map(|line| line.split('%').next());
+    let words = lines.flat_map(|line| line.split(|it: char| !it.is_ascii_alphanumeric() && !"_-".contains(it)));
+    words.filter(|word| !word.is_empty()).map(Into::into).collect()
+}
+
+pub fn for_exchange_type(name: &str) -> Option<&'static str> {
+    Some(match name {
+        "x-consistent-hash" => "rabbitmq_consistent_hash_exchange",
+        "x-delayed-message" => "rabbitmq_delayed_message_exchange",
+        "x-jms-topic" => "rabbitmq_jms_topic_exchange",
+        "x-modulus-hash" => "rabbitmq_sharding",
+        "x-random" => "rabbitmq_random_exchange",
+        "x-recent-history" => "rabbitmq_recent_history_exchange",
+        _ => return None,
+    })
+}
+
+impl State {
+    /// A name comes from a parameter that users can set, and goes into an Erlang file.
+    fn list_for(&self, choices: &Choices) -> Names {
+        let is_name = |name: &str| name.len() < 256 && parse(name).contains(name);
+        let added = choices.iter().filter(|(name, is_on)| **is_on && is_name(name)).map(|(name, _)| name);
+        let kept = self.template.iter().filter(|name| *name == MANAGEMENT || choices.get(*name) != Some(&false));
+        kept.chain(added).cloned().collect()
+    }
+}
+
+impl Plugins {
+    /// A damaged record costs nothing but the edits of the last seconds, since the cluster has the others.
+    pub fn open(list: PathBuf, record: PathBuf) -> anyhow::Result<Self> {
+        let found = unless_absent(fs::read(&record))?.and_then(|bytes| serde_json::from_slice(&bytes).ok());
+        Ok(Self { list, record, state: Shared::new(State { record: found.unwrap_or_default(), ..Default::default() }) })
+    }
+
+    /// Writes the list that the broker starts with. `restored` are choices that the cluster does not have yet.
+    pub fn prepare(&self, template: Names, restored: Choices) -> anyhow::Result<()> {
+        self.state.with(|state| state.template = template);
+        self.note_edits()?;
+        self.update(|record| {
+            record.shared.extend(restored.clone());
+            record.pending.extend(restored);
+        })?;
+        let list = self.state.with(|state| state.list_for(&state.record.shared));
+        self.write_list(&list)?;
+        self.state.with(|state| (state.applied, state.edited_at) = (Some(list), None));
+        Ok(())
+    }
+
+    /// Returns whether the list has been edited since the last look.
+    pub fn note_edits(&self) -> anyhow::Result<bool> {
+        let Some(bytes) = unless_absent(fs::read(&self.list))? else { return Ok(false) };
+        let now = parse(&String::from_utf8_lossy(&bytes));
+        let before = self.state.with(|state| state.record.listed.clone().unwrap_or_else(|| state.template.clone()));
+        if now == before {
+            return Ok(false);
+        }
+        self.update(|record| {
+            record.pending.extend(now.symmetric_difference(&before).map(|name| (name.clone(), now.contains(name))));
+            record.listed = Some(now);
+        })?;
+        self.state.with(|state| (state.applied, state.edited_at) = (None, Some(Instant::now())));
+        Ok(true)
+    }
+
+    pub fn shared(&self) -> Choices {
+        self.state.with(|state| state.record.shared.clone())
+    }
+
+    /// A node that joins starts with the cluster's plugins, since it must route for their exchanges at once.
+    pub fn follow(&self, shared: Choices) -> anyhow::Result<()> {
+        self.update(|record| record.shared = shared)
+    }
+
+    pub fn with_pending(&self, shared: &Choices) -> Choices {
+        shared.clone().into_iter().chain(self.state.with(|state| state.record.pending.clone())).collect()
+    }
+
+    pub fn listed(&self) -> Names {
+        self.state.with(|state| state.record.listed.clone().unwrap_or_default())
+    }
+
+    fn write_list(&self, list: &Names) -> anyhow::Result<()> {
+        let atoms = Vec::from_iter(list.iter().map(|name| format!("'{name}'")));
+        write_durably(&self.list, format!("[{}].\n", atoms.join(", ")).as_bytes())?;
+        self.update(|record| record.listed = Some(list.clone()))
+    }
+
+    fn update(&self, change: impl FnOnce(&mut Record)) -> anyhow::Result<()> {
+        self.state.with(|state| {
+            let mut changed = state.record.clone();
+            change(&mut changed);
+            // A full volume must not keep the broker from starting, or from being drained.
+            if changed != state.record
+                && let Err(error) = write_durably(&self.record, &serde_json::to_vec(&changed)?)
+            {
+                tracing::warn!("cannot write {}: {error}", self.record.display());
+            }
+            state.record = changed;
+            Ok(())
+        })
+    }
+}
+
+impl RabbitMq {
+    /// Shares this node's edits, and follows those of the others. Returns whether the broker's plugins may have changed.
+    pub(super) async fn keep_plugins(&self, status: &Status) -> anyhow::Result<bool> {
+        let plugins = &self.plugins;
+        if !plugins.state.with(|state| state.record.has_adopted) {
+            self.adopt_plugins(status).await?;
+        }
+        if self.is_editing_plugins().await? || plugins.note_edits()? {
+            return Ok(false);
+        }
+        let choices = plugins.with_pending(&status.plugins);
+        let (list, pending, template, is_applied) = plugins.state.with(|state| {
+            let list = state.list_for(&choices);
+            let is_applied = state.applied.as_ref() == Some(&list);
+            (list, state.record.pending.clone(), state.template.clone(), is_applied)
+        });
+        // An edit that comes while the broker is being asked stays pending.
+        let settle = |record: &mut Record| record.pending.retain(|name, is_on| pending.get(name) != Some(is_on));
+        if !is_applied {
+            plugins.write_list(&list)?;
+            plugins.state.with(|state| (state.applied, state.edited_at) = (None, None));
+            if let Err(error) = self.bridge.change(Change::ApplyPlugins).await {
+                plugins.update(settle)?;
+                return Err(error).context("cannot start the plugins");
+            }
+            plugins.state.with(|state| state.applied = Some(list.clone()));
+        }
+        for name in pending.keys() {
+            let enabled = Some(list.contains(name)).filter(|is_on| *is_on != template.contains(name));
+            self.bridge.change(Change::SharePlugin { name, enabled }).await.context("cannot share a plugin")?;
+        }
+        plugins.update(|record| {
+            settle(record);
+            record.shared = choices;
+        })?;
+        Ok(!is_applied)
+    }
+
+    /// An edit with `--offline` starts nothing, so the wait for it ends.
+    async fn is_editing_plugins(&self) -> anyhow::Result<bool> {
+        let (age, pending) =
+            self.plugins.state.with(|state| (state.edited_at.map(|it| it.elapsed()), state.record.pending.clone()));
+        let Some(age) = age.filter(|age| *age < LONGEST_EDIT) else { return Ok(false) };
+        let running = self.bridge.applications().await?;
+        Ok(age < SHORTEST_EDIT || pending.iter().any(|(name, is_on)| running.contains(name) != *is_on))
+    }
+
+    /// What an earlier agent has lost shows on the nodes that still run one, and in the types of exchanges.
+    async fn adopt_plugins(&self, status: &Status) -> anyhow::Result<()> {
+        let mut found = self.bridge.unshared_plugins().await?;
+        let types = self.bridge.unknown_exchange_types().await?;
+        found.extend(types.iter().filter_map(|name| for_exchange_type(name)).map(String::from));
+        let known = self.plugins.with_pending(&status.plugins);
+        self.plugins
+            .state
+            .with(|state| found.retain(|name| !state.template.contains(name) && !known.contains_key(name)));
+        self.plugins.update(|record| {
+            record.pending.extend(found.into_iter().map(|name| (name, true)));
+            record.has_adopted = true;
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn choices<const N: usize>(all: [(&str, bool); N]) -> Choices {
+        all.into_iter().map(|(name, is_on)| (name.into(), is_on)).collect()
+    }
+
+    #[test]
+    fn an_edit_outlives_the_pod_and_a_change_of_the_template_is_no_edit() {
+        let root = tempfile::tempdir().unwrap();
+        let list = root.path().join("enabled_plugins");
+        let start = |template| {
+            let plugins = Plugins::open(list.clone(), root.path().join("record")).unwrap();
+            plugins.prepare(parse(template), Choices::new()).unwrap();
+            plugins
+        };
+        let plugins = start("% Ours, with c.\n[a, 'b'].");
+        assert_eq!(fs::read_to_string(&list).unwrap(), "['a', 'b'].\n");
+        assert!(!plugins.note_edits().unwrap());
+
+        fs::write(&list, "[a,c].").unwrap();
+        assert!(plugins.note_edits().unwrap());
+        fs::remove_file(&list).unwrap();
+        let edits = choices([("b", false), ("c", true)]);
+        let plugins = start("[a, b].");
+        assert_eq!(plugins.with_pending(&Choices::new()), edits);
+        assert_eq!(plugins.listed(), parse("a b"), "an edit that has not worked yet could stop the boot");
+
+        plugins.follow(edits.clone()).unwrap();
+        let plugins = start("[b, d].");
+        assert_eq!((plugins.listed(), plugins.with_pending(&Choices::new())), (parse("c d"), edits));
+    }
+
+    #[test]
+    fn no_choice_takes_management_away_or_breaks_the_list() {
+        let state = State { template: parse("[rabbitmq_management, b]."), ..Default::default() };
+        let odd = choices([(MANAGEMENT, false), ("b", false), ("c'], [d", true), ("", true), ("e", true)]);
+        assert_eq!(state.list_for(&odd), parse("rabbitmq_management e"));
+    }
+}
