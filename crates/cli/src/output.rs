@@ -4,8 +4,21 @@ use std::io::{self, Write};
 
 use anyhow::{Context, Result};
 use console::{Alignment, measure_text_width, pad_str, style};
-use jiff::Timestamp;
 use serde::Serialize;
+
+/// What a command ends with.
+pub struct Answer {
+    /// For standard output. Progress goes to standard error.
+    pub text: String,
+    /// The process's exit code.
+    pub code: u8,
+}
+
+impl Answer {
+    pub fn new(text: String, is_success: bool) -> Self {
+        Self { text, code: (!is_success).into() }
+    }
+}
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
 pub enum Format {
@@ -19,7 +32,7 @@ impl Format {
     pub fn render(self, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<String> {
         match self {
             Self::Text => Ok(text()),
-            Self::Json => crate::json_text(value),
+            Self::Json => ashlar_client::text::json_text(value),
             Self::Yaml => Ok(serde_saphyr::to_string(&serde_json::to_value(value)?)?),
         }
     }
@@ -49,15 +62,4 @@ pub fn table(heads: &[&str], rows: Vec<Vec<String>>) -> String {
         cells.join("  ").trim_end().to_owned() + "\n"
     };
     rows.iter().map(line).collect()
-}
-
-/// In its largest unit, as kubectl gives it.
-pub fn age(since: Option<Timestamp>) -> String {
-    let Some(since) = since else { return String::new() };
-    match Timestamp::now().duration_since(since).as_secs().max(0) {
-        seconds @ ..120 => format!("{seconds}s"),
-        seconds @ ..7200 => format!("{}m", seconds / 60),
-        seconds @ ..172_800 => format!("{}h", seconds / 3600),
-        seconds => format!("{}d", seconds / 86_400),
-    }
 }

@@ -1,0 +1,246 @@
+//! `ashlar create`.
+
+use anyhow::{Context, Result, bail, ensure};
+use ashlar_api::{
+    ClaimTemplate, Cluster, ClusterComponent, ClusterSharding, ClusterSpec, ComponentDefinitionSpec, ComponentSettings,
+    TerminationPolicy,
+};
+use ashlar_client::api_error::explain;
+use ashlar_client::request::Amounts;
+use ashlar_client::screen::Screen;
+use ashlar_planner::Kind;
+use k8s_openapi::api::core::v1::{PersistentVolumeClaimSpec, ResourceRequirements, VolumeResourceRequirements};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+
+use super::amounts::AmountFlags;
+use super::catalog::{Catalog, Part};
+use super::follow::{Follower, Goal, Patience};
+use crate::output::Format;
+use crate::target::Place;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Such as postgresql, mysql, redis, valkey or rabbitmq; `ashlar engines` lists them
+    engine: String,
+    #[arg(value_parser = new_name)]
+    name: String,
+    /// [default: the engine's]
+    #[arg(long)]
+    topology: Option<String>,
+    /// A version, or a series such as 16 [default: the newest]
+    #[arg(long)]
+    version: Option<String>,
+    /// Pods, in each shard [default: 1 if standalone, 2 with a primary, 3 with a quorum]
+    #[arg(long, value_parser = clap::value_parser!(i32).range(1..))]
+    replicas: Option<i32>,
+    /// For a topology with shards [default: the fewest that it can have]
+    #[arg(long, value_parser = clap::value_parser!(i32).range(1..))]
+    shards: Option<i32>,
+    #[command(flatten)]
+    amounts: AmountFlags,
+    /// [default: the cluster's]
+    #[arg(long, value_name = "NAME")]
+    storage_class: Option<String>,
+    /// Refuse its deletion until its terminationPolicy is changed
+    #[arg(long)]
+    protect: bool,
+    /// Print the manifest, and create nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[arg(short, long, value_enum, default_value_t)]
+    output: Format,
+    #[command(flatten)]
+    patience: Patience,
+    #[command(flatten)]
+    place: Place,
+}
+
+/// It becomes the start of the names of Services.
+pub fn new_name(text: &str) -> Result<String, String> {
+    let is_valid = text.starts_with(|c: char| c.is_ascii_lowercase())
+        && !text.ends_with('-')
+        && text.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
+    is_valid
+        .then(|| text.into())
+        .ok_or_else(|| "give a name of small letters, digits and inner dashes that starts with a letter".into())
+}
+
+pub async fn run(options: Options) -> Result<String> {
+    if options.dry_run {
+        let cluster = options.manifest(&Catalog::read_or_built_in(&options.place.target).await?)?;
+        return if options.output == Format::Json { Format::Json } else { Format::Yaml }.render(&cluster, String::new);
+    }
+    let connection = options.place.connect().await?;
+    let screen = Screen::new();
+    let name = &options.name;
+    let cluster = options.manifest(&Catalog::read(&connection.client).await?)?;
+    connection.api().create(&Default::default(), &cluster).await.map_err(explain).context(connection.title(name))?;
+    screen.step(&format!("Creating {}", connection.title(name)));
+    let follower = Follower { connection: &connection, cluster: name, patience: &options.patience, screen: &screen };
+    follower.follow(&connection.key(Kind::Cluster, name), Goal::Done).await?;
+    follower.outcome(options.output).await
+}
+
+fn quantity(text: &str) -> Quantity {
+    Quantity(text.into())
+}
+
+impl Options {
+    fn manifest(&self, catalog: &Catalog) -> Result<Cluster> {
+        let termination_policy =
+            if self.protect { TerminationPolicy::DoNotTerminate } else { TerminationPolicy::Delete };
+        let mut spec = ClusterSpec { termination_policy, ..Default::default() };
+        let name = self.engine.to_lowercase();
+        let parts = match catalog.engine(&name) {
+            Some(engine) => {
+                let all = catalog.topologies(engine);
+                let chosen = all.iter().find(|it| self.topology.as_ref().is_none_or(|name| *name == it.name));
+                let names = Vec::from_iter(all.iter().map(|it| it.name.as_str())).join(", ");
+                let chosen = chosen.with_context(|| format!("{name} has no such topology; it has: {names}"))?;
+                spec.cluster_def = name.clone();
+                spec.topology = chosen.name.clone();
+                catalog.parts(chosen)
+            }
+            None => {
+                let is_meant = |own: &str| own == name || own.starts_with(&format!("{name}-"));
+                ensure!(
+                    catalog.definitions(&name).iter().any(|it| it.metadata.name.as_deref().is_some_and(is_meant)),
+                    catalog.unknown(&name)
+                );
+                ensure!(self.topology.is_none(), "{name} has no topologies");
+                vec![Part { name: name.split(['-', '.']).next().unwrap_or_default(), pattern: &name, sharding: None }]
+            }
+        };
+        let main = parts.first().with_context(|| format!("the topology {} has no members", spec.topology))?;
+        if self.shards.is_some() && main.sharding.is_none() {
+            bail!("the topology {} has no shards; `ashlar engines` lists the others", spec.topology);
+        }
+        let version = self.version.as_ref().map(|typed| catalog.version(main.pattern, typed)).transpose()?;
+        for part in &parts {
+            let definition =
+                catalog.definitions(part.pattern).first().map(|it| &it.spec).context("a definition is missing")?;
+            if let Some(need) = definition.service_ref_declarations.iter().find(|it| !it.optional && !self.dry_run) {
+                bail!("{name} needs the serviceRef {}; add it to the manifest that --dry-run prints", need.name);
+            }
+            let mut settings = self.settings(definition, part.name == main.name, spec.topology == "standalone");
+            settings.service_version =
+                version.clone().filter(|it| catalog.versions(part.pattern).contains(it)).unwrap_or_default();
+            let component_def = if spec.cluster_def.is_empty() { part.pattern.into() } else { String::new() };
+            let member = ClusterComponent { name: part.name.into(), component_def, settings, ..Default::default() };
+            match part.sharding {
+                None => spec.component_specs.push(member),
+                Some(sharding) => {
+                    let fewest = sharding.spec.shards_limit.as_ref().map_or(2, |limit| limit.min_shards.max(1));
+                    let name = part.name.into();
+                    let shards = self.shards.unwrap_or(fewest);
+                    spec.shardings.push(ClusterSharding { name, shards, template: Some(member), ..Default::default() });
+                }
+            }
+        }
+        let mut cluster = Cluster::new(&self.name, spec);
+        cluster.metadata.namespace = self.place.namespace.clone();
+        Ok(cluster)
+    }
+
+    /// The flags are about the first member. The others, such as Sentinels, are small.
+    fn settings(&self, definition: &ComponentDefinitionSpec, is_main: bool, is_standalone: bool) -> ComponentSettings {
+        let has_quorum = definition.roles.is_empty() || definition.roles.iter().any(|role| role.participates_in_quorum);
+        let usual = if is_standalone {
+            1
+        } else if has_quorum {
+            3
+        } else {
+            2
+        };
+        let usual =
+            definition.replicas_limit.as_ref().map_or(usual, |it| usual.min(it.max_replicas).max(it.min_replicas));
+        let given = if is_main { self.amounts.amounts() } else { Amounts::default() };
+        let size = given.storage.clone().unwrap_or(quantity(if is_main { "10Gi" } else { "1Gi" }));
+        let claim = PersistentVolumeClaimSpec {
+            access_modes: Some(vec!["ReadWriteOnce".into()]),
+            resources: Some(VolumeResourceRequirements {
+                requests: Some([("storage".into(), size)].into()),
+                limits: None,
+            }),
+            storage_class_name: self.storage_class.clone(),
+            ..Default::default()
+        };
+        let claims = definition.volumes.iter().map(|it| ClaimTemplate {
+            name: it.name.clone(),
+            spec: Some(claim.clone()),
+            ..Default::default()
+        });
+        let least =
+            ResourceRequirements { requests: Some([("cpu".into(), quantity("100m"))].into()), ..Default::default() };
+        ComponentSettings {
+            replicas: self.replicas.filter(|_| is_main).unwrap_or(usual),
+            resources: is_main
+                .then(|| Amounts { memory: given.memory.clone().or(Some(quantity("1Gi"))), ..given }.applied_to(least)),
+            volume_claim_templates: claims.collect(),
+            ..Default::default()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ashlar_client::check;
+    use ashlar_manifests as manifest;
+    use clap::Parser;
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Line {
+        #[command(flatten)]
+        options: Options,
+    }
+
+    fn manifest(catalog: &Catalog, line: &str) -> Result<Cluster> {
+        Line::try_parse_from(["create"].into_iter().chain(line.split(' ')))?.options.manifest(catalog)
+    }
+
+    #[test]
+    fn what_it_makes_of_each_engine_gets_its_pods() -> Result<()> {
+        let catalog = Catalog::built_in()?;
+        for (line, count, image) in [
+            ("PostgreSQL a --version 16 --replicas 3 --memory 2Gi", 3, "postgres:16."),
+            ("mysql a --version v8.0", 2, "mysql:8.0."),
+            ("rabbitmq a", 3, "rabbitmq:4."),
+            ("redis a", 1, "redis:8."),
+            ("redis a --topology cluster --shards 4", 8, "redis:8."),
+            ("valkey a --topology replication-8 --version 8", 5, "valkey:8."),
+        ] {
+            let text = Format::Yaml.render(&manifest(&catalog, line)?, String::new)?;
+            let (world, findings) = check::rehearse(&manifest::parse(line, &text)?, check::DEFAULT_DOMAIN)?;
+            let images = Vec::from_iter(
+                world.server.list(Kind::Pod).map(|(_, pod)| pod["spec"]["containers"][0]["image"].to_string()),
+            );
+            assert!(
+                findings.is_empty() && images.len() == count && images.iter().all(|it| it.contains(image)),
+                "{line}: {findings:?} {images:?}"
+            );
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn a_mistake_is_named() -> Result<()> {
+        let catalog = Catalog::built_in()?;
+        for (line, words) in [
+            ("postgres a", "did you mean postgresql?"),
+            ("oracle a", "there are: camellia-redis-proxy, mysql"),
+            ("redis My_Cache", "small letters"),
+            ("redis a --shards 3", "has no shards"),
+            ("mysql a --topology mgr", "it has: semisync"),
+            ("postgresql a --version 1", "there is no version 1;"),
+            ("redis a --memory 512m", "with its unit"),
+            ("redis a --storage 10GB", "with its unit"),
+            ("camellia-redis-proxy a", "needs the serviceRef redis"),
+        ] {
+            let error = manifest(&catalog, line).expect_err(line).to_string();
+            assert!(error.contains(words), "{line}: {error}");
+        }
+        Ok(())
+    }
+}

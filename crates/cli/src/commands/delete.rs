@@ -1,0 +1,57 @@
+//! `ashlar delete`.
+
+use anyhow::{Result, ensure};
+use ashlar_api::{Cluster, Retention, TerminationPolicy};
+use ashlar_client::api_error::explain;
+use ashlar_client::screen::Screen;
+use ashlar_client::status;
+use ashlar_planner::Kind;
+use kube::api::{DeleteParams, Preconditions};
+
+use super::confirm;
+use super::follow::{Follower, Goal, Patience};
+use crate::target::Subject;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Do not ask
+    #[arg(short, long)]
+    yes: bool,
+    #[command(flatten)]
+    patience: Patience,
+    #[command(flatten)]
+    subject: Subject,
+}
+
+fn loss(cluster: &Cluster) -> &'static str {
+    let is_retained = status::all_settings(cluster)
+        .all(|(_, it)| !it.volume_claim_templates.is_empty() && it.retention().when_deleted == Some(Retention::Retain));
+    match cluster.spec.termination_policy {
+        TerminationPolicy::WipeOut => "this deletes it with all its data, and its backups too",
+        _ if is_retained => "this deletes it; its volumes and backups stay",
+        _ => "this deletes it with its data; its backups stay",
+    }
+}
+
+pub async fn run(Options { yes, patience, subject }: Options) -> Result<String> {
+    let connection = subject.place.connect().await?;
+    let name = &subject.name;
+    let cluster = connection.cluster(name).await?;
+    let title = connection.title(name);
+    ensure!(
+        cluster.spec.termination_policy != TerminationPolicy::DoNotTerminate,
+        "{title} is protected; set its terminationPolicy to Delete first"
+    );
+    confirm::ask(&connection, name, loss(&cluster), yes)?;
+    // The question may have been open for long.
+    let now = connection.cluster(name).await?;
+    ensure!(now.metadata.generation == cluster.metadata.generation, "it has changed meanwhile, so nothing was deleted");
+    let same =
+        DeleteParams::default().preconditions(Preconditions { uid: cluster.metadata.uid, resource_version: None });
+    connection.api::<Cluster>().delete(name, &same).await.map_err(explain)?;
+    let screen = Screen::new();
+    screen.step(&format!("Deleting {title}"));
+    let follower = Follower { connection: &connection, cluster: name, patience: &patience, screen: &screen };
+    follower.follow(&connection.key(Kind::Cluster, name), Goal::Gone).await?;
+    Ok(format!("{title} is {}deleted.\n", if patience.no_wait { "being " } else { "" }))
+}

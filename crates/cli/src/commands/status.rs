@@ -1,0 +1,90 @@
+//! `ashlar list` and `ashlar status`.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use ashlar_api::Cluster;
+use ashlar_client::api_error::explain;
+use ashlar_client::screen::Screen;
+use ashlar_client::status::{Status, Summary};
+use ashlar_client::why;
+use console::Term;
+use kube::Api;
+use serde_json::json;
+
+use crate::output::{Format, print};
+use crate::status_text;
+use crate::target::{Place, Subject};
+
+const INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+pub struct List {
+    #[arg(short = 'A', long)]
+    all_namespaces: bool,
+    #[arg(short, long, value_enum, default_value_t)]
+    output: Format,
+    #[command(flatten)]
+    place: Place,
+}
+
+#[derive(clap::Args)]
+pub struct Inspect {
+    /// Show it again whenever it changes
+    #[arg(short, long)]
+    watch: bool,
+    #[arg(short, long, value_enum, default_value_t)]
+    output: Format,
+    #[command(flatten)]
+    subject: Subject,
+}
+
+pub async fn list(List { all_namespaces, output, place }: List) -> Result<String> {
+    let connection = place.connect().await?;
+    let screen = Screen::new();
+    let api: Api<Cluster> = if all_namespaces { Api::all(connection.client.clone()) } else { connection.api() };
+    let clusters = match api.list(&Default::default()).await {
+        Err(kube::Error::Api(status)) if status.code == 404 => {
+            anyhow::bail!("Ashlar is not installed in the context {}; see `ashlar install`", connection.context)
+        }
+        found => found.map_err(explain).context("cannot list Clusters")?,
+    };
+    let items = Vec::from_iter(clusters.iter().map(Summary::of));
+    if items.is_empty() && output == Format::Text {
+        let place = if all_namespaces { String::new() } else { format!("the namespace {} of ", connection.namespace) };
+        screen.notice(&format!("there are no Clusters in {place}the context {}", connection.context));
+        return Ok(String::new());
+    }
+    why::absent_operator(&connection).await.iter().for_each(|wait| screen.notice(&wait.message));
+    output.render(&json!({"items": items}), || status_text::list(&items, all_namespaces))
+}
+
+pub async fn status(Inspect { watch, output, subject }: Inspect) -> Result<String> {
+    let connection = subject.place.connect().await?;
+    let terminal = Term::stdout();
+    let mut status = Status::read(&connection, &subject.name).await?;
+    let mut shown = String::new();
+    loop {
+        let text = output.render(&status, || status_text::tree(&status))?;
+        if !watch {
+            return Ok(text);
+        }
+        // The text has ages, which change all the time.
+        let is_news = std::mem::replace(&mut shown, ashlar_client::text::json_text(&status)?) != shown;
+        let is_read = match output {
+            Format::Text if terminal.is_term() => terminal.clear_screen().is_ok() && print(&text)?,
+            _ if !is_news => true,
+            Format::Yaml => print(&format!("---\n{text}"))?,
+            _ => print(&format!("{text}\n"))?,
+        };
+        if !is_read {
+            return Ok(String::new());
+        }
+        tokio::time::sleep(INTERVAL).await;
+        match Status::read(&connection, &subject.name).await {
+            Ok(newer) => status = newer,
+            Err(error) if error.is::<kube::Error>() => status.unreadable = vec![format!("anything newer: {error:#}")],
+            Err(error) => return Err(error),
+        }
+    }
+}

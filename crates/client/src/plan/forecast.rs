@@ -1,0 +1,175 @@
+//! What a change would do, as steps and as text.
+
+use std::collections::BTreeSet;
+
+use ashlar_api::{InstanceSet, ObjectName, Reason, Wait, names};
+use ashlar_model::{Deed, World};
+use ashlar_planner::{Key, Kind, Verb, is_leading};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Action {
+    Create,
+    Update,
+    Restart,
+    Delete,
+    /// A lifecycle action, in the pod.
+    Run,
+}
+
+#[derive(Serialize)]
+struct Step {
+    action: Action,
+    object: ObjectName,
+    detail: String,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Forecast {
+    steps: Vec<Step>,
+    restarted_pods: Vec<ObjectName>,
+    pub deleted_volumes: Vec<ObjectName>,
+    /// The pause, and the requests that come before the change.
+    waits_first: Vec<Wait>,
+    /// What the objects would be waiting for in the end.
+    pub waits: Vec<Wait>,
+}
+
+/// A pod that is deleted and made again is one step. Bookkeeping, such as a role's label, is none.
+fn steps(world: &World) -> Vec<Step> {
+    let (mut steps, mut known): (Vec<Step>, BTreeSet<&Key>) = Default::default();
+    for deed in &world.journal {
+        let (action, key, detail) = match deed {
+            Deed::Declared { id, .. } | Deed::Deleted(id) => {
+                let action = match deed {
+                    Deed::Declared { is_new: true, .. } => Action::Create,
+                    Deed::Declared { .. } => Action::Update,
+                    _ => Action::Delete,
+                };
+                steps.push(Step { action, object: id.object_name(), detail: "in the broker".into() });
+                continue;
+            }
+            Deed::Called { pod, parameters, .. }
+                if parameters.get("KB_SWITCHOVER_ROLE").is_some_and(|role| only_follows(world, pod, role)) =>
+            {
+                continue;
+            }
+            Deed::Called { action, pod, parameters } => {
+                let subject = parameters.iter().find(|(name, value)| name.ends_with("_NAME") && **value != pod.name);
+                (Action::Run, pod, subject.map_or(action.clone(), |(_, subject)| format!("{action} for {subject}")))
+            }
+            Deed::Wrote { key, verb, is_new, remark } => {
+                let because = remark.split_once(", because ").map_or("", |(_, cause)| cause).to_owned();
+                let action = match (verb, key.kind) {
+                    _ if key.name == names::ROLLOUTS => continue,
+                    (Verb::Resize, _) => Action::Update,
+                    (Verb::Update, Kind::Pod) => Action::Restart,
+                    (Verb::Delete, Kind::Pod) if !because.is_empty() => Action::Restart,
+                    (Verb::Delete, _) => Action::Delete,
+                    _ if *is_new => Action::Create,
+                    (Verb::Apply | Verb::Edit, _) | (Verb::Patch, Kind::Secret | Kind::PersistentVolumeClaim) => {
+                        Action::Update
+                    }
+                    _ => continue,
+                };
+                if !known.insert(key) && matches!(action, Action::Create | Action::Update) {
+                    continue;
+                }
+                let detail = match verb {
+                    Verb::Update => "its image has changed".into(),
+                    Verb::Resize => "it is resized in place".into(),
+                    _ => because,
+                };
+                (action, key, detail)
+            }
+        };
+        steps.push(Step { action, object: key.object_name(), detail });
+    }
+    steps
+}
+
+/// Every pod that is to go is asked to hand over, but only a leader has anything to hand over.
+fn only_follows(world: &World, pod: &Key, role: &str) -> bool {
+    let mut sets = names::prefixes(&pod.name).map(|name| Key::new(Kind::InstanceSet, &pod.namespace, name));
+    let set = sets.find_map(|key| InstanceSet::deserialize(world.server.get(&key)?).ok());
+    set.is_some_and(|set| !is_leading(&set, role) && set.spec.roles.iter().any(|it| is_leading(&set, &it.name)))
+}
+
+impl Forecast {
+    /// Of what the world's journal holds.
+    pub(super) fn new(world: &World, waits_first: Vec<Wait>, waits: Vec<Wait>) -> Self {
+        let steps = steps(world);
+        let those = |action, kind: &str| {
+            steps
+                .iter()
+                .filter(|it| it.action == action && it.object.kind == kind)
+                .map(|it| it.object.clone())
+                .collect()
+        };
+        Self {
+            restarted_pods: those(Action::Restart, "Pod"),
+            deleted_volumes: those(Action::Delete, "PersistentVolumeClaim"),
+            steps,
+            waits_first,
+            waits,
+        }
+    }
+
+    /// Whoever asks for an operation wants to know about pods and data. The rest only passes the change on.
+    pub(super) fn keep_pods_and_data(&mut self) {
+        let kinds = ["Cluster", "Pod", "PersistentVolumeClaim", "Backup"];
+        self.steps.retain(|step| kinds.contains(&step.object.kind.as_str()));
+        // The model's workers move no data, so it cannot tell how a backup goes on.
+        if self.steps.iter().any(|step| step.object.kind == "Backup") {
+            self.waits.retain(|wait| wait.reason.info().depth <= Reason::MissingObject.info().depth);
+        }
+    }
+
+    /// Whether the change would be refused, or would get stuck until someone acts.
+    pub fn is_refused(&self) -> bool {
+        self.waits.iter().any(|wait| match wait.reason {
+            Reason::Paused | Reason::DeletionBlocked => false,
+            Reason::LastCopy | Reason::ParameterRejected | Reason::Unschedulable => true,
+            Reason::MissingObject => wait.object.kind.ends_with("Definition"),
+            reason => reason.info().depth <= Reason::WriteRefused.info().depth,
+        })
+    }
+
+    pub fn delays(&self) -> impl Iterator<Item = String> {
+        self.waits_first.iter().map(|wait| format!("It would first wait for {wait}"))
+    }
+
+    pub fn steps(&self) -> impl Iterator<Item = String> {
+        self.steps.iter().map(|Step { action, object, detail }| {
+            let verb = match action {
+                Action::Create => "create",
+                Action::Update => "update",
+                Action::Restart => "restart",
+                Action::Delete if object.kind == "PersistentVolumeClaim" => "DELETE THE DATA of",
+                Action::Delete => "delete",
+                Action::Run => return format!("run {detail} in {object}"),
+            };
+            format!("{verb} {object}{}{detail}", if detail.is_empty() { "" } else { ": " })
+        })
+    }
+
+    pub fn totals(&self) -> impl Iterator<Item = String> {
+        let pods = crate::text::count(self.restarted_pods.len(), "pod");
+        let volumes = crate::text::count(self.deleted_volumes.len(), "volume");
+        let total = match self.steps.is_empty() {
+            true if self.waits_first.is_empty() => "Nothing would change.".into(),
+            true => "After that, nothing would be left to change.".into(),
+            false => format!("This would restart {pods} and delete {volumes}."),
+        };
+        [total].into_iter().chain(self.waits.iter().map(|wait| format!("It would wait for {wait}")))
+    }
+
+    pub fn describe(&self) -> String {
+        let steps = self.steps().enumerate().map(|(index, step)| format!("{:>3}. {step}", index + 1));
+        crate::screen::printable(
+            &self.delays().chain(steps).chain(self.totals()).map(|line| line + "\n").collect::<String>(),
+        )
+    }
+}

@@ -1,0 +1,210 @@
+//! Follows a Cluster, an OpsRequest or a `rabbitmq.com` object to the root cause of what it waits for.
+
+mod backup;
+mod operator;
+mod request;
+pub mod text;
+mod topology;
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use ashlar_api::keys::{self, annotation};
+use ashlar_api::{Cluster, ObjectName, Reason, Wait, names};
+use ashlar_planner::{Key, Kind};
+use k8s_openapi::api::core::v1::Event;
+use kube::api::{Api, ListParams};
+use kube::{Client, ResourceExt};
+use serde::Serialize;
+
+pub use self::{request::waits_of as waits_of_request, topology::waits_of as waits_of_topology};
+use crate::api_error::explain;
+use crate::connection::Connection;
+
+const MAX_CLUSTERS: usize = 16;
+const MAX_EVENTS: usize = 3;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Explanation {
+    pub object: ObjectName,
+    /// The same, if it is a Cluster.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cluster: Option<ObjectName>,
+    pub phase: Option<String>,
+    pub waiting: bool,
+    /// None if the lease may not be read.
+    operator_running: Option<bool>,
+    /// What lies between the object and the cause, both included.
+    pub chain: Vec<ObjectName>,
+    pub cause: Option<Wait>,
+    /// Kubernetes' latest warnings about the cause's object.
+    pub events: Vec<String>,
+    /// All of the object's own.
+    pub waits: Vec<Wait>,
+}
+
+/// Whether [`examine`] knows objects of this kind.
+pub fn can_explain(kind: Kind) -> bool {
+    matches!(kind, Kind::Cluster | Kind::OpsRequest) || backup::KINDS.contains(&kind) || kind.is_topology()
+}
+
+/// Whether the object itself has the annotation that pauses it.
+pub fn is_paused(object: &impl ResourceExt) -> bool {
+    object.annotations().get(annotation::PAUSED).and_then(|value| keys::flag(value)) == Some(true)
+}
+
+/// None if there is no such object.
+pub async fn examine(connection: &Connection, key: &Key) -> Result<Option<Explanation>> {
+    let client = &connection.client;
+    let (phase, waits, (mut chain, mut cause)) = if key.kind == Kind::Cluster {
+        let found = Api::<Cluster>::namespaced(client.clone(), &key.namespace).get_opt(&key.name).await;
+        let Some(cluster) = found.map_err(explain)? else { return Ok(None) };
+        (
+            cluster.status.as_ref().and_then(|status| Some(status.phase?.to_string())),
+            waits_of(&cluster),
+            trace(client, cluster).await,
+        )
+    } else if key.kind == Kind::OpsRequest {
+        let Some(request) = request::get(client, &key.namespace, &key.name).await? else { return Ok(None) };
+        (Some(request.phase().to_string()), request::waits_of(&request), request::trace(client, request).await)
+    } else if backup::KINDS.contains(&key.kind) {
+        let Some((phase, waits)) = backup::get(client, key).await? else { return Ok(None) };
+        let mut chain =
+            Vec::from_iter([key.object_name()].into_iter().chain(waits.first().map(|it| it.object.clone())));
+        chain.dedup();
+        (phase, waits.clone(), (chain, waits.into_iter().next()))
+    } else {
+        let Some(object) = topology::get(client, key).await? else { return Ok(None) };
+        (None, topology::waits_of(&*object), topology::trace(client, object).await)
+    };
+    let attendance = operator::attendance(client, &connection.operator_namespace, key).await;
+    if let Some(wait) = attendance.and_then(|it| it.wait(&connection.operator_namespace, key)) {
+        chain = vec![key.object_name(), wait.object.clone()];
+        cause = Some(wait);
+    }
+    Ok(Some(Explanation {
+        object: key.object_name(),
+        cluster: (key.kind == Kind::Cluster).then(|| key.object_name()),
+        phase,
+        waiting: cause.is_some(),
+        operator_running: attendance.map(|it| it != operator::Attendance::Absent),
+        chain,
+        events: warnings(client, cause.as_ref()).await.unwrap_or_default(),
+        cause,
+        waits,
+    }))
+}
+
+/// For a view of many Clusters, whose status is then out of date.
+pub async fn absent_operator(connection: &Connection) -> Option<Wait> {
+    let namespace = &connection.operator_namespace;
+    let any = connection.key(Kind::ClusterDefinition, "");
+    operator::attendance(&connection.client, namespace, &any).await?.wait(namespace, &any)
+}
+
+fn name_of(cluster: &Cluster) -> ObjectName {
+    ObjectName { kind: "Cluster".into(), namespace: cluster.namespace().unwrap_or_default(), name: cluster.name_any() }
+}
+
+/// What the status says, unless it is about an earlier spec.
+pub fn waits_of(cluster: &Cluster) -> Vec<Wait> {
+    let status = cluster.status.clone().unwrap_or_default();
+    let reports_pause = status.waits.first().is_some_and(|wait| wait.reason == Reason::Paused);
+    let is_current =
+        status.observed_generation == cluster.metadata.generation && (reports_pause || !is_paused(cluster));
+    if is_current || status.waits.first().is_some_and(|wait| wait.reason == Reason::Forbidden) {
+        return status.waits;
+    }
+    vec![unseen_change(name_of(cluster))]
+}
+
+fn unseen_change(object: ObjectName) -> Wait {
+    let message = "the operator has not acted on its latest change yet".into();
+    Wait { reason: Reason::Reconciling, object, message, ..Default::default() }
+}
+
+/// Follows the deepest wait, into other Clusters for as long as one of them is behind it.
+async fn trace(client: &Client, mut cluster: Cluster) -> (Vec<ObjectName>, Option<Wait>) {
+    let mut chain = Vec::new();
+    let mut seen = BTreeSet::new();
+    loop {
+        let own = name_of(&cluster);
+        seen.insert((own.namespace.clone(), own.name.clone()));
+        let wait = waits_of(&cluster).into_iter().next();
+        chain.push(own.clone());
+        let Some(wait) = wait else { return (chain, None) };
+        let is_of_set = matches!(wait.object.kind.as_str(), "Pod" | "PersistentVolumeClaim" | "Node" | "StorageClass");
+        let between =
+            ["Component"].into_iter().chain(is_of_set.then_some("InstanceSet")).filter(|_| !wait.component.is_empty());
+        chain.extend(between.map(|kind| ObjectName { kind: kind.into(), name: wait.component.clone(), ..own.clone() }));
+        chain.push(wait.object.clone());
+        chain.dedup();
+
+        let mut suspects = suspects(&cluster, &wait);
+        suspects.retain(|it| !seen.contains(it) && seen.len() < MAX_CLUSTERS);
+        match first_waiting(client, suspects).await {
+            Some(other) => {
+                chain.pop_if(|last| *last == name_of(&other));
+                cluster = other;
+            }
+            None => return (chain, Some(wait)),
+        }
+    }
+}
+
+async fn first_waiting(client: &Client, clusters: Vec<(String, String)>) -> Option<Cluster> {
+    for (namespace, name) in clusters {
+        let cluster = Api::<Cluster>::namespaced(client.clone(), &namespace).get_opt(&name).await.ok().flatten();
+        if let Some(cluster) = cluster.filter(|cluster| !waits_of(cluster).is_empty()) {
+            return Some(cluster);
+        }
+    }
+    None
+}
+
+/// The other Clusters whose trouble could be the cause of this wait, by namespace and name.
+fn suspects(cluster: &Cluster, wait: &Wait) -> Vec<(String, String)> {
+    let is_derived = matches!(wait.object.kind.as_str(), "Secret" | "Service" | "Component");
+    match wait.reason {
+        Reason::MissingObject | Reason::MissingValue | Reason::RoleUnknown | Reason::Reconciling if is_derived => {
+            names::prefixes(&wait.object.name).map(|name| (wait.object.namespace.clone(), name.into())).collect()
+        }
+        // A pod that cannot use its backend knows only an address.
+        Reason::EngineNotReady | Reason::PodNotReady => {
+            let is_its = |member: &str| wait.component.starts_with(&names::join(&cluster.name_any(), member));
+            let components = cluster.spec.component_specs.iter().filter(|it| is_its(&it.name));
+            let templates = cluster.spec.shardings.iter().filter(|it| is_its(&it.name)).flat_map(|it| &it.template);
+            let references = components.chain(templates).flat_map(|member| &member.settings.service_refs);
+            let selected = references
+                .filter_map(|it| Some((it.namespace.clone(), it.cluster_service_selector.as_ref()?.cluster.clone())));
+            selected
+                .map(|(namespace, name)| {
+                    (if namespace.is_empty() { name_of(cluster).namespace } else { namespace }, name)
+                })
+                .collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+/// Some causes, such as a volume that cannot be mounted, are told only in events.
+async fn warnings(client: &Client, cause: Option<&Wait>) -> Option<Vec<String>> {
+    let wait = cause.filter(|wait| matches!(wait.object.kind.as_str(), "Pod" | "PersistentVolumeClaim"))?;
+    let ObjectName { kind, namespace, name } = &wait.object;
+    // An earlier pod of the same name had other troubles.
+    let uid = crate::stored::api(client, kind.parse().ok()?, namespace).get_metadata(name).await.ok()?.metadata.uid?;
+    let about = ListParams::default().fields(&format!("type=Warning,involvedObject.uid={uid}"));
+    let mut events = Api::<Event>::namespaced(client.clone(), namespace).list(&about).await.ok()?.items;
+    let time =
+        |event: &Event| event.last_timestamp.as_ref().map(|it| it.0).or(event.event_time.as_ref().map(|it| it.0));
+    events.retain(|event| time(event) >= wait.since.as_ref().map(|since| since.0));
+    events.sort_by_key(|event| std::cmp::Reverse(time(event)));
+    let messages = events.into_iter().filter_map(|event| event.message);
+    Some(
+        messages
+            .filter(|message| wait.message.is_empty() || !message.starts_with(&wait.message))
+            .take(MAX_EVENTS)
+            .collect(),
+    )
+}

@@ -1,0 +1,78 @@
+//! From a `rabbitmq.com` object to the one that declares what it lacks, and on into its broker's Cluster.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use ashlar_api::{ObjectName, Reason, Wait, names};
+use ashlar_planner::{AnyObject, Key, Kind, declared_by, topology_status};
+use kube::Client;
+use kube::api::{Api, DynamicObject};
+
+use crate::api_error::explain;
+
+type Object = Arc<dyn AnyObject>;
+
+fn api(client: &Client, kind: Kind, namespace: &str) -> Api<DynamicObject> {
+    Api::namespaced_with(client.clone(), namespace, &kind.resource())
+}
+
+pub async fn get(client: &Client, key: &Key) -> Result<Option<Object>> {
+    let found = api(client, key.kind, &key.namespace).get_opt(&key.name).await.map_err(explain)?;
+    Ok(found.map(|object| key.kind.parse(serde_json::to_value(object)?)).transpose()?)
+}
+
+pub fn waits_of(object: &dyn AnyObject) -> Vec<Wait> {
+    let status = topology_status(object).cloned().unwrap_or_default();
+    let is_ready = status.holds("Ready") && status.observed_generation == object.metadata().generation;
+    if is_ready || !status.waits.is_empty() {
+        status.waits
+    } else {
+        vec![super::unseen_change(object.key().object_name())]
+    }
+}
+
+pub async fn trace(client: &Client, mut object: Object) -> (Vec<ObjectName>, Option<Wait>) {
+    let mut chain = Vec::new();
+    // It ends, since what a thing needs is always of an earlier kind.
+    let wait = loop {
+        chain.push(object.key().object_name());
+        let Some(wait) = waits_of(&*object).into_iter().next() else { return (chain, None) };
+        match declarer(client, &*object, &wait).await {
+            Some(declarer) => object = declarer,
+            None => break wait,
+        }
+    };
+    let ObjectName { kind, namespace, name } = &wait.object;
+    let suspects: Vec<&str> = match kind.parse() {
+        _ if matches!(wait.reason, Reason::NotAllowed | Reason::BrokerStopped) => Vec::new(),
+        Ok(Kind::Cluster) => vec![name],
+        Ok(Kind::Secret) if wait.reason == Reason::MissingObject => names::prefixes(name).collect(),
+        _ => Vec::new(),
+    };
+    let suspects = suspects.into_iter().map(|name| (namespace.clone(), name.into())).collect();
+    let (rest, cause) = match super::first_waiting(client, suspects).await {
+        Some(cluster) => super::trace(client, cluster).await,
+        None => (vec![wait.object.clone()], Some(wait)),
+    };
+    chain.extend(rest);
+    chain.dedup();
+    (chain, cause)
+}
+
+/// The object of the same namespace that declares the missing thing, if it waits too.
+async fn declarer(client: &Client, waiter: &dyn AnyObject, wait: &Wait) -> Option<Object> {
+    let mut kinds =
+        [Kind::Vhost, Kind::User, Kind::Exchange, Kind::Queue].into_iter().filter(|kind| *kind < waiter.kind());
+    let kind =
+        kinds.find(|it| wait.reason == Reason::MissingObject && it.to_string().to_lowercase() == wait.object.kind)?;
+    let broker = |object: &dyn AnyObject| {
+        let reference = object.to_json()["spec"]["rabbitmqClusterReference"].take();
+        (reference["name"].clone(), reference["connectionSecret"].clone())
+    };
+    let objects = api(client, kind, waiter.namespace()).list(&Default::default()).await.ok()?;
+    objects.into_iter().filter_map(|object| kind.parse(serde_json::to_value(object).ok()?).ok()).find(|other| {
+        declared_by(&**other).iter().any(|id| id.object_name() == wait.object)
+            && broker(&**other) == broker(waiter)
+            && !waits_of(&**other).is_empty()
+    })
+}

@@ -1,0 +1,225 @@
+//! What would carry over, and what is in the way. The takeover is played through in the model to find out.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use ashlar_api::{ObjectName, Wait, keys::label, operations::OpsPhase};
+use ashlar_client::text::count;
+use ashlar_model::{Deed, World};
+use ashlar_planner::{Key, Kind, Verb};
+use jiff::Timestamp;
+use kube::{Client, api::DynamicObject};
+use serde::{Deserialize, Serialize};
+
+use super::inventory::{Inventory, MANAGER, label, status_writers};
+use super::{accounts, crds, handover, kubeblocks::KubeBlocks};
+use crate::installation::Installation;
+
+#[derive(Default, Serialize)]
+pub struct Assessment {
+    /// Whether it has been done.
+    pub adopted: bool,
+    clusters: Vec<Carried>,
+    /// How many objects of each kind.
+    objects: BTreeMap<String, usize>,
+    /// What changes, or does not carry over.
+    pub notes: Vec<String>,
+    pub obstacles: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Carried {
+    object: ObjectName,
+    definitions: BTreeSet<String>,
+    pods: usize,
+    volumes: usize,
+}
+
+impl Assessment {
+    pub(super) async fn of(
+        client: &Client,
+        inventory: &Inventory,
+        kubeblocks: &KubeBlocks,
+        installation: &Installation<'_>,
+    ) -> Result<Self> {
+        let mut assessment = Self { obstacles: kubeblocks.rivalry(client, &inventory.only).await?, ..Self::default() };
+        crds::examine(client, &installation.crds, &mut assessment).await?;
+        assessment.list(inventory, &installation.values.watch_namespaces);
+        for (backup, _) in accounts::secrets(inventory, kubeblocks).iter().filter(|(_, secret)| secret.is_none()) {
+            assessment.notes.push(format!(
+                "{backup}: KubeBlocks' key does not open its passwords, so a restore needs each as a secretRef"
+            ));
+        }
+        assessment.rehearse(inventory, &installation.values.cluster_domain)?;
+        Ok(assessment)
+    }
+
+    fn list(&mut self, inventory: &Inventory, watched: &[String]) {
+        let empty =
+            |key: &Key| Carried { object: key.object_name(), definitions: BTreeSet::new(), pods: 0, volumes: 0 };
+        let mut clusters = BTreeMap::from_iter(inventory.clusters().map(|(key, _)| (key.clone(), empty(key))));
+        for (key, object) in inventory.objects.iter().filter(|(key, _)| inventory.includes(key)) {
+            if key.kind.is_planned() && label(object, label::PART).is_empty() {
+                *self.objects.entry(key.kind.to_string()).or_default() += 1;
+            }
+            if !status_writers(object).any(|writer| writer == MANAGER) || clusters.contains_key(key) {
+                self.obstacles.extend(unrest(key.kind, object).map(|cause| format!("{key}: {cause}")));
+                self.notes.extend(loss(key.kind, object).map(|loss| format!("{key}: {loss}")));
+            }
+            let Some(cluster) = clusters.get_mut(&Inventory::cluster_of(key, object)) else { continue };
+            match key.kind {
+                Kind::Cluster if !watched.is_empty() && !watched.contains(&key.namespace) => {
+                    self.obstacles.push(format!("{key}: watchNamespaces leaves it out, so no operator would run it"));
+                }
+                Kind::Component => {
+                    cluster.definitions.extend(object.data["spec"]["compDef"].as_str().map(String::from))
+                }
+                Kind::Pod if !label(object, label::SET).is_empty() => cluster.pods += 1,
+                Kind::PersistentVolumeClaim => cluster.volumes += 1,
+                _ => {}
+            }
+        }
+        self.clusters = clusters.into_values().collect();
+    }
+
+    fn rehearse(&mut self, inventory: &Inventory, cluster_domain: &str) -> Result<()> {
+        let mut world = World::new(Timestamp::now(), cluster_domain)?;
+        for (key, object) in &inventory.objects {
+            let mut object =
+                if inventory.includes(key) { handover::edited(inventory, key, object) } else { object.clone() };
+            object.metadata.managed_fields = None;
+            world.server.put(key, serde_json::to_value(object)?);
+        }
+        world.settle()?;
+        let clusters = BTreeSet::from_iter(inventory.clusters().map(|(key, _)| key));
+        let mut seen = BTreeSet::new();
+        for deed in &world.journal {
+            let (Deed::Wrote { key, .. } | Deed::Called { pod: key, .. }) = deed else { continue };
+            let now = world.server.get(key).and_then(|object| DynamicObject::deserialize(object).ok());
+            let old = inventory.objects.get(key);
+            let new = now.as_ref();
+            if !old.or(new).is_some_and(|object| clusters.contains(&Inventory::cluster_of(key, object))) {
+                continue;
+            }
+            let (list, line) = match effect(deed, old, new) {
+                Some(Effect::Harm(line)) => (&mut self.obstacles, line),
+                Some(Effect::Change(line)) => (&mut self.notes, line),
+                None => continue,
+            };
+            let line = format!("{key}: {line}");
+            list.extend(seen.insert(line.clone()).then_some(line));
+        }
+        for key in clusters {
+            let waits = world.server.get(key).and_then(|it| Vec::<Wait>::deserialize(&it["status"]["waits"]).ok());
+            self.obstacles
+                .extend(waits.iter().flatten().take(1).map(|wait| format!("{key}: it would wait for {wait}")));
+        }
+        Ok(())
+    }
+
+    pub fn describe(&self) -> String {
+        let cluster = |Carried { object, definitions, pods, volumes }: &Carried| {
+            let definitions = Vec::from_iter(definitions.iter().cloned()).join(", ");
+            format!("{object} on {definitions}, with {} and {}", count(*pods, "pod"), count(*volumes, "volume"))
+        };
+        let kinds = Vec::from_iter(self.objects.iter().map(|(kind, number)| format!("{number} {kind}"))).join(", ");
+        let carried = Vec::from_iter(self.clusters.iter().map(cluster).chain(Some(kinds).filter(|it| !it.is_empty())));
+        let mut text = String::new();
+        for (heading, lines) in [
+            ("Carries over", &carried),
+            ("Changes, or does not carry over", &self.notes),
+            ("In the way", &self.obstacles),
+        ] {
+            text.extend(lines.first().map(|_| format!("{heading}:\n")));
+            text.extend(lines.iter().map(|line| format!("  {line}\n")));
+        }
+        text += &match (self.adopted, self.obstacles.is_empty()) {
+            (true, _) => format!("Ashlar has taken over {}.\n", count(self.clusters.len(), "Cluster")),
+            (false, true) => "Nothing is in the way, and no pod would restart. Nothing was changed.\n".into(),
+            (false, false) => "Nothing was taken over.\n".into(),
+        };
+        ashlar_client::screen::printable(&text)
+    }
+}
+
+/// Why KubeBlocks is not done with the object.
+fn unrest(kind: Kind, object: &DynamicObject) -> Option<String> {
+    let status = &object.data["status"];
+    let phase = status["phase"].as_str().or(status["state"].as_str()).unwrap_or("new");
+    let is_at_rest = match kind {
+        _ if kind.is_planned() && object.metadata.deletion_timestamp.is_some() => {
+            return Some("it is being deleted. Let KubeBlocks finish that.".into());
+        }
+        Kind::Cluster => matches!(phase, "Running" | "Stopped"),
+        Kind::OpsRequest => OpsPhase::deserialize(&status["phase"]).is_ok_and(OpsPhase::is_final),
+        Kind::Rollout => phase == "Succeed",
+        Kind::Backup => matches!(phase, "Completed" | "Failed") || label(object, label::BACKUP_TYPE) == "Continuous",
+        Kind::Restore => matches!(phase, "Completed" | "Failed" | "AsDataSource"),
+        _ => true,
+    };
+    (!is_at_rest).then(|| format!("it is {phase}. Let KubeBlocks finish, or undo the change."))
+}
+
+fn loss(kind: Kind, object: &DynamicObject) -> Option<&'static str> {
+    let has = |field| object.data["status"].get(field).is_some_and(|value| value != "");
+    match kind {
+        Kind::Backup if has("kopiaRepoPath") => Some("it is in a Kopia repository, which Ashlar cannot restore from"),
+        Kind::Backup if has("encryptionConfig") => Some("KubeBlocks has encrypted it, and Ashlar cannot restore it"),
+        Kind::Backup if has("volumeSnapshots") => Some("it is a volume snapshot, which Ashlar cannot restore"),
+        _ => None,
+    }
+}
+
+enum Effect {
+    Harm(String),
+    Change(String),
+}
+
+fn effect(deed: &Deed, old: Option<&DynamicObject>, new: Option<&DynamicObject>) -> Option<Effect> {
+    let (key, verb, remark) = match deed {
+        Deed::Wrote { key, verb, remark, .. } => (key, verb, remark),
+        Deed::Called { action, .. } => return Some(Effect::Change(format!("the action {action} runs in it"))),
+        _ => return None,
+    };
+    let is_member = old.or(new).is_some_and(|it| !label(it, label::SET).is_empty());
+    let differs =
+        |pointer| old.zip(new).is_some_and(|(old, new)| old.data.pointer(pointer) != new.data.pointer(pointer));
+    let because = remark.split_once(", because ").map(|(_, cause)| format!(", because {cause}")).unwrap_or_default();
+    Some(match (key.kind, verb) {
+        (Kind::Pod, Verb::Delete | Verb::Update | Verb::Resize) if is_member => {
+            Effect::Harm(format!("it would be restarted{because}"))
+        }
+        (Kind::Pod, _) if is_member && old.is_none() => Effect::Harm("it would be created".into()),
+        (Kind::PersistentVolumeClaim | Kind::Service | Kind::Secret | Kind::Component, Verb::Delete)
+            if old.is_some() =>
+        {
+            Effect::Harm("it would be deleted".into())
+        }
+        (Kind::PersistentVolumeClaim, _) if old.is_none() => Effect::Harm("it would be created".into()),
+        (Kind::Secret, _) if differs("/data") => Effect::Harm("its content would change".into()),
+        (Kind::Service, _) if old.zip(new).is_some_and(|(old, new)| !ports(old).is_subset(&ports(new))) => {
+            Effect::Harm("it would lose a port".into())
+        }
+        (Kind::ConfigMap, _) if differs("/data") => {
+            let old = old?.data["data"].as_object()?;
+            let new = &new?.data["data"];
+            let changed =
+                Vec::from_iter(old.iter().filter(|(name, text)| new[*name] != **text).map(|(name, _)| name.as_str()));
+            Effect::Change(format!(
+                "these entries are written differently: {}",
+                Some(changed).filter(|it| !it.is_empty())?.join(", ")
+            ))
+        }
+        _ => return None,
+    })
+}
+
+/// Those of KubeBlocks' agent are reached at the pod's own address.
+fn ports(service: &DynamicObject) -> BTreeSet<u64> {
+    let ports = service.data["spec"]["ports"].as_array().into_iter().flatten();
+    let is_agents = |name: &str| service.data["spec"]["clusterIP"] == "None" && ["http", "streaming"].contains(&name);
+    ports
+        .filter(|port| !port["name"].as_str().is_some_and(is_agents))
+        .filter_map(|port| port["port"].as_u64())
+        .collect()
+}

@@ -1,0 +1,245 @@
+//! What changes in an object when it passes from KubeBlocks to Ashlar. Nothing here touches what a pod runs.
+
+use anyhow::{Context, Result};
+use ashlar_api::keys::{annotation, finalizer, label};
+use ashlar_api::names;
+use ashlar_client::api_error::explain;
+use ashlar_client::stored;
+use ashlar_planner::{Key, Kind};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{FieldsV1, ManagedFieldsEntry};
+use kube::api::{DynamicObject, Patch, PatchParams, PostParams};
+use kube::{Client, Resource, ResourceExt};
+use serde_json::{Value, json};
+
+use super::inventory::{Inventory, MANAGER, is_kubeblocks, label};
+
+/// Not the operator's name, so that what is added here outlasts what the operator applies.
+const HANDOVER_MANAGER: &str = "ashlar-adopt";
+const ATTEMPTS: u32 = 10;
+/// The kinds that the operator writes with server-side apply.
+const APPLIED_KINDS: [Kind; 7] = [
+    Kind::Component,
+    Kind::InstanceSet,
+    Kind::Service,
+    Kind::ConfigMap,
+    Kind::ServiceAccount,
+    Kind::RoleBinding,
+    Kind::ClusterRole,
+];
+
+/// Components come last: the operator takes up a Cluster once none of them is KubeBlocks'.
+pub async fn carry_out(client: &Client, inventory: &Inventory) -> Result<()> {
+    let mut objects = Vec::from_iter(inventory.objects.iter().filter(|(key, _)| inventory.includes(key)));
+    objects.sort_by_key(|(key, _)| (key.kind == Kind::Component, key.kind == Kind::InstanceSet));
+    for (key, object) in objects {
+        write(client, inventory, key, object.clone()).await.with_context(|| format!("cannot hand over {key}"))?;
+    }
+    Ok(())
+}
+
+async fn write(client: &Client, inventory: &Inventory, key: &Key, mut object: DynamicObject) -> Result<()> {
+    let api = stored::api(client, key.kind, &key.namespace);
+    let field_manager = Some(HANDOVER_MANAGER.to_owned());
+    for attempt in 1.. {
+        let edited = edited(inventory, key, &object);
+        if edited == object {
+            break;
+        }
+        let mut result =
+            api.replace(&key.name, &PostParams { field_manager: field_manager.clone(), dry_run: false }, &edited).await;
+        if result.is_ok() && edited.data["status"] != object.data["status"] {
+            let parameters = PatchParams { field_manager: field_manager.clone(), ..Default::default() };
+            result =
+                api.patch_status(&key.name, &parameters, &Patch::Merge(json!({"status": edited.data["status"]}))).await;
+        }
+        match result {
+            Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) && attempt < ATTEMPTS => {
+                let Some(newer) = api.get_opt(&key.name).await.map_err(explain)? else { break };
+                object = newer;
+            }
+            result => return result.map(drop).map_err(explain),
+        }
+    }
+    Ok(())
+}
+
+pub fn edited(inventory: &Inventory, key: &Key, original: &DynamicObject) -> DynamicObject {
+    let mut object = original.clone();
+    let is_theirs =
+        |entry: &ManagedFieldsEntry| entry.manager.as_ref().is_some_and(|it| inventory.managers.contains(it));
+    if original.managed_fields().iter().any(is_theirs) {
+        drop_finalizers(key.kind, &mut object);
+        if APPLIED_KINDS.contains(&key.kind) && label(original, label::MANAGED_BY) == label::MANAGER {
+            take_fields(&mut object, is_theirs);
+        }
+    }
+    match key.kind {
+        Kind::Cluster => forget_reconfigurations(&key.name, &mut object.data),
+        Kind::Backup => {
+            if let Some(text) =
+                object.metadata.annotations.as_mut().and_then(|it| it.get_mut(annotation::CLUSTER_SNAPSHOT))
+                && let Ok(old) = serde_json::from_str::<Value>(text)
+            {
+                let mut cluster = old.clone();
+                forget_reconfigurations(old["metadata"]["name"].as_str().unwrap_or_default(), &mut cluster);
+                if cluster != old {
+                    *text = cluster.to_string();
+                }
+            }
+        }
+        Kind::Component | Kind::InstanceSet if is_kubeblocks(original) => {
+            let annotations = object.annotations_mut();
+            annotations.retain(|name, _| name != annotation::KUBEBLOCKS_GENERATION && name != annotation::APPLIED);
+            annotations.insert(annotation::ADOPTED.into(), "true".into());
+        }
+        _ => {
+            if let Some(component) = inventory.component_of(key, original) {
+                edit_part(key, &mut object, component);
+            }
+        }
+    }
+    object
+}
+
+fn edit_part(key: &Key, object: &mut DynamicObject, component: &DynamicObject) {
+    let name = component.name_any();
+    match key.kind {
+        Kind::Secret if key.name == names::tls_secret(&name) => {
+            object.annotations_mut().insert(annotation::ADOPTED.into(), "true".into());
+        }
+        Kind::Secret if !label(object, label::ACCOUNT).is_empty() && has_accounts(component) => {
+            object.annotations_mut().insert(annotation::ACCOUNT_PROVISIONED.into(), "true".into());
+        }
+        // Services select by it, and the pods of release 1.0 may lack it.
+        Kind::Pod if !label(object, label::SET).is_empty() => {
+            object.labels_mut().entry(label::RELEASE_PHASE.into()).or_insert("stable".into());
+        }
+        Kind::ComponentParameter if object.data["status"]["phase"] == "Finished" => {
+            object.data["status"]["applied"] = object.data["spec"].clone();
+        }
+        Kind::ConfigMap => {
+            for owner in
+                object.metadata.owner_references.iter_mut().flatten().filter(|it| it.kind == "ComponentParameter")
+            {
+                let resource = Kind::Component.resource();
+                *owner = component.controller_owner_ref(&resource).unwrap_or(owner.clone());
+            }
+        }
+        // Release 1.0 shares them among the Components of a definition, whose pods need them until they restart.
+        Kind::ServiceAccount | Kind::RoleBinding if !key.name.starts_with(&names::service_account(&name)) => {
+            object.metadata.owner_references = None;
+        }
+        _ => {}
+    }
+}
+
+fn has_accounts(component: &DynamicObject) -> bool {
+    let mut conditions = component.data["status"]["conditions"].as_array().into_iter().flatten();
+    !conditions.any(|it| it["type"] == "SystemAccountProvision" && it["status"] != "True")
+}
+
+/// All of KubeBlocks' but those that the operator itself releases. Nobody would remove the others.
+fn drop_finalizers(kind: Kind, object: &mut DynamicObject) {
+    let released = match kind {
+        Kind::Cluster => finalizer::CLUSTER,
+        Kind::Component => finalizer::COMPONENT,
+        Kind::InstanceSet => finalizer::INSTANCE_SET,
+        Kind::ClusterDefinition => finalizer::CLUSTER_DEFINITION,
+        Kind::ComponentDefinition => finalizer::COMPONENT_DEFINITION,
+        Kind::ShardingDefinition => finalizer::SHARDING_DEFINITION,
+        Kind::Backup | Kind::BackupRepo | Kind::Restore => finalizer::BACKUP,
+        // It keeps the password for as long as a volume has it.
+        Kind::Secret if !label(object, label::ACCOUNT).is_empty() => finalizer::COMPONENT,
+        _ => "",
+    };
+    if let Some(finalizers) = &mut object.metadata.finalizers {
+        finalizers.retain(|name| name == released || !name.ends_with(".kubeblocks.io/finalizer"));
+    }
+}
+
+/// KubeBlocks' fields become ours, so that the operator's first apply removes those that it does not set.
+fn take_fields(object: &mut DynamicObject, is_theirs: impl Fn(&ManagedFieldsEntry) -> bool) {
+    let is_ours =
+        |it: &ManagedFieldsEntry| (it.manager.as_deref(), it.operation.as_deref()) == (Some(MANAGER), Some("Apply"));
+    let entries = object.metadata.managed_fields.take().into_iter().flatten();
+    let (taken, mut others): (Vec<_>, Vec<_>) = entries.partition(|it| is_theirs(it) || is_ours(it));
+    let mut fields = json!({});
+    let outside_status = taken.iter().filter(|entry| entry.subresource.is_none());
+    outside_status.flat_map(|entry| &entry.fields_v1).for_each(|own| json_patch::merge(&mut fields, &own.0));
+    // The operator adds these with a patch. If an apply took them off, an action would run a second time.
+    for name in [annotation::POST_PROVISION_DONE, annotation::PRE_TERMINATE_DONE] {
+        let annotations = fields.pointer_mut("/f:metadata/f:annotations").and_then(Value::as_object_mut);
+        annotations.map(|owned| owned.remove(&format!("f:{name}")));
+    }
+    json_patch::merge(&mut fields, &json!({"f:metadata": {"f:finalizers": null}}));
+    fields = without_empty_metadata(fields);
+    others.push(ManagedFieldsEntry {
+        manager: Some(MANAGER.into()),
+        operation: Some("Apply".into()),
+        api_version: object.types.as_ref().map(|types| types.api_version.clone()),
+        fields_type: Some("FieldsV1".into()),
+        fields_v1: Some(FieldsV1(fields)),
+        ..Default::default()
+    });
+    object.metadata.managed_fields = Some(others);
+}
+
+/// An empty set would claim the whole of `metadata`.
+fn without_empty_metadata(mut fields: Value) -> Value {
+    if fields["f:metadata"] == json!({}) {
+        json_patch::merge(&mut fields, &json!({"f:metadata": null}));
+    }
+    fields
+}
+
+/// KubeBlocks carries out parameters by writing `configs` into the Cluster. To Ashlar those would be the user's wishes.
+fn forget_reconfigurations(cluster: &str, object: &mut Value) {
+    for (list, settings) in [("/spec/componentSpecs", ""), ("/spec/shardings", "/template")] {
+        for member in object.pointer_mut(list).and_then(Value::as_array_mut).into_iter().flatten() {
+            let prefix = format!("{cluster}-{}-", member["name"].as_str().unwrap_or_default());
+            let Some(settings) = member.pointer_mut(settings).and_then(Value::as_object_mut) else { continue };
+            let Some(configs) = settings.get_mut("configs").and_then(Value::as_array_mut) else { continue };
+            configs.retain_mut(|config| {
+                let suffix = format!("-{}", config["name"].as_str().unwrap_or_default());
+                let source = config["configMap"]["name"].as_str();
+                let is_written = match source {
+                    Some(source) => source.starts_with(&prefix) && source.ends_with(&suffix),
+                    None => ["configHash", "restart", "reconfigure"].iter().all(|field| !config[field].is_null()),
+                };
+                let Some(fields) = config.as_object_mut().filter(|_| is_written) else { return true };
+                fields.retain(|field, _| ["name", "externalManaged", "variables"].contains(&field.as_str()));
+                fields
+                    .get_mut("variables")
+                    .and_then(Value::as_object_mut)
+                    .map(|it| it.remove("KB_CONFIG_FILES_UPDATED"));
+                fields.retain(|_, value| *value != json!({}));
+                fields.len() > 1
+            });
+            if configs.is_empty() {
+                settings.remove("configs");
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_configs_that_kubeblocks_wrote_are_forgotten() {
+        let users = [json!({"name": "a", "configMap": {"name": "mine"}}), json!({"name": "b", "configHash": "1"})];
+        let written = [
+            json!({"name": "c", "configMap": {"name": "db-store-c"}, "configHash": "2"}),
+            json!({"name": "d", "configHash": "3", "restart": false, "reconfigure": true, "variables": {"A": "1", "KB_CONFIG_FILES_UPDATED": "x"}}),
+        ];
+        let cluster = |configs: Vec<Value>| {
+            let member = json!({"name": "store", "configs": configs});
+            let sharding = json!({"name": "store", "template": {"configs": configs}});
+            json!({"spec": {"componentSpecs": [member], "shardings": [sharding]}})
+        };
+        let mut object = cluster([users.clone(), written].concat());
+        forget_reconfigurations("db", &mut object);
+        assert_eq!(object, cluster([&users[..], &[json!({"name": "d", "variables": {"A": "1"}})]].concat()));
+    }
+}

@@ -1,0 +1,80 @@
+//! The objects as KubeBlocks has left them. They stay untyped, so that a field which Ashlar does not know survives.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use ashlar_api::keys::{annotation, label};
+use ashlar_client::stored;
+use ashlar_planner::{Family, Key, Kind};
+use kube::{Client, ResourceExt, api::DynamicObject};
+
+/// The operator's name as a field manager.
+pub const MANAGER: &str = "ashlar";
+
+pub struct Inventory {
+    /// Also those outside `only`, which Clusters may refer to.
+    pub objects: BTreeMap<Key, DynamicObject>,
+    /// The namespaces to take over, or none for everything.
+    pub only: Vec<String>,
+    /// The names under which KubeBlocks' controllers own fields. They follow from its version and its flags.
+    pub managers: BTreeSet<String>,
+}
+
+/// For a Component or an InstanceSet.
+pub fn is_kubeblocks(object: &DynamicObject) -> bool {
+    object.annotations().contains_key(annotation::KUBEBLOCKS_GENERATION)
+}
+
+pub fn label<'a>(object: &'a DynamicObject, name: &str) -> &'a str {
+    object.labels().get(name).map_or("", String::as_str)
+}
+
+pub fn status_writers(object: &DynamicObject) -> impl Iterator<Item = &str> {
+    let entries = object.managed_fields().iter().filter(|entry| entry.subresource.as_deref() == Some("status"));
+    entries.filter_map(|entry| entry.manager.as_deref())
+}
+
+impl Inventory {
+    pub async fn read(client: &Client, only: &[String]) -> Result<Self> {
+        let mut objects = BTreeMap::new();
+        for &kind in Kind::ALL.iter().filter(|kind| Family::Clusters.reads(**kind) && **kind != Kind::EndpointSlice) {
+            objects.extend(stored::list(client, kind, "").await?.into_iter().flatten());
+        }
+        Ok(Self::new(objects, only))
+    }
+
+    pub fn new(objects: BTreeMap<Key, DynamicObject>, only: &[String]) -> Self {
+        let planned = objects.iter().filter(|(key, _)| key.kind.is_planned());
+        let writers = planned.flat_map(|(_, object)| status_writers(object));
+        let managers = writers.filter(|name| !name.starts_with(MANAGER) && !name.starts_with("kubectl"));
+        Self { managers: managers.map(String::from).collect(), objects, only: only.into() }
+    }
+
+    /// A KubeBlocks that goes on running keeps all that is cluster-wide.
+    pub fn includes(&self, key: &Key) -> bool {
+        self.only.is_empty() || self.only.contains(&key.namespace)
+    }
+
+    pub fn of(&self, kind: Kind) -> impl Iterator<Item = (&Key, &DynamicObject)> {
+        let from_first = self.objects.range(Key::new(kind, "", "")..);
+        from_first.take_while(move |(key, _)| key.kind == kind).filter(|(key, _)| self.includes(key))
+    }
+
+    /// The Clusters that have yet to be handed over.
+    pub fn clusters(&self) -> impl Iterator<Item = (&Key, &DynamicObject)> {
+        let theirs = self.of(Kind::Component).filter(|(_, component)| is_kubeblocks(component));
+        let keys = BTreeSet::from_iter(theirs.map(|(key, component)| Self::cluster_of(key, component)));
+        keys.into_iter().filter_map(|key| self.objects.get_key_value(&key))
+    }
+
+    pub fn cluster_of(key: &Key, object: &DynamicObject) -> Key {
+        let name = if key.kind == Kind::Cluster { &key.name } else { label(object, label::INSTANCE) };
+        Key::new(Kind::Cluster, &key.namespace, name)
+    }
+
+    /// The Component that the object is labelled as a part of, if that has yet to be handed over.
+    pub fn component_of(&self, key: &Key, object: &DynamicObject) -> Option<&DynamicObject> {
+        let name = format!("{}-{}", label(object, label::INSTANCE), label(object, label::COMPONENT));
+        self.objects.get(&Key::new(Kind::Component, &key.namespace, &name)).filter(|it| is_kubeblocks(it))
+    }
+}

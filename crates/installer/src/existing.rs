@@ -1,0 +1,173 @@
+//! What a cluster already has: an earlier installation, another operator, add-ons, and databases.
+
+use std::collections::{BTreeSet, HashSet};
+
+use anyhow::{Context, Result, bail, ensure};
+use ashlar_api::{Component, keys::label};
+use ashlar_client::api_error::explain;
+use ashlar_client::apply::{Applied, Applier};
+use ashlar_client::engines::{self, ADD_ON_MARK, Engine};
+use ashlar_manifests::Manifest;
+use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::api::{Api, DeleteParams, DynamicObject, GroupVersionKind};
+use kube::runtime::wait::{Condition, conditions};
+use kube::{Client, ResourceExt};
+use serde_json::json;
+
+use crate::values::{Controller, Overrides, Values};
+use crate::{chart, objects};
+
+pub const OPERATOR_PART: &str = "operator";
+/// The ConfigMap in which `install` keeps the values, and its one key.
+pub const RECORD: &str = "ashlar-values";
+pub const RECORD_KEY: &str = "values.json";
+/// KubeBlocks' CRDs and those of RabbitMQ's topology operator have this annotation, and Ashlar's do not.
+pub const GENERATOR: &str = "controller-gen.kubebuilder.io/version";
+
+/// An object of an installation.
+pub struct Piece {
+    pub part: String,
+    pub object: Applied,
+    is_helms: bool,
+}
+
+impl Piece {
+    pub fn is_among(&self, manifests: &[Manifest]) -> bool {
+        let Applied { kind, namespace, name, .. } = &self.object;
+        manifests.iter().any(|it| (&it.kind, &it.namespace, &it.name) == (kind, namespace, name))
+    }
+
+    pub async fn delete(&self, parameters: &DeleteParams) -> Result<()> {
+        match self.object.api.delete(&self.object.name, parameters).await {
+            Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
+            result => result.map(drop).map_err(explain).with_context(|| format!("cannot delete {}", self.object)),
+        }
+    }
+
+    pub fn is_deployment(&self) -> bool {
+        self.object.kind.kind == "Deployment"
+    }
+}
+
+/// Of any installation, whatever its values were. Refuses one that is not this command's to change.
+pub async fn pieces(applier: &mut Applier, namespace: &str) -> Result<Vec<Piece>> {
+    let widest = [("watchNamespaces".into(), json!([namespace])), ("podMonitor".into(), json!({"enabled": true}))];
+    let widest = Values::new(&Overrides::from_iter(widest))?;
+    let kinds: HashSet<_> = chart::render(&widest, namespace)?.into_iter().map(|it| it.kind).collect();
+    let mut pieces = Vec::new();
+    for kind in kinds {
+        for (object, metadata) in applier.find(&kind, label::PART).await? {
+            let labelled = |name| metadata.labels.iter().find_map(|labels| labels.get(name)).cloned();
+            let is_helms = labelled(label::MANAGED_BY).is_some_and(|manager| manager == "Helm");
+            pieces.push(Piece { part: labelled(label::PART).unwrap_or_default(), object, is_helms });
+        }
+    }
+    for operator in pieces.iter().filter(|piece| piece.is_deployment()) {
+        let home = operator.object.namespace.as_deref().unwrap_or_default();
+        ensure!(
+            !operator.is_helms,
+            "Helm has installed Ashlar in the namespace {home}; use helm to change or remove it"
+        );
+        ensure!(home == namespace, "Ashlar is installed in the namespace {home}; give --namespace {home}");
+    }
+    Ok(pieces)
+}
+
+pub async fn recorded_values(client: &Client, namespace: &str) -> Result<Overrides> {
+    let record = Api::<ConfigMap>::namespaced(client.clone(), namespace).get_opt(RECORD).await.map_err(explain)?;
+    let text = record.and_then(|record| record.data?.remove(RECORD_KEY)).unwrap_or_default();
+    ashlar_manifests::parse_mapping(&format!("ConfigMap {RECORD}"), &text)
+}
+
+fn has_annotation(metadata: &ObjectMeta, name: &str) -> bool {
+    metadata.annotations.iter().any(|annotations| annotations.contains_key(name))
+}
+
+/// Two operators on the same objects would undo each other's work.
+pub async fn refuse_rivals(applier: &mut Applier, crds: &[&Manifest]) -> Result<()> {
+    let kind = GroupVersionKind::gvk("apiextensions.k8s.io", "v1", "CustomResourceDefinition");
+    for (stored, metadata) in applier.find(&kind, "").await? {
+        let Some(crd) = crds.iter().find(|crd| crd.name == stored.name) else { continue };
+        if has_annotation(&metadata, GENERATOR) {
+            let name = &crd.name;
+            let controller = objects::controller_of(crd);
+            let way = match controller {
+                Controller::Clusters => ", or run `ashlar adopt`",
+                Controller::Topology => ", or take over as docs/topology.md says",
+            };
+            bail!("the CRD {name} is another operator's; leave {controller} out of controllers{way}");
+        }
+    }
+    Ok(())
+}
+
+/// Those of our CRDs that are not served as this program has them. Applying the others would change nothing, and
+/// still cost the API server seconds.
+pub async fn outdated_crds(client: &Client) -> Result<Vec<CustomResourceDefinition>> {
+    let api = Api::<CustomResourceDefinition>::all(client.clone());
+    let mut served = api.list(&Default::default()).await.map_err(explain)?.items;
+    served.retain(|crd| conditions::is_crd_established().matches_object(Some(crd)));
+    for crd in &mut served {
+        // The server fills these in.
+        crd.spec.conversion = None;
+        crd.spec.names.list_kind = None;
+    }
+    let mut own = ashlar_api::crds();
+    own.retain(|own| !served.iter().any(|crd| crd.spec == own.spec));
+    Ok(own)
+}
+
+/// The StorageProviders that KubeBlocks or a user made. They work as they are, so ours do not replace them.
+pub async fn others_providers(applier: &mut Applier) -> Result<Vec<Applied>> {
+    let kind = GroupVersionKind::gvk("dataprotection.kubeblocks.io", "v1alpha1", "StorageProvider");
+    let found = applier.find(&kind, &format!("!{}", label::PART)).await?;
+    Ok(found.into_iter().map(|(object, _)| object).collect())
+}
+
+/// The built-in engines of which an add-on has taken a name, each with one such object.
+pub async fn add_ons(applier: &mut Applier) -> Result<Vec<(Engine, Applied)>> {
+    let definitions = engines::definitions()?;
+    let kinds: HashSet<_> = definitions.iter().filter(|it| it.namespace.is_none()).map(|it| &it.kind).collect();
+    let mut taken: Vec<(Engine, Applied)> = Vec::new();
+    for kind in kinds {
+        for (object, metadata) in applier.find(kind, "").await? {
+            let engine =
+                engines::namesake(&definitions, kind, &object.name).filter(|_| has_annotation(&metadata, ADD_ON_MARK));
+            if let Some(engine) = engine.filter(|engine| taken.iter().all(|(other, _)| other != engine)) {
+                taken.push((engine, object));
+            }
+        }
+    }
+    Ok(taken)
+}
+
+/// A ComponentDefinition whose pods are to have rights in Kubernetes. The built-in ones have none.
+pub async fn add_on_with_roles(client: &Client) -> Result<Option<String>> {
+    // Untyped, since KubeBlocks may have stored what these types refuse.
+    let resource = ashlar_planner::Kind::ComponentDefinition.resource();
+    let definitions = match Api::<DynamicObject>::all_with(client.clone(), &resource).list(&Default::default()).await {
+        Err(kube::Error::Api(status)) if status.code == 404 => return Ok(None),
+        listed => listed.map_err(explain)?,
+    };
+    let has_rules = |it: &&DynamicObject| it.data["spec"]["policyRules"].as_array().is_some_and(|all| !all.is_empty());
+    Ok(definitions.iter().find(has_rules).map(ResourceExt::name_any))
+}
+
+/// A database needs its definition and templates whenever a pod of it is made.
+pub async fn refuse_if_used(client: &Client, leaving: &[Piece]) -> Result<()> {
+    let definitions: Vec<_> = leaving.iter().filter(|piece| piece.object.kind.kind == "ComponentDefinition").collect();
+    if definitions.is_empty() {
+        return Ok(());
+    }
+    let components = Api::<Component>::all(client.clone()).list(&Default::default()).await.map_err(explain)?;
+    let user = |component: &Component| {
+        let engine = &definitions.iter().find(|piece| piece.object.name == component.spec.comp_def)?.part;
+        let cluster = component.labels().get(label::INSTANCE).cloned().unwrap_or_else(|| component.name_any());
+        Some(format!("Cluster {}/{cluster} runs on the built-in {engine}", component.namespace().unwrap_or_default()))
+    };
+    let users = Vec::from_iter(components.iter().filter_map(user).collect::<BTreeSet<_>>());
+    ensure!(users.is_empty(), "an engine in use cannot be removed:\n  {}\nNothing was applied.", users.join("\n  "));
+    Ok(())
+}
