@@ -90,8 +90,8 @@ fn a_proxy_is_used_where_kubectl_would_use_it() {
 
 /// `ASHLAR_ADD_ONS` holds a folder for each add-on, with its rendered chart and a Cluster.
 #[test]
-#[ignore = "needs upstream's add-ons"]
-fn long_each_add_on_is_accepted_and_its_cluster_gets_pods() {
+#[ignore = "needs ASHLAR_ADD_ONS"]
+fn each_add_on_is_accepted_and_its_cluster_gets_pods() {
     let folders = fs::read_dir(env::var("ASHLAR_ADD_ONS").expect("ASHLAR_ADD_ONS")).unwrap();
     let folders = Vec::from_iter(folders.map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()));
     let mut misses = 0;

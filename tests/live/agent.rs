@@ -1,16 +1,16 @@
-//! The agent as a sidecar: its other kinds of action, and its duties as the first process.
+//! The agent as a sidecar: its HTTP and data actions, and its duties as the container's first process.
 
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use ashlar_e2e::{Live, eventually};
 use serde_json::json;
 
 use crate::causes::Case;
-use crate::harness::{Live, eventually};
 
 #[test]
-fn a_new_replica_starts_with_a_members_data_and_an_http_probe_gives_roles() {
-    Live::light().run(async |t| {
+fn a_new_replica_starts_with_another_replicas_data_and_an_http_probe_gives_roles() {
+    Live::concurrent().run(async |t| {
         let shell = |text: &str| json!({"exec": {"command": ["sh", "-c", text]}});
         let spec = json!({
             "roles": [{"name": "web"}],
@@ -39,9 +39,8 @@ fn a_new_replica_starts_with_a_members_data_and_an_http_probe_gives_roles() {
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_a_thousand_children_of_probes_that_time_out_leave_nothing_behind() {
-    Live::light().run(async |t| {
+fn a_thousand_children_of_probes_that_time_out_leave_nothing_behind() {
+    Live::concurrent().run(async |t| {
         let script = "for n in $(seq 50); do (sleep 900 &); echo >>/dev/shm/children; done; sleep 900";
         let probe = json!({"exec": {"command": ["sh", "-c", script]}, "periodSeconds": 1, "timeoutSeconds": 1});
         Case::start_with(t, "leak", json!({"lifecycleActions": {"availableProbe": probe}}), json!({}), json!({}))

@@ -5,9 +5,10 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use ashlar_e2e::{Live, shared, uid};
 use serde_json::json;
 
-use crate::harness::{ASHLAR, Live, shared, uid};
+use crate::ASHLAR;
 use crate::store;
 
 fn printed_command<'a>(output: &'a str, word: &str) -> Result<&'a str> {
@@ -17,7 +18,7 @@ fn printed_command<'a>(output: &'a str, word: &str) -> Result<&'a str> {
 
 #[test]
 fn the_first_command_ends_with_a_way_in_that_works() {
-    Live::light().in_namespace("default").run(async |t| {
+    Live::concurrent().in_namespace("default").run(async |t| {
         let first = t.ashlar(&["up", "-f", "examples/redis.yaml"]).await?;
         assert!(first.stderr.contains("Cluster default/cache: ") && !first.stderr.contains('\x1b'), "{first:#?}");
         let progress = first.stderr.clone();
@@ -51,7 +52,7 @@ fn the_first_command_ends_with_a_way_in_that_works() {
 
 #[test]
 fn a_cluster_that_is_not_ready_in_time_fails_with_its_reason() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         t.apply(store::DEFINITION).await?;
         let mut component = store::component(t, "store", 1);
         component["serviceAccountName"] = "my-account".into();
@@ -80,7 +81,7 @@ apiVersion: apps.kubeblocks.io/v1
 kind: Clutser
 metadata: {name: kind}
 ";
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         t.delete("Namespace", &t.namespace).await?;
         t.wait_gone("Namespace", &t.namespace).await?;
         let output = t.up(&format!("{GOOD}{BAD}"), "10").await?;
@@ -99,11 +100,11 @@ metadata: {name: kind}
 }
 
 #[test]
-fn up_mends_a_changed_crd_and_leaves_the_others_alone() {
+fn up_repairs_a_changed_crd_and_leaves_the_others_alone() {
     const CRD: &str = "CustomResourceDefinition";
     let changed = "sidecardefinitions.apps.kubeblocks.io";
     let intact = "clusters.apps.kubeblocks.io";
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         let spec = t.get(CRD, changed).await?["spec"].take();
         let edit = r#"[{"op": "replace", "path": "/spec/versions/0/additionalPrinterColumns/0/name", "value": "X"}]"#;
         t.kubectl(&["patch", "crd", changed, "--type=json", "--patch", edit]).await?;
@@ -143,7 +144,7 @@ fn without_a_sandbox_no_command_turns_to_the_users_cluster() -> Result<()> {
 
 #[test]
 #[ignore = "needs ASHLAR_SHARED"]
-fn shared_crds_accept_every_field_that_upstream_has() -> Result<()> {
+fn crds_accept_every_field_that_upstream_has() -> Result<()> {
     let crds = tempfile::NamedTempFile::new()?;
     assert!(Command::new(ASHLAR).arg("crds").stdout(crds.reopen()?).status()?.success());
     let check = Command::new("python3")
@@ -151,7 +152,7 @@ fn shared_crds_accept_every_field_that_upstream_has() -> Result<()> {
         .args(["check", "Cluster", "ClusterDefinition", "Component", "ComponentDefinition", "ComponentVersion"])
         .args(["InstanceSet", "OpsRequest", "Rollout", "ServiceDescriptor", "ShardingDefinition", "SidecarDefinition"])
         .args(["ComponentParameter", "OpsDefinition", "ParamConfigRenderer", "Parameter", "ParametersDefinition"])
-        .args(crate::topology::KINDS)
+        .args(ashlar_e2e::TOPOLOGY_KINDS)
         .stdin(File::open(&crds)?)
         .output()?;
     let report = String::from_utf8([check.stdout, check.stderr].concat())?;

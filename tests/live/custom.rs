@@ -3,9 +3,10 @@
 use std::process::Command;
 
 use anyhow::{Result, ensure};
+use ashlar_e2e::{Live, Test, eventually, name, uid};
 use serde_json::{Value, json};
 
-use crate::harness::{ASHLAR, Live, Test, eventually, name, uid};
+use crate::ASHLAR;
 use crate::store;
 
 const COMPONENT: &str = "/spec/componentSpecs/0";
@@ -44,7 +45,7 @@ async fn wait_nothing_left(t: &Test, cluster: &str) -> Result<()> {
 
 #[test]
 fn vars_templates_accounts_and_role_services_reach_the_pods() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         store::start(t, 2).await?;
 
         let config = in_store(t, "db-store-1", "cat /etc/store/store.conf").await?;
@@ -65,19 +66,18 @@ fn vars_templates_accounts_and_role_services_reach_the_pods() {
         assert_eq!(store::entries(t, &["account"]).await?, [format!("account reader grant-read {reader}")]);
         assert_eq!(store::entries(t, &["provision", "join"]).await?, ["provision db-store"]);
 
-        let in_the_open =
-            t.kubectl(&["get", "clusters,components,instancesets,pods,configmaps,events", "-o=json"]).await?
-                + &t.kubectl(&["logs", "--selector=app.kubernetes.io/instance=db", "--all-containers", "--tail=-1"])
-                    .await?
-                + &t.operator_log().await?;
-        assert!(!in_the_open.contains(&admin) && !in_the_open.contains(&reader), "a password is in the open");
+        let visible = t.kubectl(&["get", "clusters,components,instancesets,pods,configmaps,events", "-o=json"]).await?
+            + &t.kubectl(&["logs", "--selector=app.kubernetes.io/instance=db", "--all-containers", "--tail=-1"])
+                .await?
+            + &t.operator_log().await?;
+        assert!(!visible.contains(&admin) && !visible.contains(&reader), "a password is in the open");
         Ok(())
     });
 }
 
 #[test]
-fn members_join_and_leave_and_a_failed_leave_keeps_its_pod() {
-    Live::light().run(async |t| {
+fn replicas_join_and_leave_and_a_failed_leave_keeps_its_pod() {
+    Live::concurrent().run(async |t| {
         store::start(t, 1).await?;
         let first = t.get("Pod", "db-store-0").await?;
 
@@ -110,16 +110,16 @@ fn members_join_and_leave_and_a_failed_leave_keeps_its_pod() {
 
 #[test]
 fn a_rolling_update_takes_secondaries_first_and_moves_the_primary() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         store::start(t, 3).await?;
         store::promote(t, "db-store-1").await?;
         store::wait_served_by(t, "db-store-write", "db-store-1").await?;
         in_store(t, "db-store-1", "echo kept >/data/mark").await?;
         store::clear_journal(t).await?;
 
-        let mut member = store::component(t, "store", 3);
-        member["resources"]["limits"]["memory"] = "96Mi".into();
-        let mut cluster = store::cluster("db", &[member]);
+        let mut component = store::component(t, "store", 3);
+        component["resources"]["limits"]["memory"] = "96Mi".into();
+        let mut cluster = store::cluster("db", &[component]);
         cluster["metadata"]["namespace"] = t.namespace.as_str().into();
         let mut plan = Command::new(ASHLAR);
         plan.args(["plan", "--live", "-o", "json", "-f", "-", "--kubeconfig"]).arg(t.sandbox.kubeconfig()?);
@@ -153,7 +153,7 @@ fn a_rolling_update_takes_secondaries_first_and_moves_the_primary() {
 
 #[test]
 fn stop_keeps_the_data_and_a_stopped_cluster_can_be_deleted() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         store::start(t, 1).await?;
         in_store(t, "db-store-0", "echo kept >/data/mark").await?;
         store::clear_journal(t).await?;
@@ -178,7 +178,7 @@ fn stop_keeps_the_data_and_a_stopped_cluster_can_be_deleted() {
 
 #[test]
 fn deletion_follows_the_termination_policy() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         store::install(t).await?;
         for (name, policy) in [("guarded", "DoNotTerminate"), ("wiped", "WipeOut")] {
             let mut cluster = store::cluster(name, &[store::component(t, "store", 1)]);
@@ -208,7 +208,7 @@ fn deletion_follows_the_termination_policy() {
 
 #[test]
 fn retained_volumes_keep_their_accounts_and_nothing_holds_up_the_namespace() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         store::install(t).await?;
         let mut component = store::component(t, "store", 1);
         component["persistentVolumeClaimRetentionPolicy"] = json!({"whenDeleted": "Retain"});
@@ -244,7 +244,7 @@ spec:
       components: [{name: app, compDef: __NS__-store}, {name: base, compDef: __NS__-store}]
       orders: {provision: [base, app], terminate: [app, base]}
 ";
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         store::install(t).await?;
         t.apply(TOPOLOGY).await?;
         store::refuse(t, "start").await?;

@@ -1,10 +1,10 @@
-//! What the operator owns comes back, and what it cannot mend it names.
+//! The operator restores the objects that it owns, and names the faults that it cannot repair.
 
 use anyhow::{Result, ensure};
+use ashlar_e2e::{Live, Test, eventually, is_pod_ready, uid};
 use k8s_openapi::api::authentication::v1::TokenReview;
 use serde_json::{Value, json};
 
-use crate::harness::{Live, Test, eventually, is_pod_ready, uid};
 use crate::store;
 
 const ACCOUNT: &str = "kb-db-store";
@@ -35,7 +35,7 @@ async fn wait_valid_tokens(t: &Test, pods: &[&str]) -> Result<()> {
 
 #[test]
 fn a_service_account_deleted_during_creation_or_later_comes_back() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         store::install(t).await?;
         store::refuse(t, "start").await?;
         t.create(store::cluster("db", &[store::component(t, "store", 2)])).await?;
@@ -57,7 +57,7 @@ fn a_service_account_deleted_during_creation_or_later_comes_back() {
 
 #[test]
 fn everything_that_a_cluster_owns_comes_back_as_it_was() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         store::start(t, 1).await?;
         t.exec("db-store-0", "store", &["sh", "-c", "echo kept >/data/mark"]).await?;
         let password = t.secret("db-store-account-admin", "password").await?;
@@ -97,7 +97,7 @@ fn everything_that_a_cluster_owns_comes_back_as_it_was() {
 
 #[test]
 fn each_obstacle_is_named_until_it_is_removed() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         let mut component = store::component(t, "store", 1);
         component["serviceAccountName"] = "my-account".into();
         component["systemAccounts"] =
@@ -121,7 +121,7 @@ fn each_obstacle_is_named_until_it_is_removed() {
         store::allow(t, "provision").await?;
         t.wait_running("db").await?;
         assert_eq!(t.secret("db-store-account-admin", "password").await?, "hunter2");
-        t.wait_for("Cluster", "db", 90, |cluster| crate::harness::waits(cluster).is_empty()).await?;
+        t.wait_for("Cluster", "db", 90, |cluster| ashlar_e2e::waits(cluster).is_empty()).await?;
 
         // Deleting a namespace takes the journal and the pods away under preTerminate.
         t.delete("Namespace", &t.namespace).await?;
@@ -131,7 +131,7 @@ fn each_obstacle_is_named_until_it_is_removed() {
 
 #[test]
 fn a_cluster_that_cannot_start_says_why_and_can_be_deleted() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         let broken = store::DEFINITION.replace("-store}", "-broken}").replace("local/busybox:1", "local/absent:1");
         t.apply(&format!("{}---\n{broken}", store::DEFINITION)).await?;
         let cases = [

@@ -3,9 +3,9 @@
 use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::{Live, Test, eventually};
 use serde_json::Value;
 
-use crate::harness::{Live, Test, eventually};
 use crate::store;
 
 /// Each kind, and how the names of its objects end in this test. No two kinds share an ending, except that an
@@ -48,7 +48,7 @@ spec: {serviceKind: store, serviceVersion: 1.0.0, host: {value: example.test}}
 
 #[test]
 fn lines_carry_their_own_identity_while_all_controllers_are_busy() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         // The definition that all the others await comes last, and wakes every controller at once.
         let mut manifests = String::new();
         for n in 0..4 {

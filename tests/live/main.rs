@@ -1,13 +1,12 @@
-//! Tests on real pods, in the sandbox. They need root on Linux. `docs/sandbox.md` says how to run some of them.
-
-pub mod harness;
+//! Tests on real pods, in the sandbox. They need root on Linux. Each module is a suite: see `docs/testing.md`.
 
 mod agent;
 mod backup;
 mod causes;
 mod cli;
+mod commands;
+mod corpus;
 mod custom;
-mod daily;
 mod drain;
 mod healing;
 mod install;
@@ -17,12 +16,14 @@ mod operations;
 mod parameters;
 mod rabbitmq;
 mod redis;
+mod resource_use;
 mod rollout;
 mod sandbox;
 mod sql;
 mod store;
-mod thrift;
 mod tls;
 mod topology;
 mod upgrade;
 mod upstream;
+
+const ASHLAR: &str = env!("CARGO_BIN_EXE_ashlar");

@@ -3,11 +3,11 @@
 use std::fs;
 use std::process::Command;
 
-use crate::harness::{Live, eventually, name, shared};
+use ashlar_e2e::{Live, eventually, name, shared};
 
 fn compare(case: &str) {
     // The cases set no security context, and their facts name the namespace.
-    Live::light().in_namespace("observed").unrestricted().run(async |t| {
+    Live::concurrent().in_namespace("observed").unrestricted().run(async |t| {
         let folder = shared("contract/observed");
         t.apply(&fs::read_to_string(folder.join(format!("{case}.yaml")))?).await?;
         for cluster in t.list("Cluster", "").await? {
@@ -27,24 +27,24 @@ fn compare(case: &str) {
 
 #[test]
 #[ignore = "needs ASHLAR_SHARED"]
-fn shared_roles_match_upstream() {
+fn roles_match_upstream() {
     compare("roles");
 }
 
 #[test]
 #[ignore = "needs ASHLAR_SHARED"]
-fn shared_topology_matches_upstream() {
+fn topology_matches_upstream() {
     compare("topology");
 }
 
 #[test]
 #[ignore = "needs ASHLAR_SHARED"]
-fn shared_shards_match_upstream() {
+fn shards_match_upstream() {
     compare("shards");
 }
 
 #[test]
 #[ignore = "needs ASHLAR_SHARED"]
-fn shared_instances_match_upstream() {
+fn instances_match_upstream() {
     compare("instances");
 }

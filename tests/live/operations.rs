@@ -1,9 +1,9 @@
 //! OpsRequests on a user's own engine. The built-in engines have theirs beside their other tests.
 
 use anyhow::{Result, ensure};
+use ashlar_e2e::{Live, Test, eventually, name, resource, uid};
 use serde_json::{Value, json};
 
-use crate::harness::{Live, Test, eventually, name, resource, shared, uid};
 use crate::store;
 
 /// `spec` is merged over the type and the Cluster.
@@ -15,7 +15,7 @@ pub async fn request(t: &Test, cluster: &str, name: &str, kind: &str, spec: Valu
     t.create(request).await
 }
 
-/// Returns the status.
+/// Waits until an OpsRequest ends in `phase` with `words` in its message, and returns its status.
 pub async fn ends(t: &Test, name: &str, phase: &str, words: &str) -> Result<Value> {
     let status =
         t.wait_for("OpsRequest", name, 600, |it| it["status"]["completionTimestamp"].is_string()).await?["status"]
@@ -27,9 +27,9 @@ pub async fn ends(t: &Test, name: &str, phase: &str, words: &str) -> Result<Valu
     Ok(status)
 }
 
-/// Runs a request that replaces every pod of a member, and kills the operator once the first is gone.
-pub async fn roll_through_a_crash(t: &Test, cluster: &str, member: &str, kind: &str, spec: Value) -> Result<()> {
-    let selector = format!("apps.kubeblocks.io/component-name={member}");
+/// Runs a request that replaces every pod of a component, and kills the operator once the first pod is gone.
+pub async fn roll_through_a_crash(t: &Test, cluster: &str, component: &str, kind: &str, spec: Value) -> Result<()> {
+    let selector = format!("apps.kubeblocks.io/component-name={component}");
     let own = kind.to_lowercase();
     let before = t.list("Pod", &selector).await?;
     let left = async || {
@@ -52,13 +52,13 @@ pub async fn roll_through_a_crash(t: &Test, cluster: &str, member: &str, kind: &
 /// Runs a Reconfiguring to its end.
 pub async fn reconfigure(
     t: &Test,
-    [cluster, member]: [&str; 2],
+    [cluster, component]: [&str; 2],
     settings: &[(&str, &str)],
     [phase, words]: [&str; 2],
 ) -> Result<()> {
     let name = format!("set-{}", t.list("OpsRequest", "").await?.len());
     let parameters: Vec<_> = settings.iter().map(|(key, value)| json!({"key": key, "value": value})).collect();
-    let spec = json!({"reconfigures": [{"componentName": member, "parameters": parameters}]});
+    let spec = json!({"reconfigures": [{"componentName": component, "parameters": parameters}]});
     request(t, cluster, &name, "Reconfiguring", spec).await?;
     ends(t, &name, phase, words).await.map(drop)
 }
@@ -134,8 +134,8 @@ async fn what_cannot_work_changes_nothing(t: &Test) -> Result<()> {
 }
 
 #[test]
-fn requests_are_refused_at_once_or_take_turns_and_succeed_only_when_done() {
-    Live::light().run(async |t| {
+fn requests_are_refused_at_once_or_queued_and_succeed_only_when_done() {
+    Live::concurrent().run(async |t| {
         store::start(t, 2).await?;
         what_cannot_work_changes_nothing(t).await?;
 
@@ -151,7 +151,7 @@ fn requests_are_refused_at_once_or_take_turns_and_succeed_only_when_done() {
             Ok(())
         })
         .await?;
-        // These two have lanes of their own.
+        // These two types of request have queues of their own.
         let service = json!({"name": "out", "serviceType": "LoadBalancer", "roleSelector": "primary"});
         succeeds(
             t,
@@ -203,16 +203,16 @@ fn requests_are_refused_at_once_or_take_turns_and_succeed_only_when_done() {
 
 #[test]
 fn a_volume_that_cannot_grow_says_why_and_blocks_nothing() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         let class = json!({
             "apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": t.namespace},
             "provisioner": "ashlar.dev/sandbox", "volumeBindingMode": "WaitForFirstConsumer", "parameters": {"maxSize": "10Gi"},
         });
         t.apply(&class.to_string()).await?;
         store::install(t).await?;
-        let mut member = store::component(t, "store", 1);
-        member["volumeClaimTemplates"][0]["spec"]["storageClassName"] = json!(t.namespace);
-        t.create(store::cluster("db", &[member])).await?;
+        let mut component = store::component(t, "store", 1);
+        component["volumeClaimTemplates"][0]["spec"]["storageClassName"] = json!(t.namespace);
+        t.create(store::cluster("db", &[component])).await?;
         t.wait_running("db").await?;
 
         request(t, "db", "fixed", "VolumeExpansion", sized("2Gi")).await?;
@@ -229,61 +229,5 @@ fn a_volume_that_cannot_grow_says_why_and_blocks_nothing() {
         ends(t, "huge", "Failed", "at most 10Gi").await?;
         succeeds(t, "back", "VolumeExpansion", sized("2Gi")).await?;
         t.wait_running("db").await.map(drop)
-    });
-}
-
-#[test]
-#[ignore = "needs ASHLAR_SHARED"]
-fn long_upstream_requests_succeed_or_say_why_not() {
-    const GOOD: [&str; 2] = ["Succeed", ""];
-    let back = ("back", GOOD);
-    let redis = [
-        "switchover",
-        "configure",
-        "reconfigure-aof",
-        "expose-enable",
-        "scale-out",
-        "verticalscale",
-        "restart",
-        "start",
-    ];
-    let valkey = [
-        ("switchover", GOOD),
-        back,
-        ("switchover-specified-instance", GOOD),
-        ("rebuild-instance", ["Failed", "it does not exist"]),
-    ];
-    let more = ["expose-enable", "expose-disable", "volumeexpand", "scale-in", "stop"];
-    let rabbitmq = ["expose-enable", "scale-in", "verticalscale", "stop", "start"];
-    let good = |names: &[&'static str]| Vec::from_iter(names.iter().map(|name| (*name, GOOD)));
-    let engines = [
-        ("redis", good(&redis)),
-        ("valkey", [&valkey[..], &good(&more)].concat()),
-        ("rabbitmq", [&[("reconfigure", ["Failed", "mycluster: it does not exist"])], &good(&rabbitmq)[..]].concat()),
-    ];
-    Live::heavy().in_namespace("demo").run(async |t| {
-        for (engine, requests) in &engines {
-            let read = |name: &str| std::fs::read_to_string(shared(&format!("corpus/kubeblocks/{engine}/{name}.yaml")));
-            t.apply(&read("cluster")?).await?;
-            let cluster = name(&t.list("Cluster", "").await?[0]).to_owned();
-            t.wait_running(&cluster).await?;
-            for (file, [phase, words]) in requests {
-                let started = std::time::Instant::now();
-                let own = format!("{engine}-{file}");
-                if *file == back.0 {
-                    let spec = json!({"switchover": [{"instanceName": format!("{cluster}-valkey-1"), "candidateName": format!("{cluster}-valkey-0")}]});
-                    request(t, &cluster, &own, "Switchover", spec).await?;
-                } else {
-                    let mut manifest: Value = serde_saphyr::from_str(&read(file)?)?;
-                    manifest["metadata"] = json!({"name": own});
-                    t.create(manifest).await?;
-                }
-                ends(t, &own, phase, words).await?;
-                println!("{own}: {phase} after {:.0?}", started.elapsed());
-            }
-            t.delete("Cluster", &cluster).await?;
-            t.wait_gone("Cluster", &cluster).await?;
-        }
-        Ok(())
     });
 }

@@ -1,13 +1,13 @@
 //! Parameters, custom operations and rebuilds on a user's own engine.
 
 use anyhow::Result;
+use ashlar_e2e::{Live, Test, uid};
 use serde_json::{Value, json};
 
-use crate::harness::{Live, Test, uid};
 use crate::operations::{ends, reconfigure, request, succeeds};
 use crate::store;
 
-const MEMBER: [&str; 2] = ["db", "store"];
+const COMPONENT: [&str; 2] = ["db", "store"];
 /// The action reports the value that it is given, and the line that it finds in its file.
 const TUNED: &str = r#"configs: [{name: tuned, template: store-tuned, namespace: __NS__, volumeName: config, externalManaged: true,
     reconfigure: {exec: {command: [sh, -ec, '[ $2 != 13 ] || { echo unlucky >&2; exit 1; };
@@ -36,7 +36,7 @@ async fn uids(t: &Test) -> Result<Vec<String>> {
 
 #[test]
 fn parameters_are_checked_reloaded_or_rolled_and_taken_back_when_the_engine_refuses() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         start(t).await?;
         let first = uids(t).await?;
         assert_eq!(file(t).await?, "speed=1 cache=64 pages=8kB");
@@ -46,22 +46,22 @@ fn parameters_are_checked_reloaded_or_rolled_and_taken_back_when_the_engine_refu
             ("mode", "a\nspeed=99", "on one line"),
             ("pages", "16kB", "immutable"),
         ] {
-            reconfigure(t, MEMBER, &[(key, value)], ["Failed", words]).await?;
+            reconfigure(t, COMPONENT, &[(key, value)], ["Failed", words]).await?;
         }
-        reconfigure(t, MEMBER, &[("speed", "7")], ["Succeed", ""]).await?;
+        reconfigure(t, COMPONENT, &[("speed", "7")], ["Succeed", ""]).await?;
         assert_eq!(
             store::entries(t, &["reload"]).await?,
             ["reload db-store-1 7 speed=7", "reload db-store-0 7 speed=7"]
         );
-        reconfigure(t, MEMBER, &[("speed", "13")], ["Failed", "unlucky"]).await?;
+        reconfigure(t, COMPONENT, &[("speed", "13")], ["Failed", "unlucky"]).await?;
         assert_eq!((file(t).await?, &uids(t).await?), ("speed=7 cache=64 pages=8kB".into(), &first));
 
-        reconfigure(t, MEMBER, &[("mode", "bad")], ["Failed", "no such mode"]).await?;
+        reconfigure(t, COMPONENT, &[("mode", "bad")], ["Failed", "no such mode"]).await?;
         t.wait_running("db").await?;
         assert_eq!(uids(t).await?[0], first[0], "the primary was touched");
 
-        let members = json!([{"componentName": "store", "parameters": {"mode": "good"}}]);
-        let spec = json!({"clusterName": "db", "componentParameters": members});
+        let components = json!([{"componentName": "store", "parameters": {"mode": "good"}}]);
+        let spec = json!({"clusterName": "db", "componentParameters": components});
         let api_version = "parameters.kubeblocks.io/v1alpha1";
         t.create(json!({"apiVersion": api_version, "kind": "Parameter", "metadata": {"name": "old"}, "spec": spec}))
             .await?;
@@ -76,11 +76,11 @@ fn parameters_are_checked_reloaded_or_rolled_and_taken_back_when_the_engine_refu
 
 #[test]
 fn custom_actions_run_in_order_and_a_rebuilt_pod_gets_a_new_volume() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         start(t).await?;
         let custom = |parameters: Value| {
-            let members = json!([{"componentName": "store", "parameters": parameters}]);
-            json!({"custom": {"opsDefinitionName": format!("{}-note", t.namespace), "components": members}})
+            let components = json!([{"componentName": "store", "parameters": parameters}]);
+            json!({"custom": {"opsDefinitionName": format!("{}-note", t.namespace), "components": components}})
         };
         let text = |text: &str| custom(json!([{"name": "text", "value": text}]));
         for (name, spec, words) in [("bare", custom(json!([])), "text is required"), ("never", text("never"), "not that text")] {

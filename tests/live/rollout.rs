@@ -1,8 +1,8 @@
 //! A Rollout and a SidecarDefinition, on a user's own engine.
 
+use ashlar_e2e::{Live, name, resource};
 use serde_json::json;
 
-use crate::harness::{Live, name, resource};
 use crate::store;
 
 const DEFINITIONS: &str = "
@@ -44,20 +44,19 @@ spec:
 ";
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_pods_with_a_sidecar_are_replaced_by_those_of_a_new_version() {
-    Live::light().run(async |t| {
+fn pods_with_a_sidecar_are_replaced_by_those_of_a_new_version() {
+    Live::concurrent().run(async |t| {
         store::install(t).await?;
         t.apply(DEFINITIONS).await?;
-        let mut member = store::component(t, "store", 1);
-        member["serviceVersion"] = "1.0.0".into();
+        let mut component = store::component(t, "store", 1);
+        component["serviceVersion"] = "1.0.0".into();
         let monitor = json!({"name": "monitor", "componentDef": format!("{}-monitor", t.namespace), "replicas": 1});
-        t.create(store::cluster("db", &[member, monitor])).await?;
+        t.create(store::cluster("db", &[component, monitor])).await?;
         t.wait_running("db").await?;
         assert_eq!(t.exec("db-store-0", "watcher", &["sh", "-c", "echo $GREETING"]).await?.trim(), "hello");
 
-        let wish = json!({"name": "store", "serviceVersion": "2.0.0", "strategy": {"replace": {}}});
-        let spec = json!({"clusterName": "db", "components": [wish]});
+        let desired = json!({"name": "store", "serviceVersion": "2.0.0", "strategy": {"replace": {}}});
+        let spec = json!({"clusterName": "db", "components": [desired]});
         let api_version = resource("Rollout").api_version;
         let rollout = json!({"apiVersion": api_version, "kind": "Rollout", "metadata": {"name": "two", "namespace": t.namespace}, "spec": spec});
         t.up(&rollout.to_string(), "420").await?.success()?;

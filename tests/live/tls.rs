@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::{Test, eventually};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use serde_json::json;
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
-
-use crate::harness::{Test, eventually};
 
 /// Succeeds only if the server's certificate is signed by `authorities` and valid for `name`.
 pub async fn connect(address: (&str, u16), name: &str, authorities: &str) -> Result<TlsStream<TcpStream>> {
@@ -30,7 +29,7 @@ pub async fn wait_shown(t: &Test, component: &str, port: u16) -> Result<String> 
         let stored = t.secret(&secret, "tls.crt").await?;
         let pods = t.list("Pod", &format!("workloads.kubeblocks.io/instance={component}")).await?;
         ensure!(!pods.is_empty(), "it has no pods");
-        for pod in pods.iter().map(crate::harness::name) {
+        for pod in pods.iter().map(ashlar_e2e::name) {
             let host = t.host(&format!("{pod}.{component}-headless"));
             let stream = connect((&host, port), &host, &authorities).await?;
             let shown = stream.get_ref().1.peer_certificates().and_then(<[_]>::first).context("no certificate")?;

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::{Live, Output, Test, eventually, is_pod_ready, name, uid};
 use serde_json::{Value, json};
 
-use crate::backup::{condition, log_with_window};
-use crate::daily::User;
-use crate::harness::{Live, Output, Test, eventually, is_pod_ready, name, uid};
+use crate::backup::{archive_with_window, condition};
+use crate::commands::User;
 use crate::rabbitmq::client::Client;
 
 const LACKS_PROTECTIONS: &str = "the older agent";
@@ -53,53 +53,6 @@ const DATABASES: [Database; 4] = [
     },
 ];
 
-#[test]
-#[ignore = "needs the programs of a release"]
-fn long_an_upgrade_from_a_release_restarts_no_pod_and_loses_nothing() {
-    let release = PathBuf::from(std::env::var_os("ASHLAR_RELEASE").expect("ASHLAR_RELEASE is not set")).join("ashlar");
-    Live::exclusive().run(async |t| {
-        let user = start_release(t, release).await?;
-        let broker = fill(t, &user).await?;
-        let before = pods(t).await?;
-
-        user.ok("release scale pg --replicas 3 --no-wait").await?;
-        broker.publish_during(async { t.ashlar(&["up"]).await?.success() }).await?;
-        t.wait_for("Pod", "pg-postgresql-2", 180, is_pod_ready).await?;
-        for cluster in clusters() {
-            t.wait_running(cluster).await?;
-            t.wait_for("Cluster", cluster, 60, lacks_protections).await?;
-        }
-        write_to_all(&user).await?;
-
-        for Database { name, count, .. } in &DATABASES {
-            user.ok(&format!("ashlar restore copy --backup {name}-old --no-schedule")).await?;
-            assert_eq!(user.ok(&format!("ashlar connect copy -- {count}")).await?.trim(), "1");
-            user.ok(&format!("ashlar delete copy --yes && ashlar backup {name}")).await?;
-        }
-        // The archive has gone on across the upgrade.
-        let now = jiff::Timestamp::now();
-        let count = DATABASES[0].count;
-        user.ok(&format!("ashlar restore copy --from pg --time {now} --replicas 1 --no-schedule")).await?;
-        assert_eq!(user.ok(&format!("ashlar connect copy -- {count}")).await?.trim(), "2");
-        user.ok("ashlar delete copy --yes").await?;
-        let after = pods(t).await?;
-        for (pod, identity) in &before {
-            assert_eq!(after.get(pod), Some(identity), "{pod} has restarted");
-        }
-
-        // Old and new agents share each Cluster while it restarts.
-        for cluster in clusters() {
-            broker.publish_during(user.ok(&format!("ashlar restart {cluster} --timeout 900"))).await?;
-            t.wait_for("Cluster", cluster, 60, |cluster| !lacks_protections(cluster)).await?;
-        }
-        write_to_all(&user).await?;
-        for Database { name, count, .. } in &DATABASES {
-            assert_eq!(user.ok(&format!("ashlar connect {name} -- {count}")).await?.trim(), "3");
-        }
-        broker.read_all_back().await
-    });
-}
-
 fn clusters() -> impl Iterator<Item = &'static str> {
     DATABASES.iter().map(|database| database.name).chain(["broker"])
 }
@@ -133,7 +86,7 @@ async fn fill(t: &Test, user: &User<'_>) -> Result<Client> {
     let backup =
         json!({"enabled": true, "method": "pg-basebackup", "cronExpression": "0 2 * * *", "pitrEnabled": true});
     t.patch("Cluster", "pg", json!({"spec": {"backup": backup}})).await?;
-    log_with_window(t).await?;
+    archive_with_window(t).await?;
     Client::new(t, "broker").await
 }
 
@@ -154,4 +107,56 @@ async fn pods(t: &Test) -> Result<BTreeMap<String, (String, Vec<Value>)>> {
         Ok((name(pod).to_owned(), (uid(pod).to_owned(), restarts)))
     };
     pods.iter().map(identify).collect()
+}
+
+mod exclusive {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs ASHLAR_RELEASE"]
+    fn an_upgrade_from_a_release_restarts_no_pod_and_loses_nothing() {
+        let release =
+            PathBuf::from(std::env::var_os("ASHLAR_RELEASE").expect("ASHLAR_RELEASE is not set")).join("ashlar");
+        Live::exclusive().run(async |t| {
+            let user = start_release(t, release).await?;
+            let broker = fill(t, &user).await?;
+            let before = pods(t).await?;
+
+            user.ok("release scale pg --replicas 3 --no-wait").await?;
+            broker.publish_during(async { t.ashlar(&["up"]).await?.success() }).await?;
+            t.wait_for("Pod", "pg-postgresql-2", 180, is_pod_ready).await?;
+            for cluster in clusters() {
+                t.wait_running(cluster).await?;
+                t.wait_for("Cluster", cluster, 60, lacks_protections).await?;
+            }
+            write_to_all(&user).await?;
+
+            for Database { name, count, .. } in &DATABASES {
+                user.ok(&format!("ashlar restore copy --backup {name}-old --no-schedule")).await?;
+                assert_eq!(user.ok(&format!("ashlar connect copy -- {count}")).await?.trim(), "1");
+                user.ok(&format!("ashlar delete copy --yes && ashlar backup {name}")).await?;
+            }
+            // The archive has gone on across the upgrade.
+            let now = jiff::Timestamp::now();
+            let count = DATABASES[0].count;
+            user.ok(&format!("ashlar restore copy --from pg --time {now} --replicas 1 --no-schedule")).await?;
+            assert_eq!(user.ok(&format!("ashlar connect copy -- {count}")).await?.trim(), "2");
+            user.ok("ashlar delete copy --yes").await?;
+            let after = pods(t).await?;
+            for (pod, identity) in &before {
+                assert_eq!(after.get(pod), Some(identity), "{pod} has restarted");
+            }
+
+            // Old and new agents share each Cluster while it restarts.
+            for cluster in clusters() {
+                broker.publish_during(user.ok(&format!("ashlar restart {cluster} --timeout 900"))).await?;
+                t.wait_for("Cluster", cluster, 60, |cluster| !lacks_protections(cluster)).await?;
+            }
+            write_to_all(&user).await?;
+            for Database { name, count, .. } in &DATABASES {
+                assert_eq!(user.ok(&format!("ashlar connect {name} -- {count}")).await?.trim(), "3");
+            }
+            broker.read_all_back().await
+        });
+    }
 }

@@ -11,7 +11,7 @@ use super::*;
 
 const KEY: &[u8] = b"the gateway's key";
 
-/// Returns its endpoint.
+/// Starts a gateway in front of the store, and returns its endpoint.
 fn start(runtime: &Runtime, settings: &str) -> String {
     let location = Settings::parse(settings).unwrap().location().unwrap().0;
     let gateway = Arc::new(Gateway::new(&location, KEY.into(), str::to_owned).unwrap());
@@ -42,7 +42,7 @@ pub fn serves_each_namespace_its_own_folders(server: &Server) {
     let endpoint = start(&runtime, &settings);
     let own = worker(&endpoint, &grant("demo").sign(KEY));
     answers_as_scripts_expect(&own);
-    streams_in_bounded_memory(&worker(&endpoint, &grant("demo").sign(KEY)).sealed_with("right"), 4);
+    streams_in_bounded_memory(&worker(&endpoint, &grant("demo").sign(KEY)).encrypted_with("right"), 4);
     own.feed("push - file", b"mine");
     assert_eq!(Script::new(&settings).run("pull file -"), "mine");
 

@@ -37,7 +37,7 @@ impl Script {
         self
     }
 
-    fn sealed_with(self, passphrase: &str) -> Self {
+    fn encrypted_with(self, passphrase: &str) -> Self {
         self.with("DATASAFED_ENCRYPTION_ALGORITHM", "AES-256-CFB").with("DATASAFED_ENCRYPTION_PASS_PHRASE", passphrase)
     }
 
@@ -167,7 +167,7 @@ fn scripts_work_on_a_volume() {
     let at = |path: &std::path::Path| Script::new("").with("DATASAFED_LOCAL_BACKEND_PATH", path.to_str().unwrap());
     answers_as_scripts_expect(&at(volume.path()));
     at(&volume.path().join("unmounted")).fails("push - file", "unmounted does not exist");
-    at(volume.path()).sealed_with("").fails("push - file", "DATASAFED_ENCRYPTION_PASS_PHRASE is not");
+    at(volume.path()).encrypted_with("").fails("push - file", "DATASAFED_ENCRYPTION_PASS_PHRASE is not");
     at(volume.path()).with("DATASAFED_KOPIA_REPO_ROOT", "kopia").fails("push - file", "Kopia");
 }
 
@@ -180,8 +180,8 @@ fn scripts_work_on_s3_and_no_fault_leaves_a_file_that_looks_whole() {
     answers_as_scripts_expect(&script);
     assert_eq!(script.run("getconf storage.secret_access_key").trim(), SECRET);
 
-    streams_in_bounded_memory(&Script::new(&settings).sealed_with("right"), 25);
-    Script::new(&settings).sealed_with("wrong").fails("pull large -", "the passphrase is not the one");
+    streams_in_bounded_memory(&Script::new(&settings).encrypted_with("right"), ashlar_e2e::size(25, 410));
+    Script::new(&settings).encrypted_with("wrong").fails("pull large -", "the passphrase is not the one");
     for line in ["push - file", "pull file -", "list file", "stat /", "rm file"] {
         Script::new(&settings.replace(SECRET, "wrong")).fails(line, "403 Forbidden");
     }
@@ -207,11 +207,4 @@ fn scripts_work_on_s3_and_no_fault_leaves_a_file_that_looks_whole() {
     assert_eq!((server.unfinished_uploads(), &*script.run("pull file -")), (1, "old"));
     script.run("rm -r /");
     assert_eq!(server.unfinished_uploads(), 0);
-}
-
-#[test]
-#[ignore = "needs 5 GiB of disk"]
-fn long_four_gibibytes_need_no_more_memory() {
-    let server = Server::new();
-    streams_in_bounded_memory(&Script::new(&server.settings(false)).sealed_with("right"), 410);
 }

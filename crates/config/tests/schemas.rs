@@ -128,8 +128,8 @@ fn open_api_is_checked_alike() {
 }
 
 #[test]
-#[ignore = "needs a folder of add-ons in ASHLAR_ADDONS"]
-fn long_every_schema_of_the_add_ons_is_read() {
+#[ignore = "needs ASHLAR_ADDONS"]
+fn every_schema_of_the_add_ons_is_read() {
     let mut paths = vec![std::path::PathBuf::from(std::env::var_os("ASHLAR_ADDONS").expect("ASHLAR_ADDONS"))];
     let mut count = 0;
     let mut errors = Vec::new();

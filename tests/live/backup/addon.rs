@@ -1,7 +1,9 @@
-//! An add-on's own ActionSets, with a volume for a repository.
+//! Backups by an add-on's own ActionSets, into a repository that is a volume.
+
+use ashlar_e2e::Live;
 
 use super::*;
-use crate::{harness::Live, store};
+use crate::store;
 
 pub async fn start(t: &Test) -> Result<()> {
     t.apply(include_str!("addon.yaml")).await?;
@@ -21,11 +23,11 @@ pub async fn use_volume(t: &Test) -> Result<()> {
 }
 
 #[test]
-fn an_add_ons_scripts_back_up_and_restore_with_increments_and_a_log() {
-    Live::light().run(async |t| {
+fn an_add_ons_scripts_make_and_restore_full_incremental_and_continuous_backups() {
+    Live::concurrent().run(async |t| {
         start(t).await?;
         use_volume(t).await?;
-        // It also puts the repository's volume on the node of the database's.
+        // This backup also puts the repository's volume on the node that has the database's volume.
         request_files(t, "broken", "fail").await?;
         ends(t, "broken", "Failed", "").await?;
         request(t, "log", "db-store", "log").await?;
@@ -37,10 +39,14 @@ fn an_add_ons_scripts_back_up_and_restore_with_increments_and_a_log() {
         let end = take(t, "second", "db-store", "increment").await?["completionTimestamp"].take();
 
         let time = end.as_str().context("no time")?;
-        let wish = json!({"store": {"name": "log", "namespace": t.namespace, "restoreTime": time}}).to_string();
-        let copy =
-            twin(t, "db", "copy", json!({"metadata": {"annotations": {"kubeblocks.io/restore-from-backup": wish}}}))
-                .await?;
+        let desired = json!({"store": {"name": "log", "namespace": t.namespace, "restoreTime": time}}).to_string();
+        let copy = copy_of(
+            t,
+            "db",
+            "copy",
+            json!({"metadata": {"annotations": {"kubeblocks.io/restore-from-backup": desired}}}),
+        )
+        .await?;
         let password = t.secret("db-store-account-admin", "password").await?;
         t.wait_for("Backup", "log", 60, |it| it["status"]["timeRange"]["end"].as_str() >= Some(time)).await?;
         remove_cluster(t, "db").await?;
@@ -68,8 +74,8 @@ fn an_add_ons_scripts_back_up_and_restore_with_increments_and_a_log() {
 }
 
 #[test]
-fn a_restore_takes_no_claim_that_was_there_and_no_second_source() {
-    Live::light().run(async |t| {
+fn a_restore_takes_no_existing_volume_and_no_second_source() {
+    Live::concurrent().run(async |t| {
         start(t).await?;
         use_volume(t).await?;
         for name in ["full", "other"] {
@@ -80,16 +86,16 @@ fn a_restore_takes_no_claim_that_was_there_and_no_second_source() {
         let metadata = json!({"name": "data-taken-store-0"});
         t.create(json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec}))
             .await?;
-        let wish = |name| json!({"spec": {"restore": source(name, "")}});
-        t.create(twin(t, "db", "taken", wish("full")).await?).await?;
+        let desired = |name| json!({"spec": {"restore": source(name, "")}});
+        t.create(copy_of(t, "db", "taken", desired("full")).await?).await?;
         t.wait_reason("taken", &["NameTaken", "data-taken-store-0"]).await?;
         assert!(t.get("Pod", "taken-store-0").await.is_err());
 
-        // Its pod never gets a role, so the restore does not end.
+        // The pod of `copy` never gets a role, so its restore does not end.
         remove_cluster(t, "taken").await?;
-        t.create(twin(t, "db", "copy", wish("full")).await?).await?;
+        t.create(copy_of(t, "db", "copy", desired("full")).await?).await?;
         t.wait_for("Pod", "copy-store-0", 120, |it| it["metadata"].is_object()).await?;
-        t.patch("Cluster", "copy", wish("other")).await?;
+        t.patch("Cluster", "copy", desired("other")).await?;
         t.wait_reason("copy", &["already been filled from", "/full"]).await?;
         t.kubectl(&["delete", "backups", "--all", "--timeout=180s"]).await.map(drop)
     });
@@ -97,7 +103,7 @@ fn a_restore_takes_no_claim_that_was_there_and_no_second_source() {
 
 #[test]
 fn the_latest_backup_outlives_its_period_and_its_cluster() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         start(t).await?;
         use_volume(t).await?;
         let rule = json!({"spec": {"retentionPolicy": "retainLatestBackup"}});

@@ -4,34 +4,34 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use anyhow::Result;
+use ashlar_e2e::Live;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::*;
-use crate::harness::Live;
 
-/// Passes so many bytes on to the store. After those it cuts every connection, until it is given more.
-struct Gate {
+/// A proxy in front of the store. It passes on `allowance` bytes, and then cuts every connection until it gets more.
+struct Proxy {
     endpoint: String,
     allowance: Arc<AtomicI64>,
 }
 
-impl Gate {
+impl Proxy {
     async fn before(store: &Store<'_>) -> Result<Self> {
         let address: std::net::SocketAddr = store.bucket.endpoint.trim_start_matches("http://").parse()?;
         let listener = TcpListener::bind((address.ip(), 0)).await?;
         let allowance = Arc::new(AtomicI64::new(i64::MAX));
-        let gate = Self { endpoint: format!("http://{}", listener.local_addr()?), allowance: allowance.clone() };
+        let proxy = Self { endpoint: format!("http://{}", listener.local_addr()?), allowance: allowance.clone() };
         tokio::spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
                 tokio::spawn(relay(client, address, allowance.clone()));
             }
         });
-        Ok(gate)
+        Ok(proxy)
     }
 
-    async fn shut_after(&self, bytes: i64, work: impl Future<Output = Result<()>>) -> Result<()> {
+    async fn cut_after(&self, bytes: i64, work: impl Future<Output = Result<()>>) -> Result<()> {
         self.allowance.store(bytes, Relaxed);
         work.await?;
         eventually("the upload", 120, async || {
@@ -48,19 +48,19 @@ impl Gate {
 
 async fn relay(mut client: TcpStream, address: std::net::SocketAddr, allowance: Arc<AtomicI64>) -> Result<()> {
     let mut server = TcpStream::connect(address).await?;
-    let (mut asked, mut answers) = client.split();
-    let (mut answered, mut questions) = server.split();
+    let (mut from_client, mut to_client) = client.split();
+    let (mut from_store, mut to_store) = server.split();
     let upwards = async {
         let mut buffer = vec![0; 1 << 16];
-        while let count @ 1.. = asked.read(&mut buffer).await? {
+        while let count @ 1.. = from_client.read(&mut buffer).await? {
             ensure!(allowance.fetch_sub(count as i64, Relaxed) > 0);
-            questions.write_all(&buffer[..count]).await?;
+            to_store.write_all(&buffer[..count]).await?;
         }
         Ok(())
     };
     tokio::select! {
         result = upwards => result,
-        result = tokio::io::copy(&mut answered, &mut answers) => Ok(result.map(drop)?),
+        result = tokio::io::copy(&mut from_store, &mut to_client) => Ok(result.map(drop)?),
     }
 }
 
@@ -71,7 +71,7 @@ pub async fn redis(t: &Test, cluster: &str, script: &str) -> Result<String> {
 
 const DIGEST: &str = "redis-cli get noise | sha1sum";
 
-/// With 40 MB that do not compress, and so need three parts. Returns their digest.
+/// Starts a Redis with 40 MB that do not compress, and so need an upload in three parts. Returns their digest.
 pub async fn start_cache(t: &Test, store: &Store<'_>, passphrase: Option<&str>) -> Result<String> {
     t.apply(include_str!("../../../examples/redis.yaml")).await?;
     t.wait_running("cache").await?;
@@ -111,10 +111,10 @@ async fn flip_a_byte(store: &Store<'_>, path: &str) -> Result<()> {
 
 #[test]
 fn a_store_that_goes_away_or_refuses_a_key_ends_in_a_clear_status_or_a_good_backup() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         let store = Store::start(t).await?;
         let digest = start_cache(t, &store, None).await?;
-        let gate = Gate::before(&store).await?;
+        let proxy = Proxy::before(&store).await?;
         request(t, "odd", "cache-redis", "volume-snapshot").await?;
         ends(t, "odd", "Failed", "there are datafile").await?;
 
@@ -125,23 +125,23 @@ fn a_store_that_goes_away_or_refuses_a_key_ends_in_a_clear_status_or_a_good_back
         t.wait_for("Backup", "patient", 30, |it| waits(it).contains("RepositoryUnusable")).await?;
         assert!(t.ashlar(&["why", "backup/patient", "-n", &t.namespace]).await?.stdout.contains("403"));
 
-        store.declare(json!({"endpoint": gate.endpoint})).await?;
-        gate.shut_after(20 << 20, store.set_key(&store.bucket.secret_access_key)).await?;
+        store.declare(json!({"endpoint": proxy.endpoint})).await?;
+        proxy.cut_after(20 << 20, store.set_key(&store.bucket.secret_access_key)).await?;
         assert_eq!(t.get("Backup", "patient").await?["status"]["phase"], "Running");
         let secrets = t.list("Secret", "ashlar.dev/worker-of").await?;
         let settings = t.secret(name(&secrets[0]), "datasafed.conf").await?;
         assert!(settings.contains("ashlar-gateway") && !settings.contains(&store.bucket.secret_access_key));
-        gate.open();
+        proxy.open();
         ends(t, "patient", "Completed", "").await?;
 
         t.patch("BackupPolicy", "cache-redis-backup-policy", json!({"spec": {"backoffLimit": 0}})).await?;
         let checked = t.get("BackupRepo", &t.namespace).await?["status"]["checked"].take();
-        store.declare(json!({"endpoint": gate.endpoint, "retries": "1"})).await?;
+        store.declare(json!({"endpoint": proxy.endpoint, "retries": "1"})).await?;
         t.wait_for("BackupRepo", &t.namespace, 60, |it| {
             it["status"]["checked"] != checked && it["status"]["phase"] == "Ready"
         })
         .await?;
-        gate.shut_after(20 << 20, request(t, "cut", "cache-redis", "datafile")).await?;
+        proxy.cut_after(20 << 20, request(t, "cut", "cache-redis", "datafile")).await?;
         let status = ends(t, "cut", "Failed", "").await?;
         assert!(status["failureReason"].as_str().unwrap_or_default().contains("cannot store"), "{status}");
         store.declare(json!({})).await?;
@@ -178,48 +178,8 @@ fn a_store_that_goes_away_or_refuses_a_key_ends_in_a_clear_status_or_a_good_back
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_a_backup_outlasts_its_operator_and_opens_only_with_its_passphrase() {
-    Live::exclusive().run(async |t| {
-        let store = Store::start(t).await?;
-        let digest = start_cache(t, &store, Some("open sesame\n")).await?;
-        request(t, "sealed", "cache-redis", "datafile").await?;
-        eventually("a worker", 60, async || {
-            ensure!(!t.list("Pod", "ashlar.dev/worker-of").await?.is_empty());
-            Ok(())
-        })
-        .await?;
-        t.kill_operator().await?;
-        ends(t, "sealed", "Completed", "").await?;
-        assert_eq!(store.files("data.zst.sealed").await?.len(), 1);
-
-        put_secret(t, "passphrase", json!({"passphrase": "open barley"})).await?;
-        restore_cache(t, "sealed").await?;
-        t.wait_reason("copy", &["RestoreFailed"]).await?;
-        put_secret(t, "passphrase", json!({"passphrase": "open sesame"})).await?;
-        retry_restore(t, "the passphrase is not the one").await?;
-        assert_copy_has(t, &digest).await?;
-        no_workers(t).await?;
-
-        // No pod can start in a namespace that is being deleted, and the store's keys must outlive it.
-        t.patch("Cluster", "cache", json!({"spec": {"terminationPolicy": "WipeOut"}})).await?;
-        let keys =
-            json!({"accessKeyId": store.bucket.access_key_id, "secretAccessKey": store.bucket.secret_access_key});
-        let secret =
-            json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": t.namespace}, "stringData": keys});
-        t.kubectl_with_input(&["apply", "--namespace=ashlar-system", "--filename=-"], &secret.to_string()).await?;
-        let credential = json!({"name": t.namespace, "namespace": "ashlar-system"});
-        t.patch("BackupRepo", &t.namespace, json!({"spec": {"credential": credential}})).await?;
-        t.delete("Namespace", &t.namespace).await?;
-        t.wait_gone("Backup", "sealed").await?;
-        assert_eq!(store.files("").await?, [""; 0]);
-        t.kubectl(&["delete", "secret", "--namespace=ashlar-system", &t.namespace]).await.map(drop)
-    });
-}
-
-#[test]
-fn a_schedule_proves_its_backups_and_keeps_the_latest() {
-    Live::light().run(async |t| {
+fn a_schedule_verifies_its_backups_and_keeps_the_latest() {
+    Live::concurrent().run(async |t| {
         let store = Store::start(t).await?;
         t.apply(include_str!("../../../examples/redis.yaml")).await?;
         t.patch("Cluster", "cache", json!({"metadata": {"annotations": {"ashlar.dev/verify": "true"}}})).await?;
@@ -228,7 +188,7 @@ fn a_schedule_proves_its_backups_and_keeps_the_latest() {
             .await?;
 
         store.serve("cache", json!({"method": "datafile", "cronExpression": "* * * * *"}), None).await?;
-        let first = eventually("a proven backup", 300, async || {
+        let first = eventually("a verified backup", 300, async || {
             let backups = t.list("Backup", "").await?;
             let first = backups.first().context("there is none")?;
             ensure!(condition(first, "Verified")["status"] == "True", "{}", first["status"]);
@@ -258,4 +218,47 @@ fn a_schedule_proves_its_backups_and_keeps_the_latest() {
         t.wait_gone("Backup", "second").await?;
         store.empty().await
     });
+}
+
+mod exclusive {
+    use super::*;
+
+    #[test]
+    fn a_backup_outlasts_its_operator_and_opens_only_with_its_passphrase() {
+        Live::exclusive().run(async |t| {
+            let store = Store::start(t).await?;
+            let digest = start_cache(t, &store, Some("open sesame\n")).await?;
+            request(t, "sealed", "cache-redis", "datafile").await?;
+            eventually("a worker", 60, async || {
+                ensure!(!t.list("Pod", "ashlar.dev/worker-of").await?.is_empty());
+                Ok(())
+            })
+            .await?;
+            t.kill_operator().await?;
+            ends(t, "sealed", "Completed", "").await?;
+            assert_eq!(store.files("data.zst.sealed").await?.len(), 1);
+
+            put_secret(t, "passphrase", json!({"passphrase": "open barley"})).await?;
+            restore_cache(t, "sealed").await?;
+            t.wait_reason("copy", &["RestoreFailed"]).await?;
+            put_secret(t, "passphrase", json!({"passphrase": "open sesame"})).await?;
+            retry_restore(t, "the passphrase is not the one").await?;
+            assert_copy_has(t, &digest).await?;
+            no_workers(t).await?;
+
+            // No pod can start in a namespace that is being deleted, and the store's keys must outlive it.
+            t.patch("Cluster", "cache", json!({"spec": {"terminationPolicy": "WipeOut"}})).await?;
+            let keys =
+                json!({"accessKeyId": store.bucket.access_key_id, "secretAccessKey": store.bucket.secret_access_key});
+            let secret =
+                json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": t.namespace}, "stringData": keys});
+            t.kubectl_with_input(&["apply", "--namespace=ashlar-system", "--filename=-"], &secret.to_string()).await?;
+            let credential = json!({"name": t.namespace, "namespace": "ashlar-system"});
+            t.patch("BackupRepo", &t.namespace, json!({"spec": {"credential": credential}})).await?;
+            t.delete("Namespace", &t.namespace).await?;
+            t.wait_gone("Backup", "sealed").await?;
+            assert_eq!(store.files("").await?, [""; 0]);
+            t.kubectl(&["delete", "secret", "--namespace=ashlar-system", &t.namespace]).await.map(drop)
+        });
+    }
 }

@@ -2,14 +2,13 @@
 
 mod addon;
 mod faults;
-mod long;
+mod scale;
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::{Test, eventually, name, resource, waits};
 use ashlar_repository::{Depth, Repository, Settings};
 use ashlar_sandbox::Bucket;
 use serde_json::{Value, json};
-
-use crate::harness::{Test, eventually, name, resource, waits};
 
 /// A BackupRepo of the test's own, with the name of its namespace.
 pub struct Store<'a> {
@@ -31,7 +30,7 @@ impl<'a> Store<'a> {
         Ok(store)
     }
 
-    /// With the line break that `echo` leaves.
+    /// Stores the key with the line break that `echo` leaves.
     async fn set_key(&self, key: &str) -> Result<()> {
         let keys = json!({"accessKeyId": self.bucket.access_key_id, "secretAccessKey": format!("{key}\n")});
         put_secret(self.t, "store-keys", keys).await
@@ -102,13 +101,13 @@ async fn no_workers(t: &Test) -> Result<()> {
     .await
 }
 
-/// `member` is the Cluster's name and the member's.
-pub async fn request(t: &Test, name: &str, member: &str, method: &str) -> Result<()> {
-    let spec = json!({"backupPolicyName": format!("{member}-backup-policy"), "backupMethod": method});
+/// `component` is the full name of the Component, such as `db-store`.
+pub async fn request(t: &Test, name: &str, component: &str, method: &str) -> Result<()> {
+    let spec = json!({"backupPolicyName": format!("{component}-backup-policy"), "backupMethod": method});
     t.create(object("Backup", name, spec)).await
 }
 
-/// Returns the status.
+/// Waits until a Backup ends in `phase` with `words` in its message, and returns its status.
 pub async fn ends(t: &Test, name: &str, phase: &str, words: &str) -> Result<Value> {
     let status =
         t.wait_for("Backup", name, 400, |it| it["status"]["completionTimestamp"].is_string()).await?["status"].take();
@@ -119,8 +118,8 @@ pub async fn ends(t: &Test, name: &str, phase: &str, words: &str) -> Result<Valu
     Ok(status)
 }
 
-pub async fn take(t: &Test, name: &str, member: &str, method: &str) -> Result<Value> {
-    request(t, name, member, method).await?;
+pub async fn take(t: &Test, name: &str, component: &str, method: &str) -> Result<Value> {
+    request(t, name, component, method).await?;
     ends(t, name, "Completed", "").await
 }
 
@@ -129,7 +128,7 @@ pub fn source(backup: &str, time: &str) -> Value {
 }
 
 /// The manifest of a Cluster like `original`, with `changes` merged in.
-pub async fn twin(t: &Test, original: &str, name: &str, changes: Value) -> Result<Value> {
+pub async fn copy_of(t: &Test, original: &str, name: &str, changes: Value) -> Result<Value> {
     let mut cluster = object("Cluster", name, t.get("Cluster", original).await?["spec"].take());
     json_patch::merge(&mut cluster, &json!({"spec": {"backup": null}}));
     json_patch::merge(&mut cluster, &changes);
@@ -157,8 +156,8 @@ pub async fn remove_cluster(t: &Test, cluster: &str) -> Result<()> {
     t.wait_gone("Cluster", cluster).await
 }
 
-/// The name of the Backup that archives a log, once it has a recovery window.
-pub async fn log_with_window(t: &Test) -> Result<String> {
+/// Waits until a continuous Backup has a recovery window, and returns its name.
+pub async fn archive_with_window(t: &Test) -> Result<String> {
     eventually("a recovery window", 300, async || {
         let logs = t.list("Backup", "dataprotection.kubeblocks.io/backup-type=Continuous").await?;
         let log = logs.first().context("no log is archived")?;

@@ -1,4 +1,5 @@
-//! Each cause is provoked, must be named by `ashlar why`, is removed, and must leave a Cluster that finishes by itself.
+//! Why a Cluster waits. Each test provokes a cause, checks that `ashlar why` names it, removes it, and checks that the
+//! Cluster then becomes ready by itself.
 
 mod operator;
 mod outside;
@@ -8,9 +9,8 @@ mod specs;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use ashlar_e2e::{Test, eventually};
 use serde_json::{Value, json};
-
-use crate::harness::{Test, eventually};
 
 /// A definition whose pod is ready at once. `changes` is merged into its spec, and `container` into its container.
 fn definition(t: &Test, name: &str, changes: Value, container: Value) -> Value {
@@ -33,21 +33,27 @@ fn definition(t: &Test, name: &str, changes: Value, container: Value) -> Value {
     json!({"apiVersion": "apps.kubeblocks.io/v1", "kind": "ComponentDefinition", "metadata": metadata, "spec": spec})
 }
 
-/// A Cluster and a definition of one name, with one member, `m`. So its pod is `NAME-m-0`.
+/// A Cluster and a definition of the same name, with one component, `m`. Its pod is `NAME-m-0`.
 pub struct Case<'a> {
     t: &'a Test,
     name: &'a str,
 }
 
 impl<'a> Case<'a> {
-    pub async fn start(t: &'a Test, name: &'a str, member: Value) -> Result<Self> {
-        Self::start_with(t, name, json!({}), json!({}), member).await
+    pub async fn start(t: &'a Test, name: &'a str, component: Value) -> Result<Self> {
+        Self::start_with(t, name, json!({}), json!({}), component).await
     }
 
-    pub async fn start_with(t: &'a Test, name: &'a str, spec: Value, container: Value, member: Value) -> Result<Self> {
+    pub async fn start_with(
+        t: &'a Test,
+        name: &'a str,
+        spec: Value,
+        container: Value,
+        component: Value,
+    ) -> Result<Self> {
         let case = Self { t, name };
         case.define(spec, container).await?;
-        case.create(member).await?;
+        case.create(component).await?;
         Ok(case)
     }
 
@@ -58,9 +64,9 @@ impl<'a> Case<'a> {
     }
 
     async fn create(&self, changes: Value) -> Result<()> {
-        let mut member = json!({"name": "m", "componentDef": format!("{}-{}", self.t.namespace, self.name)});
-        json_patch::merge(&mut member, &changes);
-        self.t.create(crate::store::cluster(self.name, &[member])).await
+        let mut component = json!({"name": "m", "componentDef": format!("{}-{}", self.t.namespace, self.name)});
+        json_patch::merge(&mut component, &changes);
+        self.t.create(crate::store::cluster(self.name, &[component])).await
     }
 
     pub async fn change(&self, field: &str, value: Value) -> Result<()> {
@@ -107,7 +113,7 @@ impl<'a> Case<'a> {
         .await
     }
 
-    /// For when the cause has just been removed.
+    /// Waits until the Cluster is ready, after the cause has been removed.
     async fn finish(&self) -> Result<()> {
         let started = Instant::now();
         let first = self.t.get("Cluster", self.name).await?["status"]["waitingFor"].clone();

@@ -1,10 +1,10 @@
 //! Causes in Kubernetes, and in other people's objects.
 
 use anyhow::ensure;
+use ashlar_e2e::{Live, eventually, uid};
 use serde_json::{Value, json};
 
 use super::Case;
-use crate::harness::{Live, eventually, uid};
 
 fn with_volume(class: &str, size: &str) -> Value {
     let spec = json!({"storageClassName": class, "resources": {"requests": {"storage": size}}});
@@ -13,7 +13,7 @@ fn with_volume(class: &str, size: &str) -> Value {
 
 #[test]
 fn refusals_and_other_peoples_objects() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         t.kubectl(&["create", "quota", "tight", "--hard=pods=0"]).await?;
         let case = Case::start(t, "quota", json!({})).await?;
         case.expect(["WriteRefused", "Pod", "quota-m-0"], "tight").await?;
@@ -58,7 +58,7 @@ fn refusals_and_other_peoples_objects() {
 
 #[test]
 fn a_service_whose_endpoints_kubernetes_neglects() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         let case = Case::start(t, "stale", json!({})).await?;
         case.finish().await?;
         let rule = json!({"apiGroups": ["discovery.k8s.io"], "apiVersions": ["*"], "operations": ["UPDATE"], "resources": ["*"]});
@@ -94,7 +94,7 @@ fn a_service_whose_endpoints_kubernetes_neglects() {
 
 #[test]
 fn faults_of_storage() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         let class = &t.namespace;
         let case = Case::start(t, "class", with_volume(class, "1Gi")).await?;
         case.expect(["VolumeNotBound", "StorageClass", class], "does not exist").await?;

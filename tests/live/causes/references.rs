@@ -1,9 +1,9 @@
 //! Causes in what a Cluster refers to.
 
+use ashlar_e2e::Live;
 use serde_json::{Value, json};
 
 use super::Case;
-use crate::harness::Live;
 
 fn borrowing(secret: &str) -> Value {
     json!({"systemAccounts": [{"name": "admin", "secretRef": {"name": secret}}]})
@@ -11,7 +11,7 @@ fn borrowing(secret: &str) -> Value {
 
 #[test]
 fn faults_of_secrets_and_accounts() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         let case = Case::start(t, "secret", borrowing("mine")).await?;
         case.expect(["MissingObject", "Secret", "mine"], "does not exist").await?;
         t.kubectl(&["create", "secret", "generic", "mine", "--from-literal=pasword=x"]).await?;
@@ -22,18 +22,18 @@ fn faults_of_secrets_and_accounts() {
         t.patch("Secret", "mine", revision("one")).await?;
         case.finish().await?;
 
-        let mut member = borrowing("mine");
-        member["systemAccounts"][0]["secretRefRevision"] = "two".into();
-        let case = Case::start(t, "revision", member).await?;
+        let mut component = borrowing("mine");
+        component["systemAccounts"][0]["secretRefRevision"] = "two".into();
+        let case = Case::start(t, "revision", component).await?;
         case.expect(["RevisionMismatch", "Secret", "mine"], "is one, but account admin asks for two").await?;
         t.patch("Secret", "mine", revision("two")).await?;
         case.finish().await?;
 
-        let mut member = borrowing(&t.namespace);
+        let mut component = borrowing(&t.namespace);
         let far = ["--namespace=kube-public", "secret"];
-        member["systemAccounts"][0]["secretRef"]["namespace"] = "kube-public".into();
+        component["systemAccounts"][0]["secretRef"]["namespace"] = "kube-public".into();
         t.kubectl(&["create", far[0], far[1], "generic", &t.namespace, "--from-literal=password=far"]).await?;
-        let case = Case::start(t, "far", member).await?;
+        let case = Case::start(t, "far", component).await?;
         case.expect(["NotAllowed", "Secret", &t.namespace], "does not allow").await?;
         t.kubectl(&["annotate", far[0], far[1], &t.namespace, &format!("ashlar.dev/allowed-namespaces=a, {}", t.namespace)]).await?;
         case.finish().await?;
@@ -56,14 +56,14 @@ fn faults_of_secrets_and_accounts() {
 
 #[test]
 fn faults_of_other_clusters() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         let spec = json!({
             "serviceRefDeclarations": [{"name": "back", "serviceRefDeclarationSpecs": [{"serviceKind": "a", "serviceVersion": ".*"}]}],
             "vars": [{"name": "BACK", "valueFrom": {"serviceRefVarRef": {"name": "back", "endpoint": "Required"}}}],
         });
-        let mut member = borrowing("back-m-account-admin");
-        member["serviceRefs"] = json!([{"name": "back", "clusterServiceSelector": {"cluster": "back", "service": {"service": "any"}}}]);
-        let front = Case::start_with(t, "front", spec, json!({}), member).await?;
+        let mut component = borrowing("back-m-account-admin");
+        component["serviceRefs"] = json!([{"name": "back", "clusterServiceSelector": {"cluster": "back", "service": {"service": "any"}}}]);
+        let front = Case::start_with(t, "front", spec, json!({}), component).await?;
         front.expect(["MissingObject", "Secret", "back-m-account-admin"], "does not exist").await?;
 
         // The root is in the other Cluster now.

@@ -1,13 +1,13 @@
 //! Causes in a Cluster, its definition, or what runs in its pods.
 
+use ashlar_e2e::{Live, eventually, uid};
 use serde_json::json;
 
 use super::{Case, definition};
-use crate::harness::{Live, eventually, uid};
 
 #[test]
 fn faults_of_specs_and_definitions() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         let own = |name: &str| format!("{}-{name}", t.namespace);
 
         let case = Case { t, name: "undefined" };
@@ -65,7 +65,7 @@ fn faults_of_specs_and_definitions() {
 
 #[test]
 fn faults_of_containers() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         let script = |text: &str| json!({"command": ["sh", "-c", format!("{text}; trap exit TERM; sleep inf & wait")]});
         let image = async {
             let case = Case::start_with(t, "image", json!({}), json!({"image": "local/absent:1"}), json!({})).await?;
@@ -107,7 +107,7 @@ fn faults_of_containers() {
 
 #[test]
 fn faults_of_actions() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         let command = |text: &str| json!({"exec": {"command": ["sh", "-c", text]}, "periodSeconds": 1});
         let cure = async |pod: &str| t.exec(pod, "ashlar-agent", &["touch", "/dev/shm/cured"]).await;
 
@@ -120,7 +120,7 @@ fn faults_of_actions() {
         let message = said["cause"]["message"].as_str().unwrap_or_default();
         assert!(message.starts_with("postProvision failed") && message.chars().count() <= 1000, "{message}");
 
-        // It becomes overdue, once, and all the retries until then are not worth a write each.
+        // The wait becomes overdue once, and the retries until then write no status.
         let warnings = async || t.kubectl(&["events", "--for=cluster/action", "--types=Warning", "--no-headers"]).await;
         let overdue = t.wait_for("Cluster", "action", 60, |it| it["status"]["waits"][0]["overdue"] == true).await?;
         eventually("a warning and a metric", 30, async || {
@@ -155,8 +155,8 @@ fn faults_of_actions() {
 }
 
 #[test]
-fn a_member_that_never_joined_does_not_leave_and_a_pod_that_never_started_does_not_hold_up_deletion() {
-    Live::light().run(async |t| {
+fn a_replica_that_never_joined_does_not_leave_and_a_pod_that_never_started_does_not_block_deletion() {
+    Live::concurrent().run(async |t| {
         let failing = json!({"exec": {"command": ["false"]}});
         let actions = json!({"lifecycleActions": {"memberLeave": failing, "preTerminate": failing}});
         let nowhere =

@@ -5,16 +5,15 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::{Test, eventually};
 use futures::StreamExt;
 use lapin::options::{BasicConsumeOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable};
 use lapin::{BasicProperties, Channel, Connection};
 use tokio::time::{sleep, timeout};
 
-use crate::harness::{Test, eventually};
-
 pub const QUEUE: &str = "orders";
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_MESSAGES: u64 = 200_000;
 
 pub struct Client {
@@ -45,7 +44,7 @@ impl Client {
             let queue = channel.queue_declare(QUEUE.into(), QueueDeclareOptions::durable(), arguments).await?;
             Ok((connection, channel, queue.message_count()))
         };
-        timeout(PATIENCE, open).await?
+        timeout(TIMEOUT, open).await?
     }
 
     async fn publish_while(&self, pause: Duration, goes_on: impl Fn() -> bool) -> Result<()> {
@@ -60,7 +59,7 @@ impl Client {
                     .await?
                     .await
             };
-            ensure!(timeout(PATIENCE, publish).await??.is_ack(), "message {number} was refused");
+            ensure!(timeout(TIMEOUT, publish).await??.is_ack(), "message {number} was refused");
             self.confirmed.borrow_mut().insert(number);
             sleep(pause).await;
         }
@@ -99,7 +98,7 @@ impl Client {
                 .basic_consume(QUEUE.into(), "".into(), BasicConsumeOptions::default(), Default::default())
                 .await?;
             while !self.confirmed.borrow().is_empty() {
-                let delivery = timeout(PATIENCE, deliveries.next()).await.ok().flatten();
+                let delivery = timeout(TIMEOUT, deliveries.next()).await.ok().flatten();
                 let delivery =
                     delivery.with_context(|| format!("{} of {total} are missing", self.confirmed.borrow().len()))??;
                 self.confirmed.borrow_mut().remove(&str::from_utf8(&delivery.data)?.parse()?);

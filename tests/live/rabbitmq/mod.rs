@@ -4,10 +4,10 @@ pub mod client;
 mod state;
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::{Live, Test, eventually, name, scenario, uid};
 use serde_json::{Value, json};
 
 use self::client::{Client, QUEUE};
-use crate::harness::{Live, Test, eventually, name, scenario, uid};
 use crate::operations::{self, roll_through_a_crash};
 
 const EXAMPLE: &str = include_str!("../../../examples/rabbitmq.yaml");
@@ -21,7 +21,7 @@ pub async fn management(t: &Test, cluster: &str, path: &str) -> Result<Value> {
 }
 
 /// Waits until the cluster has exactly so many nodes, each with a live replica of the queue.
-async fn wait_members(t: &Test, cluster: &str, count: usize) -> Result<()> {
+async fn wait_nodes(t: &Test, cluster: &str, count: usize) -> Result<()> {
     eventually(&format!("{count} members"), 90, async || {
         let nodes = management(t, cluster, "nodes").await?;
         let nodes = nodes.as_array().context("no list of nodes")?;
@@ -40,59 +40,14 @@ async fn example(t: &Test, version: &str, replicas: u32) -> Result<()> {
 }
 
 #[test]
-fn confirmed_messages_outlive_a_killed_node_and_a_restart_of_the_sandbox() {
-    Live::exclusive().in_namespace("default").run(async |t| {
-        let manifest = scenario("rabbitmq.yaml")?;
-        let account = async {
-            let first =
-                eventually("a pod", 120, async || t.list("Pod", "").await?.pop().context("there is none")).await?;
-            let account = first["spec"]["serviceAccountName"].as_str().context("the pod has no account")?.to_owned();
-            t.delete("ServiceAccount", &account).await.map(|()| account)
-        };
-        let (_, account) = tokio::try_join!(async { t.up(&manifest, "420").await?.success() }, account)?;
-        let cluster = &name(&t.list("Cluster", "").await?[0]).to_owned();
-        let client = Client::new(t, cluster).await?;
-        wait_members(t, cluster, 3).await?;
-
-        let old = t.get("ServiceAccount", &account).await?;
-        let pods = t.pods(cluster).await?;
-        t.delete("ServiceAccount", &account).await?;
-        t.wait_for("ServiceAccount", &account, 30, |new| uid(new) != uid(&old)).await?;
-        for pod in &pods {
-            assert_eq!(pod["spec"]["automountServiceAccountToken"], false, "RabbitMQ needs no API access");
-        }
-
-        let leader = management(t, cluster, &format!("queues/%2F/{QUEUE}")).await?["leader"].clone();
-        let leader =
-            leader.as_str().and_then(|node| node.split(['@', '.']).nth(1)).context("the queue has no leader")?;
-        let crash = async {
-            t.kill_container(leader, "rabbitmq").await?;
-            t.wait_restarted(leader).await?;
-            t.wait_running(cluster).await
-        };
-        client.publish_during(crash).await?;
-        client.read_all_back().await?;
-
-        client.publish(1000).await?;
-        t.restart_sandbox(&[]).await?;
-        t.up(&manifest, "420").await?.success()?;
-        client.read_all_back().await?;
-        wait_members(t, cluster, 3).await?;
-        assert!(t.pods(cluster).await?.iter().map(uid).eq(pods.iter().map(uid)), "a pod was replaced without need");
-        Ok(())
-    });
-}
-
-#[test]
-#[ignore = "takes minutes"]
-fn long_queues_follow_the_members_and_return_after_all_pods_are_deleted() {
-    Live::heavy().run(async |t| {
+fn queues_follow_the_members_and_return_after_all_pods_are_deleted() {
+    Live::concurrent().run(async |t| {
         example(t, "4.2.1\n      tls: true", 1).await?;
         let client = Client::new(t, "broker").await?;
         let scale = async |replicas: usize| {
             t.set("Cluster", "broker", &format!("{COMPONENT}/replicas"), json!(replicas)).await?;
             t.wait_running("broker").await?;
-            wait_members(t, "broker", replicas).await
+            wait_nodes(t, "broker", replicas).await
         };
         client.publish_during(scale(3)).await?;
         let renewal = crate::tls::renew(t, "broker", &[("broker-rabbitmq", 5671), ("broker-rabbitmq", 15671)]);
@@ -116,9 +71,8 @@ fn long_queues_follow_the_members_and_return_after_all_pods_are_deleted() {
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_an_update_waits_for_the_quorum_and_a_node_that_lost_its_volume_joins_again() {
-    Live::heavy().run(async |t| {
+fn an_update_waits_for_the_quorum_and_a_node_that_lost_its_volume_joins_again() {
+    Live::concurrent().run(async |t| {
         example(t, "3.13.7", 3).await?;
         let client = Client::new(t, "broker").await?;
         client.publish(500).await?;
@@ -146,7 +100,7 @@ fn long_an_update_waits_for_the_quorum_and_a_node_that_lost_its_volume_joins_aga
         t.delete("Pod", "broker-rabbitmq-0").await?;
         client.publish_during(t.wait_replaced(&updated[0])).await?;
         t.wait_running("broker").await?;
-        wait_members(t, "broker", 3).await?;
+        wait_nodes(t, "broker", 3).await?;
         state::wait_notice(t, "broker", "were lost with the data of broker-rabbitmq-0", true).await?;
         let later = state::in_pod(t, "broker", 0).await?.client("/").await?;
         later.publish("amq.fanout", "", "later").await?;
@@ -155,10 +109,57 @@ fn long_an_update_waits_for_the_quorum_and_a_node_that_lost_its_volume_joins_aga
     });
 }
 
-#[test]
-#[ignore = "takes minutes"]
-fn long_requests_on_rabbitmq_lose_no_message_although_the_operator_is_killed() {
-    Live::exclusive().run(async |t| {
+mod exclusive {
+    use super::*;
+
+    #[test]
+    fn confirmed_messages_outlive_a_killed_node_and_a_restart_of_the_sandbox() {
+        Live::exclusive().in_namespace("default").run(async |t| {
+            let manifest = scenario("rabbitmq.yaml")?;
+            let account = async {
+                let first =
+                    eventually("a pod", 120, async || t.list("Pod", "").await?.pop().context("there is none")).await?;
+                let account =
+                    first["spec"]["serviceAccountName"].as_str().context("the pod has no account")?.to_owned();
+                t.delete("ServiceAccount", &account).await.map(|()| account)
+            };
+            let (_, account) = tokio::try_join!(async { t.up(&manifest, "420").await?.success() }, account)?;
+            let cluster = &name(&t.list("Cluster", "").await?[0]).to_owned();
+            let client = Client::new(t, cluster).await?;
+            wait_nodes(t, cluster, 3).await?;
+
+            let old = t.get("ServiceAccount", &account).await?;
+            let pods = t.pods(cluster).await?;
+            t.delete("ServiceAccount", &account).await?;
+            t.wait_for("ServiceAccount", &account, 30, |new| uid(new) != uid(&old)).await?;
+            for pod in &pods {
+                assert_eq!(pod["spec"]["automountServiceAccountToken"], false, "RabbitMQ needs no API access");
+            }
+
+            let leader = management(t, cluster, &format!("queues/%2F/{QUEUE}")).await?["leader"].clone();
+            let leader =
+                leader.as_str().and_then(|node| node.split(['@', '.']).nth(1)).context("the queue has no leader")?;
+            let crash = async {
+                t.kill_container(leader, "rabbitmq").await?;
+                t.wait_restarted(leader).await?;
+                t.wait_running(cluster).await
+            };
+            client.publish_during(crash).await?;
+            client.read_all_back().await?;
+
+            client.publish(1000).await?;
+            t.restart_sandbox(&[]).await?;
+            t.up(&manifest, "420").await?.success()?;
+            client.read_all_back().await?;
+            wait_nodes(t, cluster, 3).await?;
+            assert!(t.pods(cluster).await?.iter().map(uid).eq(pods.iter().map(uid)), "a pod was replaced without need");
+            Ok(())
+        });
+    }
+
+    #[test]
+    fn requests_on_rabbitmq_lose_no_message_although_the_operator_is_killed() {
+        Live::exclusive().run(async |t| {
         example(t, "3.13.7", 3).await?;
         let client = Client::new(t, "broker").await?;
         let jump = json!({"upgrade": {"components": [{"componentName": "rabbitmq", "serviceVersion": "4.3.1"}]}});
@@ -186,4 +187,5 @@ fn long_requests_on_rabbitmq_lose_no_message_although_the_operator_is_killed() {
         client.publish_during(crate::drain::drain_each_node(t, "broker")).await?;
         client.read_all_back().await
     });
+    }
 }

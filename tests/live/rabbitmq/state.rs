@@ -1,16 +1,16 @@
 //! What users make inside a broker, followed through everything that the operator does to it.
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::{Live, Test, eventually, name, waits};
 use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::example;
 use crate::backup::{self, Store};
-use crate::harness::{Live, Test, eventually, name, waits};
 use crate::operations;
 use crate::topology::broker::Broker;
 
-/// Nothing that is declared shows that the second is wanted.
+/// No declared object needs the second plugin, so only the list of enabled plugins keeps it.
 const PLUGINS: [&str; 2] = ["rabbitmq_consistent_hash_exchange", "rabbitmq_top"];
 const START_LINKS: &str = "ashlar_links:start().";
 
@@ -26,7 +26,7 @@ fn item(path: &str, body: Value, shown: &str) -> Item {
     Item { path: path.into(), body, shown: shown.into() }
 }
 
-/// It is placed on the node that is asked, and has one message that is its name.
+/// A queue on the node that gets the request. `Item::make` gives it one message, which is its name.
 fn queue(name: &str, kind: &str, mut arguments: Value) -> Item {
     json_patch::merge(&mut arguments, &json!({"x-queue-type": kind, "x-queue-leader-locator": "client-local"}));
     item(
@@ -67,7 +67,7 @@ fn declarations() -> Vec<Item> {
     ]
 }
 
-/// Both lead to the original broker, wherever they are restored.
+/// A shovel and a federation upstream. Both lead to the original broker, wherever they are restored.
 fn links(broker: &Broker<'_>) -> Vec<Item> {
     let uri = format!("amqp://root:{}@broker-rabbitmq/shop", broker.login[1]);
     let shovel = json!({"src-uri": uri, "src-queue": "in", "dest-uri": "amqp:///shop", "dest-queue": "out"});
@@ -223,7 +223,7 @@ async fn a_copy_takes_nothing_until_its_links_are_started(t: &Test, items: &[Ite
 
 #[test]
 fn what_users_make_in_a_broker_survives_each_action_or_holds_it_up_by_name() {
-    Live::heavy().run(async |t| {
+    Live::concurrent().run(async |t| {
         let (store, ()) = tokio::try_join!(Store::start(t), example(t, "4.2.1", 1))?;
         store.serve("broker", json!({"method": "definitions"}), None).await?;
         let scale = async |replicas: usize| {

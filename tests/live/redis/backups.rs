@@ -1,16 +1,16 @@
 //! Snapshots that are taken under a writing client.
 
 use anyhow::Result;
+use ashlar_e2e::{Live, Test};
 use serde_json::{Value, json};
 
-use super::client::{Ledger, Target, Way};
+use super::client::{Route, Target, Writes};
 use crate::backup::{self, Store};
-use crate::harness::{Live, Test};
 
 async fn restores_what_was_written_before(
     t: &Test,
     manifest: Value,
-    member: &str,
+    component: &str,
     reach: impl AsyncFn(&str) -> Result<Target>,
 ) -> Result<()> {
     let cluster = manifest["metadata"]["name"].as_str().unwrap_or_default().to_owned();
@@ -18,14 +18,14 @@ async fn restores_what_was_written_before(
     let (store, _) = tokio::try_join!(Store::start(t), t.wait_running(&cluster))?;
     store.serve(&cluster, json!({"method": "datafile"}), None).await?;
     let original = reach(&cluster).await?;
-    let ledger = Ledger::default();
-    ledger.write(&original, 3000).await?;
-    let earlier = ledger.clone();
-    ledger.write_during(&original, backup::take(t, "snapshot", &format!("{cluster}-{member}"), "datafile")).await?;
+    let writes = Writes::default();
+    writes.write(&original, 3000).await?;
+    let earlier = writes.clone();
+    writes.write_during(&original, backup::take(t, "snapshot", &format!("{cluster}-{component}"), "datafile")).await?;
 
-    let wish = json!({member: {"name": "snapshot"}}).to_string();
-    let annotations = json!({"kubeblocks.io/restore-from-backup": wish});
-    let copy = backup::twin(t, &cluster, "copy", json!({"metadata": {"annotations": annotations}})).await?;
+    let desired = json!({component: {"name": "snapshot"}}).to_string();
+    let annotations = json!({"kubeblocks.io/restore-from-backup": desired});
+    let copy = backup::copy_of(t, &cluster, "copy", json!({"metadata": {"annotations": annotations}})).await?;
     backup::remove_cluster(t, &cluster).await?;
     t.create(copy).await?;
     backup::restored(t, "copy").await?;
@@ -35,33 +35,36 @@ async fn restores_what_was_written_before(
 }
 
 fn a_pair_is_restored(engine: &str) {
-    Live::heavy().run(async |t| {
+    Live::concurrent().run(async |t| {
         let manifest =
             serde_saphyr::from_str(&include_str!("../../../examples/redis-sentinel.yaml").replace("redis", engine))?;
         let reach = async |cluster: &str| {
             let password = t.secret(&format!("{cluster}-{engine}-account-default"), "password").await?;
-            Ok(Target::new(t.host(&format!("{cluster}-{engine}-{engine}")), 6379, &password, Way::Direct))
+            Ok(Target::new(t.host(&format!("{cluster}-{engine}-{engine}")), 6379, &password, Route::Direct))
         };
         restores_what_was_written_before(t, manifest, engine, reach).await
     });
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_redis_and_valkey_are_restored_with_their_sentinels() {
-    ["redis", "valkey"].into_iter().for_each(a_pair_is_restored);
+fn redis_is_restored_with_its_sentinels() {
+    a_pair_is_restored("redis");
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_shards_are_restored_with_their_slots() {
-    Live::heavy().run(async |t| {
+fn valkey_is_restored_with_its_sentinels() {
+    a_pair_is_restored("valkey");
+}
+
+#[test]
+fn shards_are_restored_with_their_slots() {
+    Live::concurrent().run(async |t| {
         let mut manifest: Value = serde_saphyr::from_str(include_str!("../../../examples/redis-shards.yaml"))?;
         let claim = json!({"name": "data", "spec": {"resources": {"requests": {"storage": "1Gi"}}}});
         manifest["spec"]["shardings"][0]["template"]["volumeClaimTemplates"] = json!([claim]);
         let reach = async |cluster: &str| {
             let password = t.secret(&format!("{cluster}-shard-default"), "password").await?;
-            Ok(Target::new(t.host(&format!("{cluster}-replicas")), 6379, &password, Way::Cluster))
+            Ok(Target::new(t.host(&format!("{cluster}-replicas")), 6379, &password, Route::Cluster))
         };
         restores_what_was_written_before(t, manifest, "shard", reach).await
     });

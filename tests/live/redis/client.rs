@@ -5,20 +5,19 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::eventually;
 use redis::aio::{ConnectionLike, MultiplexedConnection};
 use redis::cluster::ClusterClientBuilder;
 use redis::cluster_async::ClusterConnection;
 use redis::{AsyncConnectionConfig, Cmd, ConnectionInfo, FromRedisValue, IntoConnectionInfo, RedisConnectionInfo};
 use tokio::time::{sleep, timeout};
 
-use crate::harness::eventually;
-
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_KEYS: u64 = 500_000;
 
 /// How a client finds the server that takes writes.
 #[derive(Clone)]
-pub enum Way {
+pub enum Route {
     /// One server, a Service or a proxy.
     Direct,
     Cluster,
@@ -33,7 +32,7 @@ pub struct Target {
     pub host: String,
     pub port: u16,
     pub password: String,
-    pub way: Way,
+    pub route: Route,
     /// For TLS. Every server must have a certificate for `host`.
     pub authorities: Option<String>,
 }
@@ -50,7 +49,7 @@ impl Connection {
             Self::Single(connection) => connection.req_packed_command(command),
             Self::Cluster(connection) => connection.req_packed_command(command),
         };
-        Ok(T::from_redis_value(timeout(5 * PATIENCE, reply).await??.extract_error()?)?)
+        Ok(T::from_redis_value(timeout(5 * TIMEOUT, reply).await??.extract_error()?)?)
     }
 }
 
@@ -59,39 +58,39 @@ fn address(host: &str, port: u16, password: &str) -> Result<ConnectionInfo> {
 }
 
 impl Target {
-    async fn dial(&self, host: &str, port: u16, password: &str) -> Result<Connection> {
+    async fn connect_to(&self, host: &str, port: u16, password: &str) -> Result<Connection> {
         let limits =
-            AsyncConnectionConfig::new().set_connection_timeout(Some(PATIENCE)).set_response_timeout(Some(PATIENCE));
+            AsyncConnectionConfig::new().set_connection_timeout(Some(TIMEOUT)).set_response_timeout(Some(TIMEOUT));
         let Some(authorities) = &self.authorities else {
             let client = redis::Client::open(address(host, port, password)?)?;
             return Ok(Connection::Single(client.get_multiplexed_async_connection_with_config(&limits).await?));
         };
-        let stream = timeout(PATIENCE, crate::tls::connect((host, port), &self.host, authorities)).await??;
+        let stream = timeout(TIMEOUT, crate::tls::connect((host, port), &self.host, authorities)).await??;
         let login = RedisConnectionInfo::default().set_password(password);
         let (connection, traffic) = MultiplexedConnection::new_with_config(&login, stream, limits).await?;
         tokio::spawn(traffic);
         Ok(Connection::Single(connection))
     }
 
-    pub fn new(host: String, port: u16, password: &str, way: Way) -> Self {
-        Self { host, port, password: password.into(), way, authorities: None }
+    pub fn new(host: String, port: u16, password: &str, route: Route) -> Self {
+        Self { host, port, password: password.into(), route, authorities: None }
     }
 
     pub async fn connect(&self) -> Result<Connection> {
         let own = address(&self.host, self.port, &self.password)?;
-        match &self.way {
-            Way::Direct => self.dial(&self.host, self.port, &self.password).await,
-            Way::Cluster => {
-                let client = ClusterClientBuilder::new([own]).connection_timeout(PATIENCE).response_timeout(PATIENCE);
+        match &self.route {
+            Route::Direct => self.connect_to(&self.host, self.port, &self.password).await,
+            Route::Cluster => {
+                let client = ClusterClientBuilder::new([own]).connection_timeout(TIMEOUT).response_timeout(TIMEOUT);
                 Ok(Connection::Cluster(
                     client.retries(3).max_retry_wait(200).min_retry_wait(50).build()?.get_async_connection().await?,
                 ))
             }
-            Way::Sentinel { name, password } => {
-                let mut sentinel = self.dial(&self.host, self.port, password).await?;
+            Route::Sentinel { name, password } => {
+                let mut sentinel = self.connect_to(&self.host, self.port, password).await?;
                 let (host, port): (String, u16) =
                     sentinel.ask(redis::cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(name)).await?;
-                self.dial(&host, port, &self.password).await
+                self.connect_to(&host, port, &self.password).await
             }
         }
     }
@@ -101,15 +100,16 @@ impl Target {
     }
 }
 
+/// Writes keys, and remembers when each was acknowledged.
 #[derive(Clone, Default)]
-pub struct Ledger {
+pub struct Writes {
     next: Cell<u64>,
     /// How often a write or a connection has failed in `write_during`.
     pub failures: Cell<u64>,
     acknowledged: RefCell<BTreeMap<u64, Instant>>,
 }
 
-impl Ledger {
+impl Writes {
     fn take_number(&self) -> u64 {
         self.next.replace(self.next.get() + 1)
     }

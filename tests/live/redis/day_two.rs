@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::{Live, Test, eventually, name, uid};
 use serde_json::{Value, json};
 
-use super::client::{Ledger, Target, Way};
+use super::client::{Route, Target, Writes};
 use super::{STANDALONE, replication, shards};
-use crate::harness::{Live, Test, eventually, name, uid};
 use crate::operations::{ends, reconfigure, request};
 use crate::tls;
 
@@ -18,7 +18,7 @@ async fn assert_setting(t: &Test, service: &Target, key: &str, value: &str) -> R
     for pod in &pods {
         let set = pod["metadata"]["labels"]["workloads.kubeblocks.io/instance"].as_str().context("no label")?;
         let own =
-            Target { host: t.host(&format!("{}.{set}-headless", name(pod))), way: Way::Direct, ..service.clone() };
+            Target { host: t.host(&format!("{}.{set}-headless", name(pod))), route: Route::Direct, ..service.clone() };
         assert_eq!(own.ask::<HashMap<String, String>>(&["CONFIG", "GET", key]).await?[key], value, "in {}", name(pod));
     }
     Ok(())
@@ -42,34 +42,33 @@ async fn health(redis: &Target, object: Value) -> Result<String> {
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_replicas_with_tls_take_new_settings_and_a_new_certificate_without_a_restart() {
-    Live::heavy().run(async |t| {
+fn replicas_with_tls_take_new_settings_and_a_new_certificate_without_a_restart() {
+    Live::concurrent().run(async |t| {
         t.apply(&replication::EXAMPLE.replace("      replicas:", "      tls: true\n      replicas:")).await?;
         t.wait_running("pair").await?;
         let (plain, sentinels) = replication::targets(t, "redis").await?;
-        let ledger = Ledger::default();
+        let writes = Writes::default();
         let first = uids(t).await?;
         let authorities = Some(t.secret("pair-redis-tls-certs", "ca.crt").await?);
         let service = Target { authorities: authorities.clone(), ..plain.clone() };
         assert!(plain.ask::<()>(&["PING"]).await.is_err());
 
-        let member = ["pair", "redis"];
+        let component = ["pair", "redis"];
         let live = async {
-            reconfigure(t, member, &[("maxclients", "10001"), ("notify-keyspace-events", "\"\"")], ["Succeed", ""])
+            reconfigure(t, component, &[("maxclients", "10001"), ("notify-keyspace-events", "\"\"")], ["Succeed", ""])
                 .await?;
-            reconfigure(t, member, &[("notify-keyspace-events", "?!")], ["Failed", "Invalid event class"]).await?;
+            reconfigure(t, component, &[("notify-keyspace-events", "?!")], ["Failed", "Invalid event class"]).await?;
             tls::renew(t, "pair", &[("pair-redis", 6379), ("pair-redis-sentinel", 26379)]).await?;
             t.wait_running("pair").await
         };
-        ledger.write_during(&service, live).await?;
+        writes.write_during(&service, live).await?;
         assert_setting(t, &service, "maxclients", "10001").await?;
         assert_eq!(uids(t).await?, first);
 
-        ledger.write_during(&service, reconfigure(t, member, &[("tcp-backlog", "400")], ["Succeed", ""])).await?;
+        writes.write_during(&service, reconfigure(t, component, &[("tcp-backlog", "400")], ["Succeed", ""])).await?;
         assert_setting(t, &service, "tcp-backlog", "400").await?;
         assert_setting(t, &service, "maxclients", "10001").await?;
-        ledger.check(&Target { authorities, ..sentinels }).await?;
+        writes.check(&Target { authorities, ..sentinels }).await?;
 
         let running = t.wait_for("Cluster", "pair", 60, |it| it["status"]["waits"].is_null()).await?;
         assert_eq!(health(&service, running).await?, "Healthy");
@@ -83,7 +82,7 @@ fn long_replicas_with_tls_take_new_settings_and_a_new_certificate_without_a_rest
 
 #[test]
 fn a_users_certificate_is_followed_and_a_faulty_one_never_reaches_the_server() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         let provide = async |is_matching: bool| {
             let names = vec![t.host("*.cache-redis-headless")];
             let [own, other] = [(); 2].map(|()| rcgen::generate_simple_self_signed(names.clone()).unwrap());
@@ -113,9 +112,8 @@ fn a_users_certificate_is_followed_and_a_faulty_one_never_reaches_the_server() {
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_shards_with_tls_share_an_authority_and_their_settings() {
-    Live::heavy().run(async |t| {
+fn shards_with_tls_share_an_authority_and_their_settings() {
+    Live::concurrent().run(async |t| {
         let plain = shards::start(
             t,
             &shards::EXAMPLE.replace("replicas: 2", &format!("tls: true\n        {}", shards::VOLUMES)),

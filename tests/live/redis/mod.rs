@@ -2,8 +2,9 @@
 
 mod backups;
 pub mod client;
+mod corpus;
 mod day_two;
-mod long;
+mod failover;
 mod proxy;
 mod replication;
 mod shards;
@@ -12,10 +13,10 @@ mod state;
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::{Live, Test, eventually, name, uid};
 use serde_json::{Value, json};
 
-use self::client::{Ledger, Target, Way};
-use crate::harness::{Live, Test, eventually, name, uid};
+use self::client::{Route, Target, Writes};
 
 const STANDALONE: &str = include_str!("../../../examples/redis.yaml");
 const AWKWARD_PASSWORD: &str = r#"p@ss: $(HOME) "x" 'y' \n#?/%41"#;
@@ -45,8 +46,8 @@ async fn replace_pods(t: &Test, cluster: &str, pods: &[Value]) -> Result<()> {
     t.wait_running(cluster).await.map(drop)
 }
 
-/// Everything in the namespace that is no Secret, with the logs of its pods and of the operator.
-async fn assert_not_in_the_open(t: &Test, password: &str) -> Result<()> {
+/// Searches for the password in the namespace's objects other than Secrets, and in the logs of its pods and the operator.
+async fn assert_not_leaked(t: &Test, password: &str) -> Result<()> {
     let mut text = t.kubectl(&["get", "clusters,components,instancesets,pods,configmaps,events", "-o=json"]).await?;
     text += &t.kubectl(&["logs", "--selector=app.kubernetes.io/instance", "--all-containers", "--tail=-1"]).await?;
     text += &t.operator_log().await?;
@@ -56,36 +57,35 @@ async fn assert_not_in_the_open(t: &Test, password: &str) -> Result<()> {
 }
 
 fn standalone_keeps_its_keys(version: &str) {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         t.apply(&STANDALONE.replace("replicas: 1", &format!("replicas: 1\n      serviceVersion: {version}"))).await?;
         t.wait_running("cache").await?;
         let password = t.secret("cache-redis-account-default", "password").await?;
-        let redis = Target::new(t.host("cache-redis-redis"), 6379, &password, Way::Direct);
-        let ledger = Ledger::default();
+        let redis = Target::new(t.host("cache-redis-redis"), 6379, &password, Route::Direct);
+        let writes = Writes::default();
         let max_memory = async || {
             let settings: HashMap<String, u64> = redis.ask(&["CONFIG", "GET", "maxmemory"]).await?;
             settings.get("maxmemory").map(|bytes| bytes >> 20).context("no maxmemory")
         };
-        ledger.write(&redis, 2000).await?;
+        writes.write(&redis, 2000).await?;
         assert!(redis.ask::<String>(&["INFO", "server"]).await?.contains(&format!("redis_version:{}.", &version[..1])));
         assert!(Target { password: String::new(), ..redis.clone() }.ask::<()>(&["GET", "key:1"]).await.is_err());
         assert_eq!(max_memory().await?, 192);
 
-        ledger.write_during(&redis, replace_pods(t, "cache", &t.pods("cache").await?)).await?;
+        writes.write_during(&redis, replace_pods(t, "cache", &t.pods("cache").await?)).await?;
         let before = t.get("Pod", "cache-redis-0").await?;
         let resources = json!({"limits": {"memory": "512Mi"}, "requests": {"memory": "300Mi"}});
         t.set("Cluster", "cache", "/spec/componentSpecs/0/resources", resources).await?;
-        ledger.write_during(&redis, t.wait_running("cache")).await?;
+        writes.write_during(&redis, t.wait_running("cache")).await?;
         assert_ne!(uid(&t.get("Pod", "cache-redis-0").await?), uid(&before));
-        ledger.check(&redis).await?;
+        writes.check(&redis).await?;
         assert_eq!(max_memory().await?, 384);
-        assert_not_in_the_open(t, &password).await
+        assert_not_leaked(t, &password).await
     });
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_redis_7_keeps_its_keys_over_a_deletion_and_new_resources() {
+fn redis_7_keeps_its_keys_over_a_deletion_and_new_resources() {
     standalone_keeps_its_keys("7.2.11");
 }
 

@@ -1,14 +1,14 @@
 //! The Camellia proxy, in front of each kind of Redis.
 
 use anyhow::{Context, ensure};
+use ashlar_e2e::{Live, Test, eventually, is_pod_ready, name, scenario, uid};
 use serde_json::{Value, json};
 
-use super::client::{Ledger, Target, Way};
-use super::{AWKWARD_PASSWORD, STANDALONE, assert_not_in_the_open, replication, set_password, with_role};
-use crate::harness::{Live, Test, eventually, is_pod_ready, name, scenario, uid};
+use super::client::{Route, Target, Writes};
+use super::{AWKWARD_PASSWORD, STANDALONE, assert_not_leaked, replication, set_password, with_role};
 
 fn proxy(t: &Test, cluster: &str, password: &str) -> Target {
-    Target::new(t.host(&format!("{cluster}-camellia-proxy-proxy")), 6380, password, Way::Direct)
+    Target::new(t.host(&format!("{cluster}-camellia-proxy-proxy")), 6380, password, Route::Direct)
 }
 
 /// The Cluster `front`, with one proxy.
@@ -23,7 +23,7 @@ fn front(secret: &str, mut reference: Value) -> Value {
 
 #[test]
 fn a_proxy_waits_for_its_shards_writes_to_them_and_follows_their_password() {
-    Live::heavy().in_namespace("default").run(async |t| {
+    Live::concurrent().in_namespace("default").run(async |t| {
         t.apply(&scenario("camellia.yaml")?).await?;
         let cluster = t.list("Cluster", "").await?.remove(0);
         let front = name(&cluster);
@@ -39,16 +39,16 @@ fn a_proxy_waits_for_its_shards_writes_to_them_and_follows_their_password() {
         let password = t.secret(secret, "password").await?;
         let seed = t.host(&format!("{back}-{}", text("/serviceRefs/0/clusterServiceSelector/service/service")?));
         let proxy = proxy(t, front, &password);
-        let redis = Target::new(seed, 6379, &password, Way::Cluster);
-        let ledger = Ledger::default();
-        ledger.write(&proxy, 10_000).await?;
-        ledger.check(&redis).await?;
+        let redis = Target::new(seed, 6379, &password, Route::Cluster);
+        let writes = Writes::default();
+        writes.write(&proxy, 10_000).await?;
+        writes.check(&redis).await?;
         assert!(Target { password: String::new(), ..proxy.clone() }.ask::<()>(&["GET", "key:1"]).await.is_err());
-        assert_not_in_the_open(t, &password).await?;
+        assert_not_leaked(t, &password).await?;
 
         let primary = with_role(t, back, "primary", 3).await?.remove(0);
         t.kill_container(&primary, "redis-cluster").await?;
-        ledger.write(&proxy, 1000).await?;
+        writes.write(&proxy, 1000).await?;
         t.wait_restarted(&primary).await?;
 
         let servers = t.pods(back).await?;
@@ -59,17 +59,16 @@ fn a_proxy_waits_for_its_shards_writes_to_them_and_follows_their_password() {
         }
         t.wait_running(back).await?;
         t.wait_running(front).await?;
-        ledger.write(&Target { password: AWKWARD_PASSWORD.into(), ..proxy }, 1000).await?;
-        ledger.check(&Target { password: AWKWARD_PASSWORD.into(), ..redis }).await?;
+        writes.write(&Target { password: AWKWARD_PASSWORD.into(), ..proxy }, 1000).await?;
+        writes.check(&Target { password: AWKWARD_PASSWORD.into(), ..redis }).await?;
         assert!(t.pods(back).await?.iter().map(uid).eq(servers.iter().map(uid)), "the new password restarted Redis");
-        assert_not_in_the_open(t, AWKWARD_PASSWORD).await
+        assert_not_leaked(t, AWKWARD_PASSWORD).await
     });
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_a_proxy_is_ready_only_while_its_described_backend_answers() {
-    Live::heavy().run(async |t| {
+fn a_proxy_is_ready_only_while_its_described_backend_answers() {
+    Live::concurrent().run(async |t| {
         set_password(t, AWKWARD_PASSWORD).await?;
         t.apply(&STANDALONE.replace("replicas: 1", "systemAccounts: [{name: default, secretRef: {name: mine}}]")).await?;
         let spec = json!({"serviceKind": "Redis", "serviceVersion": "8", "host": {"value": "cache-redis-redis"}});
@@ -77,24 +76,23 @@ fn long_a_proxy_is_ready_only_while_its_described_backend_answers() {
         t.create(front("mine", json!({"serviceDescriptor": "outside"}))).await?;
         t.wait_running("front").await?;
         let proxy = proxy(t, "front", AWKWARD_PASSWORD);
-        let ledger = Ledger::default();
-        ledger.write(&proxy, 500).await?;
+        let writes = Writes::default();
+        writes.write(&proxy, 500).await?;
 
         t.set("Cluster", "cache", "/spec/componentSpecs/0/stop", json!(true)).await?;
         t.wait_for("Pod", "front-camellia-proxy-0", 60, |pod| !is_pod_ready(pod)).await?;
         t.wait_reason("front", &["cache-redis-redis:6379", "cannot be reached"]).await?;
         t.set("Cluster", "cache", "/spec/componentSpecs/0/stop", json!(false)).await?;
         t.wait_running("front").await?;
-        ledger.check(&proxy).await?;
-        ledger.check(&Target::new(t.host("cache-redis-redis"), 6379, AWKWARD_PASSWORD, Way::Direct)).await?;
-        assert_not_in_the_open(t, AWKWARD_PASSWORD).await
+        writes.check(&proxy).await?;
+        writes.check(&Target::new(t.host("cache-redis-redis"), 6379, AWKWARD_PASSWORD, Route::Direct)).await?;
+        assert_not_leaked(t, AWKWARD_PASSWORD).await
     });
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_a_proxy_follows_the_primary_that_sentinels_name() {
-    Live::heavy().run(async |t| {
+fn a_proxy_follows_the_primary_that_sentinels_name() {
+    Live::concurrent().run(async |t| {
         t.apply(replication::EXAMPLE).await?;
         let selector = json!({
             "cluster": "pair",
@@ -106,15 +104,15 @@ fn long_a_proxy_follows_the_primary_that_sentinels_name() {
         t.wait_running("front").await?;
         let (redis, _) = replication::targets(t, "redis").await?;
         let proxy = proxy(t, "front", &redis.password);
-        let ledger = Ledger::default();
+        let writes = Writes::default();
 
         let primary = t.get("Pod", &with_role(t, "pair", "primary", 1).await?[0]).await?;
-        ledger.write_during(&proxy, super::replace_pods(t, "pair", &[primary])).await?;
+        writes.write_during(&proxy, super::replace_pods(t, "pair", &[primary])).await?;
         eventually("writes after the switchover", 60, async || {
             ensure!(proxy.ask::<String>(&["SET", "after", "1"]).await? == "OK");
             Ok(())
         })
         .await?;
-        ledger.check(&redis).await
+        writes.check(&redis).await
     });
 }

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::{Live, Test, eventually, name, uid};
 use serde_json::{Value, json};
 
-use super::client::{Ledger, Target, Way};
+use super::client::{Route, Target, Writes};
 use super::{replace_pods, with_role};
-use crate::harness::{Live, Test, eventually, name, uid};
 
 pub const EXAMPLE: &str = include_str!("../../../examples/redis-shards.yaml");
 pub const VOLUMES: &str = "replicas: 2
@@ -19,13 +19,13 @@ pub async fn start(t: &Test, manifest: &str) -> Result<Target> {
     t.apply(manifest).await?;
     t.wait_running("sharded").await?;
     let password = t.secret("sharded-shard-default", "password").await?;
-    Ok(Target::new(t.host("sharded-replicas"), 6379, &password, Way::Cluster))
+    Ok(Target::new(t.host("sharded-replicas"), 6379, &password, Route::Cluster))
 }
 
 /// Waits until a node sees exactly these shards, each with a fair share of the slots and one replica.
 async fn wait_layout(redis: &Target, shards: usize) -> Result<Vec<String>> {
     eventually(&format!("{shards} even shards"), 90, async || {
-        let text: String = Target { way: Way::Direct, ..redis.clone() }.ask(&["CLUSTER", "NODES"]).await?;
+        let text: String = Target { route: Route::Direct, ..redis.clone() }.ask(&["CLUSTER", "NODES"]).await?;
         let size = |range: &str| {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
             anyhow::Ok(last.parse::<usize>()? - first.parse::<usize>()? + 1)
@@ -43,41 +43,11 @@ async fn shard_names(t: &Test) -> Result<BTreeSet<String>> {
     Ok(t.list("Component", "").await?.iter().map(|shard| name(shard).to_owned()).collect())
 }
 
-#[test]
-#[ignore = "takes minutes"]
-fn long_shards_come_and_go_under_load_even_when_the_operator_is_killed() {
-    Live::exclusive().run(async |t| {
-        let redis = start(t, EXAMPLE).await?;
-        let ledger = Ledger::default();
-        let first = shard_names(t).await?;
-        ledger.write(&redis, 20_000).await?;
-        for (shards, action) in [(4, "shardAdd"), (3, "shardRemove")] {
-            let started = Instant::now();
-            let change = async {
-                t.set("Cluster", "sharded", &format!("{SHARDING}/shards"), json!(shards)).await?;
-                wait_slots_moving(t, &redis).await.context(action)?;
-                t.kill_operator().await?;
-                t.wait_running("sharded").await
-            };
-            ledger.write_during(&redis, change).await?;
-            println!(
-                "{action} took {:.0?}, and paused writes for {:.1?} at most",
-                started.elapsed(),
-                ledger.longest_pause(started)
-            );
-            wait_layout(&redis, shards).await?;
-            ledger.check(&redis).await?;
-            assert_eq!(t.pods("sharded").await?.len(), 2 * shards);
-        }
-        assert!(shard_names(t).await?.intersection(&first).count() >= 2);
-        Ok(())
-    });
-}
-
 /// Returns as soon as the slots are no longer where they were.
 async fn wait_slots_moving(t: &Test, redis: &Target) -> Result<()> {
     let pod = t.pods("sharded").await?.remove(0);
-    let mut node = Target { host: t.pod_ip(name(&pod)).await?, way: Way::Direct, ..redis.clone() }.connect().await?;
+    let mut node =
+        Target { host: t.pod_ip(name(&pod)).await?, route: Route::Direct, ..redis.clone() }.connect().await?;
     let mut slots = async || {
         let text: String = node.ask(redis::cmd("CLUSTER").arg("NODES")).await?;
         anyhow::Ok(text.lines().flat_map(|line| line.split(' ').skip(8)).map(str::to_owned).collect::<BTreeSet<_>>())
@@ -93,7 +63,7 @@ async fn wait_slots_moving(t: &Test, redis: &Target) -> Result<()> {
 /// A connection with the mover's name stands for a batch of slots that is under way.
 async fn a_deleted_primary_waits_for_the_mover(t: &Test, redis: &Target) -> Result<()> {
     let primary = t.get("Pod", &with_role(t, "sharded", "primary", 3).await?[0]).await?;
-    let node = Target { host: t.pod_ip(name(&primary)).await?, way: Way::Direct, ..redis.clone() };
+    let node = Target { host: t.pod_ip(name(&primary)).await?, route: Route::Direct, ..redis.clone() };
     let mut mover = node.connect().await?;
     mover.ask::<()>(redis::cmd("CLIENT").arg(("SETNAME", "ashlar-mover"))).await?;
     t.delete("Pod", name(&primary)).await?;
@@ -110,17 +80,16 @@ async fn a_deleted_primary_waits_for_the_mover(t: &Test, redis: &Target) -> Resu
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_a_cluster_with_volumes_keeps_its_keys_through_a_crash_an_update_and_new_addresses() {
-    Live::heavy().run(async |t| {
+fn a_cluster_with_volumes_keeps_its_keys_through_a_crash_an_update_and_new_addresses() {
+    Live::concurrent().run(async |t| {
         let redis = start(t, &EXAMPLE.replace("replicas: 2", VOLUMES)).await?;
-        let ledger = Ledger::default();
+        let writes = Writes::default();
         let pods = t.pods("sharded").await?;
         for shard in pods.chunks(2) {
             assert_ne!(shard[0]["spec"]["nodeName"], shard[1]["spec"]["nodeName"], "a shard is on one node");
         }
-        ledger.write(&redis, 5000).await?;
-        ledger.check(&redis).await?;
+        writes.write(&redis, 5000).await?;
+        writes.check(&redis).await?;
 
         let primary = with_role(t, "sharded", "primary", 3).await?.remove(0);
         t.kill_container(&primary, "redis-cluster").await?;
@@ -140,28 +109,27 @@ fn long_a_cluster_with_volumes_keeps_its_keys_through_a_crash_an_update_and_new_
         let started = Instant::now();
         t.set("Cluster", "sharded", &format!("{SHARDING}/template/resources"), json!({"limits": {"memory": "200Mi"}}))
             .await?;
-        ledger.write_during(&redis, t.wait_running("sharded")).await?;
-        println!("the update paused writes for {:.1?} at most", ledger.longest_pause(started));
+        writes.write_during(&redis, t.wait_running("sharded")).await?;
+        println!("the update paused writes for {:.1?} at most", writes.longest_pause(started));
         let updated = t.pods("sharded").await?;
         assert!(updated.iter().zip(&pods).all(|(new, old)| uid(new) != uid(old)), "a pod was not updated");
-        ledger.check(&redis).await?;
+        writes.check(&redis).await?;
 
         replace_pods(t, "sharded", &updated).await?;
         wait_layout(&redis, 3).await?;
-        ledger.check(&redis).await
+        writes.check(&redis).await
     });
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_without_volumes_a_replica_saves_its_shard_and_a_lost_cluster_forms_again_empty() {
-    Live::heavy().run(async |t| {
+fn without_volumes_a_replica_saves_its_shard_and_a_lost_cluster_forms_again_empty() {
+    Live::concurrent().run(async |t| {
         let redis = start(t, EXAMPLE).await?;
-        let ledger = Ledger::default();
+        let writes = Writes::default();
         let conditions = t.get("Cluster", "sharded").await?["status"]["conditions"].to_string();
         assert!(conditions.contains("Data is not kept"), "{conditions}");
-        ledger.write(&redis, 3000).await?;
-        ledger.check(&redis).await?;
+        writes.write(&redis, 3000).await?;
+        writes.check(&redis).await?;
 
         // No handover, no volume, and a new identity.
         let primary = t.get("Pod", &with_role(t, "sharded", "primary", 3).await?[0]).await?;
@@ -170,14 +138,14 @@ fn long_without_volumes_a_replica_saves_its_shard_and_a_lost_cluster_forms_again
         t.wait_replaced(&primary).await?;
         t.wait_running("sharded").await?;
         wait_layout(&redis, 3).await?;
-        ledger.check(&redis).await?;
+        writes.check(&redis).await?;
 
         t.set("Cluster", "sharded", &format!("{SHARDING}/template/stop"), json!(true)).await?;
         t.wait_phase("sharded", "Stopped", 120).await?;
         t.set("Cluster", "sharded", &format!("{SHARDING}/template/stop"), json!(false)).await?;
         t.wait_running("sharded").await?;
         wait_layout(&redis, 3).await?;
-        let fresh = Ledger::default();
+        let fresh = Writes::default();
         fresh.write(&redis, 100).await?;
         assert_eq!(redis.ask::<Option<u64>>(&["GET", "key:2999"]).await?, None);
         fresh.check(&redis).await
@@ -185,7 +153,7 @@ fn long_without_volumes_a_replica_saves_its_shard_and_a_lost_cluster_forms_again
 }
 
 fn advertises(settings: &str, is_outside: impl Fn(&str, u16, &[String]) -> bool + Send + Sync) {
-    Live::heavy().unrestricted().run(async |t| {
+    Live::concurrent().unrestricted().run(async |t| {
         let redis = start(t, &EXAMPLE.replace("replicas: 2", &format!("replicas: 2\n        {settings}"))).await?;
         let pods = t.pods("sharded").await?;
         let hosts: Vec<String> =
@@ -195,32 +163,29 @@ fn advertises(settings: &str, is_outside: impl Fn(&str, u16, &[String]) -> bool 
             let (host, port) = address.rsplit_once(':').context("no port")?;
             assert!(is_outside(host, port.parse()?, &hosts), "{address} is announced");
         }
-        let ledger = Ledger::default();
-        ledger.write(&redis, 1000).await?;
-        ledger.write_during(&redis, replace_pods(t, "sharded", &pods[..1])).await?;
-        ledger.check(&redis).await
+        let writes = Writes::default();
+        writes.write(&redis, 1000).await?;
+        writes.write_during(&redis, replace_pods(t, "sharded", &pods[..1])).await?;
+        writes.check(&redis).await
     });
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_node_ports_are_advertised() {
+fn node_ports_are_advertised() {
     advertises("services: [{name: redis-advertised, serviceType: NodePort, podService: true}]", |host, port, nodes| {
         nodes.iter().any(|node| node == host) && (30000..32768).contains(&port)
     });
 }
 
 #[test]
-#[ignore = "a long run"]
-fn long_load_balancers_are_advertised() {
+fn load_balancers_are_advertised() {
     advertises("services: [{name: redis-lb-advertised, podService: true}]", |host, port, _| {
         host.starts_with("10.97.") && port == 6379
     });
 }
 
 #[test]
-#[ignore = "a long run"]
-fn long_host_ports_are_advertised() {
+fn host_ports_are_advertised() {
     advertises("network: {hostNetwork: true}", |host, port, nodes| {
         nodes.iter().any(|node| node == host) && port >= 55000
     });
@@ -228,7 +193,7 @@ fn long_host_ports_are_advertised() {
 
 #[test]
 fn a_shard_is_removed_only_once_its_keys_fit_and_leaves_its_users_and_functions() {
-    Live::heavy().run(async |t| {
+    Live::concurrent().run(async |t| {
         let settings = r#"{"shard": {"assignments": {"maxmemory": "14mb", "maxmemory-policy": "volatile-lru"}}}"#;
         let annotated =
             format!("  name: sharded\n  annotations: {{config.kubeblocks.io/init-parameters: '{settings}'}}");
@@ -247,7 +212,7 @@ fn a_shard_is_removed_only_once_its_keys_fit_and_leaves_its_users_and_functions(
         };
         for_each_key(0..1700, &|key| redis::Cmd::set_ex(key, vec![b'x'; 20_000], 86_400)).await?;
         let node = async |pod: &Value| {
-            anyhow::Ok(Target { host: t.pod_ip(name(pod)).await?, way: Way::Direct, ..redis.clone() })
+            anyhow::Ok(Target { host: t.pod_ip(name(pod)).await?, route: Route::Direct, ..redis.clone() })
         };
         let count = async || {
             let mut keys = 0;
@@ -280,4 +245,38 @@ fn a_shard_is_removed_only_once_its_keys_fit_and_leaves_its_users_and_functions(
         }
         Ok(())
     });
+}
+
+mod exclusive {
+    use super::*;
+
+    #[test]
+    fn shards_come_and_go_under_load_even_when_the_operator_is_killed() {
+        Live::exclusive().run(async |t| {
+            let redis = start(t, EXAMPLE).await?;
+            let writes = Writes::default();
+            let first = shard_names(t).await?;
+            writes.write(&redis, 20_000).await?;
+            for (shards, action) in [(4, "shardAdd"), (3, "shardRemove")] {
+                let started = Instant::now();
+                let change = async {
+                    t.set("Cluster", "sharded", &format!("{SHARDING}/shards"), json!(shards)).await?;
+                    wait_slots_moving(t, &redis).await.context(action)?;
+                    t.kill_operator().await?;
+                    t.wait_running("sharded").await
+                };
+                writes.write_during(&redis, change).await?;
+                println!(
+                    "{action} took {:.0?}, and paused writes for {:.1?} at most",
+                    started.elapsed(),
+                    writes.longest_pause(started)
+                );
+                wait_layout(&redis, shards).await?;
+                writes.check(&redis).await?;
+                assert_eq!(t.pods("sharded").await?.len(), 2 * shards);
+            }
+            assert!(shard_names(t).await?.intersection(&first).count() >= 2);
+            Ok(())
+        });
+    }
 }

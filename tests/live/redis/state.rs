@@ -1,13 +1,13 @@
 //! Everything that a client can make, through every action and through administrators' commands.
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::{Live, Test, eventually, is_pod_ready, name};
 use redis::Value as Reply;
 use serde_json::json;
 
-use super::client::{Target, Way};
+use super::client::{Route, Target};
 use super::{replace_pods, replication, with_role};
 use crate::backup::{self, Store};
-use crate::harness::{Live, Test, eventually, is_pod_ready, name};
 use crate::operations::{ends, reconfigure, request};
 
 type Commands<'a> = &'a [&'a [&'a str]];
@@ -72,7 +72,7 @@ async fn wait_reply(target: &Target, commands: &[&[&str]], expected: &str) -> Re
 
 async fn pod(t: &Test, cluster: &str, pod: &str) -> Result<Target> {
     let password = t.secret(&format!("{cluster}-redis-account-default"), "password").await?;
-    Ok(Target::new(t.pod_ip(pod).await?, 6379, &password, Way::Direct))
+    Ok(Target::new(t.pod_ip(pod).await?, 6379, &password, Route::Direct))
 }
 
 /// Every pod that holds data has every item.
@@ -134,7 +134,7 @@ async fn commands_are_undone(t: &Test) -> Result<()> {
     reconfigure(t, ["pair", "redis"], &[("maxmemory", "2mb")], ["Failed", "does not fit"]).await
 }
 
-async fn an_unsynced_replica_never_leads(t: &Test) -> Result<()> {
+async fn an_unsynced_replica_is_never_promoted(t: &Test) -> Result<()> {
     let (names, [primary, _]) = pair(t).await?;
     // The delay stands for much data.
     reconfigure(t, ["pair", "redis"], &[("repl-diskless-sync-delay", "600")], ["Succeed", ""]).await?;
@@ -142,8 +142,8 @@ async fn an_unsynced_replica_never_leads(t: &Test) -> Result<()> {
     t.kill_container(&names[1], "redis").await?;
     wait_reply(&pod(t, "pair", &names[1]).await?, &[&["GET", "brief"]], "replica-serve-stale-data").await?;
     let sentinel = replication::targets(t, "redis").await?.1;
-    let Way::Sentinel { password, .. } = &sentinel.way else { anyhow::bail!("it is no Sentinel") };
-    let sentinel = Target::new(sentinel.host.clone(), sentinel.port, password, Way::Direct);
+    let Route::Sentinel { password, .. } = &sentinel.route else { anyhow::bail!("it is no Sentinel") };
+    let sentinel = Target::new(sentinel.host.clone(), sentinel.port, password, Route::Direct);
     let replicas: &[&[&str]] = &[&["SENTINEL", "REPLICAS", "pair-redis"]];
     wait_reply(&sentinel, replicas, r#""slave-priority"'), bulk-string('"0""#).await?;
     run(&primary, &[&["CLIENT", "PAUSE", "9000", "ALL"]]).await?;
@@ -173,7 +173,7 @@ async fn a_damaged_primary_is_replaced_and_rebuilt(t: &Test) -> Result<()> {
 
 #[test]
 fn what_clients_make_survives_every_action() {
-    Live::heavy().run(async |t| {
+    Live::concurrent().run(async |t| {
         t.apply(&replication::EXAMPLE.replace("replicas: 3", "replicas: 1")).await?;
         let (store, _) = tokio::try_join!(Store::start(t), t.wait_running("pair"))?;
         store.serve("pair", json!({"method": "datafile"}), None).await?;
@@ -186,7 +186,7 @@ fn what_clients_make_survives_every_action() {
         check(t, "pair", "they were made").await?;
 
         commands_are_undone(t).await?;
-        an_unsynced_replica_never_leads(t).await?;
+        an_unsynced_replica_is_never_promoted(t).await?;
         a_damaged_primary_is_replaced_and_rebuilt(t).await?;
 
         // A restart includes a switchover.
@@ -196,10 +196,10 @@ fn what_clients_make_survives_every_action() {
 
         // The primary's pod is scaled in, and the only pod that stays is a new one.
         let (names, _) = pair(t).await?;
-        let mut members = t.get("Cluster", "pair").await?["spec"]["componentSpecs"].take();
-        members[0]["replicas"] = json!(1);
-        members[0]["offlineInstances"] = json!(names);
-        t.set("Cluster", "pair", "/spec/componentSpecs", members).await?;
+        let mut components = t.get("Cluster", "pair").await?["spec"]["componentSpecs"].take();
+        components[0]["replicas"] = json!(1);
+        components[0]["offlineInstances"] = json!(names);
+        t.set("Cluster", "pair", "/spec/componentSpecs", components).await?;
         for name in &names {
             t.wait_gone("Pod", name).await?;
         }
@@ -209,7 +209,7 @@ fn what_clients_make_survives_every_action() {
 
         backup::take(t, "snapshot", "pair-redis", "datafile").await?;
         let annotations = json!({"kubeblocks.io/restore-from-backup": r#"{"redis": {"name": "snapshot"}}"#});
-        let mut copy = backup::twin(t, "pair", "copy", json!({"metadata": {"annotations": annotations}})).await?;
+        let mut copy = backup::copy_of(t, "pair", "copy", json!({"metadata": {"annotations": annotations}})).await?;
         copy["spec"]["componentSpecs"][0]["offlineInstances"] = json!([]);
         backup::remove_cluster(t, "pair").await?;
         t.create(copy).await?;

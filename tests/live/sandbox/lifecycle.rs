@@ -1,22 +1,34 @@
-//! Stopping, starting and breaking a sandbox. Each test has one of its own, beside the one that others share.
+//! Stopping, starting and breaking a sandbox. Each test has a private sandbox.
 
 use std::fs;
+use std::ops::Deref;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::{Live, PrivateSandbox, Test, eventually, is_full_size};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::WEB;
-use crate::harness::{Live, Own, Test, eventually};
 
 /// What the kubelet and kube-proxy set on a machine of their own.
 const HOST_SETTINGS: [&str; 5] =
     ["vm/overcommit_memory", "kernel/panic", "kernel/panic_on_oops", "kernel/keys/root_maxkeys", "net/ipv4/ip_forward"];
 
-impl Own<'_> {
+/// A private sandbox, with access to its processes and files.
+struct Inspected<'a>(PrivateSandbox<'a>);
+
+impl<'a> Deref for Inspected<'a> {
+    type Target = PrivateSandbox<'a>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl Inspected<'_> {
     fn write_web(&self) -> Result<()> {
         self.write("web.yaml", &WEB.replace("__NS__", "default"))
     }
@@ -32,7 +44,7 @@ impl Own<'_> {
         self.sandbox.home().join("sandbox")
     }
 
-    /// The keeper or a machine of this very sandbox.
+    /// The first process, or a machine, of this sandbox and no other.
     fn process(&self, role: &str) -> Result<Pid> {
         let wanted = format!("ashlar\0--sandbox-helper\0{role}\0{}\0", self.state().display());
         let mut processes = fs::read_dir("/proc")?.flatten();
@@ -60,83 +72,84 @@ async fn host_settings(test: &Test) -> Result<Vec<String>> {
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_data_outlives_a_stop_a_warm_start_is_quick_and_a_wipe_leaves_nothing() {
-    Live::exclusive().run(async |t| {
-        let own = Own::new(t)?;
-        let settings = host_settings(t).await?;
-        let born = own.up_with_web("3").await?;
-        let cgroups = own.cgroups()?;
-        let kubeconfig = fs::read_to_string(own.sandbox.kubeconfig()?)?;
-        assert_eq!(own.state().metadata()?.permissions().mode() & 0o077, 0, "other users can enter the state");
-        assert!(!cgroups.is_empty() && cgroups.iter().all(|cgroup| cgroup.exists()));
-
-        own.run(&["down"]).await?.success()?;
-        assert!(own.process("keeper").is_err() && !cgroups.iter().any(|cgroup| cgroup.exists()));
-        own.run(&["sandbox", "kubeconfig"]).await?.assert_failure(&["ashlar up"]);
-
-        let began = Instant::now();
-        assert_eq!(own.up_with_web("3").await?, born);
-        println!("the warm start took {:.1?}", began.elapsed());
-        assert!(began.elapsed() <= Duration::from_secs(30), "the warm start took {:?}", began.elapsed());
-        fs::write(own.folder.path().join("copy"), kubeconfig)?;
-        assert_eq!(own.kubectl(&["--kubeconfig=copy", "get", "nodes", "-o=name"]).await?.lines().count(), 3);
-
-        own.run(&["down", "--wipe"]).await?.success()?;
-        assert!(!own.sandbox.home().exists() && !cgroups.iter().any(|cgroup| cgroup.exists()));
-        assert_eq!(host_settings(t).await?, settings);
-        assert!(t.sandbox.is_running(), "the other sandbox was stopped too");
-        Ok(())
-    });
-}
-
-#[test]
-#[ignore = "takes minutes"]
-fn long_a_half_dead_sandbox_mends() {
-    Live::heavy().run(async |t| {
-        let own = Own::new(t)?;
-        let born = own.up_with_web("1").await?;
+fn a_sandbox_recovers_from_the_death_of_its_processes() {
+    Live::concurrent().run(async |t| {
+        let private = Inspected(PrivateSandbox::new(t)?);
+        let born = private.up_with_web("1").await?;
         let is_back = async |what: &str| {
-            let read = async || own.kubectl(&["exec", "web", "--", "cat", "/data/born"]).await;
+            let read = async || private.kubectl(&["exec", "web", "--", "cat", "/data/born"]).await;
             assert_eq!(eventually(what, 120, read).await?, born);
             anyhow::Ok(())
         };
         for (machine, program) in [("control", "etcd"), ("node1", "kubelet"), ("node1", "containerd")] {
-            kill(own.daemon(machine, program)?, Signal::SIGKILL)?;
+            kill(private.daemon(machine, program)?, Signal::SIGKILL)?;
         }
         is_back("the daemons to be restarted").await?;
         for machine in ["control", "node1"] {
-            kill(own.process(machine)?, Signal::SIGKILL)?;
+            kill(private.process(machine)?, Signal::SIGKILL)?;
         }
         is_back("the machines to be restarted").await?;
 
-        kill(own.process("keeper")?, Signal::SIGKILL)?;
-        assert_eq!(own.up_with_web("1").await?, born);
+        kill(private.process("keeper")?, Signal::SIGKILL)?;
+        assert_eq!(private.up_with_web("1").await?, born);
         Ok(())
     });
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_the_control_plane_runs_alone_admits_no_stranger_and_survives_the_loss_of_its_folder() {
-    Live::heavy().run(async |t| {
-        let own = Own::new(t)?;
-        own.write_web()?;
-        let summary = own.run(&["up", "--nodes", "0", "-f", "web.yaml"]).await?.success()?;
+fn the_control_plane_runs_alone_admits_no_stranger_and_survives_the_loss_of_its_folder() {
+    Live::concurrent().run(async |t| {
+        let private = Inspected(PrivateSandbox::new(t)?);
+        private.write_web()?;
+        let summary = private.run(&["up", "--nodes", "0", "-f", "web.yaml"]).await?.success()?;
         assert!(summary.contains("with 0 nodes"), "{summary}");
-        assert_eq!(own.kubectl(&["get", "nodes,pods,clusters", "-o=name"]).await?, "pod/web\n");
+        assert_eq!(private.kubectl(&["get", "nodes,pods,clusters", "-o=name"]).await?, "pod/web\n");
 
-        let server = own.kubectl(&["config", "view", "-o=jsonpath={.clusters[0].cluster.server}"]).await?;
+        let server = private.kubectl(&["config", "view", "-o=jsonpath={.clusters[0].cluster.server}"]).await?;
         assert!(server.starts_with("https://127.0.0.1:"), "{server}");
         let stranger = ["--kubeconfig=/dev/null", "--insecure-skip-tls-verify", "--token=guess", "--server", &server];
-        let refusal = own.kubectl(&[&stranger[..], &["get", "--raw=/api"]].concat()).await.unwrap_err();
+        let refusal = private.kubectl(&[&stranger[..], &["get", "--raw=/api"]].concat()).await.unwrap_err();
         assert!(refusal.to_string().contains("must be logged in"), "{refusal}");
 
-        let keeper = own.process("keeper")?;
-        eventually("the folder to go", 30, async || Ok(fs::remove_dir_all(own.state())?)).await?;
-        own.run(&["up", "--nodes", "0"]).await?.success()?;
-        ensure!(own.process("keeper")? != keeper, "the abandoned sandbox still runs");
-        assert_eq!(own.kubectl(&["get", "pods", "-o=name"]).await?, "");
+        let keeper = private.process("keeper")?;
+        eventually("the folder to go", 30, async || Ok(fs::remove_dir_all(private.state())?)).await?;
+        private.run(&["up", "--nodes", "0"]).await?.success()?;
+        ensure!(private.process("keeper")? != keeper, "the abandoned sandbox still runs");
+        assert_eq!(private.kubectl(&["get", "pods", "-o=name"]).await?, "");
         Ok(())
     });
+}
+
+mod exclusive {
+    use super::*;
+
+    #[test]
+    fn data_outlives_a_stop_a_warm_start_is_quick_and_a_wipe_leaves_nothing() {
+        Live::exclusive().run(async |t| {
+            let private = Inspected(PrivateSandbox::new(t)?);
+            let settings = host_settings(t).await?;
+            let born = private.up_with_web("3").await?;
+            let cgroups = private.cgroups()?;
+            let kubeconfig = fs::read_to_string(private.sandbox.kubeconfig()?)?;
+            assert_eq!(private.state().metadata()?.permissions().mode() & 0o077, 0, "other users can enter the state");
+            assert!(!cgroups.is_empty() && cgroups.iter().all(|cgroup| cgroup.exists()));
+
+            private.run(&["down"]).await?.success()?;
+            assert!(private.process("keeper").is_err() && !cgroups.iter().any(|cgroup| cgroup.exists()));
+            private.run(&["sandbox", "kubeconfig"]).await?.assert_failure(&["ashlar up"]);
+
+            let began = Instant::now();
+            assert_eq!(private.up_with_web("3").await?, born);
+            println!("the warm start took {:.1?}", began.elapsed());
+            assert!(began.elapsed() <= Duration::from_secs(30) || !is_full_size(), "the warm start is too slow");
+            fs::write(private.folder.path().join("copy"), kubeconfig)?;
+            assert_eq!(private.kubectl(&["--kubeconfig=copy", "get", "nodes", "-o=name"]).await?.lines().count(), 3);
+
+            private.run(&["down", "--wipe"]).await?.success()?;
+            assert!(!private.sandbox.home().exists() && !cgroups.iter().any(|cgroup| cgroup.exists()));
+            assert_eq!(host_settings(t).await?, settings);
+            assert!(t.sandbox.is_running(), "the other sandbox was stopped too");
+            Ok(())
+        });
+    }
 }

@@ -6,11 +6,12 @@ mod refusals;
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::{Live, eventually};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::harness::{ASHLAR, Live, eventually};
+use crate::ASHLAR;
 
 /// A web server that shows what it wrote to its volume at its first start.
 const WEB: &str = include_str!("web.yaml");
@@ -39,7 +40,7 @@ async fn page(address: String) -> Result<String> {
 
 #[test]
 fn a_pod_is_reached_in_every_way_that_a_cloud_offers() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         t.up(WEB, "180").await?.success()?;
         let born = t.kubectl(&["exec", "web", "--", "cat", "/data/born"]).await?;
         assert_eq!(t.kubectl(&["logs", "web"]).await?, born);
@@ -68,7 +69,7 @@ fn a_pod_is_reached_in_every_way_that_a_cloud_offers() {
 
 #[test]
 fn a_volume_belongs_to_root_outlives_its_pod_and_goes_with_its_claim() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         t.up(WEB, "180").await?.success()?;
         assert_eq!(t.exec("web", "web", &["stat", "-c", "%u %g", "/data"]).await?, "0 1000\n");
         let born = t.kubectl(&["logs", "web"]).await?;
@@ -91,7 +92,7 @@ fn a_volume_belongs_to_root_outlives_its_pod_and_goes_with_its_claim() {
 
 #[test]
 fn a_killed_container_starts_again() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         t.up(WEB, "180").await?.success()?;
         t.kill_container("web", "web").await?;
         let pod =
@@ -104,7 +105,7 @@ fn a_killed_container_starts_again() {
 /// Reads tables and sends nothing. Every node's default route leads to the network that the test is in.
 #[test]
 fn there_is_no_route_out() {
-    Live::light().run(async |_| {
+    Live::concurrent().run(async |_| {
         let routes = fs::read_to_string("/proc/thread-self/net/route")?;
         let routes: Vec<Vec<_>> = routes.lines().skip(1).map(|line| line.split('\t').collect()).collect();
         let is_inward = |route: &Vec<&str>| route[0] == "nodes" && route[1] != "00000000";
@@ -117,7 +118,7 @@ fn there_is_no_route_out() {
 
 #[test]
 fn the_nearest_version_stands_in_and_the_user_is_told() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         let output = t.up(&pod("redis:7.4.999", "IfNotPresent", &["redis-server"]), "300").await?;
         let told = output.stderr.split_once("redis:7.4.999, so version ").and_then(|(_, rest)| rest.split(' ').next());
         let told = told.with_context(|| format!("no notice in {output:#?}"))?.to_owned();
@@ -131,7 +132,7 @@ fn the_nearest_version_stands_in_and_the_user_is_told() {
 
 #[test]
 fn an_image_that_cannot_be_built_says_how_to_load_it() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         let absent = pod("example.org/absent:1", "IfNotPresent", &["true"]);
         t.apply(&absent).await?;
         let has_failed = async || {
@@ -146,7 +147,7 @@ fn an_image_that_cannot_be_built_says_how_to_load_it() {
 
 #[test]
 fn a_loaded_image_is_on_the_nodes_without_a_pull() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         let image = format!("local/busybox:{}", t.namespace);
         let archive = tempfile::NamedTempFile::new()?;
         let path = archive.path().to_str().unwrap();

@@ -10,9 +10,10 @@ use std::process::Command;
 use std::thread;
 
 use anyhow::Result;
+use ashlar_e2e::Output;
 use tempfile::TempDir;
 
-use crate::harness::{ASHLAR, Output};
+use crate::ASHLAR;
 
 fn folder() -> Result<TempDir> {
     Ok(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?)

@@ -1,17 +1,17 @@
-//! Backups under writing clients, and restores to a moment.
+//! Backups under writing clients, and point-in-time recovery.
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use ashlar_e2e::{Live, Test, eventually, name, waits};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::{Database, Engine, PASSWORD};
 use crate::backup::{self, Store};
-use crate::harness::{Live, Test, eventually, name, waits};
 
-/// A member's `systemAccounts`, with an awkward password that differs for each `name`.
+/// A component's `systemAccounts`, with an awkward password that differs for each `name`.
 async fn accounts(t: &Test, engine: Engine, name: &str) -> Result<Value> {
     backup::put_secret(t, name, json!({"password": format!("{PASSWORD} {name}")})).await?;
     Ok(json!([{"name": engine.administrator(), "secretRef": {"name": name}}]))
@@ -23,9 +23,9 @@ impl<'a> Database<'a> {
     }
 
     async fn archive_to(self, store: &Store<'_>) -> Result<String> {
-        let wish = json!({"enabled": true, "method": self.method(), "pitrEnabled": true});
-        store.serve(self.cluster, wish, Some("open sesame")).await?;
-        backup::log_with_window(self.t).await
+        let desired = json!({"enabled": true, "method": self.method(), "pitrEnabled": true});
+        store.serve(self.cluster, desired, Some("open sesame")).await?;
+        backup::archive_with_window(self.t).await
     }
 
     async fn rows(self, pod: &str) -> Result<HashSet<u64>> {
@@ -33,17 +33,17 @@ impl<'a> Database<'a> {
         Ok(ids.iter().map(|id| id.parse()).collect::<Result<_, _>>()?)
     }
 
-    async fn twin(self, cluster: &'static str, replicas: u8, changes: Value) -> Result<Self> {
-        let mut manifest = backup::twin(self.t, self.cluster, cluster, changes).await?;
+    async fn copy_of(self, cluster: &'static str, replicas: u8, changes: Value) -> Result<Self> {
+        let mut manifest = backup::copy_of(self.t, self.cluster, cluster, changes).await?;
         manifest["spec"]["componentSpecs"][0]["replicas"] = replicas.into();
         manifest["spec"]["componentSpecs"][0]["systemAccounts"] = accounts(self.t, self.engine, cluster).await?;
         self.t.create(manifest).await.map(|()| Self { cluster, ..self })
     }
 
-    /// Clients write for as long as it lets them.
+    /// Deletes the Cluster under writing clients, and checks that the archive has every acknowledged row.
     async fn loses_no_commit_to_its_deletion(self, log: &str) -> Result<()> {
         let t = self.t;
-        let mut manifest = backup::twin(self.t, self.cluster, "last", json!({})).await?;
+        let mut manifest = backup::copy_of(self.t, self.cluster, "last", json!({})).await?;
         self.login().await?.run("DROP SCHEMA ledger").await?;
         let start = Instant::now();
         let writers = self.writers().await?;
@@ -69,7 +69,7 @@ impl<'a> Database<'a> {
 }
 
 fn goes_back_to_before_a_dropped_table(engine: Engine, version: &str) {
-    Live::heavy().run(async |t| {
+    Live::concurrent().run(async |t| {
         let accounts = accounts(t, engine, "original").await?;
         let changes = json!({"replicas": 2, "serviceVersion": version, "systemAccounts": accounts});
         let (store, database) = tokio::try_join!(Store::start(t), Database::create(t, engine, changes))?;
@@ -79,8 +79,8 @@ fn goes_back_to_before_a_dropped_table(engine: Engine, version: &str) {
 
         let former = database.primary().await?;
         let epoch = database.epoch().await?;
-        t.kill_container(&former, database.member).await?;
-        database.wait_whole_after(epoch).await?;
+        t.kill_container(&former, database.component_name).await?;
+        database.wait_healthy_after(epoch).await?;
         if database.primary().await? == former {
             database.switch_to(&database.replicas().await?[0]).await?;
         }
@@ -99,11 +99,11 @@ fn goes_back_to_before_a_dropped_table(engine: Engine, version: &str) {
         let acks = writers.since(start);
         drop(writers);
 
-        let early = database.twin("early", 1, json!({"spec": {"restore": backup::source(&log, "2020-01-01T00:00:00Z")}})).await?;
+        let early = database.copy_of("early", 1, json!({"spec": {"restore": backup::source(&log, "2020-01-01T00:00:00Z")}})).await?;
         t.wait_reason(early.cluster, &["OutsideWindow", "the recovery window is from"]).await?;
         assert!(t.list("Component", "app.kubernetes.io/instance=early").await?.is_empty());
 
-        let copy = database.twin("copy", 2, json!({"spec": {"restore": backup::source(&log, &time.to_string())}})).await?;
+        let copy = database.copy_of("copy", 2, json!({"spec": {"restore": backup::source(&log, &time.to_string())}})).await?;
         backup::restored(t, copy.cluster).await?;
         let rows = copy.rows(&copy.primary().await?).await?;
         let lost = acks.iter().filter(|ack| ack.at < before && !rows.contains(&ack.row)).count();
@@ -123,7 +123,7 @@ fn goes_back_to_before_a_dropped_table(engine: Engine, version: &str) {
         let full = t.list("Backup", "dataprotection.kubeblocks.io/backup-type=Full").await?;
         let full = name(&full[0]);
         let replica = database.replicas().await?.concat();
-        let rebuild = json!({"componentName": database.member, "backupName": full, "inPlace": true, "instances": [{"name": replica}]});
+        let rebuild = json!({"componentName": database.component_name, "backupName": full, "inPlace": true, "instances": [{"name": replica}]});
         crate::operations::request(t, database.cluster, "rebuild", "RebuildInstance", json!({"force": true, "rebuildFrom": [rebuild]})).await?;
         crate::operations::ends(t, "rebuild", "Succeed", "").await?;
         assert_eq!(t.list("Restore", &format!("apps.kubeblocks.io/pod-name={replica}")).await?.len(), 1);
@@ -147,16 +147,18 @@ fn mysql_goes_back_to_before_a_dropped_table() {
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_the_oldest_versions_go_back_too() {
+fn postgresql_14_goes_back_to_before_a_dropped_table() {
     goes_back_to_before_a_dropped_table(Engine::Postgres, "14.23.0");
+}
+
+#[test]
+fn mysql_8_0_goes_back_to_before_a_dropped_table() {
     goes_back_to_before_a_dropped_table(Engine::MySql, "8.0.33");
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_a_gap_in_a_log_shows_and_a_new_full_backup_follows() {
-    Live::heavy().run(async |t| {
+fn a_gap_in_mysqls_binlog_archive_shows_and_a_new_full_backup_follows() {
+    Live::concurrent().run(async |t| {
         let store = Store::start(t).await?;
         let database = Database::create(t, Engine::MySql, json!({"replicas": 1})).await?;
         let log = database.archive_to(&store).await?;
@@ -170,15 +172,15 @@ fn long_a_gap_in_a_log_shows_and_a_new_full_backup_follows() {
         archive(true).await?;
         let found = t.wait_for("Backup", &log, 240, |it| it["status"]["recoveryWindows"][1].is_object()).await?;
         assert!(found["status"]["gaps"][0].is_object(), "{found}");
-        database.twin("copy", 1, json!({"spec": {"restore": backup::source(&log, &lost.to_string())}})).await?;
+        database.copy_of("copy", 1, json!({"spec": {"restore": backup::source(&log, &lost.to_string())}})).await?;
         t.wait_reason("copy", &["OutsideWindow", " and from "]).await?;
 
-        // The log began when there was no role to choose a pod by.
+        // The archive began when there was no role to choose a pod by.
         let more = r#"[{"op": "replace", "path": "/spec/componentSpecs/0/replicas", "value": 2}]"#;
         t.kubectl(&["patch", "cluster", database.cluster, "--type=json", "-p", more]).await?;
         t.wait_for("Pod", "my-mysql-1", 240, |it| it["metadata"]["labels"]["kubeblocks.io/role"] == "secondary")
             .await?;
-        database.wait_whole_after(0).await?;
+        database.wait_healthy_after(0).await?;
         database.switch_to("my-mysql-1").await?;
         let time = format!("{:.0}", Timestamp::now() + Duration::from_secs(5));
         t.wait_for("Backup", &log, 120, |it| it["status"]["timeRange"]["end"].as_str() > Some(&time)).await?;
@@ -187,7 +189,7 @@ fn long_a_gap_in_a_log_shows_and_a_new_full_backup_follows() {
     });
 }
 
-/// Returns the log's name, and a time at which there are rows that are in no full backup.
+/// Returns the continuous Backup's name, and a time at which there are rows that are in no full backup.
 pub async fn archive_some_rows(t: &Test, store: &Store<'_>) -> Result<(String, String)> {
     let database = Database::create(t, Engine::Postgres, json!({"replicas": 1})).await?;
     let log = database.archive_to(store).await?;
@@ -202,7 +204,7 @@ pub async fn find_the_rows(t: &Test, (log, time): &(String, String)) -> Result<(
     let restore = json!({"restore": {"backupName": log, "restorePointInTime": time}});
     crate::operations::request(t, "pg", "rows", "Restore", restore).await?;
     crate::operations::ends(t, "rows", "Succeed", "").await?;
-    let database = Database { t, engine: Engine::Postgres, cluster: "pg", member: "postgresql" };
+    let database = Database { t, engine: Engine::Postgres, cluster: "pg", component_name: "postgresql" };
     assert_eq!(database.login().await?.value("SELECT sum(n) FROM numbers").await?, "5050");
     Ok(())
 }

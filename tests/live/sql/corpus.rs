@@ -1,9 +1,9 @@
 //! Upstream's own manifests.
 
 use anyhow::Result;
+use ashlar_e2e::{Live, Test, name, shared};
 use serde_json::{Value, json};
 
-use crate::harness::{Live, Test, name, shared};
 use crate::operations::ends;
 
 fn read(engine: &str, file: &str) -> Result<Value> {
@@ -27,8 +27,8 @@ async fn run_requests(t: &Test, engine: &str, cluster: &str, requests: &[&str]) 
 
 #[test]
 #[ignore = "needs ASHLAR_SHARED"]
-fn long_upstreams_manifests_run_or_name_what_is_lacking() {
-    Live::heavy().in_namespace("demo").run(async |t| {
+fn upstreams_manifests_run_or_name_what_is_lacking() {
+    Live::concurrent().in_namespace("demo").run(async |t| {
         let postgres = [
             "switchover",
             "expose-enable",

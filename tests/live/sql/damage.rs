@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::{Live, Test, eventually, uid, waits};
 use serde_json::json;
 
 use super::{Database, Engine, Login};
-use crate::harness::{Live, Test, eventually, uid, waits};
 
 async fn lose_volumes(database: Database<'_>, pods: &[&str]) -> Result<()> {
     let mut old = Vec::new();
@@ -15,12 +15,12 @@ async fn lose_volumes(database: Database<'_>, pods: &[&str]) -> Result<()> {
         database.t.delete("PersistentVolumeClaim", &format!("data-{pod}")).await?;
     }
     for pod in &old {
-        database.t.delete("Pod", crate::harness::name(pod)).await?;
+        database.t.delete("Pod", ashlar_e2e::name(pod)).await?;
     }
     Ok(())
 }
 
-async fn lose_each_copy(t: &Test, engine: Engine) -> Result<()> {
+async fn lose_each_volume(t: &Test, engine: Engine) -> Result<()> {
     let database =
         Database::create(t, engine, json!({"replicas": 2, "annotations": {"ashlar.dev/durability": "Required"}}))
             .await?;
@@ -28,17 +28,17 @@ async fn lose_each_copy(t: &Test, engine: Engine) -> Result<()> {
     let epoch = database.epoch().await?;
     let first = database.primary().await?;
     lose_volumes(database, &[&first]).await?;
-    database.wait_whole_after(epoch).await?;
+    database.wait_healthy_after(epoch).await?;
     let second = database.primary().await?;
     assert_ne!(second, first);
 
     // While the only standby is away, nothing is acknowledged.
-    t.signal_container(&first, database.member, "SIGSTOP").await?;
+    t.signal_container(&first, database.component_name, "SIGSTOP").await?;
     database.shell(&first, "kill -s KILL -- -1").await?;
     tokio::time::sleep(Duration::from_secs(1)).await;
     let alone = Instant::now();
     if engine == Engine::Postgres {
-        // Its client would otherwise cancel it in the end, and hear of success.
+        // A client that cancelled the waiting commit would be told of success, so the server must cut it off.
         let login = database.login().await?;
         let commit = tokio::time::timeout(Duration::from_secs(60), login.run("CREATE TABLE waiting ()")).await;
         ensure!(commit.context("a commit that waits is not cut off")?.is_err(), "a commit needed no standby");
@@ -60,7 +60,7 @@ async fn lose_each_copy(t: &Test, engine: Engine) -> Result<()> {
     // Now the primary has rows that its replica lacks.
     lose_volumes(database, &[&second]).await?;
     t.wait_reason(database.cluster, &["FailoverBlocked", "has lost its data"]).await?;
-    t.signal_container(&first, database.member, "SIGCONT").await?;
+    t.signal_container(&first, database.component_name, "SIGCONT").await?;
     let cluster = t.wait_reason(database.cluster, &[&format!("pod {first} ashlar.dev/promote")]).await?;
     let text = waits(&cluster);
     let epoch = database.epoch().await?;
@@ -69,13 +69,13 @@ async fn lose_each_copy(t: &Test, engine: Engine) -> Result<()> {
     tokio::time::sleep(Duration::from_secs(2)).await;
     assert_eq!(database.epoch().await?, epoch, "an empty volume is not promoted while a copy exists");
     t.kubectl(&Vec::from_iter(command.split(' '))).await?;
-    database.wait_whole_after(epoch).await?;
+    database.wait_healthy_after(epoch).await?;
     let (rows, lost) = writers.count_lost().await?;
     ensure!(database.primary().await? == first && 0 < lost && lost < rows, "{lost} of {rows} rows are lost");
     abandon(database, &first).await
 }
 
-/// Takes the primary from the operator, which can then tell it nothing of its successor.
+/// Gives the primary's pod to another owner, so that the operator cannot tell it of its successor.
 async fn abandon(database: Database<'_>, primary: &str) -> Result<()> {
     let t = database.t;
     let mut client = database.login_at(primary).await?.connect().await?;
@@ -87,14 +87,14 @@ async fn abandon(database: Database<'_>, primary: &str) -> Result<()> {
     Ok(())
 }
 
-/// No login succeeds meanwhile, on any pod.
+/// Locks the table of roles, which blocks every login on every pod.
 async fn lock_roles(database: Database<'_>) -> Result<()> {
     let epoch = database.epoch().await?;
     let mut client = database.login().await?.connect().await?;
     client.column("BEGIN; LOCK pg_authid").await?;
     database.t.wait_reason(database.cluster, &[&database.primary().await?, "lets no new connection in"]).await?;
     client.column("COMMIT").await?;
-    database.wait_whole_after(0).await?;
+    database.wait_healthy_after(0).await?;
     ensure!(database.epoch().await? == epoch, "a primary that was only blocked is replaced");
     Ok(())
 }
@@ -110,7 +110,7 @@ async fn stall(database: Database<'_>, replica: &str) -> Result<()> {
     database.t.wait_reason(database.cluster, &[replica, "has stopped applying"]).await?;
     eventually("the Service to refuse reads", 30, async || read().await.err().context("it answers")).await?;
     client.column(database.choose("SELECT pg_wal_replay_resume()", "UNLOCK TABLES")).await?;
-    database.wait_whole_after(0).await?;
+    database.wait_healthy_after(0).await?;
     eventually("a read", 30, read).await
 }
 
@@ -124,7 +124,7 @@ async fn corrupt(database: Database<'_>, replica: &str, damage: impl AsyncFnOnce
     let old = copy().await?;
     damage().await?;
     eventually("a new copy", 240, async || (copy().await? != old).then_some(()).context("it has the old one")).await?;
-    database.wait_whole_after(0).await?;
+    database.wait_healthy_after(0).await?;
     ensure!(uid(&database.t.get("Pod", replica).await?) == uid(&pod), "the pod was replaced");
     Ok(())
 }
@@ -141,7 +141,7 @@ async fn fill_and_corrupt(t: &Test, engine: Engine) -> Result<()> {
     t.wait_reason(database.cluster, &[&replica, "its data volume is full"]).await?;
     writers.resume_everywhere().await?;
     database.shell(&replica, &format!("rm {volume}/ballast")).await?;
-    database.wait_whole_after(0).await?;
+    database.wait_healthy_after(0).await?;
 
     let replica = database.replicas().await?.remove(0);
     stall(database, &replica).await?;
@@ -167,35 +167,32 @@ async fn fill_and_corrupt(t: &Test, engine: Engine) -> Result<()> {
     t.wait_for("Cluster", database.cluster, 30, is_told).await?;
 
     writers.resume_everywhere().await?;
-    let rebuild = json!([{"componentName": database.member, "inPlace": true, "instances": [{"name": replica}]}]);
+    let rebuild =
+        json!([{"componentName": database.component_name, "inPlace": true, "instances": [{"name": replica}]}]);
     let spec = json!({"force": true, "rebuildFrom": rebuild});
     crate::operations::request(t, database.cluster, "rebuild", "RebuildInstance", spec).await?;
     crate::operations::ends(t, "rebuild", "Succeed", "").await?;
-    database.wait_whole_after(0).await?;
+    database.wait_healthy_after(0).await?;
     assert_eq!(writers.count_lost().await?.1, 0);
     Ok(())
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_postgresql_promotes_no_copy_that_lacks_a_row_unless_told_to() {
-    Live::heavy().run(async |t| lose_each_copy(t, Engine::Postgres).await);
+fn postgresql_promotes_no_replica_that_lacks_a_row_unless_told_to() {
+    Live::concurrent().run(async |t| lose_each_volume(t, Engine::Postgres).await);
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_mysql_promotes_no_copy_that_lacks_a_row_unless_told_to() {
-    Live::heavy().run(async |t| lose_each_copy(t, Engine::MySql).await);
+fn mysql_promotes_no_replica_that_lacks_a_row_unless_told_to() {
+    Live::concurrent().run(async |t| lose_each_volume(t, Engine::MySql).await);
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_postgresql_names_a_full_disk_and_a_stale_replica_and_mends_a_corrupt_one() {
-    Live::heavy().run(async |t| fill_and_corrupt(t, Engine::Postgres).await);
+fn postgresql_names_a_full_disk_and_a_stale_replica_and_repairs_a_corrupt_one() {
+    Live::concurrent().run(async |t| fill_and_corrupt(t, Engine::Postgres).await);
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_mysql_names_a_full_disk_and_a_stale_replica_and_mends_a_corrupt_one() {
-    Live::heavy().run(async |t| fill_and_corrupt(t, Engine::MySql).await);
+fn mysql_names_a_full_disk_and_a_stale_replica_and_repairs_a_corrupt_one() {
+    Live::concurrent().run(async |t| fill_and_corrupt(t, Engine::MySql).await);
 }

@@ -1,15 +1,15 @@
 //! Accounts, clients, parameters, TLS and upgrades, on two replicas.
 
 use anyhow::{Result, ensure};
+use ashlar_e2e::{Live, Test, eventually, name};
 use serde_json::json;
 
-use super::{Database, ENGINES, Engine, Login, PASSWORD};
-use crate::harness::{Live, Test, eventually, name};
+use super::{Database, Engine, Login, PASSWORD};
 
 /// Runs the engine's own client in a replica, through a Service, and has it check the certificate if there is one.
 async fn use_client(database: Database<'_>, has_tls: bool) -> Result<()> {
     let service = database.service();
-    let member = database.member;
+    let component_name = database.component_name;
     let script = match (database.engine, has_tls) {
         (Engine::Postgres, _) => format!(
             "export PGHOST={service} PGPASSWORD=\"$POSTGRES_PASSWORD\" PGSSLMODE={} PGSSLROOTCERT=/etc/pki/tls/ca.pem; \
@@ -22,7 +22,7 @@ async fn use_client(database: Database<'_>, has_tls: bool) -> Result<()> {
         ),
     };
     let printed = database.shell(&database.replicas().await?[0], &script).await?;
-    ensure!(printed.trim() == "100", "the client of {member} printed {printed}");
+    ensure!(printed.trim() == "100", "the client of {component_name} printed {printed}");
     Ok(())
 }
 
@@ -100,12 +100,12 @@ async fn operate(t: &Test, engine: Engine, [old, new]: [&str; 2]) -> Result<()> 
     database.operate("Reconfiguring", "reconfigures", json!({"parameters": [{"key": key, "value": value}]})).await?;
     let epoch = database.epoch().await?;
     database.shell(&database.primary().await?, "kill -s KILL -- -1").await?;
-    database.wait_whole_after(epoch).await
+    database.wait_healthy_after(epoch).await
 }
 
 #[test]
 fn postgresql_serves_its_accounts_and_its_own_clients() {
-    Live::light().run(async |t| {
+    Live::concurrent().run(async |t| {
         let database = Database::create(t, Engine::Postgres, json!({"replicas": 2})).await?;
         use_client(database, false).await?;
         check_accounts(database).await?;
@@ -114,31 +114,24 @@ fn postgresql_serves_its_accounts_and_its_own_clients() {
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_postgresql_is_upgraded_reconfigured_and_given_tls_without_loss() {
-    Live::heavy().run(async |t| operate(t, Engine::Postgres, ["18.1.0", "18.4.0"]).await);
+fn postgresql_is_upgraded_reconfigured_and_given_tls_without_loss() {
+    Live::concurrent().run(async |t| operate(t, Engine::Postgres, ["18.1.0", "18.4.0"]).await);
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_mysql_is_upgraded_reconfigured_and_given_tls_without_loss() {
-    Live::heavy().run(async |t| operate(t, Engine::MySql, ["8.4.0", "8.4.2"]).await);
+fn mysql_is_upgraded_reconfigured_and_given_tls_without_loss() {
+    Live::concurrent().run(async |t| operate(t, Engine::MySql, ["8.4.0", "8.4.2"]).await);
 }
 
-#[test]
-#[ignore = "takes minutes"]
-fn long_each_older_series_fails_over_and_takes_its_old_primary_back() {
-    Live::heavy().run(async |t| {
-        let older = [["14.23.0", "15.18.0", "16.14.0", "17.10.0"].as_slice(), &["8.0.33"]];
-        for (engine, version) in
-            ENGINES.into_iter().zip(older).flat_map(|(engine, all)| all.iter().map(move |it| (engine, it)))
-        {
+fn fails_over_and_takes_its_old_primary_back(engine: Engine, versions: &[&str]) {
+    Live::concurrent().run(async |t| {
+        for version in versions {
             let database = Database::create(t, engine, json!({"replicas": 2, "serviceVersion": version})).await?;
             let writers = database.writers().await?;
             let epoch = database.epoch().await?;
             let first = database.primary().await?;
             database.shell(&first, "kill -s KILL -- -1").await?;
-            database.wait_whole_after(epoch).await?;
+            database.wait_healthy_after(epoch).await?;
             database.switch_to(&first).await?;
             writers.resume_everywhere().await?;
             assert_eq!(writers.count_lost().await?.1, 0, "{version}");
@@ -147,4 +140,14 @@ fn long_each_older_series_fails_over_and_takes_its_old_primary_back() {
         }
         Ok(())
     });
+}
+
+#[test]
+fn each_older_postgresql_fails_over_and_takes_its_old_primary_back() {
+    fails_over_and_takes_its_old_primary_back(Engine::Postgres, &["14.23.0", "15.18.0", "16.14.0", "17.10.0"]);
+}
+
+#[test]
+fn mysql_8_0_fails_over_and_takes_its_old_primary_back() {
+    fails_over_and_takes_its_old_primary_back(Engine::MySql, &["8.0.33"]);
 }

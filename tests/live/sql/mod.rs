@@ -11,13 +11,13 @@ mod postgresql_state;
 mod writers;
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::{Test, eventually};
 use serde_json::{Value, json};
 
 use self::{
     client::{Engine, Login},
     writers::Writers,
 };
-use crate::harness::{Test, eventually};
 
 const ENGINES: [Engine; 2] = [Engine::Postgres, Engine::MySql];
 const PASSWORD: &str = r#"a@b&c$NAME "d" 'e' \f: and more than 32 bytes"#;
@@ -28,13 +28,13 @@ struct Database<'a> {
     t: &'a Test,
     engine: Engine,
     cluster: &'static str,
-    member: &'static str,
+    component_name: &'static str,
 }
 
 impl<'a> Database<'a> {
-    /// `changes` are merged into the example's member.
+    /// `changes` are merged into the example's component.
     async fn create(t: &'a Test, engine: Engine, changes: Value) -> Result<Self> {
-        let (example, cluster, member) = match engine {
+        let (example, cluster, component_name) = match engine {
             Engine::Postgres => (include_str!("../../../examples/postgresql.yaml"), "pg", "postgresql"),
             Engine::MySql => (include_str!("../../../examples/mysql.yaml"), "my", "mysql"),
         };
@@ -42,11 +42,11 @@ impl<'a> Database<'a> {
         json_patch::merge(&mut manifest["spec"]["componentSpecs"][0], &changes);
         t.create(manifest).await?;
         t.wait_running(cluster).await?;
-        Ok(Self { t, engine, cluster, member })
+        Ok(Self { t, engine, cluster, component_name })
     }
 
     fn component(self) -> String {
-        format!("{}-{}", self.cluster, self.member)
+        format!("{}-{}", self.cluster, self.component_name)
     }
 
     fn service(self) -> String {
@@ -80,7 +80,8 @@ impl<'a> Database<'a> {
     }
 
     async fn replication(self) -> Result<Value> {
-        Ok(self.t.get("Cluster", self.cluster).await?["status"]["components"][self.member]["replication"].clone())
+        Ok(self.t.get("Cluster", self.cluster).await?["status"]["components"][self.component_name]["replication"]
+            .clone())
     }
 
     async fn primary(self) -> Result<String> {
@@ -100,9 +101,9 @@ impl<'a> Database<'a> {
         self.t.get("InstanceSet", &self.component()).await?["status"]["failover"]["epoch"].as_i64().context("no epoch")
     }
 
-    /// Waits until it runs in a later epoch, as the Cluster itself tells.
-    async fn wait_whole_after(self, epoch: i64) -> Result<()> {
-        eventually(&format!("{} to be whole", self.cluster), 240, async || {
+    /// Waits until the Cluster is healthy in an epoch after `epoch`, and its own status says so.
+    async fn wait_healthy_after(self, epoch: i64) -> Result<()> {
+        eventually(&format!("{} to be healthy", self.cluster), 240, async || {
             let set = self.t.get("InstanceSet", &self.component()).await?["status"].clone();
             let cluster = self.t.get("Cluster", self.cluster).await?["status"].clone();
             ensure!(
@@ -117,7 +118,7 @@ impl<'a> Database<'a> {
             ensure!(is_told && (set["failover"]["covered"] == true || set["replication"]["synchronous"].is_null()));
             ensure!(
                 cluster["phase"] == "Running"
-                    && cluster["components"][self.member]["replication"] == set["replication"]
+                    && cluster["components"][self.component_name]["replication"] == set["replication"]
             );
             Ok(())
         })
@@ -125,13 +126,13 @@ impl<'a> Database<'a> {
     }
 
     async fn shell(self, pod: &str, script: &str) -> Result<String> {
-        self.t.kubectl(&["exec", pod, "--container", self.member, "--", "sh", "-c", script]).await
+        self.t.kubectl(&["exec", pod, "--container", self.component_name, "--", "sh", "-c", script]).await
     }
 
-    /// Makes an OpsRequest, and waits for it to succeed. `spec` is its one item, without the member's name.
+    /// Makes an OpsRequest, and waits for it to succeed. `spec` is its one item, without the component's name.
     async fn operate(self, kind: &str, field: &str, mut spec: Value) -> Result<()> {
         let name = format!("{}-{}-{:06x}", self.cluster, kind.to_lowercase(), fastrand::u32(..1 << 24));
-        spec["componentName"] = self.member.into();
+        spec["componentName"] = self.component_name.into();
         let items = if kind == "Upgrade" { json!({"components": [spec]}) } else { json!([spec]) };
         crate::operations::request(self.t, self.cluster, &name, kind, json!({field: items})).await?;
         crate::operations::ends(self.t, &name, "Succeed", "").await.map(drop)
@@ -145,7 +146,7 @@ impl<'a> Database<'a> {
             json!({"instanceName": self.primary().await?, "candidateName": candidate}),
         )
         .await?;
-        self.wait_whole_after(epoch).await
+        self.wait_healthy_after(epoch).await
     }
 
     async fn set_durability(self, durability: &str) -> Result<()> {

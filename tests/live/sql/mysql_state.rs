@@ -1,12 +1,12 @@
 //! All that a client can create or change in MySQL, followed through each action of the operator.
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::{Live, eventually};
 use jiff::Timestamp;
 use serde_json::json;
 
 use super::{Database, Engine, Login, PASSWORD};
 use crate::backup::{self, Store};
-use crate::harness::{Live, eventually};
 
 const REFUSED: [&str; 7] = [
     "CREATE TABLE shop.t (i int) ENGINE = MyISAM",
@@ -78,12 +78,12 @@ const PREPARED: &str =
     "CREATE TABLE shop.pending (i int); XA START 'x'; INSERT shop.pending VALUES (1); XA END 'x'; XA PREPARE 'x'";
 /// In the full backup, and over by the time of the restore.
 const ENDED_EVENT: &str = "CREATE EVENT shop.once ON SCHEDULE AT now() + INTERVAL 5 SECOND DISABLE DO DO 0";
-/// In the log only. The table becomes InnoDB, and could have no key otherwise.
+/// In the binlog only. The table becomes InnoDB, and could have no key otherwise.
 const AFTER_THE_DUMP: &str =
     "DROP EVENT shop.once; SET sql_mode = ''; CREATE TABLE shop.imported (id int PRIMARY KEY) ENGINE = CSV";
 /// As a dump of all databases has it.
 const OLD_PLUGIN: &str = "INSERT mysql.plugin VALUES ('rpl_semi_sync_master', 'semisync_master.so')";
-/// It refuses the generated passwords, which have no symbols.
+/// This component refuses the generated passwords, which have no symbols.
 const POLICY: &str = "INSTALL COMPONENT 'file://component_validate_password'";
 const UNLOGGED: &str = "SET GLOBAL super_read_only = OFF; SET sql_log_bin = 0";
 
@@ -110,7 +110,7 @@ const SET_BACK: [(bool, &str, &str); 7] = [
     ),
 ];
 
-/// On one connection.
+/// Runs the statements on one connection.
 async fn run(login: &Login, statements: &str) -> Result<()> {
     let mut client = login.connect().await?;
     for statement in statements.split("; ") {
@@ -155,7 +155,7 @@ impl Database<'_> {
     }
 
     async fn configure(self, name: &str, key: &str, value: &str, phase: &str, words: &str) -> Result<()> {
-        let change = json!([{"componentName": self.member, "parameters": [{"key": key, "value": value}]}]);
+        let change = json!([{"componentName": self.component_name, "parameters": [{"key": key, "value": value}]}]);
         crate::operations::request(self.t, self.cluster, name, "Reconfiguring", json!({"reconfigures": change}))
             .await?;
         crate::operations::ends(self.t, name, phase, words).await.map(drop)
@@ -238,12 +238,12 @@ async fn scale_out_with_an_old_table(database: Database<'_>) -> Result<()> {
     let t = database.t;
     let replica = database.replica().await?;
     run(&database.login_at(&replica).await?, &format!("{UNLOGGED}; TRUNCATE shop.old")).await?;
-    t.kill_container(&replica, database.member).await?;
+    t.kill_container(&replica, database.component_name).await?;
     database.scale(3).await?;
     for pod in [&*replica, "my-mysql-2"] {
         let is_named =
             |wait: &str| wait.contains(pod) && wait.contains("`shop`.`old`") && wait.contains("ENGINE=InnoDB");
-        t.wait_for("Cluster", database.cluster, 240, |it| crate::harness::waits(it).lines().any(is_named)).await?;
+        t.wait_for("Cluster", database.cluster, 240, |it| ashlar_e2e::waits(it).lines().any(is_named)).await?;
     }
     run(&database.at_primary().await?, "ALTER TABLE shop.old ENGINE = InnoDB").await?;
     t.wait_running(database.cluster).await?;
@@ -252,7 +252,7 @@ async fn scale_out_with_an_old_table(database: Database<'_>) -> Result<()> {
 
 #[test]
 fn mysql_keeps_or_refuses_all_that_a_client_can_make() {
-    Live::heavy().run(async |t| {
+    Live::concurrent().run(async |t| {
         let (store, database) =
             tokio::try_join!(Store::start(t), Database::create(t, Engine::MySql, json!({"replicas": 2})))?;
         let login = database.at_primary().await?;
@@ -269,14 +269,14 @@ fn mysql_keeps_or_refuses_all_that_a_client_can_make() {
         }
 
         database.configure("permit", "disabled_storage_engines", "CSV", "Succeed", "").await?;
-        database.wait_whole_after(0).await?;
+        database.wait_healthy_after(0).await?;
         run(&database.at_primary().await?, OLD_TABLE).await?;
         database.has_all_after("a restart").await?;
         run(&database.at_primary().await?, ENDED_EVENT).await?;
         store
             .serve(database.cluster, json!({"enabled": true, "method": "xtrabackup", "pitrEnabled": true}), None)
             .await?;
-        let log = backup::log_with_window(t).await?;
+        let log = backup::archive_with_window(t).await?;
         run(&database.at_primary().await?, PREPARED).await?;
         run(&database.at_primary().await?, AFTER_THE_DUMP).await?;
 
@@ -286,8 +286,8 @@ fn mysql_keeps_or_refuses_all_that_a_client_can_make() {
         hold_a_switchover(database).await?;
         database.has_all_after("a switchover").await?;
         let epoch = database.epoch().await?;
-        t.kill_container(&database.primary().await?, database.member).await?;
-        database.wait_whole_after(epoch).await?;
+        t.kill_container(&database.primary().await?, database.component_name).await?;
+        database.wait_healthy_after(epoch).await?;
         database.has_all_after("a failover").await?;
 
         scale_out_with_an_old_table(database).await?;
@@ -296,7 +296,7 @@ fn mysql_keeps_or_refuses_all_that_a_client_can_make() {
         let epoch = database.epoch().await?;
         database.scale(2).await?;
         t.wait_gone("Pod", "my-mysql-2").await?;
-        database.wait_whole_after(epoch).await?;
+        database.wait_healthy_after(epoch).await?;
         database.has_all_after("a scale-in").await?;
 
         let time = format!("{:.0}", Timestamp::now());
@@ -304,7 +304,7 @@ fn mysql_keeps_or_refuses_all_that_a_client_can_make() {
         let restore = async {
             t.wait_for("Backup", &log, 120, |it| it["status"]["timeRange"]["end"].as_str() > Some(&time)).await?;
             let mut copy =
-                backup::twin(t, database.cluster, "copy", json!({"spec": {"restore": backup::source(&log, &time)}}))
+                backup::copy_of(t, database.cluster, "copy", json!({"spec": {"restore": backup::source(&log, &time)}}))
                     .await?;
             copy["spec"]["componentSpecs"][0]["replicas"] = 1.into();
             t.create(copy).await?;
@@ -315,11 +315,12 @@ fn mysql_keeps_or_refuses_all_that_a_client_can_make() {
             backup::remove_cluster(t, "copy").await
         };
         let rebuild = async {
-            let rebuild = json!({"componentName": database.member, "inPlace": true, "instances": [{"name": replica}]});
+            let rebuild =
+                json!({"componentName": database.component_name, "inPlace": true, "instances": [{"name": replica}]});
             let spec = json!({"force": true, "rebuildFrom": [rebuild]});
             crate::operations::request(t, database.cluster, "rebuild", "RebuildInstance", spec).await?;
             crate::operations::ends(t, "rebuild", "Succeed", "").await?;
-            database.wait_whole_after(0).await
+            database.wait_healthy_after(0).await
         };
         tokio::try_join!(restore, rebuild)?;
         store.serve(database.cluster, json!({"enabled": false, "pitrEnabled": false}), None).await?;

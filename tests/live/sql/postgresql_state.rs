@@ -1,13 +1,13 @@
 //! What clients can make or change in PostgreSQL, followed through every action.
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::{Live, Test, eventually};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::{Database, Engine, Login};
 use crate::{
     backup::{self, Store},
-    harness::{Live, Test, eventually},
     operations,
 };
 
@@ -65,7 +65,7 @@ const ITEMS: &[Item] = &[
     },
 ];
 
-/// What an administrator may do to Ashlar's own, and what holds once that is undone.
+/// What an administrator may do to Ashlar's roles and settings, and what holds once that is undone.
 const CHANGES: &[(&str, &str)] = &[
     (
         "ALTER ROLE ashlar_agent NOLOGIN NOSUPERUSER",
@@ -113,7 +113,7 @@ async fn survives(database: Database<'_>, name: &str, action: impl AsyncFnOnce()
     }
     let end = login.value("SELECT pg_current_wal_lsn()").await?;
     action().await.with_context(|| name.to_owned())?;
-    database.wait_whole_after(0).await?;
+    database.wait_healthy_after(0).await?;
     if name == FAILOVER {
         until(&login, &format!("pg_current_wal_lsn() - '{end}' > pg_size_bytes('16MB')")).await?;
     }
@@ -142,7 +142,7 @@ async fn create(t: &Test) -> Result<Database<'_>> {
     manifest["spec"]["componentSpecs"][0]["replicas"] = 2.into();
     t.create(manifest).await?;
     t.wait_running("pg").await?;
-    Ok(Database { t, engine: Engine::Postgres, cluster: "pg", member: "postgresql" })
+    Ok(Database { t, engine: Engine::Postgres, cluster: "pg", component_name: "postgresql" })
 }
 
 async fn undoes_changes(database: Database<'_>) -> Result<()> {
@@ -172,7 +172,7 @@ async fn undoes_changes(database: Database<'_>) -> Result<()> {
     Ok(())
 }
 
-/// It waits for the unlogged row, and then goes ahead though clients hold every connection.
+/// The switchover waits for the unlogged table to be emptied, and then goes ahead though clients hold every connection.
 async fn switch_over(database: Database<'_>) -> Result<()> {
     let t = database.t;
     let former = database.primary().await?;
@@ -181,7 +181,7 @@ async fn switch_over(database: Database<'_>) -> Result<()> {
     let mut clients = vec![];
     let mut first = login.connect().await?;
     first.column("INSERT INTO cache DEFAULT VALUES").await?;
-    let switchover = json!({"switchover": [{"componentName": database.member, "instanceName": former}]});
+    let switchover = json!({"switchover": [{"componentName": database.component_name, "instanceName": former}]});
     operations::request(t, database.cluster, "held", "Switchover", switchover).await?;
     t.wait_for("OpsRequest", "held", 90, |it| it["status"].to_string().contains("empty postgres.public.cache")).await?;
     first.column("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'ashlar_agent'").await?;
@@ -191,7 +191,7 @@ async fn switch_over(database: Database<'_>) -> Result<()> {
     ensure!(clients.len() < 20, "a connection is left");
     first.column("TRUNCATE cache").await?;
     operations::ends(t, "held", "Succeed", "").await?;
-    database.wait_whole_after(epoch).await
+    database.wait_healthy_after(epoch).await
 }
 
 async fn scale(database: Database<'_>, replicas: usize) -> Result<()> {
@@ -260,11 +260,11 @@ async fn check_copy(copy: Database<'_>) -> Result<()> {
 
 #[test]
 fn postgresql_keeps_what_clients_make_through_every_action() {
-    Live::heavy().run(async |t| {
+    Live::concurrent().run(async |t| {
         let (store, database) = tokio::try_join!(Store::start(t), create(t))?;
         let login = database.login().await?;
         until(&login, "true").await?;
-        // It waits for the transactions that are open, so it comes before the prepared one.
+        // Creating a slot waits for open transactions, so it comes before the prepared transaction.
         login.run("SELECT pg_create_logical_replication_slot('feed', 'pgoutput')").await?;
         for statement in ITEMS.iter().flat_map(|item| item.make) {
             login.run(statement).await.with_context(|| statement.to_string())?;
@@ -281,7 +281,7 @@ fn postgresql_keeps_what_clients_make_through_every_action() {
         store
             .serve(database.cluster, json!({"enabled": true, "method": "pg-basebackup", "pitrEnabled": true}), None)
             .await?;
-        let log = backup::log_with_window(t).await?;
+        let log = backup::archive_with_window(t).await?;
         let has_archive_slot = "EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = 'ashlar_archive')";
         until(&database.login_at(&database.replicas().await?[0]).await?, has_archive_slot).await?;
 
@@ -289,8 +289,8 @@ fn postgresql_keeps_what_clients_make_through_every_action() {
         survives(database, "a restart", async || database.operate("Restart", "restart", json!({})).await).await?;
         survives(database, FAILOVER, async || {
             let epoch = database.epoch().await?;
-            t.kill_container(&database.primary().await?, database.member).await?;
-            database.wait_whole_after(epoch).await
+            t.kill_container(&database.primary().await?, database.component_name).await?;
+            database.wait_healthy_after(epoch).await
         })
         .await?;
         let time = Timestamp::now().to_string();
@@ -300,7 +300,7 @@ fn postgresql_keeps_what_clients_make_through_every_action() {
             .await?;
 
         let mut manifest =
-            backup::twin(t, database.cluster, "copy", json!({"spec": {"restore": backup::source(&log, &time)}}))
+            backup::copy_of(t, database.cluster, "copy", json!({"spec": {"restore": backup::source(&log, &time)}}))
                 .await?;
         manifest["spec"]["componentSpecs"][0]["replicas"] = 1.into();
         t.create(manifest).await?;

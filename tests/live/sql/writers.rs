@@ -6,15 +6,15 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use ashlar_e2e::{Test, eventually};
 use tokio::time::{sleep, timeout};
 
 use super::client::{Client, Login};
-use crate::harness::{Test, eventually};
 
 pub const NODES: [&str; 3] = ["node1", "node2", "node3"];
 /// One client of each node soon tries a new connection. The other waits, and so would hear a late acknowledgement.
-const PATIENCES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(40)];
-const PACE: Duration = Duration::from_millis(100);
+const TIMEOUTS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(40)];
+const WRITE_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_ROWS: u64 = 5_000_000;
 
 #[derive(Clone)]
@@ -52,7 +52,7 @@ impl Writers {
             let shared = writers.shared.clone();
             std::thread::spawn(move || {
                 sandbox.enter_node_network(node).unwrap();
-                let clients = PATIENCES.map(|patience| write(&login, node, patience, &shared));
+                let clients = TIMEOUTS.map(|limit| write(&login, node, limit, &shared));
                 let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
                 runtime.block_on(futures::future::join_all(clients));
             });
@@ -61,10 +61,10 @@ impl Writers {
         Ok(writers)
     }
 
-    /// A client of a node whose Service rules are out of date. It never returns.
-    pub async fn straggle(&self, login: Login, node: &str) {
+    /// Writes to one pod, as a client would on a node whose Service rules are out of date. Never returns.
+    pub async fn write_directly(&self, login: Login, node: &str) {
         let node = NODES.into_iter().find(|it| *it == node).unwrap();
-        write(&login, node, PATIENCES[0], &self.shared).await;
+        write(&login, node, TIMEOUTS[0], &self.shared).await;
     }
 
     pub fn since(&self, start: Instant) -> Vec<Ack> {
@@ -90,7 +90,7 @@ impl Writers {
     }
 
     /// How many writes `former` acknowledged that began after another pod had acknowledged one.
-    /// If it was elected again, its new reign begins with the last of those.
+    /// If `former` was elected again, its new term begins after the other pod's last acknowledgement.
     pub fn stale_acks(&self, start: Instant, former: &str, is_back: bool) -> usize {
         let mut acks = self.since(start);
         if is_back {
@@ -116,7 +116,7 @@ impl Drop for Writers {
     }
 }
 
-async fn write(login: &Login, node: &'static str, patience: Duration, shared: &Shared) {
+async fn write(login: &Login, node: &'static str, limit: Duration, shared: &Shared) {
     let mut kept: Option<(Client, String)> = None;
     while !shared.is_over.load(Ordering::Relaxed) && shared.rows.load(Ordering::Relaxed) < MAX_ROWS {
         let attempt = async {
@@ -135,7 +135,7 @@ async fn write(login: &Login, node: &'static str, patience: Duration, shared: &S
             acks.push(Ack { row, begun, at: Instant::now(), pod: pod.clone(), node });
             anyhow::Ok((client, pod))
         };
-        kept = timeout(patience, attempt).await.ok().and_then(Result::ok);
-        sleep(PACE).await;
+        kept = timeout(limit, attempt).await.ok().and_then(Result::ok);
+        sleep(WRITE_INTERVAL).await;
     }
 }

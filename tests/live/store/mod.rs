@@ -1,11 +1,10 @@
 //! A user-written engine on busybox, and the journal in which its actions record themselves.
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::{Test, eventually, is_pod_ready};
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-
-use crate::harness::{Test, eventually, is_pod_ready};
 
 pub const DEFINITION: &str = include_str!("definition.yaml");
 

@@ -1,15 +1,14 @@
 //! A broker's definitions, backed up and restored under another name.
 
+use ashlar_e2e::Live;
 use serde_json::{Value, json};
 
 use super::broker::Broker;
 use crate::backup::{self, Store};
-use crate::harness::Live;
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_a_brokers_definitions_are_restored_and_its_messages_are_not() {
-    Live::heavy().run(async |t| {
+fn a_brokers_definitions_are_restored_and_its_messages_are_not() {
+    Live::concurrent().run(async |t| {
         let mut manifest: Value = serde_saphyr::from_str(include_str!("../../../examples/rabbitmq.yaml"))?;
         manifest["spec"]["componentSpecs"][0]["replicas"] = 2.into();
         t.create(manifest).await?;

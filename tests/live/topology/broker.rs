@@ -1,12 +1,11 @@
 //! One broker from three sides: manifests, its management API, and AMQP.
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::{Test, eventually, resource};
 use lapin::{BasicProperties, Channel, Connection, options::BasicGetOptions};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::{Method, StatusCode};
 use serde_json::{Value, json};
-
-use crate::harness::{Test, eventually, resource};
 
 pub struct Broker<'a> {
     pub t: &'a Test,

@@ -3,10 +3,10 @@
 use std::fs;
 
 use anyhow::{Context, Result};
+use ashlar_e2e::{Live, name, shared};
 use serde_json::{Value, json};
 
-use super::{KINDS, foreign};
-use crate::harness::{Live, name, shared};
+use super::foreign;
 
 /// What keeps an example from becoming Ready: a placeholder, Vault, or something that no example declares.
 const WAITING: [(&str, &str, &str, &str); 7] = [
@@ -43,8 +43,8 @@ fn examples() -> Result<Vec<Value>> {
 
 #[test]
 #[ignore = "needs ASHLAR_SHARED"]
-fn shared_topology_examples_become_ready_in_any_order_or_say_why() {
-    Live::heavy().run(async |t| {
+fn topology_examples_become_ready_in_any_order_or_say_why() {
+    Live::concurrent().run(async |t| {
         let broker = foreign::start(t).await?;
         let mut objects = examples()?;
         objects.extend(
@@ -62,8 +62,9 @@ fn shared_topology_examples_become_ready_in_any_order_or_say_why() {
             }
         }
         let mut ready = 0;
-        for (kind, object) in
-            objects.iter().filter_map(|it| Some((KINDS.into_iter().find(|kind| it["kind"] == *kind)?, it)))
+        for (kind, object) in objects
+            .iter()
+            .filter_map(|it| Some((ashlar_e2e::TOPOLOGY_KINDS.into_iter().find(|kind| it["kind"] == *kind)?, it)))
         {
             match WAITING.iter().find(|waiting| (waiting.0, waiting.1) == (kind, name(object))) {
                 Some((_, name, reason, words)) => _ = broker.waiting(kind, name, reason, words).await?,

@@ -1,10 +1,10 @@
 //! What follows when a spec or a Secret changes.
 
 use anyhow::{Result, ensure};
+use ashlar_e2e::eventually;
 use serde_json::{Value, json};
 
 use super::broker::{Broker, put_secret};
-use crate::harness::eventually;
 
 pub async fn credentials_follow_their_secret(b: &Broker<'_>) -> Result<()> {
     let logs_in = async |user: &str, password: &str| {

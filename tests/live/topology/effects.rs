@@ -1,10 +1,10 @@
 //! What applications get from each kind.
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::eventually;
 use serde_json::{Value, json};
 
 use super::broker::{Broker, encode, put_secret};
-use crate::harness::eventually;
 
 pub async fn a_user_publishes_where_it_may(b: &Broker<'_>) -> Result<()> {
     b.t.up(super::EXAMPLE.replace("metadata:", "metadata:\n  namespace: __NS__").as_str(), "120").await?.success()?;

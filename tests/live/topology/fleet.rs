@@ -3,15 +3,15 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::{Live, SYSTEM_NAMESPACE, Test, eventually, is_full_size, name, resource, size};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::{
     broker::{Broker, is_ready, manifest},
-    start_cluster, upkeep,
+    repairs, start_cluster,
 };
-use crate::harness::{Live, SYSTEM_NAMESPACE, Test, eventually, name, resource};
 
 const OPERATOR: [&str; 3] = ["--namespace", SYSTEM_NAMESPACE, "deployment/ashlar-operator"];
 
@@ -22,46 +22,51 @@ async fn restart_with(t: &Test, args: &Value) -> Result<()> {
     t.scale_operator(1).await
 }
 
-#[test]
-#[ignore = "takes minutes"]
-fn long_each_family_of_controllers_runs_without_the_other() {
-    Live::exclusive().run(async |t| {
-        let deployment = t.list_in(SYSTEM_NAMESPACE, "Deployment", "").await?.remove(0);
-        let args = &deployment["spec"]["template"]["spec"]["containers"][0]["args"];
-        let apart = async {
-            for (family, served, ignored) in [("topology", "Queue", "Cluster"), ("clusters", "Cluster", "Queue")] {
-                let mut own = json!(["--leader-elect", "--health-address=0.0.0.0:8081", "--controllers", family]);
-                own.as_array_mut()
-                    .into_iter()
-                    .filter(|_| family == "clusters")
-                    .for_each(|own| own.push("--agent-image=none".into()));
-                restart_with(t, &own).await?;
-                t.create(manifest("Queue", family, json!({"name": "q", "rabbitmqClusterReference": {"name": "none"}})))
-                    .await?;
-                t.create(crate::store::cluster(family, &[json!({"name": "m", "componentDef": "none"})])).await?;
-                t.wait_for(served, family, 60, |it| it["status"]["waits"][0].is_object()).await?;
-                if family == "topology" {
-                    upkeep::expect_root(t, "queue/topology", ["MissingObject", "Cluster", "none"]).await?;
-                }
-                sleep(Duration::from_secs(1)).await;
-                ensure!(
-                    t.get(ignored, family).await?["status"].is_null(),
-                    "the {family} controllers touched a {ignored}"
-                );
-            }
-            Ok(())
-        };
-        let apart = apart.await;
-        restart_with(t, args).await.and(apart)
-    });
-}
+mod exclusive {
+    use super::*;
 
-/// Meant for a release build. `ASHLAR_TEST_OBJECTS` changes the size.
-#[test]
-#[ignore = "takes minutes"]
-fn long_a_restart_with_ten_thousand_objects_writes_nothing_and_keeps_no_one_waiting() {
-    Live::exclusive().run(async |t| {
-        let count: usize = std::env::var("ASHLAR_TEST_OBJECTS").map_or(Ok(10_000), |count| count.parse())?;
+    #[test]
+    fn each_family_of_controllers_runs_without_the_other() {
+        Live::exclusive().run(async |t| {
+            let deployment = t.list_in(SYSTEM_NAMESPACE, "Deployment", "").await?.remove(0);
+            let args = &deployment["spec"]["template"]["spec"]["containers"][0]["args"];
+            let apart = async {
+                for (family, served, ignored) in [("topology", "Queue", "Cluster"), ("clusters", "Cluster", "Queue")] {
+                    let mut own = vec!["--leader-elect", "--health-address=0.0.0.0:8081", "--controllers", family];
+                    if family == "clusters" {
+                        own.push("--agent-image=none");
+                    }
+                    let own = json!(own);
+                    restart_with(t, &own).await?;
+                    t.create(manifest(
+                        "Queue",
+                        family,
+                        json!({"name": "q", "rabbitmqClusterReference": {"name": "none"}}),
+                    ))
+                    .await?;
+                    t.create(crate::store::cluster(family, &[json!({"name": "m", "componentDef": "none"})])).await?;
+                    t.wait_for(served, family, 60, |it| it["status"]["waits"][0].is_object()).await?;
+                    if family == "topology" {
+                        repairs::expect_root(t, "queue/topology", ["MissingObject", "Cluster", "none"]).await?;
+                    }
+                    sleep(Duration::from_secs(1)).await;
+                    ensure!(
+                        t.get(ignored, family).await?["status"].is_null(),
+                        "the {family} controllers touched a {ignored}"
+                    );
+                }
+                Ok(())
+            };
+            let apart = apart.await;
+            restart_with(t, args).await.and(apart)
+        });
+    }
+
+    /// The full size is meant for a release build. `ASHLAR_TEST_OBJECTS` sets the number of objects.
+    #[test]
+    fn a_restart_with_many_objects_writes_nothing_and_keeps_no_one_waiting() {
+        Live::exclusive().run(async |t| {
+        let count: usize = std::env::var("ASHLAR_TEST_OBJECTS").map_or(Ok(size(500, 10_000)), |count| count.parse())?;
         start_cluster(t, "4.2.1", "2Gi").await?;
         t.wait_running("broker").await?;
         let b = &Broker::of_cluster(t).await?;
@@ -142,8 +147,11 @@ fn long_a_restart_with_ten_thousand_objects_writes_nothing_and_keeps_no_one_wait
         b.delete("queues/%2F/q0").await?;
         b.wait_held("bindings/%2F/e/e0/q/q0", |bindings| !bindings[2].is_null()).await?;
         println!("a deleted queue was back with its bindings after {:.1?}", started.elapsed());
-        ensure!(started.elapsed() < Duration::from_secs(30), "the repair took more than 30 s");
-        ensure!(times.iter().all(|time| *time < Duration::from_secs(2)), "a new Queue took more than 2 s");
+        if is_full_size() {
+            ensure!(started.elapsed() < Duration::from_secs(30), "the repair took more than 30 s");
+            ensure!(times.iter().all(|time| *time < Duration::from_secs(2)), "a new Queue took more than 2 s");
+        }
         Ok(())
     });
+    }
 }

@@ -3,11 +3,11 @@
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use ashlar_e2e::{Live, Test, eventually, uid};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::{Value, json};
 
 use super::broker::{Broker, manifest, put_secret};
-use crate::harness::{Live, Test, eventually, uid};
 
 const POD: &str = include_str!("foreign.yaml");
 const CERTIFIED_NAME: &str = "mq.example.test";
@@ -223,9 +223,8 @@ async fn a_wiped_broker_gets_everything_back(b: &Broker<'_>) -> Result<()> {
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_a_foreign_broker_is_reached_safely_taken_over_and_filled_again() {
-    Live::heavy().run(async |t| {
+fn a_foreign_broker_is_reached_safely_taken_over_and_filled_again() {
+    Live::concurrent().run(async |t| {
         let broker = &start(t).await?;
         describe(t, "foreign", json!({})).await?;
         tokio::try_join!(

@@ -8,28 +8,12 @@ mod effects;
 mod fleet;
 mod foreign;
 mod guards;
-mod upkeep;
+mod repairs;
 
 use anyhow::Result;
+use ashlar_e2e::{Live, Test};
 
 use self::broker::Broker;
-use crate::harness::{Live, Test};
-
-pub const KINDS: [&str; 13] = [
-    "Binding",
-    "Exchange",
-    "Federation",
-    "OperatorPolicy",
-    "Permission",
-    "Policy",
-    "Queue",
-    "SchemaReplication",
-    "Shovel",
-    "SuperStream",
-    "TopicPermission",
-    "User",
-    "Vhost",
-];
 
 const CLUSTER: &str = include_str!("../../../examples/rabbitmq.yaml");
 const EXAMPLE: &str = include_str!("../../../examples/rabbitmq-topology.yaml");
@@ -45,9 +29,9 @@ async fn start_cluster(t: &Test, version: &str, memory: &str) -> Result<()> {
 
 /// The parts share a broker, since it is most of what they cost, and so all 13 kinds are busy at once.
 fn in_a_cluster(version: &str) {
-    Live::heavy().run(async |t| {
+    Live::concurrent().run(async |t| {
         t.apply(EXAMPLE).await?;
-        upkeep::expect_root(t, "binding/orders", ["MissingObject", "Cluster", "broker"]).await?;
+        repairs::expect_root(t, "binding/orders", ["MissingObject", "Cluster", "broker"]).await?;
         start_cluster(t, version, "512Mi").await?;
         t.wait_running("broker").await?;
         let broker = &Broker::of_cluster(t).await?;
@@ -62,11 +46,11 @@ fn in_a_cluster(version: &str) {
             edits::the_api_server_refuses_what_cannot_change(broker),
             guards::no_guard_loses_a_message(broker),
             guards::shared_things_stay(broker),
-            upkeep::drift_is_repaired(broker),
-            upkeep::waits_are_explained(broker),
+            repairs::drift_is_repaired(broker),
+            repairs::waits_are_explained(broker),
         )?;
-        upkeep::log_lines_name_their_kind(t).await?;
-        upkeep::the_namespace_goes_although_the_login_went_first(t).await
+        repairs::log_lines_name_their_kind(t).await?;
+        repairs::the_namespace_goes_although_the_login_went_first(t).await
     });
 }
 
@@ -76,13 +60,11 @@ fn declared_things_work_and_are_kept_in_rabbitmq_4() {
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_declared_things_work_and_are_kept_in_rabbitmq_3_13() {
+fn declared_things_work_and_are_kept_in_rabbitmq_3_13() {
     in_a_cluster("3.13.7");
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn long_declared_things_work_and_are_kept_in_rabbitmq_3_12() {
+fn declared_things_work_and_are_kept_in_rabbitmq_3_12() {
     in_a_cluster("3.12.14");
 }

@@ -7,11 +7,11 @@ mod takeover;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
+use ashlar_e2e::{Live, Test};
 use serde_json::{Value, json};
 
-use crate::harness::{Live, Test};
 use crate::operations;
-use crate::redis::client::{Target, Way};
+use crate::redis::client::{Route, Target};
 use crate::redis::with_role;
 
 fn path(relative: &str) -> String {
@@ -37,8 +37,8 @@ fn on_a_bare_sandbox(body: impl AsyncFnOnce(&Test) -> Result<()> + Send) {
 }
 
 /// Runs `install`, `uninstall` or `adopt`.
-async fn on_the_cluster(t: &Test, line: &str) -> Result<crate::harness::Output> {
-    let mut command = std::process::Command::new(crate::harness::ASHLAR);
+async fn on_the_cluster(t: &Test, line: &str) -> Result<ashlar_e2e::Output> {
+    let mut command = std::process::Command::new(crate::ASHLAR);
     command.args(line.split(' '));
     t.run(command, "").await
 }
@@ -47,7 +47,7 @@ async fn install_add_on(t: &Test, name: &str) -> Result<()> {
     t.kubectl(&["create", "--namespace=default", "-f", &path(&format!("addons/{name}.yaml"))]).await.map(drop)
 }
 
-fn member(name: &str, version: &str, replicas: u32) -> Value {
+fn component(name: &str, version: &str, replicas: u32) -> Value {
     let claim = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
     json!({
         "name": name,
@@ -71,9 +71,9 @@ const VALKEY: Replicated = Replicated { engine: "valkey", topology: "replication
 
 impl Replicated {
     fn cluster(self, name: &str) -> Value {
-        let members =
-            [member(self.engine, self.version, 2), member(&format!("{}-sentinel", self.engine), self.version, 3)];
-        let mut cluster = crate::store::cluster(name, &members);
+        let components =
+            [component(self.engine, self.version, 2), component(&format!("{}-sentinel", self.engine), self.version, 3)];
+        let mut cluster = crate::store::cluster(name, &components);
         cluster["spec"]["clusterDef"] = self.engine.into();
         cluster["spec"]["topology"] = self.topology.into();
         cluster
@@ -82,11 +82,11 @@ impl Replicated {
     /// The Service that follows the role label.
     async fn target(self, t: &Test, cluster: &str) -> Result<Target> {
         let password = t.secret(&format!("{cluster}-{}-account-default", self.engine), "password").await?;
-        Ok(Target::new(t.host(&format!("{cluster}-{0}-{0}", self.engine)), 6379, &password, Way::Direct))
+        Ok(Target::new(t.host(&format!("{cluster}-{0}-{0}", self.engine)), 6379, &password, Route::Direct))
     }
 
     async fn wait_primary_other_than(t: &Test, old: &str) -> Result<()> {
-        crate::harness::eventually("another primary", 120, async || {
+        ashlar_e2e::eventually("another primary", 120, async || {
             with_role(t, "db", "primary", 1).await?.pop().filter(|new| new != old).context("it is the old one")
         })
         .await
@@ -96,20 +96,20 @@ impl Replicated {
     async fn switch_over(self, t: &Test) -> Result<()> {
         let old = with_role(t, "db", "primary", 1).await?;
         let new = with_role(t, "db", "secondary", 1).await?;
-        let wish = json!([{"componentName": self.engine, "instanceName": old[0], "candidateName": new[0]}]);
-        operations::succeeds(t, "switch", "Switchover", json!({"switchover": wish})).await?;
+        let desired = json!([{"componentName": self.engine, "instanceName": old[0], "candidateName": new[0]}]);
+        operations::succeeds(t, "switch", "Switchover", json!({"switchover": desired})).await?;
         Self::wait_primary_other_than(t, &old[0]).await
     }
 
     async fn scale(self, t: &Test, replicas: usize) -> Result<()> {
-        // KubeBlocks puts the members in another order.
+        // KubeBlocks puts the components in another order.
         let is_first = t.get("Cluster", "db").await?["spec"]["componentSpecs"][0]["name"] == self.engine;
         let field = format!("/spec/componentSpecs/{}/replicas", u8::from(!is_first));
         t.set("Cluster", "db", &field, json!(replicas)).await?;
         t.wait_running("db").await?;
         with_role(t, "db", "secondary", replicas - 1).await?;
         let target = self.target(t, "db").await?;
-        crate::harness::eventually("the replicas to be connected", 90, async || {
+        ashlar_e2e::eventually("the replicas to be connected", 90, async || {
             let info: String = target.ask(&["INFO", "replication"]).await?;
             anyhow::ensure!(info.contains(&format!("connected_slaves:{}", replicas - 1)), "{info}");
             Ok(())

@@ -3,16 +3,14 @@
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::{SYSTEM_NAMESPACE, Test, eventually, is_pod_ready, name, repository};
 use serde_json::{Value, json};
-
-use super::repository;
-use crate::harness::{SYSTEM_NAMESPACE, Test, eventually, is_pod_ready, name};
 
 #[test]
 fn each_alert_fires_for_its_fault_alone() -> Result<()> {
     let output =
-        Command::new("promtool").args(["test", "rules"]).arg(repository("tests/live/daily/alerts.yaml")).output();
-    crate::harness::Output::from(output.context("install Prometheus")?).success().map(drop)
+        Command::new("promtool").args(["test", "rules"]).arg(repository("tests/live/commands/alerts.yaml")).output();
+    ashlar_e2e::Output::from(output.context("install Prometheus")?).success().map(drop)
 }
 
 /// The ports and labels that the chart's PodMonitors choose.

@@ -1,16 +1,16 @@
 //! The console, in a browser.
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::eventually;
 use reqwest::StatusCode;
 use serde_json::json;
 
 use super::User;
 use super::browser::{Browser, ENTER, ESCAPE, TAB};
-use crate::harness::eventually;
 
 pub const MARKUP: &str = "<img src=x onerror=alert(1)>";
 
-/// Of the Redis `db`, to which it adds a replica.
+/// Uses the console's pages and actions on the Redis `db`, which gains a replica.
 pub async fn tour(user: &User<'_>) -> Result<()> {
     let t = user.t;
     let console = user.start(&format!("ashlar console -n {}", t.namespace)).await?;
@@ -34,7 +34,7 @@ pub async fn tour(user: &User<'_>) -> Result<()> {
     browser.shows("tbody tr", "Running").await?;
     browser.press(&format!("{ENTER}")).await?;
 
-    // A plan that is only looked at, or that the Cluster has outlived, does nothing.
+    // A plan changes nothing if it is only shown, or if the Cluster has changed since.
     let requests = t.list("OpsRequest", "").await?.len();
     browser.click("#restart-redis").await?;
     browser.shows("dialog", "This would restart 2 pods").await?;
@@ -62,8 +62,8 @@ pub async fn tour(user: &User<'_>) -> Result<()> {
     .await?;
     browser.click("#log-db-redis-2").await?;
     browser.shows(".log", MARKUP).await?;
-    let complaints = browser.complaints().await?;
-    ensure!(complaints.is_empty(), "{complaints:?}");
+    let errors = browser.errors().await?;
+    ensure!(errors.is_empty(), "{errors:?}");
     t.delete("Cluster", "broken").await
 }
 

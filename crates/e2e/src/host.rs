@@ -2,7 +2,6 @@
 
 use std::env;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{LazyLock, OnceLock, RwLock};
 
@@ -11,8 +10,7 @@ use ashlar_sandbox::Sandbox;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::runtime::{Builder, Runtime};
 
-/// The real binary, with the operator and the agent beside it.
-pub const ASHLAR: &str = env!("CARGO_BIN_EXE_ashlar");
+use crate::paths::{ASHLAR, scratch};
 
 static RUNTIME: LazyLock<Runtime> =
     LazyLock::new(|| Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap());
@@ -62,29 +60,32 @@ async fn start() -> Result<Sandbox> {
     let sandbox = if env::var_os("ASHLAR_HOME").is_some() {
         Sandbox::from_env()?
     } else {
-        static WIPER: OnceLock<Child> = OnceLock::new();
-        let sandbox = Sandbox::at(Path::new(env!("CARGO_TARGET_TMPDIR")).join("live"))?;
-        let wiper = wipe_at_exit(&sandbox)?;
-        WIPER.get_or_init(|| wiper);
+        let sandbox = Sandbox::at(scratch().join("live"))?;
+        // Under nextest, the sandbox must outlive this process for the other tests.
+        if env::var_os("NEXTEST").is_none() {
+            static WIPER: OnceLock<Child> = OnceLock::new();
+            let wiper = wipe_at_exit(&sandbox)?;
+            WIPER.get_or_init(|| wiper);
+        }
         sandbox
     };
     if env::var_os("ASHLAR_TEST_REUSE").is_none() || !sandbox.is_running() {
-        let _turn = super::Turn::take(sandbox.home(), super::Weight::Light, None)?;
         run(ashlar(&sandbox, &["up", "--nodes", "3"]), "").await?.success()?;
     }
     Ok(sandbox)
 }
 
-/// The test runner has no hook for its end, but this child's input closes then, however the runner ends.
+/// Wipes the sandbox when this process ends, however it ends: the child's input closes then.
 fn wipe_at_exit(sandbox: &Sandbox) -> Result<Child> {
     let mut command = Command::new("sh");
-    command.args(["-c", r#"read -r _; exec "$0" down --wipe"#, ASHLAR]).env("ASHLAR_HOME", sandbox.home());
+    command.args(["-c", r#"read -r _; exec "$0" down --wipe"#]).arg(&*ASHLAR).env("ASHLAR_HOME", sandbox.home());
     Ok(command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?)
 }
 
+/// The `ashlar` command, aimed at `sandbox`.
 pub fn ashlar(sandbox: &Sandbox, args: &[&str]) -> Command {
-    let mut command = Command::new(ASHLAR);
-    // A kubeconfig would go before the sandbox.
+    let mut command = Command::new(&*ASHLAR);
+    // `ashlar` would prefer a kubeconfig to the sandbox.
     command.args(args).env("ASHLAR_HOME", sandbox.home()).env_remove("KUBECONFIG");
     command
 }

@@ -4,12 +4,11 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::{Test, eventually};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use nix::sys::signal::{Signal, killpg};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
-
-use crate::harness::{Test, eventually};
 
 pub const ENTER: char = '\u{e007}';
 pub const ESCAPE: char = '\u{e00c}';
@@ -24,7 +23,9 @@ pub struct Browser<'a> {
 
 impl Drop for Browser<'_> {
     fn drop(&mut self) {
-        self.driver.id().into_iter().for_each(|id| _ = killpg(nix::unistd::Pid::from_raw(id as i32), Signal::SIGKILL));
+        if let Some(id) = self.driver.id() {
+            let _ = killpg(nix::unistd::Pid::from_raw(id as i32), Signal::SIGKILL);
+        }
     }
 }
 
@@ -104,13 +105,13 @@ impl<'a> Browser<'a> {
     }
 
     /// Exceptions, and what the content security policy has blocked.
-    pub async fn complaints(&self) -> Result<Vec<Value>> {
+    pub async fn errors(&self) -> Result<Vec<Value>> {
         let log = self.call("/se/log", json!({"type": "browser"})).await?;
         Ok(log.as_array().into_iter().flatten().filter(|entry| entry["source"] != "network").cloned().collect())
     }
 
-    /// Into the folder `ASHLAR_SCREENSHOTS`, if that is set.
-    pub async fn photograph(&self, name: &str) -> Result<()> {
+    /// Saves a light and a dark screenshot into the folder `ASHLAR_SCREENSHOTS`, if that is set.
+    pub async fn screenshot(&self, name: &str) -> Result<()> {
         let Some(folder) = std::env::var_os("ASHLAR_SCREENSHOTS") else { return Ok(()) };
         let height = self.evaluate("Math.min(document.documentElement.scrollHeight, 1300)").await?;
         for scheme in ["dark", "light"] {

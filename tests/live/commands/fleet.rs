@@ -3,13 +3,13 @@
 use std::time::Instant;
 
 use anyhow::Result;
+use ashlar_e2e::{Live, is_full_size};
 use futures::{StreamExt, TryStreamExt};
 use serde_json::{Value, json};
 
 use super::browser::{Browser, ESCAPE};
 use super::console::MARKUP;
 use super::{User, monitoring};
-use crate::harness::Live;
 
 const ROUTES: [(&str, &str, &str); 5] = [
     ("events", "payment.*", "billing"),
@@ -39,10 +39,12 @@ async fn declare_routes(user: &User<'_>) -> Result<()> {
     Ok(())
 }
 
-#[test]
-#[ignore = "takes ten minutes"]
-fn long_every_engine_is_reached_shown_and_scraped() {
-    Live::exclusive().in_namespace("shop").run(async |t| {
+mod exclusive {
+    use super::*;
+
+    #[test]
+    fn every_engine_is_reached_shown_and_scraped() {
+        Live::exclusive().in_namespace("shop").run(async |t| {
         let user = User::new(t).await?;
         user.ok("ashlar sandbox s3").await?;
         t.apply(
@@ -85,7 +87,7 @@ fn long_every_engine_is_reached_shown_and_scraped() {
         {
             browser.click(button).await?;
             browser.shows("dialog", step).await?;
-            browser.photograph(kind).await?;
+            browser.screenshot(kind).await?;
             browser.click("#run").await?;
             browser.shows("#history li", kind).await?;
             browser.shows("#history li", "Succeed").await?;
@@ -109,72 +111,74 @@ fn long_every_engine_is_reached_shown_and_scraped() {
 
         user.ok("ashlar scale orders --replicas 3 && ashlar scale orders --memory 900Gi --no-wait").await?;
         browser.shows("#cause", "longer than normal").await?;
-        browser.photograph("cluster").await?;
+        browser.screenshot("cluster").await?;
         user.ok("ashlar status orders && ashlar list").await?;
         for (cluster, selector, words) in [("sharded", ".neighbour", "front"), ("broker", "#routing", "<img src=x")] {
             browser.press(&ESCAPE.to_string()).await?;
             browser.click(&format!("[id='shop/{cluster}']")).await?;
             browser.shows(selector, words).await?;
-            browser.photograph(cluster).await?;
+            browser.screenshot(cluster).await?;
         }
         browser.press(&ESCAPE.to_string()).await?;
         browser.shows("tbody tr", "Unschedulable").await?;
-        browser.photograph("fleet").await?;
-        assert_eq!(browser.complaints().await?, [(); 0].map(|()| Value::Null));
+        browser.screenshot("fleet").await?;
+        assert_eq!(browser.errors().await?, [(); 0].map(|()| Value::Null));
         Ok(())
     });
-}
+    }
 
-#[test]
-#[ignore = "measures time"]
-fn long_the_console_is_quick_with_a_thousand_clusters() {
-    Live::exclusive().run(async |t| {
-        let user = User::new(t).await?;
-        user.ok("ashlar create redis real").await?;
-        // Each waits for a definition, so that it has a status and costs no pod.
-        let member = json!({"name": "store", "componentDef": "absent", "replicas": 3});
-        let clusters =
-            (0..1000).map(|index| Ok(crate::store::cluster(&format!("db{index}"), std::slice::from_ref(&member))));
-        futures::stream::iter(clusters).boxed().try_for_each_concurrent(8, |cluster| t.create(cluster)).await?;
-        t.wait_reason("db999", &["absent"]).await?;
-        let console = user.start("ashlar console").await?;
-        let browser = Browser::start(t).await?;
-        let timed = async |what: &str, work: std::pin::Pin<&mut dyn Future<Output = Result<()>>>| {
-            let began = Instant::now();
-            work.await?;
-            println!("{what} took {:.1?}", began.elapsed());
-            assert!(began.elapsed().as_secs() < 10);
-            anyhow::Ok(())
-        };
-        timed(
-            "the first page",
-            std::pin::pin!(async { browser.open(&console.line).await.and(browser.shows("#more", "801 more").await) }),
-        )
-        .await?;
-        timed(
-            "all rows",
-            std::pin::pin!(async {
-                browser.click("#more").await.and(browser.shows("tbody tr:last-child", "real").await)
-            }),
-        )
-        .await?;
-        timed(
-            "a search",
-            std::pin::pin!(async { browser.press("/real").await.and(browser.shows("tbody tr", "real").await) }),
-        )
-        .await?;
-        timed(
-            "a Cluster",
-            std::pin::pin!(async { browser.click("a.row").await.and(browser.shows(".pod", "Ready").await) }),
-        )
-        .await?;
-        timed(
-            "a plan",
-            std::pin::pin!(async {
-                browser.click("#restart-redis").await.and(browser.shows("dialog", "restart 1 pod").await)
-            }),
-        )
-        .await?;
-        t.renew_sandbox(&[]).await
-    });
+    #[test]
+    fn the_console_is_quick_with_a_thousand_clusters() {
+        Live::exclusive().run(async |t| {
+            let user = User::new(t).await?;
+            user.ok("ashlar create redis real").await?;
+            // Each waits for a definition, so that it has a status and costs no pod.
+            let component = json!({"name": "store", "componentDef": "absent", "replicas": 3});
+            let clusters = (0..1000)
+                .map(|index| Ok(crate::store::cluster(&format!("db{index}"), std::slice::from_ref(&component))));
+            futures::stream::iter(clusters).boxed().try_for_each_concurrent(8, |cluster| t.create(cluster)).await?;
+            t.wait_reason("db999", &["absent"]).await?;
+            let console = user.start("ashlar console").await?;
+            let browser = Browser::start(t).await?;
+            let timed = async |what: &str, work: std::pin::Pin<&mut dyn Future<Output = Result<()>>>| {
+                let began = Instant::now();
+                work.await?;
+                println!("{what} took {:.1?}", began.elapsed());
+                assert!(began.elapsed().as_secs() < 10 || !is_full_size());
+                anyhow::Ok(())
+            };
+            timed(
+                "the first page",
+                std::pin::pin!(async {
+                    browser.open(&console.line).await.and(browser.shows("#more", "801 more").await)
+                }),
+            )
+            .await?;
+            timed(
+                "all rows",
+                std::pin::pin!(async {
+                    browser.click("#more").await.and(browser.shows("tbody tr:last-child", "real").await)
+                }),
+            )
+            .await?;
+            timed(
+                "a search",
+                std::pin::pin!(async { browser.press("/real").await.and(browser.shows("tbody tr", "real").await) }),
+            )
+            .await?;
+            timed(
+                "a Cluster",
+                std::pin::pin!(async { browser.click("a.row").await.and(browser.shows(".pod", "Ready").await) }),
+            )
+            .await?;
+            timed(
+                "a plan",
+                std::pin::pin!(async {
+                    browser.click("#restart-redis").await.and(browser.shows("dialog", "restart 1 pod").await)
+                }),
+            )
+            .await?;
+            t.renew_sandbox(&[]).await
+        });
+    }
 }

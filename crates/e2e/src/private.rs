@@ -1,4 +1,4 @@
-//! A sandbox for one test alone, beside the one that others share.
+//! A sandbox for one test alone, beside the sandbox that the other tests share.
 
 use anyhow::Result;
 use ashlar_sandbox::Sandbox;
@@ -6,21 +6,21 @@ use tempfile::TempDir;
 
 use super::{Output, Test, ashlar};
 
-/// Wiped when dropped.
-pub struct Own<'a> {
+/// A sandbox that the test starts itself. It is wiped when this value is dropped.
+pub struct PrivateSandbox<'a> {
     test: &'a Test,
     pub sandbox: Sandbox,
-    /// Where its commands run.
+    /// The working directory of the commands.
     pub folder: TempDir,
 }
 
-impl<'a> Own<'a> {
+impl<'a> PrivateSandbox<'a> {
     pub fn new(test: &'a Test) -> Result<Self> {
-        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+        let folder = tempfile::tempdir_in(crate::paths::scratch())?;
         Ok(Self { test, sandbox: Sandbox::at(folder.path().join("a home, with spaces and ümlauts"))?, folder })
     }
 
-    /// While the sandbox runs, it is the current kube context, and no other cluster ever is.
+    /// Runs `ashlar`. Its kube context is this sandbox while that runs, and never another cluster.
     pub async fn run(&self, args: &[&str]) -> Result<Output> {
         let mut command = ashlar(&self.sandbox, args);
         let kubeconfig = self.sandbox.kubeconfig().unwrap_or_else(|_| self.folder.path().join("no kubeconfig"));
@@ -37,7 +37,7 @@ impl<'a> Own<'a> {
     }
 }
 
-impl Drop for Own<'_> {
+impl Drop for PrivateSandbox<'_> {
     fn drop(&mut self) {
         let _ = ashlar(&self.sandbox, &["down", "--wipe"]).output();
     }

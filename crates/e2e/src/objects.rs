@@ -10,6 +10,22 @@ use tokio::io::AsyncReadExt;
 
 use super::Test;
 
+/// The kinds of RabbitMQ's Messaging Topology Operator.
+pub const TOPOLOGY_KINDS: [&str; 13] = [
+    "Binding",
+    "Exchange",
+    "Federation",
+    "OperatorPolicy",
+    "Permission",
+    "Policy",
+    "Queue",
+    "SchemaReplication",
+    "Shovel",
+    "SuperStream",
+    "TopicPermission",
+    "User",
+    "Vhost",
+];
 pub fn name(object: &Value) -> &str {
     object["metadata"]["name"].as_str().unwrap_or_default()
 }
@@ -34,7 +50,7 @@ fn group_of(kind: &str) -> &'static str {
         "StorageClass" => "storage.k8s.io",
         "Lease" => "coordination.k8s.io",
         "RabbitmqCluster" => "rabbitmq.com",
-        _ if crate::topology::KINDS.contains(&kind) => "rabbitmq.com",
+        _ if TOPOLOGY_KINDS.contains(&kind) => "rabbitmq.com",
         _ => "",
     }
 }
@@ -80,7 +96,7 @@ impl Test {
         let is_definition = |line: &&str| {
             ["definition.", "componentversion.", "storageclass.", "backuprepo.", "actionset.", "backuppolicytemplate."]
                 .iter()
-                .any(|it| line.contains(it))
+                .any(|kind| line.contains(kind))
         };
         self.definitions.lock().unwrap().extend(applied.lines().filter(is_definition).map(str::to_owned));
         Ok(())

@@ -1,15 +1,12 @@
-//! Repairs, explanations, the log, and the end.
+//! The repair of drift, the reasons for waits, the operator's log, and the deletion of the namespace.
 
 use std::{collections::BTreeSet, time::Instant};
 
 use anyhow::{Result, ensure};
+use ashlar_e2e::{Test, eventually, name};
 use serde_json::{Value, json};
 
-use super::{
-    KINDS,
-    broker::{Broker, put_secret},
-};
-use crate::harness::{Test, eventually, name};
+use super::broker::{Broker, put_secret};
 
 pub async fn drift_is_repaired(b: &Broker<'_>) -> Result<()> {
     put_secret(b.t, "drift", json!({"username": "drift", "password": "right"})).await?;
@@ -33,7 +30,7 @@ pub async fn drift_is_repaired(b: &Broker<'_>) -> Result<()> {
     .await?;
     b.put("queues/drift/by-hand", json!({"durable": true})).await?;
 
-    // The brake keeps the operator from finding the two queues half changed.
+    // Pausing keeps the operator from finding the two queues half changed.
     let pause = async |value: Value| {
         for queue in ["full", "changed"] {
             b.t.patch("Queue", queue, json!({"metadata": {"annotations": {"ashlar.dev/paused": value}}})).await?;
@@ -130,7 +127,7 @@ pub async fn log_lines_name_their_kind(t: &Test) -> Result<()> {
         ensure!(noun.is_none_or(|noun| noun.starts_with(&own)), "{line}");
         kinds.insert(kind);
     }
-    ensure!(kinds.iter().eq(KINDS), "only {kinds:?} have logged");
+    ensure!(kinds.iter().eq(ashlar_e2e::TOPOLOGY_KINDS), "only {kinds:?} have logged");
     let password = t.secret("broker-rabbitmq-account-root", "password").await?;
     let events = t.list("Event", "").await?;
     ensure!(!log.contains(&password) && !json!(events).to_string().contains(&password), "the password is in the open");
@@ -141,7 +138,7 @@ pub async fn the_namespace_goes_although_the_login_went_first(t: &Test) -> Resul
     t.delete("Secret", "broker-rabbitmq-account-root").await?;
     t.delete("Namespace", &t.namespace).await?;
     eventually("the topology objects to go", 120, async || {
-        for kind in KINDS {
+        for kind in ashlar_e2e::TOPOLOGY_KINDS {
             let left = t.list(kind, "").await?;
             ensure!(left.is_empty(), "{kind} {} is {}", name(&left[0]), left[0]["status"]);
         }

@@ -1,7 +1,6 @@
 //! Puts a test's thread where an application would be: pods, Services and cluster DNS are in reach.
 
 use std::fs;
-use std::path::Path;
 
 use anyhow::{Context, Result};
 use nix::mount::{MsFlags, mount};
@@ -12,8 +11,8 @@ use super::Test;
 pub fn enter(test: &Test) -> Result<()> {
     test.sandbox.enter_network()?;
     let server = test.sandbox.name_server();
-    // It stays, because nothing can be mounted over a deleted file when the test comes in again.
-    let file = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("resolv-{}.conf", test.namespace));
+    // The file is never deleted, because a test that reconnects could not mount over a deleted file.
+    let file = crate::paths::scratch().join(format!("resolv-{}.conf", test.namespace));
     let search = format!("{}.svc.cluster.local svc.cluster.local cluster.local", test.namespace);
     fs::write(&file, format!("nameserver {server}\nsearch {search}\noptions ndots:4 timeout:2\n"))?;
     // Only this thread sees the mount, so the host's resolver is untouched.

@@ -1,19 +1,20 @@
-//! A day's work: the README's quick start, the other commands, the console and the metrics.
+//! Everyday use: the README's quick start, the other commands, the console and the metrics.
 
 mod browser;
 mod console;
 mod fleet;
 mod monitoring;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use ashlar_e2e::{Live, Output, Test, eventually, name};
 use serde_json::Value;
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
-use crate::harness::{ASHLAR, Live, Output, Test, eventually, name};
+use crate::ASHLAR;
 
 /// A shell in an empty folder, whose kube context has the test's namespace.
 pub struct User<'a> {
@@ -89,10 +90,6 @@ impl<'a> User<'a> {
     }
 }
 
-fn repository(file: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join(file)
-}
-
 fn quick_start() -> Vec<&'static str> {
     let section = include_str!("../../../README.md").split("\n## ").find(|it| it.starts_with("Quick start")).unwrap();
     let lines =
@@ -103,7 +100,7 @@ fn quick_start() -> Vec<&'static str> {
 
 #[test]
 fn the_quick_start_works_and_prometheus_sees_it() {
-    Live::heavy().run(async |t| {
+    Live::concurrent().run(async |t| {
         let user = User::new(t).await?;
         let mut printed = String::new();
         for line in quick_start() {
@@ -147,7 +144,7 @@ async fn reports_without_secrets(user: &User<'_>) -> Result<()> {
 
 #[test]
 fn the_other_commands_and_the_console_run_a_redis() {
-    Live::heavy().run(async |t| {
+    Live::concurrent().run(async |t| {
         let user = User::new(t).await?;
         user.ok("ashlar create redis db --topology replication --version 8.4 --memory 256Mi --storage 1Gi").await?;
         user.run("ashlar create redis db").await?.assert_failure(&["already exists"]);

@@ -1,81 +1,76 @@
-//! What every live test needs: a running sandbox, a namespace of its own, and a place in the cluster's network.
+//! The harness of the live tests. It gives each test a running sandbox, a namespace, and a thread inside the
+//! cluster's network.
 //!
 //! ```ignore
 //! #[test]
 //! fn a_cache_starts() {
-//!     Live::light().run(async |t| {
+//!     Live::concurrent().run(async |t| {
 //!         t.apply(include_str!("../../examples/redis.yaml")).await?;
 //!         t.wait_running("cache").await?;
 //!         Ok(())
 //!     });
 //! }
 //! ```
+//!
+//! The tests are modules of `tests/live`, in the root package, and not in this crate: Cargo rebuilds the three
+//! programs only for tests of the package that owns them. `docs/testing.md` says how to run and add tests.
 
 mod diagnostics;
 mod host;
 mod network;
 mod objects;
-mod own;
-mod turns;
+mod paths;
+mod private;
+mod size;
 mod waiting;
 
+use std::fs::File;
 use std::panic::{AssertUnwindSafe, resume_unwind};
-use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::path::Path;
+use std::sync::{Mutex, PoisonError, RwLock};
 use std::time::{Duration, SystemTime};
 use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 use ashlar_sandbox::Sandbox;
 use futures::FutureExt;
-use serde_json::json;
+use serde_json::{Value, json};
 
-pub use host::{ASHLAR, Forward, Output, ashlar};
-pub use objects::{name, resource, uid};
-pub use own::Own;
-use turns::{Turn, Weight};
+pub use host::{Forward, Output, ashlar};
+pub use objects::{TOPOLOGY_KINDS, name, resource, uid};
+pub use paths::{repository, scenario, shared};
+pub use private::PrivateSandbox;
+pub use size::{is_full_size, size};
 pub use waiting::{eventually, is_pod_ready, waits};
 
 const POD_SECURITY: &str = "pod-security.kubernetes.io/enforce";
 pub const SYSTEM_NAMESPACE: &str = "ashlar-system";
 
-/// The path of `relative` in the material that only `shared_*` tests read.
-pub fn shared(relative: &str) -> PathBuf {
-    let root = env::var_os("ASHLAR_SHARED").unwrap_or_else(|| "../shared".into());
-    Path::new(env!("CARGO_MANIFEST_DIR")).join(root).join(relative)
-}
-
-/// A manifest as its reporter wrote it, if `ASHLAR_SHARED` is set, and otherwise our example of the same name.
-pub fn scenario(file: &str) -> Result<String> {
-    let examples = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples");
-    let folder = if env::var_os("ASHLAR_SHARED").is_some() { shared("scenarios") } else { examples };
-    std::fs::read_to_string(folder.join(file)).with_context(|| format!("cannot read {file}"))
-}
+/// Keeps exclusive tests alone under `cargo test`, where all tests are threads of one process. nextest gives each
+/// test a process, and does this job itself.
+static RUNNING: RwLock<()> = RwLock::new(());
 
 /// How a test is to be run.
 pub struct Live {
-    weight: Weight,
+    is_exclusive: bool,
     namespace: Option<&'static str>,
     pod_security: &'static str,
 }
 
 impl Live {
-    /// For a few small pods. Runs beside any number of others.
-    pub fn light() -> Self {
-        Self { weight: Weight::Light, namespace: None, pod_security: "restricted" }
+    /// For a test that stays in its namespace, and so can run beside others.
+    pub fn concurrent() -> Self {
+        Self { is_exclusive: false, namespace: None, pod_security: "restricted" }
     }
 
-    /// For brokers, JVMs and many pods. Only `ASHLAR_TEST_HEAVY` (default 2) of these run at once.
-    pub fn heavy() -> Self {
-        Self { weight: Weight::Heavy, ..Self::light() }
-    }
-
-    /// For a test that restarts the sandbox or the operator, or that measures time. Runs alone.
+    /// For a test that restarts the sandbox or the operator, or that measures time. The test must be in a module
+    /// named `exclusive`, which is how nextest knows to run it alone.
     pub fn exclusive() -> Self {
-        Self { weight: Weight::Exclusive, ..Self::light() }
+        assert!(has_exclusive_name(), "an exclusive test must be in a module named `exclusive`");
+        Self { is_exclusive: true, ..Self::concurrent() }
     }
 
-    /// For manifests that name their namespace. Tests that want the same one take turns.
+    /// For manifests that name their namespace. A test waits while another test uses that namespace.
     pub fn in_namespace(self, namespace: &'static str) -> Self {
         Self { namespace: Some(namespace), ..self }
     }
@@ -90,7 +85,9 @@ impl Live {
     pub fn run(self, body: impl AsyncFnOnce(&Test) -> Result<()> + Send) {
         let sandbox = host::sandbox();
         let namespace = self.namespace.map_or_else(fresh_namespace, str::to_owned);
-        let _turn = Turn::take(sandbox.home(), self.weight, self.namespace).expect("cannot take a turn");
+        let _alone = self.is_exclusive.then(|| RUNNING.write().unwrap_or_else(PoisonError::into_inner));
+        let _beside_others = (!self.is_exclusive).then(|| RUNNING.read().unwrap_or_else(PoisonError::into_inner));
+        let _namespace = self.namespace.map(|name| reserve_namespace(name).expect("cannot reserve the namespace"));
         // A thread of its own, because it never leaves the sandbox's network.
         let outcome = thread::scope(|scope| scope.spawn(|| self.run_here(sandbox, namespace, body)).join());
         if let Err(error) = outcome.unwrap_or_else(|panic| resume_unwind(panic)) {
@@ -114,16 +111,26 @@ impl Live {
                 test.print_diagnostics().await;
             }
             let is_kept = !has_passed && env::var_os("ASHLAR_TEST_KEEP").is_some();
-            let cleaned = if is_kept { Ok(()) } else { test.clean_up(self.weight).await.context("cleaning up") };
+            let cleaned = if is_kept { Ok(()) } else { test.clean_up().await.context("cleaning up") };
             outcome.unwrap_or_else(|panic| resume_unwind(panic)).and(cleaned)
         })
     }
 }
 
+fn has_exclusive_name() -> bool {
+    thread::current().name().is_some_and(|test| test.split("::").any(|module| module == "exclusive"))
+}
+
+/// Blocks while another test holds the namespace. A nextest group cannot express this, as a test is in only one group.
+fn reserve_namespace(name: &str) -> Result<File> {
+    let lock = File::create(paths::scratch().join(format!("namespace-{name}.lock")))?;
+    lock.lock()?;
+    Ok(lock)
+}
 /// Names the namespace after the running test.
 fn fresh_namespace() -> String {
     let thread = thread::current();
-    let words = thread.name().unwrap_or("test").replace("::", "-").replace('_', "-");
+    let words = thread.name().unwrap_or("test").replace("exclusive::", "").replace("::", "-").replace('_', "-");
     let micros = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
     format!("{words:.20}-{:06x}", micros & 0xff_ffff)
 }
@@ -134,7 +141,7 @@ pub struct Test {
     /// Keeps working when the sandbox restarts.
     pub client: kube::Client,
     pub sandbox: Sandbox,
-    /// What it applied outside its namespace, as kubectl names it.
+    /// The objects that the test applied outside its namespace, as kubectl names them.
     definitions: Mutex<Vec<String>>,
 }
 
@@ -161,7 +168,7 @@ impl Test {
         let path = env::var_os("PATH").unwrap_or_default();
         let folders = kubectl.parent().map(Path::to_owned).into_iter().chain(env::split_paths(&path));
         command.env("PATH", env::join_paths(folders)?).env("KUBECONFIG", self.sandbox.kubeconfig()?);
-        command.env("KUBECACHEDIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("kubectl"));
+        command.env("KUBECACHEDIR", paths::scratch().join("kubectl"));
         command.env("ASHLAR_HOME", self.sandbox.home());
         host::run(command, input).await
     }
@@ -281,7 +288,7 @@ impl Test {
         self.kubectl(&["delete", "clusters.apps.kubeblocks.io", "--all", "--timeout=180s"]).await.map(drop)
     }
 
-    async fn clean_up(&self, weight: Weight) -> Result<()> {
+    async fn clean_up(&self) -> Result<()> {
         if self.namespace == "default" {
             self.empty_default_namespace().await?;
             self.patch("Namespace", "default", json!({"metadata": {"labels": {POD_SECURITY: null}}})).await?;
@@ -294,12 +301,11 @@ impl Test {
             let args: Vec<_> = ["delete", "--wait=false", "--ignore-not-found"].into_iter().chain(names).collect();
             self.kubectl(&args).await?;
         }
-        if weight == Weight::Light {
-            return Ok(());
-        }
-        // The next heavy test gets the processor only when these pods have let go of it.
+        // An engine still uses the processor while it stops, which would slow the next test down.
+        let runs_an_engine = |pod: &Value| !pod["spec"]["containers"][0]["image"].to_string().contains("local/");
         eventually("the test's pods to end", 180, async || {
-            let pods = self.list("Pod", "").await?;
+            let mut pods = self.list("Pod", "").await?;
+            pods.retain(runs_an_engine);
             ensure!(pods.is_empty(), "{:?} remain", pods.iter().map(name).collect::<Vec<_>>());
             Ok(())
         })
