@@ -1,0 +1,22 @@
+# A Redis primary and a replica, with three Sentinels that promote the replica when the primary fails.
+apiVersion: apps.kubeblocks.io/v1
+kind: Cluster
+metadata:
+  name: pair
+spec:
+  clusterDef: redis
+  topology: replication
+  terminationPolicy: Delete # deleting the Cluster deletes its volumes
+  componentSpecs:
+    - name: redis
+      replicas: 2
+      resources:
+        limits: {memory: 256Mi}
+      volumeClaimTemplates:
+        - name: data
+          spec:
+            accessModes: [ReadWriteOnce]
+            resources:
+              requests: {storage: 1Gi}
+    - name: redis-sentinel
+      replicas: 3
