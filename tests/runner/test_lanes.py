@@ -77,7 +77,7 @@ class Changes(unittest.TestCase):
             self.assertFalse(is_touched(path, "redis::state::a"), path)
 
     def test_a_small_suite_runs_whole(self) -> None:
-        assigned = assign(["tests/live/healing.rs"], shares(0)[0])
+        assigned = assign(["tests/live/healing.rs"], Share(0, 1))
         self.assertTrue(all(assigned[test] in lanes.RUNNING for test in TESTS if test.name.startswith("healing::")))
 
 
