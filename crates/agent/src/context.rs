@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::Context as _;
-use ashlar_protocol::{Configuration, REVISION, Report, Waiting, failover::Standing, pod};
+use ashlar_protocol::{Configuration, REVISION, Report, Waiting, failover::ReplicaStatus, pod};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -146,14 +146,14 @@ impl Context {
     }
 
     /// Names, by pod, data that would be lost with that pod's volume.
-    pub fn set_sole_copies(&self, copies: BTreeMap<String, String>) {
+    pub fn set_unreplicated_data(&self, copies: BTreeMap<String, String>) {
         let copies = copies.into_iter().map(|(pod, data)| (pod, self.presentable(&data))).collect();
-        self.0.report.send_if_modified(|report| replace(&mut report.sole_copies, copies));
+        self.0.report.send_if_modified(|report| replace(&mut report.unreplicated_data, copies));
     }
 
     /// Says how far the engine has come with the operator's orders.
-    pub fn set_standing(&self, standing: Standing) {
-        self.0.report.send_if_modified(|report| replace(&mut report.standing, Some(Box::new(standing))));
+    pub fn set_replica_status(&self, standing: ReplicaStatus) {
+        self.0.report.send_if_modified(|report| replace(&mut report.replica_status, Some(Box::new(standing))));
     }
 
     /// Runs the probes now instead of at their next period, so that a new role reaches the operator at once.

@@ -6,7 +6,7 @@ use anyhow::Context as _;
 use ashlar_protocol::{Outcome, backup::Extract, pod::env};
 use async_trait::async_trait;
 
-use crate::{Context, Restorer, Sink, Vitals};
+use crate::{Context, Metrics, Restorer, Sink};
 
 /// The variables of one call, such as `KB_LEAVE_MEMBER_POD_NAME`.
 pub type Parameters = BTreeMap<String, String>;
@@ -112,7 +112,7 @@ pub trait Driver: Send + Sync + 'static {
     }
 
     /// Reads the engine's vital signs. What it has set is served even if it then fails or takes too long.
-    async fn measure(&self, _vitals: &mut Vitals) -> anyhow::Result<()> {
+    async fn collect_metrics(&self, _vitals: &mut Metrics) -> anyhow::Result<()> {
         Ok(())
     }
 

@@ -18,9 +18,9 @@ use crate::{
     action::Runner,
     health,
     link::{Caller, Link},
+    metrics::Exporter,
     peer, probe,
     session::Sessions,
-    vitals::Exporter,
 };
 
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);

@@ -101,7 +101,7 @@ keys! {
     /// On a worker's pod and Secret: the UID of the object that it works for.
     pub const WORKER_OF: &str = "ashlar.dev/worker-of";
     /// On a worker that restores a claim: the InstanceSet that the claim is for.
-    pub const FILLS: &str = "ashlar.dev/fills";
+    pub const RESTORE_TARGET: &str = "ashlar.dev/fills";
     /// On what an installation consists of: `operator`, `storage`, or the name of a built-in engine.
     pub const PART: &str = "ashlar.dev/part";
     /// RabbitMQ's own operator sees only the Secrets that have it.
@@ -150,7 +150,7 @@ keys! {
     /// On a ComponentDefinition: the series that each series of versions can be upgraded to, as JSON.
     pub const UPGRADE_PATHS: &str = "ashlar.dev/upgrade-paths" => Json on [ComponentDefinition];
     /// On a ComponentDefinition: how many of its Clusters are updated at once.
-    pub const MAX_ROLLOUTS: &str = "ashlar.dev/max-rollouts" => Number on [ComponentDefinition];
+    pub const MAX_CONCURRENT_UPDATES: &str = "ashlar.dev/max-rollouts" => Number on [ComponentDefinition];
     /// On a ComponentDefinition: variables that only the image's entrypoint would read, joined by commas.
     pub const IGNORED_ENV: &str = "ashlar.dev/ignored-env" => Text on [ComponentDefinition];
     /// On a ComponentDefinition: the parameters that must fit into a pod's memory, each with its unit in bytes, as JSON.
@@ -161,7 +161,7 @@ keys! {
     pub const CERTIFICATE_LIFETIME: &str = "ashlar.dev/certificate-lifetime" => Text on [Cluster];
     /// On a Cluster: the parameters that each member starts with, as JSON.
     pub const INIT_PARAMETERS: &str = "config.kubeblocks.io/init-parameters";
-    /// On a Cluster or topology object, or on the ConfigMap [`crate::names::BRAKE`] for all of them: change and repair nothing.
+    /// On a Cluster or topology object, or on the ConfigMap [`crate::names::PAUSE`] for all of them: change and repair nothing.
     pub const PAUSED: &str = "ashlar.dev/paused" => Flag on [Cluster, ConfigMap, Topology];
     /// On a pod or a shard's Component: let it go without the actions that would prepare for that.
     pub const SKIP_ACTIONS: &str = "ashlar.dev/skip-actions" => Flag on [Pod, Component, ComponentSpec];
@@ -203,9 +203,9 @@ keys! {
     /// On an ActionSet: only a member's first pod is restored, and the others copy from it.
     pub const RESTORES_ONE: &str = "ashlar.dev/restores-one-replica" => Flag on [ActionSet];
     /// On an ActionSet: a command, as JSON, that must succeed in a pod before a backup counts as proven.
-    pub const CHECK: &str = "ashlar.dev/check" => Json on [ActionSet];
+    pub const VERIFY_COMMAND: &str = "ashlar.dev/check" => Json on [ActionSet];
     /// On a Component or InstanceSet that is being restored, and on a claim until it is filled: from what, as JSON.
-    pub const RESTORE_ORDER: &str = "ashlar.dev/restore-order";
+    pub const RESTORE_REQUEST: &str = "ashlar.dev/restore-order";
     /// On a claim that has been filled: for which Cluster, from which Backup and to what time.
     pub const RESTORED_FROM: &str = "ashlar.dev/restored-from";
     /// On a Backup: the `retentionPolicy` that counts once its BackupPolicy is gone.
@@ -238,9 +238,9 @@ keys! {
     /// On a certificate's Secret: a digest of the names that it is valid for.
     pub const CERTIFIED_NAMES: &str = "ashlar.dev/certified-names";
     /// On an InstanceSet: a copy of the last good settings, in case their ComponentParameter is deleted.
-    pub const GOOD_PARAMETERS: &str = "ashlar.dev/good-parameters";
+    pub const LAST_GOOD_PARAMETERS: &str = "ashlar.dev/good-parameters";
     /// On an InstanceSet: the last version that all of its pods ran.
-    pub const PROVEN_VERSION: &str = "ashlar.dev/proven-version" => Text on [InstanceSet];
+    pub const LAST_GOOD_VERSION: &str = "ashlar.dev/proven-version" => Text on [InstanceSet];
     /// On a pod: the version that came with its role.
     pub const ROLE_VERSION: &str = "ashlar.dev/role-version";
     /// On a certificate's Secret: when it is next renewed.

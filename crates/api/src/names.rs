@@ -1,9 +1,9 @@
 //! The names of derived objects. `component` is always a Component's full name.
 
 /// The ConfigMap in the operator's namespace that pauses all Clusters.
-pub const BRAKE: &str = "ashlar-brake";
+pub const PAUSE: &str = "ashlar-brake";
 /// The ConfigMap in the operator's namespace that records which Clusters are being updated.
-pub const ROLLOUTS: &str = "ashlar-rollouts";
+pub const CONCURRENT_UPDATES: &str = "ashlar-rollouts";
 /// The Lease in the operator's namespace.
 pub const LEASE: &str = "ashlar-operator";
 /// The same for an operator that runs only the topology controllers.

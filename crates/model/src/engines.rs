@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ashlar_api::keys::label;
 use ashlar_planner::{Key, Kind};
-use ashlar_protocol::{Call, Outcome, ProbeResult, REVISION, Report, failover::Orders, pod::env};
+use ashlar_protocol::{Call, Outcome, ProbeResult, REVISION, Report, failover::DesiredRole, pod::env};
 use serde_json::Value;
 
 use crate::{Server, is_ready, items, members::Members, text};
@@ -36,7 +36,7 @@ fn ready_pods<'a>(server: &'a Server, set: &Key) -> Vec<(&'a Key, &'a Value)> {
 
 impl Engines {
     /// What the pod's agent says. The role that is updated last leads, and the next follows.
-    pub(crate) fn report(&mut self, server: &Server, key: &Key, pod: &Value, orders: Option<&Orders>) -> Report {
+    pub(crate) fn report(&mut self, server: &Server, key: &Key, pod: &Value, orders: Option<&DesiredRole>) -> Report {
         let set = set_of(key, pod);
         let revision = if self.old_agents.contains(text(&pod["metadata"]["uid"])) { 0 } else { REVISION };
         let result = |stdout: &str| ProbeResult { succeeded: true, stdout: stdout.into(), stderr: String::new() };
@@ -45,7 +45,7 @@ impl Engines {
             let role = orders.map(|_| result(&role));
             return Report {
                 role,
-                standing: Some(Box::new(standing)),
+                replica_status: Some(Box::new(standing)),
                 reconfigures: true,
                 revision,
                 ..Default::default()

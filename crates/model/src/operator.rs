@@ -222,7 +222,7 @@ impl Operator {
 
     pub(crate) fn hear(&mut self, engines: &mut Engines, workers: &mut Workers, server: &Server) {
         for uid in self.links.values().flatten() {
-            let orders = self.configured.get(uid).and_then(|configuration| configuration.orders.as_ref());
+            let orders = self.configured.get(uid).and_then(|configuration| configuration.desired_role.as_ref());
             let report = self.pod(uid, server).map(|(key, pod)| {
                 workers.report(server, key, pod).unwrap_or_else(|| engines.report(server, key, pod, orders))
             });

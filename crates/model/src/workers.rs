@@ -6,7 +6,7 @@ use ashlar_api::keys::label;
 use ashlar_planner::{Key, Kind};
 use ashlar_protocol::{
     Report, Waiting,
-    backup::{Archive, Findings, Found, Span, env},
+    backup::{Archive, FoundBackup, Span, WorkerReport, env},
 };
 use serde_json::{Value, json};
 
@@ -16,7 +16,7 @@ pub struct Workers {
     /// The folders of the backups that the store describes.
     pub folders: BTreeSet<String>,
     /// What a search of the store reports.
-    pub found: Vec<Found>,
+    pub found: Vec<FoundBackup>,
     /// Whether the workers of logs archive anything. If so, a window grows whenever time passes.
     pub archives: bool,
     /// The message with which a worker fails.
@@ -95,8 +95,8 @@ impl Workers {
             return Some(Report { waiting: Some(waiting), ..Default::default() });
         }
         if task(pod) == "scan" {
-            let findings = Findings::Backups { found: self.found.clone(), unreadable: Vec::new() };
-            return Some(Report { findings: Some(Box::new(findings)), ..Default::default() });
+            let findings = WorkerReport::Backups { found: self.found.clone(), unreadable: Vec::new() };
+            return Some(Report { worker_report: Some(Box::new(findings)), ..Default::default() });
         }
         if task(pod) != "archive" || !self.archives {
             return None;
@@ -108,6 +108,6 @@ impl Workers {
             log.spans = vec![Span { start: log.spans.first().map_or(now, |span| span.start), end: now }];
             log.is_flushed = source.is_some_and(is_terminating);
         }
-        Some(Report { findings: Some(Box::new(Findings::Archive(log.clone()))), ..Default::default() })
+        Some(Report { worker_report: Some(Box::new(WorkerReport::Archive(log.clone()))), ..Default::default() })
     }
 }

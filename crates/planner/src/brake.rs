@@ -11,7 +11,7 @@ use crate::{Key, Kind, pass::Pass};
 /// The brake that is on for this object, if any.
 pub fn find(pass: &Pass, key: &Key) -> Option<Wait> {
     let is_on = |holder: &Key| pass.get_any(holder).is_some_and(|it| it.flag(annotation::PAUSED));
-    let everything = Key::new(Kind::ConfigMap, &pass.settings().namespace, names::BRAKE);
+    let everything = Key::new(Kind::ConfigMap, &pass.settings().namespace, names::PAUSE);
     if is_on(&everything) {
         return Some(
             everything.wait(Reason::Paused, "all Clusters are paused").with_remedy("Run `ashlar resume --all`."),

@@ -19,7 +19,7 @@ pub const CLOCK_MARGIN_SECONDS: i64 = 60;
 /// As long as a database's pod has to stop, since the worker of its archive must outlast it.
 pub const ARCHIVE_GRACE_SECONDS: i64 = 70;
 /// Why a replica refuses a backup. The next attempt goes to the primary.
-pub const BEHIND: &str = "it is too far behind the primary";
+pub const TOO_FAR_BEHIND: &str = "it is too far behind the primary";
 
 /// Those without `ASHLAR` are the ones that add-ons' scripts read.
 pub mod env {
@@ -47,7 +47,7 @@ pub mod env {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum Extract {
-    /// The whole database. The reply is a [`Taken`].
+    /// The whole database. The reply is a [`FullBackup`].
     Full,
     /// No bytes. The reply is a [`Mark`].
     Mark {
@@ -63,11 +63,12 @@ pub enum Extract {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Taken {
+pub struct FullBackup {
     pub start: Timestamp,
     pub end: Timestamp,
     /// What the driver needs to know to restore it.
-    pub facts: Value,
+    #[serde(rename = "facts")]
+    pub metadata: Value,
 }
 
 /// All that was acknowledged by `time` lies before `cursor`.
@@ -93,9 +94,11 @@ pub struct Mark {
 pub enum Advance {
     /// Nothing has been committed since.
     None,
-    Whole,
+    #[serde(rename = "whole")]
+    Contiguous,
     /// The log from there on is not to be had.
-    Broken,
+    #[serde(rename = "broken")]
+    Gap,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -116,9 +119,9 @@ pub struct Description {
 /// What a worker that keeps running reports.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Findings {
+pub enum WorkerReport {
     Archive(Archive),
-    Backups { found: Vec<Found>, unreadable: Vec<String> },
+    Backups { found: Vec<FoundBackup>, unreadable: Vec<String> },
     Accounts(BTreeMap<String, String>),
 }
 
@@ -171,15 +174,15 @@ impl std::fmt::Display for Damage {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Found {
+pub struct FoundBackup {
     pub folder: String,
     pub description: Description,
     pub archive: Option<Archive>,
 }
 
-impl std::fmt::Debug for Findings {
+impl std::fmt::Debug for WorkerReport {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Findings")
+        f.write_str("WorkerReport")
     }
 }
 

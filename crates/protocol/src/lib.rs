@@ -14,7 +14,7 @@ pub mod pod;
 mod position;
 
 pub use action::{Action, Grpc, Handler, Http, Probe};
-pub use message::{Call, Configuration, FromAgent, Member, Outcome, ProbeResult, Report, ToAgent, Waiting};
+pub use message::{Call, Configuration, FromAgent, Outcome, ProbeResult, Replica, Report, ToAgent, Waiting};
 
 /// The newest protocol version that this build speaks. Both sides use the lower of the two in their greetings.
 pub const VERSION: u32 = 1;

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Action, Probe,
-    backup::Findings,
-    failover::{Orders, Standing},
+    backup::WorkerReport,
+    failover::{DesiredRole, ReplicaStatus},
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -59,7 +59,8 @@ pub struct Configuration {
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub accounts: BTreeMap<String, String>,
     /// The pods that the Component should have, in ordinal order.
-    pub members: Vec<Member>,
+    #[serde(rename = "members")]
+    pub replicas: Vec<Replica>,
     /// Whether the pod has a volume claim, and so keeps its data when it is replaced.
     pub durable: bool,
     /// Whether the success of `postProvision` is on record.
@@ -73,21 +74,22 @@ pub struct Configuration {
     pub data_dump: Option<Action>,
     /// None leaves the last ones in force.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub orders: Option<Orders>,
+    #[serde(rename = "orders")]
+    pub desired_role: Option<DesiredRole>,
 }
 
 impl std::fmt::Debug for Configuration {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Configuration")
             .field("vars", &self.vars)
-            .field("members", &self.members)
+            .field("members", &self.replicas)
             .finish_non_exhaustive()
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Member {
+pub struct Replica {
     pub name: String,
     pub fqdn: String,
 }
@@ -147,13 +149,16 @@ pub struct Report {
     pub rejects_configuration: bool,
     /// By pod of the Component: data that no other pod holds, such as a queue without replicas. Such a pod is not rebuilt.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub sole_copies: BTreeMap<String, String>,
+    #[serde(rename = "soleCopies")]
+    pub unreplicated_data: BTreeMap<String, String>,
     /// Only from an engine whose failovers the operator decides.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub standing: Option<Box<Standing>>,
+    #[serde(rename = "standing")]
+    pub replica_status: Option<Box<ReplicaStatus>>,
     /// Only from a backup's worker.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub findings: Option<Box<Findings>>,
+    #[serde(rename = "findings")]
+    pub worker_report: Option<Box<WorkerReport>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -8,14 +8,18 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "camelCase")]
 pub enum Position {
     /// A place in one log. A later branch has all that was acknowledged on an earlier one.
-    Log { branch: u32, offset: u64 },
+    Log {
+        #[serde(rename = "branch")]
+        timeline: u32,
+        offset: u64,
+    },
     /// For each server, the first and last of each run of its transactions. Runs are in order, and do not touch.
     Transactions(BTreeMap<String, Vec<(u64, u64)>>),
 }
 
 impl Position {
     /// Puts runs together that come in any order, and may overlap.
-    pub fn of_runs(runs: impl IntoIterator<Item = (String, u64, u64)>) -> Self {
+    pub fn from_ranges(runs: impl IntoIterator<Item = (String, u64, u64)>) -> Self {
         let mut sorted: Vec<_> = runs.into_iter().collect();
         sorted.sort();
         let mut all: BTreeMap<String, Vec<(u64, u64)>> = BTreeMap::new();
@@ -31,7 +35,7 @@ impl Position {
 
     pub fn contains(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Log { branch, offset }, Self::Log { branch: other_branch, offset: other_offset }) => {
+            (Self::Log { timeline: branch, offset }, Self::Log { timeline: other_branch, offset: other_offset }) => {
                 (branch, offset) >= (other_branch, other_offset)
             }
             (Self::Transactions(own), Self::Transactions(other)) => other.iter().all(|(server, runs)| {
@@ -48,7 +52,7 @@ mod tests {
     use super::*;
 
     fn runs(runs: &[(&str, u64, u64)]) -> Position {
-        Position::of_runs(runs.iter().map(|&(server, first, last)| (server.to_owned(), first, last)))
+        Position::from_ranges(runs.iter().map(|&(server, first, last)| (server.to_owned(), first, last)))
     }
 
     #[test]
@@ -60,8 +64,8 @@ mod tests {
 
     #[test]
     fn a_later_branch_outranks_a_longer_one() {
-        let later = Position::Log { branch: 3, offset: 10 };
-        let longer = Position::Log { branch: 2, offset: 99 };
+        let later = Position::Log { timeline: 3, offset: 10 };
+        let longer = Position::Log { timeline: 2, offset: 99 };
         assert!(later.contains(&longer) && later.contains(&later) && !longer.contains(&later));
     }
 }

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context as _, Result, ensure};
 use ashlar_protocol::{
     Waiting,
-    backup::{Advance, Archive, Extract, Findings, Mark, Span, env},
+    backup::{Advance, Archive, Extract, Mark, Span, WorkerReport, env},
 };
 use ashlar_repository::datasafed;
 use jiff::Timestamp;
@@ -161,7 +161,7 @@ impl Worker {
         let next = index.next();
         match (mark.advance, index.runs.last_mut(), index.cursor.clone()) {
             (Advance::None, Some(run), Some(_)) => run.span.end = run.span.end.max(mark.time),
-            (Advance::Whole, Some(run), Some(from)) => {
+            (Advance::Contiguous, Some(run), Some(from)) => {
                 position.is_flushed = false;
                 // A new primary's clock may be behind.
                 let piece = Piece { number: next, time: run.span.end.max(mark.time), bytes };
@@ -190,7 +190,7 @@ impl Worker {
         self.write_index(index).await?;
         position.listed = listed;
         position.is_flushed = is_flushed;
-        self.report(Findings::Archive(position.summary()));
+        self.report(WorkerReport::Archive(position.summary()));
         Ok(Some((mark, bytes)))
     }
 
@@ -236,7 +236,7 @@ impl Worker {
         let doomed = position.review(Piece::list(&self.repository, &folder).await?, kept_from);
         self.write_index(&position.index).await?;
         if !position.index.runs.is_empty() {
-            self.report(Findings::Archive(position.summary()));
+            self.report(WorkerReport::Archive(position.summary()));
         }
         for piece in doomed {
             self.repository.remove(&piece.path(&folder)).await?;

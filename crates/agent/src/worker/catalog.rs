@@ -4,7 +4,8 @@ use std::{fs, io::Cursor, path::Path};
 
 use anyhow::{Context as _, Result, ensure};
 use ashlar_protocol::backup::{
-    ACCOUNTS_FILE, DESCRIPTION_FILE, Damage, Description, FILES_DIR, FORMAT_VERSION, Findings, Found, Span, env,
+    ACCOUNTS_FILE, DESCRIPTION_FILE, Damage, Description, FILES_DIR, FORMAT_VERSION, FoundBackup, Span, WorkerReport,
+    env,
 };
 use ashlar_repository::{Damaged, Depth};
 
@@ -75,12 +76,12 @@ impl Worker {
         self.repository.remove(&path).await
     }
 
-    pub async fn accounts(&self) -> Result<Findings> {
-        Ok(Findings::Accounts(read_json(&self.repository, &self.in_folder(ACCOUNTS_FILE)?, false).await?))
+    pub async fn accounts(&self) -> Result<WorkerReport> {
+        Ok(WorkerReport::Accounts(read_json(&self.repository, &self.in_folder(ACCOUNTS_FILE)?, false).await?))
     }
 
     /// It does not look into a backup's own folders, which may hold millions of files.
-    pub async fn scan(&self) -> Result<Findings> {
+    pub async fn scan(&self) -> Result<WorkerReport> {
         let mut found = Vec::new();
         let mut unreadable = Vec::new();
         let mut bytes = 0;
@@ -104,7 +105,7 @@ impl Worker {
             }
         }
         unreadable.truncate(MAX_UNREADABLE);
-        Ok(Findings::Backups { found, unreadable })
+        Ok(WorkerReport::Backups { found, unreadable })
     }
 
     /// Encrypted or not, since a search has no passphrase.
@@ -125,7 +126,7 @@ impl Worker {
         Some(Damage::Log(Span { start, end: piece.time.checked_add(MARGIN).ok()? }))
     }
 
-    async fn read_backup(&self, folder: &str) -> Result<Found> {
+    async fn read_backup(&self, folder: &str) -> Result<FoundBackup> {
         let description: Description =
             self.read_json(&format!("{folder}/{DESCRIPTION_FILE}")).await?.context("it has just been removed")?;
         ensure!(description.version == FORMAT_VERSION, "its format, {}, is from a newer Ashlar", description.version);
@@ -135,6 +136,6 @@ impl Worker {
             Some(index) if index.next() > 0 => Some(index.held(&self.all_pieces(folder).await?).summary()),
             index => index.map(|index| index.summary()),
         };
-        Ok(Found { folder: format!("/{}", folder.trim_start_matches('/')), description, archive })
+        Ok(FoundBackup { folder: format!("/{}", folder.trim_start_matches('/')), description, archive })
     }
 }

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context as _, Result};
 use ashlar_protocol::{
-    backup::{Extract, Taken, env},
+    backup::{Extract, FullBackup, env},
     peer::Request,
 };
 use serde::de::DeserializeOwned;
@@ -47,7 +47,7 @@ impl Read for Chunks {
 impl Worker {
     pub async fn take(&self) -> Result<String> {
         self.claim().await?;
-        let (taken, bytes) = self.store::<Taken>(Extract::Full, &self.file(DATA_FILE)?).await?;
+        let (taken, bytes) = self.store::<FullBackup>(Extract::Full, &self.file(DATA_FILE)?).await?;
         let facts = Cursor::new(serde_json::to_vec(&taken)?);
         self.repository.push(&self.file(FACTS_FILE)?, facts, LEVEL, self.context.stopping()).await?;
         Ok(json!({"totalSize": bytes.to_string(), "timeRange": {"start": taken.start, "end": taken.end}}).to_string())

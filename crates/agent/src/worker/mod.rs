@@ -8,19 +8,19 @@ mod catalog;
 mod extract;
 mod gateway;
 mod index;
-mod restoration;
+mod restore;
 mod script;
 mod stall;
 
 use std::{ffi::OsString, io::Cursor, path::Path, sync::atomic::AtomicBool, time::Duration};
 
 use anyhow::{Context as _, Result};
-use ashlar_protocol::backup::{ARCHIVE_GRACE_SECONDS, FILES_DIR, Findings, SETTINGS_FILE, env};
+use ashlar_protocol::backup::{ARCHIVE_GRACE_SECONDS, FILES_DIR, SETTINGS_FILE, WorkerReport, env};
 use ashlar_repository::{Repository, datasafed};
 use futures::future::BoxFuture;
 use serde::{Serialize, de::DeserializeOwned};
 
-pub use self::restoration::Restoration;
+pub use self::restore::RestoreSource;
 use crate::{Context, server};
 
 /// The settings of a repository that no message may quote.
@@ -32,7 +32,7 @@ const MAX_JSON_BYTES: u64 = 4 << 20;
 const FLUSH_TIME: Duration = Duration::from_secs(ARCHIVE_GRACE_SECONDS as u64 - 10);
 
 /// Fills an engine's empty volume. It may find what an earlier attempt has left there.
-pub type Restorer = fn(Context, Restoration) -> BoxFuture<'static, Result<()>>;
+pub type Restorer = fn(Context, RestoreSource) -> BoxFuture<'static, Result<()>>;
 
 #[derive(clap::Subcommand)]
 pub enum Task {
@@ -87,7 +87,7 @@ pub async fn run(task: Task, context: &Context, drivers: &[crate::DriverEntry]) 
             Task::Restore { engine } => {
                 let restorer = drivers.iter().find(|entry| entry.name == engine).and_then(|entry| entry.restore);
                 let restore = restorer.with_context(|| format!("no engine named {engine} can be restored"))?;
-                let restored = async { restore(context.clone(), Restoration::find(&worker).await?).await };
+                let restored = async { restore(context.clone(), RestoreSource::find(&worker).await?).await };
                 if let Err(error) = restored.await {
                     let damage = worker.damage(&error).await.map(|damage| format!("; {damage}"));
                     anyhow::bail!("{}{}", datasafed::describe(&error), damage.unwrap_or_default());
@@ -156,12 +156,12 @@ impl Worker {
         if repository.has(path).await? { read_json(&repository, path, false).await.map(Some) } else { Ok(None) }
     }
 
-    fn report(&self, findings: Findings) {
-        self.context.update_report(|report| report.findings = Some(Box::new(findings)));
+    fn report(&self, findings: WorkerReport) {
+        self.context.update_report(|report| report.worker_report = Some(Box::new(findings)));
     }
 
     /// For what is too large or too secret for a termination message. The operator deletes the pod once it has it.
-    async fn present(&self, findings: Findings) -> Result<()> {
+    async fn present(&self, findings: WorkerReport) -> Result<()> {
         self.report(findings);
         let _tasks = server::listen(&self.context, None).await?;
         std::future::pending().await

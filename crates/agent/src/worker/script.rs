@@ -3,7 +3,7 @@
 use std::{convert::Infallible, ffi::OsString, fs, time::Duration};
 
 use anyhow::{Context as _, Result, ensure};
-use ashlar_protocol::backup::{Archive, Findings, Span, env};
+use ashlar_protocol::backup::{Archive, Span, WorkerReport, env};
 use serde_json::Value;
 use tokio::process::Command;
 
@@ -58,7 +58,7 @@ impl Worker {
             let time = |name: &str| info["timeRange"][name].as_str()?.parse().ok();
             let span = time("start").zip(time("end")).map(|(start, end)| Span { start, end });
             let size = info["totalSize"].as_str().map_or(info["totalSize"].to_string(), String::from);
-            self.report(Findings::Archive(Archive { spans: Vec::from_iter(span), size, is_flushed: false }));
+            self.report(WorkerReport::Archive(Archive { spans: Vec::from_iter(span), size, is_flushed: false }));
             // For whoever finds the backup without its Backup.
             let index =
                 Index { runs: Vec::from_iter(span.map(|span| Run { span, first: 0, next: 0 })), ..Default::default() };

@@ -34,16 +34,16 @@ pub async fn set(options: Options, is_paused: bool) -> Result<String> {
     let Some(name) = options.name else {
         let annotations = if is_paused { annotations } else { json!({annotation::PAUSED: "false"}) };
         let metadata =
-            json!({"name": names::BRAKE, "labels": {label::MANAGED_BY: label::MANAGER}, "annotations": annotations});
+            json!({"name": names::PAUSE, "labels": {label::MANAGED_BY: label::MANAGER}, "annotations": annotations});
         let brake = Patch::Apply(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata}));
-        brakes.patch(names::BRAKE, &PatchParams::apply("ashlar-pause").force(), &brake).await.map_err(explain)?;
+        brakes.patch(names::PAUSE, &PatchParams::apply("ashlar-pause").force(), &brake).await.map_err(explain)?;
         return if is_paused { Ok(format!("All Clusters are paused. {EFFECT}\n")) } else { still_paused(client).await };
     };
     let subject = format!("Cluster {namespace}/{name}");
     let patch = Patch::Merge(json!({"metadata": {"annotations": annotations}}));
     let clusters = Api::<Cluster>::namespaced(client, &namespace);
     clusters.patch_metadata(&name, &Default::default(), &patch).await.map_err(explain).context(subject.clone())?;
-    let brake = brakes.get_metadata_opt(names::BRAKE).await.ok().flatten();
+    let brake = brakes.get_metadata_opt(names::PAUSE).await.ok().flatten();
     Ok(match (is_paused, brake.is_some_and(|brake| is_on(&brake))) {
         (true, _) => format!("{subject} is paused. {EFFECT}\n"),
         (false, true) => format!("{subject} stays paused until `ashlar resume --all`.\n"),

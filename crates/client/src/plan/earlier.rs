@@ -68,7 +68,7 @@ pub fn settle(world: &mut World) -> Result<()> {
 }
 
 fn resume(world: &mut World, clusters: &BTreeSet<Key>) -> Vec<Wait> {
-    let everything = Key::new(Kind::ConfigMap, OPERATOR_NAMESPACE, names::BRAKE);
+    let everything = Key::new(Kind::ConfigMap, OPERATOR_NAMESPACE, names::PAUSE);
     let mut waits = Vec::new();
     for key in clusters.iter().chain([&everything]) {
         let mark = world.server.get(key).and_then(|it| it["metadata"]["annotations"][annotation::PAUSED].as_str());

@@ -63,7 +63,7 @@ fn steps(world: &World) -> Vec<Step> {
             Deed::Wrote { key, verb, is_new, remark } => {
                 let because = remark.split_once(", because ").map_or("", |(_, cause)| cause).to_owned();
                 let action = match (verb, key.kind) {
-                    _ if key.name == names::ROLLOUTS => continue,
+                    _ if key.name == names::CONCURRENT_UPDATES => continue,
                     (Verb::Resize, _) => Action::Update,
                     (Verb::Update, Kind::Pod) => Action::Restart,
                     (Verb::Delete, Kind::Pod) if !because.is_empty() => Action::Restart,

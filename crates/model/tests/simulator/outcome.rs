@@ -48,7 +48,7 @@ pub fn facts(world: &World) -> Facts {
         ]);
         (neutral(key.to_string()), neutral(format!("{rest} {content}")))
     };
-    world.server.all().filter(|(key, _)| key.name != names::ROLLOUTS).map(fact).collect()
+    world.server.all().filter(|(key, _)| key.name != names::CONCURRENT_UPDATES).map(fact).collect()
 }
 
 pub fn compare(got: &Facts, wanted: &Facts) -> Result<()> {

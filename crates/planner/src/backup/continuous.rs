@@ -6,7 +6,7 @@ use ashlar_api::{
     keys::label,
 };
 use ashlar_protocol::{
-    backup::{ARCHIVE_GRACE_SECONDS, Archive, Findings, Span, env},
+    backup::{ARCHIVE_GRACE_SECONDS, Archive, Span, WorkerReport, env},
     pod::agent_identity,
 };
 use jiff::Timestamp;
@@ -105,12 +105,12 @@ impl<'a> Subject<'_, 'a> {
             let report = crew.post(self.pass, &name, (&identity, vars.clone()), build).map_err(Stop::into_wait);
             let key = crate::Key::new(crate::Kind::Pod, crew.namespace, &name);
             results.push(report.map_err(Stop::Wait).and_then(|report| {
-                if let Some(Findings::Archive(archive)) = report.findings.as_deref() {
+                if let Some(WorkerReport::Archive(archive)) = report.worker_report.as_deref() {
                     archives.push(archive);
                 }
                 match &report.waiting {
                     Some(it) => Err(key.wait(Reason::ActionFailed, &it.message).with_remedy(&it.remedy).into()),
-                    None if report.findings.is_none() => {
+                    None if report.worker_report.is_none() => {
                         Err(key.wait(Reason::ActionRunning, "it has archived nothing yet").into())
                     }
                     None => Ok(()),

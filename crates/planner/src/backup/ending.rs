@@ -5,7 +5,7 @@ use ashlar_api::{
     backup::{Backup, BackupPhase, BackupPolicy, BackupSchedule},
     keys::label,
 };
-use ashlar_protocol::backup::Findings;
+use ashlar_protocol::backup::WorkerReport;
 use k8s_openapi::api::core::v1::Pod;
 
 use super::{Step, Subject, action_set, continuous::common, definitions, is_log, part::Part, reports, window};
@@ -87,7 +87,7 @@ impl<'a> Subject<'_, 'a> {
         for worker in Vec::from_iter(workers.into_iter().filter(|it| lost_node(self.pass, it).is_none())) {
             match reports::listen(self.pass, worker) {
                 Some(Some(report)) => {
-                    if let Some(Findings::Archive(archive)) = report.findings.as_deref() {
+                    if let Some(WorkerReport::Archive(archive)) = report.worker_report.as_deref() {
                         archives.push(archive);
                     }
                 }

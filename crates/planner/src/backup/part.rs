@@ -12,7 +12,7 @@ use ashlar_api::{
     ops_definition::PodChoice,
 };
 use ashlar_protocol::{
-    backup::{BEHIND, env},
+    backup::{TOO_FAR_BEHIND, env},
     pod::agent_identity,
 };
 use k8s_openapi::{
@@ -68,7 +68,7 @@ impl<'a> Part<'a> {
     /// A replica that was behind is passed over, and the last attempt goes to the fallback, which is the primary.
     pub fn find_pod_after(&self, pass: &Pass<'a>, failures: &[&Pod], is_last: bool) -> Step<&'a Pod> {
         let mut selector = self.selector(pass);
-        let behind = failures.iter().filter(|worker| reports::last_words(worker).contains(BEHIND));
+        let behind = failures.iter().filter(|worker| reports::last_words(worker).contains(TOO_FAR_BEHIND));
         let behind =
             Vec::from_iter(behind.filter_map(|it| reports::variable(it, "DP_TARGET_POD_NAME")).map(String::from));
         match selector.fallback_label_selector.clone() {

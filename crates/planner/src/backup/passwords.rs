@@ -8,7 +8,7 @@ use ashlar_api::{
     keys::{annotation, label},
     names::backup_accounts,
 };
-use ashlar_protocol::backup::Findings;
+use ashlar_protocol::backup::WorkerReport;
 use k8s_openapi::{
     ByteString,
     api::core::v1::{Pod, Secret},
@@ -89,7 +89,7 @@ impl<'a> Subject<'_, 'a> {
             worker.build(pass, &Access::ready(pass, &status.backup_repo_name)?, crew.namespace, name)
         };
         let report = crew.post(self.pass, &crew.name("accounts", &()), (REPORTER, Labels::new()), build)?;
-        if let Some(Findings::Accounts(passwords)) = report.findings.as_deref() {
+        if let Some(WorkerReport::Accounts(passwords)) = report.worker_report.as_deref() {
             self.pass.ensure(secret(backup, passwords.clone()))?;
         }
         Ok(())

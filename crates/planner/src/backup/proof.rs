@@ -130,9 +130,10 @@ impl Subject<'_, '_> {
                     .into(),
             });
         }
-        let Some(text) = set.annotation(annotation::CHECK) else { return Ok(()) };
-        let invalid =
-            |_| Stop::Fail(set.key().invalid(format!("its annotation {} is no list of words", annotation::CHECK)));
+        let Some(text) = set.annotation(annotation::VERIFY_COMMAND) else { return Ok(()) };
+        let invalid = |_| {
+            Stop::Fail(set.key().invalid(format!("its annotation {} is no list of words", annotation::VERIFY_COMMAND)))
+        };
         let step = ExecStep { command: serde_json::from_str(text).map_err(invalid)?, ..Default::default() };
         let mut pods = self.pass.list::<Pod>(&members::scope(cluster));
         pods.retain(|pod| members::name_of(*pod) == members::name_of(backup) && !pod.label(label::SET).is_empty());

@@ -76,7 +76,7 @@ impl Member<'_> {
             ..first
         });
         self.given.push(order.target.clone());
-        component.metadata.annotations.get_or_insert_default().insert(annotation::RESTORE_ORDER.into(), order.text());
+        component.metadata.annotations.get_or_insert_default().insert(annotation::RESTORE_REQUEST.into(), order.text());
     }
 }
 

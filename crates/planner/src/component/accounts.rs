@@ -49,7 +49,7 @@ pub fn provide(pass: &mut Pass, subject: &Subject) {
 /// Runs the statements that are due, one at a time.
 pub fn provision(pass: &mut Pass, subject: &Subject) {
     let record = subject.set.and_then(|set| set.status.as_ref()?.failover.as_ref());
-    let founding = record.filter(|record| record.founded_in > 0).map(|record| record.founded_in.to_string());
+    let founding = record.filter(|record| record.bootstrap_epoch > 0).map(|record| record.bootstrap_epoch.to_string());
     let mut is_busy = false;
     for account in all(subject) {
         let secret = pass.get::<Secret>(subject.namespace(), &account.secret);

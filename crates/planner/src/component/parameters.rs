@@ -150,7 +150,8 @@ fn keep<'a>(pass: &mut Pass<'a>, subject: &Subject, catalog: &Catalog) -> Result
 
 /// What the pods have, if any has ever served, for a ComponentParameter that is new or was deleted.
 fn running_with(subject: &Subject) -> Option<ComponentParameterSpec> {
-    let copy = subject.set?.annotation(annotation::GOOD_PARAMETERS).and_then(|text| serde_json::from_str(text).ok());
+    let copy =
+        subject.set?.annotation(annotation::LAST_GOOD_PARAMETERS).and_then(|text| serde_json::from_str(text).ok());
     subject.has_members().then(|| copy.unwrap_or_default())
 }
 

@@ -22,7 +22,7 @@ pub fn paths(definition: &dyn AnyObject) -> Result<Option<Paths>, String> {
 pub fn proven<'a>(pass: &Pass, subject: &Subject<'a>) -> Option<&'a str> {
     let set = subject.set.filter(|_| subject.definition.annotation(annotation::UPGRADE_PATHS).is_some())?;
     let current = set.annotation(label::SERVICE_VERSION);
-    let recorded = set.annotation(annotation::PROVEN_VERSION);
+    let recorded = set.annotation(annotation::LAST_GOOD_VERSION);
     let is_everywhere = |version: &&str| {
         let pods = pods::of_set(pass, subject.namespace(), subject.name());
         let runs_it =
@@ -80,7 +80,7 @@ fn other_engine(subject: &Subject, held: Option<String>) -> Option<String> {
 
 fn check_engine(pass: &Pass, subject: &Subject) -> Result<(), Wait> {
     let Some(set) = subject.set.filter(|_| has_data(subject)) else { return Ok(()) };
-    let proven = set.annotation(annotation::PROVEN_VERSION);
+    let proven = set.annotation(annotation::LAST_GOOD_VERSION);
     let current = set.annotation(label::SERVICE_VERSION);
     // Pods that were given another engine have never run with it.
     if proven != current && proven == Some(workload::version(subject)) {

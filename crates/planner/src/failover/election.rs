@@ -1,7 +1,7 @@
 //! Choosing a primary. Every member is detached first, so the positions that are compared no longer move, and the
 //! last primary can have no commit acknowledged any more.
 
-use ashlar_api::{Durability, FailoverRecord as Record, FailoverStage as Stage, Seat};
+use ashlar_api::{Durability, FailoverRecord as Record, FailoverStage as Stage, ReplicaRecord};
 use ashlar_protocol::failover::{Link, Position, State};
 
 use super::{Contact, Decision, Member, News, View, leading, link, revised, term};
@@ -36,16 +36,16 @@ pub fn from_nothing(outdated: Option<&Record>, view: &View) -> Decision {
     else {
         return Decision::Await(silent);
     };
-    let last = view.standings().filter_map(|standing| standing.reign.as_ref()).max();
+    let last = view.standings().filter_map(|standing| standing.last_primary.as_ref()).max();
     let primary = last.map(|reign| match view.member(&reign.primary) {
         Some(member) => member.seat(),
-        None => Seat { pod: reign.primary.clone(), ..Default::default() },
+        None => ReplicaRecord { pod: reign.primary.clone(), ..Default::default() },
     });
     let mut record = begin(&Record { epoch: newest.epoch, revision: newest.revision, primary, ..Default::default() });
     let holder = view.holder(record.primary.as_ref());
     if holder.is_some_and(|standing| standing.term.epoch == newest.epoch && leading(standing).is_some()) {
         let is_in_step = |it: &&Member| {
-            it.standing().is_some_and(|it| it.term.epoch == newest.epoch && link(it) == Some(Link::InStep))
+            it.standing().is_some_and(|it| it.term.epoch == newest.epoch && link(it) == Some(Link::InSync))
         };
         record.standbys = view.members.iter().filter(is_in_step).map(Member::seat).collect();
         (record.stage, record.synchronous) = (Stage::Serving, view.is_synchronous_with(!record.standbys.is_empty()));
@@ -55,9 +55,9 @@ pub fn from_nothing(outdated: Option<&Record>, view: &View) -> Decision {
 
 /// Why an election without the primary could not end. It is not begun then, so that the primary can just come back.
 pub fn obstacle(record: &Record, view: &View) -> Option<Decision> {
-    let is_able = |seat: &&Seat| view.holder(Some(seat)).is_some_and(|standing| link(standing).is_some());
-    let (able, unable): (Vec<&Seat>, Vec<&Seat>) = record.standbys.iter().partition(is_able);
-    match (record.covered && unable.is_empty()) || (may_lose(record, view) && !able.is_empty()) {
+    let is_able = |seat: &&ReplicaRecord| view.holder(Some(seat)).is_some_and(|standing| link(standing).is_some());
+    let (able, unable): (Vec<&ReplicaRecord>, Vec<&ReplicaRecord>) = record.standbys.iter().partition(is_able);
+    match (record.standbys_in_sync && unable.is_empty()) || (may_lose(record, view) && !able.is_empty()) {
         true => None,
         false => Some(blocked(record, unable)),
     }
@@ -67,12 +67,12 @@ fn may_lose(record: &Record, view: &View) -> bool {
     view.durability == Durability::Asynchronous && !record.synchronous
 }
 
-fn blocked(record: &Record, lacking: Vec<&Seat>) -> Decision {
-    let needed = record.primary.iter().chain(lacking.into_iter().filter(|_| record.covered));
+fn blocked(record: &Record, lacking: Vec<&ReplicaRecord>) -> Decision {
+    let needed = record.primary.iter().chain(lacking.into_iter().filter(|_| record.standbys_in_sync));
     Decision::Blocked(needed.map(|seat| seat.pod.clone()).collect())
 }
 
-fn position<'a>(record: &Record, view: &View<'a>, seat: &Seat) -> Option<&'a Position> {
+fn position<'a>(record: &Record, view: &View<'a>, seat: &ReplicaRecord) -> Option<&'a Position> {
     match &view.holder(Some(seat)).filter(|standing| standing.term.epoch == record.epoch)?.state {
         State::Detached(position) => position.as_ref(),
         _ => None,
@@ -80,12 +80,13 @@ fn position<'a>(record: &Record, view: &View<'a>, seat: &Seat) -> Option<&'a Pos
 }
 
 pub fn decide(record: &Record, view: &View) -> Decision {
-    let position = |seat: &Seat| position(record, view, seat);
-    let is_coming = |seat: &&Seat| {
+    let position = |seat: &ReplicaRecord| position(record, view, seat);
+    let is_coming = |seat: &&ReplicaRecord| {
         let is_dialled = view.member(&seat.pod).is_some_and(|member| member.contact == Contact::Dialling);
         position(seat).is_none() && (is_dialled || view.holder(Some(seat)).is_some_and(|it| it.state != State::Down))
     };
-    let awaiting = |seats: Vec<&Seat>| Decision::Await(seats.into_iter().map(|seat| seat.pod.clone()).collect());
+    let awaiting =
+        |seats: Vec<&ReplicaRecord>| Decision::Await(seats.into_iter().map(|seat| seat.pod.clone()).collect());
     if let Some(member) = view.member(&record.successor).filter(|_| record.forced) {
         let seat = member.seat();
         return position(&seat).map_or_else(|| awaiting(vec![&seat]), |_| elect(record, view, &seat));
@@ -96,22 +97,23 @@ pub fn decide(record: &Record, view: &View) -> Decision {
     if record.standbys.is_empty() && !unfenced.is_empty() {
         return Decision::Await(unfenced);
     }
-    let everyone: Vec<Seat> = view.members.iter().map(Member::seat).collect();
+    let everyone: Vec<ReplicaRecord> = view.members.iter().map(Member::seat).collect();
     let Some(primary) = &record.primary else {
         // Data that no agent has seen in service, as from another operator.
-        let holders: Vec<&Seat> = everyone.iter().filter(|seat| !seat.copy.is_empty()).collect();
-        let lacking: Vec<&Seat> = holders.iter().copied().filter(|seat| position(seat).is_none()).collect();
+        let holders: Vec<&ReplicaRecord> = everyone.iter().filter(|seat| !seat.data_id.is_empty()).collect();
+        let lacking: Vec<&ReplicaRecord> = holders.iter().copied().filter(|seat| position(seat).is_none()).collect();
         return if lacking.is_empty() { choose(record, view, &holders, &holders) } else { awaiting(lacking) };
     };
-    let standbys: Vec<&Seat> = record.standbys.iter().collect();
-    let (present, lacking): (Vec<&Seat>, Vec<&Seat>) = standbys.iter().partition(|seat| position(seat).is_some());
+    let standbys: Vec<&ReplicaRecord> = record.standbys.iter().collect();
+    let (present, lacking): (Vec<&ReplicaRecord>, Vec<&ReplicaRecord>) =
+        standbys.iter().partition(|seat| position(seat).is_some());
     let candidates = [&present[..], &[primary]].concat();
-    let coming: Vec<&Seat> = standbys.iter().copied().chain([primary]).filter(is_coming).collect();
+    let coming: Vec<&ReplicaRecord> = standbys.iter().copied().chain([primary]).filter(is_coming).collect();
     // A primary that fell silent may look alive for a while yet. One that handed over, or has its new orders, is.
     let is_alive =
         !record.successor.is_empty() || view.holder(Some(primary)).is_some_and(|it| it.term.epoch == record.epoch);
-    let is_worth_waiting = |seat: &&Seat| *seat != primary || is_alive;
-    if record.covered && lacking.is_empty() {
+    let is_worth_waiting = |seat: &&ReplicaRecord| *seat != primary || is_alive;
+    if record.standbys_in_sync && lacking.is_empty() {
         choose(record, view, &candidates, &standbys)
     } else if coming.iter().any(is_worth_waiting) {
         awaiting(coming)
@@ -127,12 +129,12 @@ pub fn decide(record: &Record, view: &View) -> Decision {
 }
 
 /// The winner has all that the witnesses have.
-fn choose(record: &Record, view: &View, candidates: &[&Seat], witnesses: &[&Seat]) -> Decision {
-    let position = |seat: &Seat| position(record, view, seat);
-    let has_all = |seat: &&&Seat| {
+fn choose(record: &Record, view: &View, candidates: &[&ReplicaRecord], witnesses: &[&ReplicaRecord]) -> Decision {
+    let position = |seat: &ReplicaRecord| position(record, view, seat);
+    let has_all = |seat: &&&ReplicaRecord| {
         position(seat).is_some_and(|own| witnesses.iter().all(|it| position(it).is_some_and(|it| own.contains(it))))
     };
-    let rank = |seat: &&&Seat| {
+    let rank = |seat: &&&ReplicaRecord| {
         let is_staying = view.member(&seat.pod).is_some_and(|member| member.is_wanted && !member.is_going());
         (!is_staying, seat.pod != record.successor, Some(**seat) == record.primary.as_ref())
     };
@@ -142,23 +144,25 @@ fn choose(record: &Record, view: &View, candidates: &[&Seat], witnesses: &[&Seat
     }
 }
 
-fn elect(record: &Record, view: &View, winner: &Seat) -> Decision {
-    let position = |seat: &Seat| position(record, view, seat);
-    let is_behind = |seat: &&Seat| position(winner).zip(position(seat)).is_some_and(|(own, other)| own.contains(other));
+fn elect(record: &Record, view: &View, winner: &ReplicaRecord) -> Decision {
+    let position = |seat: &ReplicaRecord| position(record, view, seat);
+    let is_behind =
+        |seat: &&ReplicaRecord| position(winner).zip(position(seat)).is_some_and(|(own, other)| own.contains(other));
     // A primary that has handed over has nothing that the winner lacks, and need not be waited for.
     let has_yielded =
-        |seat: &&Seat| !record.forced && !record.successor.is_empty() && view.holder(Some(seat)).is_some();
+        |seat: &&ReplicaRecord| !record.forced && !record.successor.is_empty() && view.holder(Some(seat)).is_some();
     let former = record.primary.iter().filter(|seat| is_behind(seat) || has_yielded(seat));
-    let is_staying = |seat: &&Seat| view.member(&seat.pod).is_some_and(|member| member.is_wanted && !member.is_going());
+    let is_staying =
+        |seat: &&ReplicaRecord| view.member(&seat.pod).is_some_and(|member| member.is_wanted && !member.is_going());
     let others = record.standbys.iter().filter(is_behind).chain(former).filter(is_staying);
-    let seated = |seat: &Seat| Seat { leaving: false, ..seat.clone() };
-    let standbys: Vec<Seat> = others.filter(|seat| seat.pod != winner.pod).map(seated).collect();
+    let seated = |seat: &ReplicaRecord| ReplicaRecord { leaving: false, ..seat.clone() };
+    let standbys: Vec<ReplicaRecord> = others.filter(|seat| seat.pod != winner.pod).map(seated).collect();
     let next = Record {
         stage: Stage::Serving,
         primary: Some(seated(winner)),
         synchronous: view.is_synchronous_with(!standbys.is_empty()),
         standbys,
-        covered: false,
+        standbys_in_sync: false,
         successor: String::new(),
         forced: false,
         ..revised(record)

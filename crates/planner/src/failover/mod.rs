@@ -6,8 +6,10 @@
 mod election;
 mod serving;
 
-use ashlar_api::{Durability, FailoverRecord as Record, FailoverStage as Stage, Seat};
-use ashlar_protocol::failover::{Commits, Leading, Link, Orders, Part, Reign, Standing, State, Term};
+use ashlar_api::{Durability, FailoverRecord as Record, FailoverStage as Stage, ReplicaRecord};
+use ashlar_protocol::failover::{
+    Commits, DesiredRole, LastPrimary, Link, PrimaryStatus, ReplicaStatus, Role, State, Term,
+};
 
 use crate::digest::digest;
 
@@ -35,7 +37,7 @@ pub struct Member<'a> {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Contact<'a> {
-    Heard(&'a Standing),
+    Heard(&'a ReplicaStatus),
     /// Too early to tell.
     Dialling,
     Lost,
@@ -69,9 +71,9 @@ pub fn decide(record: Option<&Record>, view: &View) -> Decision {
     }
     match record.stage {
         Stage::Serving => serving::decide(record, view),
-        Stage::Yielding => match view.holder(record.primary.as_ref()) {
+        Stage::SwitchingOver => match view.holder(record.primary.as_ref()) {
             Some(primary) if primary.term != term(record) => Decision::Keep,
-            Some(primary) if !matches!(primary.state, State::Yielded | State::Down) => Decision::Keep,
+            Some(primary) if !matches!(primary.state, State::Demoted | State::Down) => Decision::Keep,
             _ => Decision::Store(election::begin(record), None),
         },
         Stage::Electing => election::decide(record, view),
@@ -81,50 +83,53 @@ pub fn decide(record: Option<&Record>, view: &View) -> Decision {
 /// A record that is behind its members was restored from somewhere. If only the cache is, the write will fail.
 fn is_current(record: &Record, view: &View) -> bool {
     // The last orders of a record that was lost may arrive after a new one was made from what the members knew.
-    let is_unheard_of = |reign: &Reign| {
+    let is_unheard_of = |reign: &LastPrimary| {
         record.stage == Stage::Electing
             && reign.epoch.saturating_add(1) == record.epoch
             && record.primary.as_ref().is_none_or(|seat| seat.pod != reign.primary)
     };
-    view.standings().all(|it| it.term <= term(record) && !it.reign.as_ref().is_some_and(is_unheard_of))
+    view.standings().all(|it| it.term <= term(record) && !it.last_primary.as_ref().is_some_and(is_unheard_of))
 }
 
 /// In the order of the members.
-pub fn orders(record: &Record, view: &View) -> Vec<Orders> {
+pub fn orders(record: &Record, view: &View) -> Vec<DesiredRole> {
     let primary = record.primary.clone().unwrap_or_default();
     let challenge = challenge(record, view);
     let address = |pod: &str| view.member(pod).map_or("", |member| member.address).to_owned();
     // A new volume remembers no term, and would take an outdated order to found a second database.
     let may_found = record.forced && is_current(record, view);
     let part = |member: &Member| match (record.stage, member.name == primary.pod) {
-        (Stage::Electing, _) => Part::Detach { founds: may_found && record.successor == member.name },
-        (Stage::Yielding, true) => Part::Yield { address: address(&record.successor) },
-        (Stage::Serving, true) => Part::Lead {
-            copy: primary.copy.clone(),
+        (Stage::Electing, _) => Role::Detached { bootstrap: may_found && record.successor == member.name },
+        (Stage::SwitchingOver, true) => Role::SwitchOver { address: address(&record.successor) },
+        (Stage::Serving, true) => Role::Primary {
+            data_id: primary.data_id.clone(),
             commits: match record.synchronous {
-                true => Commits::With(staying(record).map(|seat| seat.copy.clone()).collect()),
-                false => Commits::Alone,
+                true => Commits::Synchronous(staying(record).map(|seat| seat.data_id.clone()).collect()),
+                false => Commits::Local,
             },
         },
-        (_, false) => Part::Follow {
+        (_, false) => Role::Replica {
             primary: primary.pod.clone(),
             address: address(&primary.pod),
-            standby: staying(record).find(|seat| seat.pod == member.name).map(|seat| seat.copy.clone()),
+            standby: staying(record).find(|seat| seat.pod == member.name).map(|seat| seat.data_id.clone()),
             synchronous: record.synchronous,
         },
     };
     let term = term(record);
     let is_sole = view.members.len() == 1;
-    view.members.iter().map(|it| Orders { term, part: part(it), challenge: challenge.clone(), is_sole }).collect()
+    view.members
+        .iter()
+        .map(|it| DesiredRole { term, role: part(it), challenge: challenge.clone(), is_only_replica: is_sole })
+        .collect()
 }
 
 /// Empty while all is well. Its echo proves that the primary has heard and answered since the trouble began.
 fn challenge(record: &Record, view: &View) -> String {
     let seats = || record.primary.iter().chain(&record.standbys);
-    let is_well = |seat: &Seat| {
+    let is_well = |seat: &ReplicaRecord| {
         view.member(&seat.pod).is_some_and(|member| !member.is_going())
             && view.holder(Some(seat)).is_some_and(|standing| match &standing.state {
-                State::Leading(leading) => leading.missing.is_empty(),
+                State::Primary(leading) => leading.missing.is_empty(),
                 _ => link(standing).is_some_and(Link::is_up),
             })
     };
@@ -143,16 +148,16 @@ fn revised(record: &Record) -> Record {
     Record { revision: record.revision.saturating_add(1), ..record.clone() }
 }
 
-pub fn staying(record: &Record) -> impl Iterator<Item = &Seat> {
+pub fn staying(record: &Record) -> impl Iterator<Item = &ReplicaRecord> {
     record.standbys.iter().filter(|seat| !seat.leaving)
 }
 
-fn link(standing: &Standing) -> Option<Link> {
-    if let State::Following { link, .. } = standing.state { Some(link) } else { None }
+fn link(standing: &ReplicaStatus) -> Option<Link> {
+    if let State::Replicating { link, .. } = standing.state { Some(link) } else { None }
 }
 
-fn leading(standing: &Standing) -> Option<&Leading> {
-    if let State::Leading(leading) = &standing.state { Some(leading) } else { None }
+fn leading(standing: &ReplicaStatus) -> Option<&PrimaryStatus> {
+    if let State::Primary(leading) = &standing.state { Some(leading) } else { None }
 }
 
 impl<'a> View<'a> {
@@ -160,17 +165,17 @@ impl<'a> View<'a> {
         self.members.iter().find(|member| member.name == name)
     }
 
-    fn standings(&self) -> impl Iterator<Item = &'a Standing> {
+    fn standings(&self) -> impl Iterator<Item = &'a ReplicaStatus> {
         self.members.iter().filter_map(Member::standing)
     }
 
     /// What the seat's pod says, if it still has the seat's copy.
-    fn holder(&self, seat: Option<&Seat>) -> Option<&'a Standing> {
+    fn holder(&self, seat: Option<&ReplicaRecord>) -> Option<&'a ReplicaStatus> {
         let seat = seat?;
-        self.member(&seat.pod)?.standing().filter(|standing| standing.copy == seat.copy && standing.has_data)
+        self.member(&seat.pod)?.standing().filter(|standing| standing.data_id == seat.data_id && standing.has_data)
     }
 
-    fn has_lost_data(&self, seat: &Seat) -> bool {
+    fn has_lost_data(&self, seat: &ReplicaRecord) -> bool {
         self.member(&seat.pod).is_some_and(|member| member.standing().is_some()) && self.holder(Some(seat)).is_none()
     }
 
@@ -186,7 +191,7 @@ impl<'a> View<'a> {
 }
 
 impl<'a> Member<'a> {
-    pub fn standing(&self) -> Option<&'a Standing> {
+    pub fn standing(&self) -> Option<&'a ReplicaStatus> {
         if let Contact::Heard(standing) = self.contact { Some(standing) } else { None }
     }
 
@@ -194,8 +199,8 @@ impl<'a> Member<'a> {
         self.is_terminating || self.standing().is_some_and(|standing| standing.is_stopping)
     }
 
-    fn seat(&self) -> Seat {
-        let copy = self.standing().filter(|it| it.has_data).map(|it| it.copy.clone()).unwrap_or_default();
-        Seat { pod: self.name.into(), copy, leaving: false }
+    fn seat(&self) -> ReplicaRecord {
+        let copy = self.standing().filter(|it| it.has_data).map(|it| it.data_id.clone()).unwrap_or_default();
+        ReplicaRecord { pod: self.name.into(), data_id: copy, leaving: false }
     }
 }

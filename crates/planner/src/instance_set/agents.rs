@@ -8,7 +8,7 @@ use ashlar_api::{
     names,
 };
 use ashlar_protocol::{
-    Configuration, Member, REVISION, Report,
+    Configuration, REVISION, Report,
     pod::{self, LoadTask, env},
 };
 use jiff::{SignedDuration, Timestamp};
@@ -124,19 +124,22 @@ fn configuration(pass: &Pass, set: &Set, container: &Container) -> Result<Config
     let invalid = |fault: String| object.key().invalid(format!("an action cannot run: {fault}"));
     let probe =
         |probe: Option<_>| probe.map(|probe| action::translate_probe(&probe, spec).map_err(invalid)).transpose();
-    let member = |replica: &Replica| Member { name: replica.name().into(), fqdn: set.fqdn(pass, replica.name()) };
+    let member = |replica: &Replica| ashlar_protocol::Replica {
+        name: replica.name().into(),
+        fqdn: set.fqdn(pass, replica.name()),
+    };
     Ok(Configuration {
         vars,
         credentials: set.credentials.clone()?,
         accounts: super::passwords::of_accounts(pass, object),
-        members: set.wanted().map(member).collect(),
+        replicas: set.wanted().map(member).collect(),
         durable: set.is_durable(),
         provisioned: object.annotation(annotation::POST_PROVISION_DONE).is_some(),
         archived: crate::backup::is_archived(pass, object),
         role_probe: probe(agent.role_probe)?,
         available_probe: probe(agent.available_probe)?,
         data_dump: agent.data_dump.map(|dump| action::translate(&dump, spec).map_err(invalid)).transpose()?,
-        orders: None,
+        desired_role: None,
     })
 }
 

@@ -92,7 +92,7 @@ pub fn provide(pass: &mut Pass, set: &Set, replica: &Replica) -> bool {
                 claim.metadata.annotations = template.metadata.as_ref().map(|metadata| metadata.annotations.clone());
                 restoration::order(pass, set, replica).map_or_else(Some, |order| {
                     let order = order.filter(|order| order.volumes.iter().any(|volume| volume == claim_name(template)));
-                    let mark = order.map(|order| (annotation::RESTORE_ORDER.into(), order.text()));
+                    let mark = order.map(|order| (annotation::RESTORE_REQUEST.into(), order.text()));
                     claim.metadata.annotations.iter_mut().for_each(|all| all.extend(mark.clone()));
                     pass.create(&claim, None);
                     Some(claim.key().wait(Reason::Reconciling, "it is being created"))

@@ -34,7 +34,7 @@ fn view<'s, 'a: 's>(pass: &Pass<'a>, set: &'s Set<'a>) -> Option<View<'s>> {
         address: replica.pod.and_then(|pod| pod.status.as_ref()?.pod_ip.as_deref()).unwrap_or_default(),
         contact: replica.pod.filter(|pod| pods::running_agent(pod).is_some()).map_or(Contact::Lost, |pod| {
             let agent = pass.agent(pod.uid());
-            match agent.and_then(|agent| agent.report.as_ref()?.standing.as_deref()) {
+            match agent.and_then(|agent| agent.report.as_ref()?.replica_status.as_deref()) {
                 Some(standing) => Contact::Heard(standing),
                 None if agent.is_none_or(|agent| agent.error.is_empty()) => Contact::Dialling,
                 None => Contact::Lost,
@@ -78,7 +78,7 @@ pub fn advance<'a>(pass: &mut Pass<'a>, set: &Set<'a>) {
                 new.since = Timestamp::from_second(pass.now().as_second()).ok().map(Time);
             }
             let is_empty = view.members.iter().filter_map(Member::standing).all(|standing| !standing.has_data);
-            new.founded_in = if new.forced && is_empty { new.epoch } else { new.founded_in };
+            new.bootstrap_epoch = if new.forced && is_empty { new.epoch } else { new.bootstrap_epoch };
             let event = news.map(|news| event(news, &new));
             pass.report_field(set.object, "failover", old, &new, event);
         }
@@ -95,7 +95,7 @@ fn is_starting_with_all(pass: &mut Pass, set: &Set, view: &View) -> bool {
     let standing = view.members.iter().find(|member| member.name == seat.pod).and_then(Member::standing);
     let pod = set.pods.iter().find(|pod| pod.name() == seat.pod && !pod.is_terminating());
     let created = pod.and_then(|pod| pod.metadata.creation_timestamp.as_ref());
-    standing.is_none_or(|it| it.has_data && it.copy == seat.copy && it.state == State::Starting)
+    standing.is_none_or(|it| it.has_data && it.data_id == seat.data_id && it.state == State::Starting)
         && !set.pods.iter().any(|pod| pods::is_ready(pod))
         && created.is_some_and(|time| !pass.has_elapsed(time.0, START_SECONDS))
 }
@@ -112,8 +112,8 @@ pub fn is_in_a_hurry(pass: &mut Pass, set: &Set) -> bool {
 
 /// Whether the pod is copying the primary's data, which may take hours and would begin again in a new pod.
 pub fn is_copying(pass: &Pass, pod: &Pod) -> bool {
-    let standing = pass.agent(pod.uid()).and_then(|agent| agent.report.as_ref()?.standing.as_deref());
-    standing.is_some_and(|standing| standing.is_copying)
+    let standing = pass.agent(pod.uid()).and_then(|agent| agent.report.as_ref()?.replica_status.as_deref());
+    standing.is_some_and(|standing| standing.is_cloning)
 }
 
 /// Succeeds once no acknowledged write can be on this pod alone.
@@ -122,8 +122,8 @@ pub fn release(pass: &Pass, set: &Set, replica: &Replica) -> Result<(), Wait> {
         return Ok(());
     };
     let primary = set.pods.iter().find(|pod| record.primary.as_ref().is_some_and(|seat| seat.pod == pod.name()));
-    let standing = primary.and_then(|pod| pass.agent(pod.uid())?.report.as_ref()?.standing.as_deref());
-    let is_led = standing.is_some_and(|it| it.term.epoch == record.epoch && matches!(it.state, State::Leading(_)));
+    let standing = primary.and_then(|pod| pass.agent(pod.uid())?.report.as_ref()?.replica_status.as_deref());
+    let is_led = standing.is_some_and(|it| it.term.epoch == record.epoch && matches!(it.state, State::Primary(_)));
     if is_led && record.primary.iter().chain(&record.standbys).all(|seat| seat.pod != replica.name()) {
         return Ok(());
     }
@@ -137,13 +137,15 @@ pub fn is_relied_on(pass: &Pass, set: &InstanceSet, pod: &str) -> bool {
     let pods = pods::of_set(pass, set.namespace(), set.name());
     let standing = |name: &str| {
         let pod = pods.iter().find(|pod| pod.name() == name)?;
-        pass.agent(pod.uid())?.report.as_ref()?.standing.as_deref().filter(|it| it.term.epoch == record.epoch)
+        pass.agent(pod.uid())?.report.as_ref()?.replica_status.as_deref().filter(|it| it.term.epoch == record.epoch)
     };
     let primary = record.primary.as_ref().filter(|seat| seat.pod != pod).and_then(|seat| standing(&seat.pod));
-    let is_linked = standing(pod).is_some_and(|it| matches!(it.state, State::Following { link, .. } if link.is_up()));
+    let is_linked = standing(pod).is_some_and(|it| matches!(it.state, State::Replicating { link, .. } if link.is_up()));
     let is_seated = record.standbys.iter().any(|seat| seat.pod == pod);
     // The last report of a primary that is lost still says that it leads, but echoes no challenge.
-    !primary.is_some_and(|it| matches!(it.state, State::Leading(_)) && (!is_seated || is_linked || !it.echo.is_empty()))
+    !primary.is_some_and(|it| {
+        matches!(it.state, State::Primary(_)) && (!is_seated || is_linked || !it.answered_challenge.is_empty())
+    })
 }
 
 fn instruct(pass: &mut Pass, set: &Set, record: &FailoverRecord, view: &View) {
@@ -151,7 +153,8 @@ fn instruct(pass: &mut Pass, set: &Set, record: &FailoverRecord, view: &View) {
         let uid = set.pods.iter().find(|pod| pod.name() == member.name).map(|pod| pod.uid());
         let link = pass.plan.links.iter_mut().find(|link| Some(link.pod_uid.as_str()) == uid);
         if let Some(configuration) = link.and_then(|link| link.configuration.as_mut()) {
-            *configuration = Arc::new(Configuration { orders: Some(orders), ..Configuration::clone(configuration) });
+            *configuration =
+                Arc::new(Configuration { desired_role: Some(orders), ..Configuration::clone(configuration) });
         }
     }
 }
@@ -175,8 +178,8 @@ fn exposure(record: &FailoverRecord, view: &View) -> Option<String> {
     let primary = record.primary.as_ref().map_or("", |seat| &seat.pod);
     let has_replicas = view.members.iter().filter(|member| member.is_wanted).count() > 1;
     Some(match (record.stage, record.synchronous) {
-        (FailoverStage::Yielding, _) => format!("{primary} is handing over to {}", record.successor),
-        _ if record.covered || !has_replicas || view.durability == Durability::Asynchronous => return None,
+        (FailoverStage::SwitchingOver, _) => format!("{primary} is handing over to {}", record.successor),
+        _ if record.standbys_in_sync || !has_replicas || view.durability == Durability::Asynchronous => return None,
         (_, false) => format!("{primary} commits alone, and cannot be replaced until a standby has caught up"),
         _ if record.standbys.is_empty() => format!("{primary} commits nothing until it has a standby"),
         _ => format!("{primary} cannot be replaced until a standby has caught up"),
@@ -186,16 +189,16 @@ fn exposure(record: &FailoverRecord, view: &View) -> Option<String> {
 fn blocked(set: &Set, view: &View, pods: &[String], epoch: i64) -> Wait {
     let standing = |name: &str| view.members.iter().find(|member| member.name == name)?.standing();
     let seats = record(set).into_iter().flat_map(|record| record.primary.iter().chain(&record.standbys));
-    let is_same = |name: &str, copy: &str| seats.clone().any(|seat| seat.pod == name && seat.copy == copy);
+    let is_same = |name: &str, copy: &str| seats.clone().any(|seat| seat.pod == name && seat.data_id == copy);
     let fate = |name: &String| match standing(name) {
         None => format!("{name} does not answer"),
         Some(standing) if !standing.has_data => format!("{name} has lost its data"),
-        Some(standing) if !is_same(name, &standing.copy) => format!("{name} has other data than is on record"),
+        Some(standing) if !is_same(name, &standing.data_id) => format!("{name} has other data than is on record"),
         Some(_) => format!("{name} is not able to take over"),
     };
     let fates: Vec<String> = pods.iter().map(fate).collect();
     let best = view.members.iter().filter_map(|member| Some((member.standing()?, member.name)));
-    let best = best.min_by_key(|(standing, _)| (!standing.has_data, std::cmp::Reverse(standing.reign.clone())));
+    let best = best.min_by_key(|(standing, _)| (!standing.has_data, std::cmp::Reverse(standing.last_primary.clone())));
     let namespace = set.object.namespace();
     let key = annotation::PROMOTE;
     let escape = best.map(|(standing, pod)| {
@@ -215,7 +218,7 @@ pub fn status<'a>(pass: &Pass<'a>, set: &Set<'a>) -> Option<ReplicationStatus> {
     let old = set.object.status.as_ref().and_then(|status| status.replication.as_ref());
     let lag = |member: &Member| match member.contact {
         Contact::Heard(standing) => match standing.state {
-            State::Following { link, lag_seconds } if link.is_up() => Some(lag_seconds.into()),
+            State::Replicating { link, lag_seconds } if link.is_up() => Some(lag_seconds.into()),
             _ => None,
         },
         // So that an operator that starts has nothing to write.

@@ -15,7 +15,7 @@ use super::{Replica, Set, claims, own_labels, scope, template::claim_name};
 use crate::{
     AnyObject, Event,
     backup::{
-        restore::{FILLS, Order},
+        restore::{Order, RESTORE_TARGET},
         stem,
     },
     deletion,
@@ -84,7 +84,7 @@ fn fill(pass: &mut Pass, set: &Set, replica: &Replica) -> Result<(), Wait> {
         .flatten()
         .filter(|newer| *newer != order && Order::on(set.object).is_some())
     {
-        own.iter().for_each(|claim| _ = pass.annotate(*claim, annotation::RESTORE_ORDER, &newer.text(), None));
+        own.iter().for_each(|claim| _ = pass.annotate(*claim, annotation::RESTORE_REQUEST, &newer.text(), None));
         return Err(marked.key().wait(Reason::Reconciling, "it is being given a new order"));
     }
     let uids = Vec::from_iter(own.iter().map(|claim| claim.uid()));
@@ -109,7 +109,7 @@ fn fill(pass: &mut Pass, set: &Set, replica: &Replica) -> Result<(), Wait> {
     if restore.phase() == RestorePhase::Completed {
         for claim in all.into_iter().filter(|claim| Order::on(*claim).is_some()) {
             let event = Event::normal("Restored", format!("filled claim {} from Backup {}", claim.name(), order.name));
-            let marks = json!({annotation::RESTORE_ORDER: null, annotation::RESTORED_FROM: receipt(set, &order)});
+            let marks = json!({annotation::RESTORE_REQUEST: null, annotation::RESTORED_FROM: receipt(set, &order)});
             pass.patch(claim, json!({"metadata": {"annotations": marks}}), Some(event));
         }
     }
@@ -151,7 +151,8 @@ fn placement(pass: &Pass, set: &Set, replica: &Replica) -> SchedulingPolicy {
             topology_key: topology_key.clone(),
             ..Default::default()
         };
-        let terms = required.iter().flat_map(|it| [label::SET, FILLS].map(|name| term(&it.topology_key, name)));
+        let terms =
+            required.iter().flat_map(|it| [label::SET, RESTORE_TARGET].map(|name| term(&it.topology_key, name)));
         apart.required_during_scheduling_ignored_during_execution = Some(terms.collect());
     }
     SchedulingPolicy {

@@ -53,7 +53,8 @@ pub fn admit(pass: &mut Pass, set: &Set) -> Result<(), Wait> {
     let object = set.object;
     let namespace = &pass.settings().namespace;
     let name = object.annotation(label::APP_COMPONENT).unwrap_or_default();
-    let given = pass.get::<ComponentDefinition>("", name).and_then(|it| it.annotation(annotation::MAX_ROLLOUTS));
+    let given =
+        pass.get::<ComponentDefinition>("", name).and_then(|it| it.annotation(annotation::MAX_CONCURRENT_UPDATES));
     let limit = given.and_then(|text| text.trim().parse().ok()).unwrap_or(DEFAULT_LIMIT).max(1);
     let users = pass.names(Kind::Component, &Scope::Definition(Kind::ComponentDefinition, name.into()));
     let cluster = pass.get::<Cluster>(object.namespace(), object.label(label::INSTANCE));
@@ -63,7 +64,7 @@ pub fn admit(pass: &mut Pass, set: &Set) -> Result<(), Wait> {
         return Ok(());
     }
 
-    let record = pass.get::<ConfigMap>(namespace, names::ROLLOUTS);
+    let record = pass.get::<ConfigMap>(namespace, names::CONCURRENT_UPDATES);
     let own = format!("{}.{}", object.namespace(), object.name());
     let target = digest(&set.wanted().map(|replica| &replica.inputs).collect::<Vec<_>>());
     let mut holders = Vec::new();
@@ -108,7 +109,7 @@ pub fn admit(pass: &mut Pass, set: &Set) -> Result<(), Wait> {
         return Err(wait);
     }
     // Others judge the entry by this set's status, so that must show the work first.
-    if has_work(object) && pass.plan.writes.iter().all(|write| write.key.name != names::ROLLOUTS) {
+    if has_work(object) && pass.plan.writes.iter().all(|write| write.key.name != names::CONCURRENT_UPDATES) {
         let entry = Entry { uid: object.uid().into(), target, since: pass.now() };
         changes.insert(own, Some(json_of(&entry).to_string()));
         match record {
@@ -116,7 +117,7 @@ pub fn admit(pass: &mut Pass, set: &Set) -> Result<(), Wait> {
             None => {
                 let labels = Some(labels([(label::MANAGED_BY, label::MANAGER)]));
                 let metadata = ObjectMeta {
-                    name: Some(names::ROLLOUTS.into()),
+                    name: Some(names::CONCURRENT_UPDATES.into()),
                     namespace: Some(namespace.clone()),
                     labels,
                     ..Default::default()

@@ -93,7 +93,7 @@ impl<'a> Operation<'_, 'a> {
 
     /// An engine whose members each hold other data says what would go with a pod's volume.
     fn check_sole_copies(&self, set: &InstanceSet, pod: &str) -> Result<(), Wait> {
-        let Some(data) = self.reports(set).into_iter().flatten().find_map(|it| it.sole_copies.get(pod)) else {
+        let Some(data) = self.reports(set).into_iter().flatten().find_map(|it| it.unreplicated_data.get(pod)) else {
             return Ok(());
         };
         let remedy = "Rebuild it without inPlace, so that its data moves first. To give the data up, delete its claims and the pod.";

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::Context as _;
-use ashlar_agent::{Context, Driver, Process, Vitals};
+use ashlar_agent::{Context, Driver, Metrics, Process};
 use ashlar_protocol::Waiting;
 use async_trait::async_trait;
 use redis::aio::MultiplexedConnection;
@@ -96,7 +96,7 @@ impl Driver for Camellia {
         }
     }
 
-    async fn measure(&self, vitals: &mut Vitals) -> anyhow::Result<()> {
+    async fn collect_metrics(&self, vitals: &mut Metrics) -> anyhow::Result<()> {
         vitals.set("redis_up", &[], self.context.is_ready().into());
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, convert::Infallible, time::Duration};
 
 use anyhow::{Result, ensure};
-use ashlar_agent::{Restoration, Sink};
+use ashlar_agent::{RestoreSource, Sink};
 use ashlar_engine_kit::driver::POLL_INTERVAL;
 use ashlar_engine_replication::driver::{Backups, Engine};
 use ashlar_protocol::backup::Advance;
@@ -155,10 +155,10 @@ impl Backups for MySql {
         self.archived.with(|it| it.hear(since.as_ref().map(|since| &since.executed), &executed));
         let advance = match since.map(|since| since.executed) {
             // After an asynchronous failover, the archive may have what the database has lost.
-            Some(held) if !executed.contains(&held) => Advance::Broken,
+            Some(held) if !executed.contains(&held) => Advance::Gap,
             Some(held) if held.contains(&executed) => Advance::None,
-            Some(held) if held.contains(&history.purged) => Advance::Whole,
-            _ => Advance::Broken,
+            Some(held) if held.contains(&history.purged) => Advance::Contiguous,
+            _ => Advance::Gap,
         };
         Ok((time, Cursor { executed, place: None }, advance))
     }
@@ -167,7 +167,7 @@ impl Backups for MySql {
         self.send_transactions(from, &to.executed, sink).await
     }
 
-    async fn restore(&self, source: &Restoration) -> Result<()> {
+    async fn restore(&self, source: &RestoreSource) -> Result<()> {
         self.restore_from(source).await
     }
 }

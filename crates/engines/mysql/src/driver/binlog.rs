@@ -124,7 +124,7 @@ impl Runs {
     }
 
     pub fn position(self) -> Position {
-        Position::of_runs(self.0)
+        Position::from_ranges(self.0)
     }
 }
 

@@ -32,7 +32,7 @@ pub fn parse(text: &str) -> Result<Position> {
             }
         }
     }
-    Ok(Position::of_runs(runs))
+    Ok(Position::from_ranges(runs))
 }
 
 /// The server, the first number and the last of each run.
@@ -56,7 +56,7 @@ pub fn surplus(own: &Position, other: &Position) -> Position {
         }
         left.extend((first <= last).then_some((server, first, last)));
     }
-    Position::of_runs(left)
+    Position::from_ranges(left)
 }
 
 pub fn fit(own: &Position, executed: &Position, primary: &History) -> Fit {

@@ -29,7 +29,7 @@ mod zones;
 use std::{collections::BTreeSet, path::PathBuf, time::Duration};
 
 use anyhow::{Context as _, Result};
-use ashlar_agent::{Context, Signal, Vitals};
+use ashlar_agent::{Context, Metrics, Signal};
 use ashlar_engine_kit::driver::{CertificateWatch, POLL_INTERVAL, Server, Shared};
 use ashlar_engine_replication::driver::{Damaged, Engine, Fit, Held, Progress, Source, Upstream};
 use ashlar_protocol::failover::{Commits, Position};
@@ -247,7 +247,7 @@ impl Engine for MySql {
         self.data.join("mysql.ibd").exists()
     }
 
-    async fn measure(&self, vitals: &mut Vitals) -> Result<()> {
+    async fn collect_metrics(&self, vitals: &mut Metrics) -> Result<()> {
         vitals::measure(&self.probe.another(), vitals).await
     }
 
@@ -279,7 +279,7 @@ impl Engine for MySql {
     }
 
     async fn lead(&self, _: i64, commits: &Commits) -> Result<()> {
-        let copies = if let Commits::With(copies) = commits { Some(&copies[..]) } else { None };
+        let copies = if let Commits::Synchronous(copies) = commits { Some(&copies[..]) } else { None };
         // With no standby commits could only hang, and a replica cannot clone a server in which one does.
         if (copies == Some(&[]) || self.is_sealing.get()) && self.may_be_writable.get() {
             self.seal().await;
@@ -362,7 +362,7 @@ impl Engine for MySql {
         let primarys = channel::of_primary(&source.position, &source.history.uuid, &replica)?;
         let mut errant = history::runs(&history::surplus(&own, &primarys));
         errant.retain(|(server, ..)| server.starts_with(&row["id"]));
-        let errant = (!errant.is_empty()).then(|| Position::of_runs(errant));
+        let errant = (!errant.is_empty()).then(|| Position::from_ranges(errant));
         let errant = match errant {
             Some(errant) if self.are_harmless(&errant).await? => Some(errant),
             _ => None,

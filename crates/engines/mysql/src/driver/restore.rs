@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use ashlar_agent::{Restoration, Signal};
+use ashlar_agent::{RestoreSource, Signal};
 use ashlar_engine_kit::driver::POLL_INTERVAL;
 use ashlar_protocol::failover::Position;
 use jiff::Timestamp;
@@ -66,13 +66,13 @@ fn tablespaces(dump: impl BufRead) -> Result<String> {
 
 impl MySql {
     /// Returns the client's complaint, if it has one. The rest of its message could quote the data.
-    async fn load(&self, source: &Restoration, first: &str) -> Result<Option<String>> {
+    async fn load(&self, source: &RestoreSource, first: &str) -> Result<Option<String>> {
         self.initialize(&LOADING).await?;
         let Facts { series, .. } = serde_json::from_value(source.facts.clone())?;
         let own = self.series().await?;
         ensure!(series == own, "the backup is of MySQL {series}, and this is {own}");
         self.control.run(&format!("{UNGUARDED}; {first}DO 0")).await?;
-        let loaded = source.feed(self.client("mysql")?.arg("--binary-mode")).await?;
+        let loaded = source.pipe_into(self.client("mysql")?.arg("--binary-mode")).await?;
         let cause = loaded.stderr.lines().find(|line| line.starts_with("ERROR")).and_then(|it| it.split(':').next());
         Ok((!loaded.status.success()).then(|| cause.unwrap_or("the client has failed").into()))
     }
@@ -105,7 +105,7 @@ impl MySql {
     /// Returns the transactions that it has written.
     async fn write_relay_logs(
         &self,
-        source: &Restoration,
+        source: &RestoreSource,
         until: Timestamp,
         held: &Position,
     ) -> Result<Option<Position>> {
@@ -178,7 +178,7 @@ impl MySql {
 
     /// The log names the engine that a client has asked for, also where the server has taken InnoDB in its place. So it
     /// is applied under the refusals of its time, unless it shows that they were lifted after the dump.
-    pub async fn restore_from(&self, source: &Restoration) -> Result<()> {
+    pub async fn restore_from(&self, source: &RestoreSource) -> Result<()> {
         let Facts { refused_engines, .. } = serde_json::from_value(source.facts.clone())?;
         match self.restore_refusing(source, &refused_engines).await {
             Err(error) if error.downcast_ref::<NotApplied>().is_some_and(|it| it.0 == REFUSED_ENGINE) => {
@@ -188,7 +188,7 @@ impl MySql {
         }
     }
 
-    async fn restore_refusing(&self, source: &Restoration, engines: &str) -> Result<()> {
+    async fn restore_refusing(&self, source: &RestoreSource, engines: &str) -> Result<()> {
         let mut complaint = self.load(source, "").await?;
         // The first agents did not put tablespaces into a dump.
         if complaint.as_ref().is_some_and(|it| it.starts_with(NO_SUCH_TABLESPACE)) {

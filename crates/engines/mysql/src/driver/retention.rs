@@ -52,7 +52,7 @@ impl MySql {
     async fn is_log_needed(&self, age: Duration) -> Result<bool> {
         let Some(configuration) = self.context.configuration() else { return Ok(true) };
         let is_unarchived = configuration.archived && !self.archived.with(|it| it.has_all_older_than(age));
-        Ok(is_unarchived || self.senders().await?.len() + 1 < configuration.members.len())
+        Ok(is_unarchived || self.senders().await?.len() + 1 < configuration.replicas.len())
     }
 
     pub async fn limit_logs(&self, is_leading: bool) -> Result<()> {

@@ -1,7 +1,7 @@
 //! The metrics of mysqld_exporter's global status, global variables and replica status.
 
 use anyhow::Result;
-use ashlar_agent::Vitals;
+use ashlar_agent::Metrics;
 
 use super::session::Session;
 
@@ -22,7 +22,7 @@ fn number(text: &str) -> Option<f64> {
     }
 }
 
-pub async fn measure(session: &Session, vitals: &mut Vitals) -> Result<()> {
+pub async fn measure(session: &Session, vitals: &mut Metrics) -> Result<()> {
     vitals.set("mysql_up", &[], 0.0);
     let status = session.rows("SHOW GLOBAL STATUS").await?;
     vitals.set("mysql_up", &[], 1.0);

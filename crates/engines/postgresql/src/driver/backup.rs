@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context as _, Result, ensure};
-use ashlar_agent::{Restoration, Signal, Sink};
+use ashlar_agent::{RestoreSource, Signal, Sink};
 use ashlar_engine_replication::driver::{Backups, Engine};
 use ashlar_protocol::backup::Advance;
 use async_trait::async_trait;
@@ -151,7 +151,7 @@ impl Backups for Postgres {
         let is_whole =
             stretches.is_some_and(|all| all.iter().all(|it| self.data.join("pg_wal").join(&it.file).exists()));
         let cursor = Cursor { history, segment_bytes, heartbeat: number(&heartbeat)?, quiet_until };
-        Ok((time(&now)?, cursor, if is_whole { Advance::Whole } else { Advance::Broken }))
+        Ok((time(&now)?, cursor, if is_whole { Advance::Contiguous } else { Advance::Gap }))
     }
 
     async fn send_log(&self, from: Cursor, to: Cursor, sink: &mut Sink<'_>) -> Result<Cursor> {
@@ -177,7 +177,7 @@ impl Backups for Postgres {
         Ok(to)
     }
 
-    async fn restore(&self, source: &Restoration) -> Result<()> {
+    async fn restore(&self, source: &RestoreSource) -> Result<()> {
         self.clear().await?;
         let data = self.data.clone();
         source.read_full(move |tar| Ok(tar::Archive::new(tar).unpack(data)?)).await?;

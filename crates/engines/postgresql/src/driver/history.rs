@@ -61,7 +61,7 @@ impl History {
     /// What it has of the primaries' log. A timeline that was begun by hand would otherwise win every election.
     pub fn position(&self) -> Position {
         let (branch, offset) = self.fork().filter(|_| is_stray(&self.text)).unwrap_or((self.timeline, self.offset));
-        Position::Log { branch, offset }
+        Position::Log { timeline: branch, offset }
     }
 }
 
@@ -148,10 +148,10 @@ mod tests {
     fn a_replica_that_was_promoted_by_hand_counts_only_up_to_there_and_is_copied() {
         let text = format!("{SECOND}\n2\t0/500\tno recovery target specified\n");
         let stray = History { timeline: 3, text, offset: 0x900, ..Default::default() };
-        assert_eq!(stray.position(), Position::Log { branch: 2, offset: 0x500 });
+        assert_eq!(stray.position(), Position::Log { timeline: 2, offset: 0x500 });
         // Another replica may be promoted at the very same place.
         let primary = History { text: format!("{}# epoch 3\n", stray.text), offset: 0xA00, ..stray.clone() };
-        assert_eq!(primary.position(), Position::Log { branch: 3, offset: 0xA00 });
+        assert_eq!(primary.position(), Position::Log { timeline: 3, offset: 0xA00 });
         assert!(matches!(stray.fit(&primary), Fit::Copy(_)));
         assert!(!is_stray("1\t0/100\tby another operator\n"));
     }

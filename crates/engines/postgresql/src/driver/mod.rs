@@ -22,7 +22,7 @@ mod vitals;
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use anyhow::{Context as _, Result};
-use ashlar_agent::{Context, Signal, Vitals};
+use ashlar_agent::{Context, Metrics, Signal};
 use ashlar_engine_kit::driver::{CertificateWatch, POLL_INTERVAL, Server, Shared};
 use ashlar_engine_replication::REPLICATOR;
 use ashlar_engine_replication::driver::{Engine, Fit, Progress, Source, Upstream};
@@ -192,7 +192,7 @@ impl Engine for Postgres {
         self.data.join("PG_VERSION").exists()
     }
 
-    async fn measure(&self, vitals: &mut Vitals) -> Result<()> {
+    async fn collect_metrics(&self, vitals: &mut Metrics) -> Result<()> {
         vitals::measure(&self.session, vitals).await
     }
 
@@ -232,7 +232,7 @@ impl Engine for Postgres {
     }
 
     async fn lead(&self, epoch: i64, commits: &Commits) -> Result<()> {
-        let names = if let Commits::With(copies) = commits { standby_names(copies) } else { String::new() };
+        let names = if let Commits::Synchronous(copies) = commits { standby_names(copies) } else { String::new() };
         if self.settings.get().standby_names.is_empty() && !names.is_empty() {
             self.needs_checkpoint.set(true);
         }
@@ -293,7 +293,7 @@ impl Engine for Postgres {
 
     async fn describe(&self) -> Result<(Position, History)> {
         let history = self.history("pg_current_wal_flush_lsn() - '0/0'").await?;
-        Ok((Position::Log { branch: history.timeline, offset: history.offset }, history))
+        Ok((Position::Log { timeline: history.timeline, offset: history.offset }, history))
     }
 
     async fn prepare_to_step_down(&self) -> Result<()> {
@@ -353,8 +353,9 @@ impl Engine for Postgres {
             self.may_be_primary.set(true);
             anyhow::bail!("somebody has promoted it");
         }
-        let at =
-            |offset: &str| anyhow::Ok(Position::Log { branch: timeline.parse().unwrap_or(0), offset: number(offset)? });
+        let at = |offset: &str| {
+            anyhow::Ok(Position::Log { timeline: timeline.parse().unwrap_or(0), offset: number(offset)? })
+        };
         Ok(Progress { is_linked: !timeline.is_empty(), received: at(&received)?, applied: at(&applied)? })
     }
 

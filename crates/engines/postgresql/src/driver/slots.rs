@@ -152,7 +152,7 @@ impl Postgres {
         let held = self.slots().await?;
         self.remember_own_slots(&held)?;
         let Some(configuration) = self.context.configuration() else { return Ok(()) };
-        let others = configuration.members.iter().filter(|member| member.name != self.context.pod().name);
+        let others = configuration.replicas.iter().filter(|member| member.name != self.context.pod().name);
         let mut wanted = Vec::from_iter(others.map(|member| (of_pod(&member.name), is_promoted)));
         wanted.extend(configuration.archived.then(|| (ARCHIVE.to_owned(), true)));
         let mut steps = on_primary(&wanted, &held);

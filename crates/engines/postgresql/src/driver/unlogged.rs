@@ -3,7 +3,7 @@
 use std::{fs, io::Read, io::Seek, path::Path};
 
 use anyhow::{Context as _, Result};
-use ashlar_protocol::failover::{Part, Position};
+use ashlar_protocol::failover::{Position, Role};
 use serde::Deserialize;
 
 use super::{Postgres, history, notices::listed, number};
@@ -93,8 +93,8 @@ impl Postgres {
     /// The position of a primary that has unlogged relations and was shut down in order. Starting it as a standby to ask
     /// would empty them, though it may well be chosen again.
     pub async fn position_at_rest(&self) -> Result<Option<Position>> {
-        let orders = self.context.configuration().and_then(|configuration| configuration.orders.clone());
-        let is_election = orders.is_some_and(|orders| matches!(orders.part, Part::Detach { .. }));
+        let orders = self.context.configuration().and_then(|configuration| configuration.desired_role.clone());
+        let is_election = orders.is_some_and(|orders| matches!(orders.role, Role::Detached { .. }));
         if !is_election || self.server.is_running() || self.is_standby() || databases(&self.data).is_empty() {
             return Ok(None);
         }
@@ -113,7 +113,7 @@ impl Postgres {
         segment.seek(std::io::SeekFrom::Start(start % segment_bytes))?;
         segment.read_exact(&mut length)?;
         let offset = end_of_record(start, u32::from_ne_bytes(length).into(), segment_bytes);
-        Ok(Some(Position::Log { branch: timeline, offset }))
+        Ok(Some(Position::Log { timeline, offset }))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use ashlar_agent::Vitals;
+use ashlar_agent::Metrics;
 use serde_json::Value;
 
 use super::session::Session;
@@ -49,7 +49,7 @@ const FAMILIES: [(&str, &str); 9] = [
     ("pg_database", "SELECT datname, pg_database_size(oid) AS size_bytes FROM pg_database"),
 ];
 
-pub async fn measure(session: &Session, vitals: &mut Vitals) -> Result<()> {
+pub async fn measure(session: &Session, vitals: &mut Metrics) -> Result<()> {
     vitals.set("pg_up", &[], 0.0);
     vitals.set("pg_exporter_last_scrape_error", &[], 1.0);
     let connection = session.connect().await?;

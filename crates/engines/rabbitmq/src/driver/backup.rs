@@ -3,11 +3,11 @@
 use std::fs;
 
 use anyhow::{Context as _, Result, ensure};
-use ashlar_agent::{Context, Restoration, Sink};
+use ashlar_agent::{Context, RestoreSource, Sink};
 use ashlar_engine_kit::driver::waiting;
 use ashlar_protocol::{
     Waiting,
-    backup::{Extract, Taken},
+    backup::{Extract, FullBackup},
 };
 use futures::future::BoxFuture;
 use jiff::Timestamp;
@@ -27,7 +27,7 @@ use super::{
 const RESTORED: &str = "/var/lib/rabbitmq/restored-definitions.json";
 pub const SHOVEL_PLUGIN: &str = "rabbitmq_shovel";
 
-pub fn restore(context: Context, source: Restoration) -> BoxFuture<'static, Result<()>> {
+pub fn restore(context: Context, source: RestoreSource) -> BoxFuture<'static, Result<()>> {
     Box::pin(async move {
         ensure!(!context.path(DATA_DIR).exists(), "the volume holds a node that has been in service");
         // A node that joins gets the definitions of the others, and must not bring back what they have deleted.
@@ -46,7 +46,7 @@ impl RabbitMq {
         self.plugins.note_edits()?;
         definitions.set_plugins(self.plugins.with_pending(&status.plugins));
         sink.send(&serde_json::to_vec(&definitions)?).await?;
-        Ok(json!(Taken { start, end: Timestamp::now(), facts: Value::Null }))
+        Ok(json!(FullBackup { start, end: Timestamp::now(), metadata: Value::Null }))
     }
 
     fn restored(&self) -> Result<Option<Definitions>> {

@@ -75,7 +75,7 @@ impl RabbitMq {
         }
         let findings = self.bridge.inspect().await?;
         found.last = Some((Instant::now(), counts));
-        self.context.set_sole_copies(sole_copies(&status.members, &findings.scarce));
+        self.context.set_unreplicated_data(sole_copies(&status.members, &findings.scarce));
 
         let vhosts = findings.stopped_vhosts.into_iter().map(Part::Vhost);
         let stopped = vhosts.chain(findings.stopped_queues.into_iter().map(Part::Queue));

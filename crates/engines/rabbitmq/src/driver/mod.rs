@@ -94,7 +94,7 @@ impl Driver for RabbitMq {
 impl RabbitMq {
     /// The nodes that the Component should have, once the operator has said.
     fn wanted(&self) -> Option<Vec<NodeName>> {
-        Some(self.context.configuration()?.members.iter().map(|member| self.node.in_pod(&member.name)).collect())
+        Some(self.context.configuration()?.replicas.iter().map(|member| self.node.in_pod(&member.name)).collect())
     }
 
     fn is_wanted(&self) -> Option<bool> {

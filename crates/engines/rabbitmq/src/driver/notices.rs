@@ -36,7 +36,7 @@ impl RabbitMq {
             ));
         }
         let Some(configuration) = self.context.configuration() else { return notices };
-        if configuration.members.len() < FAULT_TOLERANT_SIZE {
+        if configuration.replicas.len() < FAULT_TOLERANT_SIZE {
             notices.push("With fewer than three members, queues are unavailable while any member restarts.".into());
         }
         if !configuration.durable {

@@ -3,9 +3,9 @@
 use std::{fs, ops::RangeInclusive, os::unix::fs::MetadataExt};
 
 use anyhow::{Context as _, Result, ensure};
-use ashlar_agent::{Context, Restoration, Sink};
+use ashlar_agent::{Context, RestoreSource, Sink};
 use ashlar_engine_kit::driver::remove_folder;
-use ashlar_protocol::backup::{Extract, Taken};
+use ashlar_protocol::backup::{Extract, FullBackup};
 use futures::future::BoxFuture;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -53,7 +53,7 @@ impl Server {
             fs::remove_file(path)?;
         }
         sink.copy(file).await?;
-        Ok(json!(Taken { start, end, facts: json!(Facts { slots, users }) }))
+        Ok(json!(FullBackup { start, end, metadata: json!(Facts { slots, users }) }))
     }
 
     /// One that is under way may have begun before the backup was asked for, so it does not count.
@@ -82,7 +82,7 @@ impl Server {
 
 pub fn restore(
     context: Context,
-    source: Restoration,
+    source: RestoreSource,
     flavor: Flavor,
     is_shard: bool,
 ) -> BoxFuture<'static, Result<()>> {

@@ -6,7 +6,7 @@
 use std::{collections::BTreeMap, io::Write, os::unix::fs::OpenOptionsExt, process::ExitStatus};
 
 use anyhow::Context as _;
-use ashlar_agent::{Context, Driver, Process, Vitals};
+use ashlar_agent::{Context, Driver, Metrics, Process};
 use ashlar_protocol::Waiting;
 use async_trait::async_trait;
 use sha2::{Digest, Sha256};
@@ -102,7 +102,7 @@ impl Driver for Sentinel {
     async fn run(&self) -> anyhow::Result<ExitStatus> {
         let server = &self.server;
         let group = || {
-            let members = server.context.configuration().map(|it| it.members.clone()).unwrap_or_default();
+            let members = server.context.configuration().map(|it| it.replicas.clone()).unwrap_or_default();
             members.into_iter().map(|member| (member.fqdn, server.listening.client)).collect()
         };
         while let Some(process) = server.before_start(async { self.start() }).await.transpose()? {
@@ -113,7 +113,7 @@ impl Driver for Sentinel {
         Ok(ExitStatus::default())
     }
 
-    async fn measure(&self, vitals: &mut Vitals) -> anyhow::Result<()> {
+    async fn collect_metrics(&self, vitals: &mut Metrics) -> anyhow::Result<()> {
         super::vitals::measure(&self.server.link, vitals).await
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ashlar_agent::Vitals;
+use ashlar_agent::Metrics;
 
 use super::link::Link;
 
@@ -45,7 +45,7 @@ const RENAMED: [(&str, &str); 18] = [
     ("used_memory_rss", "memory_used_rss_bytes"),
 ];
 
-pub async fn measure(link: &Link, vitals: &mut Vitals) -> anyhow::Result<()> {
+pub async fn measure(link: &Link, vitals: &mut Metrics) -> anyhow::Result<()> {
     vitals.set("redis_up", &[], 0.0);
     let info: String = link.ask("INFO").await?;
     vitals.set("redis_up", &[], 1.0);
@@ -67,7 +67,7 @@ fn number(text: &str) -> Option<f64> {
     }
 }
 
-fn read(info: &str, vitals: &mut Vitals) {
+fn read(info: &str, vitals: &mut Metrics) {
     let fields = BTreeMap::from_iter(info.lines().filter_map(|line| line.split_once(':')));
     let field = |name: &str| fields.get(name).copied().unwrap_or_default();
     let mut set = |name: &str, labels: &[(&str, &str)], text: &str| {

@@ -16,7 +16,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use super::{Engine, Member, Role};
+use super::{Engine, Member, ReportedRole};
 
 /// Leaves the engine half of the pod's grace period to stop in.
 const STOP_TIME: Duration = Duration::from_secs(30);
@@ -69,8 +69,8 @@ impl Progress {
     fn note_mark(&self, round: u64, mark: &Mark, since: Option<Value>) {
         let receipt = match mark.advance {
             Advance::None => since,
-            Advance::Whole => None,
-            Advance::Broken => Some(mark.cursor.clone()),
+            Advance::Contiguous => None,
+            Advance::Gap => Some(mark.cursor.clone()),
         };
         self.0.send_modify(|rounds| {
             rounds.marked = rounds.marked.max(round);
@@ -109,7 +109,7 @@ impl Drop for Flush<'_> {
 
 impl<E: Engine> Member<E> {
     fn is_source(&self) -> bool {
-        self.archive.0.borrow().is_flushing || matches!(self.condition.borrow().shown_role(), Role::Primary(_))
+        self.archive.0.borrow().is_flushing || matches!(self.condition.borrow().shown_role(), ReportedRole::Primary(_))
     }
 
     fn is_archived(&self) -> bool {
@@ -200,14 +200,14 @@ mod tests {
     #[test]
     fn a_wait_ends_only_when_a_mark_taken_after_its_start_is_stored() {
         let progress = Progress::default();
-        progress.note_mark(0, &mark(1, Advance::Broken), None);
+        progress.note_mark(0, &mark(1, Advance::Gap), None);
         let mut wait = Box::pin(progress.catch_up());
         let mut is_over = || (&mut wait).now_or_never().is_some();
         assert!(!is_over());
         progress.hear(Some(&json!(1)));
         assert!(!is_over(), "that mark is from before");
 
-        progress.note_mark(1, &mark(2, Advance::Whole), Some(json!(1)));
+        progress.note_mark(1, &mark(2, Advance::Contiguous), Some(json!(1)));
         progress.note_log(&json!(2), &json!(20));
         progress.hear(Some(&json!(1)));
         assert!(!is_over(), "the worker could not store the piece");

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
-use super::{Engine, Member, Role, Source};
+use super::{Engine, Member, ReportedRole, Source};
 
 const FIRST_PAUSE_SECONDS: i64 = 30;
 const LAST_PAUSE_SECONDS: i64 = 3600;
@@ -76,7 +76,7 @@ impl<E: Engine> Member<E> {
             ledger.update(|entry| entry.copies = copies)?;
             ledger.rename(false)
         })?;
-        self.change(|it| (it.copies_since, it.fault, it.role) = (Some(cause), None, Role::None));
+        self.change(|it| (it.copies_since, it.fault, it.role) = (Some(cause), None, ReportedRole::None));
         Ok(())
     }
 
@@ -154,7 +154,7 @@ mod tests {
     #[test]
     fn damaged_data_goes_only_for_a_healthy_primary_of_the_same_database() {
         let goes = |(own, theirs, is_healthy): (&str, &str, bool)| {
-            let position = Position::Log { branch: 1, offset: 0 };
+            let position = Position::Log { timeline: 1, offset: 0 };
             let database = theirs.into();
             let source = Source {
                 term: Default::default(),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use ashlar_agent::{Context, Vitals};
+use ashlar_agent::{Context, Metrics};
 use ashlar_engine_kit::driver::Server;
 use ashlar_protocol::{
     Waiting,
@@ -167,7 +167,7 @@ pub trait Engine: Backups + Sized + Send + Sync + 'static {
     /// What is done every few seconds while the engine plays a part.
     async fn tend(&self, is_leading: bool) -> Result<()>;
     /// On a connection of its own.
-    async fn measure(&self, vitals: &mut Vitals) -> Result<()>;
+    async fn collect_metrics(&self, vitals: &mut Metrics) -> Result<()>;
 
     async fn reconfigure(&self, name: &str, value: &str) -> Result<()>;
     /// `$NAME` and `$PASSWORD` in the statement stand for the account's.

@@ -4,14 +4,14 @@ use std::{convert::Infallible, time::Duration};
 
 use anyhow::{Context as _, Result};
 use ashlar_engine_kit::driver::{Shared, waiting};
-use ashlar_protocol::failover::{Link, Part, Position, State};
+use ashlar_protocol::failover::{Link, Position, Role, State};
 use tokio::{
     sync::Notify,
     time::{Instant, sleep},
 };
 
 use super::{
-    Engine, Fit, Member, Question, Role, Source, Upstream, certificates,
+    Engine, Fit, Member, Question, ReportedRole, Source, Upstream, certificates,
     freshness::{Freshness, Primary},
     lead::TICK,
 };
@@ -77,8 +77,8 @@ impl<E: Engine> Member<E> {
 
     /// Whether the record lists this very copy, and whether it is to acknowledge.
     fn seat(&self) -> (bool, bool) {
-        match self.orders.borrow().as_ref().map(|orders| &orders.part) {
-            Some(Part::Follow { standby: Some(copy), synchronous, .. }) if *copy == self.own_copy() => {
+        match self.orders.borrow().as_ref().map(|orders| &orders.role) {
+            Some(Role::Replica { standby: Some(copy), synchronous, .. }) if *copy == self.own_copy() => {
                 (true, *synchronous)
             }
             _ => (false, false),
@@ -121,7 +121,7 @@ impl<E: Engine> Member<E> {
                 it.obstacle = source.as_ref().err().map(|error| format!("{error:#}"));
                 it.link
             });
-            let is_at_rest = source.is_ok() && link == Some(Link::InStep);
+            let is_at_rest = source.is_ok() && link == Some(Link::InSync);
             if let Ok(source) = source {
                 let fit = match link {
                     _ if !self.has_data() => Fit::Copy("it has no data"),
@@ -198,7 +198,7 @@ impl<E: Engine> Member<E> {
                     let has_all = it.goal.as_ref().is_some_and(|goal| progress.received.contains(goal));
                     let is_changing = it.changed_login.is_some_and(|time| time.elapsed() < LOST_AFTER / 2);
                     let link = match progress.is_linked || (is_changing && it.link.is_some_and(Link::is_up)) {
-                        true if has_all || it.link == Some(Link::InStep) => Link::InStep,
+                        true if has_all || it.link == Some(Link::InSync) => Link::InSync,
                         true => Link::CatchingUp,
                         false if last_linked.elapsed() < LOST_AFTER => Link::Broken,
                         false => Link::Lost,
@@ -220,7 +220,7 @@ impl<E: Engine> Member<E> {
                     self.report_link(primary, link, it, started.elapsed() > PROBATION);
                 });
             }
-            let is_at_rest = tracking.with(|it| it.link == Some(Link::InStep));
+            let is_at_rest = tracking.with(|it| it.link == Some(Link::InSync));
             tokio::select! {
                 () = sleep(if is_at_rest { TICK } else { pace(changed) }) => {}
                 _ = orders.changed() => changed = Instant::now(),
@@ -238,11 +238,11 @@ impl<E: Engine> Member<E> {
                 format!("it has stopped applying what {primary} sends, and serves no reads until it has caught up"),
                 "Look on it for a paused replay, a lock, or a long query or statement.",
             )),
-            Link::InStep if is_stale => {
+            Link::InSync if is_stale => {
                 Some(waiting(format!("it serves no reads until it has caught up with {primary}"), ""))
             }
-            Link::InStep if self.seat().0 => self.engine.objection(),
-            Link::InStep => Some(waiting("it is about to become a standby", "")),
+            Link::InSync if self.seat().0 => self.engine.objection(),
+            Link::InSync => Some(waiting("it is about to become a standby", "")),
             Link::CatchingUp => Some(waiting(format!("it is catching up with {primary}"), "")),
             Link::Broken => Some(waiting(format!("it is connecting to {primary}"), "")),
             Link::Lost => {
@@ -253,9 +253,9 @@ impl<E: Engine> Member<E> {
             }
         };
         self.change(|condition| {
-            condition.state = State::Following { link, lag_seconds };
+            condition.state = State::Replicating { link, lag_seconds };
             condition.awaited = awaited;
-            condition.role = if link == Link::InStep { Role::Secondary } else { condition.role };
+            condition.role = if link == Link::InSync { ReportedRole::Secondary } else { condition.role };
             condition.is_stale = is_stale;
             condition.fault.take_if(|_| is_proven);
         });

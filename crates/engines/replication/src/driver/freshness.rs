@@ -79,7 +79,7 @@ mod tests {
     use super::*;
 
     fn at(offset: u64) -> Position {
-        Position::Log { branch: 1, offset }
+        Position::Log { timeline: 1, offset }
     }
 
     /// `second` gives the primary, its position, the link and what is applied. Returns when staleness changed.

@@ -6,7 +6,7 @@ use ashlar_protocol::failover::Term;
 use futures::future::join_all;
 use tokio::time::sleep;
 
-use super::{Engine, Member, Question, Role};
+use super::{Engine, Member, Question, ReportedRole};
 
 /// Twice the period in which a replica asks its primary.
 const DESERTED_AFTER: Duration = Duration::from_secs(10);
@@ -20,7 +20,7 @@ impl<E: Engine> Member<E> {
             sleep(SEARCH_PERIOD).await;
         }
         self.replaced_in.set(Some(epoch));
-        self.change(|condition| (condition.role, condition.led_in) = (Role::None, None));
+        self.change(|condition| (condition.role, condition.led_in) = (ReportedRole::None, None));
         self.engine.server().kill().await;
         let _ = self.ledger.with(|ledger| ledger.update(|entry| entry.kept = None));
     }
@@ -28,7 +28,7 @@ impl<E: Engine> Member<E> {
     async fn has_successor(&self, epoch: i64) -> bool {
         let is_deserted = self.last_asked.get().elapsed() > DESERTED_AFTER;
         let Some(configuration) = self.context.configuration().filter(|_| is_deserted) else { return false };
-        let others = configuration.members.iter().filter(|member| member.name != self.context.pod().name);
+        let others = configuration.replicas.iter().filter(|member| member.name != self.context.pod().name);
         let questions = others.map(|it| self.context.ask_peer::<Option<Term>>(&it.fqdn, &Question::LedIn));
         join_all(Vec::from_iter(questions)).await.iter().flatten().flatten().any(|term| term.epoch > epoch)
     }

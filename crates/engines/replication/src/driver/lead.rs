@@ -6,11 +6,11 @@ use anyhow::Result;
 use ashlar_engine_kit::driver::POLL_INTERVAL;
 use ashlar_protocol::{
     Outcome,
-    failover::{Commits, Leading, Part, Position, State, Term},
+    failover::{Commits, Position, PrimaryStatus, Role, State, Term},
 };
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Engine, Held, Member, Question, Role, isolation::REPLACED, ledger::random_name};
+use super::{Engine, Held, Member, Question, ReportedRole, isolation::REPLACED, ledger::random_name};
 
 pub const TICK: Duration = Duration::from_millis(500);
 /// How long commits wait for a standby that is not attached, before the operator is asked to do without it.
@@ -39,8 +39,8 @@ impl<E: Engine> Member<E> {
         }
         self.last_asked.set(Instant::now());
         self.change(|condition| {
-            condition.state = State::Leading(Leading::default());
-            condition.role = Role::Primary(term.epoch);
+            condition.state = State::Primary(PrimaryStatus::default());
+            condition.role = ReportedRole::Primary(term.epoch);
             condition.led_in = Some(term);
             condition.fault = None;
             condition.awaited = None;
@@ -48,18 +48,18 @@ impl<E: Engine> Member<E> {
             // Its replicas have long missed it, so it would be taken for silent.
             condition.echo = self.challenge();
         });
-        let copies = if let Commits::With(copies) = commits { &copies[..] } else { &[] };
+        let copies = if let Commits::Synchronous(copies) = commits { &copies[..] } else { &[] };
         tokio::select! {
-            result = self.watch_standbys(copies, *commits != Commits::Alone) => result,
+            result = self.watch_standbys(copies, *commits != Commits::Local) => result,
             () = self.give_way_to_successor(term.epoch) => anyhow::bail!(REPLACED),
             never = self.confirm(copies) => match never {},
             never = self.do_chores(true) => match never {},
         }
     }
 
-    fn change_leading(&self, change: impl FnOnce(&mut Leading)) {
+    fn change_leading(&self, change: impl FnOnce(&mut PrimaryStatus)) {
         self.change(|condition| {
-            if let State::Leading(leading) = &mut condition.state {
+            if let State::Primary(leading) = &mut condition.state {
                 change(leading);
             }
         });
@@ -134,9 +134,9 @@ impl<E: Engine> Member<E> {
 
     /// The operator moves the role, once it sees the wish and a standby that can take over.
     pub async fn hand_over(&self, leaving: &str, candidate: Option<String>) -> Result<Outcome> {
-        let part = |orders: &Option<ashlar_protocol::failover::Orders>| orders.as_ref().map(|it| it.part.clone());
+        let part = |orders: &Option<ashlar_protocol::failover::DesiredRole>| orders.as_ref().map(|it| it.role.clone());
         let mut orders = self.orders.subscribe();
-        let is_leading = || matches!(part(&self.orders.borrow()), Some(Part::Lead { .. }));
+        let is_leading = || matches!(part(&self.orders.borrow()), Some(Role::Primary { .. }));
         if leaving == self.context.pod().name && is_leading() && self.condition.borrow().led_in.is_some() {
             match self.engine.prepare_to_step_down().await {
                 Err(error) if error.is::<Held>() => return Ok(Outcome::NotYet(error.to_string())),
@@ -144,15 +144,17 @@ impl<E: Engine> Member<E> {
             }
             self.await_archive().await;
             let _wish = Wish::make(self, candidate.clone().unwrap_or_default());
-            let _ = timeout(WISH_TIME, orders.wait_for(|it| !matches!(part(it), Some(Part::Lead { .. })))).await;
+            let _ = timeout(WISH_TIME, orders.wait_for(|it| !matches!(part(it), Some(Role::Primary { .. })))).await;
         }
-        let is_settled = |it: &Option<_>| matches!(part(it), Some(Part::Lead { .. } | Part::Follow { .. }));
+        let is_settled = |it: &Option<_>| matches!(part(it), Some(Role::Primary { .. } | Role::Replica { .. }));
         let _ = timeout(STEP_DOWN_TIME + DRAIN_TIME, orders.wait_for(is_settled)).await;
         Ok(match (part(&self.orders.borrow()), candidate) {
-            (Some(Part::Follow { primary, .. }), _) if primary != leaving => Outcome::Succeeded(String::new()),
-            (Some(Part::Lead { .. }), _) if leaving != self.context.pod().name => Outcome::Succeeded(String::new()),
-            (Some(Part::Lead { .. }), Some(pod)) => Outcome::NotYet(format!("{pod} is no standby that has caught up")),
-            (Some(Part::Lead { .. }), None) => Outcome::NotYet("no standby has caught up".into()),
+            (Some(Role::Replica { primary, .. }), _) if primary != leaving => Outcome::Succeeded(String::new()),
+            (Some(Role::Primary { .. }), _) if leaving != self.context.pod().name => Outcome::Succeeded(String::new()),
+            (Some(Role::Primary { .. }), Some(pod)) => {
+                Outcome::NotYet(format!("{pod} is no standby that has caught up"))
+            }
+            (Some(Role::Primary { .. }), None) => Outcome::NotYet("no standby has caught up".into()),
             _ => Outcome::NotYet("there is no other primary yet".into()),
         })
     }

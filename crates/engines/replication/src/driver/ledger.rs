@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context as _, Result};
 use ashlar_engine_kit::driver::{disk_space, write_durably};
-use ashlar_protocol::failover::{Orders, Reign, Term};
+use ashlar_protocol::failover::{DesiredRole, LastPrimary, Term};
 use serde::{Deserialize, Serialize};
 
 use super::copying::Copies;
@@ -26,7 +26,7 @@ pub struct Entry {
     /// False while the files are being created, copied or rewound.
     pub is_whole: bool,
     pub term: Term,
-    pub reign: Option<Reign>,
+    pub reign: Option<LastPrimary>,
     /// Names the database that this is a copy of. A primary makes it up, and a replica takes it once it is attached.
     #[serde(default)]
     pub database: String,
@@ -41,7 +41,7 @@ pub struct Entry {
 #[serde(rename_all = "camelCase")]
 pub struct KeptOrders {
     pub pod_uid: String,
-    pub orders: Orders,
+    pub orders: DesiredRole,
 }
 
 pub fn random_name() -> Result<String> {
@@ -82,18 +82,18 @@ impl Ledger {
     }
 
     /// Fails unless the term is on disk. A full volume does not keep an engine from starting in the term that it had.
-    pub fn accept(&mut self, orders: &Orders, reign: Option<Reign>, pod_uid: &str) -> Result<()> {
+    pub fn accept(&mut self, orders: &DesiredRole, reign: Option<LastPrimary>, pod_uid: &str) -> Result<()> {
         let reign = reign.or(self.entry.reign.clone());
         let is_known = orders.term == self.entry.term && reign == self.entry.reign;
-        let kept = orders.outlast_restart().then(|| KeptOrders {
+        let kept = orders.survives_restart().then(|| KeptOrders {
             pod_uid: pod_uid.into(),
-            orders: Orders { challenge: String::new(), ..orders.clone() },
+            orders: DesiredRole { challenge: String::new(), ..orders.clone() },
         });
         let written = self.update(|entry| (entry.term, entry.reign, entry.kept) = (orders.term, reign, kept));
         if is_known { Ok(()) } else { written }
     }
 
-    pub fn kept_orders(&self, pod_uid: &str) -> Option<Orders> {
+    pub fn kept_orders(&self, pod_uid: &str) -> Option<DesiredRole> {
         self.entry.kept.as_ref().filter(|kept| kept.pod_uid == pod_uid).map(|kept| kept.orders.clone())
     }
 
@@ -120,7 +120,7 @@ pub fn is_full(folder: &Path) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use ashlar_protocol::failover::{Commits, Part};
+    use ashlar_protocol::failover::{Commits, Role};
 
     use super::*;
 
@@ -142,17 +142,18 @@ mod tests {
     fn only_the_same_pod_goes_on_with_its_orders_and_only_while_that_is_safe() {
         let folder = tempfile::tempdir().unwrap();
         let open = || Ledger::open(folder.path().into(), true).unwrap();
-        let lead = |commits| Part::Lead { copy: "a".into(), commits };
-        let follow = Part::Follow { primary: "p".into(), address: "h".into(), standby: None, synchronous: true };
+        let lead = |commits| Role::Primary { data_id: "a".into(), commits };
+        let follow = Role::Replica { primary: "p".into(), address: "h".into(), standby: None, synchronous: true };
         for (part, is_sole, is_kept) in [
-            (lead(Commits::Alone), true, true),
-            (lead(Commits::Alone), false, false),
-            (lead(Commits::With(vec!["b".into()])), false, true),
-            (Part::Yield { address: "h".into() }, false, false),
+            (lead(Commits::Local), true, true),
+            (lead(Commits::Local), false, false),
+            (lead(Commits::Synchronous(vec!["b".into()])), false, true),
+            (Role::SwitchOver { address: "h".into() }, false, false),
             (follow, false, true),
-            (Part::Detach { founds: true }, true, false),
+            (Role::Detached { bootstrap: true }, true, false),
         ] {
-            let orders = Orders { term: Term::default(), part, challenge: String::new(), is_sole };
+            let orders =
+                DesiredRole { term: Term::default(), role: part, challenge: String::new(), is_only_replica: is_sole };
             open().accept(&orders, None, "one").unwrap();
             assert_eq!([open().kept_orders("one"), open().kept_orders("two")], [is_kept.then_some(orders), None]);
         }

@@ -15,12 +15,12 @@ mod watchdog;
 use std::{process::ExitStatus, sync::Arc};
 
 use anyhow::{Context as _, Result};
-use ashlar_agent::{Context, Driver, Operation, Sink, Vitals};
+use ashlar_agent::{Context, Driver, Metrics, Operation, Sink};
 use ashlar_engine_kit::driver::{Certificates, Shared, waiting};
 use ashlar_protocol::{
     Outcome, Waiting,
     backup::Extract,
-    failover::{Orders, Standing, State},
+    failover::{DesiredRole, ReplicaStatus, State},
 };
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -52,7 +52,7 @@ struct Member<E> {
     engine: E,
     ledger: Shared<Ledger>,
     /// The newest that are on disk.
-    orders: watch::Sender<Option<Orders>>,
+    orders: watch::Sender<Option<DesiredRole>>,
     condition: watch::Sender<Condition>,
     archive: archive::Progress,
     /// When a replica last asked for the [`Source`].
@@ -66,7 +66,7 @@ struct Condition {
     state: State,
     changes: u64,
     echo: String,
-    role: Role,
+    role: ReportedRole,
     /// The orders that a primary has carried out.
     led_in: Option<ashlar_protocol::failover::Term>,
     hands_to: Option<String>,
@@ -85,7 +85,7 @@ struct Condition {
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Role {
+enum ReportedRole {
     #[default]
     None,
     Primary(i64),
@@ -113,8 +113,8 @@ impl Condition {
     fn shown_state(&self) -> State {
         match &self.state {
             _ if self.is_hung || self.fault.is_some() => State::Down,
-            State::Leading(leading) => State::Leading(ashlar_protocol::failover::Leading {
-                hands_to: self.hands_to.clone(),
+            State::Primary(leading) => State::Primary(ashlar_protocol::failover::PrimaryStatus {
+                switchover_to: self.hands_to.clone(),
                 ..leading.clone()
             }),
             state => state.clone(),
@@ -122,11 +122,11 @@ impl Condition {
     }
 
     fn is_working(&self) -> bool {
-        !self.is_hung && self.fault.is_none() && self.role != Role::None
+        !self.is_hung && self.fault.is_none() && self.role != ReportedRole::None
     }
 
-    fn shown_role(&self) -> Role {
-        if self.is_working() && !self.is_stale { self.role } else { Role::None }
+    fn shown_role(&self) -> ReportedRole {
+        if self.is_working() && !self.is_stale { self.role } else { ReportedRole::None }
     }
 
     fn waiting(&self) -> Option<Waiting> {
@@ -154,19 +154,19 @@ impl<E: Engine> Member<E> {
         let mut new = old.clone();
         change(&mut new);
         new.changes += u64::from(new.shown_state() != old.shown_state());
-        self.context.set_standing(Standing {
-            copy: entry.copy,
+        self.context.set_replica_status(ReplicaStatus {
+            data_id: entry.copy,
             has_data: entry.is_whole,
             term: entry.term,
-            reign: entry.reign,
+            last_primary: entry.reign,
             state: new.shown_state(),
-            echo: new.echo.clone(),
+            answered_challenge: new.echo.clone(),
             changes: new.changes,
             is_stopping: self.context.is_stopping(),
-            is_copying: new.is_copying && new.fault.is_none(),
+            is_cloning: new.is_copying && new.fault.is_none(),
         });
         self.context.set_waiting(new.waiting());
-        self.context.set_ready(new.shown_role() != Role::None);
+        self.context.set_ready(new.shown_role() != ReportedRole::None);
         if new.shown_role() != old.shown_role() {
             self.context.probe_now();
         }
@@ -190,7 +190,7 @@ impl<E: Engine> Member<E> {
     /// The old data loses its name first, and the new is whole only once `work` has ended.
     async fn replace_data(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
         self.ledger.with(|ledger| ledger.rename(false))?;
-        self.change(|condition| (condition.state, condition.role) = (State::Starting, Role::None));
+        self.change(|condition| (condition.state, condition.role) = (State::Starting, ReportedRole::None));
         work.await?;
         self.ledger.with(|ledger| ledger.update(|entry| entry.is_whole = true))
     }
@@ -211,9 +211,9 @@ impl<E: Engine> Driver for Member<E> {
         let is_working = self.condition.borrow().is_working();
         match operation {
             Operation::Role => match role {
-                Role::Primary(epoch) => Ok(Outcome::Succeeded(format!("primary {epoch}"))),
-                Role::Secondary => Ok(Outcome::Succeeded("secondary".into())),
-                Role::None => anyhow::bail!("it neither leads nor follows yet"),
+                ReportedRole::Primary(epoch) => Ok(Outcome::Succeeded(format!("primary {epoch}"))),
+                ReportedRole::Secondary => Ok(Outcome::Succeeded("secondary".into())),
+                ReportedRole::None => anyhow::bail!("it neither leads nor follows yet"),
             },
             Operation::Switchover { current, candidate } => self.hand_over(&current, candidate).await,
             Operation::Reconfigure { .. } if !is_working => Ok(Outcome::NotYet("the engine is not serving".into())),
@@ -223,7 +223,7 @@ impl<E: Engine> Driver for Member<E> {
                 Ok(Outcome::Succeeded(String::new()))
             }
             Operation::Account { statement, name, password } => {
-                if !matches!(role, Role::Primary(_)) {
+                if !matches!(role, ReportedRole::Primary(_)) {
                     return Ok(Outcome::NotYet("this pod is not the primary".into()));
                 }
                 self.engine.provision(&statement, &name, &password).await?;
@@ -233,8 +233,8 @@ impl<E: Engine> Driver for Member<E> {
         }
     }
 
-    async fn measure(&self, vitals: &mut Vitals) -> Result<()> {
-        self.engine.measure(vitals).await
+    async fn collect_metrics(&self, vitals: &mut Metrics) -> Result<()> {
+        self.engine.collect_metrics(vitals).await
     }
 
     async fn extract(&self, what: Extract, sink: &mut Sink<'_>) -> Result<Value> {
@@ -249,7 +249,7 @@ impl<E: Engine> Driver for Member<E> {
             Question::Source => {
                 let term = self.condition.borrow().led_in.context("it does not lead yet")?;
                 let entry = self.ledger.with(|ledger| ledger.entry().clone());
-                let is_sole = entry.kept.is_some_and(|kept| kept.orders.is_sole);
+                let is_sole = entry.kept.is_some_and(|kept| kept.orders.is_only_replica);
                 anyhow::ensure!(!is_sole, "it has not heard of other members yet");
                 self.last_asked.set(Instant::now());
                 let (position, history) = self.engine.describe().await?;

@@ -4,10 +4,10 @@ use std::{convert::Infallible, mem::discriminant, time::Duration};
 
 use anyhow::Result;
 use ashlar_engine_kit::driver::waiting;
-use ashlar_protocol::failover::{Orders, Part, Reign, State};
+use ashlar_protocol::failover::{DesiredRole, LastPrimary, Role, State};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{DAMAGE_REMEDY, Damaged, Engine, Held, Member, Role, ledger};
+use super::{DAMAGE_REMEDY, Damaged, Engine, Held, Member, ReportedRole, ledger};
 
 pub const CHORES_PERIOD: Duration = Duration::from_secs(3);
 /// How long a container that has restarted leaves the first word to the operator.
@@ -24,9 +24,9 @@ const HANDOVER_TIME: Duration = Duration::from_secs(25);
 const STOP_TIME: Duration = Duration::from_secs(30);
 
 /// Whether what is being done for the old orders is right for the new ones too.
-pub fn carries_on(old: &Orders, new: &Orders) -> bool {
-    match (&old.part, &new.part) {
-        (Part::Follow { address: old_address, .. }, Part::Follow { address, .. }) => {
+pub fn carries_on(old: &DesiredRole, new: &DesiredRole) -> bool {
+    match (&old.role, &new.role) {
+        (Role::Replica { address: old_address, .. }, Role::Replica { address, .. }) => {
             old.term.epoch == new.term.epoch && old_address == address
         }
         (old_part, part) => old.term == new.term && old_part == part,
@@ -43,7 +43,9 @@ impl<E: Engine> Member<E> {
             () = self.take_leave() => Ok(()),
         };
         self.flush_before_stop().await;
-        self.change(|condition| (condition.state, condition.role, condition.led_in) = (State::Down, Role::None, None));
+        self.change(|condition| {
+            (condition.state, condition.role, condition.led_in) = (State::Down, ReportedRole::None, None)
+        });
         self.engine.stop(STOP_TIME).await;
         result
     }
@@ -66,12 +68,12 @@ impl<E: Engine> Member<E> {
             }
             self.change(|condition| {
                 condition.is_copying = false;
-                match (&orders.part, &mut condition.state) {
-                    (Part::Lead { .. }, State::Leading(leading)) => leading.is_confirmed = false,
+                match (&orders.role, &mut condition.state) {
+                    (Role::Primary { .. }, State::Primary(leading)) => leading.is_confirmed = false,
                     _ => (condition.state, condition.led_in) = (State::Starting, None),
                 }
-                if matches!(condition.role, Role::Primary(_)) && condition.state == State::Starting {
-                    condition.role = Role::None;
+                if matches!(condition.role, ReportedRole::Primary(_)) && condition.state == State::Starting {
+                    condition.role = ReportedRole::None;
                 }
             });
             orders = tokio::select! {
@@ -82,13 +84,13 @@ impl<E: Engine> Member<E> {
         }
     }
 
-    fn newest_orders(&self) -> Option<Orders> {
+    fn newest_orders(&self) -> Option<DesiredRole> {
         let term = self.ledger.with(|ledger| ledger.entry().term);
-        self.context.configuration()?.orders.clone().filter(|orders| orders.term >= term)
+        self.context.configuration()?.desired_role.clone().filter(|orders| orders.term >= term)
     }
 
     /// Those that change nothing in what is being done are accepted on the way.
-    async fn next_orders(&self, current: Option<&Orders>) -> Orders {
+    async fn next_orders(&self, current: Option<&DesiredRole>) -> DesiredRole {
         let mut configurations = self.context.watch_configuration();
         loop {
             if let Some(new) = self.newest_orders() {
@@ -101,20 +103,20 @@ impl<E: Engine> Member<E> {
         }
     }
 
-    fn accept(&self, orders: &Orders) -> Result<()> {
-        let primary = match &orders.part {
-            Part::Lead { .. } => Some(&self.context.pod().name),
-            Part::Follow { primary, .. } => Some(primary),
-            Part::Detach { .. } | Part::Yield { .. } => None,
+    fn accept(&self, orders: &DesiredRole) -> Result<()> {
+        let primary = match &orders.role {
+            Role::Primary { .. } => Some(&self.context.pod().name),
+            Role::Replica { primary, .. } => Some(primary),
+            Role::Detached { .. } | Role::SwitchOver { .. } => None,
         };
-        let reign = primary.map(|primary| Reign { epoch: orders.term.epoch, primary: primary.clone() });
+        let reign = primary.map(|primary| LastPrimary { epoch: orders.term.epoch, primary: primary.clone() });
         self.ledger.with(|ledger| ledger.accept(orders, reign, &self.context.pod().uid))?;
         let old = self.orders.borrow().clone();
         if old
             .as_ref()
-            .is_none_or(|old| discriminant(&old.part) != discriminant(&orders.part) || old.term != orders.term)
+            .is_none_or(|old| discriminant(&old.role) != discriminant(&orders.role) || old.term != orders.term)
         {
-            tracing::info!("epoch {}, revision {}: {:?}", orders.term.epoch, orders.term.revision, orders.part);
+            tracing::info!("epoch {}, revision {}: {:?}", orders.term.epoch, orders.term.revision, orders.role);
         }
         if old.as_ref() != Some(orders) {
             self.orders.send_replace(Some(orders.clone()));
@@ -122,8 +124,8 @@ impl<E: Engine> Member<E> {
         Ok(())
     }
 
-    async fn persevere(&self, orders: &Orders) -> anyhow::Error {
-        if self.condition.borrow().is_hung && !matches!(orders.part, Part::Lead { .. }) {
+    async fn persevere(&self, orders: &DesiredRole) -> anyhow::Error {
+        if self.condition.borrow().is_hung && !matches!(orders.role, Role::Primary { .. }) {
             self.engine.server().kill().await;
         }
         let mut pause = FIRST_RETRY;
@@ -134,9 +136,9 @@ impl<E: Engine> Member<E> {
             let is_full = ledger::is_full(&self.context.path(E::VOLUME));
             let is_damaged = error.is::<Damaged>() || self.engine.server().has_logged(E::is_damage);
             let mut fault = format!("{error:#}");
-            match &orders.part {
+            match &orders.role {
                 _ if is_full => {}
-                Part::Follow { address, .. } if is_damaged && self.has_data() => {
+                Role::Replica { address, .. } if is_damaged && self.has_data() => {
                     signs += 1;
                     if signs >= SIGNS_OF_DAMAGE {
                         let Err(obstacle) = self.give_up_damaged_data(address).await else {
@@ -162,12 +164,12 @@ impl<E: Engine> Member<E> {
         }
     }
 
-    async fn play(&self, orders: &Orders) -> Result<Infallible> {
-        let achieved = match &orders.part {
-            Part::Lead { copy, commits } => return self.lead(orders.term, copy, commits).await,
-            Part::Follow { primary, address, .. } => return self.follow(primary, address).await,
-            Part::Yield { address } => self.step_down(address).await.map(|()| State::Yielded)?,
-            Part::Detach { founds } => {
+    async fn play(&self, orders: &DesiredRole) -> Result<Infallible> {
+        let achieved = match &orders.role {
+            Role::Primary { data_id: copy, commits } => return self.lead(orders.term, copy, commits).await,
+            Role::Replica { primary, address, .. } => return self.follow(primary, address).await,
+            Role::SwitchOver { address } => self.step_down(address).await.map(|()| State::Demoted)?,
+            Role::Detached { bootstrap: founds } => {
                 if *founds && !self.has_data() {
                     self.awaits("it is creating the database");
                     self.replace_data(self.engine.found()).await?;
@@ -202,15 +204,16 @@ impl<E: Engine> Member<E> {
     async fn take_leave(&self) {
         self.context.stopping().await;
         self.change(|_| ());
-        let is_alone = self.context.configuration().is_none_or(|configuration| configuration.members.len() < 2);
+        let is_alone = self.context.configuration().is_none_or(|configuration| configuration.replicas.len() < 2);
         let mut orders = self.orders.subscribe();
-        let mut wait_while = async |patience, holds: fn(&Part) -> bool| {
-            let _ = timeout(patience, orders.wait_for(|it| !it.as_ref().is_some_and(|it| holds(&it.part)))).await;
+        let mut wait_while = async |patience, holds: fn(&Role) -> bool| {
+            let _ = timeout(patience, orders.wait_for(|it| !it.as_ref().is_some_and(|it| holds(&it.role)))).await;
         };
-        let is_seated =
-            |part: &Part| matches!(part, Part::Lead { .. } | Part::Follow { standby: Some(_), synchronous: true, .. });
+        let is_seated = |part: &Role| {
+            matches!(part, Role::Primary { .. } | Role::Replica { standby: Some(_), synchronous: true, .. })
+        };
         wait_while(if is_alone { Duration::ZERO } else { NOTICE_TIME }, is_seated).await;
-        wait_while(HANDOVER_TIME, |part| matches!(part, Part::Yield { .. })).await;
-        wait_while(NOTICE_TIME, |part| matches!(part, Part::Detach { .. })).await;
+        wait_while(HANDOVER_TIME, |part| matches!(part, Role::SwitchOver { .. })).await;
+        wait_while(NOTICE_TIME, |part| matches!(part, Role::Detached { .. })).await;
     }
 }

@@ -7,7 +7,7 @@ use std::{convert::Infallible, pin::pin, time::Duration};
 
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Engine, Member, Role, ledger, supervision::CHORES_PERIOD};
+use super::{Engine, Member, ReportedRole, ledger, supervision::CHORES_PERIOD};
 
 /// For a connection, and again for a greeting. Both together are far more than a busy engine takes.
 const ANSWER_SECONDS: u32 = 5;
@@ -57,7 +57,9 @@ impl<E: Engine> Member<E> {
                 missed = 0;
                 sleep(CHORES_PERIOD).await;
                 let is_late = slow_since.elapsed() > GIVE_WAY_AFTER;
-                self.change(|it| (it.is_blocked, it.is_hung) = (true, is_late && matches!(it.role, Role::Primary(_))));
+                self.change(|it| {
+                    (it.is_blocked, it.is_hung) = (true, is_late && matches!(it.role, ReportedRole::Primary(_)))
+                });
             } else {
                 missed += 1;
                 self.change(|condition| condition.is_hung = true);

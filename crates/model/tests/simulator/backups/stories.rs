@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use ashlar_api::keys::{annotation, label};
 use ashlar_model::{World, is_terminating, task, variable};
 use ashlar_planner::{Key, Kind};
-use ashlar_protocol::backup::{BEHIND, DESCRIPTION_FILE, Damage, Found, Span, env};
+use ashlar_protocol::backup::{DESCRIPTION_FILE, Damage, FoundBackup, Span, TOO_FAR_BEHIND, env};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
@@ -97,7 +97,7 @@ fn an_import_names_a_namespace_that_is_gone_and_does_not_wait_for_it() -> Result
     let text = secrets_made(&mut world)?.into_iter().find_map(|(_, mut it)| it.remove(DESCRIPTION_FILE));
     let description = serde_json::from_str(&text.context("no description")?)?;
     let folder = world.workers.folders.first().context("no folder")?.clone();
-    world.workers.found = vec![Found { folder, description, archive: None }];
+    world.workers.found = vec![FoundBackup { folder, description, archive: None }];
     world.server.delete_namespace("default");
     world.settle()?;
     world.server.absent_namespaces.insert("default".into());
@@ -334,7 +334,7 @@ fn a_backup_goes_to_the_fallback_when_its_replica_is_behind() -> Result<()> {
     });
     world.workers.failure = |pod| {
         (variable(pod, "DP_TARGET_POD_NAME") == "db-main-1" && !variable(pod, env::FOLDER).is_empty())
-            .then(|| BEHIND.into())
+            .then(|| TOO_FAR_BEHIND.into())
     };
     take(&mut world, "tonight")?;
     let status = get(&world, Kind::Backup, "tonight")["status"].take();

@@ -1,7 +1,7 @@
 //! What must hold at every step, and what once the faults have stopped.
 
 use anyhow::{Result, bail, ensure};
-use ashlar_api::{Durability, FailoverRecord as Record, FailoverStage as Stage, Seat};
+use ashlar_api::{Durability, FailoverRecord as Record, FailoverStage as Stage, ReplicaRecord};
 use ashlar_planner::failover::{self, Decision, News};
 
 use super::{NAMES, Run, Weather, member::Pod};
@@ -16,8 +16,8 @@ impl Run {
         lacking.filter(|_| self.is_strict).map(|(_, id)| *id)
     }
 
-    pub fn holder(&self, seat: &Seat) -> Option<usize> {
-        self.pods.iter().position(|pod| pod.volume.copy == seat.copy)
+    pub fn holder(&self, seat: &ReplicaRecord) -> Option<usize> {
+        self.pods.iter().position(|pod| pod.volume.copy == seat.data_id)
     }
 
     pub fn acknowledge(&mut self, pod: usize, epoch: i64, place: usize, begun_in: i64) -> Result<()> {
@@ -81,24 +81,24 @@ impl Run {
         let is_placed = |(index, pod): (usize, &Pod)| match index < self.replicas {
             true if primary == Some(index) => pod.is_leading(),
             true => {
-                pod.is_ready() && !pod.is_leading() && failover::staying(record).any(|it| it.copy == pod.volume.copy)
+                pod.is_ready() && !pod.is_leading() && failover::staying(record).any(|it| it.data_id == pod.volume.copy)
             }
             false => !pod.exists,
         };
         record.standbys.len() + 1 == self.replicas
-            && record.covered == (self.replicas > 1 && self.durability != Durability::Asynchronous)
+            && record.standbys_in_sync == (self.replicas > 1 && self.durability != Durability::Asynchronous)
             && self.pods.iter().enumerate().all(is_placed)
             && self.pods.iter().all(|pod| !pod.is_terminating)
     }
 
     /// The primary's copy is gone, and so is one that may be the only other with a write.
     fn is_beyond_help(&self) -> bool {
-        let is_gone = |seat: &Seat| self.holder(seat).is_none_or(|it| !self.pods[it].exists);
+        let is_gone = |seat: &ReplicaRecord| self.holder(seat).is_none_or(|it| !self.pods[it].exists);
         self.record.as_ref().is_some_and(|record| {
             // The user may also have promoted a pod that was being scaled away.
             (self.has_lost_volume || self.was_forced)
                 && record.primary.as_ref().is_some_and(is_gone)
-                && (!record.covered || record.standbys.iter().any(is_gone))
+                && (!record.standbys_in_sync || record.standbys.iter().any(is_gone))
         })
     }
 

@@ -3,7 +3,9 @@
 use std::mem::take;
 
 use anyhow::Result;
-use ashlar_protocol::failover::{Commits, Leading, Link, Orders, Part, Position, Reign, Standing, State, Term};
+use ashlar_protocol::failover::{
+    Commits, DesiredRole, LastPrimary, Link, Position, PrimaryStatus, ReplicaStatus, Role, State, Term,
+};
 
 use super::Run;
 
@@ -26,9 +28,9 @@ pub struct Volume {
     /// Empty while there is no whole copy.
     pub log: Vec<Entry>,
     term: Term,
-    pub reign: Option<Reign>,
+    pub reign: Option<LastPrimary>,
     /// What this pod goes on with after a restart.
-    pub orders: Option<Orders>,
+    pub orders: Option<DesiredRole>,
     is_promoted: bool,
 }
 
@@ -50,12 +52,12 @@ pub struct Pod {
 #[derive(Default)]
 pub struct Agent {
     /// Whatever came last, from either operator.
-    pub offered: Option<Orders>,
+    pub offered: Option<DesiredRole>,
     pub hands_to: Option<String>,
     pub is_stopping: bool,
     pub has_fault: bool,
     pub engine: Option<Engine>,
-    orders: Option<Orders>,
+    orders: Option<DesiredRole>,
     state: State,
     echo: String,
     changes: u64,
@@ -101,24 +103,26 @@ impl Volume {
 }
 
 impl Pod {
-    pub fn standing(&self) -> Option<Standing> {
+    pub fn standing(&self) -> Option<ReplicaStatus> {
         let agent = self.agent.as_ref()?;
         let Volume { copy, log, term, reign, .. } = &self.volume;
         let state = match &agent.state {
             _ if agent.has_fault => State::Down,
-            State::Leading(leading) => State::Leading(Leading { hands_to: agent.hands_to.clone(), ..leading.clone() }),
+            State::Primary(leading) => {
+                State::Primary(PrimaryStatus { switchover_to: agent.hands_to.clone(), ..leading.clone() })
+            }
             state => state.clone(),
         };
-        Some(Standing {
-            copy: copy.clone(),
+        Some(ReplicaStatus {
+            data_id: copy.clone(),
             has_data: !log.is_empty(),
             term: *term,
-            reign: reign.clone(),
+            last_primary: reign.clone(),
             state,
-            echo: agent.echo.clone(),
+            answered_challenge: agent.echo.clone(),
             changes: agent.changes,
             is_stopping: agent.is_stopping,
-            is_copying: agent.copying.is_some(),
+            is_cloning: agent.copying.is_some(),
         })
     }
 
@@ -131,14 +135,15 @@ impl Pod {
     }
 
     pub fn is_ready(&self) -> bool {
-        let is_in_step = |it: &Agent| matches!(it.state, State::Following { link: Link::InStep, .. }) && !it.has_fault;
+        let is_in_step =
+            |it: &Agent| matches!(it.state, State::Replicating { link: Link::InSync, .. }) && !it.has_fault;
         self.is_leading() || self.agent.as_ref().is_some_and(is_in_step)
     }
 
     /// Whether one that is stopping would wait a little longer.
     pub fn is_needed(&self) -> bool {
-        let part = self.agent.as_ref().and_then(|agent| Some(&agent.orders.as_ref()?.part));
-        !matches!(part, None | Some(Part::Follow { standby: None, .. } | Part::Follow { synchronous: false, .. }))
+        let part = self.agent.as_ref().and_then(|agent| Some(&agent.orders.as_ref()?.role));
+        !matches!(part, None | Some(Role::Replica { standby: None, .. } | Role::Replica { synchronous: false, .. }))
     }
 }
 
@@ -166,23 +171,24 @@ impl Agent {
             self.offered = self.offered.take().or(volume.orders.clone().filter(|_| self.waited > RESUME_AFTER));
         }
         let Some(new) = self.offered.take().filter(|orders| orders.term >= volume.term) else { return false };
-        let primary = match &new.part {
-            Part::Lead { .. } => Some(name),
-            Part::Follow { primary, .. } => Some(primary.as_str()),
-            Part::Detach { .. } | Part::Yield { .. } => None,
+        let primary = match &new.role {
+            Role::Primary { .. } => Some(name),
+            Role::Replica { primary, .. } => Some(primary.as_str()),
+            Role::Detached { .. } | Role::SwitchOver { .. } => None,
         };
-        let reign = primary.map(|primary| Reign { epoch: new.term.epoch, primary: primary.into() });
+        let reign = primary.map(|primary| LastPrimary { epoch: new.term.epoch, primary: primary.into() });
         (volume.term, volume.reign) = (new.term, reign.or(volume.reign.take()));
-        volume.orders = Some(Orders { challenge: String::new(), ..new.clone() }).filter(Orders::outlast_restart);
-        let carries_on = self.orders.as_ref().is_some_and(|old| match (&old.part, &new.part) {
-            (Part::Follow { address, .. }, Part::Follow { address: new_address, .. }) => {
+        volume.orders =
+            Some(DesiredRole { challenge: String::new(), ..new.clone() }).filter(DesiredRole::survives_restart);
+        let carries_on = self.orders.as_ref().is_some_and(|old| match (&old.role, &new.role) {
+            (Role::Replica { address, .. }, Role::Replica { address: new_address, .. }) => {
                 old.term.epoch == new.term.epoch && address == new_address
             }
             (part, new_part) => old.term == new.term && part == new_part,
         });
         if !carries_on {
-            match (&new.part, &mut self.state) {
-                (Part::Lead { .. }, State::Leading(leading)) => leading.is_confirmed = false,
+            match (&new.role, &mut self.state) {
+                (Role::Primary { .. }, State::Primary(leading)) => leading.is_confirmed = false,
                 _ => (self.state, self.led_in) = (State::Starting, None),
             }
             (self.goal, self.copying, self.mark, self.waited, self.changes) = (None, None, None, 0, self.changes + 1);
@@ -226,8 +232,8 @@ impl Run {
         let branch = log.last()?.branch;
         let runs = log.chunk_by(|one, other| one.server == other.server);
         Some(match self.rewinds {
-            true => Position::Log { branch, offset: log.len() as u64 },
-            false => Position::of_runs(runs.map(|run| (run[0].server.to_string(), 1, run.len() as u64))),
+            true => Position::Log { timeline: branch, offset: log.len() as u64 },
+            false => Position::from_ranges(runs.map(|run| (run[0].server.to_string(), 1, run.len() as u64))),
         })
     }
 
@@ -244,8 +250,8 @@ impl Run {
         };
         engine.senders.retain(|sender| !notices || is_alive(sender));
         let reach = |commits: &Commits| match commits {
-            Commits::Alone => Some(usize::MAX),
-            Commits::With(copies) => {
+            Commits::Local => Some(usize::MAX),
+            Commits::Synchronous(copies) => {
                 let counted = engine.senders.iter().filter(|it| it.acknowledges && copies.contains(&it.copy));
                 counted.map(|sender| sender.flushed).max()
             }
@@ -285,32 +291,32 @@ impl Run {
         }
     }
 
-    fn obey(&mut self, own: usize, agent: &mut Agent, orders: &Orders) -> Result<()> {
+    fn obey(&mut self, own: usize, agent: &mut Agent, orders: &DesiredRole) -> Result<()> {
         let has_data = !self.pods[own].volume.log.is_empty();
-        let is_at_work = has_data && !agent.has_fault && !matches!(agent.state, State::Starting | State::Yielded);
-        match &orders.part {
+        let is_at_work = has_data && !agent.has_fault && !matches!(agent.state, State::Starting | State::Demoted);
+        match &orders.role {
             _ if is_at_work && agent.engine.is_none() => agent.fail(),
-            Part::Detach { founds: true } if !has_data => {
+            Role::Detached { bootstrap: true } if !has_data => {
                 // Rarely on an outdated order, from an operator whose record and reports are all stale.
                 self.was_founded_again |= self.pods.iter().any(|pod| !pod.volume.log.is_empty());
                 self.pods[own].volume.copy = Volume::new(self.next_name()).copy;
                 self.append(own, true);
             }
-            Part::Detach { .. } => {
+            Role::Detached { .. } => {
                 agent.detach();
                 self.pods[own].volume.is_promoted = false;
                 agent.show(State::Detached(self.position(own)));
             }
-            Part::Lead { copy, .. } if !has_data || *copy != self.pods[own].volume.copy => agent.fail(),
-            Part::Lead { commits, .. } => return self.lead(own, agent, orders, commits),
+            Role::Primary { data_id: copy, .. } if !has_data || *copy != self.pods[own].volume.copy => agent.fail(),
+            Role::Primary { commits, .. } => return self.lead(own, agent, orders, commits),
             // Its patience may end before the successor has everything.
-            Part::Yield { .. } => {
+            Role::SwitchOver { .. } => {
                 if self.rng.u8(..4) == 0 {
                     agent.engine = None;
-                    agent.show(State::Yielded);
+                    agent.show(State::Demoted);
                 }
             }
-            Part::Follow { address, standby, synchronous, .. } => {
+            Role::Replica { address, standby, synchronous, .. } => {
                 let is_listed = standby.as_ref() == Some(&self.pods[own].volume.copy);
                 // PostgreSQL leaves it to the primary alone who acknowledges.
                 self.follow(own, agent, orders.term, address, self.rewinds || (*synchronous && is_listed))
@@ -319,7 +325,7 @@ impl Run {
         Ok(())
     }
 
-    fn lead(&mut self, own: usize, agent: &mut Agent, orders: &Orders, commits: &Commits) -> Result<()> {
+    fn lead(&mut self, own: usize, agent: &mut Agent, orders: &DesiredRole, commits: &Commits) -> Result<()> {
         let engine = agent.engine.get_or_insert_default();
         if agent.led_in != Some(orders.term) {
             if !std::mem::replace(&mut self.pods[own].volume.is_promoted, true) {
@@ -332,14 +338,14 @@ impl Run {
             agent.led_in = Some(orders.term);
             agent.mark = None;
             agent.waited = 0;
-            agent.show(State::Leading(Leading::default()));
+            agent.show(State::Primary(PrimaryStatus::default()));
             agent.echo.clone_from(&orders.challenge);
             return self.promote(own, orders.term.epoch);
         }
-        let copies = if let Commits::With(copies) = commits { &copies[..] } else { &[] };
+        let copies = if let Commits::Synchronous(copies) = commits { &copies[..] } else { &[] };
         let flushed = |copy: &String| engine.senders.iter().find(|it| it.copy == *copy).map(|it| it.flushed);
         let missing: Vec<String> = copies.iter().filter(|copy| flushed(copy).is_none()).cloned().collect();
-        let is_confirmed = matches!(&agent.state, State::Leading(leading) if leading.is_confirmed)
+        let is_confirmed = matches!(&agent.state, State::Primary(leading) if leading.is_confirmed)
             || agent.mark.is_some_and(|mark| copies.iter().any(|copy| flushed(copy) >= Some(mark)));
         if agent.mark.is_none() && !copies.is_empty() && self.rng.bool() {
             engine.commits = vec![commits.clone()];
@@ -347,7 +353,7 @@ impl Run {
         }
         agent.waited = if missing.is_empty() { 0 } else { agent.waited + 1 };
         let overdue = if agent.waited > OVERDUE_AFTER { missing.clone() } else { Vec::new() };
-        agent.show(State::Leading(Leading { is_confirmed, missing, overdue, hands_to: None }));
+        agent.show(State::Primary(PrimaryStatus { is_confirmed, missing, overdue, switchover_to: None }));
         agent.echo.clone_from(&orders.challenge);
         Ok(())
     }
@@ -364,11 +370,11 @@ impl Run {
             self.pods[own].volume.is_promoted = false;
             agent.goal = None;
             agent.waited = 0;
-            return agent.show(State::Following { link: Link::Broken, lag_seconds: 0 });
+            return agent.show(State::Replicating { link: Link::Broken, lag_seconds: 0 });
         }
         let is_source = |it: &usize| {
             let led_in = self.pods[*it].agent.as_ref().and_then(|agent| agent.engine.as_ref().and(agent.led_in));
-            let is_sole = self.pods[*it].volume.orders.as_ref().is_some_and(|orders| orders.is_sole);
+            let is_sole = self.pods[*it].volume.orders.as_ref().is_some_and(|orders| orders.is_only_replica);
             self.can_talk(own, *it)
                 && !is_sole
                 && led_in.is_some_and(|led_in| led_in.epoch == term.epoch && led_in >= term)
@@ -405,11 +411,11 @@ impl Run {
         }
         agent.grace = 0;
         let link = match engine.is_linked {
-            true if has_all || matches!(agent.state, State::Following { link: Link::InStep, .. }) => Link::InStep,
+            true if has_all || matches!(agent.state, State::Replicating { link: Link::InSync, .. }) => Link::InSync,
             true => Link::CatchingUp,
             false if agent.waited < LOST_AFTER => Link::Broken,
             false => Link::Lost,
         };
-        agent.show(State::Following { link, lag_seconds: 0 });
+        agent.show(State::Replicating { link, lag_seconds: 0 });
     }
 }

@@ -10,7 +10,7 @@ use std::fmt::Arguments;
 use anyhow::Result;
 use ashlar_api::{Durability, FailoverRecord as Record};
 use ashlar_planner::failover::{self, Contact, Decision, Member, News, View};
-use ashlar_protocol::failover::{Orders, Standing};
+use ashlar_protocol::failover::{DesiredRole, ReplicaStatus};
 use fastrand::Rng;
 
 use self::member::{Pod, Volume};
@@ -48,11 +48,11 @@ struct Operator {
     write: Option<(u32, Record, Option<News>)>,
     /// The members of the set when that write was planned.
     members: Vec<String>,
-    standings: [Option<Standing>; 4],
+    standings: [Option<ReplicaStatus>; 4],
     is_dialling: [bool; 4],
-    reports: [Option<Standing>; 4],
+    reports: [Option<ReplicaStatus>; 4],
     is_lagging: [bool; 4],
-    orders: [Option<Orders>; 4],
+    orders: [Option<DesiredRole>; 4],
     passes: u32,
     is_frozen: bool,
     has_stale_cache: bool,
@@ -319,7 +319,12 @@ impl Run {
         }
     }
 
-    fn view<'a>(&self, standings: &'a [Option<Standing>; 4], is_dialling: [bool; 4], is_settled: bool) -> View<'a> {
+    fn view<'a>(
+        &self,
+        standings: &'a [Option<ReplicaStatus>; 4],
+        is_dialling: [bool; 4],
+        is_settled: bool,
+    ) -> View<'a> {
         let member = |(index, pod): (usize, &Pod)| Member {
             name: NAMES[index],
             address: NAMES[index],

@@ -43,7 +43,7 @@ fn under_either_brake_the_pod_that_is_left_leads_and_commits_alone() -> Result<(
         let mut world = running()?;
         let paused = json!({annotation::PAUSED: "true"});
         if is_global {
-            let brake = Key::new(Kind::ConfigMap, "ashlar-system", ashlar_api::names::BRAKE);
+            let brake = Key::new(Kind::ConfigMap, "ashlar-system", ashlar_api::names::PAUSE);
             let metadata = json!({"name": brake.name, "namespace": brake.namespace, "annotations": paused});
             world.apply(&json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata}))?;
         } else {

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use ashlar_api::Durability;
 use ashlar_planner::failover::{self, Decision, News};
-use ashlar_protocol::failover::{Link, Standing, State};
+use ashlar_protocol::failover::{Link, ReplicaStatus, State};
 
 use super::{Pod, Run, Weather};
 use crate::seeds;
@@ -80,11 +80,11 @@ fn a_primary_that_needs_no_standby_and_may_have_a_successor_waits_for_orders() {
 /// One operator has brought the record up to date. The other has that record, and one report from before.
 #[test]
 fn a_report_from_before_the_record_replaces_no_primary() -> Result<()> {
-    let lost = |it: &mut Standing| it.state = State::Following { link: Link::Lost, lag_seconds: 0 };
-    let empty = |it: &mut Standing| (it.has_data, it.state) = (false, State::Detached(None));
+    let lost = |it: &mut ReplicaStatus| it.state = State::Replicating { link: Link::Lost, lag_seconds: 0 };
+    let empty = |it: &mut ReplicaStatus| (it.has_data, it.state) = (false, State::Detached(None));
     for durability in [Durability::Preferred, Durability::Asynchronous] {
         let run = at_rest(0, false, 2, durability)?;
-        for (pod, change) in [(1, lost as fn(&mut Standing)), (0, empty)] {
+        for (pod, change) in [(1, lost as fn(&mut ReplicaStatus)), (0, empty)] {
             for age in [0, 1] {
                 let mut standings = run.pods.each_ref().map(Pod::standing);
                 let report = standings[pod].as_mut().context("it has no agent")?;
@@ -104,10 +104,13 @@ fn a_report_from_before_the_record_replaces_no_primary() -> Result<()> {
 fn a_record_becomes_covered_only_with_a_new_revision() -> Result<()> {
     let mut run = at_rest(0, false, 2, Durability::Preferred)?;
     let old = run.record.as_mut().context("there is no record")?;
-    old.covered = false;
+    old.standbys_in_sync = false;
     let revision = old.revision;
     let standings = run.pods.each_ref().map(Pod::standing);
     let decision = failover::decide(run.record.as_ref(), &run.view(&standings, [false; 4], true));
-    ensure!(matches!(&decision, Decision::Store(new, _) if new.covered && new.revision > revision), "{decision:?}");
+    ensure!(
+        matches!(&decision, Decision::Store(new, _) if new.standbys_in_sync && new.revision > revision),
+        "{decision:?}"
+    );
     Ok(())
 }

@@ -5,7 +5,7 @@ use ashlar_api::{
     backup::{Backup, BackupPhase, RepoStatus},
     keys::{annotation, label},
 };
-use ashlar_protocol::backup::{Findings, Found, env};
+use ashlar_protocol::backup::{FoundBackup, WorkerReport, env};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::{Access, crew};
@@ -54,7 +54,7 @@ pub fn advance<'a>(pass: &mut Pass<'a>, access: &Access<'a>, status: &mut RepoSt
             blueprint.build(pass, access, place, name)
         };
         let report = Crew::of(repo).in_namespace(place, repo).post(pass, &name, (REPORTER, Labels::new()), build)?;
-        let Some(Findings::Backups { found, unreadable }) = report.findings.as_deref() else {
+        let Some(WorkerReport::Backups { found, unreadable }) = report.worker_report.as_deref() else {
             return Err(repo.key().wait(Reason::Transferring, "it is being searched").into());
         };
         count += found.len() + unreadable.len();
@@ -88,7 +88,11 @@ pub fn advance<'a>(pass: &mut Pass<'a>, access: &Access<'a>, status: &mut RepoSt
 }
 
 /// Returns whether its Backup is there. That leaves the files alone, since the original may still have them too.
-fn adopt(pass: &mut Pass, access: &Access, Found { folder, description, archive }: &Found) -> Result<bool, String> {
+fn adopt(
+    pass: &mut Pass,
+    access: &Access,
+    FoundBackup { folder, description, archive }: &FoundBackup,
+) -> Result<bool, String> {
     let mut backup: Backup = serde_json::from_value(description.backup.clone()).map_err(|error| error.to_string())?;
     let mut status = backup.status.take().ok_or("its description has no status")?;
     // A namespace can write any description into its own folder.

@@ -1,6 +1,6 @@
 //! The steps that put a backup onto volume claims.
 
-use super::{FILLS, Order, Subject, blueprint, build_job, paired, source::Layer, variables};
+use super::{Order, RESTORE_TARGET, Subject, blueprint, build_job, paired, source::Layer, variables};
 use crate::backup::{Step, Stop, targets, worker::Crew};
 use crate::{AnyObject, component::schedule, pass::Pass};
 use ashlar_api::{
@@ -97,7 +97,7 @@ impl<'a> Subject<'_, 'a> {
                 paired(&config.required_policy_for_all_pod_selection, index),
             )?);
             let mut job = build_job(pass, restore, layer, worker, name)?;
-            job.labels.insert(FILLS.into(), set_name.into());
+            job.labels.insert(RESTORE_TARGET.into(), set_name.into());
             Ok(job)
         };
         self.once(layer, &name, false, |own| {

@@ -23,7 +23,7 @@ use super::{
 use crate::{AnyObject, Event, Scope, conditions::Conditions, kind::json_of, overdue, pass::Pass};
 
 /// On a worker: the InstanceSet whose claim it fills, so that workers can keep apart as its pods must.
-pub const FILLS: &str = ashlar_api::keys::label::FILLS;
+pub const RESTORE_TARGET: &str = ashlar_api::keys::label::RESTORE_TARGET;
 const EXTRAS_DIR: &str = "/dp_downward";
 
 /// A Restore that has not ended.

@@ -63,7 +63,7 @@ pub struct Order {
 impl Order {
     pub fn on(object: &dyn AnyObject) -> Option<Self> {
         // One that cannot be read still holds its claim, and its Restore says that the Backup is missing.
-        object.annotation(annotation::RESTORE_ORDER).map(|text| serde_json::from_str(text).unwrap_or_default())
+        object.annotation(annotation::RESTORE_REQUEST).map(|text| serde_json::from_str(text).unwrap_or_default())
     }
 
     pub fn restore_spec(&self) -> RestoreSpec {

@@ -16,7 +16,7 @@ mod view;
 use std::{net::SocketAddr, process::ExitStatus};
 
 use anyhow::Context as _;
-use ashlar_agent::{Context, Driver, Operation, Process, Sink, Vitals};
+use ashlar_agent::{Context, Driver, Metrics, Operation, Process, Sink};
 use ashlar_protocol::{Outcome, Waiting, backup::Extract};
 use async_trait::async_trait;
 use mend::Step;
@@ -308,7 +308,7 @@ impl Driver for Member {
         Ok(ExitStatus::default())
     }
 
-    async fn measure(&self, vitals: &mut Vitals) -> anyhow::Result<()> {
+    async fn collect_metrics(&self, vitals: &mut Metrics) -> anyhow::Result<()> {
         super::vitals::measure(&self.server.link, vitals).await
     }
 

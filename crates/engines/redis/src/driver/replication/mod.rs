@@ -12,7 +12,7 @@ mod start;
 
 use std::{net::SocketAddr, process::ExitStatus, time::Duration};
 
-use ashlar_agent::{Context, Driver, Operation, Sink, Vitals};
+use ashlar_agent::{Context, Driver, Metrics, Operation, Sink};
 use ashlar_protocol::{Outcome, Waiting, backup::Extract};
 use async_trait::async_trait;
 use election::{Part, Record, Standing};
@@ -227,7 +227,7 @@ impl Driver for Member {
         Ok(ExitStatus::default())
     }
 
-    async fn measure(&self, vitals: &mut Vitals) -> anyhow::Result<()> {
+    async fn collect_metrics(&self, vitals: &mut Metrics) -> anyhow::Result<()> {
         super::vitals::measure(&self.server.link, vitals).await
     }
 

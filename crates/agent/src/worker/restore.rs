@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context as _, Result};
-use ashlar_protocol::backup::{Taken, env};
+use ashlar_protocol::backup::{FullBackup, env};
 use ashlar_repository::Repository;
 use jiff::Timestamp;
 use serde_json::Value;
@@ -27,7 +27,7 @@ use crate::{Output, Process, capture::Capture};
 
 const ARCHIVE_WAIT: Duration = Duration::from_secs(30);
 
-pub struct Restoration {
+pub struct RestoreSource {
     repository: Repository,
     full: String,
     /// The pieces of the log to apply on top, in order.
@@ -61,13 +61,14 @@ impl Worker {
     }
 }
 
-impl Restoration {
+impl RestoreSource {
     pub(super) async fn find(worker: &Worker) -> Result<Self> {
         let context = &worker.context;
         let repository = worker.repository.clone();
         let own = context.require(env::BASE_PATH)?;
         let full = context.var(env::FULL_PATH).unwrap_or(own.clone());
-        let Taken { start, facts, .. } = read_json(&repository, &format!("{full}/{FACTS_FILE}"), true).await?;
+        let FullBackup { start, metadata: facts, .. } =
+            read_json(&repository, &format!("{full}/{FACTS_FILE}"), true).await?;
         let time = |name: &str| context.var(name).map(|time| time.parse::<Timestamp>()).transpose();
         let mut until = time(env::RESTORE_TIME)?;
         let latest = time(env::RESTORE_LATEST)?;
@@ -117,7 +118,7 @@ impl Restoration {
     }
 
     /// Gives the full backup to a program as its input.
-    pub async fn feed(&self, command: &mut Command) -> Result<Output> {
+    pub async fn pipe_into(&self, command: &mut Command) -> Result<Output> {
         let command = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut process = Process::spawn_helper(command)?;
         let mut input = File::from(process.stdin.take().context("the program has no input")?.into_owned_fd()?);

@@ -21,9 +21,9 @@ const MAX_REQUEST_BYTES: usize = 8 << 10;
 
 /// Samples without a type, since the exporters' names do not follow the rules for counters.
 #[derive(Default)]
-pub struct Vitals(BTreeMap<String, BTreeMap<String, f64>>);
+pub struct Metrics(BTreeMap<String, BTreeMap<String, f64>>);
 
-impl Vitals {
+impl Metrics {
     /// Characters that a name cannot hold become underscores. A sample replaces one with the same labels.
     pub fn set(&mut self, name: &str, labels: &[(&str, &str)], value: f64) {
         let name = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_").to_lowercase();
@@ -57,11 +57,11 @@ impl Exporter {
         if let Some((_, text)) = latest.as_ref().filter(|(time, _)| time.elapsed() < SHELF_LIFE) {
             return text.clone();
         }
-        let mut vitals = Vitals::default();
-        if let Ok(Err(error)) = timeout(READING_TIME, self.driver.measure(&mut vitals)).await {
+        let mut metrics = Metrics::default();
+        if let Ok(Err(error)) = timeout(READING_TIME, self.driver.collect_metrics(&mut metrics)).await {
             tracing::debug!("cannot read the vital signs: {error:#}");
         }
-        latest.insert((Instant::now(), vitals.text())).1.clone()
+        latest.insert((Instant::now(), metrics.text())).1.clone()
     }
 
     pub async fn answer(self: Arc<Self>, socket: TcpStream) {
@@ -87,10 +87,10 @@ mod tests {
 
     #[test]
     fn names_and_labels_cannot_add_a_sample() {
-        let mut vitals = Vitals::default();
-        vitals.set("up", &[], 0.0);
-        vitals.set("Size.of x", &[("name", "a\"} 1\nb\\")], 1.5);
-        vitals.set("up", &[], 1.0);
-        assert_eq!(vitals.text(), concat!(r#"size_of_x{name="a\"} 1\nb\\"} 1.5"#, "\nup 1\n"));
+        let mut metrics = Metrics::default();
+        metrics.set("up", &[], 0.0);
+        metrics.set("Size.of x", &[("name", "a\"} 1\nb\\")], 1.5);
+        metrics.set("up", &[], 1.0);
+        assert_eq!(metrics.text(), concat!(r#"size_of_x{name="a\"} 1\nb\\"} 1.5"#, "\nup 1\n"));
     }
 }
