@@ -13,6 +13,7 @@ const MOUNT_POINT: &str = "/sys/fs/cgroup";
 /// The kubelet does not start without these.
 const REQUIRED: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];
 
+/// A control group: one folder in each hierarchy under cgroup v1, or a single folder under v2.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Cgroup {
@@ -20,6 +21,7 @@ pub enum Cgroup {
     V2(PathBuf),
 }
 
+/// A group's folder in one cgroup v1 hierarchy.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hierarchy {
     /// As the kernel lists them, such as `cpu,cpuacct` or `name=systemd`.
@@ -28,14 +30,14 @@ pub struct Hierarchy {
 }
 
 impl Cgroup {
-    /// Where a new group called `name` belongs on this host.
+    /// Returns where a new group called `name` belongs on this host.
     pub fn locate(name: &str) -> Result<Self> {
         let read = |path| fs::read_to_string(path).with_context(|| format!("cannot read {path}"));
         Ok(Self::parent(&read("/proc/self/mountinfo")?, &read("/proc/self/cgroup")?)?.child(name))
     }
 
-    /// Under v1 the caller's own group, so that its limits still apply. Under v2 the root, because a group that has
-    /// processes cannot hand controllers down.
+    /// Chooses the parent of the sandbox's group. Under v1 it is the caller's own group, so that the caller's limits
+    /// still apply. Under v2 it is the root, because a group that has processes cannot delegate controllers.
     fn parent(mountinfo: &str, membership: &str) -> Result<Self> {
         let mounts: Vec<_> = mountinfo.lines().filter_map(Mount::parse).collect();
         if mounts.iter().rfind(|mount| mount.point == MOUNT_POINT).is_some_and(|mount| mount.kind == "cgroup2") {
@@ -44,20 +46,24 @@ impl Cgroup {
         let hierarchy = |line: &str| {
             let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
             let first = controllers.split(',').next()?;
-            let mount = mounts.iter().rfind(|it| it.kind == "cgroup" && it.options.split(',').any(|it| it == first))?;
+            let has_controller = |mount: &Mount| mount.options.split(',').any(|option| option == first);
+            let mount = mounts.iter().rfind(|mount| mount.kind == "cgroup" && has_controller(mount))?;
             let below = Path::new(group).strip_prefix(mount.root).ok()?;
             Some(Hierarchy { controllers: controllers.into(), folder: Path::new(mount.point).join(below) })
         };
         let hierarchies: Vec<_> = membership.lines().filter_map(hierarchy).collect();
-        require(hierarchies.iter().flat_map(|hierarchy| hierarchy.controllers.split(',')).collect())?;
+        require_controllers(hierarchies.iter().flat_map(|hierarchy| hierarchy.controllers.split(',')).collect())?;
         Ok(Self::V1(hierarchies))
     }
 
     pub fn child(&self, name: &str) -> Self {
         match self {
-            Self::V1(all) => {
-                Self::V1(all.iter().map(|one| Hierarchy { folder: one.folder.join(name), ..one.clone() }).collect())
-            }
+            Self::V1(hierarchies) => Self::V1(
+                hierarchies
+                    .iter()
+                    .map(|hierarchy| Hierarchy { folder: hierarchy.folder.join(name), ..hierarchy.clone() })
+                    .collect(),
+            ),
             Self::V2(folder) => Self::V2(folder.join(name)),
         }
     }
@@ -84,7 +90,9 @@ impl Cgroup {
     fn inherit(&self) -> Result<()> {
         match self {
             Self::V1(hierarchies) => {
-                let cpusets = hierarchies.iter().filter(|it| it.controllers.split(',').any(|name| name == "cpuset"));
+                let cpusets = hierarchies
+                    .iter()
+                    .filter(|hierarchy| hierarchy.controllers.split(',').any(|name| name == "cpuset"));
                 for Hierarchy { folder, .. } in cpusets {
                     for file in ["cpuset.cpus", "cpuset.mems"] {
                         set(folder, file, &fs::read_to_string(folder.join("..").join(file))?)?;
@@ -94,7 +102,9 @@ impl Cgroup {
             }
             Self::V2(folder) => {
                 let parent = folder.parent().context("the cgroup has no parent")?;
-                require(fs::read_to_string(parent.join("cgroup.controllers"))?.split_whitespace().collect())?;
+                require_controllers(
+                    fs::read_to_string(parent.join("cgroup.controllers"))?.split_whitespace().collect(),
+                )?;
                 set(parent, "cgroup.subtree_control", &REQUIRED.map(|name| format!("+{name}")).join(" "))
                     .context("cannot hand controllers down. In a container, move its processes out of its root cgroup")
             }
@@ -106,8 +116,8 @@ impl Cgroup {
         self.folders().into_iter().try_for_each(|folder| set(folder, "cgroup.procs", "0"))
     }
 
-    /// In a new cgroup namespace: mounts its root where programs expect it, and moves this process to a leaf, which
-    /// leaves the root free to hand controllers to the kubelet's groups.
+    /// Mounts the root of a new cgroup namespace where programs expect it, and moves this process to a leaf group.
+    /// The root then holds no process, so it can delegate controllers to the kubelet's groups.
     pub fn mount_as_root(&self) -> Result<()> {
         let mount_at = |point: &Path, kind: &str, options: &str| {
             fs::create_dir_all(point)?;
@@ -137,11 +147,11 @@ impl Cgroup {
         let daemons = Self::V1(mounted).child("daemons");
         daemons.create()?;
         daemons.join()?;
-        // Pods weigh as much as the CPUs that the node claims. Busy ones must not starve the kubelet.
+        // The pods' CPU weight follows the CPUs that the node advertises. Busy pods must not starve the kubelet.
         set(top, "cpu/daemons/cpu.shares", "16384")
     }
 
-    /// Removes the group and those below it. Fails while a process is in one.
+    /// Removes the group and its descendants. Fails while any of them holds a process.
     pub fn remove(&self) -> Result<()> {
         self.folders().into_iter().try_for_each(|folder| {
             remove_groups(folder).with_context(|| format!("cannot remove the cgroup {}", folder.display()))
@@ -149,7 +159,7 @@ impl Cgroup {
     }
 }
 
-fn require(present: Vec<&str>) -> Result<()> {
+fn require_controllers(present: Vec<&str>) -> Result<()> {
     let missing: Vec<_> = REQUIRED.into_iter().filter(|name| !present.contains(name)).collect();
     ensure!(missing.is_empty(), "Kubernetes needs cgroup controllers that this host lacks: {}", missing.join(", "));
     Ok(())

@@ -1,4 +1,4 @@
-//! Faults that tests cause on purpose, beyond a pulled cable.
+//! Faults that tests inject: one-way packet loss and a crash of the API server.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -10,9 +10,9 @@ use nix::unistd::Pid;
 
 use crate::Sandbox;
 use crate::machine::Machine;
-use crate::process::{self, Presence};
+use crate::process::{self, PidLock};
 
-/// The way in which a node's packets are lost.
+/// The direction in which a node's packets are dropped.
 #[derive(Clone, Copy, Debug)]
 pub enum Loss {
     Inbound,
@@ -20,21 +20,21 @@ pub enum Loss {
 }
 
 impl Sandbox {
-    fn first_process(&self, machine: Machine) -> Result<Pid> {
-        Presence::holder(&machine.presence(&self.state)).with_context(|| format!("{machine} is not running"))
+    fn init_process(&self, machine: Machine) -> Result<Pid> {
+        PidLock::holder(&machine.pid_lock(&self.state)).with_context(|| format!("{machine} is not running"))
     }
 
-    fn first_process_of_node(&self, name: &str) -> Result<Pid> {
-        self.first_process(Machine::named(name).with_context(|| format!("there is no node {name}"))?)
+    fn init_process_of_node(&self, name: &str) -> Result<Pid> {
+        self.init_process(Machine::named(name).with_context(|| format!("there is no node {name}"))?)
     }
 
-    /// Like [`Self::enter_network`], for a client that is to be on the node's side of a partition.
+    /// Like [`Self::enter_network`], but enters a node's network, so that a client is on its side of a partition.
     pub fn enter_node_network(&self, name: &str) -> Result<()> {
-        let network = process::namespace(self.first_process_of_node(name)?, "net")?;
+        let network = process::namespace(self.init_process_of_node(name)?, "net")?;
         setns(network, CloneFlags::CLONE_NEWNET).with_context(|| format!("cannot enter the network of {name}"))
     }
 
-    /// Drops what crosses a node's cable in one direction, or no longer does.
+    /// Drops a node's packets in one direction. `None` stops dropping them.
     pub fn lose_packets(&self, name: &str, loss: Option<Loss>) -> Result<()> {
         let rule = match loss {
             Some(Loss::Inbound) => "prerouting priority -400; }; add rule inet loss lost iifname eth0 drop",
@@ -45,15 +45,15 @@ impl Sandbox {
         if loss.is_some() {
             script += &format!("; add table inet loss; add chain inet loss lost {{ type filter hook {rule}");
         }
-        let first = self.first_process_of_node(name)?;
-        let namespaces = vec![process::namespace(first, "net")?, process::namespace(first, "mnt")?];
+        let init = self.init_process_of_node(name)?;
+        let namespaces = vec![process::namespace(init, "net")?, process::namespace(init, "mnt")?];
         process::run(process::program("nft", namespaces).arg(script))
     }
 
-    /// It is started again a moment later.
+    /// Sends SIGKILL to the API server. The control machine restarts it a moment later.
     pub fn kill_api_server(&self) -> Result<()> {
         let namespace = |pid: Pid| Some(process::namespace(pid, "pid").ok()?.metadata().ok()?.ino());
-        let control = namespace(self.first_process(Machine::Control)?).context("the control machine has gone")?;
+        let control = namespace(self.init_process(Machine::Control)?).context("the control machine has gone")?;
         let all = fs::read_dir("/proc")?
             .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
             .map(Pid::from_raw);

@@ -10,7 +10,6 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::Cgroup;
-use crate::machine::Machine;
 
 const STATE_VERSION: u32 = 1;
 
@@ -31,12 +30,12 @@ impl State {
         self.0.join("kubeconfig")
     }
 
-    /// Locked by the keeper for as long as it lives.
-    pub fn presence(&self) -> PathBuf {
+    /// The file that the supervisor keeps locked for as long as it lives.
+    pub fn pid_lock(&self) -> PathBuf {
         self.0.join("presence")
     }
 
-    pub fn keeper_log(&self) -> PathBuf {
+    pub fn supervisor_log(&self) -> PathBuf {
         self.0.join("keeper.log")
     }
 
@@ -44,20 +43,16 @@ impl State {
         self.0.join("authority.json")
     }
 
-    pub fn machine(&self, machine: Machine) -> PathBuf {
-        self.0.join(machine.to_string())
-    }
-
     pub fn loaded_images(&self) -> PathBuf {
         self.0.join("images")
     }
 
-    /// What is true of the current boot only. Each start empties it.
+    /// The folder of files that are valid for the current boot only. Each start empties it.
     pub fn transient(&self) -> PathBuf {
         self.0.join("run")
     }
 
-    /// Exists once the API no longer shows pods of the last boot as ready.
+    /// A marker file, which exists once the API no longer shows pods of the previous boot as ready.
     pub fn prepared(&self) -> PathBuf {
         self.transient().join("prepared")
     }
@@ -66,13 +61,14 @@ impl State {
         self.transient().join("images.json")
     }
 
+    /// Reads the record of the latest boot. Fails if it has another version of the format.
     pub fn boot(&self) -> Result<Option<Boot>> {
         #[derive(Deserialize)]
         struct Versioned {
             version: u32,
         }
         let path = self.0.join("boot.json");
-        // A damaged record counts as none, since the next start writes all of it again.
+        // A damaged record counts as missing, since the next start rewrites the whole record.
         let Ok(Some(Versioned { version })) = read_json(&path) else { return Ok(None) };
         ensure!(
             version == STATE_VERSION,
@@ -82,7 +78,7 @@ impl State {
         read_json(&path)
     }
 
-    pub fn record(&self, boot: &Boot) -> Result<()> {
+    pub fn write_boot(&self, boot: &Boot) -> Result<()> {
         let mut record = serde_json::to_value(boot)?;
         record["version"] = STATE_VERSION.into();
         write_json(&self.0.join("boot.json"), &record)
@@ -90,17 +86,17 @@ impl State {
 
     /// Whether Ashlar made this folder, and so may remove it.
     pub fn is_ours(&self) -> bool {
-        self.presence().exists() || fs::read_dir(&self.0).is_ok_and(|mut entries| entries.next().is_none())
+        self.pid_lock().exists() || fs::read_dir(&self.0).is_ok_and(|mut entries| entries.next().is_none())
     }
 }
 
-/// One start of the sandbox, recorded before anything is made so that the next can clean up after it.
+/// One start of the sandbox. It is recorded before anything is created, so that the next start can clean up.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Boot {
-    /// Nodes report it, which tells their status from that of an earlier boot.
+    /// Nodes report this ID, which distinguishes their current status from that of an earlier boot.
     pub id: String,
     pub nodes: u8,
-    /// Of the API server, on the host's loopback.
+    /// The API server's port on the host's loopback.
     pub port: u16,
     pub cache: PathBuf,
     /// The tree whose `usr` every machine runs from.
@@ -108,11 +104,13 @@ pub struct Boot {
     pub cgroup: Cgroup,
 }
 
+/// Creates a folder, and its missing parents, that only the owner may enter.
 pub fn create_private(folder: &Path) -> Result<()> {
     let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
     created.with_context(|| format!("cannot create {}", folder.display()))
 }
 
+/// Removes a folder and its contents. A missing folder is not an error.
 pub fn remove_tree(folder: &Path) -> Result<()> {
     match fs::remove_dir_all(folder) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
@@ -144,6 +142,7 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
     replace(path, &serde_json::to_vec_pretty(value)?)
 }
 
+/// Returns `None` if the file does not exist.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     match fs::read(path) {
         Ok(bytes) => serde_json::from_slice(&bytes).with_context(|| format!("{} is damaged", path.display())),
@@ -156,7 +155,7 @@ pub fn open_log(path: &Path) -> Result<File> {
     File::options().create(true).append(true).open(path).with_context(|| format!("cannot open {}", path.display()))
 }
 
-/// The last line of a log, which is where a program that gave up says why.
+/// Returns the last line of a log, where a program that has failed usually gives the reason.
 pub fn last_line(log: &Path) -> String {
     let bytes = fs::read(log).unwrap_or_default();
     let text = String::from_utf8_lossy(&bytes);

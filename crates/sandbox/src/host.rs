@@ -1,4 +1,4 @@
-//! What the sandbox asks of the host, checked before anything is downloaded.
+//! The sandbox's requirements of the host, which are checked before anything is downloaded.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -15,7 +15,7 @@ pub fn require_root() -> Result<()> {
     Ok(())
 }
 
-/// As Debian and image manifests spell it.
+/// The host's CPU architecture, as Debian and image manifests spell it.
 pub fn architecture() -> Result<&'static str> {
     match std::env::consts::ARCH {
         "x86_64" => Ok("amd64"),
@@ -24,7 +24,7 @@ pub fn architecture() -> Result<&'static str> {
     }
 }
 
-/// `setting` is the variable that moves the folder.
+/// Checks the free disk space. `setting` names the environment variable that moves the folder to another disk.
 pub fn require_space(folder: &Path, needed_mib: u64, setting: &str) -> Result<()> {
     let disk = statfs(folder).with_context(|| format!("cannot inspect {}", folder.display()))?;
     let free_mib = disk.blocks_available().saturating_mul(disk.block_size().try_into()?) / MIB;
@@ -37,7 +37,7 @@ pub fn require_space(folder: &Path, needed_mib: u64, setting: &str) -> Result<()
     Ok(())
 }
 
-/// Containers' files are overlays, which the kernel cannot stack on every file system.
+/// Refuses a file system on which the kernel cannot mount the overlays that containers need.
 pub fn require_overlay_support(folder: &Path) -> Result<()> {
     let kind = statfs(folder).with_context(|| format!("cannot inspect {}", folder.display()))?.filesystem_type();
     ensure!(

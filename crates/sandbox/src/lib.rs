@@ -1,12 +1,12 @@
 //! A local Kubernetes in namespaces of its own, and its images.
 //!
 //! ```text
-//! ashlar up ── starts ──> keeper ──> control machine: etcd, API server, controllers, DNS
-//!                           │   └──> node machines:   containerd, kubelet, kube-proxy, pods
+//! ashlar up ── starts ──> supervisor ──> control machine: etcd, API server, controllers, DNS
+//!                           │       └──> node machines:   containerd, kubelet, kube-proxy, pods
 //!                           └── serves volumes, load balancers and images
 //! ```
 //!
-//! The keeper and the machines are the calling program itself, started again with a special argument.
+//! The supervisor and the machines are the calling program itself, started again with a special argument.
 
 #[cfg(not(target_os = "linux"))]
 compile_error!(
@@ -19,14 +19,15 @@ mod faults;
 mod home;
 mod host;
 mod images;
-mod keeper;
 mod lifecycle;
 mod machine;
 mod network;
 mod packages;
 mod pki;
 mod process;
+mod progress;
 mod readiness;
+mod supervisor;
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -38,14 +39,14 @@ use nix::sched::{CloneFlags, setns};
 pub use faults::Loss;
 use home::{Boot, State};
 pub use images::{ImageReport, ImageState, archive_programs};
-pub use keeper::object_store::Bucket;
+pub use machine::MAX_NODES;
 use machine::Machine;
 use packages::Workshop;
 pub use pki::install_tls_provider;
-use process::Presence;
+use process::PidLock;
+pub use progress::{OnProgress, Progress};
+pub use supervisor::object_store::Bucket;
 
-/// Each node costs a kubelet and a containerd on the one host.
-pub const MAX_NODES: u8 = 9;
 const DEFAULT_HOME: &str = "/var/lib/ashlar";
 const DEFAULT_CACHE: &str = "/var/cache/ashlar";
 
@@ -70,29 +71,17 @@ fn run_role(role: &str, state: &State) -> Result<()> {
     ensure!(std::process::id() == 1, "only `ashlar up` starts the sandbox's processes");
     match Machine::named(role) {
         Some(machine) => machine.run(state),
-        None if role == process::KEEPER_ROLE => keeper::run(state),
+        None if role == process::SUPERVISOR_ROLE => supervisor::run(state),
         None => bail!("the sandbox has no process called {role}"),
     }
 }
-
-/// What a long operation tells the user on its way.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Progress {
-    /// A step has begun, and the one before it has ended.
-    Step(String),
-    /// Something worth keeping on the screen.
-    Notice(String),
-}
-
-/// Receives [`Progress`].
-pub type Report<'a> = &'a (dyn Fn(Progress) + Sync);
 
 /// A sandbox, running or not. Any number may run side by side, each in its own home.
 #[derive(Clone, Debug)]
 pub struct Sandbox {
     home: PathBuf,
     state: State,
-    /// Downloads and built images, which all sandboxes share.
+    /// The folder of downloads and built images, which all sandboxes share.
     cache: PathBuf,
 }
 
@@ -102,6 +91,7 @@ impl Sandbox {
         Self::at(folder_setting("ASHLAR_HOME", DEFAULT_HOME))
     }
 
+    /// The sandbox in `home`. Nothing is created or started.
     pub fn at(home: impl AsRef<Path>) -> Result<Self> {
         let absolute = |path: &Path| std::path::absolute(path).with_context(|| format!("cannot locate {path:?}"));
         let home = absolute(home.as_ref())?;
@@ -120,22 +110,22 @@ impl Sandbox {
     }
 
     pub fn is_running(&self) -> bool {
-        Presence::holder(&self.state.presence()).is_some()
+        PidLock::holder(&self.state.pid_lock()).is_some()
     }
 
     /// Starts or repairs the sandbox, and returns its number of nodes once it can run pods.
     ///
-    /// Without `nodes` it has as many as last time.
-    pub async fn up(&self, nodes: Option<u8>, progress: Report<'_>) -> Result<u8> {
+    /// Without `nodes`, the sandbox keeps the number of nodes that it had last time.
+    pub async fn up(&self, nodes: Option<u8>, progress: OnProgress<'_>) -> Result<u8> {
         lifecycle::up(self, nodes, progress).await
     }
 
     /// Stops the sandbox. With `wipe`, removes its data too.
-    pub async fn down(&self, wipe: bool, progress: Report<'_>) -> Result<()> {
+    pub async fn down(&self, wipe: bool, progress: OnProgress<'_>) -> Result<()> {
         lifecycle::down(self, wipe, progress).await
     }
 
-    /// Fails when the sandbox is not running.
+    /// Returns the path of the administrator's kubeconfig. Fails when the sandbox is not running.
     pub fn kubeconfig(&self) -> Result<PathBuf> {
         self.boot()?;
         // Given a path without a file, kubectl would try a default server instead.
@@ -153,27 +143,27 @@ impl Sandbox {
         Ok(packages::programs::kubectl(&self.boot()?.programs))
     }
 
-    /// The root of the tree that holds Kubernetes and etcd, which are downloaded if need be.
-    pub async fn programs(&self, progress: Report<'_>) -> Result<PathBuf> {
+    /// Returns the root of the tree that holds Kubernetes and etcd, after downloading them if needed.
+    pub async fn programs(&self, progress: OnProgress<'_>) -> Result<PathBuf> {
         Workshop::run(&self.cache, progress, packages::programs::install).await
     }
 
-    /// The program of an S3 server, which is downloaded if need be. The sandbox need not be running.
-    pub async fn seaweedfs(&self, progress: Report<'_>) -> Result<PathBuf> {
+    /// Returns the path of SeaweedFS, an S3 server, after downloading it if needed. The sandbox need not be running.
+    pub async fn seaweedfs(&self, progress: OnProgress<'_>) -> Result<PathBuf> {
         Workshop::run(&self.cache, progress, packages::programs::seaweedfs).await
     }
 
-    /// Helm's program, which is downloaded if need be.
-    pub async fn helm(&self, progress: Report<'_>) -> Result<PathBuf> {
+    /// Returns the path of Helm, after downloading it if needed.
+    pub async fn helm(&self, progress: OnProgress<'_>) -> Result<PathBuf> {
         Workshop::run(&self.cache, progress, packages::programs::helm).await
     }
 
     /// Starts an S3 server that pods can reach. From now on it starts with the sandbox.
-    pub async fn start_object_store(&self, progress: Report<'_>) -> Result<Bucket> {
+    pub async fn start_object_store(&self, progress: OnProgress<'_>) -> Result<Bucket> {
         self.boot()?;
         let program = self.seaweedfs(progress).await?;
         progress(Progress::Step("Starting the S3 server".into()));
-        keeper::object_store::request(&self.state, program, self.object_store_folder()).await
+        supervisor::object_store::request(&self.state, program, self.object_store_folder()).await
     }
 
     pub fn object_store_folder(&self) -> PathBuf {
@@ -196,19 +186,21 @@ impl Sandbox {
     }
 
     /// Writes one of the images that the sandbox builds to an archive. The sandbox need not be running.
-    pub async fn save(&self, image: &str, archive: &Path, progress: Report<'_>) -> Result<()> {
+    pub async fn save(&self, image: &str, archive: &Path, progress: OnProgress<'_>) -> Result<()> {
         host::require_root()?;
         let name = images::parse_name(image)?;
         let archive = archive.to_owned();
         Workshop::run(&self.cache, progress, move |workshop| images::export(workshop, &name, &archive)).await
     }
 
-    /// `programs` are (path in the image, file on the host). Returns `repository:<content hash>`.
+    /// Makes an image that holds only the given programs, and returns its name, `repository:<content hash>`.
+    ///
+    /// Each entry of `programs` is a path in the image and a file on the host.
     pub async fn image_from_files(&self, repository: &str, programs: &[(&str, &Path)]) -> Result<String> {
         let state = self.state.clone();
         let repository = repository.to_owned();
         let programs: Vec<_> =
-            programs.iter().map(|(place, file)| (PathBuf::from(place), file.to_path_buf())).collect();
+            programs.iter().map(|(destination, file)| (PathBuf::from(destination), file.to_path_buf())).collect();
         tokio::task::spawn_blocking(move || images::of_programs(&state, &repository, &programs)).await?
     }
 
@@ -220,14 +212,14 @@ impl Sandbox {
 
     /// Moves the calling thread, and threads and processes that it starts later, into the sandbox's network.
     pub fn enter_network(&self) -> Result<()> {
-        let keeper = Presence::holder(&self.state.presence()).ok_or_else(|| self.not_running())?;
-        setns(process::namespace(keeper, "net")?, CloneFlags::CLONE_NEWNET)
+        let supervisor = PidLock::holder(&self.state.pid_lock()).ok_or_else(|| self.not_running())?;
+        setns(process::namespace(supervisor, "net")?, CloneFlags::CLONE_NEWNET)
             .context("cannot enter the sandbox's network")
     }
 
     /// The address of the cluster's DNS server, inside the sandbox's network.
     pub fn name_server(&self) -> std::net::Ipv4Addr {
-        network::HUB
+        network::GATEWAY
     }
 
     /// Sends SIGKILL to the first process of a container.
@@ -235,11 +227,12 @@ impl Sandbox {
         self.signal_container(namespace, pod, container, "SIGKILL").await
     }
 
+    /// Sends a signal, such as `SIGSTOP`, to the first process of a container.
     pub async fn signal_container(&self, namespace: &str, pod: &str, container: &str, signal: &str) -> Result<()> {
         containers::signal(&self.state, self.client().await?, [namespace, pod, container], signal).await
     }
 
-    /// Pulls a node's cable, or plugs it in again. Its pods keep running.
+    /// Disconnects a node from the network, or reconnects it. Its pods keep running.
     pub fn connect_node(&self, name: &str, is_connected: bool) -> Result<()> {
         let node = machine::Machine::named(name).with_context(|| format!("there is no node {name}"))?;
         machine::control_ip(&self.state, &["link", "set", &node.to_string(), if is_connected { "up" } else { "down" }])

@@ -2,8 +2,8 @@
 
 use std::net::Ipv4Addr;
 
-/// The control machine: API server, DNS, image registry, and every node's default route. It has no route out.
-pub const HUB: Ipv4Addr = Ipv4Addr::new(10, 200, 0, 1);
+/// The control machine's address: API server, DNS, image registry, and every node's gateway. It has no route out.
+pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 200, 0, 1);
 pub const API_PORT: u16 = 6443;
 pub const REGISTRY_PORT: u16 = 5000;
 pub const S3_PORT: u16 = 9000;
@@ -21,13 +21,13 @@ pub fn pod_range(node: u8) -> String {
     format!("10.244.{node}.0/24")
 }
 
-/// Derived from the cluster address, so it is unique without any bookkeeping.
+/// A load balancer's address is derived from the Service's cluster IP, so it is unique without any bookkeeping.
 pub fn balancer_address(cluster_address: Ipv4Addr) -> Ipv4Addr {
     let [_, _, high, low] = cluster_address.octets();
     Ipv4Addr::new(10, 97, high, low)
 }
 
-/// Fixed, so that neighbours' ARP entries stay true when a machine restarts.
+/// A machine's MAC address is fixed, so that its neighbours' ARP entries stay valid when it restarts.
 pub fn hardware_address(address: Ipv4Addr) -> String {
     format!("02:00:0a:c8:00:{:02x}", address.octets()[3])
 }

@@ -28,6 +28,7 @@ pub struct Authority {
     pub token_public_key: String,
 }
 
+/// A certificate and its private key, in PEM.
 pub struct Credential {
     pub certificate: String,
     pub key: String,
@@ -71,7 +72,7 @@ impl Authority {
         Ok(Credential { certificate: params.signed_by(&key, &issuer)?.pem(), key: key.serialize_pem() })
     }
 
-    /// A kubeconfig that refers to no other file.
+    /// Returns a self-contained kubeconfig with a new client certificate.
     pub fn kubeconfig(&self, (address, port): (Ipv4Addr, u16), user: &str, group: &str) -> Result<String> {
         let credential = self.client(user, group)?;
         let config = json!({
@@ -109,6 +110,7 @@ pub async fn client(kubeconfig: &Path) -> Result<kube::Client> {
     Ok(config.try_into()?)
 }
 
+/// Makes ring the process's TLS provider, unless it has one already.
 pub fn install_tls_provider() {
     // Fails only when the program has already chosen one.
     #[allow(deprecated, reason = "ring is the provider that kube is built with")]

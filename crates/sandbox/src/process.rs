@@ -16,12 +16,14 @@ use nix::unistd::{Pid, setsid};
 
 use crate::home::State;
 
-/// The first argument of a helper, which no user types.
+/// The hidden first argument that starts this program as the supervisor or a machine.
 pub const HELPER_ARGUMENT: &str = "--sandbox-helper";
-pub const KEEPER_ROLE: &str = "keeper";
+/// The supervisor's argument and the name of its cgroup. Running sandboxes have this spelling.
+pub const SUPERVISOR_ROLE: &str = "keeper";
 pub const PATH: &str = "/usr/local/bin:/usr/sbin:/usr/bin";
 
-/// This program again, as the keeper or a machine. `/proc/self/exe` stays valid when the file is rebuilt or removed.
+/// Returns a command that runs this program as the supervisor or a machine. `/proc/self/exe` stays valid when the
+/// file is rebuilt or removed.
 pub fn helper(role: &str, state: &State) -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("ashlar").args([HELPER_ARGUMENT, role]).arg(state.folder()).current_dir("/");
@@ -50,23 +52,24 @@ pub fn spawn_init(mut command: Command) -> Result<Child> {
     spawner.join().map_err(|_| anyhow!("the thread that starts the sandbox panicked"))?
 }
 
-/// A lock that shows a process to be alive. The kernel drops it on death and names its holder, so unlike a file
-/// with a process id it is never stale.
-pub struct Presence(File);
+/// A file lock that shows that a process is alive. The kernel releases the lock when the process dies, and reports
+/// who holds it, so unlike a PID file it is never stale.
+pub struct PidLock(File);
 
-impl Presence {
-    pub fn announce(path: &Path) -> Result<Self> {
+impl PidLock {
+    pub fn acquire(path: &Path) -> Result<Self> {
         let file = File::create(path).with_context(|| format!("cannot create {}", path.display()))?;
         fcntl(&file, FcntlArg::F_SETLK(&whole_file())).with_context(|| format!("{} is taken", path.display()))?;
         Ok(Self(file))
     }
 
     /// Whether the file has been deleted, so that nobody can find its holder.
-    pub fn is_lost(&self) -> bool {
+    pub fn is_deleted(&self) -> bool {
         self.0.metadata().is_ok_and(|file| file.nlink() == 0)
     }
 
-    /// The holder itself must not ask: closing any handle to the file would drop its lock.
+    /// Returns the process that holds the lock. The holder itself must not call this function, because closing any
+    /// handle to the file would release its lock.
     pub fn holder(path: &Path) -> Option<Pid> {
         let mut lock = whole_file();
         fcntl(File::open(path).ok()?, FcntlArg::F_GETLK(&mut lock)).ok()?;
@@ -78,11 +81,12 @@ fn whole_file() -> libc::flock {
     libc::flock { l_type: libc::F_WRLCK as _, l_whence: libc::SEEK_SET as _, l_start: 0, l_len: 0, l_pid: 0 }
 }
 
-/// False for a zombie too, since its parent may never reap it.
+/// Whether the process is running. A zombie counts as ended, since its parent may never reap it.
 pub fn is_alive(pid: Pid) -> bool {
     status_field(pid, "State").is_some_and(|state| !state.starts_with(['Z', 'X']))
 }
 
+/// Reads a field of `/proc/PID/status`.
 pub fn status_field(pid: Pid, field: &str) -> Option<String> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
     status.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))
@@ -107,7 +111,7 @@ pub fn program(name: &str, namespaces: Vec<File>) -> Command {
 pub fn run(command: &mut Command) -> Result<()> {
     let output = command.output().with_context(|| format!("cannot run {}", command.get_program().display()))?;
     let words: Vec<_> = [command.get_program()].into_iter().chain(command.get_args()).collect();
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    anyhow::ensure!(output.status.success(), "`{}` failed: {}", words.join(" ".as_ref()).display(), complaint.trim());
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    anyhow::ensure!(output.status.success(), "`{}` failed: {}", words.join(" ".as_ref()).display(), stderr.trim());
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Whether this boot of the sandbox can run pods. Each failed check says what is awaited.
+//! Checks whether this boot of the sandbox can run pods. The error of a failed check says what is still missing.
 
 use std::time::Duration;
 
@@ -10,11 +10,11 @@ use tokio::time::timeout;
 use crate::home::{Boot, State};
 use crate::machine::Machine;
 
-const PATIENCE: Duration = Duration::from_secs(15);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub async fn api_server(client: &Client) -> Result<()> {
     let request = hyper::Request::get("/readyz").body(Vec::new())?;
-    timeout(PATIENCE, client.request_text(request)).await??;
+    timeout(REQUEST_TIMEOUT, client.request_text(request)).await??;
     Ok(())
 }
 
@@ -22,14 +22,14 @@ pub async fn control_plane(client: &Client, state: &State) -> Result<()> {
     ensure!(state.prepared().exists(), "the API server has not started");
     api_server(client).await.context("the API server does not answer")?;
     let accounts = Api::<ServiceAccount>::namespaced(client.clone(), "default");
-    timeout(PATIENCE, accounts.get_opt("default")).await??.context("the controller manager has not started")?;
+    timeout(REQUEST_TIMEOUT, accounts.get_opt("default")).await??.context("the controller manager has not started")?;
     Ok(())
 }
 
 pub async fn nodes(client: &Client, state: &State, boot: &Boot) -> Result<()> {
-    let nodes = timeout(PATIENCE, Api::<Node>::all(client.clone()).list(&Default::default())).await??;
+    let nodes = timeout(REQUEST_TIMEOUT, Api::<Node>::all(client.clone()).list(&Default::default())).await??;
     Machine::nodes(boot.nodes).try_for_each(|machine| {
-        ensure!(crate::process::Presence::holder(&machine.presence(state)).is_some(), "{machine} is not running");
+        ensure!(crate::process::PidLock::holder(&machine.pid_lock(state)).is_some(), "{machine} is not running");
         let node = nodes.iter().find(|node| node.metadata.name == Some(machine.to_string()));
         check(node.with_context(|| format!("{machine} has not registered"))?, &boot.id)
             .with_context(|| format!("{machine} is not ready"))
@@ -37,9 +37,14 @@ pub async fn nodes(client: &Client, state: &State, boot: &Boot) -> Result<()> {
 }
 
 fn check(node: &Node, boot_id: &str) -> Result<()> {
-    let status = node.status.as_ref().filter(|it| it.node_info.as_ref().is_some_and(|info| info.boot_id == boot_id));
+    let status =
+        node.status.as_ref().filter(|status| status.node_info.as_ref().is_some_and(|info| info.boot_id == boot_id));
     let conditions = &status.context("its kubelet has not reported since the start")?.conditions;
-    let ready = conditions.iter().flatten().find(|it| it.type_ == "Ready").context("it has no Ready condition")?;
+    let ready = conditions
+        .iter()
+        .flatten()
+        .find(|condition| condition.type_ == "Ready")
+        .context("it has no Ready condition")?;
     ensure!(ready.status == "True", "{}", ready.message.as_deref().unwrap_or("no reason is given"));
     Ok(())
 }

@@ -16,9 +16,9 @@ use tar::EntryType;
 
 use super::store::Store;
 use super::{layer, parse_name, recipes};
-use crate::Progress;
 use crate::home::State;
 use crate::packages::Workshop;
+use crate::progress::Progress;
 
 const CONTAINERD_NAME: &str = "io.containerd.image.name";
 const DOCKER_LIST: &str = "manifest.json";
@@ -39,12 +39,12 @@ struct DockerImage {
 pub fn import(state: &State, archive: &Path) -> Result<Vec<String>> {
     let file = File::open(archive).with_context(|| format!("cannot read {}", archive.display()))?;
     let store = Store::loaded(state);
-    let _turn = store.take_turn()?;
+    let _lock = store.lock()?;
     let names = Files::read(&store, file).and_then(|files| files.images()).and_then(|images| {
         ensure!(!images.is_empty(), "no image in it has a name. Save it by its tag, not by its id");
         images.into_iter().map(|(name, manifest)| store.name(&name, manifest, None).map(|_| name.whole())).collect()
     });
-    store.sweep()?;
+    store.remove_unused_blobs()?;
     names.with_context(|| format!("cannot load {}", archive.display()))
 }
 
@@ -57,18 +57,18 @@ struct Files<'a> {
 impl<'a> Files<'a> {
     fn read(store: &'a Store, file: File) -> Result<Self> {
         let mut file = BufReader::new(file);
-        let is_packed = file.fill_buf()?.starts_with(GZIP);
-        let plain: Box<dyn Read> = if is_packed { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
+        let is_gzip = file.fill_buf()?.starts_with(GZIP);
+        let plain: Box<dyn Read> = if is_gzip { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
         let mut by_path = HashMap::new();
         let mut links = Vec::new();
         for entry in tar::Archive::new(plain).entries()? {
             // The library's message would quote the file's bytes.
             let entry = entry.ok().context("it is not a tar archive, or it is cut short")?;
-            let path = normal(&entry.path()?);
+            let path = normalize(&entry.path()?);
             let size = entry.size();
             match (entry.header().entry_type(), entry.link_name()?.map(PathBuf::from)) {
-                (EntryType::Symlink, Some(target)) => links.push((normal(&path.join("..").join(target)), path)),
-                (EntryType::Link, Some(target)) => links.push((normal(&target), path)),
+                (EntryType::Symlink, Some(target)) => links.push((normalize(&path.join("..").join(target)), path)),
+                (EntryType::Link, Some(target)) => links.push((normalize(&target), path)),
                 (EntryType::Regular, _) => {
                     let mut content = BufReader::new(entry);
                     let kind = layer_kind(content.fill_buf()?);
@@ -80,13 +80,15 @@ impl<'a> Files<'a> {
             }
         }
         for (target, link) in links {
-            by_path.extend(by_path.get(&target).cloned().map(|blob| (link, blob)));
+            if let Some(blob) = by_path.get(&target).cloned() {
+                by_path.insert(link, blob);
+            }
         }
         Ok(Self { store, by_path })
     }
 
     fn get(&self, path: &Path) -> Result<Descriptor> {
-        self.by_path.get(&normal(path)).cloned().with_context(|| format!("it lacks the file {}", path.display()))
+        self.by_path.get(&normalize(path)).cloned().with_context(|| format!("it lacks the file {}", path.display()))
     }
 
     fn parse<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
@@ -119,7 +121,7 @@ impl<'a> Files<'a> {
         let mut images = Vec::new();
         for manifest in index.manifests() {
             let annotation = |key| manifest.annotations().as_ref()?.get(key);
-            // The standard annotation may hold a bare tag, which names nothing.
+            // The standard annotation may hold a bare tag, which is not a full image name.
             let standard = annotation(ANNOTATION_REF_NAME).filter(|name| name.contains([':', '/']));
             if let Some(name) = annotation(CONTAINERD_NAME).or(standard) {
                 ensure!(self.store.blob(manifest.digest()).exists(), "it lacks the manifest of {name}");
@@ -131,28 +133,34 @@ impl<'a> Files<'a> {
 }
 
 fn layer_kind(start: &[u8]) -> MediaType {
-    match start {
-        _ if start.starts_with(GZIP) => MediaType::ImageLayerGzip,
-        _ if start.starts_with(ZSTD) => MediaType::ImageLayerZstd,
-        _ => MediaType::ImageLayer,
+    if start.starts_with(GZIP) {
+        MediaType::ImageLayerGzip
+    } else if start.starts_with(ZSTD) {
+        MediaType::ImageLayerZstd
+    } else {
+        MediaType::ImageLayer
     }
 }
 
-fn normal(path: &Path) -> PathBuf {
-    path.components().fold(PathBuf::new(), |mut normal, part| {
+/// Resolves `.` and `..` without touching the file system, and makes the path relative.
+fn normalize(path: &Path) -> PathBuf {
+    let mut normalized = PathBuf::new();
+    for part in path.components() {
         match part {
-            Component::Normal(name) => normal.push(name),
-            Component::ParentDir => drop(normal.pop()),
+            Component::Normal(name) => normalized.push(name),
+            Component::ParentDir => _ = normalized.pop(),
             _ => {}
         }
-        normal
-    })
+    }
+    normalized
 }
 
-/// Builds an image and writes an archive that is valid in both formats.
+/// Builds an image and writes an archive that is valid in both the OCI and the Docker format.
 pub fn export(workshop: &Workshop, name: &Reference, archive: &Path) -> Result<()> {
     let image = recipes::build(workshop, name)?;
-    image.notice.into_iter().for_each(|notice| workshop.report(Progress::Notice(notice)));
+    if let Some(notice) = image.notice {
+        workshop.report(Progress::Notice(notice));
+    }
     save(&Store::built(workshop.cache()), name, image.manifest, archive)
 }
 
@@ -164,15 +172,15 @@ pub(super) fn save(store: &Store, name: &Reference, manifest: Descriptor, archiv
 }
 
 fn write_archive(store: &Store, name: &Reference, mut manifest: Descriptor, out: impl Write) -> Result<()> {
-    let place = |blob: &Descriptor| Path::new("blobs/sha256").join(blob.digest().digest());
+    let blob_path = |blob: &Descriptor| Path::new("blobs/sha256").join(blob.digest().digest());
     let mut archive = tar::Builder::new(out);
     for part in store.parts(manifest.clone()) {
         let mut header = layer::header(EntryType::Regular, 0o644, part.size());
-        archive.append_data(&mut header, place(&part), File::open(store.blob(part.digest()))?)?;
+        archive.append_data(&mut header, blob_path(&part), File::open(store.blob(part.digest()))?)?;
     }
     let parts: ImageManifest = serde_json::from_value(store.document(manifest.digest())?)?;
-    let layers = parts.layers().iter().map(place).collect();
-    let docker = DockerImage { config: place(parts.config()), repo_tags: Some(vec![name.whole()]), layers };
+    let layers = parts.layers().iter().map(blob_path).collect();
+    let docker = DockerImage { config: blob_path(parts.config()), repo_tags: Some(vec![name.whole()]), layers };
     manifest.set_annotations(Some([CONTAINERD_NAME, ANNOTATION_REF_NAME].map(|key| (key.into(), name.whole())).into()));
     for (file, document) in [
         ("oci-layout", json!({"imageLayoutVersion": "1.0.0"})),
@@ -211,7 +219,7 @@ mod tests {
         archive.into_inner().unwrap()
     }
 
-    /// The outcome, and how many blobs are left in the store.
+    /// Imports an archive. Returns the result, and the number of blobs left in the store.
     fn load(archive: &[u8]) -> (Result<Vec<String>>, usize) {
         let folder = tempfile::tempdir().unwrap();
         let state = State::new(folder.path().into());

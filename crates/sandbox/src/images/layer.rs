@@ -11,17 +11,19 @@ use tar::{Builder, EntryType, Header};
 
 use super::store::Store;
 
-/// Not zero, which some programs take for a file without a time.
+/// The modification time of every file. It is not zero, which some programs read as "no time".
 const MODIFIED: u64 = 1_700_000_000;
 const STICKY: u32 = 0o1000;
 
-pub fn of_program(store: &Store, place: &Path, mut file: &File) -> Result<Descriptor> {
+/// Makes a layer that holds one executable file at `destination`.
+pub fn of_program(store: &Store, destination: &Path, mut file: &File) -> Result<Descriptor> {
     file.rewind()?;
     let mut header = header(EntryType::Regular, 0o755, file.metadata()?.len());
-    pack(store, |layer| Ok(layer.append_data(&mut header, place.strip_prefix("/")?, file)?))
+    pack(store, |layer| Ok(layer.append_data(&mut header, destination.strip_prefix("/")?, file)?))
 }
 
-/// Owners are kept. Modes are not: everyone may read, whatever the umask was, and only sticky folders are open.
+/// Makes a layer of a folder. Owners are kept, but modes are normalized so that the umask does not matter: everyone
+/// may read, and only sticky folders are writable by all.
 pub fn of_tree(store: &Store, root: &Path) -> Result<Descriptor> {
     pack(store, |layer| add_folder(layer, root, root))
 }
@@ -38,7 +40,7 @@ fn add_folder(layer: &mut Builder<&mut dyn Write>, root: &Path, folder: &Path) -
     let mut paths = fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
     paths.sort();
     for path in paths {
-        let place = path.strip_prefix(root)?;
+        let relative = path.strip_prefix(root)?;
         let file = path.symlink_metadata()?;
         let owned = |kind, mode, size| {
             let mut header = header(kind, mode, size);
@@ -47,15 +49,15 @@ fn add_folder(layer: &mut Builder<&mut dyn Write>, root: &Path, folder: &Path) -
             header
         };
         if file.is_symlink() {
-            layer.append_link(&mut owned(EntryType::Symlink, 0o777, 0), place, fs::read_link(&path)?)?;
+            layer.append_link(&mut owned(EntryType::Symlink, 0o777, 0), relative, fs::read_link(&path)?)?;
         } else if file.is_dir() {
             let mode = if file.mode() & STICKY == 0 { 0o755 } else { 0o1777 };
-            layer.append_data(&mut owned(EntryType::Directory, mode, 0), place, io::empty())?;
+            layer.append_data(&mut owned(EntryType::Directory, mode, 0), relative, io::empty())?;
             add_folder(layer, root, &path)?;
         } else {
             let mode = if file.mode() & 0o111 == 0 { 0o644 } else { 0o755 };
             let content = File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
-            layer.append_data(&mut owned(EntryType::Regular, mode, file.len()), place, content)?;
+            layer.append_data(&mut owned(EntryType::Regular, mode, file.len()), relative, content)?;
         }
     }
     Ok(())

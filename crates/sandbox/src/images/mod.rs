@@ -1,6 +1,6 @@
 //! Container images without a registry: built from packages when a node asks, or loaded from an archive.
 //!
-//! Built images are kept in the shared cache, and loaded ones with the sandbox. A loaded image hides a built one.
+//! Built images are kept in the shared cache, and loaded images in the sandbox. A loaded image takes precedence.
 
 mod archive;
 mod layer;
@@ -23,13 +23,13 @@ use store::{Contents, Store};
 
 use crate::home::{self, State};
 
-/// Nodes keep what they have pulled, so older builds of a program are needed only by a pod that moves.
+/// How many builds of a program are kept. Nodes keep what they have pulled, so only a pod that moves needs an old one.
 const KEPT_BUILDS: usize = 5;
 
-/// What became of an image that a pod asked for.
+/// The state of an image that a pod has requested.
 #[derive(Clone, Debug)]
 pub struct ImageReport {
-    /// In full, such as `docker.io/library/redis:8.4.0`.
+    /// The full name, such as `docker.io/library/redis:8.4.0`.
     pub image: String,
     pub state: ImageState,
 }
@@ -40,7 +40,7 @@ pub enum ImageState {
     Building {
         step: String,
     },
-    /// `notice` is a sentence for the user when another version stands in.
+    /// `notice` tells the user when the image holds another version than its tag says.
     Ready {
         notice: Option<String>,
     },
@@ -57,6 +57,7 @@ pub fn parse_name(name: &str) -> Result<Reference> {
     name.parse().with_context(|| format!("{name:?} is not the name of an image"))
 }
 
+/// Returns the state of an image, or `None` if the sandbox neither has it nor has tried to build it.
 pub fn report(state: &State, cache: &Path, image: &str) -> Option<ImageReport> {
     let name = parse_name(image).ok()?;
     let stored = [Store::loaded(state), Store::built(cache)].into_iter().find_map(|store| store.find(&name));
@@ -67,20 +68,24 @@ pub fn report(state: &State, cache: &Path, image: &str) -> Option<ImageReport> {
     Some(ImageReport { image: name.whole(), state })
 }
 
-/// Makes an image that holds nothing but the given programs, and returns its name. The tag follows their content.
+/// Makes an image that holds only the given programs, and returns its name. The tag is a hash of their content.
 pub fn of_programs(state: &State, repository: &str, programs: &[(PathBuf, PathBuf)]) -> Result<String> {
-    // Opened once, so that a rebuild in the meantime cannot put other content under the tag.
-    let files = programs.iter().map(|(place, file)| Ok((place, open(file)?))).collect::<Result<Vec<_>>>()?;
+    // Each file is opened once, so that a concurrent rebuild cannot put other content under the tag.
+    let files =
+        programs.iter().map(|(destination, file)| Ok((destination, open(file)?))).collect::<Result<Vec<_>>>()?;
     let mut summary = String::new();
-    for (place, file) in &files {
-        summary += &format!("{} {}\n", place.display(), store::checksum(file)?);
+    for (destination, file) in &files {
+        summary += &format!("{} {}\n", destination.display(), store::checksum(file)?);
     }
     let name = format!("{repository}:{:.12}", store::checksum(summary.as_bytes())?);
     let store = Store::loaded(state);
     let reference = parse_name(&name)?;
-    let _turn = store.take_turn()?;
+    let _lock = store.lock()?;
     if store.find(&reference).is_none() {
-        let layers = files.iter().map(|(place, file)| layer::of_program(&store, place, file)).collect::<Result<_>>()?;
+        let layers = files
+            .iter()
+            .map(|(destination, file)| layer::of_program(&store, destination, file))
+            .collect::<Result<_>>()?;
         let manifest = store.add_image(Contents { layers, ..Contents::default() })?;
         store.name(&reference, manifest, None)?;
         store.keep_newest(&reference, KEPT_BUILDS)?;
@@ -88,12 +93,14 @@ pub fn of_programs(state: &State, repository: &str, programs: &[(PathBuf, PathBu
     Ok(name)
 }
 
-/// Writes the same image to an archive. `programs` are (path in the image, file on the host). Needs no sandbox.
+/// Writes an image that holds only the given programs to an archive. No sandbox is needed.
+///
+/// Each entry of `programs` is a path in the image and a file on the host.
 pub fn archive_programs(name: &str, programs: &[(PathBuf, PathBuf)], archive: &Path) -> Result<()> {
     let name = parse_name(name)?;
     let scratch = tempfile::tempdir().context("cannot make a temporary folder")?;
     let store = Store::built(scratch.path());
-    let layers = programs.iter().map(|(place, file)| layer::of_program(&store, place, &open(file)?));
+    let layers = programs.iter().map(|(destination, file)| layer::of_program(&store, destination, &open(file)?));
     let manifest = store.add_image(Contents { layers: layers.collect::<Result<_>>()?, ..Contents::default() })?;
     archive::save(&store, &name, manifest, archive)
 }

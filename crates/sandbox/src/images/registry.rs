@@ -23,12 +23,13 @@ use tokio_util::io::ReaderStream;
 
 use super::store::{Image, Store};
 use super::{Builds, ImageState, parse_name, recipes};
-use crate::Progress;
 use crate::home::{self, State};
 use crate::packages::Workshop;
+use crate::progress::Progress;
 
 type Reply = Response<BoxBody<Bytes, io::Error>>;
 
+/// Serves loaded and built images, and builds an image when it is first requested.
 pub struct Registry {
     state: State,
     cache: PathBuf,
@@ -37,14 +38,14 @@ pub struct Registry {
 
 /// What a request asks for.
 #[derive(Debug, PartialEq)]
-enum Wanted {
+enum Target {
     Name(Reference),
     Manifest(Digest),
     Blob(Digest),
 }
 
-impl Wanted {
-    /// containerd names the registry that it meant in the parameter `ns`.
+impl Target {
+    /// containerd passes the name of the original registry in the query parameter `ns`.
     fn parse(uri: &Uri) -> Option<Self> {
         let (rest, last) = uri.path().strip_prefix("/v2/")?.rsplit_once('/')?;
         match (rest.rsplit_once('/')?, last.parse()) {
@@ -76,27 +77,27 @@ impl Registry {
             let service = service_fn(move |request| {
                 let is_read = [Method::GET, Method::HEAD].contains(request.method());
                 let registry = registry.clone();
-                let wanted = Wanted::parse(request.uri()).filter(|_| is_read);
-                async move { Ok::<_, Infallible>(registry.answer(wanted).await.unwrap_or_else(refusal)) }
+                let target = Target::parse(request.uri()).filter(|_| is_read);
+                async move { Ok::<_, Infallible>(registry.respond(target).await.unwrap_or_else(not_found)) }
             });
             tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(connection), service));
         }
     }
 
-    async fn answer(self: Arc<Self>, wanted: Option<Wanted>) -> Result<Reply> {
-        match wanted.context("this registry only hands out images")? {
-            Wanted::Name(name) => {
-                // A task of its own, so that a build goes on when the node gives up waiting.
-                let manifest = tokio::spawn(self.clone().obtain(name)).await??.manifest;
+    async fn respond(self: Arc<Self>, target: Option<Target>) -> Result<Reply> {
+        match target.context("this registry only hands out images")? {
+            Target::Name(name) => {
+                // The build is a separate task, so that it continues when the node stops waiting.
+                let manifest = tokio::spawn(self.clone().find_or_build(name)).await??.manifest;
                 self.send(manifest.digest(), manifest.media_type().as_ref()).await
             }
-            Wanted::Manifest(digest) => {
-                let document = self.holder(&digest)?.document(&digest)?;
+            Target::Manifest(digest) => {
+                let document = self.store_with(&digest)?.document(&digest)?;
                 let guess =
                     if document["manifests"].is_null() { MediaType::ImageManifest } else { MediaType::ImageIndex };
                 self.send(&digest, document["mediaType"].as_str().unwrap_or(guess.as_ref())).await
             }
-            Wanted::Blob(digest) => self.send(&digest, "application/octet-stream").await,
+            Target::Blob(digest) => self.send(&digest, "application/octet-stream").await,
         }
     }
 
@@ -104,18 +105,18 @@ impl Registry {
         [Store::loaded(&self.state), Store::built(&self.cache)].into_iter()
     }
 
-    fn holder(&self, digest: &Digest) -> Result<Store> {
+    fn store_with(&self, digest: &Digest) -> Result<Store> {
         self.stores().find(|store| store.blob(digest).exists()).with_context(|| format!("there is no blob {digest}"))
     }
 
     async fn send(&self, digest: &Digest, kind: &str) -> Result<Reply> {
-        let file = tokio::fs::File::open(self.holder(digest)?.blob(digest)).await?;
+        let file = tokio::fs::File::open(self.store_with(digest)?.blob(digest)).await?;
         let reply = Response::builder().header(CONTENT_TYPE, kind).header("Docker-Content-Digest", digest.as_ref());
         let reply = reply.header(CONTENT_LENGTH, file.metadata().await?.len());
         Ok(reply.body(StreamBody::new(ReaderStream::with_capacity(file, 1 << 18).map_ok(Frame::data)).boxed())?)
     }
 
-    async fn obtain(self: Arc<Self>, name: Reference) -> Result<Image> {
+    async fn find_or_build(self: Arc<Self>, name: Reference) -> Result<Image> {
         if let Some(image) = self.stores().find_map(|store| store.find(&name)) {
             return Ok(image);
         }
@@ -124,8 +125,8 @@ impl Registry {
                 self.record(&name, ImageState::Building { step });
             }
         };
-        let wanted = name.clone();
-        let built = Workshop::run(&self.cache, &progress, move |workshop| recipes::build(workshop, &wanted)).await;
+        let requested = name.clone();
+        let built = Workshop::run(&self.cache, &progress, move |workshop| recipes::build(workshop, &requested)).await;
         let outcome = match &built {
             Ok(image) => ImageState::Ready { notice: image.notice.clone() },
             Err(error) => ImageState::Failed { reason: format!("{error:#}") },
@@ -144,7 +145,7 @@ impl Registry {
     }
 }
 
-fn refusal(error: anyhow::Error) -> Reply {
+fn not_found(error: anyhow::Error) -> Reply {
     let body = json!({"errors": [{"code": "MANIFEST_UNKNOWN", "message": format!("{error:#}")}]}).to_string();
     let mut reply = Response::new(Full::from(body).map_err(|never| match never {}).boxed());
     *reply.status_mut() = StatusCode::NOT_FOUND;
@@ -155,22 +156,22 @@ fn refusal(error: anyhow::Error) -> Reply {
 mod tests {
     use super::*;
 
-    fn wanted(uri: &str) -> Option<Wanted> {
-        Wanted::parse(&uri.parse().unwrap())
+    fn target(uri: &str) -> Option<Target> {
+        Target::parse(&uri.parse().unwrap())
     }
 
     #[test]
-    fn a_name_is_put_together_from_the_path_and_the_registry_meant() {
-        let expected = Wanted::Name(parse_name("example.org:5000/a/manifests:1").unwrap());
-        assert_eq!(wanted("/v2/a/manifests/manifests/1?ns=example.org%3A5000"), Some(expected));
+    fn a_name_combines_the_path_and_the_original_registry() {
+        let expected = Target::Name(parse_name("example.org:5000/a/manifests:1").unwrap());
+        assert_eq!(target("/v2/a/manifests/manifests/1?ns=example.org%3A5000"), Some(expected));
     }
 
     #[test]
     fn only_a_well_formed_digest_names_a_blob() {
         let digest = format!("sha256:{}", "0".repeat(64));
-        assert_eq!(wanted(&format!("/v2/a/blobs/{digest}")), Some(Wanted::Blob(digest.parse().unwrap())));
+        assert_eq!(target(&format!("/v2/a/blobs/{digest}")), Some(Target::Blob(digest.parse().unwrap())));
         for uri in ["/v2/a/blobs/sha256:00", "/v2/a/blobs/other:..", "/v2/a/blobs/..", "/v2/", "/"] {
-            assert_eq!(wanted(uri), None, "{uri}");
+            assert_eq!(target(uri), None, "{uri}");
         }
     }
 }

@@ -16,21 +16,22 @@ use tempfile::NamedTempFile;
 use crate::home::{self, State};
 use crate::host;
 
-/// Raised when a recipe changes, so that images of the old one are built again.
+/// Increase this number when a recipe changes, so that the images are rebuilt.
 const RECIPE_REVISION: u32 = 1;
 const BUFFER: usize = 1 << 20;
 /// Registries refuse manifests above this size, and so does this store.
 const DOCUMENT_LIMIT: u64 = 4 << 20;
 
+/// A folder of images.
 #[derive(Clone)]
 pub struct Store(PathBuf);
 
-/// What a name stands for.
+/// The record that maps a name to a manifest.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Image {
     name: Reference,
     pub manifest: Descriptor,
-    /// Says so when the image holds another version than its name promises.
+    /// A message for the user when the image holds another version than its tag says.
     pub notice: Option<String>,
 }
 
@@ -42,16 +43,18 @@ pub struct Contents {
 }
 
 impl Store {
+    /// The store of images that were loaded into one sandbox.
     pub fn loaded(state: &State) -> Self {
         Self(state.loaded_images())
     }
 
+    /// The store of built images, which all sandboxes share.
     pub fn built(cache: &Path) -> Self {
         Self(cache.join(format!("images-{RECIPE_REVISION}")))
     }
 
-    /// Whoever adds to a store that is swept holds this until the new blobs have a name.
-    pub fn take_turn(&self) -> Result<File> {
+    /// Locks the store. Hold the lock until new blobs have a name, or [`Self::remove_unused_blobs`] could delete them.
+    pub fn lock(&self) -> Result<File> {
         home::create_private(&self.0)?;
         let folder = File::open(&self.0)?;
         folder.lock()?;
@@ -71,11 +74,12 @@ impl Store {
         self.0.join("names").join(hex::encode(Sha256::digest(name.whole())))
     }
 
-    /// A damaged record counts as none, so that the image is made again.
+    /// Looks up an image. A damaged record counts as missing, so that the image is rebuilt.
     pub fn find(&self, name: &Reference) -> Option<Image> {
         home::read_json(&self.record(name)).ok()?
     }
 
+    /// Records that `name` refers to `manifest`.
     pub fn name(&self, name: &Reference, manifest: Descriptor, notice: Option<String>) -> Result<Image> {
         let image = Image { name: name.clone(), manifest, notice };
         home::write_json(&self.record(name), &image)?;
@@ -105,7 +109,7 @@ impl Store {
         Ok(serde_json::from_str(&text)?)
     }
 
-    /// Returns the manifest.
+    /// Stores an image's configuration and manifest, and returns the manifest's descriptor.
     pub fn add_image(&self, Contents { layers, config }: Contents) -> Result<Descriptor> {
         let digests: Vec<_> = layers.iter().map(Descriptor::digest).collect();
         let config = json!({
@@ -123,10 +127,10 @@ impl Store {
         self.add_document(kind, &manifest)
     }
 
-    /// Forgets all but the newest images in the repository of `name`.
+    /// Removes all but the newest `count` images in the repository of `name`.
     pub fn keep_newest(&self, name: &Reference, count: usize) -> Result<()> {
         let mut records = Vec::new();
-        for image in self.images().filter(|it| it.name.registry() == name.registry()) {
+        for image in self.images().filter(|image| image.name.registry() == name.registry()) {
             if image.name.repository() == name.repository() && image.name != *name {
                 let record = self.record(&image.name);
                 records.push((fs::metadata(&record)?.modified()?, record));
@@ -134,27 +138,27 @@ impl Store {
         }
         records.sort();
         records.iter().rev().skip(count.saturating_sub(1)).try_for_each(|(_, record)| fs::remove_file(record))?;
-        self.sweep()
+        self.remove_unused_blobs()
     }
 
-    /// Removes the blobs that no name leads to.
-    pub fn sweep(&self) -> Result<()> {
+    /// Removes the blobs that no named image refers to.
+    pub fn remove_unused_blobs(&self) -> Result<()> {
         let used = self.images().flat_map(|image| self.parts(image.manifest));
         let used: HashSet<_> = used.map(|part| self.blob(part.digest())).collect();
         let blobs = fs::read_dir(self.0.join("blobs")).into_iter().flatten().flatten().map(|entry| entry.path());
         blobs.filter(|blob| !used.contains(blob)).try_for_each(fs::remove_file).context("cannot remove unused layers")
     }
 
-    /// A manifest or an index, and all that it refers to.
+    /// Returns a manifest or an index, and every blob that it refers to.
     pub fn parts(&self, top: Descriptor) -> Vec<Descriptor> {
         let mut parts = Vec::new();
-        let mut open = vec![top];
+        let mut pending = vec![top];
         let mut seen = HashSet::new();
-        while let Some(next) = open.pop() {
+        while let Some(next) = pending.pop() {
             if seen.insert(next.digest().clone()) {
                 let document = self.document(next.digest()).unwrap_or_default();
                 let list = |key: &str| Vec::<Descriptor>::deserialize(&document[key]).unwrap_or_default();
-                open.extend(list("manifests"));
+                pending.extend(list("manifests"));
                 parts.push(next);
                 parts.extend(Descriptor::deserialize(&document["config"]).into_iter().chain(list("layers")));
             }

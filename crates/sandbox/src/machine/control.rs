@@ -5,10 +5,10 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::supervisor::{self, Daemon, StopSignal};
+use super::init::{self, Daemon, StopSignal};
 use super::{Files, forward_packets, ip};
 use crate::home::Boot;
-use crate::network::{self, API_PORT, API_SERVICE, BALANCERS, HUB, SERVICES};
+use crate::network::{self, API_PORT, API_SERVICE, BALANCERS, GATEWAY, SERVICES};
 use crate::pki::{ADMINISTRATORS, Authority, CONTEXT};
 
 pub const BRIDGE: &str = "nodes";
@@ -18,16 +18,16 @@ pub fn configure(files: &Files, authority: &Authority) -> Result<()> {
     let names = ["localhost", "kubernetes", "kubernetes.default", "kubernetes.default.svc"];
     let mut hosts: Vec<_> = names.map(String::from).into();
     hosts.push("kubernetes.default.svc.cluster.local".into());
-    hosts.extend([HUB, API_SERVICE, Ipv4Addr::LOCALHOST].map(|address| address.to_string()));
+    hosts.extend([GATEWAY, API_SERVICE, Ipv4Addr::LOCALHOST].map(|address| address.to_string()));
     files.credential("server", authority.server("kube-apiserver", &hosts)?)?;
     files.credential("client", authority.client("kube-apiserver", ADMINISTRATORS)?)?;
     files.write("token.key", &authority.token_key)?;
     files.write("token.pub", &authority.token_public_key)?;
     for user in ["kube-controller-manager", "kube-scheduler", "coredns"] {
-        let kubeconfig = authority.kubeconfig((HUB, API_PORT), &format!("system:{user}"), ADMINISTRATORS)?;
+        let kubeconfig = authority.kubeconfig((GATEWAY, API_PORT), &format!("system:{user}"), ADMINISTRATORS)?;
         files.write(&format!("{user}.conf"), kubeconfig)?;
     }
-    // No cache, and a life of one second for answers, negative ones too: a new pod's name resolves at once.
+    // There is no cache and the TTL is one second, for negative answers too, so a new pod's name resolves at once.
     let corefile = format!(
         "cluster.local in-addr.arpa {{
             errors
@@ -52,17 +52,18 @@ pub fn run(boot: &Boot, stop: &StopSignal) -> Result<()> {
     if boot.nodes > 0 {
         daemons.push(Daemon::new("coredns", "-conf Corefile").after(api_is_ready));
     }
-    supervisor::supervise(daemons, stop)
+    init::supervise(daemons, stop)
 }
 
-/// The network namespace is the keeper's and outlives this machine, so a restart finds everything in place.
+/// Sets up the bridge and the routes. The network namespace belongs to the supervisor and outlives this machine, so
+/// after a restart they exist already.
 fn connect(nodes: u8) -> Result<()> {
     if !Path::new("/sys/class/net").join(BRIDGE).exists() {
-        ip(None, &[format!("link add {BRIDGE} address {} type bridge", network::hardware_address(HUB))])?;
+        ip(None, &[format!("link add {BRIDGE} address {} type bridge", network::hardware_address(GATEWAY))])?;
     }
     let mut lines = vec![
         "link set lo up".into(),
-        format!("address replace {HUB}/24 dev {BRIDGE}"),
+        format!("address replace {GATEWAY}/24 dev {BRIDGE}"),
         format!("link set {BRIDGE} up"),
     ];
     let route = |range: &str, node| format!("route replace {range} via {}", network::node_address(node));
@@ -72,7 +73,7 @@ fn connect(nodes: u8) -> Result<()> {
     forward_packets()
 }
 
-/// Listens on this namespace's loopback, which neither pods nor the host's users can reach.
+/// etcd listens on this namespace's loopback, which neither pods nor the host's users can reach.
 fn etcd() -> Daemon {
     let url = format!("http://127.0.0.1:{ETCD_PORT}");
     let arguments = format!(
@@ -85,7 +86,7 @@ fn etcd() -> Daemon {
 
 fn api_server() -> Daemon {
     let arguments = format!(
-        "--etcd-servers=http://127.0.0.1:{ETCD_PORT} --advertise-address={HUB} --secure-port={API_PORT}
+        "--etcd-servers=http://127.0.0.1:{ETCD_PORT} --advertise-address={GATEWAY} --secure-port={API_PORT}
          --tls-cert-file=server.crt --tls-private-key-file=server.key --client-ca-file=ca.crt
          --anonymous-auth=false --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction
          --allow-privileged --service-cluster-ip-range={SERVICES} --profiling=false
@@ -98,7 +99,7 @@ fn api_server() -> Daemon {
     Daemon::new("kube-apiserver", &arguments).after(|| TcpStream::connect((Ipv4Addr::LOCALHOST, ETCD_PORT)).is_ok())
 }
 
-/// There is one of each controller, so none holds a lease that a busy host could make it lose.
+/// Leader election is off: there is only one controller manager, and on a busy host it could lose its lease.
 fn controller_manager() -> Daemon {
     let arguments = "--kubeconfig=kube-controller-manager.conf --leader-elect=false --secure-port=0
          --root-ca-file=ca.crt --service-account-private-key-file=token.key --flex-volume-plugin-dir=/run/volume-plugins
@@ -112,5 +113,5 @@ fn scheduler() -> Daemon {
 }
 
 fn api_is_ready() -> bool {
-    Path::new(supervisor::REPORTS).join(super::API_READY).exists()
+    Path::new(init::REPORTS).join(super::API_READY).exists()
 }

@@ -12,11 +12,11 @@ use nix::unistd::Pid;
 use serde_json::json;
 
 use super::control::BRIDGE;
-use super::supervisor::{self, Daemon, StopSignal};
+use super::init::{self, Daemon, StopSignal};
 use super::{CONFIGURATION, Files, Machine, forward_packets, ip, root};
 use crate::home::{self, Boot};
 use crate::images::PAUSE_IMAGE;
-use crate::network::{self, API_PORT, HUB, PODS, REGISTRY_PORT};
+use crate::network::{self, API_PORT, GATEWAY, PODS, REGISTRY_PORT};
 use crate::pki::Authority;
 use crate::process;
 
@@ -27,10 +27,10 @@ pub const REGISTRY_HOSTS: &str = "/etc/kubernetes/registries";
 pub const CONTAINER_GRACE: Duration = Duration::from_secs(20);
 
 const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
-/// Manifests request CPU for production. Claiming this much lets them schedule on a small host.
-const CLAIMED_CPUS: usize = 16;
+/// Manifests request CPU for production. Advertising this many CPUs lets their pods be scheduled on a small host.
+const ADVERTISED_CPUS: usize = 16;
 
-/// The kubelet would write these to the host's kernel. Finding them set, it does not.
+/// The kubelet would write these settings to the host's kernel, unless it finds that they have these values already.
 const KUBELET_TUNABLES: [(&str, &str); 6] = [
     ("/proc/sys/vm/overcommit_memory", "1"),
     ("/proc/sys/vm/panic_on_oom", "0"),
@@ -42,15 +42,16 @@ const KUBELET_TUNABLES: [(&str, &str); 6] = [
 
 pub fn configure(number: u8, files: &Files, authority: &Authority) -> Result<()> {
     let name = Machine::Node(number).to_string();
-    let api = (HUB, API_PORT);
+    let api = (GATEWAY, API_PORT);
     files.credential("server", authority.server(&name, &[name.clone(), network::node_address(number).to_string()])?)?;
     files.write("kubelet.conf", authority.kubeconfig(api, &format!("system:node:{name}"), "system:nodes")?)?;
     files.write("kube-proxy.conf", authority.kubeconfig(api, "system:kube-proxy", "ashlar")?)?;
     files.write("kubelet.json", kubelet_configuration())?;
     files.write("containerd.toml", containerd_configuration())?;
     // containerd ignores a file without the table of hosts, even an empty one.
-    files.write("registries/_default/hosts.toml", format!("server = \"http://{HUB}:{REGISTRY_PORT}\"\n[host]\n"))?;
-    // Routed links need no bridge filtering in the kernel. Leases live in memory, so a restart frees them.
+    files
+        .write("registries/_default/hosts.toml", format!("server = \"http://{GATEWAY}:{REGISTRY_PORT}\"\n[host]\n"))?;
+    // Routed links need no bridge filtering in the kernel. Address leases are in memory, so a restart frees them.
     let pods = json!({"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": {
         "type": "host-local", "dataDir": "/run/leases",
         "subnet": network::pod_range(number), "routes": [{"dst": "0.0.0.0/0"}],
@@ -66,7 +67,7 @@ fn kubelet_configuration() -> serde_json::Value {
         "authentication": {"x509": {"clientCAFile": "ca.crt"}},
         "tlsCertFile": "server.crt",
         "tlsPrivateKeyFile": "server.key",
-        "clusterDNS": [HUB],
+        "clusterDNS": [GATEWAY],
         "clusterDomain": "cluster.local",
         "resolvConf": "",
         "volumePluginDir": "/run/volume-plugins",
@@ -79,7 +80,7 @@ fn kubelet_configuration() -> serde_json::Value {
         // The disk and the memory are the host's. Evicting pods or images would not relieve them.
         "imageGCHighThresholdPercent": 100,
         "evictionHard": {"nodefs.available": "0%", "imagefs.available": "0%"},
-        // Both let it run without CAP_SYS_RESOURCE.
+        // These two settings let the kubelet run without CAP_SYS_RESOURCE.
         "oomScoreAdj": 0,
         "featureGates": {"KubeletInUserNamespace": true},
     })
@@ -110,13 +111,13 @@ config_path = "{REGISTRY_HOSTS}"
     )
 }
 
-pub fn run(number: u8, boot: &Boot, hub: &File, stop: &StopSignal) -> Result<()> {
-    connect(number, boot.nodes, hub)?;
+pub fn run(number: u8, boot: &Boot, control_network: &File, stop: &StopSignal) -> Result<()> {
+    connect(number, boot.nodes, control_network)?;
     for (file, value) in KUBELET_TUNABLES.into_iter().filter(|(file, _)| Path::new(file).exists()) {
-        root::cover(file, value)?;
+        root::override_file(file, value)?;
     }
-    root::cover("/proc/sys/kernel/random/boot_id", &boot.id)?;
-    claim_cpus()?;
+    root::override_file("/proc/sys/kernel/random/boot_id", &boot.id)?;
+    advertise_cpus()?;
 
     let address = network::node_address(number);
     let kubelet =
@@ -132,38 +133,40 @@ pub fn run(number: u8, boot: &Boot, hub: &File, stop: &StopSignal) -> Result<()>
         Daemon::new("kubelet", &kubelet).after(|| Path::new(CONTAINERD_SOCKET).exists()),
         Daemon::new("kube-proxy", &proxy),
     ];
-    supervisor::supervise(daemons, stop)?;
+    init::supervise(daemons, stop)?;
     stop_containers();
     Ok(())
 }
 
-fn connect(number: u8, nodes: u8, hub: &File) -> Result<()> {
+fn connect(number: u8, nodes: u8, control_network: &File) -> Result<()> {
     let name = Machine::Node(number);
     let address = network::node_address(number);
-    // The kernel takes a moment to remove the link of a node that has just died. Usually there is none.
-    let _ = ip(Some(hub), &[format!("link delete {name}")]);
-    ip(Some(hub), &[format!("link add {name} up master {BRIDGE} type veth peer name eth0 netns 1")])?;
+    // The kernel takes a moment to remove the link of a node that has just died. Usually no such link exists.
+    let _ = ip(Some(control_network), &[format!("link delete {name}")]);
+    ip(Some(control_network), &[format!("link add {name} up master {BRIDGE} type veth peer name eth0 netns 1")])?;
     let mut lines = vec![
         "link set lo up".into(),
         format!("link set eth0 address {} up", network::hardware_address(address)),
         format!("address add {address}/24 dev eth0"),
-        format!("route add default via {HUB}"),
+        format!("route add default via {GATEWAY}"),
     ];
     let others = (1..=nodes).filter(|other| *other != number);
-    lines.extend(others.map(|it| format!("route add {} via {}", network::pod_range(it), network::node_address(it))));
+    lines.extend(
+        others.map(|other| format!("route add {} via {}", network::pod_range(other), network::node_address(other))),
+    );
     ip(None, &lines)?;
     forward_packets()
 }
 
-/// The kubelet counts the CPU folders in sysfs, but confines pods to those that have a topology. Containers mount
-/// their own sysfs, and so still see the truth.
-fn claim_cpus() -> Result<()> {
+/// Makes the node advertise [`ADVERTISED_CPUS`]. The kubelet counts the CPU folders in sysfs, but confines pods to
+/// the CPUs that have a topology. Containers mount their own sysfs, so they still see the real CPUs.
+fn advertise_cpus() -> Result<()> {
     let allowed = sched_getaffinity(Pid::this())?;
     let real: BTreeSet<_> = (0..CpuSet::count()).filter(|cpu| allowed.is_set(*cpu) == Ok(true)).collect();
-    let invented = (0..).filter(|cpu| !real.contains(cpu)).take(CLAIMED_CPUS.saturating_sub(real.len()));
+    let fake = (0..).filter(|cpu| !real.contains(cpu)).take(ADVERTISED_CPUS.saturating_sub(real.len()));
     let system = Path::new("/sys/devices/system");
     root::mount_new("tmpfs", system, "mode=755")?;
-    for cpu in invented {
+    for cpu in fake {
         fs::create_dir_all(system.join(format!("cpu/cpu{cpu}")))?;
     }
     for cpu in &real {
@@ -174,20 +177,20 @@ fn claim_cpus() -> Result<()> {
     home::write(&system.join("cpu/online"), real.iter().map(usize::to_string).collect::<Vec<_>>().join(","))
 }
 
-/// Asks each container to end, as a machine that shuts down does. Those that remain die with this process.
+/// Sends SIGTERM to each container and waits, as in a shutdown. Containers that remain die with this process.
 fn stop_containers() {
     let bundles = fs::read_dir("/run/containerd/io.containerd.runtime.v2.task/k8s.io").into_iter().flatten().flatten();
     let mut running: Vec<_> = bundles.filter_map(|bundle| workload_process(&bundle.path())).collect();
-    // A first process without a handler never sees the signal, so waiting for it would be wasted time.
+    // PID 1 never sees a signal for which it has no handler, so such containers are not waited for.
     running.retain(|pid| handles_termination(*pid) && kill(*pid, Signal::SIGTERM).is_ok());
     let deadline = Instant::now() + CONTAINER_GRACE;
     while running.iter().any(|pid| process::is_alive(*pid)) && Instant::now() < deadline {
-        supervisor::reap();
-        std::thread::sleep(supervisor::TICK);
+        init::reap();
+        std::thread::sleep(init::TICK);
     }
 }
 
-/// None for a pod's pause container, whose end could take the others with it.
+/// Returns a container's first process. Skips pause containers, whose end could kill the pod's other containers.
 fn workload_process(bundle: &Path) -> Option<Pid> {
     let config: serde_json::Value = home::read_json(&bundle.join("config.json")).ok()??;
     let pid = fs::read_to_string(bundle.join("init.pid")).ok()?.trim().parse().ok()?;

@@ -1,4 +1,4 @@
-//! A machine's file system. Nothing of the host's is in it but `/dev`, so the host's distribution does not matter.
+//! A machine's file system. Only `/dev` comes from the host, so the host's distribution does not matter.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -9,26 +9,26 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::unistd::{chdir, pivot_root};
 use sha2::{Digest, Sha256};
 
-use super::{CONFIGURATION, Machine, supervisor};
+use super::{CONFIGURATION, Machine, init};
 use crate::home::write;
 
-/// Builds the root in memory, around the shared programs and the machine's own folders, and moves into it.
-pub fn enter(machine: Machine, own: &Path, transient: &Path, programs: &Path) -> Result<()> {
-    let root = own.join("root");
+/// Builds the root in memory from the shared programs and the machine's own folders, and pivots into it.
+pub fn enter(machine: Machine, machine_folder: &Path, transient: &Path, programs: &Path) -> Result<()> {
+    let root = machine_folder.join("root");
     let inside = |path: &str| root.join(path.trim_start_matches('/'));
-    change(Path::new("/"), MsFlags::MS_REC | MsFlags::MS_PRIVATE)?;
+    set_mount_flags(Path::new("/"), MsFlags::MS_REC | MsFlags::MS_PRIVATE)?;
     mount_new("tmpfs", &root, "mode=755")?;
 
     bind_folder(&programs.join("usr"), &inside("/usr"))?;
-    change(&inside("/usr"), MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY)?;
+    set_mount_flags(&inside("/usr"), MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY)?;
     for name in ["bin", "sbin", "lib", "lib64"] {
         symlink(format!("usr/{name}"), inside(name))?;
     }
-    for (folder, place) in [("etc", CONFIGURATION), ("lib", "/var/lib"), ("log", "/var/log")] {
-        fs::create_dir_all(own.join(folder))?;
-        bind_folder(&own.join(folder), &inside(place))?;
+    for (folder, target) in [("etc", CONFIGURATION), ("lib", "/var/lib"), ("log", "/var/log")] {
+        fs::create_dir_all(machine_folder.join(folder))?;
+        bind_folder(&machine_folder.join(folder), &inside(target))?;
     }
-    bind_folder(transient, &inside(supervisor::REPORTS))?;
+    bind_folder(transient, &inside(init::REPORTS))?;
     bind_folder(Path::new("/dev"), &inside("/dev"))?;
     mount_new("proc", &inside("/proc"), "")?;
     mount_new("sysfs", &inside("/sys"), "")?;
@@ -39,7 +39,7 @@ pub fn enter(machine: Machine, own: &Path, transient: &Path, programs: &Path) ->
     write(&inside("/etc/passwd"), "root:x:0:0::/:/bin/false\n")?;
     write(&inside("/etc/group"), "root:x:0:\n")?;
     write(&inside("/etc/hosts"), "127.0.0.1 localhost\n::1 localhost\n")?;
-    write(&inside("/etc/resolv.conf"), format!("nameserver {}\n", crate::network::HUB))?;
+    write(&inside("/etc/resolv.conf"), format!("nameserver {}\n", crate::network::GATEWAY))?;
     write(&inside("/etc/os-release"), "PRETTY_NAME=\"Ashlar sandbox\"\n")?;
     write(&inside("/etc/machine-id"), hex::encode(&Sha256::digest(machine.to_string())[..16]))?;
     fs::copy(programs.join("etc/protocols"), inside("/etc/protocols"))?;
@@ -49,34 +49,34 @@ pub fn enter(machine: Machine, own: &Path, transient: &Path, programs: &Path) ->
     pivot_root(".", ".").context("cannot change to the machine's root")?;
     umount2(".", MntFlags::MNT_DETACH)?;
     chdir("/")?;
-    // The kubelet's mounts must reach containers. They cannot reach the host: that link was cut above.
-    change(Path::new("/"), MsFlags::MS_REC | MsFlags::MS_SHARED)
+    // The kubelet's mounts must propagate to containers. They cannot reach the host, since `/` was made private above.
+    set_mount_flags(Path::new("/"), MsFlags::MS_REC | MsFlags::MS_SHARED)
 }
 
-/// Shows `content` in place of one of the kernel's files. Writes to it change nothing in the kernel.
-pub fn cover(file: &str, content: &str) -> Result<()> {
+/// Mounts a file with `content` over one of the kernel's files, so that writes to it do not reach the kernel.
+pub fn override_file(file: &str, content: &str) -> Result<()> {
     let substitute = Path::new("/run/covers").join(file.trim_start_matches('/'));
     write(&substitute, format!("{content}\n"))?;
     bind(&substitute, Path::new(file))
 }
 
-pub fn mount_new(kind: &str, place: &Path, options: &str) -> Result<()> {
-    fs::create_dir_all(place)?;
-    mount(Some(kind), place, Some(kind), MsFlags::empty(), Some(options))
-        .with_context(|| format!("cannot mount {kind} at {}", place.display()))
+pub fn mount_new(kind: &str, target: &Path, options: &str) -> Result<()> {
+    fs::create_dir_all(target)?;
+    mount(Some(kind), target, Some(kind), MsFlags::empty(), Some(options))
+        .with_context(|| format!("cannot mount {kind} at {}", target.display()))
 }
 
-fn bind_folder(source: &Path, place: &Path) -> Result<()> {
-    fs::create_dir_all(place)?;
-    bind(source, place)
+fn bind_folder(source: &Path, target: &Path) -> Result<()> {
+    fs::create_dir_all(target)?;
+    bind(source, target)
 }
 
-fn bind(source: &Path, place: &Path) -> Result<()> {
-    mount(Some(source), place, None::<&str>, MsFlags::MS_BIND | MsFlags::MS_REC, None::<&str>)
-        .with_context(|| format!("cannot mount {} at {}", source.display(), place.display()))
+fn bind(source: &Path, target: &Path) -> Result<()> {
+    mount(Some(source), target, None::<&str>, MsFlags::MS_BIND | MsFlags::MS_REC, None::<&str>)
+        .with_context(|| format!("cannot mount {} at {}", source.display(), target.display()))
 }
 
-fn change(place: &Path, flags: MsFlags) -> Result<()> {
-    mount(None::<&str>, place, None::<&str>, flags, None::<&str>)
-        .with_context(|| format!("cannot change the mount at {}", place.display()))
+fn set_mount_flags(target: &Path, flags: MsFlags) -> Result<()> {
+    mount(None::<&str>, target, None::<&str>, flags, None::<&str>)
+        .with_context(|| format!("cannot change the mount at {}", target.display()))
 }

@@ -16,9 +16,11 @@ use crate::home;
 
 /// Where installed packages expect to find themselves, in a machine or an image.
 pub const PREFIX: &str = "/usr/local";
-/// An older system than the sandbox's Debian, because kubectl and the JDK's tools run on the host too.
+/// The virtual packages. They describe an older system than our Debian, since kubectl and the JDK run on the host too.
 const SYSTEM: [(&str, &str); 3] = [("__unix", "0"), ("__linux", "5.10"), ("__glibc", "2.28")];
-const UNREAD: [&str; 7] = ["conda-meta", "include", "man", "share/doc", "share/info", "share/locale", "share/man"];
+/// Folders that are removed after an installation.
+const UNUSED_FOLDERS: [&str; 7] =
+    ["conda-meta", "include", "man", "share/doc", "share/info", "share/locale", "share/man"];
 
 pub struct Conda<'a> {
     workshop: &'a Workshop,
@@ -55,8 +57,8 @@ impl<'a> Conda<'a> {
                 .with_execute_link_scripts(false);
             Ok(installer.install(folder, records.clone()).await?)
         };
-        self.workshop.runtime.block_on(Source::CondaForge.persist(&wanted.join(", "), attempt))?;
-        UNREAD.iter().try_for_each(|unread| home::remove_tree(&folder.join(unread)))
+        self.workshop.runtime.block_on(Source::CondaForge.retry(&wanted.join(", "), attempt))?;
+        UNUSED_FOLDERS.iter().try_for_each(|unused| home::remove_tree(&folder.join(unused)))
     }
 
     fn solve(&self, wanted: &[&str]) -> Result<Vec<RepoDataRecord>> {
@@ -76,7 +78,7 @@ impl<'a> Conda<'a> {
             let query = self.gateway.query([Channel::from_url(url.clone())], platforms, specs.to_vec());
             Ok(query.recursive(with_dependencies).await?.to_vec())
         };
-        self.workshop.runtime.block_on(Source::CondaForge.persist("conda-forge's index", attempt))
+        self.workshop.runtime.block_on(Source::CondaForge.retry("conda-forge's index", attempt))
     }
 }
 

@@ -13,11 +13,11 @@ use liblzma::read::XzDecoder;
 use super::{Download, Source, Workshop};
 use crate::{home, host};
 
-/// Debian 13. Its etcd is the first that is new enough for the API server's watch cache.
+/// Debian 13, the first release whose etcd is new enough for the API server's watch cache.
 pub const SUITE: &str = "trixie";
-/// A point release removes the files that it replaces, so an index does not keep for long.
-const INDEX_LIFE: Duration = Duration::from_secs(600);
-const UNREAD: [&str; 4] = ["usr/share/man", "usr/share/info", "usr/share/locale", "usr/lib/systemd"];
+/// A point release removes the files that it replaces, so the index is cached only briefly.
+const INDEX_TTL: Duration = Duration::from_secs(600);
+const UNUSED_FOLDERS: [&str; 4] = ["usr/share/man", "usr/share/info", "usr/share/locale", "usr/lib/systemd"];
 
 /// Adds `packages` to the tree at `root`.
 pub fn install(workshop: &Workshop, packages: &[&str], root: &Path) -> Result<()> {
@@ -26,13 +26,13 @@ pub fn install(workshop: &Workshop, packages: &[&str], root: &Path) -> Result<()
     for (download, file) in downloads.iter().zip(workshop.download(Source::Debian, &downloads)?) {
         unpack(&fs::read(file)?, root).with_context(|| format!("cannot unpack {}", download.path))?;
     }
-    UNREAD.iter().try_for_each(|folder| home::remove_tree(&root.join(folder)))
+    UNUSED_FOLDERS.iter().try_for_each(|folder| home::remove_tree(&root.join(folder)))
 }
 
 fn index(workshop: &Workshop) -> Result<String> {
     let file = workshop.cache.join("downloads").join(format!("debian-{SUITE}"));
     let age = fs::metadata(&file).and_then(|file| file.modified()).ok().and_then(|time| time.elapsed().ok());
-    if age.is_some_and(|age| age < INDEX_LIFE) {
+    if age.is_some_and(|age| age < INDEX_TTL) {
         return Ok(fs::read_to_string(file)?);
     }
     let packed =
@@ -43,17 +43,19 @@ fn index(workshop: &Workshop) -> Result<String> {
     Ok(index)
 }
 
-/// Dependencies other than libraries serve a package's scripts or optional features, so callers name those they want.
+/// Returns the downloads for `packages` and the libraries that they need. Other dependencies serve only install
+/// scripts or optional features, so callers name the ones that they want.
 fn with_libraries(index: &str, packages: &[&str]) -> Result<Vec<Download>> {
-    let entries: HashMap<_, _> = index.split("\n\n").filter_map(|it| Some((field(it, "Package")?, it))).collect();
+    let entries: HashMap<_, _> =
+        index.split("\n\n").filter_map(|entry| Some((field(entry, "Package")?, entry))).collect();
     let mut chosen = BTreeMap::new();
-    let mut open = packages.to_vec();
-    while let Some(name) = open.pop() {
+    let mut pending = packages.to_vec();
+    while let Some(name) = pending.pop() {
         let entry = *entries.get(name).with_context(|| format!("Debian {SUITE} has no package {name}"))?;
         if chosen.insert(name, entry).is_none() {
             let needs = ["Pre-Depends", "Depends"].into_iter().filter_map(|key| field(entry, key));
             let needs = needs.flat_map(|list| list.split(',')).filter_map(|need| need.trim().split([' ', ':']).next());
-            open.extend(needs.filter(|need| is_library(need)));
+            pending.extend(needs.filter(|need| is_library(need)));
         }
     }
     let download = |(name, entry)| {
@@ -104,7 +106,8 @@ Package: libx\nDepends: libc6\nFilename: libx.deb\nSHA256: 3\n";
 
     #[test]
     fn libraries_are_followed_through_cycles_and_other_dependencies_are_left() {
-        let files: Vec<_> = with_libraries(INDEX, &["tool"]).unwrap().into_iter().map(|it| it.path).collect();
+        let files: Vec<_> =
+            with_libraries(INDEX, &["tool"]).unwrap().into_iter().map(|download| download.path).collect();
         assert_eq!(files, ["libc6.deb", "libx.deb", "tool.deb"]);
         assert!(with_libraries(INDEX, &["absent"]).is_err_and(|error| error.to_string().ends_with("absent")));
     }

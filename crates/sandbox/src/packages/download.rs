@@ -13,7 +13,7 @@ use super::{Workshop, http_client};
 use crate::home;
 
 const ATTEMPTS: u32 = 3;
-const AT_ONCE: usize = 6;
+const CONCURRENT_DOWNLOADS: usize = 6;
 
 /// Where packages come from. An environment variable points each at a mirror.
 #[derive(Clone, Copy)]
@@ -39,7 +39,7 @@ impl Source {
     }
 
     /// Repeats `attempt` a few times, and explains its last failure.
-    pub async fn persist<T>(self, what: &str, attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
+    pub async fn retry<T>(self, what: &str, attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
         for delay in 1..ATTEMPTS {
             if let Ok(done) = attempt().await {
                 return Ok(done);
@@ -54,7 +54,7 @@ impl Source {
 
 /// A file whose content is known in advance.
 pub struct Download {
-    /// Below the source's address.
+    /// The path relative to the source's URL.
     pub path: String,
     pub sha256: String,
 }
@@ -63,10 +63,10 @@ impl Workshop {
     /// Fetches a file that changes, such as an index.
     pub fn fetch(&self, source: Source, path: &str) -> Result<Vec<u8>> {
         let client = http_client()?;
-        self.runtime.block_on(source.persist(path, async || get(&client, &source.url(path)).await))
+        self.runtime.block_on(source.retry(path, async || get(&client, &source.url(path)).await))
     }
 
-    /// False when the source answers that it has no such file, or will not give it.
+    /// Returns false when the source answers 404 or 403 for the file.
     pub fn is_served(&self, source: Source, path: &str) -> Result<bool> {
         let client = http_client()?;
         let ask = async || {
@@ -74,13 +74,13 @@ impl Workshop {
             let is_refused = matches!(response.status(), StatusCode::NOT_FOUND | StatusCode::FORBIDDEN);
             Ok(!is_refused && response.error_for_status().map(|_| true)?)
         };
-        self.runtime.block_on(source.persist(path, ask))
+        self.runtime.block_on(source.retry(path, ask))
     }
 
-    /// Returns the files in the cache, in the order asked for.
+    /// Downloads the files that are not cached yet, and returns their paths in the order of `wanted`.
     pub fn download(&self, source: Source, wanted: &[Download]) -> Result<Vec<PathBuf>> {
         let client = http_client()?;
-        let one = async |Download { path, sha256 }: &Download| {
+        let download_one = async |Download { path, sha256 }: &Download| {
             ensure!(hex::decode(sha256).is_ok_and(|sum| sum.len() == 32), "{path} has no valid checksum");
             let is_intact = |content: &[u8]| hex::encode(Sha256::digest(content)) == *sha256;
             let file = self.cache.join("downloads").join(sha256);
@@ -90,11 +90,11 @@ impl Workshop {
                     ensure!(is_intact(&content), "its checksum is wrong");
                     Ok(content)
                 };
-                home::replace(&file, &source.persist(path, attempt).await?)?;
+                home::replace(&file, &source.retry(path, attempt).await?)?;
             }
             Ok(file)
         };
-        self.runtime.block_on(stream::iter(wanted).map(one).buffered(AT_ONCE).try_collect())
+        self.runtime.block_on(stream::iter(wanted).map(download_one).buffered(CONCURRENT_DOWNLOADS).try_collect())
     }
 }
 

@@ -1,4 +1,4 @@
-//! Fetches programs from conda-forge, Debian and Maven Central, and keeps what is made of them in the cache.
+//! Downloads packages from conda-forge, Debian and Maven Central, and caches what is built from them.
 
 pub mod conda;
 pub mod debian;
@@ -16,12 +16,13 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 pub use download::{Download, Source};
 
-use crate::{Progress, Report, home, host, pki};
+use crate::progress::{OnProgress, Progress};
+use crate::{home, host, pki};
 
-/// The largest build, the JDK's, needs about half of this at once.
+/// The free disk space that a build requires. The largest build, the JDK's, needs about half of it.
 const BUILD_SPACE_MIB: u64 = 2048;
 
-/// What a build needs. Its methods block, so it lives on a thread of its own.
+/// The cache, the runtime and the progress channel of a build. Its methods block, so a build has its own thread.
 pub struct Workshop {
     cache: PathBuf,
     runtime: Runtime,
@@ -32,7 +33,7 @@ impl Workshop {
     /// Runs `work` on another thread, and passes on its progress.
     pub async fn run<T: Send + 'static>(
         cache: &Path,
-        progress: Report<'_>,
+        progress: OnProgress<'_>,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         home::create_private(cache)?;
@@ -53,7 +54,7 @@ impl Workshop {
     }
 
     pub fn report(&self, progress: Progress) {
-        // The work is worth finishing even when nobody listens any more.
+        // The build continues even if nobody receives its progress any more.
         let _ = self.progress.send(progress);
     }
 
@@ -61,16 +62,17 @@ impl Workshop {
         self.report(Progress::Step(step.into()));
     }
 
-    /// Makes `product`, a file or folder in the cache, unless it exists. Of several processes only one does the work.
+    /// Builds `output`, a file or folder in the cache, unless it exists. Of concurrent processes only one builds it.
     ///
-    /// `make` gets an empty scratch folder and returns what it made there, so a product is never seen half made.
-    pub fn once(&self, product: &Path, make: impl FnOnce(&Path) -> Result<PathBuf>) -> Result<()> {
-        if product.exists() {
+    /// `make` gets an empty scratch folder and returns the path of what it built there. That path is then renamed, so
+    /// `output` is never seen incomplete.
+    pub fn once(&self, output: &Path, make: impl FnOnce(&Path) -> Result<PathBuf>) -> Result<()> {
+        if output.exists() {
             return Ok(());
         }
-        let name = product.file_name().context("the product has no name")?;
-        let _turn = self.take_turn(&self.cache.join("locks").join(name))?;
-        if product.exists() {
+        let name = output.file_name().context("the output has no name")?;
+        let _lock = self.lock_file(&self.cache.join("locks").join(name))?;
+        if output.exists() {
             return Ok(());
         }
         let scratch = self.cache.join("scratch").join(name);
@@ -78,15 +80,15 @@ impl Workshop {
         host::require_space(&self.cache, BUILD_SPACE_MIB, "ASHLAR_CACHE")?;
         home::create_private(&scratch)?;
         let outcome = make(&scratch).and_then(|made| {
-            product.parent().map_or(Ok(()), home::create_private)?;
-            // A power cut must not leave a product whose files are empty.
+            output.parent().map_or(Ok(()), home::create_private)?;
+            // A power failure must not leave an output whose files are empty.
             nix::unistd::syncfs(File::open(&scratch)?)?;
-            fs::rename(made, product).with_context(|| format!("cannot create {}", product.display()))
+            fs::rename(made, output).with_context(|| format!("cannot create {}", output.display()))
         });
         outcome.and(home::remove_tree(&scratch))
     }
 
-    fn take_turn(&self, lock: &Path) -> Result<File> {
+    fn lock_file(&self, lock: &Path) -> Result<File> {
         lock.parent().map_or(Ok(()), home::create_private)?;
         let file = home::open_log(lock)?;
         if let Err(TryLockError::WouldBlock) = file.try_lock() {

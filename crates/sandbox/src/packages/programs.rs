@@ -24,7 +24,7 @@ const DEBIAN_PACKAGES: [&str; 9] = [
     "tzdata",
 ];
 
-/// Returns the root of a tree with all of them, which is named after its contents.
+/// Installs the machines' programs, and returns the root of their tree. Its name includes a hash of the package list.
 pub fn install(workshop: &Workshop) -> Result<PathBuf> {
     let mut specs = ["server", "node", "client"].map(|part| format!("kubernetes-{part} =={KUBERNETES}")).to_vec();
     specs.push(format!("coredns =={COREDNS}"));
@@ -42,7 +42,7 @@ pub fn install(workshop: &Workshop) -> Result<PathBuf> {
     Ok(programs)
 }
 
-/// Returns its one program.
+/// Installs SeaweedFS, and returns the path of its program.
 pub fn seaweedfs(workshop: &Workshop) -> Result<PathBuf> {
     Ok(package(workshop, "SeaweedFS", "seaweedfs", SEAWEEDFS)?.join("bin/weed"))
 }

@@ -1,10 +1,10 @@
-//! Release numbers, and the choice of one that stands in for another.
+//! Version numbers, and the choice of the nearest available release.
 
 use std::fmt;
 use std::num::ParseIntError;
 use std::str::FromStr;
 
-/// Numbers with dots between them. With fewer parts than a release has, it names a series.
+/// A dotted version number. With fewer parts than a release has, it names a series.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version(Vec<u32>);
 
@@ -23,16 +23,17 @@ impl fmt::Display for Version {
 }
 
 impl Version {
-    /// What a tag such as `7.2-alpine` asks for. `latest` and `management` ask for any release.
+    /// Returns the version that a tag such as `7.2-alpine` asks for. `latest` and `management` match any release.
     pub fn of_tag(tag: &str) -> Self {
         tag.trim_start_matches('v').split('-').next().and_then(|number| number.parse().ok()).unwrap_or_default()
     }
 
+    /// Whether `release` is this version, or belongs to this series.
     pub fn includes(&self, release: &Self) -> bool {
         release.0.starts_with(&self.0)
     }
 
-    /// The newest release of this series, or else the closest neighbour. Of two equally close, the newer.
+    /// Returns the newest release of this series, or else the closest release. In a tie the newer release wins.
     pub fn nearest<'a>(&self, releases: &'a [Self]) -> Option<&'a Self> {
         releases.iter().filter(|release| self.includes(release)).max().or_else(|| {
             let above = releases.iter().filter(|release| *release > self).min();
@@ -64,7 +65,7 @@ mod tests {
     }
 
     #[test]
-    fn a_stand_in_shares_as_much_of_the_number_as_it_can() {
+    fn the_nearest_release_shares_as_much_of_the_number_as_it_can() {
         assert_eq!(["3.12.14", "4.0.9", "4.3.1", "4.2.1"].map(choice), ["3.12.13", "4.1.3", "4.2.5", "4.2.4"]);
         assert_eq!(["4.4.0", "2.0.0", "99999"].map(choice), ["4.6.0", "3.12.13", "4.10.1"]);
     }

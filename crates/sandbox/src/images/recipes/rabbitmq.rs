@@ -9,19 +9,22 @@ use crate::home;
 
 const USER: u32 = 999;
 const DATA: &str = "/var/lib/rabbitmq";
-/// Declared as dependencies, but never used by the broker.
+/// Packages that are declared as dependencies, but that the broker never uses.
 const UNWANTED: [&str; 4] = ["gettext", "gettext-tools", "perl", "socat"];
 
 pub fn rabbitmq(builder: &Builder) -> Result<Made> {
     let (release, engine) = builder.engine_layer(&["rabbitmq-server"], &UNWANTED, arrange)?;
-    let (kind, plugins) = match builder.tag.contains("management") {
-        true => ("management", "[rabbitmq_management,rabbitmq_prometheus].\n"),
-        false => ("plain", "[rabbitmq_prometheus].\n"),
+    let (kind, plugins) = if builder.tag.contains("management") {
+        ("management", "[rabbitmq_management,rabbitmq_prometheus].\n")
+    } else {
+        ("plain", "[rabbitmq_prometheus].\n")
     };
     let settings = builder.layer(&format!("rabbitmq-{kind}"), |tree| {
         tree.write("/etc/rabbitmq/enabled_plugins", plugins)?;
         tree.write("/etc/rabbitmq/conf.d/10-defaults.conf", "loopback_users.guest = false\nlog.console = true\n")?;
-        ["/etc/rabbitmq", DATA, "/var/log/rabbitmq"].into_iter().try_for_each(|it| tree.open_folder(it, USER))?;
+        for folder in ["/etc/rabbitmq", DATA, "/var/log/rabbitmq"] {
+            tree.open_folder(folder, USER)?;
+        }
         tree.users(&[("rabbitmq", USER, DATA)])
     })?;
     let environment = [
@@ -40,6 +43,7 @@ pub fn rabbitmq(builder: &Builder) -> Result<Made> {
     })
 }
 
+/// Moves conda's files to where the official image has them.
 fn arrange(tree: &Tree) -> Result<()> {
     tree.link("/opt/erlang", "/usr/local/lib/erlang")?;
     fs::rename(tree.path("/usr/local/lib/rabbitmq"), tree.path("/opt/rabbitmq"))?;
@@ -48,14 +52,14 @@ fn arrange(tree: &Tree) -> Result<()> {
             fs::remove_file(program.path())?;
         }
     }
-    // The prefix is put before `/etc` and `/var`. The official image has none.
+    // The scripts put SYS_PREFIX before `/etc` and `/var`. It is empty in the official image.
     let defaults = "/opt/rabbitmq/sbin/rabbitmq-defaults";
     let script = fs::read_to_string(tree.path(defaults))?;
     let lines = script.lines().map(|line| if line.starts_with("SYS_PREFIX=") { "SYS_PREFIX=" } else { line });
     tree.write(defaults, lines.map(|line| format!("{line}\n")).collect::<String>())?;
-    // Every node unpacks its own copy of each file.
+    // Unused files are removed, because every node unpacks its own copy of the layer.
     for application in fs::read_dir(tree.path("/usr/local/lib/erlang/lib"))?.flatten() {
-        ["doc", "examples", "src"].iter().try_for_each(|unread| home::remove_tree(&application.path().join(unread)))?;
+        ["doc", "examples", "src"].iter().try_for_each(|unused| home::remove_tree(&application.path().join(unused)))?;
     }
     Ok(())
 }

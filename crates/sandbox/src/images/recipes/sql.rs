@@ -7,12 +7,12 @@ use anyhow::Result;
 use super::{Builder, Contents, Made, config, system};
 
 const USER: u32 = 999;
-/// Each is as large as the client, and every node unpacks its own copy.
+/// Prefixes of MySQL tools that are removed. Each is as large as the client, and every node unpacks its own copy.
 const UNUSED_TOOLS: [&str; 3] = ["myisam", "mysql_migrate", "mysql_secure"];
 
 pub fn postgres(builder: &Builder) -> Result<Made> {
     let (release, engine) = builder.engine_layer(&["postgresql"], &[], |tree| {
-        ["/var/lib/postgresql", "/run/postgresql"].into_iter().try_for_each(|it| tree.open_folder(it, USER))?;
+        ["/var/lib/postgresql", "/run/postgresql"].into_iter().try_for_each(|folder| tree.open_folder(folder, USER))?;
         tree.users(&[("postgres", USER, "/var/lib/postgresql")])
     })?;
     let config = config(&["postgres"], "/", &["LANG=C.UTF-8", "PGDATA=/var/lib/postgresql/data"]);
@@ -29,7 +29,7 @@ pub fn mysql(builder: &Builder) -> Result<Made> {
                 fs::remove_file(program.path())?;
             }
         }
-        ["/var/lib/mysql", "/run/mysqld"].into_iter().try_for_each(|it| tree.open_folder(it, USER))?;
+        ["/var/lib/mysql", "/run/mysqld"].into_iter().try_for_each(|folder| tree.open_folder(folder, USER))?;
         tree.write("/etc/my.cnf", "[client]\nsocket=/var/run/mysqld/mysqld.sock\n")?;
         tree.users(&[("mysql", USER, "/var/lib/mysql")])
     })?;

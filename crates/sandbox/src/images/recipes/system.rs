@@ -1,4 +1,4 @@
-//! Images and layers without an engine: BusyBox, the pause container, and the Debian that engines stand on.
+//! Images and layers without an engine: BusyBox, the pause container, and the Debian base layer of the engines.
 
 use std::fs;
 use std::process::Command;

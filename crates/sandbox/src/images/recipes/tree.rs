@@ -11,7 +11,7 @@ use crate::packages::programs;
 
 pub struct Tree {
     root: PathBuf,
-    /// For tools that the build needs and the layer does not.
+    /// A folder for tools that the build needs and that stay out of the layer.
     pub tools: PathBuf,
 }
 
@@ -22,34 +22,35 @@ impl Tree {
         Ok(tree)
     }
 
-    pub fn path(&self, place: &str) -> PathBuf {
-        self.root.join(place.trim_start_matches('/'))
+    /// Returns where a path of the container is on the host.
+    pub fn path(&self, path: &str) -> PathBuf {
+        self.root.join(path.trim_start_matches('/'))
     }
 
     pub fn conda_folder(&self) -> PathBuf {
         programs::conda_folder(&self.root)
     }
 
-    /// Replaces the file, because an installed one may be a hard link into the package cache.
-    pub fn write(&self, place: &str, content: impl AsRef<[u8]>) -> Result<()> {
-        home::replace(&self.path(place), content.as_ref())
+    /// Writes a new file in place of any old one, because an installed file may be a hard link into the package cache.
+    pub fn write(&self, path: &str, content: impl AsRef<[u8]>) -> Result<()> {
+        home::replace(&self.path(path), content.as_ref())
     }
 
-    pub fn link(&self, place: &str, target: &str) -> Result<()> {
-        let link = self.path(place);
+    pub fn link(&self, path: &str, target: &str) -> Result<()> {
+        let link = self.path(path);
         link.parent().map_or(Ok(()), fs::create_dir_all)?;
-        symlink(target, link).with_context(|| format!("cannot link {place} to {target}"))
+        symlink(target, link).with_context(|| format!("cannot link {path} to {target}"))
     }
 
-    pub fn folder(&self, place: &str, owner: u32) -> Result<()> {
-        fs::create_dir_all(self.path(place))?;
-        Ok(chown(self.path(place), Some(owner), Some(owner))?)
+    pub fn folder(&self, path: &str, owner: u32) -> Result<()> {
+        fs::create_dir_all(self.path(path))?;
+        Ok(chown(self.path(path), Some(owner), Some(owner))?)
     }
 
-    /// A folder in which every user may create files.
-    pub fn open_folder(&self, place: &str, owner: u32) -> Result<()> {
-        self.folder(place, owner)?;
-        Ok(fs::set_permissions(self.path(place), Permissions::from_mode(0o1777))?)
+    /// Creates a folder in which every user may create files.
+    pub fn open_folder(&self, path: &str, owner: u32) -> Result<()> {
+        self.folder(path, owner)?;
+        Ok(fs::set_permissions(self.path(path), Permissions::from_mode(0o1777))?)
     }
 
     /// Writes the user database: root, nobody, and the given (name, id, home).

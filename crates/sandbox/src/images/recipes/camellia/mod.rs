@@ -12,11 +12,11 @@ use crate::packages::{Download, Source};
 use crate::{home, process};
 
 const RELEASE: &str = "1.4.0";
-/// The release's own jars. `libraries-1.4.0.sha256` pins what they need.
+/// The artifacts of the release itself. `libraries-1.4.0.sha256` pins their dependencies.
 const PARTS: [&str; 6] = ["redis-proxy-core", "redis-base", "core", "tools", "http-console", "naming-core"];
-/// For mirrors that lack the release. `stand-in.sha256` pins it whole.
-const STAND_IN: &str = "1.1.1";
-/// Names a folder that holds the release's own jars.
+/// The version to use when the mirror lacks the release. `stand-in.sha256` pins all of its jars.
+const FALLBACK_RELEASE: &str = "1.1.1";
+/// The environment variable that names a folder with the release's own jars.
 const JARS_VARIABLE: &str = "ASHLAR_CAMELLIA_JARS";
 const JDK: &str = "openjdk 21.*";
 const MODULES: &str = "java.base,java.logging,java.management,java.naming,java.sql,jdk.crypto.ec,jdk.unsupported";
@@ -24,11 +24,12 @@ const LIBRARIES: &str = "/opt/camellia/lib";
 const USER: u32 = 1000;
 
 pub fn camellia(builder: &Builder) -> Result<Made> {
-    let is_to_be_had = env::var_os(JARS_VARIABLE).is_some()
-        || builder.workshop.is_served(Source::MavenCentral, &place_of(PARTS[0]))?;
-    let (release, pinned, parts) = match is_to_be_had {
-        true => (RELEASE, include_str!("libraries-1.4.0.sha256"), &PARTS[..]),
-        false => (STAND_IN, include_str!("stand-in.sha256"), &[][..]),
+    let is_available = env::var_os(JARS_VARIABLE).is_some()
+        || builder.workshop.is_served(Source::MavenCentral, &maven_path(PARTS[0]))?;
+    let (release, pinned, parts) = if is_available {
+        (RELEASE, include_str!("libraries-1.4.0.sha256"), &PARTS[..])
+    } else {
+        (FALLBACK_RELEASE, include_str!("stand-in.sha256"), &[][..])
     };
     let proxy = builder.layer(&format!("camellia-{release}"), |tree| {
         Conda::new(builder.workshop)?.install(&[JDK], &[], &tree.tools)?;
@@ -51,7 +52,7 @@ pub fn camellia(builder: &Builder) -> Result<Made> {
     Ok(Made { contents, release: Some(release.parse()?) })
 }
 
-fn place_of(part: &str) -> String {
+fn maven_path(part: &str) -> String {
     format!("com/netease/nim/camellia-{part}/{RELEASE}/camellia-{part}-{RELEASE}.jar")
 }
 
@@ -60,7 +61,7 @@ fn add_part(builder: &Builder, tree: &Tree, part: &str) -> Result<()> {
     let content = match env::var_os(JARS_VARIABLE) {
         Some(folder) => fs::read(Path::new(&folder).join(&name))
             .with_context(|| format!("cannot read {name} in {JARS_VARIABLE}"))?,
-        None => builder.workshop.fetch(Source::MavenCentral, &place_of(part))?,
+        None => builder.workshop.fetch(Source::MavenCentral, &maven_path(part))?,
     };
     tree.write(&format!("{LIBRARIES}/{name}"), content)
 }

@@ -1,4 +1,5 @@
-//! Addresses for Services of type LoadBalancer, and routes to nodes that have their pods. kube-proxy does the rest.
+//! Services of type LoadBalancer: assigns each an address, and routes it to a node that has a ready endpoint.
+//! kube-proxy does the rest.
 
 use std::net::Ipv4Addr;
 
@@ -16,8 +17,8 @@ use crate::network::{balancer_address, node_address};
 
 const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 
-pub async fn provide(client: &Client, state: &State) {
-    let follow = async |slice: &EndpointSlice| {
+pub async fn run(client: &Client, state: &State) {
+    let on_slice_change = async |slice: &EndpointSlice| {
         let Some(name) = slice.labels().get(SERVICE_LABEL) else { return Ok(()) };
         let service =
             Api::<Service>::namespaced(client.clone(), &slice.namespace().unwrap_or_default()).get_opt(name).await?;
@@ -28,7 +29,7 @@ pub async fn provide(client: &Client, state: &State) {
     };
     tokio::join!(
         for_each_change(client, async |service| assign(client, state, service).await),
-        for_each_change(client, follow)
+        for_each_change(client, on_slice_change)
     );
 }
 
@@ -44,13 +45,15 @@ async fn assign(client: &Client, state: &State, service: &Service) -> Result<()>
     route(client, state, service, balancer_address(cluster_address)).await
 }
 
-/// With the traffic policy `Local`, any other node would drop the packets.
+/// Routes the address to a node with a ready endpoint. With the traffic policy `Local`, other nodes drop the packets.
 async fn route(client: &Client, state: &State, service: &Service, address: Ipv4Addr) -> Result<()> {
-    let own = ListParams::default().labels(&format!("{SERVICE_LABEL}={}", service.name_any()));
-    let slices =
-        Api::<EndpointSlice>::namespaced(client.clone(), &service.namespace().unwrap_or_default()).list(&own).await?;
+    let of_service = ListParams::default().labels(&format!("{SERVICE_LABEL}={}", service.name_any()));
+    let slices = Api::<EndpointSlice>::namespaced(client.clone(), &service.namespace().unwrap_or_default())
+        .list(&of_service)
+        .await?;
     let mut endpoints = slices.iter().flat_map(|slice| &slice.endpoints);
-    let ready = endpoints.find(|endpoint| endpoint.conditions.as_ref().is_none_or(|it| it.ready != Some(false)));
+    let ready = endpoints
+        .find(|endpoint| endpoint.conditions.as_ref().is_none_or(|conditions| conditions.ready != Some(false)));
     let Some(Machine::Node(node)) = ready.and_then(|endpoint| Machine::named(endpoint.node_name.as_ref()?)) else {
         return Ok(());
     };

@@ -1,4 +1,4 @@
-//! The loop that the keeper's small controllers share.
+//! The watch loop that the supervisor's small controllers share.
 
 use std::collections::HashMap;
 use std::fmt::Debug;
@@ -13,13 +13,13 @@ use serde::de::DeserializeOwned;
 use tokio::time::{MissedTickBehavior, interval};
 
 /// Calls `act` for every object of a kind and for each change to it. A failed call is repeated until it succeeds or
-/// the object is gone, and holds up no other object.
+/// the object is gone, and does not delay other objects.
 pub async fn for_each_change<K>(client: &Client, act: impl AsyncFn(&K) -> Result<()>)
 where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
 {
     let mut events = pin!(watcher(Api::<K>::all(client.clone()), Default::default()).default_backoff());
-    let mut retry = interval(super::RETRY * 5);
+    let mut retry = interval(super::RETRY_DELAY * 5);
     retry.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut failed = HashMap::new();
     loop {

@@ -1,4 +1,4 @@
-//! What happens between the API server's start and the nodes'.
+//! Prepares the cluster after the API server has started and before the nodes start.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::{RETRY, volumes};
+use super::{RETRY_DELAY, volumes};
 use crate::home::{self, Boot, State};
 use crate::machine::Machine;
 use crate::readiness;
@@ -25,15 +25,15 @@ pub async fn cluster(client: &Client, state: &State, boot: &Boot) -> Result<()> 
     while let Err(error) = tokio::try_join!(
         volumes::create_class(client),
         remove_surplus_nodes(client, boot.nodes),
-        withdraw_readiness(client)
+        mark_pods_not_ready(client)
     ) {
         tracing::warn!("cannot prepare the cluster yet: {error:#}");
-        sleep(RETRY).await;
+        sleep(RETRY_DELAY).await;
     }
     home::write(&state.prepared(), "")
 }
 
-/// Their volumes stay on disk, and are usable again when the node returns.
+/// Deletes the Nodes numbered above `count`. Their volumes stay on disk, and are usable again when they return.
 async fn remove_surplus_nodes(client: &Client, count: u8) -> Result<()> {
     let nodes = Api::<Node>::all(client.clone());
     for name in nodes.list_metadata(&Default::default()).await?.iter().map(ResourceExt::name_any) {
@@ -44,8 +44,9 @@ async fn remove_surplus_nodes(client: &Client, count: u8) -> Result<()> {
     Ok(())
 }
 
-/// No container survives a stop, but the API says otherwise until each kubelet reports. Nobody should believe it.
-async fn withdraw_readiness(client: &Client) -> Result<()> {
+/// Marks every running pod as not ready. No container survives a stop of the sandbox, but the API would show the
+/// pods as ready until each kubelet reports.
+async fn mark_pods_not_ready(client: &Client) -> Result<()> {
     let condition = |kind| {
         json!({"type": kind, "status": "False", "reason": "SandboxRestarted",
             "lastTransitionTime": Time(Timestamp::now())})
@@ -54,9 +55,9 @@ async fn withdraw_readiness(client: &Client) -> Result<()> {
         &Patch::Strategic(json!({"status": {"conditions": [condition("Ready"), condition("ContainersReady")]}}));
     let running = kube::api::ListParams::default().fields("status.phase=Running");
     let pods = Api::<Pod>::all(client.clone()).list_metadata(&running).await?;
-    let withdraw = |pod: kube::core::PartialObjectMeta<Pod>| async move {
+    let mark = |pod: kube::core::PartialObjectMeta<Pod>| async move {
         let pods = Api::<Pod>::namespaced(client.clone(), &pod.namespace().unwrap_or_default());
         pods.patch_status(&pod.name_any(), &PatchParams::default(), patch).await.map(drop)
     };
-    Ok(stream::iter(pods).map(withdraw).buffer_unordered(8).try_collect().await?)
+    Ok(stream::iter(pods).map(mark).buffer_unordered(8).try_collect().await?)
 }

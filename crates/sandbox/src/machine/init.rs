@@ -21,21 +21,22 @@ pub const TICK: Duration = Duration::from_millis(200);
 
 const RESTART_DELAY: Duration = Duration::from_secs(1);
 /// A daemon that lasts this long counts as healthy.
-const SETTLED: Duration = Duration::from_secs(20);
+const HEALTHY_AFTER: Duration = Duration::from_secs(20);
 const FAILURES_TO_REPORT: u32 = 5;
 const LOG_LIMIT: u64 = 8 << 20;
 
 static STOP: AtomicBool = AtomicBool::new(false);
 
+/// Shows whether the process has received SIGTERM.
 pub struct StopSignal(());
 
 impl StopSignal {
     pub fn listen() -> Result<Self> {
-        extern "C" fn note(_: i32) {
+        extern "C" fn on_terminate(_: i32) {
             STOP.store(true, Ordering::Relaxed);
         }
         // SAFETY: the handler only stores to an atomic.
-        unsafe { signal(Signal::SIGTERM, SigHandler::Handler(note)) }?;
+        unsafe { signal(Signal::SIGTERM, SigHandler::Handler(on_terminate)) }?;
         Ok(Self(()))
     }
 
@@ -44,13 +45,14 @@ impl StopSignal {
     }
 }
 
+/// A program that is restarted whenever it ends.
 pub struct Daemon {
     program: &'static str,
     arguments: Vec<String>,
-    /// Spares it a failed start and its own long back-off.
+    /// Delays the start until the daemon's dependencies are up. A failed start would cost a long back-off.
     may_start: fn() -> bool,
     pid: Option<Pid>,
-    /// When it last started or ended.
+    /// When the daemon last started or ended.
     changed: Option<Instant>,
     failures: u32,
 }
@@ -62,6 +64,7 @@ impl Daemon {
         Self { program, arguments, may_start: || true, pid: None, changed: None, failures: 0 }
     }
 
+    /// Makes the daemon wait until `may_start` returns true.
     pub fn after(self, may_start: fn() -> bool) -> Self {
         Self { may_start, ..self }
     }
@@ -85,12 +88,14 @@ impl Daemon {
         Ok(())
     }
 
-    fn tend(&mut self, ended: &[Pid]) -> Result<()> {
-        if self.pid.is_some() && self.unchanged_for(SETTLED) {
+    /// Restarts the daemon if it has ended, and rotates its log.
+    fn tick(&mut self, ended: &[Pid]) -> Result<()> {
+        if self.pid.is_some() && self.unchanged_for(HEALTHY_AFTER) {
             self.failures = 0;
         }
         if self.pid.take_if(|pid| ended.contains(pid)).is_some() {
-            (self.changed, self.failures) = (Some(Instant::now()), self.failures + 1);
+            self.changed = Some(Instant::now());
+            self.failures += 1;
         }
         if self.pid.is_none() && self.unchanged_for(RESTART_DELAY * self.failures.min(10)) && (self.may_start)() {
             self.start()?;
@@ -105,19 +110,22 @@ impl Daemon {
     }
 }
 
-/// Keeps the daemons running until the stop signal, then kills them. What they started lives on.
+/// Keeps the daemons running until the stop signal, then kills them. Their child processes keep running.
 pub fn supervise(mut daemons: Vec<Daemon>, stop: &StopSignal) -> Result<()> {
     let report = Path::new(REPORTS).join(FAILURE);
+    // No daemon has this name, so the first iteration removes a report that an earlier start has left.
     let mut reported = Some("an earlier start");
     while !stop.received() {
         let ended = reap();
-        daemons.iter_mut().try_for_each(|daemon| daemon.tend(&ended))?;
+        daemons.iter_mut().try_for_each(|daemon| daemon.tick(&ended))?;
         let failing = daemons.iter().find(|daemon| daemon.failures >= FAILURES_TO_REPORT);
         if failing.map(|daemon| daemon.program) != reported {
             reported = failing.map(|daemon| daemon.program);
             // The report only explains a failure; being unable to write it must not cause one.
             let _ = match failing {
-                Some(it) => fs::write(&report, format!("{} keeps failing: {}", it.program, home::last_line(&it.log()))),
+                Some(daemon) => {
+                    fs::write(&report, format!("{} keeps failing: {}", daemon.program, home::last_line(&daemon.log())))
+                }
                 None => fs::remove_file(&report),
             };
         }
@@ -129,6 +137,7 @@ pub fn supervise(mut daemons: Vec<Daemon>, stop: &StopSignal) -> Result<()> {
     Ok(())
 }
 
+/// Collects the child processes that have ended, without blocking.
 pub fn reap() -> Vec<Pid> {
     std::iter::from_fn(|| waitpid(None, Some(WaitPidFlag::WNOHANG)).ok()?.pid()).collect()
 }

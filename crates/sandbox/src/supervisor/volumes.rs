@@ -1,4 +1,4 @@
-//! The default storage class: one root-owned folder on a node for each claim, removed when the claim is.
+//! The default storage class: one root-owned folder on a node for each PVC, removed when the PVC is deleted.
 
 use std::path::PathBuf;
 
@@ -18,11 +18,12 @@ use crate::machine::{Machine, VOLUMES};
 const CLASS: &str = "local";
 const PROVISIONER: &str = "ashlar.dev/sandbox";
 const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
-/// A class's parameter, by which it imitates a provider's limit.
+/// A StorageClass parameter that imitates a provider's limit on the size of a volume.
 const MAX_SIZE: &str = "maxSize";
 const HOSTNAME: &str = "kubernetes.io/hostname";
 
-/// An existing class only gains expansion: the user may have made another one the default.
+/// Creates the default class. An existing class only gets `allowVolumeExpansion`, because the user may have made
+/// another class the default.
 pub async fn create_class(client: &Client) -> Result<()> {
     let class: StorageClass = serde_json::from_value(json!({
         "metadata": {"name": CLASS, "annotations": {"storageclass.kubernetes.io/is-default-class": "true"}},
@@ -31,12 +32,12 @@ pub async fn create_class(client: &Client) -> Result<()> {
         "volumeBindingMode": "WaitForFirstConsumer",
     }))?;
     let classes = Api::all(client.clone());
-    unless(409, classes.create(&Default::default(), &class).await)?;
+    ignore_status(409, classes.create(&Default::default(), &class).await)?;
     let expandable = Patch::Merge(json!({"allowVolumeExpansion": true}));
     Ok(classes.patch(CLASS, &Default::default(), &expandable).await.map(drop)?)
 }
 
-pub async fn provide(client: &Client, state: &State) {
+pub async fn run(client: &Client, state: &State) {
     tokio::join!(
         for_each_change(client, async |claim| provision(client, state, claim).await),
         for_each_change(client, async |volume| reclaim(client, state, volume).await),
@@ -56,14 +57,14 @@ async fn provision(client: &Client, state: &State, claim: &PersistentVolumeClaim
         return expand(client, claim, volume).await;
     }
     if spec.volume_mode.as_deref() == Some("Block") || spec.data_source_ref.is_some() {
-        let refusal = Event {
+        let event = Event {
             type_: EventType::Warning,
             reason: "ProvisioningFailed".into(),
             note: Some("The sandbox provides empty folders only: no block devices, clones or snapshots.".into()),
             action: "Provision".into(),
             secondary: None,
         };
-        return Ok(Recorder::new(client.clone(), PROVISIONER.into()).publish(&refusal, &claim.object_ref(&())).await?);
+        return Ok(Recorder::new(client.clone(), PROVISIONER.into()).publish(&event, &claim.object_ref(&())).await?);
     }
 
     let name = format!("pvc-{}", claim.uid().context("the claim has no UID")?);
@@ -84,47 +85,51 @@ async fn provision(client: &Client, state: &State, claim: &PersistentVolumeClaim
         },
     }))?;
     std::fs::create_dir_all(folder(state, &volume)?)?;
-    unless(409, Api::all(client.clone()).create(&Default::default(), &volume).await)
+    ignore_status(409, Api::all(client.clone()).create(&Default::default(), &volume).await)
 }
 
-/// A folder has no size, so only the figures change. Kubernetes lets a request grow, and never fall below the capacity.
+/// Expands a volume. A folder has no size, so only the recorded capacity changes. Kubernetes lets a request grow,
+/// and never fall below the capacity.
 async fn expand(client: &Client, claim: &PersistentVolumeClaim, volume: &str) -> Result<()> {
-    let wanted = claim.spec.as_ref().and_then(|spec| spec.resources.as_ref()?.requests.as_ref());
+    let requested = claim.spec.as_ref().and_then(|spec| spec.resources.as_ref()?.requests.as_ref());
     let capacity = claim.status.as_ref().and_then(|status| status.capacity.as_ref());
-    if capacity.is_none() || wanted == capacity {
+    if capacity.is_none() || requested == capacity {
         return Ok(());
     }
-    // The claim comes first. The other way round, the kubelet would try to grow the file system.
+    // The PVC is updated before the volume. In the other order, the kubelet would try to grow the file system.
     let claims = Api::<PersistentVolumeClaim>::namespaced(client.clone(), &claim.namespace().unwrap_or_default());
     let class = claim.spec.as_ref().and_then(|spec| spec.storage_class_name.as_deref()).unwrap_or_default();
     let class = Api::<StorageClass>::all(client.clone()).get_opt(class).await?;
     let limit = class.and_then(|class| class.parameters?.remove(MAX_SIZE));
-    let size = wanted.and_then(|wanted| thousandths(&wanted.get("storage")?.0));
+    let size = requested.and_then(|requested| thousandths(&requested.get("storage")?.0));
     if let Some(limit) = limit.filter(|limit| thousandths(limit).is_some_and(|limit| size > Some(limit))) {
         let cause = json!({"type": "ControllerResizeError", "status": "True", "message": format!("a volume has at most {limit}")});
         let states = json!({"storage": "ControllerResizeInfeasible"});
-        let status = json!({"status": {"allocatedResources": wanted, "allocatedResourceStatuses": states, "conditions": [cause]}});
-        return unless(404, claims.patch_status(&claim.name_any(), &Default::default(), &Patch::Merge(status)).await);
+        let status = json!({"status": {"allocatedResources": requested, "allocatedResourceStatuses": states, "conditions": [cause]}});
+        return ignore_status(
+            404,
+            claims.patch_status(&claim.name_any(), &Default::default(), &Patch::Merge(status)).await,
+        );
     }
-    let status =
-        json!({"capacity": wanted, "allocatedResources": null, "allocatedResourceStatuses": null, "conditions": null});
+    let status = json!({"capacity": requested, "allocatedResources": null, "allocatedResourceStatuses": null, "conditions": null});
     let status = json!({"metadata": {"uid": claim.uid()}, "status": status});
-    unless(404, claims.patch_status(&claim.name_any(), &Default::default(), &Patch::Merge(status)).await)?;
-    let spec = Patch::Merge(json!({"spec": {"capacity": wanted}}));
-    unless(404, Api::<PersistentVolume>::all(client.clone()).patch(volume, &Default::default(), &spec).await)
+    ignore_status(404, claims.patch_status(&claim.name_any(), &Default::default(), &Patch::Merge(status)).await)?;
+    let spec = Patch::Merge(json!({"spec": {"capacity": requested}}));
+    ignore_status(404, Api::<PersistentVolume>::all(client.clone()).patch(volume, &Default::default(), &spec).await)
 }
 
-async fn reclaim(client: &Client, state: &State, seen: &PersistentVolume) -> Result<()> {
-    if !is_discarded(seen) {
+/// Deletes a released volume and its folder, if its reclaim policy is `Delete`.
+async fn reclaim(client: &Client, state: &State, watched: &PersistentVolume) -> Result<()> {
+    if !is_discarded(watched) {
         return Ok(());
     }
-    // What was seen may be stale, and the user may have changed the policy since.
+    // The watched object may be stale, and the user may have changed the reclaim policy since.
     let volumes = Api::<PersistentVolume>::all(client.clone());
-    let Some(volume) = volumes.get_opt(&seen.name_any()).await?.filter(is_discarded) else { return Ok(()) };
+    let Some(volume) = volumes.get_opt(&watched.name_any()).await?.filter(is_discarded) else { return Ok(()) };
     let folder = folder(state, &volume)?;
     tokio::task::spawn_blocking(move || home::remove_tree(&folder)).await??;
     let same = DeleteParams::default().preconditions(Preconditions { uid: volume.uid(), resource_version: None });
-    unless(404, volumes.delete(&volume.name_any(), &same).await)
+    ignore_status(404, volumes.delete(&volume.name_any(), &same).await)
 }
 
 fn is_discarded(volume: &PersistentVolume) -> bool {
@@ -133,20 +138,18 @@ fn is_discarded(volume: &PersistentVolume) -> bool {
         && volume.spec.as_ref().and_then(|spec| spec.persistent_volume_reclaim_policy.as_deref()) == Some("Delete")
 }
 
-/// Built from a known node and the object's name, which holds no slash, so it cannot lead out of the sandbox.
+/// Returns a volume's folder. The path is built from a known node and the object's name, which holds no slash, so it
+/// cannot lead out of the sandbox.
 fn folder(state: &State, volume: &PersistentVolume) -> Result<PathBuf> {
     let node = volume.labels().get(HOSTNAME).and_then(|name| Machine::named(name));
-    Ok(state
-        .machine(node.context("the volume is on no node of the sandbox")?)
-        .join("lib")
-        .join(VOLUMES)
-        .join(volume.name_any()))
+    let node = node.context("the volume is on no node of the sandbox")?;
+    Ok(node.folder(state).join("lib").join(VOLUMES).join(volume.name_any()))
 }
 
 /// Treats one HTTP status as success.
-fn unless<T>(harmless: u16, outcome: kube::Result<T>) -> Result<()> {
+fn ignore_status<T>(code: u16, outcome: kube::Result<T>) -> Result<()> {
     match outcome {
-        Err(kube::Error::Api(status)) if status.code == harmless => Ok(()),
+        Err(kube::Error::Api(status)) if status.code == code => Ok(()),
         outcome => Ok(outcome.map(drop)?),
     }
 }

@@ -1,7 +1,7 @@
-//! The keeper: the sandbox's first process, and the only one with a foot in the host's network.
+//! The supervisor: the sandbox's first process, and the only one that can reach the host's network.
 //!
-//! It keeps the machines running and does what a cloud would: volumes, load balancers, an image registry and S3.
-//! Its main thread lives in the sandbox's network. One other thread stays in the host's, to download packages.
+//! It keeps the machines running and provides what a cloud would: volumes, load balancers, an image registry and S3.
+//! Its main thread runs in the sandbox's network. One other thread stays in the host's network to download packages.
 
 mod balancers;
 mod changes;
@@ -30,27 +30,27 @@ use tokio::time::sleep;
 use crate::home::{self, Boot, State};
 use crate::images::Registry;
 use crate::machine::Machine;
-use crate::network::{API_PORT, HUB, REGISTRY_PORT};
+use crate::network::{API_PORT, GATEWAY, REGISTRY_PORT};
 use crate::pki::{self, ADMINISTRATORS, Authority};
-use crate::process::{self, Presence};
+use crate::process::{self, PidLock};
 
 /// How soon a failed step is tried again.
-const RETRY: Duration = Duration::from_secs(2);
+const RETRY_DELAY: Duration = Duration::from_secs(2);
 
-/// Standard input is the socket on the host's loopback that leads to the API server.
+/// Runs the supervisor. Standard input is the listening socket on the host's loopback that leads to the API server.
 pub fn run(state: &State) -> Result<()> {
-    let presence = Presence::announce(&state.presence())?;
+    let lock = PidLock::acquire(&state.pid_lock())?;
     tracing_subscriber::fmt().with_ansi(false).with_env_filter("error,ashlar_sandbox=info,kube_client=off").init();
     let boot = state.boot()?.context("the sandbox has no record of this boot")?;
-    let entrance = TcpListener::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    let api_listener = TcpListener::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     umask(Mode::from_bits_truncate(0o022));
-    let cgroup = boot.cgroup.child(process::KEEPER_ROLE);
+    let cgroup = boot.cgroup.child(process::SUPERVISOR_ROLE);
     cgroup.create()?;
     cgroup.join()?;
     mount_own_proc()?;
 
     let registry = Registry::new(state, &boot.cache);
-    let (hand_over, listener) = std::sync::mpsc::channel();
+    let (listener_sender, listener) = std::sync::mpsc::channel();
     std::thread::spawn(move || {
         let serve = || runtime()?.block_on(registry.serve(listener.recv()?));
         if let Err(error) = serve() {
@@ -59,8 +59,8 @@ pub fn run(state: &State) -> Result<()> {
         }
     });
     unshare(CloneFlags::CLONE_NEWNET).context("cannot create a network namespace")?;
-    hand_over.send(TcpListener::bind((Ipv4Addr::UNSPECIFIED, REGISTRY_PORT))?)?;
-    runtime()?.block_on(keep(state, &boot, &presence, entrance))
+    listener_sender.send(TcpListener::bind((Ipv4Addr::UNSPECIFIED, REGISTRY_PORT))?)?;
+    runtime()?.block_on(supervise(state, &boot, &lock, api_listener))
 }
 
 fn runtime() -> Result<Runtime> {
@@ -73,37 +73,33 @@ fn mount_own_proc() -> Result<()> {
     mount(Some("proc"), "/proc", Some("proc"), MsFlags::empty(), None::<&str>).context("cannot mount /proc")
 }
 
-async fn keep(state: &State, boot: &Boot, presence: &Presence, entrance: TcpListener) -> Result<()> {
+async fn supervise(state: &State, boot: &Boot, lock: &PidLock, api_listener: TcpListener) -> Result<()> {
     let mut termination = signal(SignalKind::terminate())?;
     let kubeconfig = state.transient().join("keeper.conf");
     let authority = Authority::load_or_create(&state.authority())?;
-    home::write(&kubeconfig, authority.kubeconfig((HUB, API_PORT), "ashlar-sandbox", ADMINISTRATORS)?)?;
+    home::write(&kubeconfig, authority.kubeconfig((GATEWAY, API_PORT), "ashlar-sandbox", ADMINISTRATORS)?)?;
     let client = pki::client(&kubeconfig).await?;
 
-    let (phase, observer) = watch::channel(Phase::Preparing);
+    let (phase, phase_receiver) = watch::channel(Phase::Preparing);
     let services = async {
         prepare::cluster(&client, state, boot).await?;
         phase.send_replace(Phase::Running);
-        tokio::join!(
-            volumes::provide(&client, state),
-            balancers::provide(&client, state),
-            object_store::provide(state)
-        );
+        tokio::join!(volumes::run(&client, state), balancers::run(&client, state), object_store::run(state));
         Ok(())
     };
     let stopped = async {
         tokio::select! {
             _ = termination.recv() => {}
-            () = abandoned(presence) => tracing::error!("the sandbox's folder is gone"),
+            () = wait_until_folder_is_deleted(lock) => tracing::error!("the sandbox's folder is gone"),
         }
         phase.send_replace(Phase::Stopping);
     };
-    let nodes = join_all(Machine::nodes(boot.nodes).map(|node| keep_machine(node, state, observer.clone())));
-    // Pods may need the API while they stop, so the control machine simply dies with this process.
-    let (_lasting, always) = watch::channel(Phase::Running);
+    let nodes = join_all(Machine::nodes(boot.nodes).map(|node| supervise_machine(node, state, phase_receiver.clone())));
+    // Pods may need the API while they stop, so the control machine is never told to stop. It dies with this process.
+    let (_sender, always_running) = watch::channel(Phase::Running);
     tokio::select! {
-        outcome = try_join(services, forward(entrance)) => outcome.map(drop),
-        () = keep_machine(Machine::Control, state, always) => Ok(()),
+        outcome = try_join(services, forward(api_listener)) => outcome.map(drop),
+        () = supervise_machine(Machine::Control, state, always_running) => Ok(()),
         _ = async { tokio::join!(stopped, nodes) } => Ok(()),
     }
 }
@@ -115,21 +111,22 @@ enum Phase {
     Stopping,
 }
 
-/// Without its folder nobody could find the sandbox to stop it.
-async fn abandoned(presence: &Presence) {
-    while !presence.is_lost() {
-        sleep(RETRY).await;
+/// Returns once the sandbox's folder is gone. The sandbox must then stop, because no command could find it any more.
+async fn wait_until_folder_is_deleted(lock: &PidLock) {
+    while !lock.is_deleted() {
+        sleep(RETRY_DELAY).await;
     }
 }
 
-async fn keep_machine(machine: Machine, state: &State, mut phase: watch::Receiver<Phase>) {
+/// Starts a machine once the sandbox is prepared, and restarts it until the sandbox stops.
+async fn supervise_machine(machine: Machine, state: &State, mut phase: watch::Receiver<Phase>) {
     while phase.wait_for(|phase| *phase != Phase::Preparing).await.is_ok_and(|phase| *phase == Phase::Running) {
         if let Err(error) = run_machine(machine, state, &mut phase).await {
             tracing::error!("{error:#}");
             let _ = home::write(&machine.failure(state), format!("{error:#}"));
         }
         if *phase.borrow() == Phase::Running {
-            sleep(RETRY).await;
+            sleep(RETRY_DELAY).await;
         }
     }
 }
@@ -144,9 +141,9 @@ async fn run_machine(machine: Machine, state: &State, phase: &mut watch::Receive
     std::thread::spawn(move || report.send(child.wait_with_output()));
     tokio::select! {
         output = &mut ended => {
-            let complaint = output??.stderr;
-            // A machine that was killed has nothing to say, and a restart is all it needs.
-            anyhow::ensure!(complaint.is_empty(), "{}", String::from_utf8_lossy(&complaint).trim());
+            let stderr = output??.stderr;
+            // A machine that was killed writes no error, and only needs a restart.
+            anyhow::ensure!(stderr.is_empty(), "{}", String::from_utf8_lossy(&stderr).trim());
         }
         () = async { drop(phase.wait_for(|phase| *phase == Phase::Stopping).await) } => {
             kill(pid, Signal::SIGTERM)?;
@@ -156,17 +153,17 @@ async fn run_machine(machine: Machine, state: &State, phase: &mut watch::Receive
     Ok(())
 }
 
-/// Passes connections from the host's loopback to the API server, which admits only the sandbox's certificates.
-async fn forward(entrance: TcpListener) -> Result<()> {
-    entrance.set_nonblocking(true)?;
-    let entrance = tokio::net::TcpListener::from_std(entrance)?;
+/// Forwards connections from the host's loopback to the API server, which accepts only the sandbox's certificates.
+async fn forward(api_listener: TcpListener) -> Result<()> {
+    api_listener.set_nonblocking(true)?;
+    let api_listener = tokio::net::TcpListener::from_std(api_listener)?;
     loop {
-        let Ok((mut outside, _)) = entrance.accept().await else {
-            sleep(RETRY).await;
+        let Ok((mut outside, _)) = api_listener.accept().await else {
+            sleep(RETRY_DELAY).await;
             continue;
         };
         tokio::spawn(async move {
-            let mut inside = TcpStream::connect((HUB, API_PORT)).await?;
+            let mut inside = TcpStream::connect((GATEWAY, API_PORT)).await?;
             inside.set_nodelay(true)?;
             outside.set_nodelay(true)?;
             tokio::io::copy_bidirectional_with_sizes(&mut outside, &mut inside, 1 << 16, 1 << 16).await

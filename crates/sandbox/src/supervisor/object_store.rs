@@ -1,4 +1,4 @@
-//! An S3 server for backups, once one has been asked for. Its folder lies outside the sandbox's own, and outlives a wipe.
+//! An S3 server for backups, started on request. Its data is outside the sandbox's folder, and survives a wipe.
 
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -12,16 +12,16 @@ use tokio::net::TcpStream;
 use tokio::process::Command;
 use tokio::time::{Instant, sleep};
 
-use super::RETRY;
+use super::RETRY_DELAY;
 use crate::home::{self, State};
-use crate::network::{HUB, S3_PORT};
+use crate::network::{GATEWAY, S3_PORT};
 
 const BUCKET: &str = "backups";
 const FILER_PORT: u16 = 19335;
-const START_TIME: Duration = Duration::from_secs(120);
-const GLANCE: Duration = Duration::from_millis(200);
+const START_TIMEOUT: Duration = Duration::from_secs(120);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// How pods reach the server.
+/// The address and credentials with which pods reach the S3 server.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Bucket {
     pub endpoint: String,
@@ -30,13 +30,14 @@ pub struct Bucket {
     pub secret_access_key: String,
 }
 
+/// The file by which a command asks the supervisor for the server.
 #[derive(Serialize, Deserialize)]
-struct Wish {
+struct Request {
     program: PathBuf,
     folder: PathBuf,
 }
 
-fn wish_file(state: &State) -> PathBuf {
+fn request_file(state: &State) -> PathBuf {
     state.folder().join("s3.json")
 }
 
@@ -44,53 +45,61 @@ fn ready_file(state: &State) -> PathBuf {
     state.transient().join("s3-ready.json")
 }
 
-/// Returns once the keeper has the server running.
+/// Asks the supervisor to run the server, and waits until the server is ready.
 pub async fn request(state: &State, program: PathBuf, folder: PathBuf) -> Result<Bucket> {
     let log = folder.join("log");
     let start = Instant::now();
-    home::write_json(&wish_file(state), &Wish { program, folder })?;
+    home::write_json(&request_file(state), &Request { program, folder })?;
     loop {
         if let Some(bucket) = home::read_json(&ready_file(state))? {
             return Ok(bucket);
         }
-        anyhow::ensure!(start.elapsed() < START_TIME, "the S3 server does not start: {}", home::last_line(&log));
-        sleep(GLANCE).await;
+        anyhow::ensure!(start.elapsed() < START_TIMEOUT, "the S3 server does not start: {}", home::last_line(&log));
+        sleep(POLL_INTERVAL).await;
     }
 }
 
-pub async fn provide(state: &State) {
+/// Keeps the server running once it has been requested.
+pub async fn run(state: &State) {
     loop {
-        let wish = home::read_json::<Wish>(&wish_file(state));
-        if let Err(error) = async { if let Some(wish) = wish? { serve(state, &wish).await } else { Ok(()) } }.await {
+        if let Err(error) = serve_if_requested(state).await {
             tracing::warn!("the S3 server has stopped: {error:#}");
         }
-        sleep(RETRY).await;
+        sleep(RETRY_DELAY).await;
     }
 }
 
-/// The keys are made once, and stay with the data.
+async fn serve_if_requested(state: &State) -> Result<()> {
+    match home::read_json(&request_file(state))? {
+        Some(request) => serve(state, &request).await,
+        None => Ok(()),
+    }
+}
+
+/// Reads the bucket's credentials. They are generated once, and stored with the data.
 fn bucket(folder: &Path) -> Result<Bucket> {
     let path = folder.join("bucket.json");
     if let Some(bucket) = home::read_json(&path)? {
         return Ok(bucket);
     }
     let random = || std::fs::read_to_string("/proc/sys/kernel/random/uuid").map(|id| id.trim().replace('-', ""));
-    let endpoint = format!("http://{HUB}:{S3_PORT}");
+    let endpoint = format!("http://{GATEWAY}:{S3_PORT}");
     let bucket = Bucket { endpoint, name: BUCKET.into(), access_key_id: random()?, secret_access_key: random()? };
     home::write_json(&path, &bucket).map(|()| bucket)
 }
 
-async fn serve(state: &State, Wish { program, folder }: &Wish) -> Result<()> {
+async fn serve(state: &State, Request { program, folder }: &Request) -> Result<()> {
     home::create_private(folder)?;
     let bucket = bucket(folder)?;
     let keys = json!({"accessKey": bucket.access_key_id, "secretKey": bucket.secret_access_key});
     let identity = json!({"name": "ashlar", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]});
     home::write_json(&folder.join("identities.json"), &json!({"identities": [identity]}))?;
-    // Only the S3 port asks for a key, so the others stay on loopback.
+    // Only the S3 port requires credentials, so the other ports listen on loopback.
     let flags = format!(
         "server -dir=. -ip=127.0.0.1 -master.port=19333 -master.peers=none -master.volumeSizeLimitMB=1024 \
          -volume.port=19334 -volume.max=0 -filer -filer.port={FILER_PORT} -filer.localSocket=filer.sock \
-         -s3 -s3.ip.bind={HUB} -s3.port={S3_PORT} -s3.port.iceberg=0 -s3.localSocket=s3.sock -s3.config=identities.json"
+         -s3 -s3.ip.bind={GATEWAY} -s3.port={S3_PORT} -s3.port.iceberg=0 -s3.localSocket=s3.sock \
+         -s3.config=identities.json"
     );
     let mut command = Command::new(program);
     let log = home::open_log(&folder.join("log"))?;
@@ -99,7 +108,7 @@ async fn serve(state: &State, Wish { program, folder }: &Wish) -> Result<()> {
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn().context("cannot start it")?;
     let announce = async {
         while create_bucket().await.is_err() {
-            sleep(GLANCE).await;
+            sleep(POLL_INTERVAL).await;
         }
         home::write_json(&ready_file(state), &bucket)?;
         std::future::pending().await
@@ -113,7 +122,7 @@ async fn serve(state: &State, Wish { program, folder }: &Wish) -> Result<()> {
 }
 
 async fn create_bucket() -> std::io::Result<()> {
-    TcpStream::connect((HUB, S3_PORT)).await?;
+    TcpStream::connect((GATEWAY, S3_PORT)).await?;
     let mut filer = TcpStream::connect(("127.0.0.1", FILER_PORT)).await?;
     filer.write_all(format!("POST /buckets/{BUCKET}/ HTTP/1.0\r\nContent-Length: 0\r\n\r\n").as_bytes()).await?;
     filer.read_to_end(&mut Vec::new()).await.map(drop)
