@@ -4,10 +4,10 @@ use std::{path::Path, time::Duration};
 
 use anyhow::{Context, Result};
 use ashlar_bench::{
-    rig::{self, Rig, contestant::ASHLAR, kubelet::NEVER_STARTS},
-    work::{
-        fairness::explain,
-        fleet::{self, Fleet, PROBED, member},
+    harness::{self, Harness, kubelet::NEVER_STARTS, operator::ASHLAR},
+    workloads::{
+        fairness::seconds_until_reason,
+        fleet::{self, Fleet, PROBED, component},
     },
 };
 
@@ -17,14 +17,14 @@ const REQUESTS_FOR_EACH: usize = 25;
 #[test]
 fn a_cluster_takes_25_requests_at_most_and_none_at_rest_and_no_wait_is_hidden() -> Result<()> {
     let programs = Path::new(env!("CARGO_BIN_EXE_ashlar-operator")).parent().context("no folder")?;
-    let rig = Rig::new(programs.into(), Default::default())?;
-    rig::isolate(async {
-        let mut fleet = Fleet::start(&rig, ASHLAR).await?;
+    let harness = Harness::new(programs.into(), Default::default())?;
+    harness::isolate(async {
+        let mut fleet = Fleet::start(&harness, ASHLAR).await?;
         // One at a time, or on a slow machine they would last long enough to report their progress.
         for number in 0..CLUSTERS {
             fleet.add(&fleet::name(number)).await?;
         }
-        let requests = fleet.plane.audit.take_all().await?;
+        let requests = fleet.plane.audit.take_when_idle().await?;
         assert!((18 * CLUSTERS..=REQUESTS_FOR_EACH * CLUSTERS).contains(&requests.total()), "{requests:#?}");
         assert_eq!(requests.count(|request| request.code >= 400), 0, "{requests:#?}");
 
@@ -32,13 +32,13 @@ fn a_cluster_takes_25_requests_at_most_and_none_at_rest_and_no_wait_is_hidden() 
         let requests = fleet.plane.audit.take()?;
         assert_eq!(requests.total(), 0, "{requests:#?}");
 
-        fleet.restart(&rig, ASHLAR).await?;
-        let requests = fleet.plane.audit.take_all().await?;
+        fleet.restart(&harness, ASHLAR).await?;
+        let requests = fleet.plane.audit.take_when_idle().await?;
         assert!(requests.total() > 0 && requests.writes() == 0, "{requests:#?}");
 
-        explain(&fleet, NEVER_STARTS.into(), member("store", 3), "PodStarting").await?;
+        seconds_until_reason(&fleet, NEVER_STARTS.into(), component("store", 3), "PodStarting").await?;
         // An operator without flags has no image of the agent.
         fleet::define(&fleet.plane.admin, PROBED, "probed").await?;
-        explain(&fleet, "probed".into(), member("probed", 1), "Unsupported").await.map(drop)
+        seconds_until_reason(&fleet, "probed".into(), component("probed", 1), "Unsupported").await.map(drop)
     })
 }

@@ -1,24 +1,25 @@
 //! The benchmark. `docs/performance.md` has its method and its figures.
 
+pub mod harness;
 mod plot;
 mod report;
-pub mod rig;
-pub mod work;
+pub mod workloads;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
 
+use self::harness::{Baselines, Harness};
 pub use self::report::Report;
-use self::rig::{Peers, Rig};
 
 /// Measures Ashlar beside the programs that it replaces. Needs root, and `ip` from iproute2.
 #[derive(Parser)]
 #[command(name = "ashlar-bench", version)]
 struct Options {
     /// What to measure [default: all]
-    works: Vec<Work>,
+    #[arg(value_name = "WORKS")]
+    workloads: Vec<Workload>,
     /// Each figure is the median of so many.
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     runs: u8,
@@ -26,14 +27,14 @@ struct Options {
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=100_000))]
     size: Option<u32>,
     #[command(flatten)]
-    peers: Peers,
+    baselines: Baselines,
     /// Draw the last run of `clusters` into this SVG file.
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
-enum Work {
+enum Workload {
     /// 300 Clusters are created, and the operator restarts over them
     Clusters,
     /// 300 Clusters rest for 5 minutes
@@ -59,30 +60,32 @@ enum Work {
 pub fn main() -> Result<()> {
     let options = Options::parse();
     let programs = std::env::current_exe()?.parent().context("this program has no folder")?.to_owned();
-    let rig = Rig::new(programs, options.peers)?;
-    let size = |own: usize| options.size.map_or(own, |size| size as usize);
-    for work in if options.works.is_empty() { Work::value_variants() } else { &options.works } {
+    let harness = Harness::new(programs, options.baselines)?;
+    let size = |default: usize| options.size.map_or(default, |size| size as usize);
+    for workload in if options.workloads.is_empty() { Workload::value_variants() } else { &options.workloads } {
         let mut report = Report::default();
         for run in 1..=options.runs {
-            eprintln!("{work:?}, run {run}");
-            let rig = &rig;
+            eprintln!("{workload:?}, run {run}");
+            let harness = &harness;
             let report = &mut report;
-            match work {
-                Work::Clusters => {
-                    rig::isolate(work::clusters::compare(rig, size(300), report, options.plot.as_deref()))
+            match workload {
+                Workload::Clusters => {
+                    harness::isolate(workloads::clusters::compare(harness, size(300), report, options.plot.as_deref()))
                 }
-                Work::Rest => rig::isolate(work::clusters::rest(rig, size(5), report)),
-                Work::Thousands => rig::isolate(work::clusters::thousands(rig, size(3_000), report)),
-                Work::Large => rig::isolate(work::large::measure(rig, size(1_000), report)),
-                Work::Connections => rig::isolate(work::connections::measure(rig, size(3_000), report)),
-                Work::Secrets => rig::isolate(work::secrets::measure(rig, size(10_000), report)),
-                Work::Agent => work::agent::compare(rig, size(1), report),
-                Work::Queues => rig::isolate(work::queues::compare(rig, size(5_000), report)),
-                Work::Fairness => rig::isolate(work::fairness::measure(rig, size(100), report)),
-                Work::Churn => rig::isolate(work::churn::measure(rig, size(30), report)),
+                Workload::Rest => harness::isolate(workloads::clusters::rest(harness, size(5), report)),
+                Workload::Thousands => harness::isolate(workloads::clusters::thousands(harness, size(3_000), report)),
+                Workload::Large => harness::isolate(workloads::large::measure(harness, size(1_000), report)),
+                Workload::Connections => {
+                    harness::isolate(workloads::connections::measure(harness, size(3_000), report))
+                }
+                Workload::Secrets => harness::isolate(workloads::secrets::measure(harness, size(10_000), report)),
+                Workload::Agent => workloads::agent::compare(harness, size(1), report),
+                Workload::Queues => harness::isolate(workloads::queues::compare(harness, size(5_000), report)),
+                Workload::Fairness => harness::isolate(workloads::fairness::measure(harness, size(100), report)),
+                Workload::Churn => harness::isolate(workloads::churn::measure(harness, size(30), report)),
             }?;
         }
-        println!("## {work:?}\n\n{report}");
+        println!("## {workload:?}\n\n{report}");
     }
     Ok(())
 }

@@ -1,15 +1,15 @@
-//! How many Clusters are running, over time.
+//! Plots the number of running Clusters over time.
 
 use std::{path::Path, time::Duration};
 
 use anyhow::Result;
 use plotters::prelude::*;
 
-/// These stay apart for the colour-blind.
+/// Colours that colour-blind readers can tell apart.
 const COLOURS: [RGBColor; 4] =
     [RGBColor(0, 114, 178), RGBColor(110, 110, 110), RGBColor(213, 94, 0), RGBColor(230, 159, 0)];
 
-/// Each line has a name, and the times at which the Clusters became ready.
+/// Writes an SVG file. Each line has a name, and the times at which the Clusters became ready.
 pub fn draw(file: &Path, lines: &[(String, &[Duration])]) -> Result<()> {
     let end = lines.iter().filter_map(|(_, times)| times.last()).max().map_or(1.0, Duration::as_secs_f64);
     let count = lines.iter().map(|(_, times)| times.len()).max().unwrap_or(1);

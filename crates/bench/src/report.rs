@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+/// The figures of all runs of one workload. It is displayed as a Markdown table.
 #[derive(Default)]
 pub struct Report(Vec<Row>);
 
@@ -22,7 +23,7 @@ impl Report {
     }
 }
 
-/// Zero if there are no values.
+/// Returns zero if there are no values.
 pub fn median(values: &[f64]) -> f64 {
     let mut sorted = values.to_vec();
     sorted.sort_by(f64::total_cmp);

@@ -1,4 +1,4 @@
-//! Clusters come and go, each with a new name. Whatever the operator forgets to forget shows in its memory.
+//! Creates and deletes Clusters, each with a new name, to show whether the operator leaks memory.
 
 use std::time::{Duration, Instant};
 
@@ -8,30 +8,30 @@ use ashlar_planner::Kind;
 use super::fleet::{self, Fleet};
 use crate::{
     Report,
-    rig::{Rig, contestant::ASHLAR},
+    harness::{Harness, operator::ASHLAR},
 };
 
-const LIVING: usize = 50;
-const PACE: Duration = Duration::from_millis(500);
+const LIVE_CLUSTERS: usize = 50;
+const INTERVAL: Duration = Duration::from_millis(500);
 const READINGS: u32 = 6;
 
-pub async fn measure(rig: &Rig, minutes: usize, report: &mut Report) -> Result<()> {
-    let mut fleet = Fleet::start(rig, ASHLAR).await?;
-    fleet.grow(LIVING).await?;
+pub async fn measure(harness: &Harness, minutes: usize, report: &mut Report) -> Result<()> {
+    let mut fleet = Fleet::start(harness, ASHLAR).await?;
+    fleet.grow(LIVE_CLUSTERS).await?;
     let start = Instant::now();
     let period = Duration::from_mins(minutes as u64) / READINGS;
     let mut oldest = 0;
-    let mut pace = tokio::time::interval(PACE);
+    let mut interval = tokio::time::interval(INTERVAL);
     for reading in 1..=READINGS {
         while start.elapsed() < period * reading {
-            pace.tick().await;
+            interval.tick().await;
             fleet.plane.admin.api(Kind::Cluster).delete(&fleet::name(oldest), &Default::default()).await?;
-            fleet.add(&fleet::name(oldest + LIVING)).await?;
+            fleet.add(&fleet::name(oldest + LIVE_CLUSTERS)).await?;
             oldest += 1;
         }
         report.add(ASHLAR, &format!("MiB after {reading} of {READINGS} parts"), fleet.operator.pid().mebibytes()?);
     }
-    fleet.clusters.until(|states| states.ready.len() == LIVING && states.waiting.is_empty()).await?;
+    fleet.clusters.until(|states| states.ready.len() == LIVE_CLUSTERS && states.waiting.is_empty()).await?;
     report.add(ASHLAR, "Clusters created and deleted", oldest as f64);
     Ok(())
 }

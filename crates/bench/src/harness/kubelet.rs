@@ -1,4 +1,4 @@
-//! In place of nodes and storage: marks each new pod ready and each new claim bound, with one write.
+//! Replaces nodes and storage: marks each new pod as ready and each new PVC as bound, with one write.
 
 use std::{collections::HashSet, future::ready, net::Ipv4Addr};
 
@@ -13,13 +13,13 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::server::{Server, WIDTH};
+use super::server::{CONCURRENCY, Server};
 
-/// The pods of a Cluster whose name starts so are left alone.
+/// The pods of a Cluster whose name has this prefix are never marked as ready.
 pub const NEVER_STARTS: &str = "never-starts";
 
 pub struct Kubelet {
-    /// How many pods and claims have been marked.
+    /// How many pods and PVCs have been marked.
     pub marked: watch::Receiver<usize>,
     _task: AbortOnDropHandle<((), ())>,
 }
@@ -40,11 +40,11 @@ async fn mark(server: Server, kind: Kind, count: watch::Sender<usize>, status: f
     let mut seen = HashSet::new();
     let objects = watcher(server.everywhere(kind), Default::default()).default_backoff().applied_objects();
     let new = objects.filter_map(|object| {
-        ready(object.ok().filter(|it| seen.insert(it.uid()) && !it.name_any().starts_with(NEVER_STARTS)))
+        ready(object.ok().filter(|object| seen.insert(object.uid()) && !object.name_any().starts_with(NEVER_STARTS)))
     });
     let server = &server;
     let count = &count;
-    new.for_each_concurrent(2 * WIDTH, |object| async move {
+    new.for_each_concurrent(2 * CONCURRENCY, |object| async move {
         let key = Key::new(kind, &object.namespace().unwrap_or_default(), &object.name_any());
         match server.set_status(&key, &status(&object)).await {
             Ok(()) => count.send_modify(|count| *count += 1),
@@ -64,13 +64,13 @@ fn running(spec: &Value) -> Value {
     json!({"phase": "Running", "conditions": readiness(true)["conditions"], "containerStatuses": Vec::from_iter(containers)})
 }
 
-/// A patch of a pod's status.
+/// Returns a status patch that sets a pod's Ready condition.
 pub fn readiness(is_ready: bool) -> Value {
     let status = if is_ready { "True" } else { "False" };
     json!({"conditions": [{"type": "Ready", "status": status, "lastTransitionTime": now()}]})
 }
 
-/// A patch of a pod's status.
+/// Returns a status patch that sets a pod's IP address.
 pub fn address(address: Ipv4Addr) -> Value {
     json!({"podIP": address, "podIPs": [{"ip": address}]})
 }

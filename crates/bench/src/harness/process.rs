@@ -1,4 +1,4 @@
-//! A program that runs until it is dropped, and what the operating system says that it costs.
+//! A program that runs until it is dropped, and its use of CPU and memory.
 
 use std::{
     fs::{self, File},
@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use nix::sys::{prctl::set_pdeathsig, signal::Signal};
 
-/// Linux reports CPU time in these on every architecture that we run on.
+/// The unit in which Linux reports CPU time, on every architecture that Ashlar runs on.
 const TICKS_PER_SECOND: f64 = 100.0;
 
 pub struct Process {
@@ -33,23 +33,25 @@ impl Process {
     }
 
     pub fn stop(&mut self) {
-        let _ = (self.child.kill(), self.child.wait());
+        let _ = self.child.kill();
+        let _ = self.child.wait();
     }
 
     pub fn log(&self) -> Result<String> {
         Ok(String::from_utf8_lossy(&fs::read(&self.log)?).into_owned())
     }
 
-    pub async fn await_words(&mut self, words: &str) -> Result<()> {
+    /// Waits until the program has logged `text`.
+    pub async fn wait_for_log(&mut self, text: &str) -> Result<()> {
         for _ in 0..30_000 {
             let log = self.log()?;
-            if log.contains(words) {
+            if log.contains(text) {
                 return Ok(());
             }
             ensure!(self.child.try_wait()?.is_none(), "the program has ended:\n{log}");
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
-        anyhow::bail!("the program has not said {words:?} in five minutes")
+        anyhow::bail!("the program has not said {text:?} in five minutes")
     }
 }
 
@@ -63,7 +65,7 @@ impl Drop for Process {
 pub struct Pid(pub u32);
 
 impl Pid {
-    /// With the children that it has waited for.
+    /// The CPU time of the process and of the children that it has waited for.
     pub fn cpu_seconds(self) -> Result<f64> {
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.0))?;
         let times = stat.rsplit(") ").next().unwrap_or_default().split(' ').skip(11).take(4);
@@ -78,7 +80,7 @@ impl Pid {
         self.memory("VmHWM:")
     }
 
-    /// Without the program's own file, which all its processes on a machine share.
+    /// Resident memory without the executable's pages, which all of its processes on a machine share.
     pub fn anonymous_mebibytes(self) -> Result<f64> {
         self.memory("RssAnon:")
     }

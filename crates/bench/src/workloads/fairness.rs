@@ -1,4 +1,4 @@
-//! Clusters beside everything that could starve them, and how soon a stuck one says why.
+//! Creates Clusters next to others that could starve them, and measures how soon a stuck Cluster reports why.
 
 use std::time::Instant;
 
@@ -6,21 +6,21 @@ use anyhow::{Result, ensure};
 use ashlar_planner::Kind;
 use serde_json::{Value, json};
 
-use super::fleet::{self, Fleet, PROBED, WITH_AGENTS, cluster, member};
+use super::fleet::{self, Fleet, PROBED, WITH_AGENTS, cluster, component};
 use crate::{
     Report,
-    rig::{
-        Rig,
+    harness::{
+        Harness,
         agents::{Agents, SILENT},
-        board::Board,
         kubelet::NEVER_STARTS,
+        tracker::Tracker,
     },
 };
 
-/// More than the operator has objects under way.
-const TROUBLEMAKERS: usize = 20;
+/// The number of Clusters of each stuck kind. It is more than the operator reconciles at once.
+const STUCK_CLUSTERS: usize = 20;
 
-const REFUSAL: &str = "
+const REFUSE_PODS: &str = "
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata: {name: refuse}
@@ -33,7 +33,7 @@ kind: ValidatingAdmissionPolicyBinding
 metadata: {name: refuse}
 spec: {policyName: refuse, validationActions: [Deny]}";
 
-/// Three requests at a time, and a 429 for any more.
+/// Limits the operator to three requests at a time. Any more get a 429.
 const THROTTLE: &str = "
 apiVersion: flowcontrol.apiserver.k8s.io/v1
 kind: PriorityLevelConfiguration
@@ -47,22 +47,26 @@ spec:
   matchingPrecedence: 500
   priorityLevelConfiguration: {name: narrow}
   rules:
-    - subjects: [{kind: User, user: {name: contestant}}]
+    - subjects: [{kind: User, user: {name: operator}}]
       resourceRules: [{verbs: ['*'], apiGroups: ['*'], resources: ['*'], namespaces: ['*'], clusterScope: true}]";
 
-pub async fn measure(rig: &Rig, count: usize, report: &mut Report) -> Result<()> {
-    let mut fleet = Fleet::start(rig, WITH_AGENTS).await?;
+pub async fn measure(harness: &Harness, count: usize, report: &mut Report) -> Result<()> {
+    let mut fleet = Fleet::start(harness, WITH_AGENTS).await?;
     let server = fleet.plane.admin.clone();
-    server.create_yaml(REFUSAL).await?;
+    server.create_yaml(REFUSE_PODS).await?;
     fleet::define(&server, PROBED, "probed").await?;
-    server.create_all((0..TROUBLEMAKERS).map(|it| cluster(&format!("{SILENT}{it}"), member("probed", 3)))).await?;
-    Board::watch(&server, Kind::Pod).until(|states| states.ready.len() == 3 * TROUBLEMAKERS).await?;
+    server
+        .create_all((0..STUCK_CLUSTERS).map(|number| cluster(&format!("{SILENT}{number}"), component("probed", 3))))
+        .await?;
+    Tracker::watch(&server, Kind::Pod).until(|states| states.ready.len() == 3 * STUCK_CLUSTERS).await?;
     let _agents = Agents::start(&server).await?;
-    server.create_all((0..TROUBLEMAKERS).map(|it| cluster(&format!("refused{it}"), member("store", 3)))).await?;
+    server
+        .create_all((0..STUCK_CLUSTERS).map(|number| cluster(&format!("refused{number}"), component("store", 3))))
+        .await?;
     for reason in ["AgentUnreachable", "WriteRefused"] {
         fleet
             .clusters
-            .until(|states| states.waiting.values().filter(|it| *it == reason).count() == TROUBLEMAKERS)
+            .until(|states| states.waiting.values().filter(|given| *given == reason).count() == STUCK_CLUSTERS)
             .await?;
     }
 
@@ -73,19 +77,21 @@ pub async fn measure(rig: &Rig, count: usize, report: &mut Report) -> Result<()>
         fleet.plane.audit.take()?;
         let start = Instant::now();
         server
-            .create_all((round * count..).take(count).map(|it| cluster(&fleet::name(it), member("store", 3))))
+            .create_all(
+                (round * count..).take(count).map(|number| cluster(&fleet::name(number), component("store", 3))),
+            )
             .await?;
         let all = async {
             fleet.clusters.until(|states| states.ready.len() == (round + 1) * count).await?;
             Ok(start.elapsed().as_secs_f64())
         };
-        let mut lacking = member("store", 3);
+        let mut lacking = component("store", 3);
         lacking["serviceAccountName"] = json!("none");
         let (all, definition, account, pods) = tokio::try_join!(
             all,
-            explain(&fleet, format!("undefined{round}"), member("none", 3), "MissingObject"),
-            explain(&fleet, format!("lacking{round}"), lacking, "MissingObject"),
-            explain(&fleet, format!("{NEVER_STARTS}{round}"), member("store", 3), "PodStarting"),
+            seconds_until_reason(&fleet, format!("undefined{round}"), component("none", 3), "MissingObject"),
+            seconds_until_reason(&fleet, format!("lacking{round}"), lacking, "MissingObject"),
+            seconds_until_reason(&fleet, format!("{NEVER_STARTS}{round}"), component("store", 3), "PodStarting"),
         )?;
         let throttled = fleet.plane.audit.take()?.count(|request| request.code == 429);
         ensure!((throttled > 0) == (round == 1), "{throttled} requests were throttled");
@@ -95,15 +101,16 @@ pub async fn measure(rig: &Rig, count: usize, report: &mut Report) -> Result<()>
         report.add(title, "of a missing ServiceAccount", account);
         report.add(title, "of pods that do not start", pods);
     }
-    let alone = explain(&fleet, format!("{NEVER_STARTS}-alone"), member("probed", 3), "PodStarting").await?;
+    let alone =
+        seconds_until_reason(&fleet, format!("{NEVER_STARTS}-alone"), component("probed", 3), "PodStarting").await?;
     report.add("with none ahead of it", "seconds until a Cluster tells of pods that do not start", alone);
     Ok(())
 }
 
-/// Creates a Cluster, and returns the seconds until it gives the reason.
-pub async fn explain(fleet: &Fleet, name: String, member: Value, reason: &str) -> Result<f64> {
+/// Creates a Cluster, and returns the seconds until its status gives `reason` as its first wait.
+pub async fn seconds_until_reason(fleet: &Fleet, name: String, component: Value, reason: &str) -> Result<f64> {
     let start = Instant::now();
-    fleet.plane.admin.create(&cluster(&name, member)).await?;
+    fleet.plane.admin.create(&cluster(&name, component)).await?;
     fleet.clusters.until(|states| states.waiting.get(&name).is_some_and(|given| given == reason)).await?;
     Ok(start.elapsed().as_secs_f64())
 }

@@ -1,14 +1,14 @@
-//! What every measurement runs on: a network of its own, a control plane, and stand-ins for the nodes.
+//! The harness that every workload runs on: an isolated network, a control plane, and fake nodes.
 
 pub mod agents;
 pub mod audit;
-pub mod board;
 pub mod broker;
-pub mod contestant;
+pub mod control_plane;
 pub mod kubelet;
-pub mod plane;
+pub mod operator;
 pub mod process;
 pub mod server;
+pub mod tracker;
 
 use std::{
     path::PathBuf,
@@ -26,7 +26,7 @@ use tokio::runtime::Builder;
 
 /// Programs that are built outside this project. Without one, Ashlar is measured alone.
 #[derive(Default, clap::Args)]
-pub struct Peers {
+pub struct Baselines {
     /// A folder with KubeBlocks' `manager` and `kbagent`, and its `crds`.
     #[arg(long, value_name = "FOLDER")]
     pub kubeblocks: Option<PathBuf>,
@@ -38,23 +38,24 @@ pub struct Peers {
     pub rabbitmq_server: PathBuf,
 }
 
-pub struct Rig {
+/// The programs that a workload runs.
+pub struct Harness {
     /// The folder of Ashlar's three programs.
     pub ashlar: PathBuf,
-    pub peers: Peers,
+    pub baselines: Baselines,
     /// The root of the tree that holds Kubernetes and etcd.
     kubernetes: PathBuf,
 }
 
-impl Rig {
-    /// Downloads Kubernetes if need be.
-    pub fn new(ashlar: PathBuf, peers: Peers) -> Result<Self> {
+impl Harness {
+    /// Raises the limit on open files, and downloads Kubernetes if needed.
+    pub fn new(ashlar: PathBuf, baselines: Baselines) -> Result<Self> {
         ashlar_sandbox::install_tls_provider();
-        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+        let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit)?;
         let runtime = Builder::new_current_thread().enable_all().build()?;
         let kubernetes = runtime.block_on(Sandbox::from_env()?.programs(&|_| {}))?;
-        Ok(Self { ashlar, peers, kubernetes })
+        Ok(Self { ashlar, baselines, kubernetes })
     }
 }
 
@@ -62,9 +63,10 @@ impl Rig {
 pub fn isolate<T: Send>(work: impl Future<Output = Result<T>> + Send) -> Result<T> {
     let run = || {
         unshare(CloneFlags::CLONE_NEWNET).context("cannot make a network namespace, which takes root")?;
-        for words in ["link set lo up", "route add local 10.0.0.0/8 dev lo"] {
-            let status = Command::new("ip").args(words.split(' ')).status().context("cannot run `ip` of iproute2")?;
-            ensure!(status.success(), "`ip {words}` failed");
+        for arguments in ["link set lo up", "route add local 10.0.0.0/8 dev lo"] {
+            let status =
+                Command::new("ip").args(arguments.split(' ')).status().context("cannot run `ip` of iproute2")?;
+            ensure!(status.success(), "`ip {arguments}` failed");
         }
         Builder::new_current_thread().enable_all().build()?.block_on(work)
     };

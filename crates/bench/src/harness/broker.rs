@@ -9,7 +9,7 @@ use nix::{
 };
 use reqwest::{Method, StatusCode};
 
-use super::{Rig, eventually, plane::Plane, process::Process};
+use super::{Harness, control_plane::ControlPlane, eventually, process::Process};
 
 pub const URL: &str = "http://127.0.0.1:15672";
 pub const GUEST: &str = "guest";
@@ -21,15 +21,15 @@ pub struct Broker {
 }
 
 impl Broker {
-    pub async fn start(rig: &Rig, plane: &Plane) -> Result<Self> {
-        let program = &rig.peers.rabbitmq_server;
+    pub async fn start(harness: &Harness, plane: &ControlPlane) -> Result<Self> {
+        let program = &harness.baselines.rabbitmq_server;
         let home = plane.file("rabbitmq");
         fs::create_dir(&home)?;
         fs::write(home.join("plugins"), "[rabbitmq_management].")?;
         let others = std::env::var_os("PATH").unwrap_or_default();
         let folders = program.parent().map(Into::into).into_iter().chain(std::env::split_paths(&others));
         let path = std::env::join_paths(folders)?;
-        // Erlang would start one that outlives it.
+        // Erlang would otherwise start an epmd that outlives the broker.
         let _port_mapper = Process::start(Command::new("epmd").env("PATH", &path), &home.join("epmd.log"))?;
         let mut command = Command::new(program);
         command.process_group(0).env("PATH", path).env("HOME", &home).current_dir(&home).envs([

@@ -6,13 +6,14 @@ use anyhow::{Context, Result};
 use ashlar_planner::Kind;
 use serde_json::Value;
 
-use super::{Rig, plane::Plane, process::Process, server::NAMESPACE};
+use super::{Harness, control_plane::ControlPlane, process::Process, server::NAMESPACE};
 
+/// An operator under test.
 #[derive(Clone, Copy)]
-pub enum Contestant<'a> {
-    /// With these flags.
+pub enum Operator<'a> {
+    /// Ashlar's operator with these flags.
     Ashlar(&'a [&'a str]),
-    /// Tuned, it has no limit on its rate of requests.
+    /// With `is_tuned`, KubeBlocks has no limit on its rate of requests.
     KubeBlocks {
         folder: &'a Path,
         is_tuned: bool,
@@ -23,11 +24,11 @@ pub enum Contestant<'a> {
     },
 }
 
-pub const ASHLAR: Contestant = Contestant::Ashlar(&[]);
+pub const ASHLAR: Operator = Operator::Ashlar(&[]);
 
-impl Contestant<'_> {
-    /// A kind that it serves.
-    pub fn subject(self) -> Kind {
+impl Operator<'_> {
+    /// A kind that the operator serves, by which to check that its CRDs are installed.
+    pub fn served_kind(self) -> Kind {
         if matches!(self, Self::Topology { .. }) { Kind::Queue } else { Kind::Cluster }
     }
 
@@ -37,16 +38,19 @@ impl Contestant<'_> {
         };
         let read = |file: &Path| anyhow::Ok(serde_saphyr::from_str(&fs::read_to_string(file)?)?);
         let files = fs::read_dir(folder.join("crds")).with_context(|| format!("{folder:?} has no `crds`"))?;
-        files.flatten().map(|it| read(&it.path()).with_context(|| format!("cannot read {:?}", it.path()))).collect()
+        files
+            .flatten()
+            .map(|file| read(&file.path()).with_context(|| format!("cannot read {:?}", file.path())))
+            .collect()
     }
 
-    /// Returns once its caches are filled.
-    pub async fn start(self, rig: &Rig, plane: &Plane) -> Result<Process> {
+    /// Starts the operator, and waits until its caches are filled.
+    pub async fn start(self, harness: &Harness, plane: &ControlPlane) -> Result<Process> {
         let mut command = Command::new(match self {
-            Self::Ashlar(_) => rig.ashlar.join("ashlar-operator"),
+            Self::Ashlar(_) => harness.ashlar.join("ashlar-operator"),
             Self::KubeBlocks { folder, .. } | Self::Topology { folder, .. } => folder.join("manager"),
         });
-        command.env_clear().env("KUBECONFIG", plane.file("contestant.conf"));
+        command.env_clear().env("KUBECONFIG", plane.file("operator.conf"));
         match self {
             Self::Ashlar(flags) => command.args(flags),
             Self::KubeBlocks { is_tuned: false, .. } => &mut command,
@@ -55,14 +59,14 @@ impl Contestant<'_> {
                 .envs([("ENABLE_WEBHOOKS", "false"), ("OPERATOR_NAMESPACE", NAMESPACE)])
                 .env("MAX_CONCURRENT_RECONCILES", workers.to_string()),
         };
-        let mut process = Process::start(&mut command, &plane.file("contestant.log"))?;
-        let words = if matches!(self, Self::Ashlar(_)) { "the caches are filled" } else { "Starting workers" };
-        process.await_words(words).await?;
+        let mut process = Process::start(&mut command, &plane.file("operator.log"))?;
+        let ready_message = if matches!(self, Self::Ashlar(_)) { "the caches are filled" } else { "Starting workers" };
+        process.wait_for_log(ready_message).await?;
         Ok(process)
     }
 }
 
-impl fmt::Display for Contestant<'_> {
+impl fmt::Display for Operator<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Ashlar(_) => write!(f, "Ashlar"),

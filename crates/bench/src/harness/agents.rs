@@ -1,4 +1,4 @@
-//! Stand-ins for agents. They speak the protocol over mutual TLS, and report whichever role they are given.
+//! Fake agents. They speak the protocol over mutual TLS, and report whichever role they are given.
 
 use std::{
     collections::HashMap,
@@ -32,35 +32,35 @@ use tokio_util::{
 
 use super::{
     kubelet,
-    server::{NAMESPACE, Server, WIDTH},
+    server::{CONCURRENCY, NAMESPACE, Server},
 };
 
-/// The agents of a Cluster whose name starts so take the connection, and never answer.
+/// The agents of a Cluster whose name has this prefix accept the connection, and never answer.
 pub const SILENT: &str = "silent";
 pub const FIRST_ROLE: &str = "follower";
 
-struct StandIn {
+struct FakeAgent {
     uid: String,
-    /// None for a silent one.
+    /// `None` for a silent agent.
     acceptor: Option<TlsAcceptor>,
     role: watch::Receiver<&'static str>,
 }
 
 pub struct Agents {
-    /// By the pod's name.
+    /// Sets the role that an agent reports, by the name of its pod.
     pub roles: HashMap<String, watch::Sender<&'static str>>,
-    /// How many connections have been greeted so far.
-    pub greeted: watch::Receiver<usize>,
+    /// How many connections have received a `Hello` so far.
+    pub connections_seen: watch::Receiver<usize>,
     _task: AbortOnDropHandle<()>,
 }
 
 impl Agents {
-    /// Gives every pod that exists an address, and answers there.
+    /// Gives every existing pod an address, and serves an agent there.
     pub async fn start(server: &Server) -> Result<Self> {
         let key = Authority::key("ashlar-system");
         let secret = Api::<Secret>::namespaced(server.0.clone(), &key.namespace).get(&key.name).await?;
         let authority = Authority::from_secret(&secret).context("the operator's authority cannot be read")?;
-        let mut stand_ins = HashMap::new();
+        let mut agents = HashMap::new();
         let mut roles = HashMap::new();
         let mut addresses = Vec::new();
         let pods = server.api(Kind::Pod).list_metadata(&Default::default()).await?;
@@ -70,52 +70,52 @@ impl Agents {
             let (sender, role) = watch::channel(FIRST_ROLE);
             let set = pod.labels().get(label::SET).context("a pod has no set")?;
             let acceptor = (!name.starts_with(SILENT)).then(|| acceptor(&authority, set)).transpose()?;
-            stand_ins.insert(address.into(), Arc::new(StandIn { uid: pod.uid().unwrap_or_default(), acceptor, role }));
+            agents.insert(address.into(), Arc::new(FakeAgent { uid: pod.uid().unwrap_or_default(), acceptor, role }));
             addresses.push((name.clone(), kubelet::address(address)));
             roles.insert(name, sender);
         }
         let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, pod::AGENT_PORT)).await?;
-        let (count, greeted) = watch::channel(0);
-        let _task = AbortOnDropHandle::new(tokio::spawn(accept(listener, stand_ins, count)));
+        let (count, connections_seen) = watch::channel(0);
+        let _task = AbortOnDropHandle::new(tokio::spawn(accept(listener, agents, count)));
         let assign = |(name, status): (String, _)| async move {
             server.set_status(&Key::new(Kind::Pod, NAMESPACE, &name), &status).await
         };
-        stream::iter(addresses).map(assign).buffer_unordered(WIDTH).try_collect::<()>().await?;
-        Ok(Self { roles, greeted, _task })
+        stream::iter(addresses).map(assign).buffer_unordered(CONCURRENCY).try_collect::<()>().await?;
+        Ok(Self { roles, connections_seen, _task })
     }
 }
 
 fn acceptor(authority: &Authority, set: &str) -> Result<TlsAcceptor> {
-    let own = authority.issue(&pod::agent_identity(NAMESPACE, set), [7; 32], jiff::Timestamp::now())?;
+    let credential = authority.issue(&pod::agent_identity(NAMESPACE, set), [7; 32], jiff::Timestamp::now())?;
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_slice(authority.certificate().as_bytes())?)?;
-    let chain = vec![CertificateDer::from_pem_slice(own.certificate.as_bytes())?];
+    let chain = vec![CertificateDer::from_pem_slice(credential.certificate.as_bytes())?];
     let provider = CryptoProvider::get_default().context("no cryptography is chosen")?;
     let config = ServerConfig::builder_with_provider(provider.clone())
         .with_safe_default_protocol_versions()?
         .with_client_cert_verifier(WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build()?)
-        .with_single_cert(chain, PrivateKeyDer::from_pem_slice(own.key.as_bytes())?)?;
+        .with_single_cert(chain, PrivateKeyDer::from_pem_slice(credential.key.as_bytes())?)?;
     Ok(Arc::new(config).into())
 }
 
-async fn accept(listener: TcpListener, stand_ins: HashMap<IpAddr, Arc<StandIn>>, count: watch::Sender<usize>) {
+async fn accept(listener: TcpListener, agents: HashMap<IpAddr, Arc<FakeAgent>>, count: watch::Sender<usize>) {
     let mut connections = JoinSet::new();
     while let Ok((socket, _)) = listener.accept().await {
-        if let Some(stand_in) = socket.local_addr().ok().and_then(|address| stand_ins.get(&address.ip())) {
-            connections.spawn(converse(stand_in.clone(), socket, count.clone()));
+        if let Some(agent) = socket.local_addr().ok().and_then(|address| agents.get(&address.ip())) {
+            connections.spawn(serve(agent.clone(), socket, count.clone()));
         }
     }
 }
 
-async fn converse(stand_in: Arc<StandIn>, mut socket: TcpStream, count: watch::Sender<usize>) -> Result<()> {
-    let Some(acceptor) = &stand_in.acceptor else {
+async fn serve(agent: Arc<FakeAgent>, mut socket: TcpStream, count: watch::Sender<usize>) -> Result<()> {
+    let Some(acceptor) = &agent.acceptor else {
         return Ok(tokio::io::copy(&mut socket, &mut tokio::io::sink()).await.map(drop)?);
     };
     socket.set_nodelay(true)?;
     let mut lines = Framed::new(acceptor.accept(socket).await?, LinesCodec::new());
-    let mut role = stand_in.role.clone();
+    let mut role = agent.role.clone();
     let mut sequence = 0;
-    let hello = FromAgent::Hello { version: VERSION, pod_uid: stand_in.uid.clone(), boot: "1".into() };
+    let hello = FromAgent::Hello { version: VERSION, pod_uid: agent.uid.clone(), boot: "1".into() };
     lines.send(serde_json::to_string(&hello)?).await?;
     count.send_modify(|count| *count += 1);
     role.mark_changed();

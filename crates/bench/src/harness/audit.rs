@@ -1,4 +1,4 @@
-//! The contestant's requests, as the API server has logged them. Watches and leases are left out.
+//! The operator's requests, read from the API server's audit log. Watches and leases are left out.
 
 use std::{
     collections::BTreeMap,
@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Result, bail};
 use serde::Deserialize;
 
-/// Longer than the operator holds a status back.
+/// The time without a request after which the operator counts as idle. It delays a status write for less than this.
 const QUIET: Duration = Duration::from_secs(4);
 
 #[derive(Deserialize)]
@@ -42,6 +42,7 @@ pub struct Request {
     pub code: u16,
 }
 
+/// The number of requests by verb, resource and status code.
 #[derive(Debug, Default)]
 pub struct Requests(pub BTreeMap<Request, usize>);
 
@@ -75,15 +76,15 @@ impl Audit {
         Self { file, offset: 0 }
     }
 
-    /// Those that have ended since they were last taken.
+    /// Returns the requests that have completed since the last call.
     pub fn take(&mut self) -> Result<Requests> {
         let mut requests = Requests::default();
         self.read(&mut requests)?;
         Ok(requests)
     }
 
-    /// The same, once no more come.
-    pub async fn take_all(&mut self) -> Result<Requests> {
+    /// Like [`Self::take`], but first waits until the requests stop.
+    pub async fn take_when_idle(&mut self) -> Result<Requests> {
         let mut requests = self.take()?;
         for _ in 0..150 {
             let before = requests.total();

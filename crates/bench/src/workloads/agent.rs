@@ -1,4 +1,4 @@
-//! The agent at rest in a real pod of a sandbox, beside KubeBlocks' with the same probe.
+//! The idle agent in a real pod of a sandbox, compared with KubeBlocks' agent running the same probe.
 
 use std::{
     fs,
@@ -11,36 +11,39 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::fleet::{PROBED, cluster, member};
+use super::fleet::{PROBED, cluster, component};
 use crate::{
     Report,
-    rig::{Rig, process::Pid},
+    harness::{Harness, process::Pid},
 };
 
-/// Wiped when dropped.
+/// A temporary sandbox, which is wiped when dropped.
 struct Sandbox {
     ashlar: PathBuf,
     home: TempDir,
 }
 
 impl Sandbox {
-    fn run(&self, words: &str) -> Result<String> {
+    fn run(&self, arguments: &str) -> Result<String> {
         let mut command = Command::new(&self.ashlar);
         command.env("ASHLAR_HOME", self.home.path()).env_remove("KUBECONFIG").current_dir(self.home.path());
-        let output = command.args(words.split(' ')).output()?;
-        ensure!(output.status.success(), "`ashlar {words}` failed: {}", String::from_utf8_lossy(&output.stderr));
+        let output = command.args(arguments.split(' ')).output()?;
+        ensure!(output.status.success(), "`ashlar {arguments}` failed: {}", String::from_utf8_lossy(&output.stderr));
         Ok(String::from_utf8(output.stdout)?)
     }
 
-    /// The oldest process of this name in a container, as the host numbers it.
+    /// Returns the host's PID of the oldest process with this name in a container.
     fn process(&self, pod: &str, container: &str, program: &str) -> Result<Pid> {
         let pod: Value = self.run(&format!("sandbox kubectl get pod {pod} -o json"))?.parse()?;
         let mut statuses = pod["status"]["containerStatuses"].as_array().into_iter().flatten();
-        let id =
-            statuses.find(|it| it["name"] == container).and_then(|it| it["containerID"].as_str()?.rsplit('/').next());
+        let id = statuses
+            .find(|status| status["name"] == container)
+            .and_then(|status| status["containerID"].as_str()?.rsplit('/').next());
         let id = id.context("the container does not run")?;
-        let is_inside = |pid: &u32| fs::read_to_string(format!("/proc/{pid}/cgroup")).is_ok_and(|it| it.contains(id));
-        let is_named = |pid: &u32| fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|it| it.trim() == program);
+        let is_inside =
+            |pid: &u32| fs::read_to_string(format!("/proc/{pid}/cgroup")).is_ok_and(|cgroups| cgroups.contains(id));
+        let is_named =
+            |pid: &u32| fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name.trim() == program);
         let pids = fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
         pids.filter(is_inside).find(is_named).map(Pid).context("the container has no process")
     }
@@ -52,12 +55,15 @@ impl Drop for Sandbox {
     }
 }
 
-pub fn compare(rig: &Rig, minutes: usize, report: &mut Report) -> Result<()> {
-    let sandbox = Sandbox { ashlar: rig.ashlar.join("ashlar"), home: tempfile::tempdir_in("/var/tmp")? };
-    fs::write(sandbox.home.path().join("own.yaml"), format!("{PROBED}---\n{}", cluster("own", member("probed", 1))))?;
+pub fn compare(harness: &Harness, minutes: usize, report: &mut Report) -> Result<()> {
+    let sandbox = Sandbox { ashlar: harness.ashlar.join("ashlar"), home: tempfile::tempdir_in("/var/tmp")? };
+    fs::write(
+        sandbox.home.path().join("own.yaml"),
+        format!("{PROBED}---\n{}", cluster("own", component("probed", 1))),
+    )?;
     sandbox.run("up --nodes 1 -f own.yaml")?;
     let mut agents = vec![("Ashlar", sandbox.process("own-store-0", "ashlar-agent", "ashlar-agent")?)];
-    if let Some(folder) = &rig.peers.kubeblocks {
+    if let Some(folder) = &harness.baselines.kubeblocks {
         agents.push(("kbagent", start_kbagent(&sandbox, &folder.join("kbagent"))?));
     }
     std::thread::sleep(Duration::from_secs(20));
@@ -69,18 +75,21 @@ pub fn compare(rig: &Rig, minutes: usize, report: &mut Report) -> Result<()> {
     for ((name, pid), before) in agents.into_iter().zip(before) {
         let share = 100.0 * (pid.cpu_seconds()? - before) / start.elapsed().as_secs_f64();
         let cost = [share, pid.mebibytes()?, pid.anonymous_mebibytes()?];
-        figures.iter().zip(cost).for_each(|(figure, value)| report.add(name, figure, value));
+        for (figure, value) in figures.iter().zip(cost) {
+            report.add(name, figure, value);
+        }
         costs.push(cost);
     }
-    if let [own, peer] = costs[..] {
-        (0..figures.len())
-            .for_each(|index| report.add("Ashlar over kbagent", figures[index], own[index] / peer[index]));
+    if let [ashlar, kbagent] = costs[..] {
+        for (index, figure) in figures.iter().enumerate() {
+            report.add("Ashlar over kbagent", figure, ashlar[index] / kbagent[index]);
+        }
     }
     Ok(())
 }
 
-/// In the same image as ours, into which it is copied. It may write its Events, as it does under KubeBlocks.
-/// As a container's first process it would look for tini, so a shell is that, and is not counted.
+/// Starts kbagent in the image that our agent uses, with permission to write Events as it has under KubeBlocks.
+/// As a container's first process kbagent would look for tini, so a shell runs it. The shell is not measured.
 fn start_kbagent(sandbox: &Sandbox, program: &Path) -> Result<Pid> {
     let action = json!([{"name": "roleProbe", "exec": {"command": ["sh", "-c", "echo -n leader"]}}]);
     let probe = json!([{"instance": "peer", "action": "roleProbe", "periodSeconds": 1, "reportPeriodSeconds": 15}]);
@@ -101,7 +110,7 @@ fn start_kbagent(sandbox: &Sandbox, program: &Path) -> Result<Pid> {
     let spec = json!({"terminationGracePeriodSeconds": 1, "containers": [container]});
     let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "peer"}, "spec": spec});
     fs::write(sandbox.home.path().join("peer.json"), pod.to_string())?;
-    let kubectl = |words: &str| sandbox.run(&format!("sandbox kubectl {words}"));
+    let kubectl = |arguments: &str| sandbox.run(&format!("sandbox kubectl {arguments}"));
     kubectl("create role events --verb=* --resource=events")?;
     kubectl("create rolebinding events --role=events --serviceaccount=default:default")?;
     kubectl("create -f peer.json")?;

@@ -1,4 +1,4 @@
-//! The state of each object of one kind, as a watch shows it. Names must differ across namespaces.
+//! Tracks the readiness of all objects of one kind through a watch. Names must be unique across namespaces.
 
 use std::{
     collections::HashMap,
@@ -21,31 +21,33 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::server::Server;
 
-/// A wait fails when nothing at all has changed for so long.
-const PATIENCE: Duration = Duration::from_secs(180);
+/// A wait fails when no object has changed for this long.
+const STALL_TIMEOUT: Duration = Duration::from_secs(180);
 
 #[derive(Default)]
 pub struct States {
-    /// Since when each has been so.
+    /// The ready objects, with the time at which each became ready.
     pub ready: HashMap<String, Instant>,
-    /// The others, with the reason of their first wait.
+    /// The objects that are not ready, with the reason of their first wait.
     pub waiting: HashMap<String, String>,
-    /// Of pods.
+    /// The role label of each pod.
     pub roles: HashMap<String, String>,
 }
 
-pub struct Board {
+pub struct Tracker {
     states: watch::Receiver<States>,
     _task: AbortOnDropHandle<()>,
 }
 
-impl Board {
+impl Tracker {
     pub fn watch(server: &Server, kind: Kind) -> Self {
         let (sender, states) = watch::channel(States::default());
         let events = watcher(server.everywhere(kind), Default::default()).default_backoff().for_each(move |event| {
             match event {
-                Ok(Event::Apply(object) | Event::InitApply(object)) => sender.send_modify(|it| it.see(kind, &object)),
-                Ok(Event::Delete(object)) => sender.send_modify(|it| it.forget(&object.name_any())),
+                Ok(Event::Apply(object) | Event::InitApply(object)) => {
+                    sender.send_modify(|states| states.update(kind, &object))
+                }
+                Ok(Event::Delete(object)) => sender.send_modify(|states| states.remove(&object.name_any())),
                 _ => {}
             }
             std::future::ready(())
@@ -56,7 +58,7 @@ impl Board {
     pub async fn until(&self, test: impl Fn(&States) -> bool) -> Result<()> {
         let mut states = self.states.clone();
         while !test(&states.borrow_and_update()) {
-            let change = tokio::time::timeout(PATIENCE, states.changed()).await;
+            let change = tokio::time::timeout(STALL_TIMEOUT, states.changed()).await;
             let stuck = || format!("{:?}", Vec::from_iter(self.states.borrow().waiting.iter().take(5)));
             change.with_context(|| format!("nothing moves, and these are not ready: {}", stuck()))??;
         }
@@ -67,7 +69,7 @@ impl Board {
         self.until(|states| states.ready.contains_key(name)).await
     }
 
-    /// How long after `start` each became ready, in order.
+    /// Returns how long after `start` each object became ready, in ascending order.
     pub fn times(&self, start: Instant) -> Vec<Duration> {
         let mut times = Vec::from_iter(self.states.borrow().ready.values().map(|time| time.duration_since(start)));
         times.sort();
@@ -76,7 +78,7 @@ impl Board {
 }
 
 impl States {
-    fn see(&mut self, kind: Kind, object: &DynamicObject) {
+    fn update(&mut self, kind: Kind, object: &DynamicObject) {
         let name = object.name_any();
         let status = &object.data["status"];
         let mut conditions = status["conditions"].as_array().into_iter().flatten();
@@ -85,8 +87,10 @@ impl States {
             _ => conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True"),
         };
         let since = self.ready.get(&name).copied().unwrap_or_else(Instant::now);
-        self.forget(&name);
-        self.roles.extend(object.labels().get(ashlar_api::keys::label::ROLE).map(|role| (name.clone(), role.clone())));
+        self.remove(&name);
+        if let Some(role) = object.labels().get(ashlar_api::keys::label::ROLE) {
+            self.roles.insert(name.clone(), role.clone());
+        }
         if is_ready {
             self.ready.insert(name, since);
         } else {
@@ -94,7 +98,9 @@ impl States {
         }
     }
 
-    fn forget(&mut self, name: &str) {
-        let _ = (self.ready.remove(name), self.waiting.remove(name), self.roles.remove(name));
+    fn remove(&mut self, name: &str) {
+        self.ready.remove(name);
+        self.waiting.remove(name);
+        self.roles.remove(name);
     }
 }

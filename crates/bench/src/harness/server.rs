@@ -11,14 +11,14 @@ use kube::{
 use serde_json::Value;
 
 pub const NAMESPACE: &str = "default";
-/// How many requests the benchmark has under way for one job.
-pub const WIDTH: usize = 16;
+/// How many requests the benchmark has in flight for one job.
+pub const CONCURRENCY: usize = 16;
 
 #[derive(Clone)]
 pub struct Server(pub Client);
 
 impl Server {
-    /// In the object's namespace, if it names one.
+    /// Creates an object, in its namespace if it names one.
     pub async fn create(&self, object: &Value) -> Result<Value> {
         let text = |field: &str| object[field].as_str().unwrap_or_default();
         let (group, version) = text("apiVersion").rsplit_once('/').unwrap_or(("", text("apiVersion")));
@@ -31,10 +31,10 @@ impl Server {
 
     pub async fn create_all(&self, objects: impl Iterator<Item = Value>) -> Result<()> {
         let creations = stream::iter(objects).map(async |object| self.create(&object).await.map(drop));
-        creations.buffer_unordered(WIDTH).try_collect().await
+        creations.buffer_unordered(CONCURRENCY).try_collect().await
     }
 
-    /// One after the other.
+    /// Creates the objects of a YAML stream, in order.
     pub async fn create_yaml(&self, documents: &str) -> Result<()> {
         for object in serde_saphyr::from_multiple::<Value>(documents)? {
             self.create(&object).await?;

@@ -1,4 +1,4 @@
-//! The measurements, one in each module. Each makes one run, and adds its figures to a report.
+//! The workloads, one in each module. Each makes one run, and adds its figures to a report.
 
 pub mod agent;
 pub mod churn;
