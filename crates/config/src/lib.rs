@@ -18,25 +18,25 @@ use std::sync::Arc;
 
 use gotmpl::{MissingKey, Template, ToValue, Value};
 
-pub use format::{Format, Scalar, Setting, redis_words};
-pub use schema::Schema;
+pub use format::{Format, FormatError, Scalar, Setting, redis_words};
+pub use schema::{Schema, SchemaError};
 
 use limits::{Budget, MAX_BYTES, Output};
-use message::MAX_CAUSE_CHARS;
-use program::{Fault, Program};
+use message::{MAX_CAUSE_CHARS, describe_gotmpl_error};
+use program::{LineError, Program};
 
 /// Why a template was refused or could not be rendered.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("template {place}: {cause}")]
+#[error("template {location}: {cause}")]
 pub struct TemplateError {
-    place: String,
+    location: String,
     cause: String,
 }
 
 impl TemplateError {
-    fn new(name: &str, Fault { line, cause }: Fault) -> Self {
-        let place = if line == 0 { name.to_owned() } else { format!("{name}, line {line}") };
-        Self { place, cause: cause.chars().take(MAX_CAUSE_CHARS).collect() }
+    fn new(name: &str, LineError { line, cause }: LineError) -> Self {
+        let location = if line == 0 { name.to_owned() } else { format!("{name}, line {line}") };
+        Self { location, cause: cause.chars().take(MAX_CAUSE_CHARS).collect() }
     }
 }
 
@@ -55,28 +55,28 @@ fn render_with(name: &str, source: &str, data: impl FnOnce() -> Value) -> Result
     if source.len() <= MAX_BYTES && !source.contains("{{") {
         return Ok(source.to_owned());
     }
-    Program::compile(source).and_then(|program| run(program, &data())).map_err(|fault| TemplateError::new(name, fault))
+    Program::compile(source).and_then(|program| run(program, &data())).map_err(|error| TemplateError::new(name, error))
 }
 
-/// Finds the faults that do not depend on the data: syntax, and unknown functions, variables and templates.
+/// Finds the errors that do not depend on the data: syntax, and unknown functions, variables and templates.
 pub fn check(name: &str, source: &str) -> Result<(), TemplateError> {
-    Program::compile(source).map(drop).map_err(|fault| TemplateError::new(name, fault))
+    Program::compile(source).map(drop).map_err(|error| TemplateError::new(name, error))
 }
 
-fn run(program: Program, data: &Value) -> Result<String, Fault> {
+fn run(program: Program, data: &Value) -> Result<String, LineError> {
     let budget = Arc::new(Budget::default());
     let mut template = Template::new("").missing_key(MissingKey::Error);
     for (name, function) in program.functions {
         let budget = budget.clone();
         let label = name.clone();
         template = template.func(&name, move |args| {
-            functions::call(function, args, &budget).map_err(|cause| failure(format!("{label}: {cause}")))
+            functions::call(function, args, &budget).map_err(|cause| execution_error(format!("{label}: {cause}")))
         });
     }
-    let stepping = budget.clone();
+    let step_budget = budget.clone();
     template = template.func(program::STEP, move |args| {
         let number = |index| args.get(index).map_or(0, value::to_int) as usize;
-        stepping.step(number(0), number(1)).map(|()| "".into()).map_err(failure)
+        step_budget.step(number(0), number(1)).map(|()| "".into()).map_err(execution_error)
     });
     template = template.func(program::SHOW, |args| {
         Ok(match args.first() {
@@ -85,7 +85,7 @@ fn run(program: Program, data: &Value) -> Result<String, Fault> {
         })
     });
 
-    // Longer than any name that the template defines.
+    // The main template's name is longer than any that the source defines, so it cannot clash.
     let main = "<".repeat(program.defined.keys().map(String::len).max().unwrap_or(0) + 1);
     for (name, tree) in program.defined {
         template = template.add_parse_tree(&name, tree);
@@ -93,21 +93,10 @@ fn run(program: Program, data: &Value) -> Result<String, Fault> {
     let mut output = Output::default();
     match template.add_parse_tree(&main, program.main).execute_template_fmt(&mut output, &main, data) {
         Ok(()) => Ok(output.0),
-        Err(error) => Err(Fault { line: budget.line(), cause: explain(error) }),
+        Err(error) => Err(LineError { line: budget.line(), cause: describe_gotmpl_error(error) }),
     }
 }
 
-fn failure(cause: String) -> gotmpl::TemplateError {
-    gotmpl::TemplateError::Exec(cause)
-}
-
-fn explain(error: gotmpl::TemplateError) -> String {
-    use gotmpl::TemplateError::{Exec, MissingKey, RecursionLimit, Write};
-    match error {
-        Exec(cause) => cause,
-        MissingKey { key } => format!("{key} is not set; `index . \"{key}\"` reads a var that may be absent"),
-        RecursionLimit => "blocks and calls of templates are nested more than 200 deep".to_owned(),
-        Write => format!("the output is larger than {} MiB", MAX_BYTES >> 20),
-        other => other.to_string(),
-    }
+fn execution_error(cause: impl ToString) -> gotmpl::TemplateError {
+    gotmpl::TemplateError::Exec(cause.to_string())
 }

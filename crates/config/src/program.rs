@@ -1,4 +1,4 @@
-//! Turns a template's text into a tree that is checked, and that pays for what it does.
+//! Compiles a template into a checked syntax tree that charges its work to a budget.
 //!
 //! gotmpl finds unknown names only when it reaches them, gives run-time errors no line, and bounds loops but not
 //! calls of templates. A call to [`STEP`] before each action supplies the line and the bound.
@@ -10,38 +10,40 @@ use gotmpl::parse::{ActionNode, BranchNode, CommandNode, Expr, ListNode, Node, N
 use crate::functions;
 use crate::limits::MAX_BYTES;
 
-/// Takes a line and a cost. No template can spell this name, or the next.
+/// The function that charges a step, given a line and a cost. No template can spell this name, or [`SHOW`].
 pub const STEP: &str = "<step>";
-/// Prints an action's value as Go does.
+/// The function that prints an action's value as Go does.
 pub const SHOW: &str = "<show>";
 
 /// gotmpl's parser recurses for each `else if`, and leaves that out of its own limit on nesting.
 const MAX_CHAINED_BRANCHES: usize = 150;
-/// Keeps the search for a name short.
+/// The most variables in scope, which keeps the search for a name short.
 const MAX_VARIABLES: usize = 1000;
 
-pub struct Fault {
-    /// Zero when no line is to blame.
+/// An error in a template, with its line.
+pub struct LineError {
+    /// Zero when the error belongs to no line.
     pub line: usize,
     pub cause: String,
 }
 
+/// A compiled template.
 pub struct Program {
     pub main: ListNode,
     pub defined: BTreeMap<String, ListNode>,
-    /// The functions that it calls, besides gotmpl's own.
+    /// The functions that the template calls, besides gotmpl's own.
     pub functions: BTreeMap<String, functions::Function>,
 }
 
 impl Program {
-    pub fn compile(source: &str) -> Result<Self, Fault> {
+    pub fn compile(source: &str) -> Result<Self, LineError> {
         if source.len() > MAX_BYTES {
-            return Err(Fault { line: 0, cause: format!("it is larger than {} MiB", MAX_BYTES >> 20) });
+            return Err(LineError { line: 0, cause: format!("it is larger than {} MiB", MAX_BYTES >> 20) });
         }
         if chained_branches(source) > MAX_CHAINED_BRANCHES {
-            return Err(Fault { line: 0, cause: format!("it has more than {MAX_CHAINED_BRANCHES} `else if`") });
+            return Err(LineError { line: 0, cause: format!("it has more than {MAX_CHAINED_BRANCHES} `else if`") });
         }
-        let (mut main, definitions) = Parser::new(source, "{{", "}}").and_then(Parser::parse).map_err(syntax_fault)?;
+        let (mut main, definitions) = Parser::new(source, "{{", "}}").and_then(Parser::parse).map_err(syntax_error)?;
         let mut compiler = Compiler {
             templates: definitions.iter().map(|definition| definition.name.to_string()).collect(),
             functions: BTreeMap::new(),
@@ -50,11 +52,12 @@ impl Program {
         compiler.list(&mut main)?;
         let mut defined = BTreeMap::new();
         // Go lets a definition with a body replace an empty one, and nothing else.
-        let (empty, full): (Vec<_>, Vec<_>) = definitions.into_iter().partition(|d| d.body.is_empty_tree());
+        let (empty, full): (Vec<_>, Vec<_>) =
+            definitions.into_iter().partition(|definition| definition.body.is_empty_tree());
         for mut definition in full {
             compiler.list(&mut definition.body)?;
             if defined.insert(definition.name.to_string(), definition.body).is_some() {
-                return Err(fault(definition.pos, format!("template {:?} is defined twice", definition.name)));
+                return Err(error_at(definition.pos, format!("template {:?} is defined twice", definition.name)));
             }
         }
         for definition in empty {
@@ -71,9 +74,9 @@ struct Compiler {
 }
 
 impl Compiler {
-    fn list(&mut self, list: &mut ListNode) -> Result<(), Fault> {
+    fn list(&mut self, list: &mut ListNode) -> Result<(), LineError> {
         let scope = self.variables.len();
-        // The first step makes even an empty loop pay.
+        // The first step charges for each iteration of a loop, even if its body is empty.
         let mut nodes = vec![step(list.pos, 1)];
         for mut node in std::mem::take(&mut list.nodes) {
             nodes.extend(self.node(&mut node)?);
@@ -85,7 +88,7 @@ impl Compiler {
     }
 
     /// Returns the step that goes before the node.
-    fn node(&mut self, node: &mut Node) -> Result<Option<Node>, Fault> {
+    fn node(&mut self, node: &mut Node) -> Result<Option<Node>, LineError> {
         let (pos, cost) = match node {
             Node::Action(action) => {
                 let cost = self.pipe(&action.pipe)?;
@@ -97,7 +100,7 @@ impl Compiler {
             Node::If(branch) | Node::Range(branch) | Node::With(branch) => (branch.pos, self.branch(branch)?),
             Node::Template(template) => {
                 if !self.templates.contains(template.name.as_str()) {
-                    return Err(fault(template.pos, format!("template {:?} is not defined", template.name)));
+                    return Err(error_at(template.pos, format!("template {:?} is not defined", template.name)));
                 }
                 (template.pos, template.pipe.as_ref().map_or(Ok(1), |pipe| self.pipe(pipe))?)
             }
@@ -108,7 +111,7 @@ impl Compiler {
         Ok(Some(step(pos, cost)))
     }
 
-    fn branch(&mut self, branch: &mut BranchNode) -> Result<usize, Fault> {
+    fn branch(&mut self, branch: &mut BranchNode) -> Result<usize, LineError> {
         let scope = self.variables.len();
         let cost = self.pipe(&branch.pipe)?;
         self.list(&mut branch.body)?;
@@ -120,9 +123,9 @@ impl Compiler {
     }
 
     /// Returns the number of operands.
-    fn pipe(&mut self, pipe: &PipeNode) -> Result<usize, Fault> {
+    fn pipe(&mut self, pipe: &PipeNode) -> Result<usize, LineError> {
         if pipe.commands.is_empty() || pipe.commands.iter().any(|command| command.args.is_empty()) {
-            return Err(fault(pipe.pos, "a command is empty".to_owned()));
+            return Err(error_at(pipe.pos, "a command is empty".to_owned()));
         }
         let operands = pipe.commands.iter().flat_map(|command| &command.args);
         let cost = operands.map(|operand| self.operand(operand)).sum::<Result<_, _>>()?;
@@ -130,7 +133,7 @@ impl Compiler {
             if pipe.is_assign {
                 self.variable(pipe.pos, name)?;
             } else if self.variables.len() > MAX_VARIABLES {
-                return Err(fault(pipe.pos, format!("more than {MAX_VARIABLES} variables are in scope")));
+                return Err(error_at(pipe.pos, format!("more than {MAX_VARIABLES} variables are in scope")));
             } else {
                 self.variables.push(name.to_string());
             }
@@ -138,13 +141,13 @@ impl Compiler {
         Ok(cost)
     }
 
-    fn operand(&mut self, operand: &Expr) -> Result<usize, Fault> {
+    fn operand(&mut self, operand: &Expr) -> Result<usize, LineError> {
         match operand {
             Expr::Pipe(_, pipe) => return self.pipe(pipe),
             Expr::Chain(_, inner, _) => return self.operand(inner),
             Expr::Variable(pos, name, _) => self.variable(*pos, name)?,
             Expr::Identifier(pos, name) => {
-                if let Some(function) = functions::find(name).map_err(|cause| fault(*pos, cause))? {
+                if let Some(function) = functions::find(name).map_err(|cause| error_at(*pos, cause.to_string()))? {
                     self.functions.insert(name.to_string(), function);
                 }
             }
@@ -153,13 +156,13 @@ impl Compiler {
         Ok(1)
     }
 
-    fn variable(&self, pos: Pos, name: &str) -> Result<(), Fault> {
+    fn variable(&self, pos: Pos, name: &str) -> Result<(), LineError> {
         let is_declared = self.variables.iter().any(|declared| declared == name);
-        if is_declared { Ok(()) } else { Err(fault(pos, format!("variable {name} is not defined"))) }
+        if is_declared { Ok(()) } else { Err(error_at(pos, format!("variable {name} is not defined"))) }
     }
 }
 
-/// Counts plain text too, so that no spelling escapes it.
+/// Counts `else if` and `else with`. Matches in plain text count too, so that no spelling is missed.
 fn chained_branches(source: &str) -> usize {
     let after_else = source.split("else").skip(1).map(str::trim_start);
     after_else.filter(|rest| rest.starts_with("if") || rest.starts_with("with")).count()
@@ -175,14 +178,14 @@ fn call(pos: Pos, function: &str, numbers: &[usize]) -> CommandNode {
     CommandNode { pos, args: std::iter::once(Expr::Identifier(pos, function.into())).chain(numbers).collect() }
 }
 
-fn fault(pos: Pos, cause: String) -> Fault {
-    Fault { line: pos.line, cause }
+fn error_at(pos: Pos, cause: String) -> LineError {
+    LineError { line: pos.line, cause }
 }
 
-fn syntax_fault(error: gotmpl::TemplateError) -> Fault {
+fn syntax_error(error: gotmpl::TemplateError) -> LineError {
     use gotmpl::TemplateError::{Lex, Parse};
     match error {
-        Lex { line, message, .. } | Parse { line, message, .. } => Fault { line, cause: message },
-        other => Fault { line: 0, cause: other.to_string() },
+        Lex { line, message, .. } | Parse { line, message, .. } => LineError { line, cause: message },
+        other => LineError { line: 0, cause: other.to_string() },
     }
 }

@@ -1,6 +1,7 @@
 //! Kubernetes quantities, such as `500m` and `0.5Gi`.
 
-/// As precise as Kubernetes keeps it. None if it is no quantity, is negative, or is too large.
+/// Parses a quantity into thousandths of a unit, the precision that Kubernetes keeps. Returns `None` if the text is
+/// not a quantity, is negative, or is too large.
 pub fn thousandths(text: &str) -> Option<u128> {
     let text = text.strip_prefix('+').unwrap_or(text);
     let (number, suffix) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));

@@ -16,7 +16,7 @@ pub fn show(value: &Value) -> String {
     }
 }
 
-/// The shortest digits, with an exponent from 1e+21 in JSON but already from 1e+06 here.
+/// Prints a float as `%v` does: the shortest digits, with an exponent from 1e+06 on (in JSON, from 1e+21).
 fn show_float(number: f64) -> String {
     if number.is_infinite() {
         return if number > 0.0 { "+Inf" } else { "-Inf" }.to_owned();
@@ -27,17 +27,17 @@ fn show_float(number: f64) -> String {
     }
 }
 
-/// The shortest digits that give the number back, as `d.ddd`, and the power of ten. None unless it is finite.
+/// Returns the shortest digits that round-trip, as `d.ddd`, and the power of ten. Returns `None` if not finite.
 pub fn scientific(number: f64) -> Option<(String, i32)> {
     let text = format!("{number:e}");
     let (digits, exponent) = text.split_once('e')?;
     Some((digits.to_owned(), exponent.parse().ok()?))
 }
 
-/// Sprig's conversion, in which whatever is no number counts as zero.
+/// Converts as Sprig does: a value that is not a number counts as zero.
 pub fn to_int(value: &Value) -> i64 {
     match value {
-        Value::Bool(truth) => i64::from(*truth),
+        Value::Bool(flag) => i64::from(*flag),
         Value::String(text) => parse_int(text).unwrap_or(0),
         other => other.as_int().unwrap_or(0),
     }
@@ -45,7 +45,7 @@ pub fn to_int(value: &Value) -> i64 {
 
 pub fn to_float(value: &Value) -> f64 {
     match value {
-        Value::Bool(truth) => f64::from(*truth),
+        Value::Bool(flag) => f64::from(*flag),
         Value::String(text) => text.parse().unwrap_or(0.0),
         other => other.as_float().unwrap_or(0.0),
     }
@@ -77,11 +77,11 @@ pub fn to_strings(value: &Value) -> Vec<String> {
     items.iter().filter(|item| !matches!(item, Value::Nil)).map(show).collect()
 }
 
-/// Unlike `fromJson`, this keeps whole numbers apart, so that they compare with integers and print in full.
+/// Converts JSON data. Unlike `fromJson`, it makes whole numbers integers, so that they compare and print as such.
 pub fn from_object(json: &Json) -> Value {
     match json {
         Json::Null => Value::Nil,
-        Json::Bool(truth) => Value::Bool(*truth),
+        Json::Bool(flag) => Value::Bool(*flag),
         Json::Number(number) => match (number.as_i64(), number.as_f64().unwrap_or_default()) {
             (Some(whole), _) => Value::Int(whole),
             (None, float) if float.fract() == 0.0 && float.abs() < i64::MAX as f64 => Value::Int(float as i64),

@@ -69,7 +69,7 @@ fn what_could_change_another_setting_is_refused() {
         (Yaml, "a.b: 1\na: {b: 2}", "a.b=3", "two spellings"),
     ];
     for (format, file, edit, cause) in cases {
-        let error = format.edit(file, &edits(&[edit])).unwrap_err();
+        let error = format.edit(file, &edits(&[edit])).unwrap_err().to_string();
         assert!(error.contains(cause), "{edit:?}: {error}");
     }
 }

@@ -1,4 +1,4 @@
-//! Templates that look into a pod and its claims.
+//! Templates that read a pod and its volume claims.
 
 use ashlar_config::render_objects;
 use serde_json::json;

@@ -27,7 +27,7 @@ fn assert_cases(schema: &Schema, cases: &[(&str, &str, Result<Scalar, &str>)]) {
     for (key, value, expected) in cases {
         match (schema.check(key, value), expected) {
             (Ok(setting), Ok(typed)) => assert_eq!((&*setting.text, &setting.typed), (*value, typed)),
-            (Err(error), Err(part)) => assert!(error.contains(part), "{error}"),
+            (Err(error), Err(part)) => assert!(error.to_string().contains(part), "{error}"),
             (result, _) => panic!("{key}={value}: {result:?}"),
         }
     }
@@ -57,7 +57,7 @@ fn cue_types_values_or_says_what_would_work() {
         ("ratio", "NaN", Err("a number, above 0")),
         ("log.level", "'debug'", text("debug")),
         ("log.level", "all", Err("be \"info\" or \"debug\"")),
-        ("fsync", "OFF", Ok(Scalar::Truth(false))),
+        ("fsync", "OFF", Ok(Scalar::Bool(false))),
         ("jit", "on", text("on")),
         ("jit", "maybe", Err("matching")),
         ("cache", "8mB", text("8mB")),
@@ -81,7 +81,7 @@ fn the_parameters_are_found_without_a_key() {
         let schema = Schema::from_cue(source, "").unwrap();
         assert!(schema.knows("a") && !schema.knows("b"), "{source}");
     }
-    assert!(Schema::from_cue("a: int", "A").unwrap_err().contains("topLevelKey"));
+    assert!(Schema::from_cue("a: int", "A").unwrap_err().to_string().contains("topLevelKey"));
 }
 
 #[test]
@@ -103,7 +103,7 @@ fn cue_that_computes_is_refused() {
     ];
     for (source, cause) in cases {
         let error = Schema::from_cue(source, "").and_then(|schema| schema.verify()).unwrap_err();
-        assert!(error.contains(cause), "{cause}: {error}");
+        assert!(error.to_string().contains(cause), "{cause}: {error}");
     }
     // No prefix panics.
     (0..CUE.len()).for_each(|end| _ = Schema::from_cue(&CUE[..end], ""));
@@ -122,7 +122,7 @@ fn open_api_is_checked_alike() {
         ("s", "12", text("12")),
         ("s", "123", Err("0 to 2 characters")),
         ("m.e", "a", text("a")),
-        ("m.other", "yes", Ok(Scalar::Truth(true))),
+        ("m.other", "yes", Ok(Scalar::Bool(true))),
     ];
     assert_cases(&schema, &cases);
 }

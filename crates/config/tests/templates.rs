@@ -1,3 +1,5 @@
+//! Rendering templates: agreement with Go, error messages and limits.
+
 use std::collections::BTreeMap;
 
 use ashlar_config::{check, render};
@@ -38,7 +40,7 @@ fn errors_name_the_template_the_line_and_the_cause() {
 }
 
 #[test]
-fn check_finds_faults_in_branches_that_would_not_run() {
+fn check_finds_errors_in_branches_that_would_not_run() {
     for (call, cause) in [
         ("now", "function now is refused, because its result depends on the clock"),
         ("randAlphaNum 8", "randomness"),
@@ -109,7 +111,7 @@ fn deep_nesting_is_refused_before_the_stack_ends() {
 
 #[test]
 fn damaged_templates_never_panic() {
-    let splinters =
+    let fragments =
         ["", "é", "{{", "}}", "\"", "(", ")", "|", "-", "$", ".", "'", "`", "\\", "9999999999999999999", " nil "];
     let mut seed = 1usize;
     let mut below = |bound: usize| {
@@ -121,7 +123,7 @@ fn damaged_templates_never_panic() {
             let mut damaged = source.to_owned();
             let start = source.floor_char_boundary(below(source.len()));
             let end = source.floor_char_boundary(start + below(4));
-            damaged.replace_range(start..end, splinters[below(splinters.len())]);
+            damaged.replace_range(start..end, fragments[below(fragments.len())]);
             // gotmpl turns a panic inside a function into an error.
             let outcome = render("t", &damaged, &vars());
             assert!(!outcome.is_err_and(|error| error.to_string().contains("panicked")), "{damaged}");

@@ -1,42 +1,40 @@
-//! The formats with one setting on a line.
+//! The formats that have one setting on each line.
 
 use std::collections::HashMap;
 
-use super::{Edit, Format, Result, Settings, is_unprintable, redis};
-use crate::message::quote_key;
+use super::{Cause, Edit, Format, InvalidSetting, Result, Settings, is_unprintable, redis};
 
-/// A line with those that continue it.
+/// A logical line: a line of the file together with its continuation lines.
 struct Line<'a> {
     raw: &'a str,
     in_section: bool,
-    /// None for comments, headers and the lines of other sections.
+    /// The key and the value. `None` for comments, headers and the lines of other sections.
     setting: Option<(String, String)>,
 }
 
-pub fn check(format: &Format, key: &str, value: &str) -> Result<()> {
+pub fn check(format: &Format, key: &str, value: &str) -> Result<(), InvalidSetting> {
     let is_properties = matches!(format, Format::Properties | Format::PropsPlus);
-    let cause = if key.contains(|c: char| c.is_whitespace() || "=:#;![]\"'`\\".contains(c)) {
-        "a name cannot hold spaces, quotes, backslashes or any of = : # ; ! [ ]"
+    if key.contains(|c: char| c.is_whitespace() || "=:#;![]\"'`\\".contains(c)) {
+        Err(InvalidSetting::LineName)
     } else if *format == Format::Dotenv && !key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
-        "a name must be letters, digits and `_`"
+        Err(InvalidSetting::DotenvName)
     } else if is_properties && ["include", "include_dir", "include_if_exists"].contains(&&*key.to_ascii_lowercase()) {
-        "it would read settings from another file; set them one by one"
+        Err(InvalidSetting::Include)
     } else if value.ends_with('\\') {
-        "the value ends with a backslash, which would join the next line to it"
+        Err(InvalidSetting::TrailingBackslash)
     } else if value.starts_with(['"', '\'']) && scan(value).1.is_some() || value.starts_with('`') {
-        "the value opens a quote that could swallow the next lines; use a pair of ' or \""
+        Err(InvalidSetting::UnclosedQuote)
     } else if scan(value).0 != value {
-        "a part of the value would be a comment; put the value in quotes"
-    } else if *format == Format::Dotenv && !is_inert(value) {
-        "a shell would interpret the value; put it in single quotes"
+        Err(InvalidSetting::Comment)
+    } else if *format == Format::Dotenv && !is_shell_safe(value) {
+        Err(InvalidSetting::ShellSyntax)
     } else {
-        return Ok(());
-    };
-    Err(cause.to_owned())
+        Ok(())
+    }
 }
 
-/// Scripts often read a dotenv file with `source`.
-fn is_inert(value: &str) -> bool {
+/// Whether a shell takes the value literally. Scripts often read a dotenv file with `source`.
+fn is_shell_safe(value: &str) -> bool {
     let inside = |mark| value.strip_prefix(mark).and_then(|rest| rest.strip_suffix(mark));
     match (inside('\''), inside('"')) {
         (Some(text), _) => !text.contains('\''),
@@ -45,7 +43,7 @@ fn is_inert(value: &str) -> bool {
     }
 }
 
-/// A value without the comment after it, and the quote that it leaves open.
+/// Returns the value without its trailing comment, and the quote that the value leaves open, if any.
 fn scan(value: &str) -> (&str, Option<char>) {
     scan_from(value, None)
 }
@@ -79,22 +77,29 @@ fn parse<'a>(format: &Format, file: &'a str) -> Result<Vec<Line<'a>>> {
     while let Some(first) = physical.next() {
         let mut length = first.len();
         let text = first.trim();
-        let mut more = || physical.next().inspect(|line| length += line.len());
+        if text.is_empty() || text.starts_with(['#', ';', '!']) {
+            lines.push(Line { raw: first, in_section, setting: None });
+            rest = &rest[length..];
+            continue;
+        }
+        let mut next_line = || physical.next().inspect(|line| length += line.len());
         let setting = match format {
-            _ if text.is_empty() || text.starts_with(['#', ';', '!']) => None,
             Format::Ini { .. } if text.starts_with('[') => {
                 in_section = text[1..].split(']').next().map(str::trim) == wanted;
                 None
             }
-            Format::Redis => Some(redis::split(text)).map(|(key, value)| (key, value.to_owned())),
+            Format::Redis => {
+                let (key, value) = redis::split(text);
+                Some((key, value.to_owned()))
+            }
             Format::Properties | Format::PropsPlus => {
                 let mut text = text.to_owned();
-                let mut goes_on = continues(first);
-                while goes_on {
+                let mut is_continued = continues(first);
+                while is_continued {
                     text.pop();
-                    let next = more().unwrap_or_default();
+                    let next = next_line().unwrap_or_default();
                     text += next.trim();
-                    goes_on = continues(next);
+                    is_continued = continues(next);
                 }
                 let (key, value) = text.split_at(text.find(['=', ':', ' ', '\t']).unwrap_or(text.len()));
                 let value = value.trim_start();
@@ -106,7 +111,7 @@ fn parse<'a>(format: &Format, file: &'a str) -> Result<Vec<Line<'a>>> {
                 let mut value = value.trim().to_owned();
                 let mut open = scan(&value).1.filter(|_| value.starts_with(['"', '\'']));
                 while open.is_some() {
-                    let next = more().ok_or_else(|| format!("the value of {} lacks its last quote", quote_key(key)))?;
+                    let next = next_line().ok_or_else(|| Cause::UnclosedQuote(key.to_owned()))?;
                     open = scan_from(next, open).1;
                     value.extend(["\n", next.trim_end()]);
                 }
@@ -129,25 +134,31 @@ pub fn read(format: &Format, file: &str) -> Result<Settings> {
 
 pub fn edit(format: &Format, file: &str, edits: &[Edit], newline: &str) -> Result<String> {
     let is_redis = *format == Format::Redis;
-    let fold = |key: &str| if is_redis { key.to_ascii_lowercase() } else { key.to_owned() };
-    let latest: HashMap<_, _> = edits.iter().enumerate().map(|(index, (key, _))| (fold(key), index)).collect();
+    let normalize = |key: &str| if is_redis { key.to_ascii_lowercase() } else { key.to_owned() };
+    let latest: HashMap<_, _> = edits.iter().enumerate().map(|(index, (key, _))| (normalize(key), index)).collect();
     let lines = parse(format, file)?;
     let edit_of = |line: &Line| {
         let (key, _) = line.setting.as_ref()?;
         if is_redis { redis::keys(line.raw).iter().find_map(|key| latest.get(key)) } else { latest.get(key) }.copied()
     };
-    // A new value takes the place of the last old one, which is the one that counted.
-    let places: HashMap<_, _> = lines.iter().enumerate().filter_map(|(at, line)| Some((edit_of(line)?, at))).collect();
-    let spell = |(key, setting): &Edit| match (format, setting.as_ref().map(|setting| setting.text.as_str())) {
+    // A new value replaces the key's last line, which is the line that was in effect.
+    let last_lines: HashMap<_, _> =
+        lines.iter().enumerate().filter_map(|(at, line)| Some((edit_of(line)?, at))).collect();
+    let format_line = |(key, setting): &Edit| match (format, setting.as_ref().map(|setting| setting.text.as_str())) {
         (_, None) => String::new(),
         (Format::Redis, Some("")) => format!("{key} \"\"{newline}"),
         (Format::Redis, Some(text)) => format!("{key} {text}{newline}"),
         (Format::Properties | Format::PropsPlus, Some(text)) => format!("{key} = {text}{newline}"),
         (_, Some(text)) => format!("{key}={text}{newline}"),
     };
-    let is_new = |index: usize, key: &str| latest.get(&fold(key)) == Some(&index) && !places.contains_key(&index);
-    let added: String =
-        edits.iter().enumerate().filter(|(index, (key, _))| is_new(*index, key)).map(|(_, e)| spell(e)).collect();
+    let is_new =
+        |index: usize, key: &str| latest.get(&normalize(key)) == Some(&index) && !last_lines.contains_key(&index);
+    let added: String = edits
+        .iter()
+        .enumerate()
+        .filter(|(index, (key, _))| is_new(*index, key))
+        .map(|(_, edit)| format_line(edit))
+        .collect();
 
     let mut end = lines.iter().rposition(|line| line.in_section && !line.raw.trim().is_empty()).map_or(0, |at| at + 1);
     let mut header = String::new();
@@ -155,7 +166,7 @@ pub fn edit(format: &Format, file: &str, edits: &[Edit], newline: &str) -> Resul
         Format::Ini { section }
             if section.contains(|c| is_unprintable(c) || "[]".contains(c)) || section.trim() != section =>
         {
-            return Err(format!("section {} cannot be written; use a name without brackets", quote_key(section)));
+            return Err(Cause::InvalidSection(section.clone()));
         }
         Format::Ini { section } if end == 0 && !section.is_empty() => {
             end = lines.len();
@@ -166,11 +177,11 @@ pub fn edit(format: &Format, file: &str, edits: &[Edit], newline: &str) -> Resul
     let rewrite = |range: std::ops::Range<usize>| -> String {
         let rewritten = lines[range.clone()].iter().zip(range).map(|(line, at)| match edit_of(line) {
             None => line.raw.to_owned(),
-            Some(index) if places.get(&index) != Some(&at) || edits[index].1.is_none() => String::new(),
+            Some(index) if last_lines.get(&index) != Some(&at) || edits[index].1.is_none() => String::new(),
             Some(index) if *format == Format::Dotenv && line.raw.trim_start().starts_with("export ") => {
-                format!("export {}", spell(&edits[index]))
+                format!("export {}", format_line(&edits[index]))
             }
-            Some(index) => spell(&edits[index]),
+            Some(index) => format_line(&edits[index]),
         });
         rewritten.collect()
     };

@@ -1,5 +1,6 @@
 //! Reading and editing the settings of a configuration file.
 
+mod error;
 mod lines;
 mod redis;
 mod toml;
@@ -9,24 +10,26 @@ mod yaml;
 
 use std::collections::BTreeMap;
 
+pub use error::FormatError;
 pub use redis::redis_words;
 
 use crate::limits::MAX_BYTES;
-use crate::message::{brief, quote_key};
+use error::{Cause, InvalidSetting};
 
-type Result<T> = std::result::Result<T, String>;
+type Result<T, E = Cause> = std::result::Result<T, E>;
 type Settings = BTreeMap<String, String>;
 type Edit = (String, Option<Setting>);
 
-/// Of a key with those of its parents. It keeps the flat list of a file's settings in proportion to the file.
+/// The longest key, including its parents' names. The limit keeps the flattened settings in proportion to the file.
 pub const MAX_KEY_BYTES: usize = 512;
 const MAX_DEPTH: usize = 32;
 const BOM: char = '\u{feff}';
 
+/// The syntax of a configuration file.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Format {
     Dotenv,
-    /// An empty name stands for the lines before the first section.
+    /// An empty `section` means the lines before the first section.
     Ini {
         section: String,
     },
@@ -41,12 +44,12 @@ pub enum Format {
     Yaml,
 }
 
-/// How JSON, YAML and TOML are to write a value.
+/// A value with the type that JSON, YAML and TOML write it as.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Scalar {
     Text(String),
     Number(String),
-    Truth(bool),
+    Bool(bool),
 }
 
 /// A value to set. Line formats and XML write `text`.
@@ -57,10 +60,10 @@ pub struct Setting {
 }
 
 impl Setting {
-    /// Types a value for which there is no schema. A number is one as JSON spells it, so `007` is text.
+    /// Infers the type of a value that has no schema. Numbers follow JSON's syntax, so `007` is text.
     pub fn guess(text: &str) -> Self {
         let typed = match text.parse() {
-            Ok(truth) => Scalar::Truth(truth),
+            Ok(flag) => Scalar::Bool(flag),
             Err(_) if is_number(text) => Scalar::Number(text.to_owned()),
             Err(_) => Scalar::Text(text.to_owned()),
         };
@@ -74,27 +77,26 @@ pub fn is_number(text: &str) -> bool {
 
 impl Format {
     /// Refuses a key or value that could add, swallow or change another line or setting.
-    pub fn check(&self, key: &str, value: &str) -> Result<()> {
-        self.refuse(key, value).map_err(|cause| brief(format!("parameter {}: {cause}", quote_key(key))))
+    pub fn check(&self, key: &str, value: &str) -> Result<(), FormatError> {
+        Ok(self.validate(key, value).map_err(|reason| reason.for_key(key))?)
     }
 
-    /// All scalar settings, with nested keys joined by dots. The last of a repeated key wins.
+    /// Returns all scalar settings, with nested keys joined by dots. If a key is repeated, its last value wins.
     ///
     /// Line formats keep a value's quotes and drop a comment after it. Redis keys come in lower case.
-    pub fn read(&self, file: &str) -> Result<BTreeMap<String, String>> {
+    pub fn read(&self, file: &str) -> Result<BTreeMap<String, String>, FormatError> {
         let file = body(file)?;
-        match self {
-            Self::Json => tree::from_json(file).and_then(|root| root.settings()),
-            Self::Yaml => yaml::parse(file).and_then(|root| root.settings()),
-            Self::Toml => toml::read(file),
-            Self::Xml => xml::read(file),
-            _ => lines::read(self, file),
-        }
-        .map_err(brief)
+        Ok(match self {
+            Self::Json => tree::from_json(file)?.settings()?,
+            Self::Yaml => yaml::parse(file)?.settings()?,
+            Self::Toml => toml::read(file)?,
+            Self::Xml => xml::read(file)?,
+            _ => lines::read(self, file)?,
+        })
     }
 
-    /// Sets (`Some`) or removes (`None`) keys. JSON and YAML are written anew; the others keep all that is not edited.
-    pub fn edit(&self, file: &str, edits: &[(String, Option<Setting>)]) -> Result<String> {
+    /// Sets (`Some`) or removes (`None`) keys. JSON and YAML are reformatted; other formats keep all unedited text.
+    pub fn edit(&self, file: &str, edits: &[(String, Option<Setting>)]) -> Result<String, FormatError> {
         if edits.is_empty() {
             return Ok(file.to_owned());
         }
@@ -103,7 +105,7 @@ impl Format {
             match setting.as_ref().map(|setting| &setting.typed) {
                 Some(Scalar::Text(text)) if self.is_nested() => self.check(key, text)?,
                 Some(Scalar::Number(number)) if self.is_nested() && !is_number(number) => {
-                    return Err(brief(format!("parameter {}: the value is not a decimal number", quote_key(key))));
+                    return Err(InvalidSetting::NotDecimal.for_key(key).into());
                 }
                 _ => {}
             }
@@ -117,9 +119,9 @@ impl Format {
             Self::Xml => xml::edit(text, edits, newline),
             _ => lines::edit(self, text, edits, newline),
         };
-        let edited = [&file[..file.len() - text.len()], &edited.map_err(brief)?].concat();
+        let edited = [&file[..file.len() - text.len()], &edited?].concat();
         if edited.len() > MAX_BYTES {
-            return Err(format!("the file would be larger than {} MiB", MAX_BYTES >> 20));
+            return Err(Cause::TooLargeAfterEdit.into());
         }
         if self.is_nested() {
             self.confirm(&edited, edits)?;
@@ -131,44 +133,45 @@ impl Format {
         matches!(self, Self::Json | Self::Toml | Self::Xml | Self::Yaml)
     }
 
-    fn refuse(&self, key: &str, value: &str) -> Result<()> {
+    fn validate(&self, key: &str, value: &str) -> Result<(), InvalidSetting> {
         if key.is_empty() || key.len() > MAX_KEY_BYTES {
-            return Err(format!("a name must have 1 to {MAX_KEY_BYTES} bytes"));
+            return Err(InvalidSetting::NameLength);
         }
         if let Some(c) = key.chars().chain(value.chars()).find(|c| is_unprintable(*c)) {
-            return Err(format!("character U+{:04X} is not allowed; use printable text on one line", u32::from(c)));
+            return Err(InvalidSetting::Unprintable(c));
         }
         if self.is_nested() && (key.split('.').any(str::is_empty) || key.split('.').count() > MAX_DEPTH) {
-            return Err(format!("a name must be at most {MAX_DEPTH} parts with one dot between them"));
+            return Err(InvalidSetting::NestedName);
+        }
+        let is_typed = matches!(self, Self::Json | Self::Toml | Self::Yaml);
+        if !is_typed && value.trim() != value {
+            return Err(InvalidSetting::SurroundingSpace);
         }
         match self {
             Self::Json | Self::Toml | Self::Yaml => Ok(()),
-            _ if value.trim() != value => Err("the value starts or ends with a space, which would be lost".into()),
             Self::Xml => xml::check(key),
             Self::Redis => redis::check(key, value),
             _ => lines::check(self, key, value),
         }
     }
 
-    /// With dots in its own keys, a file can spell one name in two ways, and an edit reaches only one of them.
-    fn confirm(&self, edited: &str, edits: &[Edit]) -> Result<()> {
+    /// Reads the edits back. A file with dots in its own keys can spell one name in two ways, and an edit changes
+    /// only one of them.
+    fn confirm(&self, edited: &str, edits: &[Edit]) -> Result<(), FormatError> {
         let found = self.read(edited)?;
         let last: BTreeMap<_, _> = edits.iter().map(|(key, setting)| (key, setting)).collect();
         for (key, setting) in last {
-            let holds = match (setting, found.get(key)) {
+            let is_applied = match (setting, found.get(key)) {
                 (Some(setting), Some(value)) if *self == Self::Xml => setting.text == *value,
                 (Some(setting), Some(value)) => match &setting.typed {
                     Scalar::Text(text) => text == value,
                     Scalar::Number(number) => number.parse::<f64>() == value.parse(),
-                    Scalar::Truth(truth) => value.parse() == Ok(*truth),
+                    Scalar::Bool(flag) => value.parse() == Ok(*flag),
                 },
                 (setting, value) => setting.is_none() && value.is_none(),
             };
-            if !holds {
-                let key = quote_key(key);
-                return Err(brief(format!(
-                    "parameter {key} is in the file in two spellings; keep one in the template"
-                )));
+            if !is_applied {
+                return Err(Cause::TwoSpellings(key.clone()).into());
             }
         }
         Ok(())
@@ -179,9 +182,10 @@ fn is_unprintable(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}' | '\u{2029}' | BOM | '\u{fffe}' | '\u{ffff}')
 }
 
+/// Checks the file's size, and returns its text without the byte order mark.
 fn body(file: &str) -> Result<&str> {
     if file.len() > MAX_BYTES {
-        return Err(format!("the file is larger than {} MiB", MAX_BYTES >> 20));
+        return Err(Cause::TooLarge);
     }
     Ok(file.strip_prefix(BOM).unwrap_or(file))
 }
@@ -189,26 +193,15 @@ fn body(file: &str) -> Result<&str> {
 fn join(parent: &str, name: &str) -> Result<String> {
     let key = if parent.is_empty() { name.to_owned() } else { format!("{parent}.{name}") };
     if key.len() > MAX_KEY_BYTES {
-        return Err(format!("the file's key {} is longer than {MAX_KEY_BYTES} bytes", quote_key(&key)));
+        return Err(Cause::KeyTooLong(key));
     }
     Ok(key)
 }
 
-/// The name to take in a map, and what is left of the key: the longest name that the map has, else the first part.
+/// Splits a dotted key into the name to look up in a map, and the rest. The name is the longest prefix that the map
+/// has, or else the key's first part.
 fn descend(key: &str, has: impl Fn(&str) -> bool) -> (&str, Option<&str>) {
     let mut cuts = key.rmatch_indices('.').map(|(at, _)| (&key[..at], Some(&key[at + 1..])));
     let first = key.split_once('.').map_or((key, None), |(name, rest)| (name, Some(rest)));
     if has(key) { (key, None) } else { cuts.find(|(name, _)| has(name)).unwrap_or(first) }
-}
-
-fn not_single(key: &str) -> String {
-    format!("parameter {} is a group or a list in the file; only single values can be changed", quote_key(key))
-}
-
-fn not_group(key: &str) -> String {
-    format!("parameter {} lies inside a value that is no group; remove that value first", quote_key(key))
-}
-
-fn too_deep() -> String {
-    format!("the file is nested more than {MAX_DEPTH} deep")
 }

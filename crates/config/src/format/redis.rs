@@ -1,10 +1,10 @@
 //! The lines of `redis.conf`.
 
-use super::Result;
+use super::{InvalidSetting, Result};
 
 pub const MAX_KEY_WORDS: usize = 4;
 
-/// Splits a line into words as redis-server does. None if quotes are unbalanced, or a word goes on after its quote.
+/// Splits a line into words as redis-server does. Returns `None` if a quote is unclosed or is followed by text.
 pub fn redis_words(line: &str) -> Option<Vec<String>> {
     let mut rest = line.as_bytes().trim_ascii_start();
     let mut words = Vec::new();
@@ -21,7 +21,9 @@ pub fn redis_words(line: &str) -> Option<Vec<String>> {
                     continue;
                 }
                 (Some(mark), [byte, tail @ ..]) if mark == *byte => {
-                    tail.first().is_none_or(u8::is_ascii_whitespace).then_some(())?;
+                    if !tail.first().is_none_or(u8::is_ascii_whitespace) {
+                        return None;
+                    }
                     rest = tail;
                     break;
                 }
@@ -43,15 +45,15 @@ pub fn redis_words(line: &str) -> Option<Vec<String>> {
     Some(words)
 }
 
-pub fn check(key: &str, value: &str) -> Result<()> {
+pub fn check(key: &str, value: &str) -> Result<(), InvalidSetting> {
     let is_word = |word: &str| !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
     if !key.split(' ').all(is_word) || key.split(' ').count() > MAX_KEY_WORDS {
-        return Err(format!("a name must be at most {MAX_KEY_WORDS} words of letters, digits, `-`, `_` and `.`"));
+        return Err(InvalidSetting::RedisName);
     }
     if key.split(' ').next().is_some_and(|word| word.eq_ignore_ascii_case("include")) {
-        return Err("it would read settings from another file; set them one by one".into());
+        return Err(InvalidSetting::Include);
     }
-    redis_words(value).map(drop).ok_or_else(|| "the value's quotes are unbalanced; close each at a word's end".into())
+    redis_words(value).map(drop).ok_or(InvalidSetting::UnbalancedRedisQuotes)
 }
 
 /// The key and the value of a line that is neither blank nor a comment.
@@ -61,7 +63,7 @@ pub fn split(line: &str) -> (String, &str) {
         (word.trim_matches(['"', '\'']).to_ascii_lowercase(), rest.trim_start())
     }
     let (key, value) = word(line);
-    // Each class of client has a line, and one must not hide the others.
+    // Each class of client has its own line, so the class is part of the key.
     if key == "client-output-buffer-limit" && !value.is_empty() {
         let (class, value) = word(value);
         return (format!("{key} {class}"), value);
@@ -69,7 +71,7 @@ pub fn split(line: &str) -> (String, &str) {
     (key, value)
 }
 
-/// The keys that a line answers to, longest first.
+/// Returns the keys that select this line in an edit, longest first.
 pub fn keys(line: &str) -> Vec<String> {
     let words: Vec<_> = line.split_whitespace().take(MAX_KEY_WORDS).map(|w| w.trim_matches(['"', '\''])).collect();
     (1..=words.len()).rev().map(|count| words[..count].join(" ").to_ascii_lowercase()).collect()

@@ -2,13 +2,12 @@
 
 use toml_edit::{DocumentMut, Item, Table, TableLike, Value};
 
-use super::{Edit, Result, Scalar, Setting, Settings, descend, join, not_group, not_single};
-use crate::message::quote_key;
+use super::{Cause, Edit, InvalidSetting, Result, Scalar, Setting, Settings, descend, join};
 
 fn parse(file: &str) -> Result<DocumentMut> {
     file.parse().map_err(|error: toml_edit::TomlError| {
         let line = 1 + file.bytes().take(error.span().map_or(0, |span| span.start)).filter(|b| *b == b'\n').count();
-        format!("the file is not TOML: line {line}: {}", error.message())
+        Cause::Syntax { format: "TOML", message: format!("line {line}: {}", error.message()) }
     })
 }
 
@@ -50,19 +49,20 @@ fn apply(table: &mut dyn TableLike, key: &str, path: &str, setting: Option<&Sett
     match (rest, setting) {
         (Some(rest), _) => match item.as_table_like_mut() {
             Some(inner) => apply(inner, key, rest, setting)?,
-            None if setting.is_some() => return Err(not_group(key)),
+            None if setting.is_some() => return Err(Cause::ParentNotGroup(key.to_owned())),
             None => {}
         },
-        (None, _) if item.is_table_like() || item.is_array_of_tables() => return Err(not_single(key)),
+        (None, _) if item.is_table_like() || item.is_array_of_tables() => return Err(Cause::NotScalar(key.to_owned())),
         (None, None) => _ = table.remove(name),
         (None, Some(setting)) => {
-            let old = item.as_value_mut().filter(|old| !old.is_array()).ok_or_else(|| not_single(key))?;
+            let old =
+                item.as_value_mut().filter(|old| !old.is_array()).ok_or_else(|| Cause::NotScalar(key.to_owned()))?;
             let mut new: Value = match &setting.typed {
                 Scalar::Text(text) => text.into(),
-                Scalar::Truth(truth) => (*truth).into(),
-                Scalar::Number(number) => number
-                    .parse()
-                    .map_err(|_| format!("parameter {}: TOML's integers end at {}", quote_key(key), i64::MAX))?,
+                Scalar::Bool(flag) => (*flag).into(),
+                Scalar::Number(number) => {
+                    number.parse().map_err(|_| InvalidSetting::TomlIntegerOverflow.for_key(key))?
+                }
             };
             *new.decor_mut() = old.decor().clone();
             *old = new;

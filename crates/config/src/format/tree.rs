@@ -4,17 +4,17 @@ use std::collections::BTreeMap;
 
 use serde_json::Value as Json;
 
-use super::{Edit, MAX_DEPTH, Result, Scalar, Setting, Settings};
-use super::{descend, is_unprintable, join, not_group, not_single, too_deep};
+use super::{Cause, Edit, MAX_DEPTH, Result, Scalar, Setting, Settings, descend, is_unprintable, join};
 
 pub enum Node {
-    /// Written without quotes, as it was read: `off` and `0644` must mean to the engine what they meant before.
+    /// An unquoted scalar, written back as it was read, so that `off` and `0644` keep their meaning for the engine.
     Bare(String),
     Text(String),
     List(Vec<Node>),
     Map(Map),
 }
 
+/// A mapping that remembers the order of its keys.
 #[derive(Default)]
 pub struct Map {
     entries: BTreeMap<String, Entry>,
@@ -22,7 +22,7 @@ pub struct Map {
 }
 
 pub struct Entry {
-    rank: usize,
+    position: usize,
     /// Whether YAML writes the key without quotes.
     pub bare: bool,
     pub node: Node,
@@ -43,19 +43,22 @@ impl Node {
     }
 }
 
-/// `margin` starts with the line break.
+/// Writes a JSON array or object. `margin` is a line break followed by the indentation.
 fn write_group<'a>(
     [open, close]: [char; 2],
-    members: impl Iterator<Item = (Option<&'a str>, &'a Node)>,
+    children: impl Iterator<Item = (Option<&'a str>, &'a Node)>,
     margin: &str,
     out: &mut String,
 ) {
     let inner = format!("{margin}  ");
     let mut separator = "";
     out.push(open);
-    for (key, node) in members {
+    for (key, node) in children {
         out.extend([separator, &inner]);
-        out.extend(key.map(|key| quote(key) + ": "));
+        if let Some(key) = key {
+            *out += &quote(key);
+            *out += ": ";
+        }
         node.write_json(&inner, out);
         separator = ",";
     }
@@ -66,12 +69,12 @@ fn write_group<'a>(
 impl Map {
     pub fn insert(&mut self, key: String, bare: bool, node: Node) {
         self.added += 1;
-        self.entries.insert(key, Entry { rank: self.added, bare, node });
+        self.entries.insert(key, Entry { position: self.added, bare, node });
     }
 
     pub fn in_order(&self) -> Vec<(&str, &Entry)> {
         let mut entries: Vec<_> = self.entries.iter().map(|(key, entry)| (key.as_str(), entry)).collect();
-        entries.sort_by_key(|(_, entry)| entry.rank);
+        entries.sort_by_key(|(_, entry)| entry.position);
         entries
     }
 
@@ -109,14 +112,14 @@ impl Map {
         match (node, rest, setting) {
             (Node::Map(map), Some(rest), _) => map.apply(key, rest, setting)?,
             (_, Some(_), None) => {}
-            (_, Some(_), Some(_)) => return Err(not_group(key)),
-            (Node::Map(_), None, _) | (Node::List(_), None, Some(_)) => return Err(not_single(key)),
+            (_, Some(_), Some(_)) => return Err(Cause::ParentNotGroup(key.to_owned())),
+            (Node::Map(_), None, _) | (Node::List(_), None, Some(_)) => return Err(Cause::NotScalar(key.to_owned())),
             (_, None, None) => _ = self.entries.remove(name),
             (node, None, Some(setting)) => {
                 *node = match &setting.typed {
                     Scalar::Text(text) => Node::Text(text.clone()),
                     Scalar::Number(number) => Node::Bare(number.clone()),
-                    Scalar::Truth(truth) => Node::Bare(truth.to_string()),
+                    Scalar::Bool(flag) => Node::Bare(flag.to_string()),
                 }
             }
         }
@@ -134,14 +137,14 @@ impl Map {
     }
 }
 
-/// Whether every version of YAML reads it as a string.
+/// Whether every version of YAML reads `name` as a string when it has no quotes.
 fn is_plain_word(name: &str) -> bool {
     name.starts_with(|c: char| c.is_ascii_alphabetic())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
         && !"y n yes no on off true false null".split(' ').any(|word| word.eq_ignore_ascii_case(name))
 }
 
-/// A string that JSON and YAML read alike.
+/// Quotes a string so that JSON and YAML read it alike.
 pub fn quote(text: &str) -> String {
     let mut quoted = String::new();
     for c in Json::from(text).to_string().chars() {
@@ -154,15 +157,19 @@ pub fn from_json(file: &str) -> Result<Map> {
     if file.trim().is_empty() {
         return Ok(Map::default());
     }
-    match convert(serde_json::from_str(file).map_err(|error| format!("the file is not JSON: {error}"))?, 0)? {
+    let json = serde_json::from_str(file);
+    let json = json.map_err(|error| Cause::Syntax { format: "JSON", message: error.to_string() })?;
+    match convert(json, 0)? {
         Node::Map(map) => Ok(map),
-        _ => Err("the file is not a JSON object".to_owned()),
+        _ => Err(Cause::NotJsonObject),
     }
 }
 
 fn convert(json: Json, depth: usize) -> Result<Node> {
+    if depth > MAX_DEPTH {
+        return Err(Cause::TooDeep);
+    }
     Ok(match json {
-        _ if depth > MAX_DEPTH => return Err(too_deep()),
         Json::String(text) => Node::Text(text),
         Json::Array(items) => {
             Node::List(items.into_iter().map(|item| convert(item, depth + 1)).collect::<Result<_>>()?)

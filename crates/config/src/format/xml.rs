@@ -5,8 +5,7 @@ use std::ops::Range;
 
 use roxmltree::{Document, Node};
 
-use super::{Edit, MAX_DEPTH, Result, Settings, join, not_group, not_single, too_deep};
-use crate::message::quote_key;
+use super::{Cause, Edit, InvalidSetting, MAX_DEPTH, Result, Settings, join};
 
 /// Elements to add, by name.
 #[derive(Default)]
@@ -15,13 +14,12 @@ struct Added<'a> {
     children: BTreeMap<&'a str, Added<'a>>,
 }
 
-pub fn check(key: &str) -> Result<()> {
+pub fn check(key: &str) -> Result<(), InvalidSetting> {
     let is_name = |name: &str| {
         name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
             && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
     };
-    let cause = "each part of a name must start with a letter or `_`, and go on with those, digits or `-`";
-    if key.split('.').all(is_name) { Ok(()) } else { Err(cause.to_owned()) }
+    if key.split('.').all(is_name) { Ok(()) } else { Err(InvalidSetting::XmlName) }
 }
 
 /// The length of the tag that `text` starts with.
@@ -38,7 +36,7 @@ fn tag_length(text: &str) -> Option<usize> {
     end.map(|at| at + 1)
 }
 
-/// The parser recurses, so the depth is measured before it runs.
+/// Parses the file. The XML parser recurses, so the depth is checked before it runs.
 fn parse(file: &str) -> Result<Document<'_>> {
     let mut rest = file;
     let mut depth = 0usize;
@@ -52,11 +50,11 @@ fn parse(file: &str) -> Result<Document<'_>> {
         let (tag, after) = rest.split_at(tag_length(rest).unwrap_or(rest.len()));
         depth = if tag.starts_with("</") { depth.saturating_sub(1) } else { depth + usize::from(!tag.ends_with("/>")) };
         if depth > MAX_DEPTH {
-            return Err(too_deep());
+            return Err(Cause::TooDeep);
         }
         rest = after;
     }
-    Document::parse(file).map_err(|error| format!("the file is not XML: {error}"))
+    Document::parse(file).map_err(|error| Cause::Syntax { format: "XML", message: error.to_string() })
 }
 
 fn index<'a>(parent: Node<'a, 'a>, path: &str, found: &mut BTreeMap<String, Vec<Node<'a, 'a>>>) -> Result<()> {
@@ -68,7 +66,7 @@ fn index<'a>(parent: Node<'a, 'a>, path: &str, found: &mut BTreeMap<String, Vec<
     Ok(())
 }
 
-/// None for an element that has others inside.
+/// Returns an element's text, or `None` if it has child elements.
 fn value(element: Node) -> Option<String> {
     let text = || element.children().filter(Node::is_text).filter_map(|node| node.text()).collect::<String>();
     element.first_element_child().is_none().then(|| text().trim().to_owned())
@@ -88,41 +86,43 @@ pub fn edit(file: &str, edits: &[Edit], newline: &str) -> Result<String> {
     index(document.root(), "", &mut found)?;
     let root = document.root_element();
     let latest: BTreeMap<_, _> =
-        edits.iter().map(|(key, new)| (key.as_str(), new.as_ref().map(|s| &*s.text))).collect();
+        edits.iter().map(|(key, new)| (key.as_str(), new.as_ref().map(|setting| &*setting.text))).collect();
     let mut splices = Vec::new();
     let mut added = BTreeMap::<&str, Added>::new();
     for (&key, &text) in &latest {
         let parents = || key.rmatch_indices('.').map(|(at, _)| &key[..at]);
         if text.is_some() && parents().any(|parent| latest.contains_key(parent)) {
-            return Err(format!("parameter {} lies inside another that is edited; keep one", quote_key(key)));
+            return Err(Cause::ParentAlsoEdited(key.to_owned()));
         }
         if let Some(all @ [.., last]) = found.get(key).map(Vec::as_slice) {
-            // Under several parents it is a field of each item of a list.
+            // An element that occurs under several parents is a field of a list's items, and not a single setting.
             if all
                 .iter()
                 .any(|old| *old == root || old.first_element_child().is_some() || old.parent() != last.parent())
             {
-                return Err(not_single(key));
+                return Err(Cause::NotScalar(key.to_owned()));
             }
             splices.extend(all.iter().map(|old| match text {
                 Some(text) if old == last => fill(file, *old, &escape(text), true),
                 _ => (with_margin(file, old.range()), String::new()),
             }));
         } else if text.is_some() {
-            let outside = || format!("parameter {} must start with `{}.`", quote_key(key), root.tag_name().name());
+            let outside = || Cause::OutsideXmlRoot { key: key.to_owned(), root: root.tag_name().name().to_owned() };
             let parent = parents().find(|parent| found.contains_key(*parent)).ok_or_else(outside)?;
             let names = key[parent.len() + 1..].split('.');
             names.fold(added.entry(parent).or_default(), |at, name| at.children.entry(name).or_default()).text = text;
         }
     }
     for (parent, new) in added {
-        let Some([element]) = found.get(parent).map(Vec::as_slice) else { return Err(not_single(parent)) };
+        let Some([element]) = found.get(parent).map(Vec::as_slice) else {
+            return Err(Cause::NotScalar(parent.to_owned()));
+        };
         if value(*element).is_some_and(|text| !text.is_empty()) {
-            return Err(not_group(&join(parent, new.children.keys().next().unwrap_or(&""))?));
+            return Err(Cause::ParentNotGroup(join(parent, new.children.keys().next().unwrap_or(&""))?));
         }
         let before = &file[..element.range().start];
         let margin = [newline, &before[before.trim_end_matches([' ', '\t']).len()..]].concat();
-        splices.push(fill(file, *element, &spell(&new, &margin), false));
+        splices.push(fill(file, *element, &serialize(&new, &margin), false));
     }
     splices.sort_by_key(|(range, _)| (range.start, range.end));
     let mut edited = String::new();
@@ -134,7 +134,7 @@ pub fn edit(file: &str, edits: &[Edit], newline: &str) -> Result<String> {
     Ok(edited + &file[done..])
 }
 
-/// The splice that puts `content` into an element, in place of what it holds or else after it.
+/// Returns the splice that replaces an element's content with `content`, or appends to it if `replace` is false.
 fn fill(file: &str, element: Node, content: &str, replace: bool) -> (Range<usize>, String) {
     let Range { start, end } = element.range();
     let text = &file[element.range()];
@@ -147,15 +147,15 @@ fn fill(file: &str, element: Node, content: &str, replace: bool) -> (Range<usize
     (start + from..start + close, content.to_owned())
 }
 
-/// An element that goes takes its indentation and the line break before it along.
+/// Extends an element's range over its indentation and the preceding line break, which are removed with it.
 fn with_margin(file: &str, range: Range<usize>) -> Range<usize> {
     let before = file[..range.start].trim_end_matches([' ', '\t']);
     before.strip_suffix("\r\n").or(before.strip_suffix('\n')).unwrap_or(before).len()..range.end
 }
 
-fn spell(added: &Added, margin: &str) -> String {
+fn serialize(added: &Added, margin: &str) -> String {
     let inner = format!("{margin}    ");
-    let element = |(name, child)| format!("{inner}<{name}>{}</{name}>", spell(child, &inner));
+    let element = |(name, child)| format!("{inner}<{name}>{}</{name}>", serialize(child, &inner));
     added.text.map_or_else(|| added.children.iter().map(element).collect::<String>() + margin, escape)
 }
 

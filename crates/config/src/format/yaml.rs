@@ -3,54 +3,54 @@
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle};
 
 use super::tree::{Map, Node, quote};
-use super::{MAX_DEPTH, Result, too_deep};
+use super::{Cause, MAX_DEPTH, Result};
 
 pub fn parse(file: &str) -> Result<Map> {
-    // The members of each open list or mapping, after the documents themselves.
+    // A stack: first the documents, then the children of each open list or mapping.
     let mut open: Vec<Vec<Node>> = vec![Vec::new()];
     for event in Parser::new_from_str(file) {
-        let node = match event.map_err(|error| format!("the file is not YAML: {error}"))?.0 {
+        let node = match event.map_err(|error| Cause::Syntax { format: "YAML", message: error.to_string() })?.0 {
             Event::Alias { .. }
             | Event::Scalar { tag: Some(_), .. }
             | Event::SequenceStart { tag: Some(_), .. }
             | Event::MappingStart { tag: Some(_), .. } => {
-                return Err("the file has a YAML alias or tag; write the value out in the template".to_owned());
+                return Err(Cause::YamlAliasOrTag);
             }
             Event::Scalar { value: text, style: ScalarStyle::Plain { .. }, .. } if !text.contains('\n') => {
                 Node::Bare(text.into())
             }
             Event::Scalar { value: text, .. } => Node::Text(text.into()),
             Event::SequenceStart { .. } | Event::MappingStart { .. } if open.len() > MAX_DEPTH => {
-                return Err(too_deep());
+                return Err(Cause::TooDeep);
             }
             Event::SequenceStart { .. } | Event::MappingStart { .. } => {
                 open.push(Vec::new());
                 continue;
             }
             Event::SequenceEnd { .. } => Node::List(open.pop().unwrap_or_default()),
-            Event::MappingEnd { .. } => Node::Map(pair(open.pop().unwrap_or_default())?),
+            Event::MappingEnd { .. } => Node::Map(into_map(open.pop().unwrap_or_default())?),
             _ => continue,
         };
-        if let Some(members) = open.last_mut() {
-            members.push(node);
+        if let Some(children) = open.last_mut() {
+            children.push(node);
         }
     }
     let mut documents = open.into_iter().flatten().filter(|node| !node.is_null());
     match (documents.next(), documents.next()) {
         (None, _) => Ok(Map::default()),
         (Some(Node::Map(map)), None) => Ok(map),
-        _ => Err("the file is not one YAML document with a mapping".to_owned()),
+        _ => Err(Cause::NotYamlMapping),
     }
 }
 
-fn pair(members: Vec<Node>) -> Result<Map> {
+fn into_map(children: Vec<Node>) -> Result<Map> {
     let mut map = Map::default();
-    let mut members = members.into_iter();
-    while let (Some(key), Some(node)) = (members.next(), members.next()) {
+    let mut children = children.into_iter();
+    while let (Some(key), Some(node)) = (children.next(), children.next()) {
         match key {
             Node::Bare(key) => map.insert(key, true, node),
             Node::Text(key) => map.insert(key, false, node),
-            _ => return Err("the file has a list or a mapping as a key; use text".to_owned()),
+            _ => return Err(Cause::YamlComplexKey),
         }
     }
     Ok(map)
@@ -62,7 +62,7 @@ pub fn write(root: &Map, newline: &str) -> String {
     [out.trim_start_matches([' ', '\r', '\n']), newline].concat()
 }
 
-/// `margin` starts with the line break.
+/// Writes a block mapping. `margin` is a line break followed by the indentation.
 fn write_map(map: &Map, margin: &str, out: &mut String) {
     let entries = map.in_order();
     if entries.is_empty() {

@@ -2,7 +2,7 @@
 
 use gotmpl::Value::{self, Bool, Nil};
 
-use super::{Args, Function, Result, at_least, exactly};
+use super::{Args, Function, FunctionError, Result, at_least, exactly};
 use crate::value::{list, map, show, to_int, to_strings};
 
 pub fn find(name: &str) -> Option<Function> {
@@ -12,7 +12,7 @@ pub fn find(name: &str) -> Option<Function> {
         "coalesce" => at_least(0, |a| Ok(a.0.iter().find(|arg| arg.is_truthy()).cloned().unwrap_or(Nil))),
         "all" => at_least(0, |a| Ok(Bool(a.0.iter().all(Value::is_truthy)))),
         "any" => at_least(0, |a| Ok(Bool(a.0.iter().any(Value::is_truthy)))),
-        "ternary" => exactly(3, |a| Ok(a.any(usize::from(!a.truth(2)?)).clone())),
+        "ternary" => exactly(3, |a| Ok(a.any(usize::from(!a.bool(2)?)).clone())),
 
         "list" => at_least(0, |a| copy(a.0)),
         "first" => exactly(1, |a| Ok(a.list(0)?.first().cloned().unwrap_or(Nil))),
@@ -61,17 +61,17 @@ fn copy<'a>(items: impl IntoIterator<Item = &'a Value>) -> Result {
     Ok(list(items.into_iter().cloned()))
 }
 
-/// Equal for equal values and sortable, so that long lists are not compared pair by pair.
+/// Returns a sortable key that is equal for equal values, so that long lists are not compared pair by pair.
 fn identity(value: &Value) -> String {
     format!("{value:?}")
 }
 
-/// Sprig's, which hides Go's: it takes lists only, and an empty one gives nil.
+/// Sprig's `slice`, which overrides Go's: it takes lists only, and returns nil for an empty list.
 fn slice(args: Args) -> Result {
     let items = args.list(0)?;
     if items.is_empty() {
         return Ok(Nil);
     }
     let [start, end] = [1, 2].map(|index| args.0.get(index).map(to_int));
-    args.any(0).slice(start, end).map_err(|_| format!("the range is outside a list of {} items", items.len()))
+    args.any(0).slice(start, end).map_err(|_| FunctionError::RangeOutsideList(items.len()))
 }

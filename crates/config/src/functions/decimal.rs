@@ -1,6 +1,6 @@
-//! Sprig's `mulf` and its kin count in decimal: `mulf 100 0.29 | int` is 29, where binary arithmetic gives 28.
+//! Decimal arithmetic for Sprig's `mulf` and the like: `mulf 100 0.29 | int` is 29, where binary arithmetic gives 28.
 
-use super::Result;
+use super::{FunctionError, Result};
 use crate::value::scientific;
 
 const QUOTIENT_PLACES: i32 = 16;
@@ -15,10 +15,10 @@ pub enum Operation {
 
 pub fn apply(operation: Operation, left: f64, right: f64) -> Result<f64> {
     if operation == Operation::Divide && right == 0.0 {
-        return Err("division by zero".to_owned());
+        return Err(FunctionError::DivisionByZero);
     }
     let (Some(a), Some(b)) = (Decimal::new(left), Decimal::new(right)) else {
-        return Err("an operand is not finite".to_owned());
+        return Err(FunctionError::NotFinite);
     };
     let (exact, binary) = match operation {
         Operation::Add => (a.add(b), left + right),
@@ -26,7 +26,7 @@ pub fn apply(operation: Operation, left: f64, right: f64) -> Result<f64> {
         Operation::Multiply => (a.multiply(b), left * right),
         Operation::Divide => (a.divide(b), left / right),
     };
-    // A result of more than 38 digits is rounded either way.
+    // A result of more than 38 digits would be rounded anyway, so the binary result is used.
     Ok(exact.and_then(|result| format!("{}e{}", result.digits, result.exponent).parse().ok()).unwrap_or(binary))
 }
 

@@ -3,6 +3,7 @@
 mod collection;
 mod decimal;
 mod encoding;
+mod error;
 mod number;
 mod objects;
 mod pattern;
@@ -16,9 +17,11 @@ use std::sync::Arc;
 use gotmpl::Value;
 
 use crate::limits::{self, Budget};
+use error::FunctionError;
 
-type Result<T = Value> = std::result::Result<T, String>;
+type Result<T = Value> = std::result::Result<T, FunctionError>;
 
+/// A function that templates can call.
 #[derive(Clone, Copy)]
 pub struct Function {
     arity: Arity,
@@ -41,10 +44,10 @@ fn at_least(count: usize, body: fn(Args) -> Result) -> Function {
     Function { arity: Arity::AtLeast(count), body, steps: 0 }
 }
 
-/// Those of Go's own that gotmpl runs unaided: none returns more than it was given.
+/// Go's built-in functions that gotmpl runs without a budget, since none returns more than it was given.
 const BUILT_IN: &[&str] = &["and", "or", "not", "eq", "ne", "lt", "le", "gt", "ge", "index", "len"];
 
-/// An output that differs from one rendering to the next would restart pods for ever.
+/// Functions that are refused, by what they depend on. Output that differs each time would restart pods for ever.
 const IMPURE: &[(&str, &str)] = &[
     ("the clock", "ago date dateInZone date_in_zone durationRound htmlDate htmlDateInZone now"),
     ("the environment", "env expandenv"),
@@ -54,18 +57,16 @@ const IMPURE: &[(&str, &str)] = &[
     ("randomness", "genSelfSignedCert genSelfSignedCertWithKey genSignedCert genSignedCertWithKey"),
 ];
 
-/// None stands for a function of gotmpl's.
+/// Looks up a function. Returns `None` for one that gotmpl implements itself.
 pub fn find(name: &str) -> Result<Option<Function>> {
     if BUILT_IN.contains(&name) {
         return Ok(None);
     }
-    if let Some((source, _)) = IMPURE.iter().find(|(_, names)| names.split(' ').any(|impure| impure == name)) {
-        return Err(format!("function {name} is refused, because its result depends on {source}"));
+    if let Some((input, _)) = IMPURE.iter().find(|(_, names)| names.split(' ').any(|impure| impure == name)) {
+        return Err(FunctionError::Impure { name: name.to_owned(), input });
     }
     if matches!(name, "import" | "call") {
-        return Err(format!(
-            "function {name} is refused, because it runs a template from another ConfigMap; use `define` and `template` in this file"
-        ));
+        return Err(FunctionError::RunsOtherTemplate(name.to_owned()));
     }
     let groups = [
         collection::find,
@@ -78,15 +79,16 @@ pub fn find(name: &str) -> Result<Option<Function>> {
         version::find,
     ];
     let function = groups.iter().find_map(|find| find(name));
-    function.map(Some).ok_or_else(|| format!("function {name} is not supported"))
+    function.map(Some).ok_or_else(|| FunctionError::Unsupported(name.to_owned()))
 }
 
+/// Calls a function, and charges its arguments and its result to the budget.
 pub fn call(function: Function, args: &[Value], budget: &Budget) -> Result {
     match function.arity {
         Arity::Exactly(count) if args.len() != count => {
-            return Err(format!("takes {count} arguments, not {}", args.len()));
+            return Err(FunctionError::ArgumentCount { expected: count, given: args.len() });
         }
-        Arity::AtLeast(count) if args.len() < count => return Err(format!("takes at least {count} arguments")),
+        Arity::AtLeast(count) if args.len() < count => return Err(FunctionError::TooFewArguments(count)),
         _ => {}
     }
     budget.step(budget.line(), function.steps)?;
@@ -94,11 +96,11 @@ pub fn call(function: Function, args: &[Value], budget: &Budget) -> Result {
         budget.charge(arg)?;
     }
     let result = (function.body)(Args(args))?;
-    limits::fit(budget.charge(&result)? - limits::VALUE_OVERHEAD)?;
+    limits::check_size(budget.charge(&result)? - limits::VALUE_OVERHEAD)?;
     Ok(result)
 }
 
-/// The arguments of one call. As in Go, one of the wrong type is an error.
+/// The arguments of one call. As in Go, an argument of the wrong type is an error.
 #[derive(Clone, Copy)]
 struct Args<'a>(&'a [Value]);
 
@@ -120,11 +122,11 @@ impl<'a> Args<'a> {
     }
 
     fn count(self, index: usize) -> Result<usize> {
-        self.int(index)?.try_into().map_err(|_| format!("argument {} is negative", index + 1))
+        self.int(index)?.try_into().map_err(|_| FunctionError::NegativeArgument(index + 1))
     }
 
-    fn truth(self, index: usize) -> Result<bool> {
-        if let Value::Bool(truth) = self.any(index) { Ok(*truth) } else { Err(self.mismatch(index, "true or false")) }
+    fn bool(self, index: usize) -> Result<bool> {
+        if let Value::Bool(flag) = self.any(index) { Ok(*flag) } else { Err(self.mismatch(index, "true or false")) }
     }
 
     fn list(self, index: usize) -> Result<&'a [Value]> {
@@ -135,7 +137,7 @@ impl<'a> Args<'a> {
         if let Value::Map(entries) = self.any(index) { Ok(entries) } else { Err(self.mismatch(index, "a dictionary")) }
     }
 
-    fn mismatch(self, index: usize, wanted: &str) -> String {
-        format!("argument {} must be {wanted}, not {}", index + 1, self.any(index).type_name())
+    fn mismatch(self, index: usize, expected: &'static str) -> FunctionError {
+        FunctionError::ArgumentType { position: index + 1, expected, given: self.any(index).type_name() }
     }
 }

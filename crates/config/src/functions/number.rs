@@ -3,8 +3,8 @@
 use gotmpl::Value::{Float, Int};
 
 use super::decimal::{self, Operation};
-use super::{Args, Function, Result, at_least, exactly};
-use crate::limits::{VALUE_OVERHEAD, fit};
+use super::{Args, Function, FunctionError, Result, at_least, exactly};
+use crate::limits::{VALUE_OVERHEAD, check_size};
 use crate::value::{list, to_float, to_int};
 
 pub fn find(name: &str) -> Option<Function> {
@@ -40,7 +40,7 @@ fn integers(args: Args, operation: fn(i64, i64) -> i64) -> Result {
 }
 
 fn divide(args: Args, operation: fn(i64, i64) -> i64) -> Result {
-    if to_int(args.any(1)) == 0 { Err("division by zero".to_owned()) } else { integers(args, operation) }
+    if to_int(args.any(1)) == 0 { Err(FunctionError::DivisionByZero) } else { integers(args, operation) }
 }
 
 fn decimals(args: Args, operation: Operation) -> Result {
@@ -59,6 +59,6 @@ fn round(args: Args) -> Result {
 fn sequence(start: i64, stop: i64, step: i64) -> Result {
     let count =
         if step != 0 && (stop > start) == (step > 0) { stop.abs_diff(start).div_ceil(step.unsigned_abs()) } else { 0 };
-    fit((count as usize).saturating_mul(VALUE_OVERHEAD))?;
+    check_size((count as usize).saturating_mul(VALUE_OVERHEAD))?;
     Ok(list((0..count as i64).map(|index| Int(start.wrapping_add(index.wrapping_mul(step))))))
 }

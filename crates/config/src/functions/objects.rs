@@ -1,8 +1,8 @@
-//! The functions that KubeBlocks gives templates for looking into pods and claims.
+//! The functions that KubeBlocks gives templates for reading pods and volume claims.
 
 use gotmpl::Value::{self, Int, Nil};
 
-use super::{Args, Function, Result, at_least, exactly};
+use super::{Args, Function, FunctionError, Result, at_least, exactly};
 use crate::quantity::thousandths;
 use crate::value::{map, show};
 
@@ -12,10 +12,10 @@ pub fn find(name: &str) -> Option<Function> {
         "getContainerCPU" => exactly(1, |a| resource(a, "limits", "cpu").map(Int)),
         "getContainerMemory" => exactly(1, |a| resource(a, "limits", "memory").map(Int)),
         "getContainerRequestMemory" => exactly(1, |a| resource(a, "requests", "memory").map(Int)),
-        "getVolumePathByName" => exactly(2, |a| Ok(text(at(member(a, "volumeMounts")?, &["mountPath"])))),
-        "getPortByName" => exactly(2, |a| member(a, "ports").cloned()),
+        "getVolumePathByName" => exactly(2, |a| Ok(text(at(container_item(a, "volumeMounts")?, &["mountPath"])))),
+        "getPortByName" => exactly(2, |a| container_item(a, "ports").cloned()),
         "getEnvByName" => exactly(2, env),
-        // Empty in KubeBlocks too.
+        // KubeBlocks also returns an empty string.
         "getArgByName" => exactly(2, |_| Ok("".into())),
         "getPVCByName" => exactly(2, |a| {
             let Value::Map(volume) = named(a.any(0), &["name"], a.text(1)?) else { return Ok(Nil) };
@@ -43,8 +43,8 @@ fn named<'a>(list: &'a Value, path: &[&str], name: &str) -> &'a Value {
     items.iter().find(|item| at(item, path).as_str() == Some(name)).unwrap_or(&Nil)
 }
 
-/// For calls with a container and a name.
-fn member<'a>(args: Args<'a>, list: &str) -> Result<&'a Value> {
+/// Returns the item of a container's `list` by name. The call's arguments are the container and the name.
+fn container_item<'a>(args: Args<'a>, list: &str) -> Result<&'a Value> {
     Ok(named(at(args.any(0), &[list]), &["name"], args.text(1)?))
 }
 
@@ -52,13 +52,13 @@ fn text(value: &Value) -> Value {
     value.as_str().unwrap_or_default().into()
 }
 
-/// Whole units, rounded up.
+/// Converts a quantity to whole units, rounded up. Returns `None` for nil.
 fn amount(quantity: &Value) -> Result<Option<i64>> {
     if *quantity == Nil {
         return Ok(None);
     }
     let whole = thousandths(&show(quantity)).and_then(|amount| amount.div_ceil(1000).try_into().ok());
-    whole.map(Some).ok_or_else(|| format!("{:?} is not a quantity", show(quantity)))
+    whole.map(Some).ok_or_else(|| FunctionError::NotQuantity(show(quantity)))
 }
 
 fn resource(args: Args, bound: &str, name: &str) -> Result<i64> {
@@ -70,9 +70,9 @@ fn claim_size(claim: &Value) -> Result {
 }
 
 fn env(args: Args) -> Result {
-    let variable = member(args, "env")?;
+    let variable = container_item(args, "env")?;
     if *at(variable, &["valueFrom"]) != Nil {
-        return Err(format!("{} has a valueFrom, and only a literal value can be read; use a var", args.text(1)?));
+        return Err(FunctionError::EnvNotLiteral(args.text(1)?.to_owned()));
     }
     Ok(text(at(variable, &["value"])))
 }
@@ -83,7 +83,7 @@ fn buffer_pool(args: Args) -> Result {
     if !at(args.any(0), &["resources", "limits"]).is_truthy() {
         return Ok("".into());
     }
-    let shared = args.0.len() > 1 && args.truth(1)?;
+    let shared = args.0.len() > 1 && args.bool(1)?;
     let cores = i128::from(resource(args, "limits", "cpu")?);
     let bytes = i128::from(resource(args, "limits", "memory")?);
     let mebibytes = match (cores, bytes) {

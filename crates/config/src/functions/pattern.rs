@@ -3,11 +3,11 @@
 use gotmpl::Value;
 use regex::{Regex, RegexBuilder};
 
-use super::{Args, Function, Result, exactly};
-use crate::limits::fit;
+use super::{Args, Function, FunctionError, Result, exactly};
+use crate::limits::check_size;
 use crate::value::list;
 
-/// A search costs up to the product of these two, and finding every match repeats it.
+/// A search costs up to the compiled size times the text's length, and finding every match repeats the search.
 const MAX_COMPILED_BYTES: usize = 256 << 10;
 const MAX_TEXT_BYTES: usize = 16 << 10;
 const STEPS_PER_CALL: usize = 200;
@@ -33,9 +33,9 @@ pub fn find(name: &str) -> Option<Function> {
 
 fn compile(args: Args) -> Result<Regex> {
     if args.text(0)?.len().max(args.text(1)?.len()) > MAX_TEXT_BYTES {
-        return Err(format!("the pattern or the text is longer than {} KiB", MAX_TEXT_BYTES >> 10));
+        return Err(FunctionError::TooLong { what: "the pattern or the text", max_bytes: MAX_TEXT_BYTES });
     }
-    RegexBuilder::new(args.text(0)?).size_limit(MAX_COMPILED_BYTES).build().map_err(|error| error.to_string())
+    Ok(RegexBuilder::new(args.text(0)?).size_limit(MAX_COMPILED_BYTES).build()?)
 }
 
 fn replace(args: Args, replacement: &str) -> Result {
@@ -43,6 +43,6 @@ fn replace(args: Args, replacement: &str) -> Result {
     let text = args.text(1)?;
     // Matches do not overlap, so each reference yields the text once at most.
     let copied = replacement.matches('$').count().saturating_mul(text.len());
-    fit(pattern.find_iter(text).count().saturating_mul(replacement.len()).saturating_add(copied))?;
+    check_size(pattern.find_iter(text).count().saturating_mul(replacement.len()).saturating_add(copied))?;
     Ok(pattern.replace_all(text, replacement).as_ref().into())
 }

@@ -2,8 +2,8 @@
 
 use gotmpl::Value;
 
-use super::{Args, Function, Result, exactly};
-use crate::limits::{VALUE_OVERHEAD, fit};
+use super::{Args, Function, FunctionError, Result, exactly};
+use crate::limits::{VALUE_OVERHEAD, check_size};
 use crate::value::{list, map, to_strings};
 
 pub fn find(name: &str) -> Option<Function> {
@@ -34,7 +34,7 @@ pub fn find(name: &str) -> Option<Function> {
         }),
         "join" => exactly(2, |a| {
             let parts = to_strings(a.any(1));
-            fit(parts.len().saturating_mul(a.text(0)?.len()))?;
+            check_size(parts.len().saturating_mul(a.text(0)?.len()))?;
             Ok(parts.join(a.text(0)?).into())
         }),
         _ => return None,
@@ -47,12 +47,12 @@ fn change_case<I: ExactSizeIterator<Item = char>>(text: &str, change: fn(char) -
 }
 
 fn repeat(text: &str, count: usize) -> Result<String> {
-    fit(text.len().saturating_mul(count))?;
+    check_size(text.len().saturating_mul(count))?;
     Ok(text.repeat(count))
 }
 
 fn replace(text: &str, old: &str, new: &str) -> Result<String> {
-    fit(text.matches(old).count().saturating_mul(new.len()))?;
+    check_size(text.matches(old).count().saturating_mul(new.len()))?;
     Ok(text.replace(old, new))
 }
 
@@ -62,7 +62,7 @@ fn indent(args: Args) -> Result<String> {
 }
 
 fn split<'a>(text: &'a str, separator: &str) -> Result<Vec<&'a str>> {
-    fit(text.matches(separator).count().saturating_mul(VALUE_OVERHEAD))?;
+    check_size(text.matches(separator).count().saturating_mul(VALUE_OVERHEAD))?;
     // An empty separator gives the characters, with no empty part at either end.
     Ok(text.split(separator).filter(|part| !separator.is_empty() || !part.is_empty()).collect())
 }
@@ -85,5 +85,5 @@ fn substr(args: Args) -> Result {
 
 fn cut(text: &str, start: usize, end: usize) -> Result {
     let part = text.get(start..end).map(Value::from);
-    part.ok_or_else(|| format!("bytes {start} to {end} are not whole characters of a text of {} bytes", text.len()))
+    part.ok_or(FunctionError::RangeOutsideText { start, end, length: text.len() })
 }

@@ -3,7 +3,7 @@
 use gotmpl::Value;
 use semver::{Prerelease, Version};
 
-use super::{Function, Result, exactly};
+use super::{Function, FunctionError, Result, exactly};
 
 pub fn find(name: &str) -> Option<Function> {
     (name == "semverCompare").then(|| exactly(2, |a| satisfies(a.text(0)?, a.text(1)?).map(Value::Bool)))
@@ -11,9 +11,9 @@ pub fn find(name: &str) -> Option<Function> {
 
 fn satisfies(constraint: &str, version: &str) -> Result<bool> {
     let parsed = Partial::parse(version).filter(|_| !version.split(['-', '+']).take(1).any(|v| v.contains(WILDCARDS)));
-    let version = parsed.ok_or_else(|| format!("{version:?} is not a version"))?.lowest;
+    let version = parsed.ok_or_else(|| FunctionError::NotVersion(version.to_owned()))?.lowest;
     let alternatives: Option<Vec<bool>> = constraint.split("||").map(|all| satisfies_all(all, &version)).collect();
-    Ok(alternatives.ok_or_else(|| format!("{constraint:?} is not a version constraint"))?.contains(&true))
+    Ok(alternatives.ok_or_else(|| FunctionError::NotVersionConstraint(constraint.to_owned()))?.contains(&true))
 }
 
 fn satisfies_all(conditions: &str, version: &Version) -> Option<bool> {
@@ -24,8 +24,8 @@ fn satisfies_all(conditions: &str, version: &Version) -> Option<bool> {
         let (operator, bound) = word.split_at(word.find(|c| !"<>=!~^".contains(c)).unwrap_or(word.len()));
         let bound = Partial::parse(if bound.is_empty() { words.next()? } else { bound })?;
         holds &= match words.next_if_eq(&"-") {
-            Some(_) => bound.admits(">=", version)? & Partial::parse(words.next()?)?.admits("<=", version)?,
-            None => bound.admits(operator, version)?,
+            Some(_) => bound.allows(">=", version)? & Partial::parse(words.next()?)?.allows("<=", version)?,
+            None => bound.allows(operator, version)?,
         };
     }
     Some(holds)
@@ -50,8 +50,8 @@ impl Partial {
         (numbers.len() <= 3).then_some(Self { lowest, given: numbers.len() })
     }
 
-    /// None for an unknown operator.
-    fn admits(&self, operator: &str, version: &Version) -> Option<bool> {
+    /// Whether `version` satisfies the comparison with this bound. Returns `None` for an unknown operator.
+    fn allows(&self, operator: &str, version: &Version) -> Option<bool> {
         let numbers = |version: &Version| [version.major, version.minor, version.patch];
         let shares = |count: usize| numbers(version)[..count] == numbers(&self.lowest)[..count];
         let within = if self.given == 3 { *version == self.lowest } else { shares(self.given) };

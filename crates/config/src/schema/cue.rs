@@ -1,4 +1,4 @@
-//! The part of CUE that describes single values: enough for add-ons, and nothing that computes.
+//! Parses the subset of CUE that add-ons use: constraints on single values, without any computation.
 
 use std::cmp::Ordering::{Greater, Less};
 use std::collections::BTreeMap;
@@ -6,9 +6,8 @@ use std::collections::BTreeMap;
 use super::rule::{Atom, Field, Group, Kind, Rule};
 use super::token::{self, Token, Token::*};
 use super::unit::Unit;
-use super::{MAX_DEPTH, Result, Schema, Walk};
+use super::{Cause, MAX_DEPTH, Result, Schema, Walk};
 use crate::limits::MAX_BYTES;
-use crate::message::quote_key;
 
 #[derive(Default)]
 struct Parser<'a> {
@@ -17,43 +16,48 @@ struct Parser<'a> {
     depth: usize,
     groups: Vec<Group>,
     patterns: BTreeMap<String, String>,
-    /// Scope, name and line. A name may be used before it is declared.
+    /// The scope, name and line of each reference. They are resolved last, since a use may precede its declaration.
     references: Vec<(usize, &'a str, usize)>,
     first_definition: Option<&'a str>,
 }
 
 pub fn parse(source: &str, top_level_key: &str) -> Result<Schema> {
     if source.len() > MAX_BYTES {
-        return Err(format!("the schema is larger than {} MiB", MAX_BYTES >> 20));
+        return Err(Cause::TooLarge);
     }
     let mut parser = Parser { tokens: token::split(source)?, ..Parser::default() };
-    let whole = parser.group(None, |parser, index| parser.members(index, &End));
-    let whole = whole.map_err(|cause| format!("line {}: {cause}", parser.line()))?;
+    let whole = parser.group(None, |parser, index| parser.declarations(index, &End));
+    let whole = whole.map_err(|cause| cause.at_line(parser.line()))?;
     let top = &parser.groups[0];
     let named = |name: &str| Rule::Reference(0, name.to_owned());
     let definition = format!("#{}", top_level_key.trim_start_matches('#'));
     let root = match top_level_key {
         "" if top.fields.contains_key("configuration") => named("configuration"),
-        "" => top.patterns.first().map(|(_, f)| f.rule.clone()).or(parser.first_definition.map(named)).unwrap_or(whole),
+        "" => top
+            .patterns
+            .first()
+            .map(|(_, field)| field.rule.clone())
+            .or(parser.first_definition.map(named))
+            .unwrap_or(whole),
         _ if top.definitions.contains_key(&definition) => named(&definition),
-        _ => return Err(format!("topLevelKey names {}, which the schema does not define", quote_key(&definition))),
+        _ => return Err(Cause::UndefinedTopLevelKey(definition)),
     };
     let schema = Schema { groups: parser.groups, root, patterns: parser.patterns };
     let walk = Walk::new(&schema);
     for (scope, name, line) in parser.references {
         let fields = walk.resolve(scope, name);
         if fields.is_empty() {
-            return Err(format!("line {line}: reference {} is not defined", quote_key(name)));
+            return Err(Cause::UndefinedReference(name.to_owned()).at_line(line));
         }
         for field in fields {
-            walk.leaves(&field.rule).map_err(|cause| format!("line {line}: {cause}"))?;
+            walk.leaves(&field.rule).map_err(|cause| cause.at_line(line))?;
         }
     }
     Ok(schema)
 }
 
-fn unsupported<T>(construct: &str) -> Result<T> {
-    Err(format!("{construct} is not supported; use types, literals, bounds, patterns, & and |"))
+fn unsupported<T>(construct: &'static str) -> Result<T> {
+    Err(Cause::UnsupportedConstruct(construct))
 }
 
 fn combine(mut rules: Vec<Rule>, make: fn(Vec<Rule>) -> Rule) -> Rule {
@@ -70,7 +74,7 @@ impl<'a> Parser<'a> {
     }
 
     fn eat(&mut self, mark: &'static str) -> bool {
-        let found = *self.peek(0) == Mark(mark);
+        let found = *self.peek(0) == Punct(mark);
         self.at += usize::from(found);
         found
     }
@@ -81,16 +85,16 @@ impl<'a> Parser<'a> {
 
     fn unexpected<T>(&self, wanted: &str) -> Result<T> {
         match self.peek(0) {
-            Mark("+" | "-" | "*" | "/") => unsupported("arithmetic"),
-            Mark(".") => unsupported("a selector"),
-            Mark("=") => unsupported("an alias or a comparison"),
-            _ => Err(format!("{wanted} is expected here")),
+            Punct("+" | "-" | "*" | "/") => unsupported("arithmetic"),
+            Punct(".") => unsupported("a selector"),
+            Punct("=") => unsupported("an alias or a comparison"),
+            _ => Err(Cause::Expected(wanted.to_owned())),
         }
     }
 
     fn nested<T>(&mut self, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         if self.depth > MAX_DEPTH {
-            return Err(format!("the schema is nested more than {MAX_DEPTH} deep"));
+            return Err(Cause::TooDeep);
         }
         self.depth += 1;
         let result = read(self);
@@ -98,7 +102,7 @@ impl<'a> Parser<'a> {
         result
     }
 
-    /// `fill` reads the fields, and returns what is embedded among them.
+    /// Adds a struct. `fill` parses its fields, and returns the rules that are embedded among them.
     fn group(
         &mut self,
         parent: Option<usize>,
@@ -111,15 +115,15 @@ impl<'a> Parser<'a> {
         Ok(combine(rules, Rule::All))
     }
 
-    fn members(&mut self, scope: usize, end: &Token) -> Result<Vec<Rule>> {
+    fn declarations(&mut self, scope: usize, end: &Token) -> Result<Vec<Rule>> {
         let mut embedded = Vec::new();
         while self.peek(0) != end {
             match (self.peek(0), self.peek(1)) {
                 (End, _) => return self.unexpected("`}`"),
-                (Mark("...") | Attribute(..), _) => self.at += 1,
+                (Punct("...") | Attribute(..), _) => self.at += 1,
                 (Name("package"), Name(_)) => self.at += 2,
                 _ if self.at_label() => self.field(scope)?,
-                _ => embedded.push(self.either(scope)?),
+                _ => embedded.push(self.disjunction(scope)?),
             }
             if self.peek(0) != end {
                 self.expect(",")?;
@@ -130,14 +134,14 @@ impl<'a> Parser<'a> {
     }
 
     fn at_label(&self) -> bool {
-        // A pattern label is short, and looking further for its end would cost for every list.
+        // A pattern label is short. Searching further for its end would slow down every list.
         let after = match self.peek(0) {
             Name(_) | Literal(Atom::Text(_)) => Some(1),
-            Mark("[") => (1..32).find(|ahead| *self.peek(*ahead) == Mark("]")).map(|ahead| ahead + 1),
+            Punct("[") => (1..32).find(|ahead| *self.peek(*ahead) == Punct("]")).map(|ahead| ahead + 1),
             _ => None,
         };
         after.is_some_and(|at| {
-            matches!((self.peek(at), self.peek(at + 1)), (Mark(":"), _) | (Mark("?" | "!"), Mark(":")))
+            matches!((self.peek(at), self.peek(at + 1)), (Punct(":"), _) | (Punct("?" | "!"), Punct(":")))
         })
     }
 
@@ -145,19 +149,23 @@ impl<'a> Parser<'a> {
         let label = self.peek(0).clone();
         self.at += 1;
         let mut pattern = Rule::Any;
-        if label == Mark("[") {
-            if let (Name(_), Mark("=")) = (self.peek(0), self.peek(1)) {
+        if label == Punct("[") {
+            if let (Name(_), Punct("=")) = (self.peek(0), self.peek(1)) {
                 self.at += 2;
             }
-            pattern = self.either(scope)?;
+            pattern = self.disjunction(scope)?;
             self.expect("]")?;
         }
-        _ = self.eat("?") || self.eat("!");
+        // Optional and required fields are treated alike.
+        if !self.eat("?") {
+            self.eat("!");
+        }
         self.expect(":")?;
         // `a: b: c` is short for `a: {b: c}`.
-        let rule = match self.at_label() {
-            true => self.group(Some(scope), |parser, inner| parser.field(inner).map(|()| Vec::new()))?,
-            false => self.either(scope)?,
+        let rule = if self.at_label() {
+            self.group(Some(scope), |parser, inner| parser.field(inner).map(|()| Vec::new()))?
+        } else {
+            self.disjunction(scope)?
         };
         let mut field = Field { rule, unit: None };
         while let Attribute(name, base) = self.peek(0) {
@@ -167,7 +175,9 @@ impl<'a> Parser<'a> {
         let group = &mut self.groups[scope];
         match label {
             Name(name) if name.starts_with(['#', '_']) => {
-                self.first_definition = self.first_definition.or((scope == 0 && name.starts_with('#')).then_some(name));
+                if scope == 0 && name.starts_with('#') {
+                    self.first_definition.get_or_insert(name);
+                }
                 group.definitions.entry(name.to_owned()).or_default().push(field);
             }
             Name(name) => group.fields.entry(name.to_owned()).or_default().push(field),
@@ -177,12 +187,12 @@ impl<'a> Parser<'a> {
         Ok(())
     }
 
-    fn either(&mut self, scope: usize) -> Result<Rule> {
+    fn disjunction(&mut self, scope: usize) -> Result<Rule> {
         let mut alternatives = Vec::new();
         while alternatives.is_empty() || self.eat("|") {
             let mut terms = Vec::new();
             while terms.is_empty() || self.eat("&") {
-                // A default is an alternative like the others: nothing here fills values in.
+                // A default counts as an ordinary alternative, since defaults are never filled in.
                 self.eat("*");
                 terms.push(self.term(scope)?);
             }
@@ -197,8 +207,8 @@ impl<'a> Parser<'a> {
             Name("import") => unsupported("an import"),
             Name("for" | "if") => unsupported("a comprehension"),
             Name("let") => unsupported("let"),
-            Name(_) if *self.peek(1) == Mark("(") => unsupported("a call"),
-            Name(_) if *self.peek(1) == Mark(".") && *self.peek(3) == Mark("(") => unsupported("a call"),
+            Name(_) if *self.peek(1) == Punct("(") => unsupported("a call"),
+            Name(_) if *self.peek(1) == Punct(".") && *self.peek(3) == Punct("(") => unsupported("a call"),
             Name(name) if !["true", "false", "null"].contains(&name) => {
                 self.at += 1;
                 Ok(built_in(name).unwrap_or_else(|| {
@@ -206,19 +216,19 @@ impl<'a> Parser<'a> {
                     Rule::Reference(scope, name.to_owned())
                 }))
             }
-            Mark(mark @ ("{" | "(" | "[" | "<" | "<=" | ">" | ">=" | "!=" | "=~" | "!~")) => {
+            Punct(mark @ ("{" | "(" | "[" | "<" | "<=" | ">" | ">=" | "!=" | "=~" | "!~")) => {
                 self.at += 1;
                 match mark {
-                    "{" => self.group(Some(scope), |parser, inner| parser.members(inner, &Mark("}"))),
+                    "{" => self.group(Some(scope), |parser, inner| parser.declarations(inner, &Punct("}"))),
                     "[" => self.nested(|parser| parser.list(scope)),
                     "(" => {
-                        let rule = self.nested(|parser| parser.either(scope))?;
+                        let rule = self.nested(|parser| parser.disjunction(scope))?;
                         self.eat(",");
                         self.expect(")").map(|()| rule)
                     }
                     "!=" => self.literal().map(Rule::IsNot),
                     "=~" | "!~" => {
-                        let Atom::Text(pattern) = self.literal()? else { return Err(format!("{mark} takes a string")) };
+                        let Atom::Text(pattern) = self.literal()? else { return Err(Cause::NeedsString(mark)) };
                         self.patterns.entry(pattern.clone()).or_insert_with(|| format!("line {line}"));
                         Ok(Rule::Matches { pattern, wanted: mark == "=~" })
                     }
@@ -235,12 +245,12 @@ impl<'a> Parser<'a> {
     fn list(&mut self, scope: usize) -> Result<Rule> {
         let mut first = Vec::new();
         let mut rest = None;
-        while rest.is_none() && *self.peek(0) != Mark("]") {
+        while rest.is_none() && *self.peek(0) != Punct("]") {
             if self.eat("...") {
-                let is_bare = matches!(self.peek(0), Mark("]" | ","));
-                rest = Some(Box::new(if is_bare { Rule::Any } else { self.either(scope)? }));
+                let is_bare = matches!(self.peek(0), Punct("]" | ","));
+                rest = Some(Box::new(if is_bare { Rule::Any } else { self.disjunction(scope)? }));
             } else {
-                first.push(self.either(scope)?);
+                first.push(self.disjunction(scope)?);
             }
             if !self.eat(",") {
                 break;
@@ -257,7 +267,7 @@ impl<'a> Parser<'a> {
             _ if negative => return unsupported("arithmetic"),
             Literal(atom) => atom.clone(),
             Name("null") => Atom::Null,
-            Name(name @ ("true" | "false")) => Atom::Truth(*name == "true"),
+            Name(name @ ("true" | "false")) => Atom::Bool(*name == "true"),
             _ => return self.unexpected("a literal"),
         };
         self.at += 1;
@@ -273,7 +283,7 @@ fn built_in(name: &str) -> Option<Rule> {
         "int" => integer,
         "uint" => Rule::All(vec![integer, bound(Greater, 0)]),
         "float" | "float32" | "float64" | "number" => Rule::Kind(Kind::Number),
-        "bool" => Rule::Kind(Kind::Truth),
+        "bool" => Rule::Kind(Kind::Bool),
         "string" | "bytes" => Rule::Kind(Kind::Text),
         _ => {
             let bits = name.strip_prefix('u').unwrap_or(name).strip_prefix("int")?.parse::<u32>().ok();

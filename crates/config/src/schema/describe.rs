@@ -1,11 +1,11 @@
-//! Telling a user what would have worked.
+//! Describes the allowed values and suggests names, for the error about a rejected parameter.
 
 use std::cmp::Ordering::Greater;
 
 use super::Result;
 use super::rule::{Atom, Kind, Rule};
 use super::walk::Walk;
-use crate::message::{MAX_CAUSE_CHARS, clip, quote_value};
+use crate::message::{MAX_CAUSE_CHARS, quote_value, truncate};
 
 /// Deeper names are not suggested, as a struct may contain itself.
 const MAX_SUGGESTED_DEPTH: usize = 6;
@@ -15,7 +15,7 @@ impl std::fmt::Display for Atom {
         match self {
             Self::Integer(number) => write!(f, "{number}"),
             Self::Float(number) => write!(f, "{number:?}"),
-            Self::Truth(truth) => write!(f, "{truth}"),
+            Self::Bool(flag) => write!(f, "{flag}"),
             Self::Text(text) => f.write_str(&quote_value(text)),
             Self::Null => f.write_str("null"),
         }
@@ -24,10 +24,10 @@ impl std::fmt::Display for Atom {
 
 impl<'a> Walk<'a> {
     pub fn describe_all(&self, rules: impl Iterator<Item = &'a Rule> + Clone) -> Result<String> {
-        // A choice says more than its type does.
+        // A specific value says more than its type, so the type is left out.
         let has_choice = rules.clone().any(|rule| matches!(rule, Rule::Is(_)));
-        let telling = rules.filter(|rule| !matches!((rule, has_choice), (Rule::Any, _) | (Rule::Kind(_), true)));
-        self.join(telling, ", ")
+        let informative = rules.filter(|rule| !matches!((rule, has_choice), (Rule::Any, _) | (Rule::Kind(_), true)));
+        self.join(informative, ", ")
     }
 
     fn join(&self, rules: impl Iterator<Item = &'a Rule>, separator: &str) -> Result<String> {
@@ -38,7 +38,7 @@ impl<'a> Walk<'a> {
                 parts.push(part);
             }
         }
-        Ok(clip(&parts.join(separator), MAX_CAUSE_CHARS))
+        Ok(truncate(&parts.join(separator), MAX_CAUSE_CHARS))
     }
 
     fn describe(&self, rule: &'a Rule) -> Result<String> {
@@ -46,7 +46,7 @@ impl<'a> Walk<'a> {
             Rule::Any => "anything".into(),
             Rule::Kind(Kind::Integer) => "an integer".into(),
             Rule::Kind(Kind::Number) => "a number".into(),
-            Rule::Kind(Kind::Truth) => "true or false".into(),
+            Rule::Kind(Kind::Bool) => "true or false".into(),
             Rule::Kind(Kind::Text) => "text".into(),
             Rule::Is(value) => value.to_string(),
             Rule::IsNot(value) => format!("not {value}"),
@@ -55,36 +55,38 @@ impl<'a> Walk<'a> {
             }
             Rule::Bound { inclusive, limit, .. } => format!("{} {limit}", if *inclusive { "at most" } else { "below" }),
             Rule::Matches { pattern, wanted } => {
-                format!("{}matching `{}`", if *wanted { "" } else { "not " }, clip(pattern, 100))
+                format!("{}matching `{}`", if *wanted { "" } else { "not " }, truncate(pattern, 100))
             }
             Rule::Length { least, most: u64::MAX } => format!("of at least {least} characters"),
             Rule::Length { least, most } => format!("of {least} to {most} characters"),
             Rule::All(rules) => self.describe_all(rules.iter())?,
             Rule::Either(rules) => {
-                // A default is one more alternative, but mostly one that the first allows already.
-                let adds = |(index, rule): &(usize, &Rule)| match rule {
-                    Rule::Is(value) if *index > 0 => self.admits(&rules[0], value) != Ok(true),
+                // A default is one more alternative, but usually the first alternative allows it already.
+                let adds_values = |(index, rule): &(usize, &Rule)| match rule {
+                    Rule::Is(value) if *index > 0 => self.allows(&rules[0], value) != Ok(true),
                     _ => true,
                 };
-                self.join(rules.iter().enumerate().filter(adds).map(|(_, rule)| rule), " or ")?
+                self.join(rules.iter().enumerate().filter(adds_values).map(|(_, rule)| rule), " or ")?
             }
             Rule::List(first, rest) => {
                 format!("a list with commas ({})", self.join(first.iter().chain(rest.as_deref()), "; ")?)
             }
             Rule::Group(_) => "a group of parameters".into(),
-            Rule::Reference(scope, name) => self.describe_all(self.resolve(*scope, name).iter().map(|f| &f.rule))?,
+            Rule::Reference(scope, name) => {
+                self.describe_all(self.resolve(*scope, name).iter().map(|field| &field.rule))?
+            }
         })
     }
 
     /// The declared name that is most like `key`, if any is close.
     pub fn nearest(&self, key: &str) -> Option<String> {
-        let key = clip(key, 128).to_lowercase();
+        let key = truncate(key, 128).to_lowercase();
         let mut best = (0.5, None);
-        // When the budget runs out, the best so far will do.
+        // If the budget runs out, the best match so far is used.
         _ = self.names(&self.schema.root, "", &key, MAX_SUGGESTED_DEPTH, &mut |name| {
-            let likeness = strsim::normalized_damerau_levenshtein(&key, &clip(name, 128).to_lowercase());
-            if likeness > best.0 {
-                best = (likeness, Some(name.to_owned()));
+            let similarity = strsim::normalized_damerau_levenshtein(&key, &truncate(name, 128).to_lowercase());
+            if similarity > best.0 {
+                best = (similarity, Some(name.to_owned()));
             }
         });
         best.1
@@ -102,7 +104,7 @@ impl<'a> Walk<'a> {
                 }
                 self.names(&field.rule, &format!("{name}."), key, depth, visit)?;
             }
-            // Under a pattern label, the user's own name stands in.
+            // A pattern label has no name of its own, so the matching part of the user's key is used.
             if let Some(own) = key.split('.').nth(prefix.matches('.').count()) {
                 for (_, field) in &group.patterns {
                     self.names(&field.rule, &format!("{prefix}{own}."), key, depth, visit)?;

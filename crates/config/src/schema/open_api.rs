@@ -1,16 +1,16 @@
-//! OpenAPI v3 schemas as rules.
+//! Converts an OpenAPI v3 schema to rules.
 
 use std::cmp::Ordering::{Greater, Less};
 
 use serde_json::Value as Json;
 
 use super::rule::{Atom, Field, Group, Kind, Rule};
-use super::{MAX_DEPTH, Result, Schema};
+use super::{Cause, MAX_DEPTH, Result, Schema};
 use crate::message::quote_key;
 
 pub fn convert(json: &Json) -> Result<Schema> {
     if !json.is_object() {
-        return Err("the schema is not an object with `properties`".to_owned());
+        return Err(Cause::NotAnObject);
     }
     let spec = &json["properties"]["spec"];
     let is_wrapped = json["properties"].as_object().is_some_and(|all| all.len() == 1) && is_group(spec);
@@ -25,7 +25,7 @@ fn is_group(json: &Json) -> bool {
 
 fn atom(json: &Json) -> Option<Atom> {
     match json {
-        Json::Bool(truth) => Some(Atom::Truth(*truth)),
+        Json::Bool(flag) => Some(Atom::Bool(*flag)),
         Json::Number(number) => Atom::number(&number.to_string()),
         Json::String(text) => Some(Atom::Text(text.clone())),
         _ => None,
@@ -34,7 +34,7 @@ fn atom(json: &Json) -> Option<Atom> {
 
 fn rule(schema: &mut Schema, json: &Json, name: &str, depth: usize) -> Result<Rule> {
     if depth > MAX_DEPTH {
-        return Err(format!("the schema is nested more than {MAX_DEPTH} deep"));
+        return Err(Cause::TooDeep);
     }
     let mut inner = |json, name| rule(schema, json, name, depth + 1).map(|rule| Field { rule, unit: None });
     if is_group(json) {
@@ -44,7 +44,7 @@ fn rule(schema: &mut Schema, json: &Json, name: &str, depth: usize) -> Result<Ru
         }
         let others = &json["additionalProperties"];
         if others.is_object() || *others == true {
-            // Unlike a pattern label, it does not apply to the declared names.
+            // Unlike a pattern label, `additionalProperties` does not apply to the declared names.
             let label = Rule::All(group.fields.keys().map(|name| Rule::IsNot(Atom::Text(name.clone()))).collect());
             group.patterns.push((label, inner(others, name)?));
         }
@@ -55,16 +55,10 @@ fn rule(schema: &mut Schema, json: &Json, name: &str, depth: usize) -> Result<Ru
         None => Rule::Any,
         Some("integer") => Rule::Kind(Kind::Integer),
         Some("number") => Rule::Kind(Kind::Number),
-        Some("boolean") => Rule::Kind(Kind::Truth),
+        Some("boolean") => Rule::Kind(Kind::Bool),
         Some("string") => Rule::Kind(Kind::Text),
         Some("array") => Rule::List(Vec::new(), Some(Box::new(inner(&json["items"], name)?.rule))),
-        Some(other) => {
-            let name = quote_key(name);
-            let other = quote_key(other);
-            return Err(format!(
-                "property {name} has type {other}; use string, integer, number, boolean, array or object"
-            ));
-        }
+        Some(other) => return Err(Cause::UnknownType { property: name.to_owned(), type_name: other.to_owned() }),
     }];
     if let Some(choices) = json["enum"].as_array() {
         rules.push(Rule::Either(choices.iter().filter_map(atom).map(Rule::Is).collect()));
@@ -72,7 +66,11 @@ fn rule(schema: &mut Schema, json: &Json, name: &str, depth: usize) -> Result<Ru
     for (side, bound, exclusive) in [(Greater, "minimum", "exclusiveMinimum"), (Less, "maximum", "exclusiveMaximum")] {
         // `exclusive…` is a flag in OpenAPI 3.0 and a number in 3.1.
         for (limit, inclusive) in [(&json[bound], json[exclusive] != true), (&json[exclusive], false)] {
-            rules.extend(atom(limit).filter(|_| limit.is_number()).map(|limit| Rule::Bound { side, inclusive, limit }));
+            if limit.is_number()
+                && let Some(limit) = atom(limit)
+            {
+                rules.push(Rule::Bound { side, inclusive, limit });
+            }
         }
     }
     if let Some(pattern) = json["pattern"].as_str() {

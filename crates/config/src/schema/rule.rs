@@ -1,10 +1,11 @@
-//! What both schema languages are turned into.
+//! The rules that both CUE and OpenAPI schemas are converted to.
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
 use super::unit::Unit;
 
+/// A constraint on a value.
 #[derive(Clone, Debug)]
 pub enum Rule {
     Any,
@@ -27,10 +28,11 @@ pub enum Rule {
     },
     All(Vec<Rule>),
     Either(Vec<Rule>),
-    /// The first items, and the rule for any number after them.
+    /// A list: the rules for its first items, and the rule for any further items.
     List(Vec<Rule>, Option<Box<Rule>>),
+    /// A struct, by its index in the schema's groups.
     Group(usize),
-    /// A name, as seen from a group.
+    /// A reference: the index of the group in which it occurs, and the name.
     Reference(usize, String),
 }
 
@@ -38,15 +40,16 @@ pub enum Rule {
 pub enum Kind {
     Integer,
     Number,
-    Truth,
+    Bool,
     Text,
 }
 
+/// A scalar value.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Atom {
     Integer(i128),
     Float(f64),
-    Truth(bool),
+    Bool(bool),
     Text(String),
     Null,
 }
@@ -57,19 +60,20 @@ pub struct Field {
     pub unit: Option<Unit>,
 }
 
+/// A CUE struct or an OpenAPI object.
 #[derive(Clone, Debug, Default)]
 pub struct Group {
     pub parent: Option<usize>,
-    /// A name may be declared several times, and all of them hold.
+    /// A name may be declared several times. A value must satisfy every declaration.
     pub fields: BTreeMap<String, Vec<Field>>,
-    /// Definitions and hidden fields, which are no parameters.
+    /// Definitions and hidden fields, which are not parameters.
     pub definitions: BTreeMap<String, Vec<Field>>,
-    /// A rule for names, and the field that those names have.
+    /// Pattern labels: a rule for names, and the field that applies to the names that match.
     pub patterns: Vec<(Rule, Field)>,
 }
 
 impl Atom {
-    /// A decimal number. Rust would also read `inf` and `NaN`.
+    /// Parses a finite decimal number. Rust's own parser would also accept `inf` and `NaN`.
     pub fn number(text: &str) -> Option<Self> {
         let float = || text.parse().ok().filter(|number: &f64| number.is_finite()).map(Self::Float);
         text.parse().ok().map(Self::Integer).or_else(float)
@@ -83,11 +87,11 @@ impl Atom {
         }
     }
 
-    /// None for values of different types.
+    /// Returns `None` for values of different types.
     pub fn compare(&self, other: &Self) -> Option<Ordering> {
         match (self, other) {
             (Self::Integer(a), Self::Integer(b)) => Some(a.cmp(b)),
-            (Self::Truth(a), Self::Truth(b)) => Some(a.cmp(b)),
+            (Self::Bool(a), Self::Bool(b)) => Some(a.cmp(b)),
             (Self::Text(a), Self::Text(b)) => Some(a.cmp(b)),
             _ => self.float()?.partial_cmp(&other.float()?),
         }

@@ -1,25 +1,24 @@
-//! CUE's words and marks.
+//! The tokenizer for CUE.
 
-use super::Result;
 use super::rule::Atom;
-use crate::message::quote_value;
+use super::{Cause, Result};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Token<'a> {
     Name(&'a str),
     Literal(Atom),
-    Mark(&'static str),
-    /// A name and what stands in its brackets.
+    Punct(&'static str),
+    /// An attribute's name, and the text in its parentheses.
     Attribute(&'a str, &'a str),
     End,
 }
 
-const MARKS: &[&str] = &[
+const PUNCTUATION: &[&str] = &[
     ":", "?", "&", "|", "*", ">=", "<=", "!=", "!~", "=~", "...", ",", "{", "}", "[", "]", "(", ")", "<", ">", "=",
     "!", "+", "-", "/", ".",
 ];
 
-/// Each token with its line. As in CUE, a line break after a value counts as a comma.
+/// Returns each token with its line. As in CUE, a line break after a value counts as a comma.
 pub fn split(source: &str) -> Result<Vec<(Token<'_>, usize)>> {
     let mut tokens = Vec::new();
     let mut rest = source.trim_start_matches('\u{feff}');
@@ -32,14 +31,14 @@ pub fn split(source: &str) -> Result<Vec<(Token<'_>, usize)>> {
         } else if rest.starts_with("//") {
             rest = &rest[rest.find('\n').unwrap_or(rest.len())..];
         } else if let Some(after) = rest.strip_prefix('\n') {
-            let ends_value = |token: &Token| !matches!(token, Token::Mark(m) if !["}", "]", ")", "..."].contains(m));
+            let ends_value = |token: &Token| !matches!(token, Token::Punct(m) if !["}", "]", ")", "..."].contains(m));
             if tokens.last().is_some_and(|(token, _)| ends_value(token)) {
-                tokens.push((Token::Mark(","), line));
+                tokens.push((Token::Punct(","), line));
             }
             rest = after;
-            line = line + 1;
+            line += 1;
         } else {
-            let (token, after) = next(rest).map_err(|cause| format!("line {line}: {cause}"))?;
+            let (token, after) = next(rest).map_err(|cause| cause.at_line(line))?;
             tokens.push((token, line));
             rest = after;
         }
@@ -56,8 +55,7 @@ fn next(text: &str) -> Result<(Token<'_>, &str)> {
         };
         let (word, rest) = text.split_at(text.char_indices().find(ends).map_or(text.len(), |(at, _)| at));
         let number = Atom::number(&word.replace('_', ""));
-        let number =
-            number.ok_or_else(|| format!("number {} is not supported; use decimal digits", quote_value(word)))?;
+        let number = number.ok_or_else(|| Cause::UnsupportedNumber(word.to_owned()))?;
         Ok((Token::Literal(number), rest))
     } else if text.starts_with(is_word) {
         let (name, rest) = text.split_at(text.find(|c| !is_word(c)).unwrap_or(text.len()));
@@ -71,11 +69,11 @@ fn next(text: &str) -> Result<(Token<'_>, &str)> {
             depth += i32::from(!quoted && byte == b'(') - i32::from(!quoted && byte == b')');
             depth <= 0
         });
-        let end = end.filter(|_| rest.starts_with('(')).ok_or("an attribute must look like @name(…), on one line")?;
+        let end = end.filter(|_| rest.starts_with('(')).ok_or(Cause::MalformedAttribute)?;
         Ok((Token::Attribute(name, &rest[1..end]), &rest[end + 1..]))
     } else {
-        let mark = MARKS.iter().find_map(|mark| Some((Token::Mark(mark), text.strip_prefix(mark)?)));
-        mark.ok_or_else(|| format!("character {:?} is not expected", text.chars().next().unwrap_or_default()))
+        let mark = PUNCTUATION.iter().find_map(|mark| Some((Token::Punct(mark), text.strip_prefix(mark)?)));
+        mark.ok_or_else(|| Cause::UnexpectedCharacter(text.chars().next().unwrap_or_default()))
     }
 }
 
@@ -83,12 +81,12 @@ fn string(text: &str) -> Result<(String, &str)> {
     let (hashes, text) = text.split_at(text.len() - text.trim_start_matches('#').len());
     let (quote, mut rest) = text.split_at(1);
     if hashes.len() > 8 || hashes.is_empty() && text.starts_with(&quote.repeat(3)) {
-        return Err("a multi-line string, or one with more than 8 #, is not supported; use \"…\"".to_owned());
+        return Err(Cause::UnsupportedString);
     }
     let mut content = String::new();
     loop {
         let mut chars = rest.chars();
-        let c = chars.next().filter(|c| *c != '\n').ok_or("a string is not closed on its line")?;
+        let c = chars.next().filter(|c| *c != '\n').ok_or(Cause::UnclosedString)?;
         rest = chars.as_str();
         match rest.strip_prefix(hashes) {
             Some(after) if quote.starts_with(c) => return Ok((content, after)),
@@ -102,17 +100,17 @@ fn string(text: &str) -> Result<(String, &str)> {
     }
 }
 
-/// The character that the text after a backslash stands for, and how many bytes spell it.
+/// Decodes the text after a backslash. Returns the character, and the number of bytes consumed.
 fn escape(text: &str) -> Result<(char, usize)> {
     let coded =
         |digits: usize| Some((char::from_u32(u32::from_str_radix(text.get(1..=digits)?, 16).ok()?)?, digits + 1));
     let found = match text.chars().next().unwrap_or_default() {
-        '(' => return Err("interpolation is not supported; write the text out".to_owned()),
+        '(' => return Err(Cause::Interpolation),
         c @ ('\\' | '/' | '"' | '\'') => Some((c, 1)),
         'x' => coded(2),
         'u' => coded(4),
         'U' => coded(8),
         c => "abfnrtv".find(c).map(|at| (char::from(b"\x07\x08\x0c\n\r\t\x0b"[at]), 1)),
     };
-    found.ok_or_else(|| "a string has an unknown escape; write a backslash twice".to_owned())
+    found.ok_or(Cause::UnknownEscape)
 }

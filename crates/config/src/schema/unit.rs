@@ -1,21 +1,22 @@
-//! The ways to read what a user typed: as each type, without its quotes, and as an amount with a unit.
+//! The interpretations of a user's value: as each type, without its quotes, and as an amount with a unit.
 
 use super::rule::Atom;
+use super::{Cause, Result};
 use crate::format::{Scalar, is_number};
 use crate::quantity::thousandths;
 
 #[derive(Clone, Debug)]
 pub enum Unit {
-    /// With the bytes that a bare 1 stands for.
+    /// A size. The number is how many bytes a value of 1 without a suffix means.
     Bytes(i128),
-    /// With the milliseconds that a bare 1 stands for.
+    /// A duration. The number is how many milliseconds a value of 1 without a suffix means.
     Time(i128),
     Quantity,
 }
 
 impl Unit {
-    /// None for an attribute that is not about units.
-    pub fn from_attribute(name: &str, base: &str) -> Option<Result<Self, String>> {
+    /// Reads a CUE attribute. Returns `None` if the attribute is not about units.
+    pub fn from_attribute(name: &str, base: &str) -> Option<Result<Self>> {
         let (count, suffix) = split(base.trim().trim_matches('"'));
         let (make, factor): (fn(i128) -> Self, _) = match name {
             "storeResource" => (Self::Bytes, bytes(&suffix)),
@@ -26,14 +27,16 @@ impl Unit {
         let count = if count.is_empty() { Some(1) } else { count.parse::<u32>().ok().filter(|count| *count > 0) };
         let factor = if suffix.is_empty() { Some(1) } else { factor };
         let unit = count.zip(factor).map(|(count, factor)| make(i128::from(count) * factor));
-        Some(unit.ok_or_else(|| format!("@{name} has an unknown base unit; write one such as 8KB or 1s")))
+        Some(unit.ok_or_else(|| Cause::UnknownBaseUnit(name.to_owned())))
     }
 
-    /// The amount in base units: rounded down as an integer, and as it is.
+    /// Converts an amount with a suffix to base units. Returns it rounded down to an integer, and exact.
     fn amounts(&self, text: &str) -> Option<[Atom; 2]> {
+        if Atom::number(text).is_some() {
+            return None;
+        }
         let (count, suffix) = split(text);
         let (count, factor, base) = match self {
-            _ if Atom::number(text).is_some() => return None,
             Self::Bytes(base) => (Atom::number(count)?, bytes(&suffix)?, *base),
             Self::Time(base) => (Atom::number(count)?, milliseconds(&suffix)?, *base),
             Self::Quantity => {
@@ -83,24 +86,26 @@ fn milliseconds(suffix: &str) -> Option<i128> {
     })
 }
 
-/// What the text may mean, likeliest first, and how a typed format is then to write it.
+/// Returns what the text may mean, likeliest first, each with the scalar that JSON, YAML and TOML would write.
 pub fn readings(text: &str, unit: Option<&Unit>) -> Vec<(Atom, Scalar)> {
     let unquoted = ['"', '\''].into_iter().find_map(|mark| text.strip_prefix(mark)?.strip_suffix(mark));
     let mut readings = Vec::new();
     for text in [text].into_iter().chain(unquoted) {
         let among = |words: [&str; 4]| words.iter().position(|word| word.eq_ignore_ascii_case(text));
-        let truth = [(true, ["true", "on", "yes", "1"]), (false, ["false", "off", "no", "0"])]
+        let flag = [(true, ["true", "on", "yes", "1"]), (false, ["false", "off", "no", "0"])]
             .into_iter()
-            .find_map(|(truth, words)| Some((among(words)?, (Atom::Truth(truth), Scalar::Truth(truth)))));
+            .find_map(|(flag, words)| Some((among(words)?, (Atom::Bool(flag), Scalar::Bool(flag)))));
         let number = Atom::number(text).map(|number| {
             let spelled = if is_number(text) { text.to_owned() } else { number.to_string() };
             (number, Scalar::Number(spelled))
         });
         readings.extend(number);
-        // Where text is allowed too, `no` is more likely meant as text.
-        readings.extend(truth.clone().filter(|(rank, _)| *rank == 0).map(|(_, reading)| reading));
+        // Only `true` and `false` come before text. Where text is allowed too, `no` is more likely meant as text.
+        if let Some((0, reading)) = &flag {
+            readings.push(reading.clone());
+        }
         readings.push((Atom::Text(text.to_owned()), Scalar::Text(text.to_owned())));
-        readings.extend(truth.map(|(_, reading)| reading));
+        readings.extend(flag.map(|(_, reading)| reading));
         let amounts = unit.and_then(|unit| unit.amounts(text)).into_iter().flatten();
         readings.extend(amounts.map(|amount| (amount, Scalar::Text(text.to_owned()))));
     }

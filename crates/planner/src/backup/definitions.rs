@@ -97,8 +97,7 @@ pub(super) fn check_parameters(set: &ActionSet, allowed: &[String], given: &[Nam
         return Err(format!("{} takes no parameter {}; it takes {allowed:?}", set.key(), unknown.name));
     }
     let open_api = set.spec.parameters_schema.as_ref().and_then(|it| it.open_api.as_ref());
-    let Some(schema) = open_api.filter(|_| !given.is_empty()).map(Schema::from_open_api).transpose()? else {
-        return Ok(());
-    };
-    given.iter().try_for_each(|it| schema.check(&it.name, &it.value).map(drop))
+    let Some(open_api) = open_api.filter(|_| !given.is_empty()) else { return Ok(()) };
+    let schema = Schema::from_open_api(open_api).map_err(|error| error.to_string())?;
+    given.iter().try_for_each(|it| schema.check(&it.name, &it.value).map(drop)).map_err(|error| error.to_string())
 }

@@ -38,7 +38,7 @@ pub fn parameters_definition(pass: &mut Pass, definition: &ParametersDefinition)
     let is_proven = definition.status.as_ref().is_some_and(|status| {
         status.phase == Some(CheckedPhase::Available) && status.observed_generation == definition.metadata.generation
     });
-    let verify = || parameters::schema(spec).and_then(|schema| schema.iter().try_for_each(Schema::verify));
+    let verify = || parameters::schema(spec)?.iter().try_for_each(Schema::verify).map_err(|error| error.to_string());
     let mut verdict = if is_proven { Ok(()) } else { verify() };
     // Without a componentDef it is one of 1.0, and a ParamConfigRenderer says the rest.
     if !spec.component_def.is_empty() {
@@ -95,7 +95,7 @@ fn check_operation(spec: &OpsDefinitionSpec) -> Result<(), String> {
     require(!spec.actions.is_empty(), || "it has no actions".into())?;
     distinct("actions", spec.actions.iter().map(|action| &action.name))?;
     for schema in spec.parameters_schema.iter().flat_map(|schema| &schema.open_api) {
-        Schema::from_open_api(schema)?.verify()?;
+        Schema::from_open_api(schema).and_then(|schema| schema.verify()).map_err(|error| error.to_string())?;
     }
     for rule in spec.pre_conditions.iter().flat_map(|it| &it.rule) {
         ashlar_config::check("of a precondition", &rule.expression).map_err(|error| error.to_string())?;

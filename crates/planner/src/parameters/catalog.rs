@@ -53,10 +53,11 @@ pub fn format(config: Option<&FormatConfig>) -> Result<Format, String> {
 }
 
 pub fn schema(spec: &ParametersDefinitionSpec) -> Result<Option<Schema>, String> {
-    match &spec.parameters_schema {
+    let schema = match &spec.parameters_schema {
         Some(given) if !given.cue.trim().is_empty() => Schema::from_cue(&given.cue, &given.top_level_key).map(Some),
         given => given.as_ref().and_then(|it| it.open_api.as_ref()).map(Schema::from_open_api).transpose(),
-    }
+    };
+    schema.map_err(|error| error.to_string())
 }
 
 impl<'a> Catalog<'a> {
@@ -152,9 +153,9 @@ impl<'a> Catalog<'a> {
             let file = self.route(choice)?;
             let key = &choice.key;
             let value = choice.value.as_deref();
-            file.format(&choice.section)?.check(key, value.unwrap_or_default())?;
+            file.format(&choice.section)?.check(key, value.unwrap_or_default()).map_err(|error| error.to_string())?;
             if let Some((schema, value)) = file.schema()?.zip(value).filter(|_| choice.is_managed) {
-                schema.check(key, value)?;
+                schema.check(key, value).map_err(|error| error.to_string())?;
             }
             let held = old.and_then(|old| old.values.iter().rfind(|it| it.key == *key));
             if old.is_some() && file.is_immutable(key) && held.is_none_or(|held| held.value != choice.value) {
@@ -174,7 +175,7 @@ impl<'a> Catalog<'a> {
                     return Err(immutable(key));
                 }
                 if let Some((schema, value)) = file.schema()?.filter(|it| it.knows(key)).zip(after.get(key)) {
-                    schema.check(key, value)?;
+                    schema.check(key, value).map_err(|error| error.to_string())?;
                 }
             }
         }
@@ -187,7 +188,7 @@ impl<'a> Catalog<'a> {
             let merged = match self.files.iter().find(|file| file.is(template, name)).zip(files.get(name)) {
                 Some((file, base)) => {
                     let settings = file.read(&own)?.into_iter().map(|(key, text)| file.edit(&key, Some(&text)));
-                    file.format("")?.edit(base, &settings.collect::<Vec<_>>())?
+                    file.format("")?.edit(base, &settings.collect::<Vec<_>>()).map_err(|error| error.to_string())?
                 }
                 None => text.clone(),
             };

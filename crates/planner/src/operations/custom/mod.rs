@@ -74,10 +74,10 @@ impl<'a> Job<'a> {
         if let Some(name) = required.find(|name| given.iter().all(|it| it.name != *name)) {
             return Err(format!("the parameter {name} is required"));
         }
-        let schema = Schema::from_open_api(open_api)?;
+        let schema = Schema::from_open_api(open_api).map_err(|error| error.to_string())?;
         // Any name becomes a variable, and one such as PATH would let a request run what it likes.
         let mut checked = given.iter().filter(|it| it.value_from.is_none() || !schema.knows(&it.name));
-        checked.try_for_each(|it| schema.check(&it.name, &it.value).map(drop))
+        checked.try_for_each(|it| schema.check(&it.name, &it.value).map(drop)).map_err(|error| error.to_string())
     }
 
     fn unmet_precondition(&self, cluster: &ashlar_api::Cluster) -> Result<Option<&'a str>, Wait> {
