@@ -1,38 +1,35 @@
 //! Reading a file back.
 
-use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::{
+    io::{self, BufReader, BufWriter, Read, Write},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use futures::TryStreamExt;
 use object_store::{GetOptions, GetRange, GetResultPayload, ObjectMeta, path::Path};
 use tokio::runtime::Handle;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use crate::{Repository, names, seal::Opener};
+use crate::{
+    Repository,
+    encryption::Decryptor,
+    error::{Damage, Damaged, describe},
+    names,
+};
 
 const BUFFER_BYTES: usize = 256 << 10;
 /// What upstream's command adds to the name of a file that it has encrypted.
 const UPSTREAM_SUFFIX: &str = ".enc";
-const ABSENT: &str = "the repository has no such file";
-/// How the causes begin that lie in the file, and not in the store or the passphrase.
-const DAMAGE: [&str; 3] = ["it is damaged", "its header is damaged", ABSENT];
 
-/// In the error of a read: the file is missing, or not as it was written.
-#[derive(Debug)]
-pub struct Damaged {
-    pub path: String,
-}
-
-impl std::fmt::Display for Damaged {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "cannot read {}", self.path)
-    }
-}
-
+/// One object of a file, while it is being read.
 struct Piece {
     bytes: Box<dyn Read + Send>,
     meta: ObjectMeta,
-    /// Where this request began, and how far it has come.
+    /// The offset at which this request began. `offset` is the position that it has reached.
     start: u64,
     offset: u64,
     is_remote: bool,
@@ -42,27 +39,49 @@ impl Piece {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.bytes.read(buffer)?;
         self.offset += count as u64;
-        match count == 0 && self.offset < self.meta.size {
-            true => Err(io::Error::other("the store has broken off")),
-            false => Ok(count),
+        if count == 0 && self.offset < self.meta.size {
+            return Err(io::Error::other("the store has broken off"));
         }
+        Ok(count)
     }
 }
 
-/// The pieces of a file, one after the other. It blocks.
+/// Reads the pieces of a file in order. Reading blocks the thread.
 struct Pieces {
     repository: Repository,
     first: Path,
     number: usize,
     current: Piece,
-    /// It is given again to whoever reads on, who would otherwise take the early end for damage.
-    failure: Option<String>,
+    /// The first error. Every later read returns it again, or the caller would mistake the early end for damage.
+    failure: Option<Failure>,
+}
+
+/// A read error that can be returned more than once.
+#[derive(Clone)]
+enum Failure {
+    Damage(Damage),
+    Other(String),
+}
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        error.downcast().map_or_else(|error| Self::Other(describe(&error)), Self::Damage)
+    }
+}
+
+impl From<Failure> for io::Error {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Damage(damage) => damage.into(),
+            Failure::Other(message) => Self::other(message),
+        }
+    }
 }
 
 impl Pieces {
     async fn open(&self, object: &Path, number: usize, offset: u64) -> Result<Piece> {
         let piece = self.repository.piece(object, offset).await?;
-        piece.with_context(|| format!("it is damaged: piece {number} is missing"))
+        Ok(piece.ok_or(Damage::MissingPiece(number))?)
     }
 
     fn advance(&mut self, buffer: &mut [u8]) -> Result<usize> {
@@ -75,7 +94,7 @@ impl Pieces {
                     self.number = number;
                 }
                 Ok(count) => return Ok(count),
-                // The client itself resumes only in a request's first three minutes, and a restore may take hours.
+                // The store's client resumes only in a request's first three minutes, and a restore may take hours.
                 Err(_)
                     if self.current.is_remote
                         && (self.current.start + 1..self.current.meta.size).contains(&self.current.offset) =>
@@ -100,10 +119,10 @@ impl Read for Pieces {
         let result = match &self.failure {
             Some(failure) => Err(failure.clone()),
             None if buffer.is_empty() => Ok(0),
-            None => self.advance(buffer).map_err(|error| crate::datasafed::describe(&error)),
+            None => self.advance(buffer).map_err(Failure::from),
         };
         self.failure = result.clone().err();
-        result.inspect(|count| self.repository.note_progress(*count)).map_err(io::Error::other)
+        Ok(result.inspect(|count| self.repository.note_progress(*count))?)
     }
 }
 
@@ -123,8 +142,8 @@ impl Repository {
         Ok(Some(Piece { bytes, meta: found.meta, start, offset: start, is_remote }))
     }
 
-    /// Damage to a compressed or encrypted file is found by its end at the latest, so `sink` holds the file only if
-    /// this succeeds.
+    /// Copies a file to `sink`. Damage to a compressed or encrypted file may be found only at its end, so what `sink`
+    /// has received is valid only if the call succeeds.
     pub async fn pull(&self, path: &str, is_compressed: bool, sink: impl Write + Send + 'static) -> Result<()> {
         let copy = |source: &mut dyn Read| {
             let mut sink = BufWriter::with_capacity(BUFFER_BYTES, sink);
@@ -133,55 +152,77 @@ impl Repository {
         self.read(path, is_compressed, copy).await
     }
 
-    /// The same for a reader, which runs on a thread of its own.
+    /// Like [`Self::pull`], but passes the file's content to `consume`, which runs on a thread of its own.
     pub async fn read<T: Send + 'static>(
         &self,
         path: &str,
         is_compressed: bool,
         consume: impl FnOnce(&mut dyn Read) -> Result<T> + Send + 'static,
     ) -> Result<T> {
+        let saw_damage = Arc::new(AtomicBool::new(false));
         let work = async {
             let first = self.object(path)?;
-            let Some(current) = self.piece(&first, 0).await? else { bail!(self.explain_absence(path).await?) };
+            let Some(current) = self.piece(&first, 0).await? else { return Err(self.explain_absence(path).await?) };
             let pieces = Pieces { repository: self.clone(), first, number: 0, current, failure: None };
             let passphrase = self.passphrase.clone();
+            let saw_damage = saw_damage.clone();
             let decode = move || {
                 let mut source: Box<dyn Read> = Box::new(BufReader::with_capacity(BUFFER_BYTES, pieces));
                 if let Some(passphrase) = passphrase {
-                    source = Box::new(Opener::new(&passphrase, source)?);
+                    source = Box::new(Decryptor::new(&passphrase, source)?);
                 }
                 if is_compressed {
                     source = Box::new(Decompressor(zstd::Decoder::new(Marked(source))?));
                 }
-                consume(&mut BufReader::with_capacity(BUFFER_BYTES, source))
+                consume(&mut BufReader::with_capacity(BUFFER_BYTES, DamageDetector { source, saw_damage }))
             };
             tokio::task::spawn_blocking(decode).await?
         };
         work.await.map_err(|error| {
-            let is_damage = |cause: String| DAMAGE.iter().any(|words| cause.starts_with(words));
-            match error.chain().map(ToString::to_string).any(is_damage) {
-                true => error.context(Damaged { path: path.into() }),
-                false => error.context(format!("cannot read {path}")),
+            let is_damage = saw_damage.load(Relaxed)
+                || error.is::<Damage>()
+                || error.downcast_ref().is_some_and(Damage::is_cause_of);
+            if is_damage {
+                error.context(Damaged { path: path.into() })
+            } else {
+                error.context(format!("cannot read {path}"))
             }
         })
     }
 
-    async fn explain_absence(&self, path: &str) -> Result<&'static str> {
+    /// Returns the error for a file that was not found. The file may exist with another kind of encryption.
+    async fn explain_absence(&self, path: &str) -> Result<anyhow::Error> {
         let others = [
             ("", "it is not encrypted, and a passphrase is set"),
-            (names::SEALED, "it is encrypted, and no passphrase is set"),
+            (names::ENCRYPTED, "it is encrypted, and no passphrase is set"),
             (UPSTREAM_SUFFIX, "KubeBlocks has encrypted it, and that format cannot be read yet"),
         ];
         for (suffix, explanation) in others.into_iter().filter(|(suffix, _)| *suffix != self.suffix()) {
             if self.find(&names::with_suffix(&self.locate(path)?, suffix)?).await?.is_some() {
-                return Ok(explanation);
+                return Ok(anyhow!(explanation));
             }
         }
-        Ok(ABSENT)
+        Ok(Damage::MissingFile.into())
     }
 }
 
-/// Wraps its reader's errors, so that they can be told from those of zstd.
+/// Records whether a read has failed because of damage. The consumer may wrap the error in a way that hides its type.
+struct DamageDetector<R> {
+    source: R,
+    saw_damage: Arc<AtomicBool>,
+}
+
+impl<R: Read> Read for DamageDetector<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.source.read(buffer).inspect_err(|error| {
+            if Damage::is_cause_of(error) {
+                self.saw_damage.store(true, Relaxed);
+            }
+        })
+    }
+}
+
+/// Wraps its reader's errors, so that [`Decompressor`] can tell them from zstd's own errors.
 struct Marked<R>(R);
 
 impl<R: Read> Read for Marked<R> {
@@ -195,23 +236,23 @@ struct Decompressor<R>(R);
 impl<R: Read> Read for Decompressor<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.read(buffer).map_err(|error| {
-            error.downcast::<io::Error>().unwrap_or_else(|own| {
-                io::Error::new(io::ErrorKind::InvalidData, format!("it is damaged, or not compressed with zstd: {own}"))
-            })
+            error
+                .downcast::<io::Error>()
+                .unwrap_or_else(|zstd_error| Damage::Compression(zstd_error.to_string()).into())
         })
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::{future::pending, sync::Arc};
+    use std::future::pending;
 
     use object_store::memory::InMemory;
 
     use super::*;
     use crate::Location;
 
-    /// Reads a file whose connection ends after so many bytes, and then tries once more.
+    /// Reads a file whose connection ends after `length` bytes, and then reads once more.
     async fn read_cut(length: u64, is_replaced: bool) -> [Result<Vec<u8>, String>; 2] {
         let folder = Repository::open(&Location::Folder(std::env::temp_dir()), "", None).unwrap();
         let repository = Repository { store: Arc::new(InMemory::new()), mount: None, ..folder };

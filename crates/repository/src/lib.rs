@@ -1,7 +1,7 @@
-//! Files in a backup repository: streamed in bounded memory, and visible only once they are whole.
+//! Files in a backup repository: streamed in bounded memory, and visible only once they are complete.
 //!
 //! ```text
-//! source ─▶ zstd ─▶ seal ─▶ parts ─▶ S3, GCS, Azure or a folder
+//! source ─▶ zstd ─▶ encryption ─▶ parts ─▶ S3, GCS, Azure or a folder
 //! ```
 //!
 //! `docs/repositories.md` has the formats.
@@ -9,12 +9,13 @@
 mod connect;
 pub mod datasafed;
 mod download;
+mod encryption;
+mod error;
 mod gateway;
 mod listing;
 mod location;
 mod multipart;
 mod names;
-mod seal;
 mod upload;
 
 #[cfg(test)]
@@ -32,20 +33,20 @@ use anyhow::Result;
 use object_store::{ObjectStore, multipart::MultipartStore};
 
 pub use self::{
-    download::Damaged,
+    encryption::Passphrase,
+    error::{Damaged, describe},
     gateway::Gateway,
     listing::{Depth, Entry},
     location::{Location, Settings},
-    seal::Passphrase,
 };
 
-/// A folder of a store. Every path is taken within it.
+/// A folder of a store. Every path is relative to this folder.
 #[derive(Clone)]
 pub struct Repository {
     store: Arc<dyn ObjectStore>,
-    /// The same store, if it is a bucket.
+    /// The store's multipart API, if the store is a bucket.
     parts: Option<Arc<dyn MultipartStore>>,
-    /// Where the store is, if it is a folder of this machine.
+    /// The store's path, if the store is a local folder.
     mount: Option<PathBuf>,
     folder: Vec<String>,
     passphrase: Option<Passphrase>,
@@ -53,8 +54,8 @@ pub struct Repository {
     progress: Arc<AtomicU64>,
 }
 
-/// How a file is cut up. S3 takes at most 10,000 parts for an object, and larger parts would need more memory, so a
-/// file that needs more goes on in further objects, its pieces.
+/// How a file is split. S3 takes at most 10,000 parts for an object, and larger parts would need more memory, so a
+/// larger file is stored as several objects, called pieces.
 #[derive(Clone, Copy)]
 struct Layout {
     part_bytes: usize,
@@ -71,7 +72,7 @@ impl Layout {
 }
 
 impl Repository {
-    /// Makes no request yet. With a passphrase, files are encrypted, and those that are not are out of sight.
+    /// Opens a folder without making a request. With a passphrase, files are encrypted and plain files are hidden.
     pub fn open(location: &Location, folder: &str, passphrase: Option<Passphrase>) -> Result<Self> {
         let ((store, parts), prefix) = connect::connect(location)?;
         let mount = if let Location::Folder(path) = location { Some(path.clone()) } else { None };
@@ -79,12 +80,12 @@ impl Repository {
         Ok(Self { store, parts, mount, folder, passphrase, layout: Layout::STORED, progress: Arc::default() })
     }
 
-    /// The same folder without the passphrase.
+    /// Returns the same folder without the passphrase.
     pub fn plain(&self) -> Self {
         Self { passphrase: None, ..self.clone() }
     }
 
-    /// A figure that grows for as long as this repository, or a clone of it, gets anything done.
+    /// A counter that grows whenever this repository, or a clone of it, transfers or deletes something.
     pub fn progress(&self) -> u64 {
         self.progress.load(Relaxed)
     }

@@ -1,4 +1,4 @@
-//! What a repository holds, and removing it. A folder exists for as long as a file is in it.
+//! Lists and removes files. A folder exists for as long as a file is in it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,21 +7,26 @@ use futures::TryStreamExt;
 use jiff::Timestamp;
 use object_store::{Error::NotFound, ObjectMeta, ObjectStoreExt, path::Path};
 
-use crate::{Repository, multipart::NOTE, names};
+use crate::{
+    Repository,
+    names::{self, UPLOAD_MARKER},
+};
 
-const DELETIONS_AT_ONCE: usize = 8;
+const CONCURRENT_DELETIONS: usize = 8;
 
+/// A file or a folder in a listing.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
-    /// Within the repository's folder.
+    /// The path relative to the repository's folder.
     pub path: String,
-    /// As stored, and 0 for a folder.
+    /// The size as stored, or 0 for a folder.
     pub bytes: u64,
-    /// For a folder, now.
+    /// For a folder, this is the time of the listing.
     pub modified: Timestamp,
     pub is_folder: bool,
 }
 
+/// How far below a folder a listing goes.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Depth {
     Children,
@@ -29,29 +34,17 @@ pub enum Depth {
 }
 
 impl Repository {
-    /// The file at `path`, or else what is in that folder, in the order of the paths.
+    /// Lists the file at `path`, or else the contents of that folder, sorted by path.
     pub async fn list(&self, path: &str, depth: Depth) -> Result<Vec<Entry>> {
         let work = async {
             let pieces = if names::is_folder(path) { Vec::new() } else { self.pieces(&self.object(path)?, 0).await? };
             let folder = self.locate(path)?;
-            let (objects, folders) = match depth {
-                _ if !pieces.is_empty() => (pieces, BTreeSet::new()),
-                Depth::Children => {
-                    let found = self.store.list_with_delimiter(Some(&folder)).await?;
-                    (found.objects, found.common_prefixes.into_iter().collect())
-                }
-                Depth::All => {
-                    let objects: Vec<ObjectMeta> = self.store.list(Some(&folder)).try_collect().await?;
-                    let ancestors = |it: &ObjectMeta| std::iter::successors(it.location.parent(), Path::parent);
-                    let is_inside = |it: &Path| it.parts_count() > folder.parts_count();
-                    let folders = objects.iter().flat_map(ancestors).filter(is_inside).collect();
-                    (objects, folders)
-                }
-            };
+            let (objects, folders) =
+                if pieces.is_empty() { self.list_folder(&folder, depth).await? } else { (pieces, BTreeSet::new()) };
             let mut entries = self.files(&objects)?;
             let modified = Timestamp::now();
-            entries.extend(folders.iter().map(|it| Entry {
-                path: self.relative(it),
+            entries.extend(folders.iter().map(|folder| Entry {
+                path: self.relative(folder),
                 bytes: 0,
                 modified,
                 is_folder: true,
@@ -62,6 +55,24 @@ impl Repository {
         work.await.with_context(|| format!("cannot list {path}"))
     }
 
+    /// Returns the objects and the folders below `folder`.
+    async fn list_folder(&self, folder: &Path, depth: Depth) -> Result<(Vec<ObjectMeta>, BTreeSet<Path>)> {
+        match depth {
+            Depth::Children => {
+                let found = self.store.list_with_delimiter(Some(folder)).await?;
+                Ok((found.objects, found.common_prefixes.into_iter().collect()))
+            }
+            Depth::All => {
+                let objects: Vec<ObjectMeta> = self.store.list(Some(folder)).try_collect().await?;
+                let ancestors = |object: &ObjectMeta| std::iter::successors(object.location.parent(), Path::parent);
+                let is_inside = |path: &Path| path.parts_count() > folder.parts_count();
+                let folders = objects.iter().flat_map(ancestors).filter(is_inside).collect();
+                Ok((objects, folders))
+            }
+        }
+    }
+
+    /// Makes one entry for each file, with the sizes of its pieces added up.
     fn files(&self, objects: &[ObjectMeta]) -> Result<Vec<Entry>> {
         let sizes: BTreeMap<&Path, u64> = objects.iter().map(|object| (&object.location, object.size)).collect();
         let mut files = Vec::new();
@@ -83,7 +94,7 @@ impl Repository {
         Ok(files)
     }
 
-    /// Those that follow each other from number `from` on.
+    /// Returns a file's consecutive pieces, starting at number `from`.
     async fn pieces(&self, first: &Path, from: usize) -> Result<Vec<ObjectMeta>> {
         let mut pieces = Vec::new();
         while let Some(piece) = self.find(&names::piece(first, from + pieces.len())?).await? {
@@ -112,7 +123,7 @@ impl Repository {
         Ok(())
     }
 
-    /// A file that is not there is no fault. One that was removed in part can be removed again.
+    /// Removes a file. A missing file is not an error, and an interrupted removal can be repeated.
     pub async fn remove(&self, path: &str) -> Result<()> {
         let work = async {
             let first = self.object(path)?;
@@ -125,22 +136,26 @@ impl Repository {
         work.await.with_context(|| format!("cannot remove {path}"))
     }
 
-    /// Everything at or below `path`, encrypted or not.
+    /// Removes everything at or below `path`, encrypted or not.
     pub async fn remove_all(&self, path: &str) -> Result<()> {
         let work = async {
             let folder = self.locate(path)?;
             match self.mount.as_ref().filter(|_| !folder.is_root()).map(|mount| mount.join(folder.as_ref())) {
                 // A killed upload leaves a file that no listing shows.
-                Some(place) if place.is_dir() => return Ok(tokio::fs::remove_dir_all(place).await?),
+                Some(local) if local.is_dir() => return Ok(tokio::fs::remove_dir_all(local).await?),
                 Some(_) => {}
                 None => {
-                    // All names first, since a store may lose its place in a listing that shrinks.
+                    // The listing is completed first, since a store may skip entries of a listing that shrinks.
                     let objects: Vec<ObjectMeta> = self.store.list(Some(&folder)).try_collect().await?;
-                    for object in objects.iter().filter_map(|it| it.location.as_ref().strip_suffix(NOTE)) {
-                        self.abandon(&Path::parse(object)?).await?;
+                    for object in
+                        objects.iter().filter_map(|object| object.location.as_ref().strip_suffix(UPLOAD_MARKER))
+                    {
+                        self.abort_unfinished_upload(&Path::parse(object)?).await?;
                     }
                     let objects = futures::stream::iter(objects.iter().map(Ok));
-                    objects.try_for_each_concurrent(DELETIONS_AT_ONCE, |object| self.delete(&object.location)).await?;
+                    objects
+                        .try_for_each_concurrent(CONCURRENT_DELETIONS, |object| self.delete(&object.location))
+                        .await?;
                 }
             }
             if !names::is_folder(path) && self.find(&self.object(path)?).await?.is_some() {

@@ -1,15 +1,15 @@
-//! Where a repository is, as a StorageProvider's `datasafed.conf` says it. The keys are rclone's.
+//! A repository's location, read from a StorageProvider's `datasafed.conf`. The keys are rclone's.
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use ashlar_config::Format;
 use url::Url;
 
 /// Providers that are addressed by the bucket's own host name, whatever `force_path_style` says.
-const HOSTED_PROVIDERS: [&str; 5] = ["AWS", "Alibaba", "GCS", "HuaweiOBS", "TencentCOS"];
-/// They tune what is not done here, and leaving them out changes nothing that is stored.
-const HARMLESS_KEYS: [&str; 5] =
+const VIRTUAL_HOSTED_PROVIDERS: [&str; 5] = ["AWS", "Alibaba", "GCS", "HuaweiOBS", "TencentCOS"];
+/// Keys that tune features which Ashlar lacks. Ignoring them changes nothing that is stored, so they get no warning.
+const IGNORED_KEYS: [&str; 5] =
     ["chunk_size", "no_check_bucket", "no_check_container", "upload_concurrency", "use_already_exists"];
 const DEFAULT_RETRIES: usize = 15;
 
@@ -17,6 +17,7 @@ const DEFAULT_RETRIES: usize = 15;
 #[derive(Clone)]
 pub struct Settings(BTreeMap<String, String>);
 
+/// Where a repository's files are stored.
 pub enum Location {
     Folder(PathBuf),
     Bucket(Box<Bucket>),
@@ -27,15 +28,15 @@ pub struct Bucket {
     pub name: String,
     pub prefix: String,
     pub endpoint: Option<Url>,
-    /// A PEM file.
+    /// A PEM file of additional CA certificates.
     pub authorities: Option<PathBuf>,
     pub checks_certificate: bool,
     pub retries: usize,
 }
 
-/// Without a key, the pod's own identity is used.
+/// The kind of object store, with its credentials. Without a key, the pod's own identity is used.
 pub enum Service {
-    S3 { key: Option<AccessKey>, region: Option<String>, is_hosted: bool },
+    S3 { key: Option<AccessKey>, region: Option<String>, is_virtual_hosted: bool },
     Google { key: Option<GoogleKey> },
     Azure { account: String, key: Option<String> },
 }
@@ -53,13 +54,13 @@ pub enum GoogleKey {
 
 impl Settings {
     pub fn parse(text: &str) -> Result<Self> {
-        let values = Format::Ini { section: "storage".into() }.read(text).map_err(|cause| anyhow!(cause))?;
+        let values = Format::Ini { section: "storage".into() }.read(text)?;
         ensure!(!values.is_empty(), "it has no settings under [storage]");
-        let bare = |value: &str| {
+        let unquote = |value: &str| {
             let inside = ['"', '\''].into_iter().find_map(|mark| value.strip_prefix(mark)?.strip_suffix(mark));
             inside.unwrap_or(value).to_owned()
         };
-        Ok(Self(values.into_iter().map(|(key, value)| (key, bare(&value))).collect()))
+        Ok(Self(values.into_iter().map(|(key, value)| (key, unquote(&value))).collect()))
     }
 
     pub fn of_folder(path: &str) -> Self {
@@ -70,7 +71,7 @@ impl Settings {
         self.0.get(key).map(String::as_str)
     }
 
-    /// Also returns the keys that have no effect.
+    /// Returns the location, and the keys that have no effect.
     pub fn location(mut self) -> Result<(Location, Vec<String>)> {
         let kind = self.require("type")?;
         let root = self.require("root");
@@ -81,12 +82,12 @@ impl Settings {
             "azureblob" => self.azure().and_then(|service| self.bucket(service, &root?))?,
             _ => bail!("the type {kind:?} is not supported; the types are s3, gcs, azureblob and local"),
         };
-        // A line without `=` may be the rest of a secret, and has no value.
-        self.0.retain(|key, value| !value.is_empty() && !HARMLESS_KEYS.contains(&key.as_str()));
+        // A line without `=` has no value and may be the rest of a secret, so it is not reported.
+        self.0.retain(|key, value| !value.is_empty() && !IGNORED_KEYS.contains(&key.as_str()));
         Ok((location, self.0.into_keys().collect()))
     }
 
-    /// A template leaves the value empty where its parameter is not given.
+    /// Removes a value. An empty value counts as unset, since a template leaves it empty when its parameter is absent.
     fn take(&mut self, key: &str) -> Option<String> {
         self.0.remove(key).filter(|value| !value.is_empty())
     }
@@ -104,10 +105,10 @@ impl Settings {
         })
     }
 
-    /// A key that was left out by mistake must not send us to a metadata server for somebody's identity.
-    fn or_identity<T>(&mut self, key: Option<T>, name: &str) -> Result<Option<T>> {
-        let may_ask = self.flag("env_auth")? == Some(true);
-        ensure!(key.is_some() || may_ask, "{name} is not set. To use the pod's identity, set env_auth = true");
+    /// Requires `env_auth` where there is no key, so that a forgotten key never sends us to a metadata server.
+    fn require_key_or_env_auth<T>(&mut self, key: Option<T>, name: &str) -> Result<Option<T>> {
+        let has_env_auth = self.flag("env_auth")? == Some(true);
+        ensure!(key.is_some() || has_env_auth, "{name} is not set. To use the pod's identity, set env_auth = true");
         Ok(key)
     }
 
@@ -118,23 +119,27 @@ impl Settings {
             _ => bail!("access_key_id and secret_access_key must be set together"),
         };
         let provider = self.take("provider").unwrap_or_default();
-        let is_hosted = self.flag("force_path_style")? == Some(false)
-            || HOSTED_PROVIDERS.iter().any(|known| known.eq_ignore_ascii_case(&provider));
-        // Or the keys and the data would go to Amazon.
+        let is_virtual_hosted = self.flag("force_path_style")? == Some(false)
+            || VIRTUAL_HOSTED_PROVIDERS.iter().any(|known| known.eq_ignore_ascii_case(&provider));
+        // Without an endpoint, another provider's keys and data would go to Amazon.
         let is_amazon = provider.is_empty() || provider.eq_ignore_ascii_case("AWS");
-        ensure!(is_amazon || self.get("endpoint").is_some_and(|it| !it.is_empty()), "endpoint is not set");
-        Ok(Service::S3 { key: self.or_identity(key, "access_key_id")?, region: self.take("region"), is_hosted })
+        ensure!(is_amazon || self.get("endpoint").is_some_and(|url| !url.is_empty()), "endpoint is not set");
+        Ok(Service::S3 {
+            key: self.require_key_or_env_auth(key, "access_key_id")?,
+            region: self.take("region"),
+            is_virtual_hosted,
+        })
     }
 
     fn google(&mut self) -> Result<Service> {
         let json = self.take("service_account_credentials").map(GoogleKey::Json);
         let key = json.or_else(|| self.take("service_account_file").map(GoogleKey::File));
-        Ok(Service::Google { key: self.or_identity(key, "service_account_credentials")? })
+        Ok(Service::Google { key: self.require_key_or_env_auth(key, "service_account_credentials")? })
     }
 
     fn azure(&mut self) -> Result<Service> {
         let key = self.take("key");
-        Ok(Service::Azure { account: self.require("account")?, key: self.or_identity(key, "key")? })
+        Ok(Service::Azure { account: self.require("account")?, key: self.require_key_or_env_auth(key, "key")? })
     }
 
     fn bucket(&mut self, service: Service, root: &str) -> Result<Location> {
@@ -159,7 +164,7 @@ fn endpoint(text: &str) -> Result<Url> {
     let url = Url::parse(&if text.contains("://") { text.into() } else { format!("https://{text}") });
     let url = url.context("endpoint is not a URL")?;
     ensure!(["http", "https"].contains(&url.scheme()), "endpoint must begin with https:// or http://");
-    // Errors quote the URL.
+    // Errors quote the URL, so it must hold no secret.
     let is_bare = url.username().is_empty() && url.password().is_none() && url.query().is_none();
     ensure!(is_bare, "endpoint cannot hold a login or a query");
     Ok(url)
@@ -184,7 +189,9 @@ mod tests {
         let saved = format!("\u{feff}{}", MINIO.replace('\n', " \r\n"));
         for text in [MINIO, &quoted, &typed, &saved, &format!("[other]\nroot = x\n{MINIO}")] {
             let Ok((Location::Bucket(bucket), unused)) = read(text) else { panic!("{text}") };
-            let Service::S3 { key: Some(key), region: None, is_hosted: false } = bucket.service else { panic!() };
+            let Service::S3 { key: Some(key), region: None, is_virtual_hosted: false } = bucket.service else {
+                panic!()
+            };
             assert_eq!([&*key.secret, &bucket.name, &bucket.prefix], ["s3cr#t/+=", "backups", "site"]);
             assert_eq!(bucket.endpoint.unwrap().as_str(), "https://minio:9000/");
             assert!(bucket.checks_certificate && unused.is_empty());
@@ -192,7 +199,7 @@ mod tests {
     }
 
     #[test]
-    fn a_fault_is_named_and_no_secret_is_quoted() {
+    fn an_error_names_the_setting_and_quotes_no_secret() {
         for (old, new, expected) in [
             ("[storage]", "[store]", "no settings under [storage]"),
             ("type = s3", "type = ftp", "\"ftp\" is not supported"),

@@ -1,5 +1,5 @@
-//! Uploads in parts. A store keeps, and charges for, the parts of one that was neither completed nor aborted, and shows
-//! them in no listing. So each has a note beside it with its id, by which whoever comes next can abort it.
+//! Multipart uploads. A store keeps, and charges for, the parts of an upload that was neither completed nor aborted,
+//! and shows them in no listing. So each upload has a marker object with its ID, by which a later run can abort it.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -12,9 +12,10 @@ use object_store::{
     path::Path,
 };
 
-use crate::{Repository, names};
-
-pub const NOTE: &str = ".ashlar-upload";
+use crate::{
+    Repository,
+    names::{self, UPLOAD_MARKER},
+};
 
 pub enum Upload {
     Folder(Box<dyn MultipartUpload>),
@@ -26,16 +27,16 @@ impl Repository {
         let Some(store) = self.parts.clone() else {
             return Ok(Upload::Folder(self.store.put_multipart(&object).await?));
         };
-        self.abandon(&object).await?;
+        self.abort_unfinished_upload(&object).await?;
         let id = store.create_multipart(&object).await?;
-        self.store.put(&names::with_suffix(&object, NOTE)?, id.clone().into()).await?;
+        self.store.put(&names::with_suffix(&object, UPLOAD_MARKER)?, id.clone().into()).await?;
         Ok(Upload::Bucket { store, object, id, parts: Arc::default() })
     }
 
-    /// Aborts the upload that has a note, if any.
-    pub(crate) async fn abandon(&self, object: &Path) -> Result<()> {
-        let note = names::with_suffix(object, NOTE)?;
-        let id = match self.store.get(&note).await {
+    /// Aborts the unfinished upload of `object`, if it has a marker.
+    pub(crate) async fn abort_unfinished_upload(&self, object: &Path) -> Result<()> {
+        let marker = names::with_suffix(object, UPLOAD_MARKER)?;
+        let id = match self.store.get(&marker).await {
             Err(NotFound { .. }) => return Ok(()),
             found => String::from_utf8(found?.bytes().await?.into())?,
         };
@@ -45,7 +46,7 @@ impl Repository {
                 aborted => aborted?,
             }
         }
-        Ok(self.delete(&note).await?)
+        Ok(self.delete(&marker).await?)
     }
 }
 
@@ -64,8 +65,8 @@ impl Upload {
                     parts.len() - 1
                 };
                 async move {
-                    let receipt = store.put_part(&object, &id, index, part.into()).await?;
-                    parts.lock().unwrap_or_else(PoisonError::into_inner)[index] = Some(receipt);
+                    let part_id = store.put_part(&object, &id, index, part.into()).await?;
+                    parts.lock().unwrap_or_else(PoisonError::into_inner)[index] = Some(part_id);
                     Ok(())
                 }
                 .boxed()
@@ -73,7 +74,7 @@ impl Upload {
         }
     }
 
-    /// Every part must have arrived.
+    /// Completes the upload. Every future from [`Self::add`] must have finished.
     pub async fn complete(&mut self, repository: &Repository) -> Result<()> {
         match self {
             Self::Folder(upload) => drop(upload.complete().await?),
@@ -81,12 +82,12 @@ impl Upload {
                 let parts =
                     parts.lock().unwrap_or_else(PoisonError::into_inner).iter().flatten().cloned().collect::<Vec<_>>();
                 if parts.is_empty() {
-                    // S3 completes no upload without a part.
+                    // S3 cannot complete an upload that has no part.
                     repository.store.put(object, Vec::new().into()).await?;
-                    return repository.abandon(object).await;
+                    return repository.abort_unfinished_upload(object).await;
                 }
                 store.complete_multipart(object, id, parts).await?;
-                repository.delete(&names::with_suffix(object, NOTE)?).await?;
+                repository.delete(&names::with_suffix(object, UPLOAD_MARKER)?).await?;
             }
         }
         Ok(())
@@ -95,7 +96,7 @@ impl Upload {
     pub async fn abort(&mut self, repository: &Repository) -> Result<()> {
         match self {
             Self::Folder(upload) => Ok(upload.abort().await?),
-            Self::Bucket { object, .. } => repository.abandon(object).await,
+            Self::Bucket { object, .. } => repository.abort_unfinished_upload(object).await,
         }
     }
 }

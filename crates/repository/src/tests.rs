@@ -1,4 +1,4 @@
-//! On a folder, with pieces so small that every way of cutting a file occurs.
+//! Tests on a local folder, with pieces so small that every way of splitting a file occurs.
 
 use std::{fs, future::pending, io::Read};
 
@@ -32,7 +32,9 @@ async fn pull(repository: &Repository, path: &str, is_compressed: bool) -> Resul
 
 fn stored(folder: &TempDir) -> Vec<String> {
     let all = glob::glob(&format!("{}/**/*", folder.path().display())).unwrap().map(Result::unwrap);
-    all.filter(|it| it.is_file()).map(|it| it.strip_prefix(folder.path()).unwrap().display().to_string()).collect()
+    all.filter(|path| path.is_file())
+        .map(|path| path.strip_prefix(folder.path()).unwrap().display().to_string())
+        .collect()
 }
 
 #[tokio::test]
@@ -44,7 +46,10 @@ async fn a_file_of_any_length_replaces_one_of_any_other() {
         assert_eq!(pull(&repository, "/a/./file", false).await, Ok(noise(length)));
         for (path, depth) in [("a/file", Depth::Children), ("a", Depth::Children), ("a/", Depth::All)] {
             let entries = repository.list(path, depth).await.unwrap();
-            assert_eq!(Vec::from_iter(entries.iter().map(|it| (&*it.path, it.bytes))), [("a/file", length as u64)]);
+            assert_eq!(
+                Vec::from_iter(entries.iter().map(|entry| (&*entry.path, entry.bytes))),
+                [("a/file", length as u64)]
+            );
         }
     }
     repository.remove("a/file").await.unwrap();
@@ -81,7 +86,7 @@ async fn damage_to_a_compressed_file_is_found() {
             // The header has bits that change nothing.
             let outcome = pull(&repository, "file", true).await;
             assert!(
-                outcome.clone().map_or_else(|it| it.contains("it is damaged"), |it| it == noise(200)),
+                outcome.clone().map_or_else(|error| error.contains("it is damaged"), |bytes| bytes == noise(200)),
                 "{outcome:?}"
             );
         }
@@ -95,21 +100,55 @@ async fn damage_to_a_compressed_file_is_found() {
 }
 
 #[tokio::test]
+async fn damage_is_reported_whatever_the_consumer_makes_of_the_error() {
+    let folder = TempDir::new().unwrap();
+    let stored = |name: &str| folder.path().join("site/one").join(name);
+    let plain = open(&folder, "");
+    let encrypted = open(&folder, "right");
+    push(&plain, "long", &noise(700), None).await;
+    fs::remove_file(stored("long.ashlar-piece-1")).unwrap();
+    push(&plain, "uncompressed", &noise(50), None).await;
+    push(&encrypted, "cut", &noise(50), None).await;
+    let whole = fs::read(stored("cut.sealed")).unwrap();
+    fs::write(stored("cut.sealed"), &whole[..whole.len() - 1]).unwrap();
+    fs::write(stored("header.sealed"), &whole[..10]).unwrap();
+    push(&plain, "intact", &noise(50), None).await;
+    for (repository, path, is_compressed) in [
+        (&plain, "long", false),
+        (&plain, "uncompressed", true),
+        (&encrypted, "cut", false),
+        (&encrypted, "cut", true),
+        (&encrypted, "header", false),
+        (&plain, "intact", false),
+    ] {
+        let consume = |source: &mut dyn Read| -> Result<()> {
+            let _ = source.read_to_end(&mut Vec::new());
+            anyhow::bail!("the consumer's own error")
+        };
+        let error = repository.read(path, is_compressed, consume).await.unwrap_err();
+        assert_eq!(error.is::<Damaged>(), path != "intact", "{path}: {error:#}");
+    }
+}
+
+#[tokio::test]
 async fn a_file_is_read_only_with_the_passphrase_that_it_was_stored_with() {
     let folder = TempDir::new().unwrap();
     let plain = open(&folder, "");
-    let sealed = open(&folder, "right");
+    let encrypted = open(&folder, "right");
     push(&plain, "plain", b"text", None).await;
     push(&plain, "old.enc", b"text", None).await;
-    push(&sealed, "secret", &noise(500), Some(3)).await;
-    assert_eq!(pull(&sealed, "secret", true).await, Ok(noise(500)));
-    assert_eq!(Vec::from_iter(sealed.list("/", Depth::All).await.unwrap().into_iter().map(|it| it.path)), ["secret"]);
+    push(&encrypted, "secret", &noise(500), Some(3)).await;
+    assert_eq!(pull(&encrypted, "secret", true).await, Ok(noise(500)));
+    assert_eq!(
+        Vec::from_iter(encrypted.list("/", Depth::All).await.unwrap().into_iter().map(|entry| entry.path)),
+        ["secret"]
+    );
     for (repository, path, expected) in [
         (&open(&folder, "wrong"), "secret", "the passphrase is not the one"),
         (&plain, "secret", "it is encrypted, and no passphrase is set"),
-        (&sealed, "plain", "it is not encrypted"),
-        (&sealed, "old", "KubeBlocks has encrypted it"),
-        (&sealed, "other", "no such file"),
+        (&encrypted, "plain", "it is not encrypted"),
+        (&encrypted, "old", "KubeBlocks has encrypted it"),
+        (&encrypted, "other", "no such file"),
     ] {
         let error = repository.pull(path, true, std::io::sink()).await.unwrap_err();
         assert_eq!(error.is::<crate::Damaged>(), path == "other", "{error:#}");

@@ -1,4 +1,4 @@
-//! Storing a file. It appears whole or not at all.
+//! Stores a file. It becomes visible only when it is complete.
 
 use std::{
     fs,
@@ -15,15 +15,15 @@ use tokio::{
 };
 use tokio_util::io::SyncIoBridge;
 
-use crate::{Passphrase, Repository, multipart::Upload, names, seal::Sealer};
+use crate::{Passphrase, Repository, encryption::Encryptor, multipart::Upload, names};
 
-/// With the one that is being filled, they are the memory that an upload needs.
-const PARTS_UNDER_WAY: usize = 2;
+/// How many parts are sent at once. With the part that is being filled, they are an upload's memory use.
+const PARTS_IN_FLIGHT: usize = 2;
 const BUFFER_BYTES: usize = 256 << 10;
-/// Well within a pod's grace period.
-const ABORT_TIME: Duration = Duration::from_secs(10);
+/// The time allowed for aborting an upload, which is well within a pod's grace period.
+const ABORT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The bytes to be stored, from a thread that reads, compresses and seals them.
+/// The bytes to be stored, from a thread that reads, compresses and encrypts them.
 struct Parts {
     pipe: DuplexStream,
     encoder: JoinHandle<io::Result<()>>,
@@ -31,7 +31,7 @@ struct Parts {
 }
 
 impl Parts {
-    /// The last is the first that is short. It comes only if all of the source was read.
+    /// Returns the next part. A short part is the last, and is returned only if all of the source was read.
     async fn next(&mut self) -> Result<Vec<u8>> {
         let mut part = Vec::with_capacity(self.size);
         while part.len() < self.size {
@@ -56,9 +56,9 @@ fn compress(source: impl Read, level: Option<i32>, mut sink: impl Write) -> io::
 fn encode(source: impl Read, level: Option<i32>, passphrase: Option<Passphrase>, sink: impl Write) -> io::Result<()> {
     let mut sink = BufWriter::with_capacity(BUFFER_BYTES, sink);
     if let Some(passphrase) = passphrase {
-        let mut sealer = Sealer::new(&passphrase, &mut sink)?;
-        compress(source, level, &mut sealer)?;
-        sealer.finish()?;
+        let mut encryptor = Encryptor::new(&passphrase, &mut sink)?;
+        compress(source, level, &mut encryptor)?;
+        encryptor.finish()?;
     } else {
         compress(source, level, &mut sink)?;
     }
@@ -66,8 +66,8 @@ fn encode(source: impl Read, level: Option<i32>, passphrase: Option<Passphrase>,
 }
 
 impl Repository {
-    /// Stores `source`, through zstd if there is a `level`. If that fails, or `stop` resolves first, the store is
-    /// told to drop what it has got. Returns the size as stored.
+    /// Stores `source`, compressed with zstd if there is a `level`, and returns the stored size. If the upload fails,
+    /// or `stop` resolves first, the upload is aborted.
     pub async fn push(
         &self,
         path: &str,
@@ -77,10 +77,10 @@ impl Repository {
     ) -> Result<u64> {
         let object = self.object(path)?;
         let passphrase = self.passphrase.clone();
-        self.share_folders(&object).with_context(|| format!("cannot make a folder for {path}"))?;
-        let (inlet, pipe) = tokio::io::duplex(4 * BUFFER_BYTES);
-        let inlet = SyncIoBridge::new(inlet);
-        let encoder = tokio::task::spawn_blocking(move || encode(source, level, passphrase, inlet));
+        self.create_shared_folders(&object).with_context(|| format!("cannot make a folder for {path}"))?;
+        let (writer, pipe) = tokio::io::duplex(4 * BUFFER_BYTES);
+        let writer = SyncIoBridge::new(writer);
+        let encoder = tokio::task::spawn_blocking(move || encode(source, level, passphrase, writer));
         let parts = Parts { pipe, encoder, size: self.layout.part_bytes };
         let mut unfinished = Vec::new();
         let outcome = tokio::select! {
@@ -89,15 +89,16 @@ impl Repository {
             outcome = self.send(&object, parts, &mut unfinished) => outcome,
         };
         let abort = futures::future::try_join_all(unfinished.iter_mut().map(|upload| upload.abort(self)));
-        match timeout(ABORT_TIME, abort).await {
+        match timeout(ABORT_TIMEOUT, abort).await {
             Ok(Ok(_)) => outcome,
             _ => outcome.context("the store may be left with an unfinished upload"),
         }
         .with_context(|| format!("cannot store {path}"))
     }
 
-    /// On a volume, the next step may run as another user, and Kubernetes does not always pass the files on to it.
-    fn share_folders(&self, object: &Path) -> io::Result<()> {
+    /// On a volume, creates the object's folders writable by all. The next step may run as another user, and
+    /// Kubernetes does not always change the files' owner.
+    fn create_shared_folders(&self, object: &Path) -> io::Result<()> {
         let Some(mut folder) = self.mount.clone() else { return Ok(()) };
         for part in object.as_ref().split('/').take(object.parts_count().saturating_sub(1)) {
             folder.push(part);
@@ -115,7 +116,7 @@ impl Repository {
             let bytes = part.len() as u64;
             return Ok(self.store.put(object, part.into()).await.map(|_| bytes)?);
         }
-        let mut under_way = JoinSet::new();
+        let mut in_flight = JoinSet::new();
         let mut bytes = 0;
         for index in 0.. {
             if index % self.layout.parts_per_piece == 0 {
@@ -125,17 +126,17 @@ impl Repository {
             bytes += part.len() as u64;
             self.note_progress(part.len());
             if let Some(piece) = pieces.last_mut().filter(|_| !part.is_empty()) {
-                under_way.spawn(piece.add(part));
+                in_flight.spawn(piece.add(part));
             }
-            while under_way.len() > if is_last { 0 } else { PARTS_UNDER_WAY } {
-                under_way.join_next().await.transpose()?.transpose()?;
+            while in_flight.len() > if is_last { 0 } else { PARTS_IN_FLIGHT } {
+                in_flight.join_next().await.transpose()?.transpose()?;
             }
             if is_last {
                 break;
             }
             part = parts.next().await?;
         }
-        // The first piece comes last, and an older one goes first, so no reader finds one with the wrong followers.
+        // An old first piece is deleted first and the new one is completed last, so no reader mixes old and new pieces.
         if pieces.len() > 1 {
             self.delete(object).await?;
         }

@@ -10,7 +10,6 @@ use ashlar_protocol::{
     Waiting,
     backup::{Advance, Archive, Extract, Mark, Span, WorkerReport, env},
 };
-use ashlar_repository::datasafed;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
@@ -124,7 +123,7 @@ impl Worker {
                 Err(error) => {
                     wait = Duration::ZERO;
                     is_source_stopping &= !was_flushed;
-                    let message = format!("the log is not being archived: {}", datasafed::describe(&error));
+                    let message = format!("the log is not being archived: {}", ashlar_repository::describe(&error));
                     let remedy = "Remove the cause. It is tried again.".into();
                     self.context.set_waiting((!was_flushed).then_some(Waiting { message, remedy }));
                     began.elapsed() + RETRY

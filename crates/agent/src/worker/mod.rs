@@ -90,7 +90,7 @@ pub async fn run(task: Task, context: &Context, drivers: &[crate::DriverEntry]) 
                 let restored = async { restore(context.clone(), RestoreSource::find(&worker).await?).await };
                 if let Err(error) = restored.await {
                     let damage = worker.damage(&error).await.map(|damage| format!("; {damage}"));
-                    anyhow::bail!("{}{}", datasafed::describe(&error), damage.unwrap_or_default());
+                    anyhow::bail!("{}{}", ashlar_repository::describe(&error), damage.unwrap_or_default());
                 }
                 // The claim is marked as filled next, and a crash must not undo the files.
                 nix::unistd::sync();
@@ -110,7 +110,7 @@ pub async fn run(task: Task, context: &Context, drivers: &[crate::DriverEntry]) 
         tokio::time::sleep(Duration::from_secs(2)).await;
     };
     tokio::select! {
-        result = work => result.map_err(|error| anyhow::anyhow!(datasafed::describe(&error))),
+        result = work => result.map_err(|error| anyhow::anyhow!(ashlar_repository::describe(&error))),
         never = worker.report_stalls(patience), if is_watched => match never {},
         () = stopped => anyhow::bail!("its pod was stopped"),
     }

@@ -1,4 +1,4 @@
-//! `list` and `stat`. Scripts parse what they print.
+//! The `list` and `stat` commands. Scripts parse their output, so its format is fixed.
 
 use std::io::{self, BufWriter, Write};
 
@@ -32,7 +32,7 @@ pub struct Listing {
     #[arg(long)]
     name: Option<glob::Pattern>,
     #[arg(short, long, default_value = "short")]
-    output_format: Form,
+    output_format: OutputFormat,
     path: String,
 }
 
@@ -44,7 +44,7 @@ enum Order {
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Form {
+enum OutputFormat {
     Short,
     Long,
     Json,
@@ -91,7 +91,7 @@ impl Listing {
             repository.list(&self.path, if self.recursive { Depth::All } else { Depth::Children }).await?;
         let levels_above = names::segments(&self.path)?.len();
         entries.retain(|entry| self.shows(entry, levels_above));
-        // The sort is stable, so equals stay in the order of their paths.
+        // The sort is stable, so equal entries stay in the order of their paths.
         entries.sort_by(|a, b| {
             let order = match self.sort {
                 Order::Path => a.path.cmp(&b.path),
@@ -102,11 +102,11 @@ impl Listing {
         });
         let lines = Vec::from_iter(entries.iter().map(Line::of));
         let mut out = BufWriter::new(io::stdout().lock());
-        if self.output_format == Form::Json {
+        if self.output_format == OutputFormat::Json {
             writeln!(out, "{}", serde_json::to_string_pretty(&lines)?)?;
         } else {
             for Line { path, size, mtime_str, is_dir, .. } in lines {
-                if self.output_format == Form::Long {
+                if self.output_format == OutputFormat::Long {
                     write!(out, "{mtime_str}\t{size}\t")?;
                 }
                 writeln!(out, "{path}{}", if is_dir { "/" } else { "" })?;
@@ -122,9 +122,10 @@ pub async fn print_totals(repository: &Repository, path: &str, as_json: bool) ->
     let dirs = all.iter().filter(|entry| entry.is_folder).count();
     let files = entries - dirs;
     let total_size = all.iter().map(|entry| entry.bytes).sum();
-    let text = match as_json {
-        true => serde_json::to_string(&Totals { dirs, entries, files, total_size })?,
-        false => format!("TotalSize: {total_size}\nEntries: {entries}\nDirs: {dirs}\nFiles: {files}"),
+    let text = if as_json {
+        serde_json::to_string(&Totals { dirs, entries, files, total_size })?
+    } else {
+        format!("TotalSize: {total_size}\nEntries: {entries}\nDirs: {dirs}\nFiles: {files}")
     };
     Ok(writeln!(io::stdout(), "{text}")?)
 }

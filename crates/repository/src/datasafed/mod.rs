@@ -14,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Parser, Subcommand};
 
 use self::transfer::Compression;
-use crate::{Passphrase, Repository, Settings};
+use crate::{Passphrase, Repository, Settings, error::describe};
 
 const PASSPHRASE: &str = "DATASAFED_ENCRYPTION_PASS_PHRASE";
 const ALGORITHM: &str = "DATASAFED_ENCRYPTION_ALGORITHM";
@@ -81,26 +81,13 @@ pub fn main() -> ExitCode {
     match outcome.context("cannot start").flatten() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            let is_unread = error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe);
-            if !is_unread {
+            let is_broken_pipe =
+                error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe);
+            if !is_broken_pipe {
                 let _ = writeln!(io::stderr(), "datasafed: {}", describe(&error));
             }
             ExitCode::FAILURE
         }
-    }
-}
-
-/// The store's errors repeat their causes.
-pub fn describe(error: &anyhow::Error) -> String {
-    let causes = error.chain().skip(1).map(ToString::to_string);
-    let text = causes
-        .fold(error.to_string(), |text, cause| if text.contains(&cause) { text } else { format!("{text}: {cause}") });
-    // The answer to a HEAD request cannot say more.
-    match text.trim_end_matches([':', ' ']).ends_with(&crate::gateway::STORE_FAILED.to_string()) {
-        true => {
-            format!("{text}the store does not answer the BackupRepo's gateway, or refuses it; its log has the cause")
-        }
-        false => text,
     }
 }
 
@@ -122,6 +109,7 @@ async fn run(Arguments { conf, verb }: Arguments) -> Result<()> {
     }
 }
 
+/// Reads an environment variable. A blank value counts as unset.
 fn variable(name: &str) -> Result<Option<String>> {
     match env::var(name) {
         Err(env::VarError::NotPresent) => Ok(None),
@@ -130,6 +118,7 @@ fn variable(name: &str) -> Result<Option<String>> {
     .map(|value: Option<String>| value.filter(|value| !value.is_empty()))
 }
 
+/// Reads the repository's settings from `conf`, unless the environment names a local folder.
 pub fn settings(conf: &Path) -> Result<Settings> {
     if let Some(folder) = variable("DATASAFED_LOCAL_BACKEND_PATH")? {
         return Ok(Settings::of_folder(&folder));
@@ -142,7 +131,7 @@ fn open(conf: &Path) -> Result<Repository> {
     open_at(conf, &variable("DATASAFED_BACKEND_BASE_PATH")?.unwrap_or_default())
 }
 
-/// The repository that this file and the environment name.
+/// Opens `folder` in the repository that `conf` and the environment describe.
 pub fn open_at(conf: &Path, folder: &str) -> Result<Repository> {
     ensure!(variable("DATASAFED_KOPIA_REPO_ROOT")?.is_none(), "Kopia repositories are not supported");
     let passphrase = Passphrase::new(env::var_os(PASSPHRASE).unwrap_or_default().as_encoded_bytes());

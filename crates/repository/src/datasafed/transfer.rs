@@ -1,4 +1,4 @@
-//! `push` and `pull`: their local ends.
+//! The local side of the `push` and `pull` commands: files, standard streams and signals.
 
 use std::{
     fs::{self, File, Permissions},
@@ -12,7 +12,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::Repository;
 
-/// Upstream has others too, which no add-on uses.
+/// The compression levels. Upstream has other algorithms too, which no add-on uses.
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Compression {
     ZstdFastest = 1,
@@ -23,6 +23,7 @@ pub enum Compression {
     ZstdBest = 9,
 }
 
+/// Returns a future that completes on SIGTERM or SIGINT.
 fn interruption() -> Result<impl Future<Output = ()>> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
@@ -34,7 +35,7 @@ fn interruption() -> Result<impl Future<Output = ()>> {
     })
 }
 
-/// Without the standard library's buffer, which looks for the ends of lines.
+/// Opens a standard stream without the standard library's buffer, which would search the data for line ends.
 fn raw(stream: impl AsFd) -> io::Result<File> {
     stream.as_fd().try_clone_to_owned().map(File::from)
 }
@@ -52,11 +53,11 @@ pub async fn pull(repository: &Repository, path: &str, local: &Path, compression
         return pull(raw(io::stdout())?).await;
     }
     let old = fs::symlink_metadata(local).ok();
-    // A pipe, a device or a link is written through.
+    // A pipe, a device or a link is written to directly.
     if old.as_ref().is_some_and(|old| !old.is_file()) {
         return pull(File::create(local).with_context(cannot_write)?).await;
     }
-    // Anything else is replaced only by a file that has proved whole.
+    // A regular file is replaced only after the whole download has succeeded.
     let folder = std::path::absolute(local)?.parent().with_context(cannot_write)?.to_owned();
     fs::create_dir_all(&folder).with_context(cannot_write)?;
     let stop = interruption()?;

@@ -28,54 +28,57 @@ use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
 };
 
-use crate::{Layout, Location, connect::Remote, names};
+use crate::{
+    Layout, Location,
+    connect::Remote,
+    error::{STORE_FAILED, describe},
+    names,
+};
 
-/// A body is held whole, so that a request to the store can be repeated. One namespace cannot take all the room.
-const BYTES_IN_ALL: usize = 8 * Layout::STORED.part_bytes;
-const BYTES_PER_NAMESPACE: usize = 3 * Layout::STORED.part_bytes;
-const BODY_TIME: Duration = Duration::from_secs(120);
-/// For a fault of the store. The gateway has repeated the request, and after this status a worker does not.
-pub(crate) const STORE_FAILED: StatusCode = StatusCode::FAILED_DEPENDENCY;
+/// Request bodies are buffered, so that a request to the store can be retried. No one namespace can fill the buffer.
+const TOTAL_BUFFER_BYTES: usize = 8 * Layout::STORED.part_bytes;
+const NAMESPACE_BUFFER_BYTES: usize = 3 * Layout::STORED.part_bytes;
+const BODY_TIMEOUT: Duration = Duration::from_secs(120);
 
 type Payload = UnsyncBoxBody<Bytes, object_store::Error>;
 type Response = http::Response<Payload>;
 type Query = BTreeMap<String, String>;
 
-struct Refusal(StatusCode, String);
+struct ErrorResponse(StatusCode, String);
 
-impl From<object_store::Error> for Refusal {
+impl From<object_store::Error> for ErrorResponse {
     fn from(error: object_store::Error) -> Self {
         let is_absent = matches!(error, object_store::Error::NotFound { .. });
-        Self(if is_absent { StatusCode::NOT_FOUND } else { STORE_FAILED }, crate::datasafed::describe(&error.into()))
+        Self(if is_absent { StatusCode::NOT_FOUND } else { STORE_FAILED }, describe(&error.into()))
     }
 }
 
-impl From<http::Error> for Refusal {
+impl From<http::Error> for ErrorResponse {
     fn from(error: http::Error) -> Self {
         Self(STORE_FAILED, format!("the store's answer cannot be passed on: {error}"))
     }
 }
 
-fn malformed(what: &str) -> Refusal {
-    Refusal(StatusCode::BAD_REQUEST, format!("the request's {what} cannot be used"))
+fn malformed(what: &str) -> ErrorResponse {
+    ErrorResponse(StatusCode::BAD_REQUEST, format!("the request's {what} cannot be used"))
 }
 
 fn payload(text: impl Into<Bytes>) -> Payload {
     Full::new(text.into()).map_err(|never| match never {}).boxed_unsync()
 }
 
-/// S3's clients demand a tag for what they have stored.
-fn stored(tag: &str) -> Result<Response, Refusal> {
+/// The response to a write. S3 clients require an ETag in it.
+fn stored(tag: &str) -> Result<Response, ErrorResponse> {
     Ok(http::Response::builder().header(header::ETAG, tag).body(payload(""))?)
 }
 
-/// `Credential=KEY/DATE/...`
+/// Extracts the access key from the Authorization header's `Credential=KEY/DATE/...`.
 fn access_key(headers: &HeaderMap) -> Option<&str> {
     headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once("Credential=")?.1.split('/').next()
 }
 
-/// A client asks for a range when it resumes a download.
-fn range(headers: &HeaderMap) -> Result<Option<GetRange>, Refusal> {
+/// Parses the Range header, which a client sends when it resumes a download.
+fn range(headers: &HeaderMap) -> Result<Option<GetRange>, ErrorResponse> {
     let parse = |value: &http::HeaderValue| {
         Some(match value.to_str().ok()?.strip_prefix("bytes=")?.split_once('-')? {
             ("", count) => GetRange::Suffix(count.parse().ok()?),
@@ -86,18 +89,20 @@ fn range(headers: &HeaderMap) -> Result<Option<GetRange>, Refusal> {
     headers.get(header::RANGE).map(|value| parse(value).ok_or_else(|| malformed("range"))).transpose()
 }
 
+/// An S3 server in front of one store.
 pub struct Gateway {
     store: Arc<dyn Remote>,
     /// The folder of the bucket that the store's settings name.
     root: Vec<String>,
+    /// The key that grants are signed with.
     key: Vec<u8>,
-    room: Arc<Semaphore>,
-    shares: Mutex<HashMap<String, Arc<Semaphore>>>,
+    total_buffer: Arc<Semaphore>,
+    namespace_buffers: Mutex<HashMap<String, Arc<Semaphore>>>,
     report: Box<dyn Fn(&str) -> String + Send + Sync>,
 }
 
 impl Gateway {
-    /// `report` is given each fault of the store, which may quote its keys, and returns what a worker may be told.
+    /// `report` receives each error of the store, which may quote its credentials, and returns what a worker is told.
     pub fn new(
         location: &Location,
         key: Vec<u8>,
@@ -108,23 +113,27 @@ impl Gateway {
             store: crate::connect::open(bucket)?,
             root: names::segments(&bucket.prefix)?,
             key,
-            room: Arc::new(Semaphore::new(BYTES_IN_ALL)),
-            shares: Mutex::default(),
+            total_buffer: Arc::new(Semaphore::new(TOTAL_BUFFER_BYTES)),
+            namespace_buffers: Mutex::default(),
             report: Box::new(report),
         })
     }
 
-    /// Returns when the worker hangs up, or has sent no request for 30 s.
+    /// Serves one connection until the worker closes it, or has sent no request for 30 s.
     pub async fn serve(self: Arc<Self>, connection: impl AsyncRead + AsyncWrite + Unpin) {
         let service = hyper::service::service_fn(move |request| {
             let gateway = self.clone();
-            async move { Ok::<_, Infallible>(gateway.answer(request).await.unwrap_or_else(|it| gateway.refuse(it))) }
+            async move {
+                Ok::<_, Infallible>(
+                    gateway.respond(request).await.unwrap_or_else(|error| gateway.error_response(error)),
+                )
+            }
         });
         let mut server = hyper::server::conn::http1::Builder::new();
         let _ = server.timer(TokioTimer::new()).serve_connection(TokioIo::new(connection), service).await;
     }
 
-    fn refuse(&self, Refusal(status, message): Refusal) -> Response {
+    fn error_response(&self, ErrorResponse(status, message): ErrorResponse) -> Response {
         let message = match status {
             STORE_FAILED => (self.report)(&message),
             StatusCode::NOT_FOUND => "the store does not have it".into(),
@@ -135,10 +144,11 @@ impl Gateway {
         response
     }
 
-    async fn answer(&self, request: Request<Incoming>) -> Result<Response, Refusal> {
+    async fn respond(&self, request: Request<Incoming>) -> Result<Response, ErrorResponse> {
         let (head, body) = request.into_parts();
         let grant = access_key(&head.headers).and_then(|token| Grant::verify(token, &self.key));
-        let grant = grant.ok_or_else(|| Refusal(StatusCode::FORBIDDEN, "the gateway does not know the key".into()))?;
+        let grant =
+            grant.ok_or_else(|| ErrorResponse(StatusCode::FORBIDDEN, "the gateway does not know the key".into()))?;
         let query: Query =
             url::form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
         let path = percent_encoding::percent_decode_str(head.uri.path()).decode_utf8();
@@ -155,7 +165,7 @@ impl Gateway {
         if is_read {
             return self.get(&object, head.method == Method::HEAD, range(&head.headers)?).await;
         }
-        let (bytes, _room) = self.receive(&grant, body).await?;
+        let (bytes, _permits) = self.receive(&grant, body).await?;
         match (head.method, query.get("uploadId")) {
             (Method::PUT, None) => stored(&self.store.put(&object, bytes.into()).await?.e_tag.unwrap_or_default()),
             (Method::DELETE, None) => self.store.delete(&object).await.map(|()| stored(""))?,
@@ -179,26 +189,35 @@ impl Gateway {
         }
     }
 
-    /// Every request to the store takes its path from here.
-    fn locate(&self, grant: &Grant, key: &str, is_read: bool) -> Result<Path, Refusal> {
+    /// Checks `key` against the grant, and returns its path in the store. Every request to the store goes through here.
+    fn locate(&self, grant: &Grant, key: &str, is_read: bool) -> Result<Path, ErrorResponse> {
         if !(if is_read { grant.may_read(key, Timestamp::now()) } else { grant.may_write(key) }) {
             let message = format!("/{key} is outside the folders of the namespace {}", grant.namespace);
-            return Err(Refusal(StatusCode::FORBIDDEN, message));
+            return Err(ErrorResponse(StatusCode::FORBIDDEN, message));
         }
         let parts = self.root.iter().map(String::as_str).chain(ashlar_protocol::gateway::segments(key));
         Path::parse(Vec::from_iter(parts).join("/")).map_err(|_| malformed("path"))
     }
 
-    async fn receive(&self, grant: &Grant, mut body: Incoming) -> Result<(Bytes, [OwnedSemaphorePermit; 2]), Refusal> {
+    /// Reads a request's body once there is buffer space for it. The permits hold that space.
+    async fn receive(
+        &self,
+        grant: &Grant,
+        mut body: Incoming,
+    ) -> Result<(Bytes, [OwnedSemaphorePermit; 2]), ErrorResponse> {
         let length = body.size_hint().exact().and_then(|length| u32::try_from(length).ok());
-        let length = length.filter(|it| *it as usize <= Layout::STORED.part_bytes).ok_or_else(|| malformed("size"))?;
-        let share = {
-            let mut shares = self.shares.lock().unwrap_or_else(PoisonError::into_inner);
-            shares.entry(grant.namespace.clone()).or_insert(Arc::new(Semaphore::new(BYTES_PER_NAMESPACE))).clone()
+        let length =
+            length.filter(|length| *length as usize <= Layout::STORED.part_bytes).ok_or_else(|| malformed("size"))?;
+        let namespace_buffer = {
+            let mut namespace_buffers = self.namespace_buffers.lock().unwrap_or_else(PoisonError::into_inner);
+            namespace_buffers
+                .entry(grant.namespace.clone())
+                .or_insert(Arc::new(Semaphore::new(NAMESPACE_BUFFER_BYTES)))
+                .clone()
         };
         let work = async {
-            let own = share.acquire_many_owned(length).await.ok()?;
-            let common = self.room.clone().acquire_many_owned(length).await.ok()?;
+            let namespace_permit = namespace_buffer.acquire_many_owned(length).await.ok()?;
+            let total_permit = self.total_buffer.clone().acquire_many_owned(length).await.ok()?;
             let mut bytes = Vec::with_capacity(length as usize);
             let read = async {
                 while let Some(frame) = body.frame().await {
@@ -206,13 +225,13 @@ impl Gateway {
                 }
                 Some(())
             };
-            tokio::time::timeout(BODY_TIME, read).await.ok()??;
-            Some((Bytes::from(bytes), [own, common]))
+            tokio::time::timeout(BODY_TIMEOUT, read).await.ok()??;
+            Some((Bytes::from(bytes), [namespace_permit, total_permit]))
         };
-        work.await.ok_or_else(|| Refusal(StatusCode::REQUEST_TIMEOUT, "the request's body did not arrive".into()))
+        work.await.ok_or_else(|| ErrorResponse(StatusCode::REQUEST_TIMEOUT, "the request's body did not arrive".into()))
     }
 
-    async fn get(&self, object: &Path, head: bool, range: Option<GetRange>) -> Result<Response, Refusal> {
+    async fn get(&self, object: &Path, head: bool, range: Option<GetRange>) -> Result<Response, ErrorResponse> {
         let is_partial = range.is_some();
         let found = self.store.get_opts(object, GetOptions::new().with_head(head).with_range(range)).await?;
         let meta = &found.meta;
@@ -233,8 +252,8 @@ impl Gateway {
         Ok(response.body(body)?)
     }
 
-    /// One page of a folder. Its name gets a slash, or it would also match its neighbours'.
-    async fn list(&self, grant: &Grant, query: &Query) -> Result<Response, Refusal> {
+    /// Lists one page of a folder. The prefix ends with a slash, or it would also match folders with longer names.
+    async fn list(&self, grant: &Grant, query: &Query) -> Result<Response, ErrorResponse> {
         let folder = self.locate(grant, query.get("prefix").map_or("", String::as_str), true)?;
         let options = PaginatedListOptions {
             delimiter: query.contains_key("delimiter").then(|| "/".into()),
@@ -242,7 +261,7 @@ impl Gateway {
             ..Default::default()
         };
         let mut page = self.store.list_paginated(Some(&format!("{folder}/")), options).await?;
-        // The token is the worker's to choose, and need not be one of this folder.
+        // The worker chooses the continuation token, which could belong to another folder.
         page.result.objects.retain(|object| object.location.prefix_matches(&folder));
         page.result.common_prefixes.retain(|inner| inner.prefix_matches(&folder));
         Ok(Response::new(payload(xml::listing(&page, self.root.len()))))

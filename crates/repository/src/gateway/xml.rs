@@ -23,12 +23,12 @@ pub fn completed(tag: &str) -> String {
     element("CompleteMultipartUploadResult", &text("ETag", tag))
 }
 
-/// A store's own receipt for a part need not fit into a header.
+/// Encodes the store's ID for a part as an ETag. The ID itself may not be valid in a header.
 pub fn part_tag(part: &PartId) -> String {
     hex::encode(&part.content_id)
 }
 
-/// The receipts in a request to complete an upload, in order.
+/// Returns the part IDs in a request to complete an upload, in order.
 pub fn parts(request: &[u8]) -> Option<Vec<PartId>> {
     let part = |rest: &str| {
         let bytes = hex::decode(rest.split_once("</ETag>")?.0).ok()?;
