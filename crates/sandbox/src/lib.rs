@@ -41,7 +41,7 @@ use home::{Boot, State};
 pub use images::{ImageReport, ImageState, archive_programs};
 pub use machine::MAX_NODES;
 use machine::Machine;
-use packages::Workshop;
+use packages::BuildContext;
 pub use pki::install_tls_provider;
 use process::PidLock;
 pub use progress::{OnProgress, Progress};
@@ -145,17 +145,17 @@ impl Sandbox {
 
     /// Returns the root of the tree that holds Kubernetes and etcd, after downloading them if needed.
     pub async fn programs(&self, progress: OnProgress<'_>) -> Result<PathBuf> {
-        Workshop::run(&self.cache, progress, packages::programs::install).await
+        BuildContext::run(&self.cache, progress, packages::programs::install).await
     }
 
     /// Returns the path of SeaweedFS, an S3 server, after downloading it if needed. The sandbox need not be running.
     pub async fn seaweedfs(&self, progress: OnProgress<'_>) -> Result<PathBuf> {
-        Workshop::run(&self.cache, progress, packages::programs::seaweedfs).await
+        BuildContext::run(&self.cache, progress, packages::programs::seaweedfs).await
     }
 
     /// Returns the path of Helm, after downloading it if needed.
     pub async fn helm(&self, progress: OnProgress<'_>) -> Result<PathBuf> {
-        Workshop::run(&self.cache, progress, packages::programs::helm).await
+        BuildContext::run(&self.cache, progress, packages::programs::helm).await
     }
 
     /// Starts an S3 server that pods can reach. From now on it starts with the sandbox.
@@ -190,7 +190,7 @@ impl Sandbox {
         host::require_root()?;
         let name = images::parse_name(image)?;
         let archive = archive.to_owned();
-        Workshop::run(&self.cache, progress, move |workshop| images::export(workshop, &name, &archive)).await
+        BuildContext::run(&self.cache, progress, move |ctx| images::export(ctx, &name, &archive)).await
     }
 
     /// Makes an image that holds only the given programs, and returns its name, `repository:<content hash>`.

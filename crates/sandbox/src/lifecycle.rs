@@ -13,7 +13,7 @@ use tokio::time::sleep;
 use crate::cgroup::Cgroup;
 use crate::home::{self, Boot, State};
 use crate::machine::{CONTAINER_GRACE, Machine};
-use crate::packages::{Workshop, programs};
+use crate::packages::{BuildContext, programs};
 use crate::pki::{self, ADMINISTRATORS, Authority};
 use crate::process::{self, PidLock};
 use crate::progress::{OnProgress, Progress};
@@ -58,9 +58,9 @@ pub async fn up(sandbox: &Sandbox, nodes: Option<u8>, progress: OnProgress<'_>) 
     host::require_space(state.folder(), STATE_SPACE_MIB, "ASHLAR_HOME")?;
     let identity = Sha256::digest(state.folder().canonicalize()?.as_os_str().as_encoded_bytes());
     let cgroup = Cgroup::locate(&format!("ashlar-{}", hex::encode(&identity[..6])))?;
-    let programs = Workshop::run(&sandbox.cache, progress, |workshop| {
-        let programs = programs::install(workshop)?;
-        images::build(workshop, &images::PAUSE_IMAGE.parse()?)?;
+    let programs = BuildContext::run(&sandbox.cache, progress, |ctx| {
+        let programs = programs::install(ctx)?;
+        images::build(ctx, &images::PAUSE_IMAGE.parse()?)?;
         Ok(programs)
     })
     .await?;

@@ -17,7 +17,7 @@ use tar::EntryType;
 use super::store::Store;
 use super::{layer, parse_name, recipes};
 use crate::home::State;
-use crate::packages::Workshop;
+use crate::packages::BuildContext;
 use crate::progress::Progress;
 
 const CONTAINERD_NAME: &str = "io.containerd.image.name";
@@ -156,12 +156,12 @@ fn normalize(path: &Path) -> PathBuf {
 }
 
 /// Builds an image and writes an archive that is valid in both the OCI and the Docker format.
-pub fn export(workshop: &Workshop, name: &Reference, archive: &Path) -> Result<()> {
-    let image = recipes::build(workshop, name)?;
+pub fn export(ctx: &BuildContext, name: &Reference, archive: &Path) -> Result<()> {
+    let image = recipes::build(ctx, name)?;
     if let Some(notice) = image.notice {
-        workshop.report(Progress::Notice(notice));
+        ctx.report(Progress::Notice(notice));
     }
-    save(&Store::built(workshop.cache()), name, image.manifest, archive)
+    save(&Store::built(ctx.cache()), name, image.manifest, archive)
 }
 
 pub(super) fn save(store: &Store, name: &Reference, manifest: Descriptor, archive: &Path) -> Result<()> {

@@ -24,7 +24,7 @@ use tokio_util::io::ReaderStream;
 use super::store::{Image, Store};
 use super::{Builds, ImageState, parse_name, recipes};
 use crate::home::{self, State};
-use crate::packages::Workshop;
+use crate::packages::BuildContext;
 use crate::progress::Progress;
 
 type Reply = Response<BoxBody<Bytes, io::Error>>;
@@ -126,7 +126,7 @@ impl Registry {
             }
         };
         let requested = name.clone();
-        let built = Workshop::run(&self.cache, &progress, move |workshop| recipes::build(workshop, &requested)).await;
+        let built = BuildContext::run(&self.cache, &progress, move |ctx| recipes::build(ctx, &requested)).await;
         let outcome = match &built {
             Ok(image) => ImageState::Ready { notice: image.notice.clone() },
             Err(error) => ImageState::Failed { reason: format!("{error:#}") },

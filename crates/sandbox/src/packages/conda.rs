@@ -11,7 +11,7 @@ use rattler_repodata_gateway::{Gateway, RepoData};
 use rattler_solve::{SolverImpl, SolverTask, resolvo};
 
 use super::version::Version;
-use super::{Source, Workshop, http_client};
+use super::{BuildContext, Source, http_client};
 use crate::home;
 
 /// Where installed packages expect to find themselves, in a machine or an image.
@@ -23,16 +23,16 @@ const UNUSED_FOLDERS: [&str; 7] =
     ["conda-meta", "include", "man", "share/doc", "share/info", "share/locale", "share/man"];
 
 pub struct Conda<'a> {
-    workshop: &'a Workshop,
+    ctx: &'a BuildContext,
     client: reqwest::Client,
     gateway: Gateway,
 }
 
 impl<'a> Conda<'a> {
-    pub fn new(workshop: &'a Workshop) -> Result<Self> {
+    pub fn new(ctx: &'a BuildContext) -> Result<Self> {
         let client = http_client()?;
-        let gateway = Gateway::builder().with_client(client.clone()).with_cache_dir(workshop.cache.join("conda-index"));
-        Ok(Self { workshop, client, gateway: gateway.finish() })
+        let gateway = Gateway::builder().with_client(client.clone()).with_cache_dir(ctx.cache.join("conda-index"));
+        Ok(Self { ctx, client, gateway: gateway.finish() })
     }
 
     /// The releases of a package. Pre-releases are left out.
@@ -52,12 +52,12 @@ impl<'a> Conda<'a> {
             fs::create_dir_all(folder)?;
             let installer = Installer::new()
                 .with_download_client(self.client.clone())
-                .with_package_cache(PackageCache::new(self.workshop.cache.join("conda")))
+                .with_package_cache(PackageCache::new(self.ctx.cache.join("conda")))
                 .with_alternative_target_prefix(PREFIX)
                 .with_execute_link_scripts(false);
             Ok(installer.install(folder, records.clone()).await?)
         };
-        self.workshop.runtime.block_on(Source::CondaForge.retry(&wanted.join(", "), attempt))?;
+        self.ctx.runtime.block_on(Source::CondaForge.retry(&wanted.join(", "), attempt))?;
         UNUSED_FOLDERS.iter().try_for_each(|unused| home::remove_tree(&folder.join(unused)))
     }
 
@@ -78,7 +78,7 @@ impl<'a> Conda<'a> {
             let query = self.gateway.query([Channel::from_url(url.clone())], platforms, specs.to_vec());
             Ok(query.recursive(with_dependencies).await?.to_vec())
         };
-        self.workshop.runtime.block_on(Source::CondaForge.retry("conda-forge's index", attempt))
+        self.ctx.runtime.block_on(Source::CondaForge.retry("conda-forge's index", attempt))
     }
 }
 

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use flate2::read::GzDecoder;
 use liblzma::read::XzDecoder;
 
-use super::{Download, Source, Workshop};
+use super::{BuildContext, Download, Source};
 use crate::{home, host};
 
 /// Debian 13, the first release whose etcd is new enough for the API server's watch cache.
@@ -20,23 +20,23 @@ const INDEX_TTL: Duration = Duration::from_secs(600);
 const UNUSED_FOLDERS: [&str; 4] = ["usr/share/man", "usr/share/info", "usr/share/locale", "usr/lib/systemd"];
 
 /// Adds `packages` to the tree at `root`.
-pub fn install(workshop: &Workshop, packages: &[&str], root: &Path) -> Result<()> {
-    let downloads = with_libraries(&index(workshop)?, packages)?;
+pub fn install(ctx: &BuildContext, packages: &[&str], root: &Path) -> Result<()> {
+    let downloads = with_libraries(&index(ctx)?, packages)?;
     fs::create_dir_all(root)?;
-    for (download, file) in downloads.iter().zip(workshop.download(Source::Debian, &downloads)?) {
+    for (download, file) in downloads.iter().zip(ctx.download(Source::Debian, &downloads)?) {
         unpack(&fs::read(file)?, root).with_context(|| format!("cannot unpack {}", download.path))?;
     }
     UNUSED_FOLDERS.iter().try_for_each(|folder| home::remove_tree(&root.join(folder)))
 }
 
-fn index(workshop: &Workshop) -> Result<String> {
-    let file = workshop.cache.join("downloads").join(format!("debian-{SUITE}"));
+fn index(ctx: &BuildContext) -> Result<String> {
+    let file = ctx.cache.join("downloads").join(format!("debian-{SUITE}"));
     let age = fs::metadata(&file).and_then(|file| file.modified()).ok().and_then(|time| time.elapsed().ok());
     if age.is_some_and(|age| age < INDEX_TTL) {
         return Ok(fs::read_to_string(file)?);
     }
     let packed =
-        workshop.fetch(Source::Debian, &format!("dists/{SUITE}/main/binary-{}/Packages.xz", host::architecture()?))?;
+        ctx.fetch(Source::Debian, &format!("dists/{SUITE}/main/binary-{}/Packages.xz", host::architecture()?))?;
     let mut index = String::new();
     XzDecoder::new(packed.as_slice()).read_to_string(&mut index).context("Debian's package index is damaged")?;
     home::replace(&file, index.as_bytes())?;

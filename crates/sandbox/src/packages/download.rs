@@ -9,7 +9,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use reqwest::StatusCode;
 use sha2::{Digest, Sha256};
 
-use super::{Workshop, http_client};
+use super::{BuildContext, http_client};
 use crate::home;
 
 const ATTEMPTS: u32 = 3;
@@ -59,7 +59,7 @@ pub struct Download {
     pub sha256: String,
 }
 
-impl Workshop {
+impl BuildContext {
     /// Fetches a file that changes, such as an index.
     pub fn fetch(&self, source: Source, path: &str) -> Result<Vec<u8>> {
         let client = http_client()?;

@@ -23,13 +23,13 @@ use crate::{home, host, pki};
 const BUILD_SPACE_MIB: u64 = 2048;
 
 /// The cache, the runtime and the progress channel of a build. Its methods block, so a build has its own thread.
-pub struct Workshop {
+pub struct BuildContext {
     cache: PathBuf,
     runtime: Runtime,
     progress: UnboundedSender<Progress>,
 }
 
-impl Workshop {
+impl BuildContext {
     /// Runs `work` on another thread, and passes on its progress.
     pub async fn run<T: Send + 'static>(
         cache: &Path,

@@ -6,7 +6,7 @@ use anyhow::Result;
 use sha2::{Digest, Sha256};
 
 use super::conda::{Conda, PREFIX};
-use super::{Workshop, debian};
+use super::{BuildContext, debian};
 
 const KUBERNETES: &str = "1.34.3";
 const COREDNS: &str = "1.8.4";
@@ -25,38 +25,38 @@ const DEBIAN_PACKAGES: [&str; 9] = [
 ];
 
 /// Installs the machines' programs, and returns the root of their tree. Its name includes a hash of the package list.
-pub fn install(workshop: &Workshop) -> Result<PathBuf> {
+pub fn install(ctx: &BuildContext) -> Result<PathBuf> {
     let mut specs = ["server", "node", "client"].map(|part| format!("kubernetes-{part} =={KUBERNETES}")).to_vec();
     specs.push(format!("coredns =={COREDNS}"));
     let contents = Sha256::digest(format!("{specs:?} {} {DEBIAN_PACKAGES:?}", debian::SUITE));
-    let programs = workshop.cache.join(format!("kubernetes-{KUBERNETES}-{}", hex::encode(&contents[..4])));
-    workshop.once(&programs, |scratch| {
+    let programs = ctx.cache.join(format!("kubernetes-{KUBERNETES}-{}", hex::encode(&contents[..4])));
+    ctx.once(&programs, |scratch| {
         let root = scratch.join("root");
-        workshop.step("Downloading containerd and etcd");
-        debian::install(workshop, &DEBIAN_PACKAGES, &root)?;
-        workshop.step(format!("Downloading Kubernetes {KUBERNETES}"));
+        ctx.step("Downloading containerd and etcd");
+        debian::install(ctx, &DEBIAN_PACKAGES, &root)?;
+        ctx.step(format!("Downloading Kubernetes {KUBERNETES}"));
         let specs: Vec<_> = specs.iter().map(String::as_str).collect();
-        Conda::new(workshop)?.install(&specs, &[], &conda_folder(&root))?;
+        Conda::new(ctx)?.install(&specs, &[], &conda_folder(&root))?;
         Ok(root)
     })?;
     Ok(programs)
 }
 
 /// Installs SeaweedFS, and returns the path of its program.
-pub fn seaweedfs(workshop: &Workshop) -> Result<PathBuf> {
-    Ok(package(workshop, "SeaweedFS", "seaweedfs", SEAWEEDFS)?.join("bin/weed"))
+pub fn seaweedfs(ctx: &BuildContext) -> Result<PathBuf> {
+    Ok(package(ctx, "SeaweedFS", "seaweedfs", SEAWEEDFS)?.join("bin/weed"))
 }
 
-pub fn helm(workshop: &Workshop) -> Result<PathBuf> {
-    Ok(package(workshop, "Helm", "kubernetes-helm", HELM)?.join("bin/helm"))
+pub fn helm(ctx: &BuildContext) -> Result<PathBuf> {
+    Ok(package(ctx, "Helm", "kubernetes-helm", HELM)?.join("bin/helm"))
 }
 
-fn package(workshop: &Workshop, title: &str, name: &str, version: &str) -> Result<PathBuf> {
-    let folder = workshop.cache.join(format!("{name}-{version}"));
-    workshop.once(&folder, |scratch| {
+fn package(ctx: &BuildContext, title: &str, name: &str, version: &str) -> Result<PathBuf> {
+    let folder = ctx.cache.join(format!("{name}-{version}"));
+    ctx.once(&folder, |scratch| {
         let root = scratch.join("root");
-        workshop.step(format!("Downloading {title} {version}"));
-        Conda::new(workshop)?.install(&[&format!("{name} =={version}")], &[], &root)?;
+        ctx.step(format!("Downloading {title} {version}"));
+        Conda::new(ctx)?.install(&[&format!("{name} =={version}")], &[], &root)?;
         Ok(root)
     })?;
     Ok(folder)

@@ -14,7 +14,7 @@ use oci_spec::image::{Config, Descriptor};
 use super::layer;
 use super::store::{Contents, Image, Store};
 use crate::home;
-use crate::packages::Workshop;
+use crate::packages::BuildContext;
 use crate::packages::conda::Conda;
 use crate::packages::version::Version;
 use tree::Tree;
@@ -44,7 +44,7 @@ const RECIPES: [(&str, Recipe); 9] = [
 ];
 
 /// Returns the image from the cache, after building it if it is not there.
-pub fn build(workshop: &Workshop, name: &Reference) -> Result<Image> {
+pub fn build(workshop: &BuildContext, name: &Reference) -> Result<Image> {
     let store = Store::built(workshop.cache());
     if let Some(image) = store.find(name) {
         return Ok(image);
@@ -62,7 +62,7 @@ pub fn build(workshop: &Workshop, name: &Reference) -> Result<Image> {
 }
 
 struct Builder<'a> {
-    workshop: &'a Workshop,
+    workshop: &'a BuildContext,
     store: Store,
     tag: &'a str,
 }
