@@ -22,7 +22,7 @@ TOUCHES = (
     (r"README\.md$", "^commands::"),
     (r"docs/", "tutorial"),
     (r"[^/]*\.md$|LICENSE|Dockerfile|\.\w+ignore$|\w+\.toml$(?<!Cargo\.toml)", NOTHING),
-    (r"crates/(bench|model)/|crates/.*/tests[/.]|tests/(runner|repository)/|tests/\w+\.rs$", NOTHING),
+    (r"crates/bench/|crates/.*/tests[/.]|tests/(runner|repository)/|tests/\w+\.rs$", NOTHING),
     (r"tests/live/(main\.rs|tls\.rs|store/)", EVERYTHING),
     (r"tests/live/(?P<name>\w+)", "^{name}::"),
     (r"crates/engines/(kit|all)/", EVERYTHING),
@@ -39,7 +39,7 @@ TOUCHES = (
     (r"crates/controllers/operations/", "^(operations|parameters|rollout|\\w+::day_two)::|requests"),
     (r"crates/controllers/rabbitmq/", "^topology::"),
     (r"crates/(installer/|manifests/)|charts/", "^(cli|install|upgrade|upstream)::"),
-    (r"crates/(cli|console)/|contrib/", "^(cli|commands)::"),
+    (r"crates/(cli|client|console|model)/|contrib/", "^(cli|commands)::"),
     (r"crates/sandbox/", "^(cli|sandbox)::"),
 )
 
