@@ -21,47 +21,44 @@ pub struct Served {
 }
 
 pub fn served() -> [Served; 37] {
-    fn of<T: CustomResourceExt>() -> Served {
-        Served { resource: T::api_resource(), generate: T::crd }
-    }
     [
-        of::<backup::ActionSet>(),
-        of::<backup::Backup>(),
-        of::<backup::BackupPolicy>(),
-        of::<backup::BackupPolicyTemplate>(),
-        of::<backup::BackupRepo>(),
-        of::<backup::BackupSchedule>(),
-        of::<backup::Restore>(),
-        of::<backup::StorageProvider>(),
-        of::<Cluster>(),
-        of::<ClusterDefinition>(),
-        of::<Component>(),
-        of::<ComponentDefinition>(),
-        of::<ComponentVersion>(),
-        of::<InstanceSet>(),
-        of::<operations::OpsRequest>(),
-        of::<ops_definition::OpsDefinition>(),
-        of::<parameters::ComponentParameter>(),
-        of::<parameters::ParamConfigRenderer>(),
-        of::<parameters::Parameter>(),
-        of::<parameters::ParametersDefinition>(),
-        of::<Rollout>(),
-        of::<ServiceDescriptor>(),
-        of::<ShardingDefinition>(),
-        of::<SidecarDefinition>(),
-        of::<topology::Binding>(),
-        of::<topology::Exchange>(),
-        of::<topology::Federation>(),
-        of::<topology::OperatorPolicy>(),
-        of::<topology::Permission>(),
-        of::<topology::Policy>(),
-        of::<topology::Queue>(),
-        of::<topology::SchemaReplication>(),
-        of::<topology::Shovel>(),
-        of::<topology::SuperStream>(),
-        of::<topology::TopicPermission>(),
-        of::<topology::User>(),
-        of::<topology::Vhost>(),
+        Served::of::<backup::ActionSet>(),
+        Served::of::<backup::Backup>(),
+        Served::of::<backup::BackupPolicy>(),
+        Served::of::<backup::BackupPolicyTemplate>(),
+        Served::of::<backup::BackupRepo>(),
+        Served::of::<backup::BackupSchedule>(),
+        Served::of::<backup::Restore>(),
+        Served::of::<backup::StorageProvider>(),
+        Served::of::<Cluster>(),
+        Served::of::<ClusterDefinition>(),
+        Served::of::<Component>(),
+        Served::of::<ComponentDefinition>(),
+        Served::of::<ComponentVersion>(),
+        Served::of::<InstanceSet>(),
+        Served::of::<operations::OpsRequest>(),
+        Served::of::<ops_definition::OpsDefinition>(),
+        Served::of::<parameters::ComponentParameter>(),
+        Served::of::<parameters::ParamConfigRenderer>(),
+        Served::of::<parameters::Parameter>(),
+        Served::of::<parameters::ParametersDefinition>(),
+        Served::of::<Rollout>(),
+        Served::of::<ServiceDescriptor>(),
+        Served::of::<ShardingDefinition>(),
+        Served::of::<SidecarDefinition>(),
+        Served::of::<topology::Binding>(),
+        Served::of::<topology::Exchange>(),
+        Served::of::<topology::Federation>(),
+        Served::of::<topology::OperatorPolicy>(),
+        Served::of::<topology::Permission>(),
+        Served::of::<topology::Policy>(),
+        Served::of::<topology::Queue>(),
+        Served::of::<topology::SchemaReplication>(),
+        Served::of::<topology::Shovel>(),
+        Served::of::<topology::SuperStream>(),
+        Served::of::<topology::TopicPermission>(),
+        Served::of::<topology::User>(),
+        Served::of::<topology::Vhost>(),
     ]
 }
 
@@ -70,6 +67,10 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
 }
 
 impl Served {
+    pub fn of<T: CustomResourceExt>() -> Self {
+        Self { resource: T::api_resource(), generate: T::crd }
+    }
+
     pub fn crd(&self) -> CustomResourceDefinition {
         let mut crd = (self.generate)();
         for version in &mut crd.spec.versions {

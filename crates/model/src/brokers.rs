@@ -8,7 +8,7 @@ use std::{
 use ashlar_api::topology::{EntityId, EntityKind};
 use ashlar_planner::{
     Key,
-    broker::{Change, Credential, Entity, Errand, Failure, Guard, Listing, Query, Receipt, SHA512, Survey},
+    broker::{Change, Credential, Entity, Failure, Guard, Listing, Mutation, MutationResult, Poll, Query, SHA512},
 };
 use jiff::Timestamp;
 
@@ -24,8 +24,8 @@ const BUILT_IN_EXCHANGES: [(&str, &str); 5] = [
 
 /// A request that is under way, with its answer once the broker has given one.
 pub(crate) enum Trip {
-    Survey(Survey, Option<Vec<Listing>>),
-    Errand(Arc<Key>, Box<Errand>, Option<Box<Receipt>>),
+    Poll(Poll, Option<Vec<Listing>>),
+    Mutation(Arc<Key>, Box<Mutation>, Option<Box<MutationResult>>),
 }
 
 /// Every URL has a broker, which is new at first.
@@ -69,25 +69,28 @@ impl Brokers {
         };
         let silence = || Failure::Unreachable("no answer in time".into());
         match trip {
-            Trip::Survey(survey, None) => {
-                let broker = self.at(&survey.broker.connection.url);
+            Trip::Poll(poll, None) => {
+                let broker = self.at(&poll.server.connection.url);
                 let listings = match broker.is_down || is_answer_lost {
                     true => vec![Err(silence())],
-                    false => survey.queries.iter().map(|query| Ok(broker.list(query))).collect(),
+                    false => poll.queries.iter().map(|query| Ok(broker.list(query))).collect(),
                 };
-                operator.trips.push_back(Trip::Survey(survey, Some(listings)));
+                operator.trips.push_back(Trip::Poll(poll, Some(listings)));
             }
-            Trip::Errand(owner, errand, None) => {
-                let broker = self.at(&errand.broker.connection.url);
-                let result = (!broker.is_down).then(|| broker.change(&errand.change).map(|deed| journal.extend(deed)));
+            Trip::Mutation(owner, mutation, None) => {
+                let broker = self.at(&mutation.server.connection.url);
+                let result =
+                    (!broker.is_down).then(|| broker.change(&mutation.change).map(|deed| journal.extend(deed)));
                 let receipt = match result.filter(|_| !is_answer_lost) {
-                    Some(result) => Receipt { result, sighting: Ok(broker.held.get(errand.change.id()).cloned()) },
-                    None => Receipt { result: Err(silence()), sighting: Err(silence()) },
+                    Some(result) => {
+                        MutationResult { result, observation: Ok(broker.held.get(mutation.change.id()).cloned()) }
+                    }
+                    None => MutationResult { result: Err(silence()), observation: Err(silence()) },
                 };
-                operator.trips.push_back(Trip::Errand(owner, errand, Some(receipt.into())));
+                operator.trips.push_back(Trip::Mutation(owner, mutation, Some(receipt.into())));
             }
-            Trip::Survey(survey, Some(listings)) => operator.core.surveyed(survey, listings, now),
-            Trip::Errand(owner, errand, Some(receipt)) => operator.core.returned(&owner, *errand, *receipt, now),
+            Trip::Poll(poll, Some(listings)) => operator.core.polled(poll, listings, now),
+            Trip::Mutation(owner, mutation, Some(receipt)) => operator.core.mutated(&owner, *mutation, *receipt, now),
         }
         true
     }

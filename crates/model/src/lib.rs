@@ -13,7 +13,7 @@ mod workers;
 
 use anyhow::bail;
 use ashlar_api::topology::EntityId;
-use ashlar_planner::{Authority, BROKER_PERIOD, Family, Key, Kind, Registries, Settings, Verb, Write};
+use ashlar_planner::{Authority, Family, Key, Kind, POLL_PERIOD, Registries, Settings, Verb, Write};
 use ashlar_protocol::Outcome;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
@@ -213,7 +213,7 @@ fn settings(authority: &Authority, agent_image: &str, cluster_domain: &str) -> S
         cluster_domain: cluster_domain.into(),
         authority: authority.clone(),
         controllers: Family::ALL.into(),
-        broker_period: BROKER_PERIOD,
+        poll_period: POLL_PERIOD,
         prefers_plain_http: false,
         registries: Registries::default(),
         watched_namespaces: Default::default(),

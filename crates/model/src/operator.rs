@@ -6,7 +6,10 @@ use std::{
 };
 
 use ashlar_api::keys::label;
-use ashlar_planner::{Agent, Answer, CallId, Key, Kind, Reconciler, Refusal, Settings, Source, Verb, Write};
+use ashlar_planner::{
+    Agent, Answer, CallId, Key, Kind, Reconciler, Refusal, Settings, Source, Verb, Watched, Write, broker::RabbitMq,
+    external::AnyMutation, registry,
+};
 use ashlar_protocol::{Call, Configuration, Outcome, Report};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
@@ -44,7 +47,7 @@ impl Operator {
         let cursors = Kind::ALL.iter().map(|kind| (*kind, server.log.len())).collect();
         let (outbox, links, configured, calls, pods) = Default::default();
         let mut operator = Self {
-            core: Reconciler::new(settings),
+            core: ashlar_planner::reconciler(settings),
             is_hasty: false,
             cursors,
             outbox,
@@ -109,14 +112,14 @@ impl Operator {
     }
 
     pub fn next_alarm(&self) -> Option<Timestamp> {
-        self.core.schedule.next_alarm().into_iter().chain(self.core.store.ledger.next_alarm()).min()
+        self.core.queue.next_alarm().into_iter().chain(self.core.store.external.next_alarm()).min()
     }
 
     /// Plans the next object that is due. Returns whether there was one.
     pub fn plan(&mut self, server: &Server) -> bool {
         self.core.notice_changes();
-        self.trips.extend(self.core.surveys(server.now).into_iter().map(|survey| Trip::Survey(survey, None)));
-        let Some(key) = self.core.schedule.next(server.now) else { return false };
+        self.trips.extend(self.core.polls::<RabbitMq>(server.now).into_iter().map(|poll| Trip::Poll(poll, None)));
+        let Some(key) = self.core.queue.next(server.now) else { return false };
         self.counter += 1;
         let mut entropy = [0; 32];
         entropy[..8].copy_from_slice(&self.counter.to_le_bytes());
@@ -130,7 +133,7 @@ impl Operator {
                     None => self.core.store.remove(wanted, server.version(), Source::Foreign),
                 }
             }
-            self.core.schedule.finish(&key);
+            self.core.queue.finish(&key);
             return true;
         }
         self.configured
@@ -153,9 +156,11 @@ impl Operator {
             .iter()
             .filter_map(Pending::retry_at)
             .filter(|time| *time > server.now)
-            .for_each(|time| self.core.schedule.wake_at(&key, time));
+            .for_each(|time| self.core.queue.wake_at(&key, time));
         self.calls.extend((!calls.is_empty()).then(|| (key.clone(), calls)));
-        self.trips.extend(plan.errand.map(|errand| Trip::Errand(key.clone(), Box::new(errand), None)));
+        if let Some(Ok(mutation)) = plan.mutation.map(AnyMutation::downcast::<RabbitMq>) {
+            self.trips.push_back(Trip::Mutation(key.clone(), Box::new(mutation), None));
+        }
         self.outbox.extend((!plan.writes.is_empty()).then(|| (key, plan.writes.into())));
         true
     }
@@ -191,7 +196,7 @@ impl Operator {
         self.core.remember(owner.clone(), write, result, server.now);
         if is_last {
             self.outbox.remove(index);
-            self.core.schedule.finish(&owner);
+            self.core.queue.finish(&owner);
         }
         true
     }
@@ -215,7 +220,7 @@ impl Operator {
                 calls.iter_mut().filter(|it| it.id.id == call.id && self.pods.get(&it.id.pod_uid) == Some(pod))
             {
                 pending.answer = Some(Answer { outcome: outcome.clone(), at: server.now });
-                self.core.schedule.wake(owner);
+                self.core.queue.wake(owner);
             }
         }
     }
@@ -249,6 +254,7 @@ impl Pending {
 }
 
 fn source(key: &Key, object: &Value) -> Source {
-    let is_managed = key.kind.is_cached_whole() || object["metadata"]["labels"][label::MANAGED_BY] == label::MANAGER;
+    let is_managed = registry().get(key.kind).cache.watched == Watched::All
+        || object["metadata"]["labels"][label::MANAGED_BY] == label::MANAGER;
     if is_managed { Source::Managed } else { Source::Foreign }
 }

@@ -97,7 +97,7 @@ impl Server {
 
     pub fn execute(&mut self, key: &Key, verb: Verb, body: &Value) -> Result<Value, Refusal> {
         let is_creation =
-            matches!(verb, Verb::Create | Verb::Rehearse) || (verb == Verb::Apply && self.get(key).is_none());
+            matches!(verb, Verb::Create | Verb::DryRun) || (verb == Verb::Apply && self.get(key).is_none());
         if is_creation && self.ending_namespaces.contains(&key.namespace) {
             let message =
                 format!("unable to create new content in namespace {} because it is being terminated", key.namespace);
@@ -109,7 +109,7 @@ impl Server {
         let Some(old) = self.objects.get(key).cloned() else {
             return match verb {
                 Verb::Create | Verb::Apply if body["metadata"]["uid"].is_null() => self.create(key, body),
-                Verb::Rehearse => Ok(body.clone()),
+                Verb::DryRun => Ok(body.clone()),
                 _ => Err(stale("not found")),
             };
         };
@@ -119,7 +119,7 @@ impl Server {
         }
         let mut new = Value::clone(&old);
         match verb {
-            Verb::Create | Verb::Rehearse => return Err(stale("already exists")),
+            Verb::Create | Verb::DryRun => return Err(stale("already exists")),
             Verb::Delete => return Ok(self.delete(key).unwrap_or_default()),
             Verb::Apply => self.apply(key, &mut new, body),
             Verb::Patch => json_patch::merge(&mut new, body),

@@ -1,7 +1,7 @@
 //! The certificate authority's Secret, which the first operator makes and all later ones read.
 
 use anyhow::Context;
-use ashlar_planner::Authority;
+use ashlar_planner::{Authority, authority};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client};
@@ -10,16 +10,16 @@ use crate::{entropy, link::Dialer};
 
 pub async fn load(client: &Client, namespace: &str) -> anyhow::Result<(Authority, Dialer)> {
     let secrets = Api::<Secret>::namespaced(client.clone(), namespace);
-    let key = Authority::key(namespace);
+    let key = authority::key(namespace);
     let secret = match secrets.get_opt(&key.name).await.with_context(|| format!("cannot read {key}"))? {
         Some(secret) => secret,
         None => {
-            let secret = Authority::generate(entropy(), Timestamp::now())?.to_secret(namespace);
+            let secret = authority::to_secret(&Authority::generate(entropy(), Timestamp::now())?, namespace);
             secrets.create(&Default::default(), &secret).await.with_context(|| format!("cannot create {key}"))?
         }
     };
     let damaged = || format!("{key} holds no usable certificate authority; delete it to have a new one made");
-    let authority = Authority::from_secret(&secret).with_context(damaged)?;
+    let authority = authority::from_secret(&secret).with_context(damaged)?;
     let dialer = Dialer::new(&authority).with_context(damaged)?;
     Ok((authority, dialer))
 }

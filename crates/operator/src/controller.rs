@@ -9,7 +9,8 @@ use std::{
 
 use ashlar_planner::{
     Document, Key, Reconciler, Refusal, Settings, Source, Write,
-    broker::{Errand, Listing, Receipt, Survey},
+    broker::{Listing, Mutation, MutationResult, Poll, RabbitMq},
+    external::AnyMutation,
 };
 use jiff::{SignedDuration, Timestamp};
 use kube::Client;
@@ -38,8 +39,8 @@ pub enum Message {
     Fetched(Key, u64, Option<Document>),
     Wrote(Arc<Key>, Box<Write>, Result<Document, Refusal>),
     Finished(Arc<Key>),
-    Surveyed(Survey, Vec<Listing>),
-    Returned(Arc<Key>, Box<(Errand, Receipt)>),
+    Polled(Poll, Vec<Listing>),
+    Mutated(Arc<Key>, Box<(Mutation, MutationResult)>),
 }
 
 #[derive(Clone)]
@@ -72,7 +73,7 @@ impl Controller {
         let watches = Watches::start(&client, &settings, &inbox, &mut tasks);
         let agents = Agents::new(dialer, inbox.clone());
         let executor = Executor { client, inbox };
-        let core = Reconciler::new(settings);
+        let core = ashlar_planner::reconciler(settings);
         let recorder = Recorder::new(metrics);
         Self { core, watches, agents, brokers: Clients::default(), executor, recorder, busy: 0, messages, tasks }
     }
@@ -86,24 +87,24 @@ impl Controller {
             }
             while self.tasks.try_join_next().is_some() {}
             self.core.notice_changes();
-            self.recorder.set_backlog(self.core.schedule.backlog(), self.busy);
+            self.recorder.set_backlog(self.core.queue.backlog(), self.busy);
             let now = Timestamp::now();
             let may_plan = self.watches.have_started() && self.busy < MAX_BUSY;
-            for survey in self.core.surveys(now) {
-                self.tasks.spawn(self.executor.clone().survey(self.brokers.get(&survey.broker), survey));
+            for poll in self.core.polls::<RabbitMq>(now) {
+                self.tasks.spawn(self.executor.clone().poll(self.brokers.get(&poll.server), poll));
             }
-            if let Some(key) = may_plan.then(|| self.core.schedule.next(now)).flatten() {
+            if let Some(key) = may_plan.then(|| self.core.queue.next(now)).flatten() {
                 self.reconcile(Reconcile::new(key), now);
                 tokio::task::yield_now().await;
                 continue;
             }
             let alarm = self
                 .core
-                .schedule
+                .queue
                 .next_alarm()
                 .filter(|_| may_plan)
                 .into_iter()
-                .chain(self.core.store.ledger.next_alarm())
+                .chain(self.core.store.external.next_alarm())
                 .min();
             let pause = alarm.map_or(Duration::MAX, |alarm| alarm.duration_since(now).unsigned_abs());
             tokio::select! {
@@ -118,11 +119,11 @@ impl Controller {
     }
 
     fn handle(&mut self, message: Message) {
-        let Reconciler { store, schedule, .. } = &mut self.core;
+        let Reconciler { store, queue, .. } = &mut self.core;
         match message {
             Message::Changed(watch, change) => self.watches.apply(store, watch, change),
             Message::Heard(origin, news) => {
-                self.agents.hear(store, &origin, news).iter().for_each(|asker| schedule.wake(asker))
+                self.agents.hear(store, &origin, news).iter().for_each(|asker| queue.wake(asker))
             }
             Message::Fetched(key, _, Some(object)) => store.put_document(key.kind, &object),
             Message::Fetched(key, version, None) => store.remove(key, version, Source::Foreign),
@@ -132,10 +133,10 @@ impl Controller {
             }
             Message::Finished(key) => {
                 self.busy -= 1;
-                schedule.finish(&key);
+                queue.finish(&key);
             }
-            Message::Surveyed(survey, listings) => self.core.surveyed(survey, listings, Timestamp::now()),
-            Message::Returned(owner, trip) => self.core.returned(&owner, trip.0, trip.1, Timestamp::now()),
+            Message::Polled(poll, listings) => self.core.polled(poll, listings, Timestamp::now()),
+            Message::Mutated(owner, trip) => self.core.mutated(&owner, trip.0, trip.1, Timestamp::now()),
         }
     }
 
@@ -145,10 +146,10 @@ impl Controller {
         let answers = self.agents.answers(&key);
         let began = Instant::now();
         let plan = catch_unwind(AssertUnwindSafe(|| self.core.plan(&key, now, crate::entropy(), answers)));
-        let Reconciler { store, schedule, .. } = &mut self.core;
+        let Reconciler { store, queue, .. } = &mut self.core;
         let Ok(plan) = plan else {
             reconcile.error(format_args!("the planner has crashed, which is a bug; it runs again in a minute"));
-            return schedule.wake_at(&key, now + SignedDuration::from_mins(1));
+            return queue.wake_at(&key, now + SignedDuration::from_mins(1));
         };
         self.recorder.planned(&key, &plan, began.elapsed(), now);
         if !plan.unfetched.is_empty() {
@@ -158,15 +159,15 @@ impl Controller {
             self.busy += 1;
             return;
         }
-        self.agents.set_links(store, &key, plan.links).iter().for_each(|asker| schedule.wake(asker));
-        self.agents.set_calls(&reconcile, plan.calls, now).into_iter().for_each(|time| schedule.wake_at(&key, time));
+        self.agents.set_links(store, &key, plan.links).iter().for_each(|asker| queue.wake(asker));
+        self.agents.set_calls(&reconcile, plan.calls, now).into_iter().for_each(|time| queue.wake_at(&key, time));
         let uid = || store.object(&key).map(|object| object.uid().to_owned()).unwrap_or_default();
-        if let Some(errand) = plan.errand {
-            self.tasks.spawn(self.executor.clone().run_errand(
-                self.brokers.get(&errand.broker),
+        if let Some(Ok(mutation)) = plan.mutation.map(AnyMutation::downcast::<RabbitMq>) {
+            self.tasks.spawn(self.executor.clone().mutate(
+                self.brokers.get(&mutation.server),
                 reconcile,
                 uid(),
-                errand,
+                mutation,
             ));
         } else if !plan.writes.is_empty() {
             self.tasks.spawn(self.executor.clone().write(reconcile, uid(), plan.writes));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ashlar_planner::{
     Document, Event, Key, Kind, Refusal, Verb, Write,
-    broker::{Change, Errand, Failure, Survey},
+    broker::{Change, Failure, Mutation, Poll},
 };
 use http::{HeaderValue, header::CONTENT_TYPE};
 use jiff::Timestamp;
@@ -77,15 +77,15 @@ impl Executor {
         }
     }
 
-    pub async fn survey(self, broker: Management, survey: Survey) {
-        let listings = broker.survey(&survey.queries).await;
-        self.inbox.send(Message::Surveyed(survey, listings)).await;
+    pub async fn poll(self, broker: Management, poll: Poll) {
+        let listings = broker.poll(&poll.queries).await;
+        self.inbox.send(Message::Polled(poll, listings)).await;
     }
 
-    pub async fn run_errand(self, broker: Management, reconcile: Reconcile, uid: String, mut errand: Errand) {
-        let receipt = broker.change(&errand.change).await;
-        let id = errand.change.id();
-        let verb = if matches!(errand.change, Change::Put(..)) { "declare" } else { "delete" };
+    pub async fn mutate(self, broker: Management, reconcile: Reconcile, uid: String, mut mutation: Mutation) {
+        let receipt = broker.change(&mutation.change).await;
+        let id = mutation.change.id();
+        let verb = if matches!(mutation.change, Change::Put(..)) { "declare" } else { "delete" };
         match &receipt.result {
             Ok(()) => reconcile.info(format_args!("{verb} {id}")),
             Err(Failure::Guarded(cause)) => reconcile.debug(format_args!("cannot {verb} {id} yet: {cause}")),
@@ -93,8 +93,8 @@ impl Executor {
                 reconcile.warn(format_args!("cannot {verb} {id}: {cause}"))
             }
         }
-        let event = errand.event.take().filter(|_| receipt.shortfall(&errand.change).is_none());
-        self.inbox.send(Message::Returned(reconcile.key.clone(), Box::new((errand, receipt)))).await;
+        let event = mutation.event.take().filter(|_| receipt.failure(&mutation.change).is_none());
+        self.inbox.send(Message::Mutated(reconcile.key.clone(), Box::new((mutation, receipt)))).await;
         if let Some(event) = event {
             self.record(&reconcile, &uid, event).await;
         }
@@ -159,8 +159,8 @@ fn request(Write { key, verb, body, .. }: &Write) -> Result<http::Request<Vec<u8
     // To warn of unknown fields, which nobody would hear, the server parses an applied object twice.
     let own = PatchParams { field_manager: Some(MANAGER.into()), ..Default::default() }.validation_ignore();
     match verb {
-        Verb::Create | Verb::Rehearse => {
-            requests.create(&PostParams { field_manager: own.field_manager, dry_run: *verb == Verb::Rehearse }, bytes())
+        Verb::Create | Verb::DryRun => {
+            requests.create(&PostParams { field_manager: own.field_manager, dry_run: *verb == Verb::DryRun }, bytes())
         }
         Verb::Apply => requests.patch(name, &own.force(), &Patch::Apply(body)),
         Verb::Patch => requests.patch(name, &own, &Patch::Merge(body)),

@@ -28,7 +28,7 @@ use std::{
 
 use anyhow::Context;
 use ashlar_api::names;
-use ashlar_planner::{BROKER_PERIOD, Family, Mirror, Registries, Settings};
+use ashlar_planner::{Family, Mirror, POLL_PERIOD, Registries, Settings};
 use clap::Parser;
 use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::Namespace;
@@ -61,7 +61,7 @@ struct Options {
     #[arg(long = "image-pull-secret", value_name = "NAME")]
     image_pull_secrets: Vec<String>,
     /// How often each RabbitMQ broker is compared with its manifests.
-    #[arg(long, value_name = "SECONDS", default_value_t = BROKER_PERIOD.as_secs(), value_parser = 1..=86_400)]
+    #[arg(long, value_name = "SECONDS", default_value_t = POLL_PERIOD.as_secs(), value_parser = 1..=86_400)]
     broker_period: i64,
     /// Reach a RabbitmqCluster without TLS, where it allows that.
     #[arg(long, env = "CONNECT_USING_PLAIN_HTTP")]
@@ -205,7 +205,7 @@ async fn work(client: &Client, options: &Options, readiness: &Readiness, metrics
                     cluster_domain: options.cluster_domain.clone(),
                     authority,
                     controllers: options.controllers.clone(),
-                    broker_period: SignedDuration::from_secs(options.broker_period),
+                    poll_period: SignedDuration::from_secs(options.broker_period),
                     prefers_plain_http: options.connect_using_plain_http,
                     registries: Registries {
                         mirrors: options.registry_mirrors.clone(),

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, fmt::Debug, sync::Arc, time::Duration};
 
 use ashlar_api::keys::label;
-use ashlar_planner::{Blindness, Document, Family, Key, Kind, Settings, Source, Store};
+use ashlar_planner::{Document, Family, Key, Kind, Settings, Source, Store, WatchFailure, Watched, registry};
 use futures::StreamExt;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{
@@ -21,8 +21,8 @@ use crate::{
 
 /// Small pages keep the peak of memory low while a watch starts.
 const PAGE_SIZE: u32 = 100;
-/// Topology objects are small and many.
-const TOPOLOGY_PAGE_SIZE: u32 = 1000;
+/// For kinds whose objects are small and many.
+const BULK_PAGE_SIZE: u32 = 1000;
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LAST_RETRY: Duration = Duration::from_secs(8);
 
@@ -65,11 +65,13 @@ impl Watches {
             names if names.is_empty() || !kind.is_namespaced() => vec![(kind, None)],
             names => names.iter().map(|name| (kind, Some(Arc::from(name.as_str())))).collect(),
         };
-        let kinds = Kind::ALL.iter().filter(|kind| settings.controllers.iter().any(|family| family.reads(**kind)));
+        let kinds =
+            Kind::ALL.iter().filter(|kind| settings.controllers.iter().any(|family| registry().reads(*family, **kind)));
         for (kind, namespace) in kinds.flat_map(places) {
+            let registration = registry().get(kind);
             let watch = |source| Watch { kind, source, namespace: namespace.clone() };
             let selector = |relation| {
-                if kind.is_cached_whole() {
+                if registration.cache.watched == Watched::All {
                     String::new()
                 } else {
                     format!("{}{relation}{}", label::MANAGED_BY, label::MANAGER)
@@ -78,8 +80,7 @@ impl Watches {
             let whole = |object: Unparsed| Some(object.document);
             tasks.spawn(follow(client.clone(), watch(Source::Managed), selector("="), inbox.clone(), whole));
             never_listed.push(watch(Source::Managed));
-            // Other people's pods and endpoints change all the time, and no planner reads them.
-            if !kind.is_cached_whole() && !matches!(kind, Kind::Pod | Kind::EndpointSlice) {
+            if registration.cache.watched == Watched::OursAndNamesOfOthers {
                 let outline = |_: PartialObjectMeta<DynamicObject>| None;
                 tasks.spawn(follow(client.clone(), watch(Source::Foreign), selector("!="), inbox.clone(), outline));
                 never_listed.push(watch(Source::Foreign));
@@ -123,17 +124,17 @@ impl Watches {
         if !had_started && self.have_started() {
             tracing::info!("the caches are filled");
         }
-        Family::ALL.into_iter().for_each(|family| store.set_blindness(family, self.blindness(family)));
+        Family::ALL.into_iter().for_each(|family| store.set_watch_failure(family, self.watch_failure(family)));
     }
 
-    fn blindness(&self, family: Family) -> Option<Blindness> {
+    fn watch_failure(&self, family: Family) -> Option<WatchFailure> {
         let matters = |watch: &Watch| {
             let is_absent = self.refused.get(watch).is_some_and(|obstacle| obstacle.is_absent);
-            family.reads(watch.kind) && !(is_absent && family.can_do_without(watch.kind))
+            registry().reads(family, watch.kind) && (!is_absent || registry().requires(family, watch.kind))
         };
         let refused = self.refused.iter().filter(|(watch, _)| matters(watch));
         let (kind, message) = refused.map(|(watch, obstacle)| (watch.kind, &obstacle.message)).min()?;
-        Some(Blindness { kind, message: message.clone(), is_total: self.never_listed.iter().any(matters) })
+        Some(WatchFailure { kind, message: message.clone(), is_total: self.never_listed.iter().any(matters) })
     }
 }
 
@@ -147,8 +148,8 @@ where
         + 'static,
 {
     let kind = watch.kind;
-    let config = watcher::Config::default().labels(&selector).page_size(if kind.is_topology() {
-        TOPOLOGY_PAGE_SIZE
+    let config = watcher::Config::default().labels(&selector).page_size(if registry().get(kind).is_bulk {
+        BULK_PAGE_SIZE
     } else {
         PAGE_SIZE
     });

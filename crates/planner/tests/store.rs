@@ -1,7 +1,7 @@
-//! As unit tests, these would have the parsers of all kinds compiled a second time, which takes minutes.
+//! The cache, with the real registrations.
 
 use ashlar_api::keys::label;
-use ashlar_planner::{AnyObject, Key, Kind, Source, Store};
+use ashlar_planner::{AnyObject, Key, Kind, Source, registry};
 use serde_json::{Value, json};
 
 fn config_map(version: u64) -> Value {
@@ -11,7 +11,7 @@ fn config_map(version: u64) -> Value {
 
 #[test]
 fn late_news_neither_undoes_a_change_nor_revives_an_object() {
-    let mut store = Store::default();
+    let mut store = registry().store();
     let key = Key::new(Kind::ConfigMap, "n", "a");
     store.put(Kind::ConfigMap, config_map(10));
     store.put(Kind::ConfigMap, config_map(9));
@@ -32,7 +32,7 @@ fn idle_objects_are_shrunk_and_read_as_before() {
         let data = json!({"a": "é\n".repeat(number * 10)});
         json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data})
     };
-    let mut store = Store::default();
+    let mut store = registry().store();
     let numbers = 0..1000;
     numbers.clone().for_each(|number| store.put(Kind::ConfigMap, object(number)));
     assert!(store.typed_count() < 500);
@@ -45,7 +45,7 @@ fn idle_objects_are_shrunk_and_read_as_before() {
 #[test]
 fn an_object_that_loses_its_label_is_still_known_whichever_watch_speaks_first() {
     for removal_first in [true, false] {
-        let mut store = Store::default();
+        let mut store = registry().store();
         let key = Key::new(Kind::ConfigMap, "n", "a");
         store.put(Kind::ConfigMap, config_map(1));
         if removal_first {

@@ -57,9 +57,10 @@ pub struct Agents {
 impl Agents {
     /// Gives every existing pod an address, and serves an agent there.
     pub async fn start(server: &Server) -> Result<Self> {
-        let key = Authority::key("ashlar-system");
+        let key = ashlar_planner::authority::key("ashlar-system");
         let secret = Api::<Secret>::namespaced(server.0.clone(), &key.namespace).get(&key.name).await?;
-        let authority = Authority::from_secret(&secret).context("the operator's authority cannot be read")?;
+        let authority =
+            ashlar_planner::authority::from_secret(&secret).context("the operator's authority cannot be read")?;
         let mut agents = HashMap::new();
         let mut roles = HashMap::new();
         let mut addresses = Vec::new();

@@ -56,7 +56,7 @@ impl Pattern {
                     object["spec"]["clusterIP"] = Value::Null;
                     object["spec"]["clusterIPs"] = Value::Null;
                 }
-                let status = status.filter(|_| kind.is_planned()).map(|status| status.to_string());
+                let status = status.filter(|_| ashlar_planner::is_served(kind)).map(|status| status.to_string());
                 templates.push(Template { kind, uid, object: object.to_string(), status });
             }
         }

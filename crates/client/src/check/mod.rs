@@ -57,7 +57,9 @@ pub fn run(files: &[PathBuf]) -> Result<Report> {
     if !manifests.is_empty() {
         findings.extend(rehearse(&manifests, DEFAULT_DOMAIN)?.1);
     }
-    let is_own = |manifest: &&Manifest| ashlar_model::key_of(&manifest.body).is_some_and(|key| key.kind.is_planned());
+    let is_own = |manifest: &&Manifest| {
+        ashlar_model::key_of(&manifest.body).is_some_and(|key| ashlar_planner::is_served(key.kind))
+    };
     Ok(Report { objects: manifests.iter().filter(is_own).count(), findings })
 }
 
@@ -134,7 +136,7 @@ pub fn apply<'a>(
         }
         if let Err(error) = key.kind.parse(manifest.body.clone()) {
             // Whether other kinds are valid is not ours to say.
-            let severity = if key.kind.is_planned() { Severity::Fault } else { Severity::Note };
+            let severity = if ashlar_planner::is_served(key.kind) { Severity::Fault } else { Severity::Note };
             findings.push(Finding::new(manifest, severity, &[], &format!("it cannot be read: {error}")));
         } else if let Some(field) = world
             .server

@@ -37,7 +37,8 @@ type Schemas = Vec<(Served, OnceLock<Option<JSONSchemaProps>>)>;
 
 /// Other people's kinds have no faults here.
 pub fn validate(Manifest { kind, body, .. }: &Manifest) -> Vec<Fault> {
-    static SCHEMAS: LazyLock<Schemas> = LazyLock::new(|| ashlar_api::served().map(|it| (it, OnceLock::new())).into());
+    static SCHEMAS: LazyLock<Schemas> =
+        LazyLock::new(|| ashlar_planner::served().into_iter().map(|it| (it, OnceLock::new())).collect());
     let own_group = SCHEMAS.iter().filter(|(served, _)| served.resource.group == kind.group);
     let refuse = |field: &str, message| vec![Fault { path: vec![field.into()], message }];
     let namesake =

@@ -22,7 +22,9 @@ pub struct Verdict {
 /// `held_up` is what the input declares in brokers, and has a finding of its own.
 pub fn examine(world: &World, key: &Key, manifest: &Manifest, held_up: &BTreeSet<String>) -> Verdict {
     let mut verdict = Verdict::default();
-    let Some(status) = world.server.get(key).map(|object| &object["status"]).filter(|_| key.kind.is_planned()) else {
+    let Some(status) =
+        world.server.get(key).map(|object| &object["status"]).filter(|_| ashlar_planner::is_served(key.kind))
+    else {
         return verdict;
     };
     if key.kind == Kind::OpsRequest {

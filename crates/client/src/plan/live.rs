@@ -115,7 +115,7 @@ async fn copy(connection: &Connection, manifests: &[Manifest]) -> Result<Objects
     let is_everywhere = namespaces.remove("");
     // The model would never update endpoints, and binds no volumes.
     for &kind in Kind::ALL.iter().filter(|kind| !matches!(kind, Kind::EndpointSlice | Kind::PersistentVolume)) {
-        let places = match kind.is_namespaced() && !(is_everywhere && kind.is_planned()) {
+        let places = match kind.is_namespaced() && !(is_everywhere && ashlar_planner::is_served(kind)) {
             true => namespaces.clone(),
             false => [String::new()].into(),
         };
@@ -124,7 +124,7 @@ async fn copy(connection: &Connection, manifests: &[Manifest]) -> Result<Objects
             ensure!(objects.is_some() || keys.iter().all(|key| key.kind != kind), "the cluster has no CRD for {kind}");
             for (mut key, object) in objects.into_iter().flatten() {
                 let mut object = serde_json::to_value(object)?;
-                if kind.is_planned() {
+                if ashlar_planner::is_served(kind) {
                     note_namespaces(&object["spec"], &mut namespaces);
                     namespaces.extend(Some(key.namespace.clone()).filter(|namespace| !namespace.is_empty()));
                 }

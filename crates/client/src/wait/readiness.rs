@@ -1,6 +1,6 @@
 //! Judges from an object's status whether it is ready, and if not, why.
 
-use ashlar_planner::Kind;
+use ashlar_planner::{Kind, Readiness, registry};
 use kube::api::GroupVersionKind;
 use serde_json::Value;
 
@@ -10,19 +10,8 @@ const CRASHES: u64 = 2;
 /// How an object of some kind shows that it is ready.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Sign {
-    /// A Cluster or a Component.
-    Phase,
-    InstanceSet,
-    Definition,
-    /// The `rabbitmq.com` kinds that Ashlar serves.
-    Topology,
-    Request,
-    /// A Rollout.
-    Stages,
-    /// A ComponentParameter or a Parameter.
-    Settings,
-    /// A Backup, a Restore or a BackupRepo.
-    Transfer,
+    /// A kind that Ashlar serves, as its controller declares.
+    Own(Readiness),
     /// A Deployment or a StatefulSet.
     Rollout,
     Pod,
@@ -50,17 +39,11 @@ impl Unready {
 impl Sign {
     /// `None` for kinds that are ready as soon as they exist.
     pub fn of(kind: &GroupVersionKind) -> Option<Self> {
+        let own = kind.kind.parse().ok().filter(|own: &Kind| own.group() == kind.group);
+        if let Some(resource) = own.and_then(|own| registry().get(own).custom_resource.as_ref()) {
+            return (resource.readiness != Readiness::Exists).then_some(Self::Own(resource.readiness));
+        }
         Some(match (kind.group.as_str(), kind.kind.as_str()) {
-            ("apps.kubeblocks.io", "Cluster" | "Component") => Self::Phase,
-            ("apps.kubeblocks.io", "Rollout") => Self::Stages,
-            ("apps.kubeblocks.io", _) => Self::Definition,
-            ("rabbitmq.com", kind) if kind.parse().is_ok_and(Kind::is_topology) => Self::Topology,
-            ("operations.kubeblocks.io", "OpsRequest") => Self::Request,
-            ("operations.kubeblocks.io", _) => Self::Definition,
-            ("parameters.kubeblocks.io", "ComponentParameter" | "Parameter") => Self::Settings,
-            ("parameters.kubeblocks.io", _) => Self::Definition,
-            ("dataprotection.kubeblocks.io", "Backup" | "BackupRepo" | "Restore") => Self::Transfer,
-            ("workloads.kubeblocks.io", "InstanceSet") => Self::InstanceSet,
             ("apps", "Deployment" | "StatefulSet") => Self::Rollout,
             ("batch", "Job") => Self::Job,
             ("", "Pod") => Self::Pod,
@@ -72,22 +55,17 @@ impl Sign {
     pub fn pods(self, object: &Value) -> Option<String> {
         let name = text(&object["metadata"]["name"]);
         match self {
-            Self::Phase if object["kind"] == "Cluster" => {
+            Self::Own(Readiness::Running) if object["kind"] == "Cluster" => {
                 Some(format!("app.kubernetes.io/instance={name},workloads.kubeblocks.io/instance"))
             }
-            Self::Phase | Self::InstanceSet => Some(format!("workloads.kubeblocks.io/instance={name}")),
+            Self::Own(Readiness::Running) | Self::Own(Readiness::ReadyWithPods) => {
+                Some(format!("workloads.kubeblocks.io/instance={name}"))
+            }
             Self::Rollout => {
                 let labels = object["spec"]["selector"]["matchLabels"].as_object()?.iter();
                 Some(labels.map(|(key, value)| format!("{key}={}", text(value))).collect::<Vec<_>>().join(","))
             }
-            Self::Definition
-            | Self::Topology
-            | Self::Request
-            | Self::Stages
-            | Self::Settings
-            | Self::Transfer
-            | Self::Pod
-            | Self::Job => None,
+            Self::Own(_) | Self::Pod | Self::Job => None,
         }
     }
 
@@ -113,23 +91,27 @@ impl Sign {
                 pods.iter().filter(|pod| !is_leaving(pod)).try_for_each(judge_pod)?;
                 judge_rollout(object, is_current)
             }
-            Self::Phase if is_current && matches!(phase, "Running" | "Stopped") => pods_are_ready(),
-            Self::InstanceSet if is_current && condition(object, "Ready").is_some() => pods_are_ready(),
-            Self::Request if phase == "Succeed" => Ok(()),
-            Self::Request if !status["completionTimestamp"].is_null() => {
+            Self::Own(Readiness::Running) if is_current && matches!(phase, "Running" | "Stopped") => pods_are_ready(),
+            Self::Own(Readiness::ReadyWithPods) if is_current && condition(object, "Ready").is_some() => {
+                pods_are_ready()
+            }
+            Self::Own(Readiness::Succeeded) if phase == "Succeed" => Ok(()),
+            Self::Own(Readiness::Succeeded) if !status["completionTimestamp"].is_null() => {
                 Err(Unready::failed(format!("{phase}: {}", text(&status["message"]))))
             }
-            Self::Settings if is_current && phase == "Finished" => Ok(()),
-            Self::Settings if is_current && phase.contains("Failed") => {
+            Self::Own(Readiness::Finished) if is_current && phase == "Finished" => Ok(()),
+            Self::Own(Readiness::Finished) if is_current && phase.contains("Failed") => {
                 Err(Unready::failed(format!("{phase}: {}", text(&status["message"]))))
             }
-            Self::Transfer if condition(object, "Ready").is_some() => Ok(()),
-            Self::Transfer if phase == "Failed" => {
+            Self::Own(Readiness::ReadyOrFailed) if condition(object, "Ready").is_some() => Ok(()),
+            Self::Own(Readiness::ReadyOrFailed) if phase == "Failed" => {
                 Err(Unready::failed(format!("{phase}: {}", text(&status["message"]))))
             }
-            Self::Topology | Self::Stages if is_current && condition(object, "Ready").is_some() => Ok(()),
-            Self::Definition if is_current && phase == "Available" => Ok(()),
-            Self::Definition if is_current => Err(Unready::failed(format!("{phase}: {}", text(&status["message"])))),
+            Self::Own(Readiness::Ready) if is_current && condition(object, "Ready").is_some() => Ok(()),
+            Self::Own(Readiness::Available) if is_current && phase == "Available" => Ok(()),
+            Self::Own(Readiness::Available) if is_current => {
+                Err(Unready::failed(format!("{phase}: {}", text(&status["message"]))))
+            }
             _ => Err(match first_wait(object) {
                 Some(wait) => {
                     Unready { has_failed: is_current && (phase == "Failed" || status["state"] == "Error"), ..wait }
@@ -236,8 +218,8 @@ mod tests {
     #[test]
     fn running_counts_only_at_the_current_generation() {
         let status = json!({"phase": "Running", "observedGeneration": 1});
-        assert_eq!(Sign::Phase.judge(&cluster(1, status.clone()), &[]), Ok(()));
-        assert!(Sign::Phase.judge(&cluster(2, status), &[]).is_err());
+        assert_eq!(Sign::Own(Readiness::Running).judge(&cluster(1, status.clone()), &[]), Ok(()));
+        assert!(Sign::Own(Readiness::Running).judge(&cluster(2, status), &[]).is_err());
     }
 
     #[test]
@@ -245,8 +227,11 @@ mod tests {
         let running = cluster(1, json!({"phase": "Running", "observedGeneration": 1}));
         let pod =
             |ready| json!({"metadata": {"name": "p"}, "status": {"conditions": [{"type": "Ready", "status": ready}]}});
-        assert_eq!(Sign::Phase.judge(&running, &[pod("False")]), Err(Unready::pending("the pod p is not ready")));
-        assert_eq!(Sign::Phase.judge(&running, &[pod("True")]), Ok(()));
+        assert_eq!(
+            Sign::Own(Readiness::Running).judge(&running, &[pod("False")]),
+            Err(Unready::pending("the pod p is not ready"))
+        );
+        assert_eq!(Sign::Own(Readiness::Running).judge(&running, &[pod("True")]), Ok(()));
     }
 
     #[test]
@@ -268,7 +253,7 @@ mod tests {
         ]);
         let creating = cluster(1, json!({"phase": "Creating", "observedGeneration": 1, "waits": waits}));
         let expected = Unready { remedy: Some("create it".into()), ..Unready::pending("Creating: Secret s: absent") };
-        assert_eq!(Sign::Phase.judge(&creating, &[]), Err(expected));
+        assert_eq!(Sign::Own(Readiness::Running).judge(&creating, &[]), Err(expected));
     }
 
     #[test]

@@ -59,7 +59,7 @@ impl Assessment {
             |key: &Key| Carried { object: key.object_name(), definitions: BTreeSet::new(), pods: 0, volumes: 0 };
         let mut clusters = BTreeMap::from_iter(inventory.clusters().map(|(key, _)| (key.clone(), empty(key))));
         for (key, object) in inventory.objects.iter().filter(|(key, _)| inventory.includes(key)) {
-            if key.kind.is_planned() && label(object, label::PART).is_empty() {
+            if ashlar_planner::is_served(key.kind) && label(object, label::PART).is_empty() {
                 *self.objects.entry(key.kind.to_string()).or_default() += 1;
             }
             if !status_writers(object).any(|writer| writer == MANAGER) || clusters.contains_key(key) {
@@ -147,7 +147,7 @@ fn unrest(kind: Kind, object: &DynamicObject) -> Option<String> {
     let status = &object.data["status"];
     let phase = status["phase"].as_str().or(status["state"].as_str()).unwrap_or("new");
     let is_at_rest = match kind {
-        _ if kind.is_planned() && object.metadata.deletion_timestamp.is_some() => {
+        _ if ashlar_planner::is_served(kind) && object.metadata.deletion_timestamp.is_some() => {
             return Some("it is being deleted. Let KubeBlocks finish that.".into());
         }
         Kind::Cluster => matches!(phase, "Running" | "Stopped"),

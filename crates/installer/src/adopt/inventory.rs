@@ -37,14 +37,17 @@ pub fn status_writers(object: &DynamicObject) -> impl Iterator<Item = &str> {
 impl Inventory {
     pub async fn read(client: &Client, only: &[String]) -> Result<Self> {
         let mut objects = BTreeMap::new();
-        for &kind in Kind::ALL.iter().filter(|kind| Family::Clusters.reads(**kind) && **kind != Kind::EndpointSlice) {
+        for &kind in Kind::ALL
+            .iter()
+            .filter(|kind| ashlar_planner::registry().reads(Family::Clusters, **kind) && **kind != Kind::EndpointSlice)
+        {
             objects.extend(stored::list(client, kind, "").await?.into_iter().flatten());
         }
         Ok(Self::new(objects, only))
     }
 
     pub fn new(objects: BTreeMap<Key, DynamicObject>, only: &[String]) -> Self {
-        let planned = objects.iter().filter(|(key, _)| key.kind.is_planned());
+        let planned = objects.iter().filter(|(key, _)| ashlar_planner::is_served(key.kind));
         let writers = planned.flat_map(|(_, object)| status_writers(object));
         let managers = writers.filter(|name| !name.starts_with(MANAGER) && !name.starts_with("kubectl"));
         Self { managers: managers.map(String::from).collect(), objects, only: only.into() }

@@ -38,7 +38,12 @@ static DEFINITIONS: LazyLock<Vec<Value>> =
 static KINDS: LazyLock<Vec<Kind>> = LazyLock::new(|| {
     let is_used =
         |kind: &Kind| !matches!(kind, Kind::OpsRequest | Kind::EndpointSlice | Kind::Rollout | Kind::SidecarDefinition);
-    Kind::ALL.iter().copied().filter(|kind| Family::Clusters.reads(*kind)).filter(is_used).collect()
+    Kind::ALL
+        .iter()
+        .copied()
+        .filter(|kind| ashlar_planner::registry().reads(Family::Clusters, *kind))
+        .filter(is_used)
+        .collect()
 });
 
 struct Run {

@@ -8,14 +8,17 @@ mod reads;
 use std::{collections::HashMap, sync::Arc};
 
 use ashlar_api::topology::EntityKind;
-use ashlar_planner::broker::{Broker, BrokerId, Change, Failure, Listing, Query, Receipt};
+use ashlar_planner::{
+    broker::{Broker, Change, Failure, Listing, MutationResult, Query},
+    external::ServerId,
+};
 use tokio::sync::RwLock;
 
 use self::client::Client;
 
 /// A client for each broker, so that connections are used again. Two generations let unused ones go.
 #[derive(Default)]
-pub struct Clients([HashMap<BrokerId, Management>; 2]);
+pub struct Clients([HashMap<ServerId, Management>; 2]);
 
 #[derive(Clone)]
 pub struct Management {
@@ -51,7 +54,7 @@ impl Management {
         self.client.as_ref().map_err(Failure::clone)
     }
 
-    pub async fn survey(&self, queries: &[Query]) -> Vec<Listing> {
+    pub async fn poll(&self, queries: &[Query]) -> Vec<Listing> {
         let mut listings = Vec::new();
         for query in queries {
             listings.push(async { reads::list(self.client()?, query).await }.await);
@@ -72,12 +75,12 @@ impl Management {
         }
     }
 
-    pub async fn change(&self, change: &Change) -> Receipt {
+    pub async fn change(&self, change: &Change) -> MutationResult {
         let result = self.make(change).await;
-        let sighting = match &result {
+        let observation = match &result {
             Err(failure @ Failure::Unreachable(_)) => Err(failure.clone()),
             _ => async { reads::one(self.client()?, change.id()).await }.await,
         };
-        Receipt { result, sighting }
+        MutationResult { result, observation }
     }
 }

@@ -1,7 +1,7 @@
 //! Where the broker shows each kind of thing, and how.
 
 use ashlar_api::topology::{EntityId, EntityKind, QUEUE_TYPE, Table};
-use ashlar_planner::broker::{Credential, Entity, Failure, Listing, Query, Sighting};
+use ashlar_planner::broker::{Credential, Entity, Failure, Listing, Observation, Query};
 use serde::Deserialize;
 use serde_json::Value;
 use serde_with::DefaultOnError;
@@ -108,7 +108,7 @@ pub async fn list(client: &Client, query: &Query) -> Listing {
     Ok(records.into_iter().flat_map(|record| record.entities(kind)).collect())
 }
 
-pub async fn one(client: &Client, id: &EntityId) -> Sighting {
+pub async fn one(client: &Client, id: &EntityId) -> Observation {
     let listing = list(client, &Query::One(id.clone().into())).await?;
     Ok(listing.into_iter().find(|(other, _)| other == id).map(|(_, entity)| entity))
 }

@@ -160,7 +160,8 @@ impl Run {
     fn step(&mut self) {
         let index = self.rng.usize(..64);
         let is_lost = self.rng.u8(..30) == 0;
-        let kinds = || Kind::ALL.iter().copied().filter(|kind| Family::Topology.reads(*kind));
+        let kinds =
+            || Kind::ALL.iter().copied().filter(|kind| ashlar_planner::registry().reads(Family::Topology, *kind));
         self.lagging.1 = self.lagging.1.saturating_sub(1);
         match self.rng.u16(..1000) {
             0..300 => _ = self.world.operator.plan(&self.world.server),

@@ -1,0 +1,88 @@
+//! The two ways in which a Cluster asks to be restored.
+
+use std::collections::BTreeMap;
+
+use ashlar_api::{Cluster, Wait, backup::GROUP, keys::annotation, operations::NamedValue};
+use ashlar_kinds::AnyObject;
+use ashlar_shared::restore_request::RestoreRequest;
+use k8s_openapi::api::core::v1::EnvVar;
+use serde::Deserialize;
+use serde_json::Value;
+
+const RESERVED: &str = "dataprotection.kubeblocks.io/";
+
+pub struct Request {
+    /// None if the backup is to say.
+    pub member: Option<String>,
+    pub wish: RestoreRequest,
+}
+
+/// One member's entry in the annotation. KubeBlocks' own tools write the lists as JSON within a string.
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Entry {
+    name: String,
+    namespace: String,
+    restore_time: String,
+    restore_env: Value,
+    restore_parameters: Value,
+}
+
+fn list<T: serde::de::DeserializeOwned>(value: &Value) -> serde_json::Result<Vec<T>> {
+    match value.as_str().map(str::trim) {
+        _ if value.is_null() => Ok(Vec::new()),
+        Some("") => Ok(Vec::new()),
+        Some(text) => serde_json::from_str(text),
+        None => serde_json::from_value(value.clone()),
+    }
+}
+
+pub fn requests(cluster: &Cluster) -> Result<Vec<Request>, Wait> {
+    if let Some(restore) = &cluster.spec.restore {
+        let invalid = |fault: String| cluster.key().invalid(fault).at("spec.restore");
+        let source = &restore.source;
+        let given = |name: &str| restore.parameters.get(&format!("{RESERVED}{name}")).cloned();
+        if source.kind != "Backup" || ![GROUP, ""].contains(&source.api_group.as_str()) {
+            return Err(invalid(format!("only a Backup of {GROUP} can be restored, and this is a {}", source.kind)));
+        }
+        let env: Vec<EnvVar> = list(&given("restore-env").into())
+            .map_err(|error| invalid(format!("restore-env is no list of variables: {error}")))?;
+        let own = restore.parameters.iter().filter(|(name, _)| !name.starts_with(RESERVED));
+        let wish = RestoreRequest {
+            namespace: source.namespace.clone(),
+            name: source.name.clone(),
+            time: restore.pitr.clone(),
+            target: given("source-target-name").unwrap_or_default(),
+            pods: Vec::from_iter(given("source-target-pod-name")),
+            parameters: own.map(|(name, value)| NamedValue { name: name.clone(), value: value.clone() }).collect(),
+            env,
+            ..Default::default()
+        };
+        return Ok(vec![Request { member: None, wish }]);
+    }
+    let Some(text) = cluster.annotation(annotation::RESTORE) else { return Ok(Vec::new()) };
+    let request = |(member, entry): (String, Entry)| {
+        let env = list(&entry.restore_env)?;
+        let parameters = list(&entry.restore_parameters)?;
+        let wish = RestoreRequest {
+            namespace: entry.namespace,
+            name: entry.name,
+            time: entry.restore_time,
+            env,
+            parameters,
+            ..Default::default()
+        };
+        Ok(Request { member: Some(member), wish })
+    };
+    let all =
+        serde_json::from_str::<BTreeMap<String, Entry>>(text).and_then(|all| all.into_iter().map(request).collect());
+    let invalid = |fault: String| {
+        cluster.key().invalid(format!("its annotation {} {fault}", annotation::RESTORE)).at("metadata.annotations")
+    };
+    match all
+        .map_err(|error| invalid(format!("is not JSON of the form {{\"MEMBER\": {{\"name\": \"BACKUP\"}}}}: {error}")))
+    {
+        Ok(all) if Vec::is_empty(&all) => Err(invalid("names no member".into())),
+        all => all,
+    }
+}

@@ -1,0 +1,184 @@
+//! The controllers of this crate, as the runtime sees them.
+
+use ashlar_api::{
+    Wait,
+    backup::{
+        ActionSet, Backup, BackupPolicy, BackupPolicyTemplate, BackupRepo, BackupSchedule, Restore, StorageProvider,
+    },
+};
+use ashlar_kinds::{AnyObject, Kind};
+use ashlar_runtime::{Access, Context, Readiness, Scope};
+use ashlar_shared::{Controller, index};
+use serde_json::{Value, json};
+
+use crate::{backup, scopes};
+
+pub struct BackupController;
+
+impl Controller for BackupController {
+    type Object = Backup;
+
+    const READINESS: Readiness = Readiness::ReadyOrFailed;
+    const USES: &'static [(Kind, Access)] = &[
+        (Kind::Pod, Access::Manage),
+        (Kind::Secret, Access::Manage),
+        (Kind::PersistentVolumeClaim, Access::Manage),
+        (Kind::Cluster, Access::Manage),
+        (Kind::Backup, Access::Delete),
+        (Kind::PersistentVolume, Access::Patch),
+        (Kind::BackupPolicy, Access::Read),
+        (Kind::BackupRepo, Access::Read),
+        (Kind::ActionSet, Access::Read),
+        (Kind::Restore, Access::Read),
+        (Kind::Component, Access::Read),
+        (Kind::InstanceSet, Access::Read),
+        (Kind::ComponentParameter, Access::Read),
+    ];
+
+    fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a Backup) {
+        backup::plan(ctx, object);
+    }
+
+    fn refusal_status(wait: &Wait, _: Option<i64>) -> Value {
+        json!({"message": wait.to_string(), "waits": [wait]})
+    }
+
+    fn indexes(object: &Backup) -> Vec<Scope> {
+        let mut all = vec![scopes::backup_policy(object.namespace(), &object.spec.backup_policy_name)];
+        all.extend(index::by_labels(object));
+        all
+    }
+}
+
+pub struct RestoreController;
+
+impl Controller for RestoreController {
+    type Object = Restore;
+
+    const READINESS: Readiness = Readiness::ReadyOrFailed;
+    const USES: &'static [(Kind, Access)] = &[
+        (Kind::Pod, Access::Manage),
+        (Kind::Secret, Access::Manage),
+        (Kind::PersistentVolumeClaim, Access::Manage),
+        (Kind::Backup, Access::Read),
+        (Kind::BackupRepo, Access::Read),
+        (Kind::ActionSet, Access::Read),
+    ];
+
+    fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a Restore) {
+        backup::restore::plan(ctx, object);
+    }
+
+    fn refusal_status(wait: &Wait, _: Option<i64>) -> Value {
+        json!({"message": wait.to_string(), "waits": [wait]})
+    }
+
+    fn indexes(object: &Restore) -> Vec<Scope> {
+        let source = &object.spec.backup;
+        let namespace = if source.namespace.is_empty() { object.namespace() } else { &source.namespace };
+        let mut all = vec![scopes::restores_of(namespace, &source.name)];
+        all.extend(index::by_labels(object));
+        all
+    }
+}
+
+pub struct BackupRepoController;
+
+impl Controller for BackupRepoController {
+    type Object = BackupRepo;
+
+    const READINESS: Readiness = Readiness::ReadyOrFailed;
+    const USES: &'static [(Kind, Access)] = &[
+        (Kind::Pod, Access::Manage),
+        (Kind::Secret, Access::Manage),
+        (Kind::Service, Access::Manage),
+        (Kind::PersistentVolumeClaim, Access::Manage),
+        (Kind::Backup, Access::Create),
+        (Kind::PersistentVolume, Access::Patch),
+        (Kind::StorageProvider, Access::Read),
+    ];
+
+    fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a BackupRepo) {
+        backup::repository::plan(ctx, object);
+    }
+
+    fn refusal_status(wait: &Wait, _: Option<i64>) -> Value {
+        json!({"message": wait.to_string(), "waits": [wait]})
+    }
+}
+
+pub struct BackupScheduleController;
+
+impl Controller for BackupScheduleController {
+    type Object = BackupSchedule;
+
+    const READINESS: Readiness = Readiness::Exists;
+    const USES: &'static [(Kind, Access)] = &[
+        (Kind::Backup, Access::Manage),
+        (Kind::BackupPolicy, Access::Read),
+        (Kind::ActionSet, Access::Read),
+        (Kind::Cluster, Access::Read),
+    ];
+
+    fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a BackupSchedule) {
+        backup::schedule::plan(ctx, object);
+    }
+
+    fn refusal_status(wait: &Wait, _: Option<i64>) -> Value {
+        json!({"message": wait.to_string(), "waits": [wait]})
+    }
+}
+
+pub struct BackupPolicyController;
+
+impl Controller for BackupPolicyController {
+    type Object = BackupPolicy;
+
+    const READINESS: Readiness = Readiness::Exists;
+    const USES: &'static [(Kind, Access)] = &[(Kind::ActionSet, Access::Read)];
+
+    fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a BackupPolicy) {
+        backup::definitions::policy(ctx, object);
+    }
+}
+
+pub struct BackupPolicyTemplateController;
+
+impl Controller for BackupPolicyTemplateController {
+    type Object = BackupPolicyTemplate;
+
+    const READINESS: Readiness = Readiness::Exists;
+    const USES: &'static [(Kind, Access)] = &[(Kind::ActionSet, Access::Read)];
+
+    fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a BackupPolicyTemplate) {
+        backup::definitions::template(ctx, object);
+    }
+}
+
+pub struct ActionSetController;
+
+impl Controller for ActionSetController {
+    type Object = ActionSet;
+
+    const READINESS: Readiness = Readiness::Exists;
+
+    fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a ActionSet) {
+        backup::definitions::action_set(ctx, object);
+    }
+}
+
+pub struct StorageProviderController;
+
+impl Controller for StorageProviderController {
+    type Object = StorageProvider;
+
+    const READINESS: Readiness = Readiness::Exists;
+
+    fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a StorageProvider) {
+        backup::repository::provider(ctx, object);
+    }
+
+    fn refusal_status(wait: &Wait, _: Option<i64>) -> Value {
+        json!({"phase": "NotReady", "message": wait.message})
+    }
+}

@@ -1,0 +1,61 @@
+//! The controller of the topology kinds, as the runtime sees it.
+
+use std::marker::PhantomData;
+
+use ashlar_api::Wait;
+use ashlar_kinds::{Kind, Object};
+use ashlar_runtime::{Access, Context, Family, Priority, Readiness, Scope};
+use ashlar_shared::Controller;
+use serde_json::{Value, json};
+
+use crate::topology::{self, Resource};
+
+/// One controller serves every kind that declares something in a broker.
+pub struct TopologyController<T>(PhantomData<T>);
+
+impl<T: Object> Controller for TopologyController<T> {
+    type Object = T;
+
+    const READINESS: Readiness = Readiness::Ready;
+    const USES: &'static [(Kind, Access)] = match T::KIND {
+        Kind::SuperStream => {
+            &[(Kind::Binding, Access::Create), (Kind::Exchange, Access::Create), (Kind::Queue, Access::Create)]
+        }
+        Kind::User => &[(Kind::Secret, Access::Manage)],
+        _ => &[
+            (Kind::Cluster, Access::Read),
+            (Kind::RabbitmqCluster, Access::Read),
+            (Kind::Service, Access::Read),
+            (Kind::Secret, Access::Read),
+            (Kind::ConfigMap, Access::Read),
+        ],
+    };
+    const FAMILY: Family = Family::Topology;
+    const IS_CRD_OPTIONAL: bool = true;
+    const IS_BULK: bool = true;
+    const NAMED_AFTER: Kind = T::KIND;
+
+    fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a T) {
+        if let Some(resource) = Resource::of(object) {
+            topology::plan(ctx, resource);
+        }
+    }
+
+    fn refusal_status(wait: &Wait, _: Option<i64>) -> Value {
+        let ready = json!({"type": "Ready", "status": "False", "message": wait.to_string()});
+        json!({"waits": [wait], "conditions": [ready]})
+    }
+
+    fn indexes(object: &T) -> Vec<Scope> {
+        Resource::of(object).map(|resource| resource.scopes()).unwrap_or_default()
+    }
+
+    /// Objects that were ready go last, so a restart of the operator delays no new one.
+    fn priority(object: &T, _: bool) -> Priority {
+        if Resource::of(object).is_some_and(|resource| resource.is_current()) {
+            Priority::Routine
+        } else {
+            Priority::New
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! The parameters of federations, shovels and schema replication.
+
+use ashlar_api::{
+    Wait,
+    topology::{FederationSpec, LocalName, SchemaReplicationSpec, ShovelSpec},
+};
+use ashlar_kinds::json_of;
+use heck::ToKebabCase;
+use k8s_openapi::api::core::v1::Secret;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{
+    Session,
+    reference::{entry, line, vault_refusal},
+};
+
+fn secret<'a>(session: &Session<'_, 'a>, name: &LocalName) -> Result<&'a Secret, Wait> {
+    session.ctx.require(session.resource.object.namespace(), &name.name)
+}
+
+fn list(text: &str) -> Value {
+    text.split(',').map(str::trim).filter(|item| !item.is_empty()).collect()
+}
+
+/// A zero means "not set".
+fn parameter(settings: &impl Serialize) -> Value {
+    let settings = json_of(settings);
+    let given = settings.as_object().into_iter().flatten().filter(|(_, value)| **value != 0 && **value != json!({}));
+    given.map(|(name, value)| (name.to_kebab_case(), value.clone())).collect()
+}
+
+pub fn federation(session: &Session, spec: &FederationSpec) -> Result<Value, Wait> {
+    let mut value = parameter(&spec.settings);
+    value["uri"] = list(line(secret(session, &spec.uri_secret)?, "uri")?);
+    Ok(value)
+}
+
+pub fn shovel(session: &Session, spec: &ShovelSpec) -> Result<Value, Wait> {
+    let mut value = parameter(&spec.settings);
+    let secret = secret(session, &spec.uri_secret)?;
+    value["src-uri"] = list(line(secret, "srcUri")?);
+    value["dest-uri"] = list(line(secret, "destUri")?);
+    for (name, text) in
+        [("delete-after", &spec.settings.delete_after), ("src-delete-after", &spec.settings.src_delete_after)]
+    {
+        if let Ok(count) = text.trim().parse::<i64>() {
+            value[name] = count.into();
+        }
+    }
+    Ok(value)
+}
+
+/// Whether the shovel removes itself when it has done its work.
+pub fn ends(spec: &ShovelSpec) -> bool {
+    [&spec.settings.delete_after, &spec.settings.src_delete_after].iter().any(|it| !matches!(it.as_str(), "" | "never"))
+}
+
+pub fn schema_replication(session: &Session, spec: &SchemaReplicationSpec) -> Result<Value, Wait> {
+    if spec.secret_backend.as_ref().is_some_and(|backend| backend.vault.is_some()) {
+        return Err(vault_refusal(session.resource.object, "Use upstreamSecret in place of secretBackend."));
+    }
+    let missing = || session.resource.invalid("upstreamSecret", "it needs upstreamSecret");
+    let secret = secret(session, spec.upstream_secret.as_ref().ok_or_else(missing)?)?;
+    let endpoints = if spec.endpoints.is_empty() { line(secret, "endpoints")? } else { &spec.endpoints };
+    Ok(
+        json!({"username": line(secret, "username")?, "password": entry(secret, "password")?, "endpoints": list(endpoints)}),
+    )
+}

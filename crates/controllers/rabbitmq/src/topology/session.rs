@@ -1,0 +1,91 @@
+//! One pass over an object whose broker is known.
+
+use ashlar_api::{
+    Reason, Wait,
+    topology::{EntityId, EntityKind, TopologyStatus},
+};
+use ashlar_kinds::{Key, Kind};
+use ashlar_runtime::{Context, Event};
+use ashlar_shared::pause;
+
+use super::{Halt, Resource, Step, reference};
+use crate::broker::{Broker, Change, Entity, Failure};
+
+/// Stands for the id of a broker that does not tell it to this login.
+pub const UNKNOWN_BROKER: &str = "unknown";
+
+/// The global parameter in which a broker keeps an id that it drew when it first started.
+pub fn cluster_id() -> EntityId {
+    EntityId::new(EntityKind::GlobalParameter, "", "internal_cluster_id")
+}
+
+pub struct Session<'s, 'a> {
+    pub ctx: &'s mut Context<'a>,
+    pub resource: Resource<'a>,
+    pub status: &'s mut TopologyStatus,
+    /// The cluster or connection Secret.
+    pub target: Key,
+    pub broker: Broker,
+}
+
+impl<'s, 'a> Session<'s, 'a> {
+    pub fn open(
+        ctx: &'s mut Context<'a>,
+        resource: Resource<'a>,
+        status: &'s mut TopologyStatus,
+    ) -> Result<Self, Wait> {
+        let (target, broker) = reference::resolve(ctx, resource)?;
+        if target.kind == Kind::Cluster && ctx.pause.is_none() {
+            ctx.pause = pause::of_cluster(ctx, &target);
+        }
+        Ok(Self { ctx, resource, status, target, broker })
+    }
+
+    pub fn held(&mut self, id: &EntityId) -> Step<Option<&'a Entity>> {
+        let sighting = self.ctx.observe(&self.broker, id).ok_or(Halt::Reading)?;
+        sighting.as_ref().map(Option::as_ref).map_err(|failure| self.explain(id, failure).into())
+    }
+
+    /// Empty if the broker does not tell.
+    pub fn cluster_id(&mut self, broker: &Broker) -> Step<&'a str> {
+        match self.ctx.observe(broker, &cluster_id()) {
+            None => Err(Halt::Reading),
+            Some(Ok(Some(Entity::Parameter(id)))) => Ok(id.as_str().unwrap_or_default()),
+            Some(_) => Ok(""),
+        }
+    }
+
+    /// Ends the pass: the next one sees what came of it.
+    pub fn change(&mut self, change: Change, event: Option<Event>) -> Halt {
+        let id = change.id().clone();
+        match self.ctx.mutate(&self.broker, change, event) {
+            Ok(()) => Halt::Acting,
+            Err(failure) => self.explain(&id, failure).into(),
+        }
+    }
+
+    /// Whether the operator would lock itself out without it.
+    pub fn is_own_access(&self, id: &EntityId) -> bool {
+        matches!(id.kind, EntityKind::User | EntityKind::Permission) && id.user == self.broker.connection.username
+    }
+
+    fn explain(&self, id: &EntityId, failure: &Failure) -> Wait {
+        match failure {
+            Failure::Unreachable(cause) => self
+                .target
+                .wait(Reason::BrokerUnreachable, format!("{}: {cause}", self.broker.connection.url))
+                .with_remedy("Check the broker, its address and its credentials."),
+            Failure::Refused(cause) => about(id, Reason::BrokerRefused, format!("the broker refuses: {cause}"))
+                .with_remedy("Remove the cause. The request is repeated."),
+            Failure::Guarded(cause) => about(id, Reason::DeletionBlocked, cause)
+                .with_remedy("Drain the queue, or take deleteIfEmpty and deleteIfUnused off its Queue."),
+            Failure::NotTaken(cause) => {
+                about(id, Reason::BrokerDiffers, cause).with_remedy("Declare it as the broker has it.")
+            }
+        }
+    }
+}
+
+pub fn about(id: &EntityId, reason: Reason, message: impl Into<String>) -> Wait {
+    Wait { reason, object: id.object_name(), message: message.into(), ..Default::default() }
+}

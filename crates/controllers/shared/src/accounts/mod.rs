@@ -1,0 +1,210 @@
+//! The Secrets of accounts, for one Component or shared by shards.
+//!
+//! A generated password exists nowhere else, so its Secret has a finalizer. When someone deletes it, a copy is
+//! saved before it is let go, and the Secret is made again from the copy.
+
+pub mod backed_up;
+mod password;
+
+use ashlar_api::{
+    AccountOverride, PasswordConfig, Reason, SystemAccount, Wait,
+    keys::{annotation, finalizer, label},
+};
+use ashlar_kinds::{AnyObject, Key, Kind, Labels};
+use ashlar_runtime::{Context, Event, digest::digest};
+use k8s_openapi::{ByteString, api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use serde_json::json;
+
+use crate::{accounts::backed_up::inherited_password, deletion, restore_request::RestoreRequest};
+
+pub const USERNAME: &str = "username";
+pub const PASSWORD: &str = "password";
+const SAVED: &str = "-saved";
+
+pub fn text<'a>(secret: &'a Secret, key: &str) -> Option<&'a str> {
+    str::from_utf8(&secret.data.as_ref()?.get(key)?.0).ok()
+}
+
+pub fn require_text<'a>(secret: &'a Secret, key: &str) -> Result<&'a str, Wait> {
+    text(secret, key).ok_or_else(|| missing_key(secret, key))
+}
+
+pub fn missing_key(object: &dyn AnyObject, key: &str) -> Wait {
+    let wait = object.key().wait(Reason::MissingKey, format!("it has no text under the key {key:?}"));
+    wait.with_remedy("Add the key, or correct what refers to it.")
+}
+
+/// Reads a Secret on behalf of an object in `reader`'s namespace.
+pub fn borrow<'a>(ctx: &Context<'a>, reader: &str, namespace: &str, name: &str) -> Result<&'a Secret, Wait> {
+    if namespace.is_empty() || namespace == reader {
+        return ctx.require(reader, name);
+    }
+    // One answer for both cases, so that nobody learns which Secrets another namespace has.
+    let secret = ctx.get::<Secret>(namespace, name).filter(|secret| allows(*secret, reader));
+    secret.ok_or_else(|| not_allowed(&Key::new(Kind::Secret, namespace, name), reader))
+}
+
+pub fn allows(object: &dyn AnyObject, reader: &str) -> bool {
+    let allowed = object.annotation(annotation::ALLOWED_NAMESPACES).unwrap_or_default();
+    allowed.split(',').map(str::trim).any(|allowed| allowed == reader || allowed == "*")
+}
+
+pub fn not_allowed(key: &Key, reader: &str) -> Wait {
+    key.wait(Reason::NotAllowed, format!("it does not exist, or does not allow namespace {reader} to read it"))
+        .with_remedy(format!("Annotate it with {}={reader}.", annotation::ALLOWED_NAMESPACES))
+}
+
+/// For annotations on the Secret itself, which only those who can read the password see.
+pub fn revision(secret: &dyn AnyObject, password: &str) -> String {
+    digest(&(secret.namespace(), secret.name(), password))
+}
+
+pub struct Account<'a> {
+    pub definition: &'a SystemAccount,
+    pub settings: Option<&'a AccountOverride>,
+    pub owner: &'a dyn AnyObject,
+    pub secret: String,
+    pub labels: Labels,
+    pub annotations: Labels,
+    /// Its volumes outlive the owner, so the Secret has none that a cascading deletion could follow.
+    pub is_retained: bool,
+    /// Its engine is being restored.
+    pub order: Option<RestoreRequest>,
+}
+
+impl Account<'_> {
+    /// The password that the user gives, if there is a `secretRef`.
+    pub fn given<'p>(&self, ctx: &Context<'p>) -> Result<Option<&'p str>, Wait> {
+        let Some((settings, source)) = self.settings.and_then(|it| Some((it, it.secret_ref.as_ref()?))) else {
+            return Ok(None);
+        };
+        let secret = borrow(ctx, self.owner.namespace(), &source.namespace, &source.name)?;
+        let wanted = &settings.secret_ref_revision;
+        if let Some(held) =
+            secret.annotation(annotation::SECRET_REVISION).filter(|it| !wanted.is_empty() && it != wanted)
+        {
+            let message = format!("its revision is {held}, but account {} asks for {wanted}", settings.name);
+            let remedy = "Set secretRefRevision to the Secret's, or leave it out to follow the Secret.";
+            return Err(secret.key().wait(Reason::RevisionMismatch, message).with_remedy(remedy));
+        }
+        let password = require_text(secret, if source.password.is_empty() { PASSWORD } else { &source.password })?;
+        let fault = match password {
+            "" => "is empty".to_owned(),
+            _ if password.contains(char::is_control) => "holds a line break or another control character".into(),
+            _ if password.len() > password::MAX_BYTES => format!("is longer than {} bytes", password::MAX_BYTES),
+            _ => return Ok(Some(password)),
+        };
+        let wait =
+            secret.key().wait(Reason::InvalidSpec, format!("the password for account {} {fault}", settings.name));
+        Err(wait.with_remedy("Correct the Secret. `echo` adds a line break; `printf` does not."))
+    }
+
+    /// Returns the account's Secret once it is in order.
+    pub fn keep<'p>(&self, ctx: &mut Context<'p>) -> Result<&'p Secret, Wait> {
+        let namespace = self.owner.namespace();
+        let saved_name = format!("{}{SAVED}", self.secret);
+        let live = ctx.get::<Secret>(namespace, &self.secret);
+        let saved = ctx.get::<Secret>(namespace, &saved_name);
+        let saved = saved.filter(|saved| saved.label(label::ACCOUNT) == self.definition.name);
+        let copy = |from: &Secret, name: &str| {
+            let metadata = ObjectMeta { annotations: from.metadata.annotations.clone(), ..self.metadata(name) };
+            Secret { metadata, data: from.data.clone(), ..Default::default() }
+        };
+        match (live, saved) {
+            (Some(live), None) if live.is_terminating() => ctx.create(&copy(live, &saved_name), None),
+            (Some(live), Some(_)) if live.is_terminating() => ctx.remove_our_finalizers(live),
+            (Some(live), saved) => {
+                // One that the user made in advance, under the very name, is meant to be used.
+                if live.controller().is_some() {
+                    ctx.check_ownership(live, Some(&self.owner.as_owner()))?;
+                }
+                saved.into_iter().for_each(|saved| deletion::discard(ctx, saved));
+                require_text(live, PASSWORD)?;
+                if ctx.set_owner(live, Some(self.owner).filter(|_| !self.is_retained))
+                    && ctx.add_finalizer(live, finalizer::COMPONENT)
+                {
+                    self.mend(ctx, live);
+                }
+                return Ok(live);
+            }
+            (None, Some(saved)) => {
+                let event = Event::warning("Restored", format!("restored Secret {}, which was deleted", self.secret));
+                ctx.create(&copy(saved, &self.secret), Some(event));
+            }
+            (None, None) => {
+                let secret = self.first_secret(ctx)?;
+                ctx.create(&secret, None);
+            }
+        }
+        Err(live.map_or_else(
+            || Key::new(Kind::Secret, namespace, &self.secret).wait(Reason::Reconciling, "it is being created"),
+            |live| deletion::terminating(live),
+        ))
+    }
+
+    fn metadata(&self, name: &str) -> ObjectMeta {
+        let mut labels = self.labels.clone();
+        labels.insert(label::ACCOUNT.into(), self.definition.name.clone());
+        let annotations = Some(self.annotations.clone());
+        let finalizers = Some(vec![finalizer::COMPONENT.into()]);
+        ObjectMeta { annotations, finalizers, ..self.owner.child(name, labels) }
+    }
+
+    fn first_secret(&self, ctx: &Context) -> Result<Secret, Wait> {
+        let given = self.given(ctx)?.map(String::from);
+        let order = self.order.as_ref().filter(|it| it.inherits_passwords);
+        let inherited = order.map_or(Ok(None), |order| inherited_password(ctx, order, &self.definition.name));
+        let inherited = inherited.or_else(|lack| given.clone().map(Some).ok_or(lack))?;
+        let mut metadata = self.metadata(&self.secret);
+        if inherited.is_some() && order.is_some_and(|order| !order.volumes.is_empty()) {
+            metadata.annotations.get_or_insert_default().insert(annotation::ACCOUNT_PROVISIONED.into(), "true".into());
+        }
+        let password = match inherited.or(given) {
+            Some(known) => known,
+            None => {
+                let own = self.settings.and_then(|settings| settings.password_config.as_ref());
+                let defined = [&self.definition.password_config, &self.definition.password_generation_policy];
+                let policy = own.or(defined.into_iter().flatten().next());
+                password::generate(policy.unwrap_or(&PasswordConfig::default()), ctx.random(&self.secret))
+                    .map_err(|cause| self.owner.key().invalid(format!("account {}: {cause}", self.definition.name)))?
+            }
+        };
+        let data = [(USERNAME, self.definition.name.clone()), (PASSWORD, password)];
+        let data = data.map(|(key, text)| (key.to_owned(), ByteString(text.into())));
+        Ok(Secret { metadata, data: Some(data.into()), ..Default::default() })
+    }
+
+    fn mend(&self, ctx: &mut Context, live: &Secret) {
+        let wanted = self.metadata(&self.secret);
+        let is_labelled = wanted.labels.iter().flatten().all(|(name, value)| live.label(name) == value);
+        let is_annotated = self.annotations.iter().all(|(name, value)| live.annotation(name) == Some(value));
+        if !is_labelled || !is_annotated {
+            ctx.patch(live, json!({"metadata": {"labels": wanted.labels, "annotations": self.annotations}}), None);
+        } else if text(live, USERNAME).is_none() {
+            ctx.patch(live, json!({"stringData": {USERNAME: self.definition.name}}), None);
+        }
+    }
+}
+
+/// Stores a password together with the annotation that describes it.
+pub fn store_password(ctx: &mut Context, secret: &Secret, password: &str, revision_annotation: &str) {
+    let revision = revision(secret, password);
+    let is_new = text(secret, PASSWORD) != Some(password);
+    if is_new || secret.annotation(revision_annotation) != Some(&revision) {
+        let event = Event::normal("PasswordChanged", format!("Secret {} has a new password", secret.name()));
+        let annotations = json!({revision_annotation: revision});
+        let patch = json!({"metadata": {"annotations": annotations}, "data": {PASSWORD: ByteString(password.into())}});
+        ctx.patch(secret, patch, is_new.then_some(event));
+    }
+}
+
+/// Lets an object go with its owner. The accounts of volumes that stay also stay: the data is no use without them.
+pub fn dispose(ctx: &mut Context, object: &dyn AnyObject, volumes_stay: bool) {
+    if !volumes_stay || object.kind() != Kind::Secret || object.label(label::ACCOUNT).is_empty() {
+        deletion::discard(ctx, object);
+    } else if object.has_finalizer(finalizer::COMPONENT) {
+        ctx.remove_our_finalizers(object);
+    } else {
+        ctx.set_owner(object, None);
+    }
+}

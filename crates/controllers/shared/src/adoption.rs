@@ -1,0 +1,35 @@
+//! What KubeBlocks has made. It is left alone until `ashlar adopt` has handed it over, and again if KubeBlocks returns.
+//!
+//! After that each object waits until its owner has rewritten it. A pod's inputs are recorded when it is first seen,
+//! and those of KubeBlocks' template would make ours look like a change.
+
+use ashlar_api::{Reason, Wait, keys::annotation};
+use ashlar_kinds::{AnyObject, Key, Kind};
+use ashlar_runtime::{Context, Settings};
+
+use crate::lookup;
+
+pub fn is_left_to_kubeblocks(settings: &Settings, key: &Key) -> bool {
+    let adopted = &settings.adopted_namespaces;
+    !adopted.is_empty() && !adopted.contains(&key.namespace) && key.namespace != settings.namespace
+}
+
+pub fn obstacle(ctx: &Context, key: &Key) -> Option<Wait> {
+    let object =
+        matches!(key.kind, Kind::Cluster | Kind::Component | Kind::InstanceSet).then(|| ctx.get_any(key))??;
+    let parts = match key.kind {
+        Kind::Cluster => ctx.list_any(Kind::Component, &lookup::scope(ctx.get(&key.namespace, &key.name)?)),
+        _ => ctx.get_any(&Key { kind: Kind::InstanceSet, ..key.clone() }).into_iter().chain([object]).collect(),
+    };
+    let is_theirs = |part: &&dyn AnyObject| {
+        part.controller().is_some() && part.annotation(annotation::KUBEBLOCKS_GENERATION).is_some()
+    };
+    if let Some(part) = parts.into_iter().find(is_theirs) {
+        let wait = part.key().wait(Reason::NotAdopted, "KubeBlocks has written it, so Ashlar leaves the Cluster alone");
+        return Some(wait.with_remedy("Run `ashlar adopt`."));
+    }
+    let is_untouched =
+        object.annotation(annotation::ADOPTED).is_some() && object.annotation(annotation::APPLIED).is_none();
+    (is_untouched && object.controller().is_some() && !object.is_terminating())
+        .then(|| key.wait(Reason::Reconciling, "it is being taken over"))
+}

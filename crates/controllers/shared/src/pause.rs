@@ -1,0 +1,34 @@
+//! The brake: while it is on, a pass reports what it sees, keeps a primary serving, and does nothing else.
+
+use ashlar_api::{
+    Reason, Wait,
+    keys::{annotation, label},
+    names,
+};
+use ashlar_kinds::{Key, Kind};
+use ashlar_runtime::Context;
+
+/// The brake that is on for this object, if any.
+pub fn find(ctx: &Context, key: &Key) -> Option<Wait> {
+    let is_on = |holder: &Key| ctx.get_any(holder).is_some_and(|it| it.flag(annotation::PAUSED));
+    let everything = Key::new(Kind::ConfigMap, &ctx.settings().namespace, names::PAUSE);
+    if is_on(&everything) {
+        return Some(
+            everything.wait(Reason::Paused, "all Clusters are paused").with_remedy("Run `ashlar resume --all`."),
+        );
+    }
+    if key.kind.is_topology() {
+        let wait = || {
+            key.wait(Reason::Paused, "it is paused")
+                .with_remedy(format!("Remove its annotation {}.", annotation::PAUSED))
+        };
+        return is_on(key).then(wait);
+    }
+    let name = if key.kind == Kind::Cluster { &key.name } else { ctx.get_any(key)?.label(label::INSTANCE) };
+    of_cluster(ctx, &Key::new(Kind::Cluster, &key.namespace, name))
+}
+
+pub fn of_cluster(ctx: &Context, cluster: &Key) -> Option<Wait> {
+    let remedy = || format!("Run `ashlar resume {} -n {}`.", cluster.name, cluster.namespace);
+    ctx.is_paused(cluster).then(|| cluster.wait(Reason::Paused, "it is paused").with_remedy(remedy()))
+}

@@ -1,0 +1,51 @@
+//! The controllers of this crate, as the runtime sees them.
+
+use ashlar_api::{InstanceSet, Wait};
+use ashlar_kinds::Kind;
+use ashlar_runtime::{Access, Context, Priority, Readiness};
+use ashlar_shared::{Controller, controller::priority_by_status};
+use serde_json::{Value, json};
+
+use crate::instance_set;
+
+pub struct InstanceSetController;
+
+impl Controller for InstanceSetController {
+    type Object = InstanceSet;
+
+    const READINESS: Readiness = Readiness::ReadyWithPods;
+    const USES: &'static [(Kind, Access)] = &[
+        (Kind::Pod, Access::Manage),
+        (Kind::PersistentVolumeClaim, Access::Manage),
+        (Kind::PodDisruptionBudget, Access::Manage),
+        (Kind::Service, Access::Manage),
+        (Kind::Secret, Access::Manage),
+        (Kind::ConfigMap, Access::Manage),
+        (Kind::Pod, Access::Resize),
+        (Kind::Cluster, Access::Read),
+        (Kind::Component, Access::Read),
+        (Kind::OpsRequest, Access::Read),
+        (Kind::Backup, Access::Read),
+        (Kind::ActionSet, Access::Read),
+        (Kind::Restore, Access::Read),
+        (Kind::Node, Access::Read),
+        (Kind::StorageClass, Access::Read),
+    ];
+
+    fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a InstanceSet) {
+        instance_set::plan(ctx, object);
+    }
+
+    fn refusal_status(wait: &Wait, _: Option<i64>) -> Value {
+        json!({"waits": [wait]})
+    }
+
+    fn priority(object: &InstanceSet, is_known: bool) -> Priority {
+        if object.status.is_none() {
+            // Its Component is being built, and has waited for that already.
+            return Priority::Prompt;
+        }
+        let status = object.status.as_ref().map(|status| (status.observed_generation, &status.waits[..]));
+        priority_by_status(object, is_known, status)
+    }
+}

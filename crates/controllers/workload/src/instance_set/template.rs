@@ -1,0 +1,64 @@
+//! Pod templates as the user's inputs determine them, before anything of ours is injected.
+
+use std::collections::BTreeMap;
+
+use ashlar_api::{InstanceSet, SetClaimTemplate, SetInstanceTemplate};
+use ashlar_kinds::Labels;
+use ashlar_shared::{pods, scheduling::schedule};
+use k8s_openapi::api::core::v1::{PodSpec, ResourceRequirements};
+
+/// The container that runs actions for an engine that does not embed the agent.
+pub const SIDECAR: &str = "ashlar-agent";
+
+#[derive(Clone)]
+pub struct Template {
+    pub labels: Labels,
+    pub annotations: Labels,
+    pub spec: PodSpec,
+    pub claims: Vec<SetClaimTemplate>,
+}
+
+pub fn all(set: &InstanceSet) -> BTreeMap<&str, Template> {
+    let metadata = set.spec.template.metadata.clone().unwrap_or_default();
+    let mut labels = metadata.labels;
+    labels.extend(super::own_labels(set));
+    let default = Template {
+        labels,
+        annotations: metadata.annotations,
+        spec: set.spec.template.spec.clone().unwrap_or_default(),
+        claims: set.spec.volume_claim_templates.clone(),
+    };
+    let named = set.spec.instances.iter().map(|it| (it.variation.name.as_str(), vary(default.clone(), it)));
+    named.chain([("", default.clone())]).collect()
+}
+
+pub fn claim_name(claim: &SetClaimTemplate) -> &str {
+    claim.metadata.as_ref().map_or("", |metadata| &metadata.name)
+}
+
+fn vary(mut template: Template, instance: &SetInstanceTemplate) -> Template {
+    let variation = &instance.variation;
+    template.labels.extend(variation.labels.clone());
+    template.annotations.extend(variation.annotations.clone());
+    if let Some(first) = template.spec.containers.first_mut() {
+        pods::merge_env(first, variation.env.clone());
+        if let Some(ResourceRequirements { limits, requests, .. }) = variation.resources.clone() {
+            let resources = first.resources.get_or_insert_default();
+            limits.into_iter().for_each(|limits| resources.limits.get_or_insert_default().extend(limits));
+            requests.into_iter().for_each(|requests| resources.requests.get_or_insert_default().extend(requests));
+        }
+    }
+    for container in pods::containers_mut(&mut template.spec) {
+        container.image = instance.images.get(&container.name).cloned().or(container.image.take());
+    }
+    if let Some(policy) = &variation.scheduling_policy {
+        let spec = &mut template.spec;
+        (spec.affinity, spec.node_name, spec.node_selector) = Default::default();
+        (spec.scheduler_name, spec.tolerations, spec.topology_spread_constraints) = Default::default();
+        schedule(spec, policy);
+    }
+    let own = &instance.volume_claim_templates;
+    template.claims.retain(|claim| own.iter().all(|it| claim_name(it) != claim_name(claim)));
+    template.claims.extend(own.iter().cloned());
+    template
+}

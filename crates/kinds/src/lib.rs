@@ -1,0 +1,129 @@
+//! The Kubernetes kinds that controllers read and write, and how one object is named.
+//!
+//! The list below only gives each type a [`Kind`], and its order means nothing. How a kind is watched, cached and
+//! reconciled comes from its registration in `ashlar-planner`.
+
+mod key;
+mod object;
+
+use std::{any::TypeId, borrow::Cow, sync::Arc};
+
+use ashlar_api::{
+    Cluster, ClusterDefinition, Component, ComponentDefinition, ComponentVersion, InstanceSet, Rollout,
+    ServiceDescriptor, ShardingDefinition, SidecarDefinition,
+    backup::{
+        ActionSet, Backup, BackupPolicy, BackupPolicyTemplate, BackupRepo, BackupSchedule, Restore, StorageProvider,
+    },
+    operations::OpsRequest,
+    ops_definition::OpsDefinition,
+    parameters::{ComponentParameter, ParamConfigRenderer, Parameter, ParametersDefinition},
+    topology::{
+        self, Binding, Exchange, Federation, OperatorPolicy, Permission, Policy, Queue, RabbitmqCluster,
+        SchemaReplication, Shovel, SuperStream, TopicPermission, User, Vhost,
+    },
+};
+use k8s_openapi::{
+    api::{
+        core::v1::{ConfigMap, Node, PersistentVolume, PersistentVolumeClaim, Pod, Secret, Service, ServiceAccount},
+        discovery::v1::EndpointSlice,
+        policy::v1::PodDisruptionBudget,
+        rbac::v1::{ClusterRole, RoleBinding},
+        storage::v1::StorageClass,
+    },
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
+use kube::{
+    Resource,
+    core::{ApiResource, NamespaceResourceScope},
+};
+use serde_json::Value;
+
+pub use self::{
+    key::Key,
+    object::{AnyObject, Labels, Object, json_of, labels},
+};
+
+macro_rules! kinds {
+    ($($kind:ident),* $(,)?) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display, strum::EnumString)]
+        pub enum Kind { $($kind),* }
+
+        impl Kind {
+            pub const ALL: &[Self] = &[$(Self::$kind),*];
+
+            pub fn resource(self) -> ApiResource {
+                match self { $(Self::$kind => ApiResource::erase::<$kind>(&())),* }
+            }
+
+            /// As in a manifest's `kind`.
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$kind => stringify!($kind)),* }
+            }
+
+            /// The API group, which is empty for Kubernetes' core kinds.
+            pub fn group(self) -> Cow<'static, str> {
+                match self { $(Self::$kind => $kind::group(&())),* }
+            }
+
+            pub fn is_namespaced(self) -> bool {
+                let scope = match self { $(Self::$kind => TypeId::of::<<$kind as Resource>::Scope>()),* };
+                scope == TypeId::of::<NamespaceResourceScope>()
+            }
+
+            fn deserialize(self, text: &str) -> serde_json::Result<Arc<dyn AnyObject>> {
+                Ok(match self { $(Self::$kind => Arc::new(serde_json::from_str::<$kind>(text)?)),* })
+            }
+        }
+
+        $(
+            impl Object for $kind {
+                const KIND: Kind = Kind::$kind;
+            }
+
+            impl AnyObject for $kind {
+                fn kind(&self) -> Kind {
+                    Kind::$kind
+                }
+
+                fn metadata(&self) -> &ObjectMeta {
+                    &self.metadata
+                }
+
+                fn to_json(&self) -> Value {
+                    json_of(self)
+                }
+            }
+        )*
+    };
+}
+
+kinds! {
+    Cluster, Component, InstanceSet,
+    ClusterDefinition, ComponentDefinition, ComponentVersion, ShardingDefinition, ServiceDescriptor, OpsRequest,
+    OpsDefinition, ParametersDefinition, ParamConfigRenderer, ComponentParameter, Parameter, SidecarDefinition, Rollout,
+    StorageProvider, BackupRepo, ActionSet, BackupPolicyTemplate, BackupPolicy, BackupSchedule, Backup, Restore,
+    Vhost, User, Permission, TopicPermission, Policy, OperatorPolicy, Exchange, Queue, Binding, Federation, Shovel,
+    SchemaReplication, SuperStream,
+    Pod, PersistentVolumeClaim, Service, ConfigMap, Secret, ServiceAccount, RoleBinding, ClusterRole, EndpointSlice,
+    PersistentVolume,
+    StorageClass, Node, PodDisruptionBudget, RabbitmqCluster,
+}
+
+impl Kind {
+    pub fn parse(self, json: Value) -> serde_json::Result<Arc<dyn AnyObject>> {
+        self.read(&json.to_string())
+    }
+
+    /// The error leaves out the line and column, because no user sees the text that they refer to.
+    pub fn read(self, text: &str) -> serde_json::Result<Arc<dyn AnyObject>> {
+        self.deserialize(text).map_err(|error| {
+            let message = error.to_string();
+            serde::de::Error::custom(message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause))
+        })
+    }
+
+    /// Whether objects of this kind declare something inside a RabbitMQ broker.
+    pub fn is_topology(self) -> bool {
+        self.group() == topology::GROUP && self != Self::RabbitmqCluster
+    }
+}

@@ -1,0 +1,62 @@
+//! Who has read what.
+//!
+//! A fleet has millions of such pairs, so a dependency is held as its hash. A collision costs one needless pass.
+
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    hash::{BuildHasher, RandomState},
+    sync::Arc,
+};
+
+use ashlar_kinds::Key;
+
+use crate::Dependency;
+
+#[derive(Default)]
+pub struct Readers {
+    hasher: RandomState,
+    /// In the order of the keys, so that a simulation can be replayed. None only ever starts a range.
+    pairs: BTreeSet<(u64, Option<Arc<Key>>)>,
+    /// Sorted.
+    reads: HashMap<Arc<Key>, Box<[u64]>>,
+    /// Those for which something is kept as long as they have a reader.
+    held: HashMap<u64, Dependency>,
+}
+
+impl Readers {
+    pub fn of(&self, dependency: &Dependency) -> impl Iterator<Item = &Arc<Key>> + use<'_> {
+        self.of_hash(self.hasher.hash_one(dependency))
+    }
+
+    fn of_hash(&self, hash: u64) -> impl Iterator<Item = &Arc<Key>> {
+        self.pairs.range((hash, None)..).take_while(move |(other, _)| *other == hash).flat_map(|(_, key)| key)
+    }
+
+    /// Replaces what the object depends on. Returns those that were held, and that nobody reads any more.
+    pub fn set(
+        &mut self,
+        key: &Arc<Key>,
+        reads: HashSet<Dependency>,
+        is_held: impl Fn(&Dependency) -> bool,
+    ) -> Vec<Dependency> {
+        let note = |read: Dependency| {
+            let hash = self.hasher.hash_one(&read);
+            self.held.extend(is_held(&read).then_some((hash, read)));
+            hash
+        };
+        let mut new: Box<[u64]> = reads.into_iter().map(note).collect();
+        new.sort_unstable();
+        let old = self.reads.remove(key).unwrap_or_default();
+        let mut unread = Vec::new();
+        self.pairs
+            .extend(new.iter().filter(|hash| old.binary_search(hash).is_err()).map(|hash| (*hash, Some(key.clone()))));
+        for hash in old.iter().filter(|hash| new.binary_search(hash).is_err()) {
+            self.pairs.remove(&(*hash, Some(key.clone())));
+            if self.of_hash(*hash).next().is_none() {
+                unread.extend(self.held.remove(hash));
+            }
+        }
+        self.reads.extend((!new.is_empty()).then(|| (key.clone(), new)));
+        unread
+    }
+}
