@@ -5,21 +5,24 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     JSONSchemaPropsOrBool, ValidationRule,
 };
 use kube::{CustomResourceExt, core::ApiResource};
+use schemars::{JsonSchema, Schema, SchemaGenerator};
 
 use crate::{
     Cluster, ClusterDefinition, Component, ComponentDefinition, ComponentVersion, InstanceSet, Rollout,
-    ServiceDescriptor, ShardingDefinition, SidecarDefinition, backup, operations, ops_definition, parameters, topology,
+    ServiceDescriptor, ShardingDefinition, SidecarDefinition, backup, operations, ops_definition, parameters,
+    schema::{Definition, Type, Types, Variant},
+    topology,
 };
 
-/// Kubernetes' own types come with pages of text, which would make each CRD too large for `kubectl apply`.
-const LONGEST_DESCRIPTION: usize = 100;
-
-/// A kind that Ashlar serves. Making its CRD takes a moment, so that is done on demand.
+/// A kind that Ashlar serves. Generating a CRD is slow, so it is done on demand.
 pub struct Served {
     pub resource: ApiResource,
     generate: fn() -> CustomResourceDefinition,
+    /// Adds the kind, and every type that it consists of, to a generator's definitions.
+    pub(crate) add_types: fn(&mut SchemaGenerator) -> Schema,
 }
 
+/// Every kind for which Ashlar installs a CRD.
 pub fn served() -> [Served; 37] {
     [
         Served::of::<backup::ActionSet>(),
@@ -67,55 +70,73 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
 }
 
 impl Served {
+<<<<<<< ours
     pub fn of<T: CustomResourceExt>() -> Self {
         Self { resource: T::api_resource(), generate: T::crd }
+=======
+    pub fn of<T: CustomResourceExt + JsonSchema>() -> Self {
+        Self { resource: T::api_resource(), generate: T::crd, add_types: SchemaGenerator::subschema_for::<T> }
+>>>>>>> theirs
     }
 
     pub fn crd(&self) -> CustomResourceDefinition {
+        let kind = self.resource.kind.as_str();
+        let types = Types::of([self]);
         let mut crd = (self.generate)();
         for version in &mut crd.spec.versions {
-            let columns = version.additional_printer_columns.get_or_insert_default();
-            let kind = &self.resource.kind;
-            let is_topology = self.resource.group == topology::GROUP;
-            if is_topology {
-                columns.push(column("READY", "string", r#".status.conditions[?(@.type=="Ready")].status"#));
-            } else if kind == "Rollout" {
-                columns.push(column("STATE", "string", ".status.state"));
-            } else if kind != "InstanceSet" {
-                columns.push(column("STATUS", "string", ".status.phase"));
-            }
-            columns.push(column("AGE", "date", ".metadata.creationTimestamp"));
-            let paths = match kind.as_str() {
-                "Cluster" => Some((".status.waitingFor", ".status.message")),
-                "OpsRequest" | "Rollout" | "Backup" | "BackupRepo" | "BackupSchedule" | "Restore" => {
-                    Some((".status.waits[0].reason", ".status.message"))
-                }
-                _ => is_topology
-                    .then_some((".status.waits[0].reason", r#".status.conditions[?(@.type=="Ready")].message"#)),
+            version.additional_printer_columns.get_or_insert_default().extend(self.common_columns());
+            let Some(schema) = version.schema.as_mut().and_then(|schema| schema.open_api_v3_schema.as_mut()) else {
+                continue;
             };
-            if let Some((reason, message)) = paths {
-                columns.push(column("WAITING-FOR", "string", reason));
-                let message = column("MESSAGE", "string", message);
-                columns.push(CustomResourceColumnDefinition { priority: Some(1), ..message });
+            normalize(schema);
+            describe_kind(schema, &types, kind);
+            if kind == "OpsRequest" {
+                make_request_immutable(schema);
             }
-            for schema in version.schema.iter_mut().flat_map(|schema| &mut schema.open_api_v3_schema) {
-                tidy(schema);
-                if kind == "OpsRequest" {
-                    freeze_request(schema);
-                }
-                if is_topology {
-                    topology::rules::complete(kind, schema);
-                }
+            if self.resource.group == topology::GROUP {
+                topology::rules::complete(kind, schema);
             }
         }
         crd
     }
+
+    /// The columns of `kubectl get` that follow the kind's own.
+    fn common_columns(&self) -> Vec<CustomResourceColumnDefinition> {
+        let kind = self.resource.kind.as_str();
+        let is_topology = self.resource.group == topology::GROUP;
+        let mut columns = Vec::new();
+        if is_topology {
+            columns.push(column("READY", "string", r#".status.conditions[?(@.type=="Ready")].status"#));
+        } else if kind == "Rollout" {
+            columns.push(column("STATE", "string", ".status.state"));
+        } else if kind != "InstanceSet" {
+            columns.push(column("STATUS", "string", ".status.phase"));
+        }
+        columns.push(column("AGE", "date", ".metadata.creationTimestamp"));
+
+        let (reason, message) = if is_topology {
+            (".status.waits[0].reason", r#".status.conditions[?(@.type=="Ready")].message"#)
+        } else {
+            match kind {
+                "Cluster" => (".status.waitingFor", ".status.message"),
+                "OpsRequest" | "Rollout" | "Backup" | "BackupRepo" | "BackupSchedule" | "Restore" => {
+                    (".status.waits[0].reason", ".status.message")
+                }
+                _ => return columns,
+            }
+        };
+        columns.push(column("WAITING-FOR", "string", reason));
+        // A column with a priority appears only with `-o wide`.
+        columns.push(CustomResourceColumnDefinition { priority: Some(1), ..column("MESSAGE", "string", message) });
+        columns
+    }
 }
 
-/// A request is carried out from its spec, step by step, so what it asks for must not change on the way.
-fn freeze_request(schema: &mut JSONSchemaProps) {
+/// Forbids changes to an OpsRequest's spec, except to the fields that cancel it, force it or set its time limits.
+/// The operator reads the spec again at each step, so a change could leave a request half carried out.
+fn make_request_immutable(schema: &mut JSONSchemaProps) {
     let Some(spec) = schema.properties.as_mut().and_then(|parts| parts.get_mut("spec")) else { return };
-    let is_frozen =
+    let is_immutable =
         |name: &&String| !matches!(name.as_str(), "cancel" | "force" | "enqueueOnForce") && !name.contains("Seconds");
     let rule = |name: &String| ValidationRule {
         rule: format!(
@@ -125,7 +146,7 @@ fn freeze_request(schema: &mut JSONSchemaProps) {
         ..Default::default()
     };
     spec.x_kubernetes_validations =
-        Some(spec.properties.iter().flat_map(|all| all.keys()).filter(is_frozen).map(rule).collect());
+        Some(spec.properties.iter().flat_map(|fields| fields.keys()).filter(is_immutable).map(rule).collect());
 }
 
 fn column(name: &str, kind: &str, path: &str) -> CustomResourceColumnDefinition {
@@ -137,32 +158,132 @@ fn column(name: &str, kind: &str, path: &str) -> CustomResourceColumnDefinition 
     }
 }
 
-fn tidy(schema: &mut JSONSchemaProps) {
-    schema.description.take_if(|text| text.len() > LONGEST_DESCRIPTION);
-    // The API server drops a null where it is not allowed, which is what a key left empty in YAML means.
-    schema.nullable = None;
-    // A reference to a ConfigMap has an optional name in Kubernetes' own schemas.
-    if schema
-        .properties
-        .as_ref()
-        .is_some_and(|all| ["name", "items", "optional"].iter().all(|it| all.contains_key(*it)))
-    {
-        schema.required = None;
-    }
-    schema.enum_.iter_mut().for_each(|values| values.retain(|value| !value.0.is_null()));
-    schema.properties.iter_mut().flat_map(|properties| properties.values_mut()).for_each(tidy);
-    if let Some(JSONSchemaPropsOrArray::Schema(items)) = &mut schema.items {
-        tidy(items);
-    }
-    if let Some(JSONSchemaPropsOrBool::Schema(values)) = &mut schema.additional_properties {
-        tidy(values);
+/// The schema of a list's items, or of a map's values.
+fn element(schema: &mut JSONSchemaProps) -> Option<&mut JSONSchemaProps> {
+    match (&mut schema.items, &mut schema.additional_properties) {
+        (Some(JSONSchemaPropsOrArray::Schema(element)), _) | (_, Some(JSONSchemaPropsOrBool::Schema(element))) => {
+            Some(element)
+        }
+        _ => None,
     }
 }
 
-pub(crate) fn any_value(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+/// Makes a generated schema accept what Kubernetes' own schemas do, and removes all descriptions.
+///
+/// Kubernetes' types come with pages of text, which would make the CRDs too large. [`describe_kind`] puts ours back.
+fn normalize(schema: &mut JSONSchemaProps) {
+    schema.description = None;
+    // A key left empty in YAML is a null that means "not set". The API server drops it if the field is not nullable.
+    schema.nullable = None;
+    if let Some(values) = &mut schema.enum_ {
+        values.retain(|value| !value.0.is_null());
+    }
+    if let Some(fields) = &mut schema.properties {
+        // A reference to a ConfigMap has an optional name in Kubernetes' own schemas.
+        if ["name", "items", "optional"].iter().all(|name| fields.contains_key(*name)) {
+            schema.required = None;
+        }
+        fields.values_mut().for_each(normalize);
+    }
+    if let Some(element) = element(schema) {
+        normalize(element);
+    }
+}
+
+/// Adds the descriptions that `kubectl explain` shows.
+fn describe_kind(schema: &mut JSONSchemaProps, types: &Types, kind: &str) {
+    schema.description = types.get(kind).map(Definition::description);
+    describe_fields(schema, types, &Type::Own(kind));
+    for (part, description) in [("spec", "The desired state."), ("status", "The state that the operator observed.")] {
+        if let Some(part) = schema.properties.as_mut().and_then(|parts| parts.get_mut(part)) {
+            part.description = Some(description.into());
+        }
+    }
+}
+
+/// Describes every field of our own types in a schema. The fields inside Kubernetes' types stay undescribed.
+fn describe_fields(schema: &mut JSONSchemaProps, types: &Types, r#type: &Type) {
+    match r#type {
+        Type::List(inner) | Type::Map(inner) => {
+            if let Some(element) = element(schema) {
+                describe_fields(element, types, inner);
+            }
+        }
+        Type::Own(name) => {
+            for field in types.get(name).into_iter().flat_map(Definition::fields) {
+                if let Some(property) = schema.properties.as_mut().and_then(|fields| fields.get_mut(field.name)) {
+                    property.description = Some(field.description + &type_details(types, &field.r#type));
+                    describe_fields(property, types, &field.r#type);
+                }
+            }
+        }
+        Type::Kubernetes(_) | Type::Plain(_) => {}
+    }
+}
+
+/// What follows a field's own description: the meaning of each value of an enum, or the description of a struct.
+fn type_details(types: &Types, r#type: &Type) -> String {
+    let definition = match r#type {
+        Type::List(inner) | Type::Map(inner) => return type_details(types, inner),
+        Type::Own(name) => types.get(name),
+        Type::Kubernetes(_) | Type::Plain(_) => None,
+    };
+    let Some(definition) = definition else { return String::new() };
+    let line = |variant: Variant| format!("- `{}`: {}", variant.value, variant.description);
+    let values: Vec<_> = definition.variants().into_iter().map(line).collect();
+    let details = if values.is_empty() { definition.description() } else { values.join("\n") };
+    if details.is_empty() { details } else { format!("\n\n{details}") }
+}
+
+/// The schema of a field that holds any JSON value.
+pub(crate) fn any_value(_: &mut SchemaGenerator) -> Schema {
     schemars::json_schema!({"x-kubernetes-preserve-unknown-fields": true})
 }
 
-pub(crate) fn any_object(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+/// The schema of a field that holds any JSON object.
+pub(crate) fn any_object(_: &mut SchemaGenerator) -> Schema {
     schemars::json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    fn cluster_field(path: &str) -> Value {
+        let crd = served().iter().find(|kind| kind.resource.kind == "Cluster").unwrap().crd();
+        let schema = serde_json::to_value(&crd.spec.versions[0].schema).unwrap();
+        let field = path.split('.').fold(&schema["openAPIV3Schema"], |parent, name| {
+            &parent.get("items").unwrap_or(parent)["properties"][name]
+        });
+        assert!(field.is_object(), "a Cluster has no field {path}");
+        field.clone()
+    }
+
+    #[test]
+    fn our_fields_are_described_and_those_inside_kubernetes_types_are_not() {
+        let spec = cluster_field("spec.componentSpecs.volumeClaimTemplates.spec");
+        assert!(spec["description"].as_str().unwrap().contains("an empty `storageClassName` means the default class"));
+        assert!(!spec["properties"].to_string().contains("description"));
+    }
+
+    #[test]
+    fn an_enum_is_a_plain_list_of_values_whose_meanings_are_in_the_description() {
+        let policy = cluster_field("spec.componentSpecs.persistentVolumeClaimRetentionPolicy.whenScaled");
+        assert!(policy["description"].as_str().unwrap().ends_with("\n- `Retain`: Keep the PVCs."));
+        let expected = serde_json::json!({
+            "type": "string", "enum": ["Delete", "Retain"], "description": policy["description"],
+        });
+        assert_eq!(policy, expected);
+    }
+
+    /// `kubectl apply` without `--server-side` copies the whole object into an annotation, which holds 256 KiB.
+    #[test]
+    fn every_crd_fits_a_client_side_apply() {
+        for crd in crds() {
+            let size = serde_json::to_vec(&crd).unwrap().len();
+            assert!(size < 250 << 10, "{} has {size} bytes", crd.spec.names.kind);
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! The record of who leads, for engines without a consensus of their own.
+//! The record of which replica is the primary, for engines that have no consensus of their own.
 
 use std::collections::BTreeMap;
 
@@ -11,67 +11,78 @@ api_enums! {
     #[derive(Default, strum::EnumString)]
     #[strum(ascii_case_insensitive)]
     pub enum Durability {
-        /// A standby, as long as there is one.
+        /// A commit waits for a standby as long as there is one.
         #[default]
         Preferred,
-        /// A standby, even if there is none.
+        /// A commit waits for a standby, even while there is none.
         Required,
+        /// A commit waits for no standby, so a failover can lose it.
         Asynchronous,
     }
 
     #[derive(Default)]
     pub enum FailoverStage {
+        /// A primary has been chosen, and takes writes.
         Serving,
-        /// The primary is letting its replicas catch up, to hand over.
+        /// A switchover is under way: the primary lets its replicas catch up.
         #[serde(rename = "Yielding")]
         #[strum(serialize = "Yielding")]
         SwitchingOver,
+        /// The operator is choosing a primary.
         #[default]
         Electing,
     }
 }
 
 api_structs! {
-    /// It changes only by compare-and-swap, and members learn of a change only once it is stored.
+    /// The operator changes this record only by compare-and-swap, and tells replicas of a change only once it is
+    /// stored.
     pub struct FailoverRecord {
+        /// A number that grows with each election. Replicas refuse instructions from an earlier epoch.
         pub epoch: i64,
+        /// A number that grows with each change to the record.
         pub revision: i64,
-        /// The epoch in which the database was last created empty, if that is known.
+        /// The epoch in which the database was last bootstrapped empty, or 0 if that is not known.
         #[serde(default)]
         #[serde(rename = "foundedIn")]
         pub bootstrap_epoch: i64,
+        /// Whether a primary is serving or being chosen.
         pub stage: FailoverStage,
-        /// When the stage began. No decision depends on it.
+        /// When the stage began.
         pub since: Option<Time>,
-        /// During an election, the last one.
+        /// The primary. During an election, the last primary.
         pub primary: Option<ReplicaRecord>,
-        /// The replicas that can succeed it. No other can acknowledge a commit.
+        /// The replicas that can replace the primary. No other replica can acknowledge a commit.
         pub standbys: Vec<ReplicaRecord>,
+        /// Whether commits wait for a standby.
         pub synchronous: bool,
-        /// Every acknowledged write is on one of the standbys.
+        /// Whether every acknowledged write is on one of the standbys, so that a failover loses none.
         #[serde(rename = "covered")]
         pub standbys_in_sync: bool,
-        /// The pod that is to win, if it has all that is needed.
+        /// The pod that is to become the primary, provided that it has every acknowledged write.
         pub successor: String,
-        /// The successor wins whatever it has.
+        /// Whether `successor` is promoted whatever data it has.
         pub forced: bool,
     }
 
+    /// A replica, with the identity of its data.
     pub struct ReplicaRecord {
+        /// The pod's name.
         pub pod: Required<String>,
-        /// Names the pod's data. With any other, it does not hold the seat.
+        /// The ID of the pod's data directory. A pod whose data has another ID does not count as this replica.
         #[serde(rename = "copy")]
         pub data_id: String,
-        /// The primary has been told to shut it out.
+        /// The primary has been told to disconnect this standby.
         pub leaving: bool,
     }
 
     pub struct ReplicationStatus {
-        /// Empty during an election.
+        /// The name of the primary's pod. Empty during an election.
         pub primary: String,
-        /// The replicas of which each commit waits for one. Empty while commits wait for none.
+        /// The standbys, one of which must acknowledge each commit. Empty while commits wait for none.
         pub synchronous: Vec<String>,
-        /// How old each attached replica's data is, rounded down to 0, 5, 15, 60, 300, 900 or 3600.
+        /// How far each connected replica is behind the primary, rounded down to 0, 5, 15, 60, 300, 900 or 3600
+        /// seconds.
         pub lag_seconds: BTreeMap<String, i64>,
     }
 }

@@ -1,266 +1,379 @@
-//! Labels, annotations and finalizers. Those under `kubeblocks.io` are the ones that users' scripts already read.
+//! The keys of labels, annotations and finalizers. Those under `kubeblocks.io` keep KubeBlocks' names, because users'
+//! scripts already read them.
+//!
+//! The tables here are the one list of keys. The operator validates keys under `ashlar.dev/` against them, and
+//! `docs/reference/annotations.md` is generated from them and their doc comments.
 
-/// What the value of a key is.
+/// Which values a key accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ValueType {
-    /// Any text, or one that its reader checks.
+    /// Any text. The code that reads the key may check it further.
     Text,
-    /// What [`flag`] reads.
+    /// A boolean, as [`flag`] parses it.
     Flag,
     /// A whole number that is not negative.
     Number,
     /// The name of an object.
     Name,
-    /// Names of namespaces, joined by commas, or `*`.
+    /// Names of namespaces separated by commas, or `*`.
     Namespaces,
     Json,
+    /// A [`crate::Durability`].
     Durability,
 }
 
-/// One key of [`label`] or [`annotation`].
-pub struct KeyInfo {
-    pub key: &'static str,
-    pub value_type: ValueType,
-    /// The kinds on which it has an effect; empty for all. `Topology` stands for the kinds that declare something in a
-    /// broker, and `ComponentSpec` for the `annotations` of a Cluster's component.
-    pub kinds: &'static [&'static str],
+/// Who sets a key, and who may rely on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Audience {
+    /// Users set the key.
+    User,
+    /// Authors of definitions and ActionSets set the key.
+    Author,
+    /// Ashlar sets the key, and users may read it.
+    Informational,
+    /// Ashlar sets and reads the key, and nobody else should.
+    Internal,
 }
 
-/// The one reading of every annotation that is true or false.
+/// One entry in the table of [`label`] or of [`annotation`].
+pub struct KeyInfo {
+    pub key: &'static str,
+    pub audience: Audience,
+    pub value_type: ValueType,
+    /// The kinds on which the key is allowed, or empty for all. `Topology` stands for the `rabbitmq.com` kinds, and
+    /// `ComponentSpec` for the `annotations` of a Cluster's component.
+    pub kinds: &'static [&'static str],
+    /// The constant's doc comment.
+    pub description: &'static str,
+}
+
+/// Parses the value of a boolean annotation. Case and surrounding white space do not matter.
 pub fn flag(text: &str) -> Option<bool> {
     text.trim().to_ascii_lowercase().parse().ok()
 }
 
-/// A module of constants, with the list `ALL` of them. A key under `ashlar.dev/` that is not in the list is refused.
+/// Declares a constant for each key, grouped by [`Audience`], and the list `ALL` of them. A key without
+/// `=> ValueType on [Kinds]` takes any text on any kind.
 macro_rules! keys {
-    (@takes) => { super::ValueType::Text };
-    (@takes $takes:ident) => { super::ValueType::$takes };
-    (
-        mod $module:ident;
-        $($(#[$doc:meta])* pub const $name:ident: &str = $key:literal $(=> $takes:ident on [$($place:ident),*])?;)*
-    ) => {
-        pub mod $module {
-            $($(#[$doc])* pub const $name: &str = $key;)*
+    (@value_type) => { super::ValueType::Text };
+    (@value_type $value_type:ident) => { super::ValueType::$value_type };
+    ($($audience:ident {$(
+        $(#[doc = $doc:literal])+
+        pub const $name:ident: &str = $key:literal $(=> $value_type:ident on [$($kind:ident),*])?;
+    )*})*) => {
+        $($($(#[doc = $doc])+ pub const $name: &str = $key;)*)*
 
-            pub const ALL: &[super::KeyInfo] = &[$(super::KeyInfo {
-                key: $name,
-                value_type: keys!(@takes $($takes)?),
-                kinds: &[$($(stringify!($place)),*)?],
-            }),*];
-        }
+        /// Every key of this module. The operator refuses a key under `ashlar.dev/` that is not listed.
+        pub const ALL: &[super::KeyInfo] = &[$($(super::KeyInfo {
+            key: $name,
+            audience: super::Audience::$audience,
+            value_type: keys!(@value_type $($value_type)?),
+            kinds: &[$($(stringify!($kind)),*)?],
+            description: concat!($($doc),+),
+        },)*)*];
     };
 }
 
-keys! {
-    mod label;
-
-    pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
-    /// The value of [`MANAGED_BY`] on everything that the operator makes.
+pub mod label {
+    /// The value of [`MANAGED_BY`] on everything that the operator creates.
     pub const MANAGER: &str = "kubeblocks";
-    /// The Cluster's name.
-    pub const INSTANCE: &str = "app.kubernetes.io/instance";
-    /// The ComponentDefinition's name.
-    pub const APP_COMPONENT: &str = "app.kubernetes.io/component";
 
-    pub const CLUSTER_DEFINITION: &str = "clusterdefinition.kubeblocks.io/name";
-    pub const COMPONENT_DEFINITION: &str = "componentdefinition.kubeblocks.io/name";
-    pub const SHARDING_DEFINITION: &str = "shardingdefinition.kubeblocks.io/name";
+    keys! {
+        User {
+            /// On a Parameter, with the value `true`: its parameters are those that a new Cluster starts with.
+            pub const INIT_PARAMETERS: &str = "config.kubeblocks.io/init-parameters";
+            /// On a Backup, with the value `Retain`: the Backup outlives a Cluster whose `terminationPolicy` is
+            /// `WipeOut`.
+            pub const BACKUP_PROTECTION: &str = "kubeblocks.io/backup-protection";
+        }
 
-    /// The Component's name without the Cluster's.
-    pub const COMPONENT: &str = "apps.kubeblocks.io/component-name";
-    pub const SHARDING: &str = "apps.kubeblocks.io/sharding-name";
-    pub const SHARD_TEMPLATE: &str = "apps.kubeblocks.io/shard-template";
-    pub const RELEASE_PHASE: &str = "apps.kubeblocks.io/release-phase";
-    pub const SERVICE_VERSION: &str = "apps.kubeblocks.io/service-version";
-    pub const POD: &str = "apps.kubeblocks.io/pod-name";
-    pub const INSTANCE_TEMPLATE: &str = "apps.kubeblocks.io/instance-template";
-    pub const CLAIM_TEMPLATE: &str = "apps.kubeblocks.io/vct-name";
-    pub const ACCOUNT: &str = "apps.kubeblocks.io/system-account";
-    pub const FILE_TEMPLATE: &str = "apps.kubeblocks.io/file-template";
-    pub const ROLE: &str = "kubeblocks.io/role";
+        Informational {
+            /// `kubeblocks` on the pods, PVCs, Services and other objects that the operator creates.
+            pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
+            /// The Cluster's name.
+            pub const INSTANCE: &str = "app.kubernetes.io/instance";
+            /// The ComponentDefinition's name.
+            pub const APP_COMPONENT: &str = "app.kubernetes.io/component";
+            /// On a Cluster: its ClusterDefinition's name.
+            pub const CLUSTER_DEFINITION: &str = "clusterdefinition.kubeblocks.io/name";
+            /// On a Component: its ComponentDefinition's name.
+            pub const COMPONENT_DEFINITION: &str = "componentdefinition.kubeblocks.io/name";
+            /// On a shard's Component: its ShardingDefinition's name.
+            pub const SHARDING_DEFINITION: &str = "shardingdefinition.kubeblocks.io/name";
+            /// The component's name, without the Cluster's.
+            pub const COMPONENT: &str = "apps.kubeblocks.io/component-name";
+            /// The sharding's name.
+            pub const SHARDING: &str = "apps.kubeblocks.io/sharding-name";
+            /// The name of the shard's shard template.
+            pub const SHARD_TEMPLATE: &str = "apps.kubeblocks.io/shard-template";
+            /// On a pod: `stable`, or `canary` while the pod is kept out of Services.
+            pub const RELEASE_PHASE: &str = "apps.kubeblocks.io/release-phase";
+            /// The engine's version, with `_` in place of `+`.
+            pub const SERVICE_VERSION: &str = "apps.kubeblocks.io/service-version";
+            /// On a pod and its PVCs: the pod's name.
+            pub const POD: &str = "apps.kubeblocks.io/pod-name";
+            /// On a pod and its PVCs: the name of its instance template.
+            pub const INSTANCE_TEMPLATE: &str = "apps.kubeblocks.io/instance-template";
+            /// On a PVC: the name of its volume claim template.
+            pub const CLAIM_TEMPLATE: &str = "apps.kubeblocks.io/vct-name";
+            /// On an account's Secret: the account's name.
+            pub const ACCOUNT: &str = "apps.kubeblocks.io/system-account";
+            /// `true` on a ConfigMap that holds rendered configs or scripts.
+            pub const FILE_TEMPLATE: &str = "apps.kubeblocks.io/file-template";
+            /// On a pod: its current role, such as `primary`.
+            pub const ROLE: &str = "kubeblocks.io/role";
+            /// The InstanceSet's name.
+            pub const SET: &str = "workloads.kubeblocks.io/instance";
+            /// `InstanceSet` on the objects that an InstanceSet creates.
+            pub const SET_MANAGED_BY: &str = "workloads.kubeblocks.io/managed-by";
+            /// On a pod: the name of its instance template.
+            pub const SET_TEMPLATE: &str = "workloads.kubeblocks.io/template-name";
+            /// On a pod: a digest of what the pod was made from.
+            pub const REVISION: &str = "controller-revision-hash";
+            /// On a Cluster: the Rollout that is changing it.
+            pub const ROLLOUT: &str = "apps.kubeblocks.io/rollout-name";
+            /// On an OpsRequest: its type.
+            pub const OPS_TYPE: &str = "operations.kubeblocks.io/ops-type";
+            /// On the pod of a custom action: the OpsRequest's name.
+            pub const OPS_NAME: &str = "operations.kubeblocks.io/ops-name";
+            /// On a Backup: its BackupPolicy's name.
+            pub const BACKUP_POLICY: &str = "dataprotection.kubeblocks.io/backup-policy";
+            /// On a Backup, and on a volume that holds backups: the BackupRepo's name.
+            pub const BACKUP_REPO: &str = "dataprotection.kubeblocks.io/backup-repo-name";
+            /// On a scheduled Backup: its BackupSchedule's name.
+            pub const BACKUP_SCHEDULE: &str = "dataprotection.kubeblocks.io/backup-schedule";
+            /// On a Backup: its type, such as `Full` or `Continuous`.
+            pub const BACKUP_TYPE: &str = "dataprotection.kubeblocks.io/backup-type";
+            /// On a Backup: the UID of the Cluster that was backed up.
+            pub const BACKUP_CLUSTER_UID: &str = "dataprotection.kubeblocks.io/cluster-uid";
+            /// `true` on a scheduled Backup.
+            pub const AUTOMATIC_BACKUP: &str = "dataprotection.kubeblocks.io/autobackup";
+            /// On a pod that runs a step of a backup or a restore, and on its Secret: the UID of the object that it
+            /// works for.
+            pub const WORKER_OF: &str = "ashlar.dev/worker-of";
+            /// On the objects of an installation: `operator`, `storage`, or the name of a built-in engine.
+            pub const PART: &str = "ashlar.dev/part";
+            /// `true` on a User's generated Secret. RabbitMQ's own operator sees only Secrets with this label.
+            pub const TOPOLOGY_SECRET: &str = "rabbitmq.com/topology-operator";
+            /// On the Exchange, Queues and Bindings of a SuperStream: its name.
+            pub const SUPER_STREAM: &str = "rabbitmq.com/super-stream";
+            /// On a partition's Queue and Binding: its routing key.
+            pub const SUPER_STREAM_KEY: &str = "rabbitmq.com/super-stream-routing-key";
+        }
 
-    pub const SET: &str = "workloads.kubeblocks.io/instance";
-    pub const SET_MANAGED_BY: &str = "workloads.kubeblocks.io/managed-by";
-    pub const SET_TEMPLATE: &str = "workloads.kubeblocks.io/template-name";
-    pub const REVISION: &str = "controller-revision-hash";
-
-    /// On a Cluster: the Rollout whose turn it is.
-    pub const ROLLOUT: &str = "apps.kubeblocks.io/rollout-name";
-    pub const OPS_TYPE: &str = "operations.kubeblocks.io/ops-type";
-    pub const OPS_NAME: &str = "operations.kubeblocks.io/ops-name";
-    /// On a Parameter: it holds what a new Cluster starts with.
-    pub const INIT_PARAMETERS: &str = "config.kubeblocks.io/init-parameters";
-    pub const BACKUP_POLICY: &str = "dataprotection.kubeblocks.io/backup-policy";
-    pub const BACKUP_REPO: &str = "dataprotection.kubeblocks.io/backup-repo-name";
-    pub const BACKUP_SCHEDULE: &str = "dataprotection.kubeblocks.io/backup-schedule";
-    pub const BACKUP_TYPE: &str = "dataprotection.kubeblocks.io/backup-type";
-    pub const BACKUP_CLUSTER_UID: &str = "dataprotection.kubeblocks.io/cluster-uid";
-    pub const AUTOMATIC_BACKUP: &str = "dataprotection.kubeblocks.io/autobackup";
-    /// On a Backup, with the value `Retain`: it outlives a Cluster whose policy is WipeOut.
-    pub const BACKUP_PROTECTION: &str = "kubeblocks.io/backup-protection";
-    /// On a worker's pod and Secret: the UID of the object that it works for.
-    pub const WORKER_OF: &str = "ashlar.dev/worker-of";
-    /// On a worker that restores a claim: the InstanceSet that the claim is for.
-    pub const RESTORE_TARGET: &str = "ashlar.dev/fills";
-    /// On what an installation consists of: `operator`, `storage`, or the name of a built-in engine.
-    pub const PART: &str = "ashlar.dev/part";
-    /// RabbitMQ's own operator sees only the Secrets that have it.
-    pub const TOPOLOGY_SECRET: &str = "rabbitmq.com/topology-operator";
-    pub const SUPER_STREAM: &str = "rabbitmq.com/super-stream";
-    pub const SUPER_STREAM_KEY: &str = "rabbitmq.com/super-stream-routing-key";
+        Internal {
+            /// On a pod that restores a PVC: the InstanceSet that the PVC is for.
+            pub const RESTORE_TARGET: &str = "ashlar.dev/fills";
+        }
+    }
 }
 
-keys! {
-    mod annotation;
+pub mod annotation {
+    keys! {
+        User {
+            /// Change and repair nothing, except that failover goes on. On the ConfigMap `ashlar-brake` in the
+            /// operator's namespace, it pauses everything.
+            pub const PAUSED: &str = "ashlar.dev/paused" => Flag on [Cluster, ConfigMap, Topology];
+            /// What a commit waits for in PostgreSQL and MySQL. `Preferred`, the default, waits for a standby while
+            /// there is one. `Required` always waits for one, and `Asynchronous` never does. A component's value
+            /// overrides the Cluster's.
+            pub const DURABILITY: &str = "ashlar.dev/durability" => Durability on [Cluster, ComponentSpec];
+            /// Make this pod the primary, even if that loses acknowledged writes. The value is the InstanceSet's
+            /// `status.failover.epoch`, so it works only once.
+            pub const PROMOTE: &str = "ashlar.dev/promote" => Number on [Pod];
+            /// Update this Cluster without waiting for the limit on concurrent updates.
+            pub const URGENT: &str = "ashlar.dev/urgent" => Flag on [Cluster];
+            /// Update or remove this pod or shard without the actions that prepare for that, such as `switchover` or
+            /// `shardRemove`. Data may be lost.
+            pub const SKIP_ACTIONS: &str = "ashlar.dev/skip-actions" => Flag on [Pod, Component, ComponentSpec];
+            /// Delete the object without running `preTerminate`.
+            pub const SKIP_PRE_TERMINATE: &str = "apps.kubeblocks.io/skip-pre-terminate"
+                => Flag on [Cluster, Component];
+            /// The other namespaces whose objects may read or restore from this Secret, ConfigMap, ServiceDescriptor or
+            /// Backup. It has no effect on the other kinds.
+            pub const ALLOWED_NAMESPACES: &str = "ashlar.dev/allowed-namespaces"
+                => Namespaces on [Secret, ConfigMap, ServiceDescriptor, Backup, BackupRepo, Cluster];
+            /// How long the certificates that the operator issues are valid, from `1m` to `3650d`. Defaults to `365d`.
+            /// They are renewed after two thirds of that time.
+            pub const CERTIFICATE_LIFETIME: &str = "ashlar.dev/certificate-lifetime" => Text on [Cluster];
+            /// The parameters that each component starts with, such as `{"redis": {"assignments": {"maxclients":
+            /// "500"}}}`.
+            pub const INIT_PARAMETERS: &str = "config.kubeblocks.io/init-parameters" => Json on [Cluster];
+            /// The components and shardings that run on the host's network, separated by commas.
+            pub const HOST_NETWORK: &str = "kubeblocks.io/host-network" => Text on [Cluster];
+            /// The shardings, separated by commas, in which the pods of one shard must run on different nodes.
+            pub const SHARD_ANTI_AFFINITY: &str = "apps.kubeblocks.io/shard-pod-anti-affinity" => Text on [Cluster];
+            /// A new value recreates the pods. A Restart request writes its start time here.
+            pub const RESTART: &str = "kubeblocks.io/restart" => Text on [ComponentSpec];
+            /// The revision of a password, which an account's `secretRefRevision` must match.
+            pub const SECRET_REVISION: &str = "apps.kubeblocks.io/secret-revision" => Text on [Secret];
+            /// The OpsRequests that must succeed before this one starts, separated by commas.
+            pub const AFTER_OPS: &str = "operations.kubeblocks.io/dependent-on-successful-ops" => Text on [OpsRequest];
+            /// Restore a new Cluster, like `spec.restore`. The form is `{"COMPONENT": {"name": "BACKUP"}}`, optionally
+            /// with `namespace` and `restoreTime`.
+            pub const RESTORE: &str = "kubeblocks.io/restore-from-backup" => Json on [Cluster];
+            /// Verify a Backup by restoring it into a temporary Cluster. On a Cluster, it applies to the full backups
+            /// of `spec.backup`.
+            pub const VERIFY: &str = "ashlar.dev/verify" => Flag on [Cluster, Backup];
+            /// Encrypt the Cluster's backups with the key `passphrase` of this Secret.
+            pub const BACKUP_PASSPHRASE: &str = "ashlar.dev/backup-passphrase" => Name on [Cluster];
+            /// Each new value creates a Backup for every backup that is found in the store. A value that starts with
+            /// `/` limits the search to that directory.
+            pub const IMPORT: &str = "ashlar.dev/import" => Text on [BackupRepo];
+            /// Use this BackupRepo for policies that name none. Only one may have it.
+            pub const DEFAULT_REPO: &str = "dataprotection.kubeblocks.io/is-default-repo" => Flag on [BackupRepo];
+            /// Use this policy for Backup requests that name none. The operator sets it on the policies that it
+            /// creates.
+            pub const DEFAULT_POLICY: &str = "dataprotection.kubeblocks.io/is-default-policy" => Flag on [BackupPolicy];
+            /// Stop updating the object from its BackupPolicyTemplate and its Cluster.
+            pub const UNSYNCED: &str = "dataprotection.kubeblocks.io/disable-sync-from-template"
+                => Flag on [BackupPolicy, BackupSchedule];
+            /// On a broker's cluster or connection Secret: the other namespaces that may declare things in the broker.
+            pub const TOPOLOGY_NAMESPACES: &str = "rabbitmq.com/topology-allowed-namespaces"
+                => Namespaces on [Cluster, RabbitmqCluster, Secret];
+            /// The URI of the broker's management API, in place of its Service.
+            pub const CONNECTION_URI: &str = "rabbitmq.com/operator-connection-uri"
+                => Text on [Cluster, RabbitmqCluster];
+            /// On a broker's cluster or connection Secret: the name in the broker's certificate, if that differs from
+            /// its address.
+            pub const TLS_SERVER_NAME: &str = "ashlar.dev/tls-server-name"
+                => Text on [Cluster, RabbitmqCluster, Secret];
+        }
 
-    pub const CLUSTER_UID: &str = "apps.kubeblocks.io/cluster-uid";
-    pub const POST_PROVISION_DONE: &str = "kubeblocks.io/post-provision-done";
-    pub const PRE_TERMINATE_DONE: &str = "kubeblocks.io/pre-terminate-done";
-    pub const SKIP_PRE_TERMINATE: &str = "apps.kubeblocks.io/skip-pre-terminate";
-    pub const SKIP_IMMUTABLE_CHECK: &str = "apps.kubeblocks.io/skip-immutable-check";
-    pub const HOST_NETWORK: &str = "kubeblocks.io/host-network";
-    pub const RESTART: &str = "kubeblocks.io/restart";
-    pub const RESTORE: &str = "kubeblocks.io/restore-from-backup";
-    pub const SECRET_REVISION: &str = "apps.kubeblocks.io/secret-revision";
-    pub const ACCOUNT_PROVISIONED: &str = "apps.kubeblocks.io/system-account-provisioned";
-    pub const SHARD_ANTI_AFFINITY: &str = "apps.kubeblocks.io/shard-pod-anti-affinity";
-    pub const CLAIM_PREFIX: &str = "apps.kubeblocks.io/pvc-name-prefix";
-    /// On an instance template.
-    pub const MADE_BY_ROLLOUT: &str = "apps.kubeblocks.io/instance-template-created-by-rollout";
-    /// KubeBlocks keeps it on every Component and InstanceSet that it manages. `ashlar adopt` removes it.
-    pub const KUBEBLOCKS_GENERATION: &str = "kubeblocks.io/generation";
+        Author {
+            /// With any value, the definition may change while it is in use. That can recreate pods.
+            pub const SKIP_IMMUTABLE_CHECK: &str = "apps.kubeblocks.io/skip-immutable-check"
+                => Text on [ComponentDefinition];
+            /// The operator chooses the primary and tells each pod's driver its role. Only the drivers `postgresql` and
+            /// `mysql` support this.
+            pub const FAILOVER: &str = "ashlar.dev/failover" => Flag on [ComponentDefinition];
+            /// The engine takes a new password without a restart.
+            pub const RELOADS_CREDENTIALS: &str = "ashlar.dev/reloads-credentials" => Flag on [ComponentDefinition];
+            /// The engine takes a new certificate without a restart.
+            pub const RELOADS_CERTIFICATES: &str = "ashlar.dev/reloads-certificates" => Flag on [ComponentDefinition];
+            /// Replicas with TLS cannot talk to replicas without it, so TLS can be turned on or off only while the
+            /// Cluster is stopped.
+            pub const TLS_NEEDS_STOP: &str = "ashlar.dev/tls-needs-stop" => Flag on [ComponentDefinition];
+            /// The series of versions that each series can be upgraded to, such as `{"1": ["2"], "2": []}`.
+            pub const UPGRADE_PATHS: &str = "ashlar.dev/upgrade-paths" => Json on [ComponentDefinition];
+            /// How many Clusters of this definition are updated at once. Defaults to 5.
+            pub const MAX_CONCURRENT_UPDATES: &str = "ashlar.dev/max-rollouts" => Number on [ComponentDefinition];
+            /// Variables that only the image's entrypoint would read, separated by commas. A Cluster that sets one is
+            /// refused.
+            pub const IGNORED_ENV: &str = "ashlar.dev/ignored-env" => Text on [ComponentDefinition];
+            /// The parameters that must stay below the pod's memory limit, each with its unit in bytes, such as
+            /// `{"cache_size": 1}`.
+            pub const MEMORY_PARAMETERS: &str = "ashlar.dev/memory-parameters" => Json on [ComponentDefinition];
+            /// The port on which a built-in engine's agent serves metrics. The operator copies it to InstanceSets.
+            pub const METRICS_PORT: &str = "ashlar.dev/metrics-port" => Number on [ComponentDefinition, InstanceSet];
+            /// Restore only a component's first replica. The others copy their data from it.
+            pub const RESTORES_ONE: &str = "ashlar.dev/restores-one-replica" => Flag on [ActionSet];
+            /// A command, as a list of strings, that must succeed in the restored pods for a backup to pass
+            /// verification.
+            pub const VERIFY_COMMAND: &str = "ashlar.dev/check" => Json on [ActionSet];
+            /// On a continuous ActionSet: its own steps also restore the full backup.
+            pub const SKIPS_BASE: &str = "dataprotection.kubeblocks.io/skip-base-backup-restore-in-pitr"
+                => Flag on [ActionSet];
+        }
 
-    /// On a Component, an InstanceSet or a certificate's Secret: KubeBlocks made it.
-    pub const ADOPTED: &str = "ashlar.dev/adopted" => Text on [Component, InstanceSet, Secret];
-    /// On a Secret: the other namespaces whose Clusters may read it, joined by commas, or `*`.
-    pub const ALLOWED_NAMESPACES: &str = "ashlar.dev/allowed-namespaces" => Namespaces
-        on [Secret, ConfigMap, ServiceDescriptor, Backup, BackupRepo, Cluster];
-    /// On a ComponentDefinition: its engine takes a new password without a restart.
-    pub const RELOADS_CREDENTIALS: &str = "ashlar.dev/reloads-credentials" => Flag on [ComponentDefinition];
-    /// On a ComponentDefinition: its engine takes a new certificate without a restart.
-    pub const RELOADS_CERTIFICATES: &str = "ashlar.dev/reloads-certificates" => Flag on [ComponentDefinition];
-    /// On a ComponentDefinition: members with TLS cannot talk to members without.
-    pub const TLS_NEEDS_STOP: &str = "ashlar.dev/tls-needs-stop" => Flag on [ComponentDefinition];
-    /// On a ComponentDefinition: its driver takes orders, and the operator decides who leads.
-    pub const FAILOVER: &str = "ashlar.dev/failover" => Flag on [ComponentDefinition];
-    /// On a Cluster or one of its members: a [`crate::Durability`].
-    pub const DURABILITY: &str = "ashlar.dev/durability" => Durability on [Cluster, ComponentSpec];
-    /// On a pod: make it the primary whatever that loses. The value is the epoch, so it works once.
-    pub const PROMOTE: &str = "ashlar.dev/promote" => Number on [Pod];
-    /// On a ComponentDefinition: the series that each series of versions can be upgraded to, as JSON.
-    pub const UPGRADE_PATHS: &str = "ashlar.dev/upgrade-paths" => Json on [ComponentDefinition];
-    /// On a ComponentDefinition: how many of its Clusters are updated at once.
-    pub const MAX_CONCURRENT_UPDATES: &str = "ashlar.dev/max-rollouts" => Number on [ComponentDefinition];
-    /// On a ComponentDefinition: variables that only the image's entrypoint would read, joined by commas.
-    pub const IGNORED_ENV: &str = "ashlar.dev/ignored-env" => Text on [ComponentDefinition];
-    /// On a ComponentDefinition: the parameters that must fit into a pod's memory, each with its unit in bytes, as JSON.
-    pub const MEMORY_PARAMETERS: &str = "ashlar.dev/memory-parameters" => Json on [ComponentDefinition];
-    /// On a Cluster: its updates wait for no other Cluster's.
-    pub const URGENT: &str = "ashlar.dev/urgent" => Flag on [Cluster];
-    /// On a Cluster: how long the certificates that we issue are valid.
-    pub const CERTIFICATE_LIFETIME: &str = "ashlar.dev/certificate-lifetime" => Text on [Cluster];
-    /// On a Cluster: the parameters that each member starts with, as JSON.
-    pub const INIT_PARAMETERS: &str = "config.kubeblocks.io/init-parameters";
-    /// On a Cluster or topology object, or on the ConfigMap [`crate::names::PAUSE`] for all of them: change and repair nothing.
-    pub const PAUSED: &str = "ashlar.dev/paused" => Flag on [Cluster, ConfigMap, Topology];
-    /// On a pod or a shard's Component: let it go without the actions that would prepare for that.
-    pub const SKIP_ACTIONS: &str = "ashlar.dev/skip-actions" => Flag on [Pod, Component, ComponentSpec];
+        Informational {
+            /// What is wrong with the object's other keys under `ashlar.dev/`. A Cluster has the condition
+            /// `Misconfigured` instead.
+            pub const MISCONFIGURED: &str = "ashlar.dev/misconfigured";
+            /// The OpsRequests that have started and not ended.
+            pub const OPS_REQUESTS: &str = "kubeblocks.io/ops-request" => Json on [Cluster];
+            /// The Cluster as it was when the backup started.
+            pub const CLUSTER_SNAPSHOT: &str = "kubeblocks.io/cluster-snapshot" => Json on [Backup];
+            /// On a certificate's Secret: when the operator next renews the certificate.
+            pub const RENEW_AT: &str = "ashlar.dev/renew-at" => Text on [Secret];
+        }
 
-    /// On a broker's cluster or connection Secret: the other namespaces that may declare things in it, or `*`.
-    pub const TOPOLOGY_NAMESPACES: &str = "rabbitmq.com/topology-allowed-namespaces";
-    /// On a broker's cluster: its management API, in place of its Service.
-    pub const CONNECTION_URI: &str = "rabbitmq.com/operator-connection-uri";
-    /// On a broker's cluster or connection Secret: the name in its certificate, if that is not its address.
-    pub const TLS_SERVER_NAME: &str = "ashlar.dev/tls-server-name" => Text on [Cluster, RabbitmqCluster, Secret];
-    /// On a Vhost or Queue: a Queue that protected its messages has gone, so it is deleted in the broker only if empty.
-    pub const RETAINED_QUEUES: &str = "ashlar.dev/holds-retained-queues" => Text on [Topology];
-
-    /// On a Cluster: the OpsRequests whose turn it is, as JSON.
-    pub const OPS_REQUESTS: &str = "kubeblocks.io/ops-request";
-    /// On a Backup or a Cluster that an OpsRequest has made: the request's UID.
-    pub const REQUEST: &str = "ashlar.dev/request" => Text on [Backup, Cluster];
-    /// On an OpsRequest: others that must succeed first, joined by commas.
-    pub const AFTER_OPS: &str = "operations.kubeblocks.io/dependent-on-successful-ops";
-
-    pub const DEFAULT_REPO: &str = "dataprotection.kubeblocks.io/is-default-repo";
-    pub const DEFAULT_POLICY: &str = "dataprotection.kubeblocks.io/is-default-policy";
-    /// On a BackupPolicy or BackupSchedule: it no longer follows its template.
-    pub const UNSYNCED: &str = "dataprotection.kubeblocks.io/disable-sync-from-template";
-    /// On the ActionSet of a log: its own step restores the full backup too.
-    pub const SKIPS_BASE: &str = "dataprotection.kubeblocks.io/skip-base-backup-restore-in-pitr";
-    /// On a Backup: its Cluster, as JSON.
-    pub const CLUSTER_SNAPSHOT: &str = "kubeblocks.io/cluster-snapshot";
-    /// On a Backup: the `serviceKind` of its engine.
-    pub const SERVICE_KIND: &str = "ashlar.dev/service-kind";
-    /// On a Backup that was imported: the UID of the one that wrote the files.
-    pub const ORIGIN: &str = "ashlar.dev/origin";
-    /// On a Backup, or on a Cluster for those of its `spec.backup`: prove it by restoring it.
-    pub const VERIFY: &str = "ashlar.dev/verify" => Flag on [Cluster, Backup];
-    /// On a Cluster: the Secret whose key `passphrase` encrypts its backups.
-    pub const BACKUP_PASSPHRASE: &str = "ashlar.dev/backup-passphrase" => Name on [Cluster];
-    /// On a BackupRepo: each new value makes a Backup of whatever is described in the store.
-    pub const IMPORT: &str = "ashlar.dev/import" => Text on [BackupRepo];
-    /// On an ActionSet: only a member's first pod is restored, and the others copy from it.
-    pub const RESTORES_ONE: &str = "ashlar.dev/restores-one-replica" => Flag on [ActionSet];
-    /// On an ActionSet: a command, as JSON, that must succeed in a pod before a backup counts as proven.
-    pub const VERIFY_COMMAND: &str = "ashlar.dev/check" => Json on [ActionSet];
-    /// On a Component or InstanceSet that is being restored, and on a claim until it is filled: from what, as JSON.
-    pub const RESTORE_REQUEST: &str = "ashlar.dev/restore-order";
-    /// On a claim that has been filled: for which Cluster, from which Backup and to what time.
-    pub const RESTORED_FROM: &str = "ashlar.dev/restored-from";
-    /// On a Backup: the `retentionPolicy` that counts once its BackupPolicy is gone.
-    pub const RETENTION_POLICY: &str = "ashlar.dev/retention-policy" => Text on [Backup];
-    /// On a PersistentVolume that holds backups: the reclaim policy that it had before it was retained.
-    pub const RECLAIM_POLICY: &str = "ashlar.dev/reclaim-policy";
-    /// On a BackupSchedule: the `spec.backup` that was last merged into it, as JSON.
-    pub const MERGED_BACKUP: &str = "ashlar.dev/merged-backup";
-
-    /// On a Service. It is changed to make Kubernetes update the endpoints.
-    pub const RESYNC: &str = "ashlar.dev/resync";
-    /// On an object of ours: what is wrong with its other keys under `ashlar.dev/`.
-    pub const MISCONFIGURED: &str = "ashlar.dev/misconfigured";
-    /// A digest of what was last applied.
-    pub const APPLIED: &str = "ashlar.dev/applied";
-    /// On an account's Secret: a keyed digest of the password that the engine has.
-    pub const APPLIED_PASSWORD: &str = "ashlar.dev/applied-password";
-    /// On an account's Secret: which founding of the database it was created in.
-    pub const PROVISIONED_IN: &str = "ashlar.dev/provisioned-in";
-    /// On a pod: digests of the user's inputs that it was made from.
-    pub const INPUTS: &str = "ashlar.dev/inputs";
-    /// On a pod: a digest of the mirrors and pull secrets that it was made with.
-    pub const REGISTRIES: &str = "ashlar.dev/registries";
-    /// On the operator's lease: the namespaces that it watches, with commas between them. Absent for all.
-    pub const WATCHED_NAMESPACES: &str = "ashlar.dev/watched-namespaces";
-    /// On a pod: the settings that its engine has been told.
-    pub const RELOADS: &str = "ashlar.dev/reloads";
-    /// On a pod: a digest of its certificate. Any change to a pod makes the kubelet refresh its files.
-    pub const CERTIFICATE: &str = "ashlar.dev/certificate";
-    /// On a certificate's Secret: a digest of the names that it is valid for.
-    pub const CERTIFIED_NAMES: &str = "ashlar.dev/certified-names";
-    /// On an InstanceSet: a copy of the last good settings, in case their ComponentParameter is deleted.
-    pub const LAST_GOOD_PARAMETERS: &str = "ashlar.dev/good-parameters";
-    /// On an InstanceSet: the last version that all of its pods ran.
-    pub const LAST_GOOD_VERSION: &str = "ashlar.dev/proven-version" => Text on [InstanceSet];
-    /// On a pod: the version that came with its role.
-    pub const ROLE_VERSION: &str = "ashlar.dev/role-version";
-    /// On a certificate's Secret: when it is next renewed.
-    pub const RENEW_AT: &str = "ashlar.dev/renew-at" => Text on [Secret];
-    /// On a Component or InstanceSet: its owner has let it go, so its deletion is no accident.
-    pub const RETIRED: &str = "ashlar.dev/retired" => Text on [Component, InstanceSet];
-    /// On what a Component or InstanceSet left behind when it was deleted by accident: the Cluster's UID.
-    pub const ORPHAN_OF: &str = "ashlar.dev/orphan-of";
-    /// Beside [`ORPHAN_OF`]: how far the claim's pod had joined or left.
-    pub const MEMBERSHIP: &str = "ashlar.dev/membership";
-    /// On a shard's Component, while it joins or leaves.
-    pub const SHARD_STATE: &str = "ashlar.dev/shard-state";
-    /// On an InstanceSet: its claims get no owner, so that no cascade can reach them.
-    pub const PROTECTED: &str = "ashlar.dev/protected" => Text on [InstanceSet];
-    /// On a definition whose driver has metrics, and on its InstanceSets: where the agent serves them.
-    pub const METRICS_PORT: &str = "ashlar.dev/metrics-port" => Number on [ComponentDefinition, InstanceSet];
-    /// On an InstanceSet: its pods need their ServiceAccount's token.
-    pub const USES_TOKEN: &str = "ashlar.dev/uses-token";
+        Internal {
+            /// On a Component or InstanceSet: its Cluster's UID.
+            pub const CLUSTER_UID: &str = "apps.kubeblocks.io/cluster-uid";
+            /// On a Component and its InstanceSet: when `postProvision` succeeded.
+            pub const POST_PROVISION_DONE: &str = "kubeblocks.io/post-provision-done";
+            /// On a Component: when `preTerminate` succeeded or was skipped.
+            pub const PRE_TERMINATE_DONE: &str = "kubeblocks.io/pre-terminate-done";
+            /// On an account's Secret: the account has been created in the engine.
+            pub const ACCOUNT_PROVISIONED: &str = "apps.kubeblocks.io/system-account-provisioned";
+            /// On an InstanceSet's volume claim template: its `persistentVolumeClaimName`.
+            pub const CLAIM_PREFIX: &str = "apps.kubeblocks.io/pvc-name-prefix";
+            /// On an instance template that a Rollout has added.
+            pub const MADE_BY_ROLLOUT: &str = "apps.kubeblocks.io/instance-template-created-by-rollout";
+            /// KubeBlocks keeps this on every Component and InstanceSet that it manages. `ashlar adopt` removes it.
+            pub const KUBEBLOCKS_GENERATION: &str = "kubeblocks.io/generation";
+            /// KubeBlocks created this object, and `ashlar adopt` has taken it over.
+            pub const ADOPTED: &str = "ashlar.dev/adopted" => Text on [Component, InstanceSet, Secret];
+            /// On a Vhost or Queue: another Queue that protected its messages was deleted, so this one is deleted in
+            /// the broker only if it is empty.
+            pub const RETAINED_QUEUES: &str = "ashlar.dev/holds-retained-queues" => Text on [Topology];
+            /// The UID of the OpsRequest that created this object.
+            pub const REQUEST: &str = "ashlar.dev/request" => Text on [Backup, Cluster];
+            /// On a Backup: the `serviceKind` of its engine.
+            pub const SERVICE_KIND: &str = "ashlar.dev/service-kind";
+            /// On an imported Backup: the UID of the Backup that wrote the files.
+            pub const ORIGIN: &str = "ashlar.dev/origin";
+            /// The restore request, as JSON. It is on a Component and an InstanceSet while they are restored, and on a
+            /// PVC until it is filled.
+            pub const RESTORE_REQUEST: &str = "ashlar.dev/restore-order";
+            /// On a restored PVC: for which Cluster it was filled, from which Backup and to what time.
+            pub const RESTORED_FROM: &str = "ashlar.dev/restored-from";
+            /// The `retentionPolicy` that applies once the Backup's BackupPolicy is gone.
+            pub const RETENTION_POLICY: &str = "ashlar.dev/retention-policy" => Text on [Backup];
+            /// On a PersistentVolume that holds backups: its reclaim policy before the operator set that to `Retain`.
+            pub const RECLAIM_POLICY: &str = "ashlar.dev/reclaim-policy";
+            /// On a BackupSchedule: the Cluster's `spec.backup` that was last merged into it, as JSON.
+            pub const MERGED_BACKUP: &str = "ashlar.dev/merged-backup";
+            /// On a Service: the operator changes it to make Kubernetes update the endpoints.
+            pub const RESYNC: &str = "ashlar.dev/resync";
+            /// A digest of what the operator last applied to the object.
+            pub const APPLIED: &str = "ashlar.dev/applied";
+            /// On an account's Secret: a keyed digest of the password that the engine has.
+            pub const APPLIED_PASSWORD: &str = "ashlar.dev/applied-password";
+            /// On an account's Secret: the bootstrap epoch of the database in which the account was created.
+            pub const PROVISIONED_IN: &str = "ashlar.dev/provisioned-in";
+            /// On a pod: digests of the user's inputs that it was made from.
+            pub const INPUTS: &str = "ashlar.dev/inputs";
+            /// On a pod: a digest of the registry mirrors and pull secrets that it was made with.
+            pub const REGISTRIES: &str = "ashlar.dev/registries";
+            /// On the operator's Lease: the namespaces that it watches, separated by commas. Absent if it watches all.
+            pub const WATCHED_NAMESPACES: &str = "ashlar.dev/watched-namespaces";
+            /// On a pod: the settings that its running engine has been given.
+            pub const RELOADS: &str = "ashlar.dev/reloads";
+            /// On a pod and a certificate's Secret: a digest of the certificate. Changing it on the pod makes the
+            /// kubelet refresh the mounted files.
+            pub const CERTIFICATE: &str = "ashlar.dev/certificate";
+            /// On a certificate's Secret: a digest of the names that the certificate is valid for.
+            pub const CERTIFIED_NAMES: &str = "ashlar.dev/certified-names";
+            /// On an InstanceSet: a copy of the last good parameters, in case their ComponentParameter is deleted.
+            pub const LAST_GOOD_PARAMETERS: &str = "ashlar.dev/good-parameters";
+            /// The last version that all pods ran.
+            pub const LAST_GOOD_VERSION: &str = "ashlar.dev/proven-version" => Text on [InstanceSet];
+            /// On a pod: the version that its role probe printed with the role. The higher version wins an exclusive
+            /// role.
+            pub const ROLE_VERSION: &str = "ashlar.dev/role-version";
+            /// The object's owner is deleting it on purpose. Without this mark a deletion counts as an accident, and
+            /// its pods and PVCs stay.
+            pub const RETIRED: &str = "ashlar.dev/retired" => Text on [Component, InstanceSet];
+            /// On the objects that a Component or InstanceSet left behind when it was deleted by accident: the
+            /// Cluster's UID.
+            pub const ORPHAN_OF: &str = "ashlar.dev/orphan-of";
+            /// On a PVC that was left behind by accident: how far its replica had joined or left.
+            pub const MEMBERSHIP: &str = "ashlar.dev/membership";
+            /// On a shard's Component, while the shard is being added or removed: how far that has come.
+            pub const SHARD_STATE: &str = "ashlar.dev/shard-state";
+            /// The Cluster has the policy `DoNotTerminate`, so the PVCs get no owner and no cascading deletion reaches
+            /// them.
+            pub const PROTECTED: &str = "ashlar.dev/protected" => Text on [InstanceSet];
+            /// On an InstanceSet: its pods use their ServiceAccount's token, so they are recreated if the account is
+            /// replaced.
+            pub const USES_TOKEN: &str = "ashlar.dev/uses-token";
+        }
+    }
 }
 
+/// The finalizers that the operator adds.
 pub mod finalizer {
     pub const CLUSTER: &str = "cluster.kubeblocks.io/finalizer";
     pub const COMPONENT: &str = "component.kubeblocks.io/finalizer";
@@ -271,18 +384,19 @@ pub mod finalizer {
 
     pub const BACKUP: &str = "dataprotection.kubeblocks.io/finalizer";
 
+    /// The finalizer of a `rabbitmq.com` kind, by the plural of its name.
     pub fn topology(plural: &str) -> String {
         format!("deletion.finalizers.{plural}.rabbitmq.com")
     }
 
-    /// Those of Clusters, definitions and backups.
+    /// All finalizers except those of the `rabbitmq.com` kinds.
     pub const ALL: [&str; 7] =
         [CLUSTER, COMPONENT, INSTANCE_SET, CLUSTER_DEFINITION, COMPONENT_DEFINITION, SHARDING_DEFINITION, BACKUP];
 }
 
 #[cfg(test)]
 mod tests {
-    use std::{fs, path::PathBuf};
+    use std::{ffi::OsStr, fs, path::PathBuf};
 
     use super::*;
 
@@ -292,12 +406,17 @@ mod tests {
         assert_eq!(read, [Some(true), Some(true), Some(true), Some(false), None, None, None]);
     }
 
-    /// The operator would take such a key on its own objects for a misspelt one.
+    /// The operator would report an undeclared key on its own objects as misspelt.
     #[test]
     fn no_key_is_used_without_being_declared() {
-        let folder = |name: &str| PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("..").join(name).join("src");
-        let mut open = Vec::from(["engines", "operator", "planner"].map(folder));
+        let mut open = vec![PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("..")];
+        let mut uses = 0;
         while let Some(path) = open.pop() {
+            // Tests misspell keys on purpose, and the sandbox's own key is on no object that the operator checks.
+            if path.file_stem().and_then(OsStr::to_str).is_some_and(|name| name.ends_with("tests") || name == "sandbox")
+            {
+                continue;
+            }
             if path.is_dir() {
                 open.extend(fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path()));
                 continue;
@@ -306,9 +425,11 @@ mod tests {
             for rest in text.split("#[cfg(test)]").next().unwrap().split("ashlar.dev/").skip(1) {
                 let name = rest.split(|c: char| !c.is_ascii_lowercase() && c != '-').next().unwrap();
                 let is_declared =
-                    label::ALL.iter().chain(annotation::ALL).any(|it| it.key == format!("ashlar.dev/{name}"));
+                    label::ALL.iter().chain(annotation::ALL).any(|info| info.key == format!("ashlar.dev/{name}"));
                 assert!(is_declared || name.is_empty(), "{} uses ashlar.dev/{name}", path.display());
+                uses += 1;
             }
         }
+        assert!(uses > annotation::ALL.len() / 2, "the test has not found the source files");
     }
 }

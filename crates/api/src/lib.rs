@@ -1,6 +1,10 @@
 //! The custom resources that Ashlar serves, with their names and labels.
 //!
 //! As in the Go types that these manifests were written for, an empty string, list or map means "not set".
+//!
+//! The doc comments of fields and enum values are written for users: they become the descriptions in the CRDs and the
+//! pages under `docs/reference`. They use the JSON names of fields, and a test fails if one is missing. After a change,
+//! run `UPDATE_DOCS=1 cargo test -p ashlar-api`.
 
 /// Gives structs the derives and the JSON conventions that all API types share.
 macro_rules! api_structs {
@@ -18,7 +22,7 @@ macro_rules! api_structs {
     )*};
 }
 
-/// The same for enums whose values are plain strings.
+/// Gives enums whose values are plain strings the derives that all API types share.
 macro_rules! api_enums {
     ($($item:item)*) => {$(
         #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
@@ -42,7 +46,10 @@ pub mod operations;
 pub mod ops_definition;
 pub mod parameters;
 mod reason;
+#[cfg(test)]
+mod reference;
 mod rollout;
+mod schema;
 mod settings;
 mod status;
 pub mod topology;
@@ -62,7 +69,8 @@ pub use settings::*;
 pub use status::*;
 pub use vars::*;
 
-/// Marks a field that manifests must give, of a type that is otherwise optional.
+/// Opts a string, list, map or boolean out of the rule that an empty value is left out. The field is then always
+/// serialized, and manifests must give it unless it has a `#[serde(default)]`.
 pub type Required<T> = T;
 
 fn one() -> i32 {

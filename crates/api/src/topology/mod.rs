@@ -2,6 +2,7 @@
 
 mod access;
 mod links;
+mod rabbitmq_cluster;
 mod routing;
 pub(crate) mod rules;
 mod status;
@@ -10,6 +11,7 @@ use std::{borrow::Cow, collections::BTreeMap};
 
 pub use access::*;
 pub use links::*;
+pub use rabbitmq_cluster::*;
 pub use routing::*;
 pub use rules::{MAX_PARTITIONS, immutable_change};
 pub use status::*;
@@ -21,104 +23,79 @@ pub const QUEUE_TYPE: &str = "x-queue-type";
 api_enums! {
     #[derive(Default)]
     #[serde(rename_all = "lowercase")]
-    pub enum DeletionPolicy { #[default] Delete, Retain }
+    pub enum DeletionPolicy {
+        /// Delete it in the broker too.
+        #[default]
+        Delete,
+        /// Leave it in the broker.
+        Retain,
+    }
 }
 
 api_structs! {
+    /// Names a broker. Set either `name` or `connectionSecret`.
     pub struct BrokerReference {
-        /// A Secret with the keys uri, username and password.
+        /// A Secret with the keys `uri`, `username` and `password` for the management API, and optionally `ca.crt`.
         pub connection_secret: Option<LocalName>,
-        /// A RabbitmqCluster or, if there is none, a Cluster.
+        /// The name of a RabbitmqCluster or, if there is none of that name, a Cluster. Set either this or
+        /// `connectionSecret`.
         pub name: String,
+        /// The namespace of the cluster or Secret. Defaults to this object's. One elsewhere needs the annotation
+        /// `rabbitmq.com/topology-allowed-namespaces`.
         pub namespace: String,
     }
 
     pub struct LocalName {
+        /// The object's name.
         pub name: String,
     }
 
     pub struct SecretBackend {
+        /// Not supported. An object that sets it is refused.
         pub vault: Option<VaultPath>,
     }
 
     pub struct VaultPath {
+        /// Not supported.
         pub secret_path: String,
-    }
-
-    /// The little that is read of RabbitMQ's own cluster kind, which Ashlar does not serve.
-    #[derive(kube::CustomResource)]
-    #[kube(group = "rabbitmq.com", version = "v1beta1", kind = "RabbitmqCluster", namespaced)]
-    #[kube(status = "RabbitmqClusterStatus", schema = "disabled")]
-    pub struct RabbitmqClusterSpec {
-        pub rabbitmq: Option<RabbitmqConfig>,
-        pub replicas: Option<i32>,
-        pub secret_backend: Option<RabbitmqSecretBackend>,
-        pub tls: Option<RabbitmqTls>,
-    }
-
-    pub struct RabbitmqConfig {
-        pub additional_config: String,
-    }
-
-    pub struct RabbitmqSecretBackend {
-        pub vault: Option<RabbitmqVault>,
-    }
-
-    pub struct RabbitmqVault {
-        pub default_user_path: String,
-        pub tls: Option<RabbitmqVaultTls>,
-    }
-
-    pub struct RabbitmqVaultTls {
-        pub pki_issuer_path: String,
-    }
-
-    pub struct RabbitmqTls {
-        pub ca_secret_name: String,
-        #[serde(rename = "disableNonTLSListeners")]
-        pub is_required: bool,
-        pub secret_name: String,
-    }
-
-    pub struct RabbitmqClusterStatus {
-        pub binding: Option<LocalName>,
-        pub default_user: Option<RabbitmqDefaultUser>,
-    }
-
-    pub struct RabbitmqDefaultUser {
-        pub service_reference: Option<LocalName>,
     }
 }
 
-/// Settings whose keys only the broker knows.
+/// Arguments or settings that Ashlar passes to the broker without knowing their keys.
 #[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Table(pub BTreeMap<String, serde_json::Value>);
 
 impl Table {
-    /// The same text for tables that are equal to the broker, and none for an empty one.
+    /// A text that is the same for tables which the broker considers equal. It is empty for an empty table.
     pub fn canonical(&self) -> String {
-        fn tidy(value: &serde_json::Value) -> serde_json::Value {
+        fn normalize(value: &serde_json::Value) -> serde_json::Value {
             match value {
                 // Erlang has one form for an empty list and an empty table.
                 serde_json::Value::Object(fields) if fields.is_empty() => serde_json::json!([]),
-                serde_json::Value::Object(fields) => fields.iter().map(|(name, value)| (name, tidy(value))).collect(),
-                serde_json::Value::Array(items) => items.iter().map(tidy).collect(),
+                serde_json::Value::Object(fields) => {
+                    fields.iter().map(|(name, value)| (name, normalize(value))).collect()
+                }
+                serde_json::Value::Array(items) => items.iter().map(normalize).collect(),
                 value => value.clone(),
             }
         }
-        let mut json = serde_json::Value::from_iter(self.0.iter().map(|(name, value)| (name, tidy(value))));
+        let mut json = serde_json::Value::from_iter(self.0.iter().map(|(name, value)| (name, normalize(value))));
         json.sort_all_objects();
         if self.0.is_empty() { String::new() } else { json.to_string() }
     }
 }
 
 impl schemars::JsonSchema for Table {
+    fn inline_schema() -> bool {
+        true
+    }
+
     fn schema_name() -> Cow<'static, str> {
         "Table".into()
     }
 
-    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
-        schemars::json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
+    fn json_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        crate::crd::any_object(generator)
     }
 }
 

@@ -1,24 +1,28 @@
-//! What the API server enforces on topology kinds, as CEL rules in their CRDs. The planner checks all but
+//! What the API server enforces on topology kinds, as CEL rules in their CRDs. The operator checks all but
 //! immutability again, since objects may have been stored under other CRDs.
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{JSONSchemaProps, ValidationRule};
 use serde_json::Value;
 
+/// The most partitions that a SuperStream can have.
 pub const MAX_PARTITIONS: i64 = 1024;
 
-/// What a field that is left out stands for.
+/// Which value an immutable field counts as having while it is left out.
 #[derive(Clone, Copy)]
 enum Unset {
+    /// The empty string.
     Empty,
     False,
-    /// The schema gives it a default.
+    /// The default in the field's schema.
     Default,
-    /// It may be given or left out later.
+    /// Any value, so the field may be added or removed later.
     Anything,
+    /// No value, so the field may be neither added nor removed.
     Nothing,
 }
 
-fn immutable(kind: &str) -> Vec<(&'static str, Unset)> {
+/// The paths in a kind's spec that cannot be changed.
+fn immutable_fields(kind: &str) -> Vec<(&'static str, Unset)> {
     use Unset::*;
     let name = ("name", Empty);
     let vhost = ("vhost", Default);
@@ -39,13 +43,15 @@ fn immutable(kind: &str) -> Vec<(&'static str, Unset)> {
     fields
 }
 
-/// The first field of a spec that the CRD would not let change like this.
+/// The first field whose change from the spec `old` to the spec `new` the CRD would refuse.
 pub fn immutable_change(kind: &str, old: &Value, new: &Value) -> Option<&'static str> {
     let differs = |(path, unset): &(&str, Unset)| {
         let [old, new] = [old, new].map(|spec| path.split('.').fold(spec, |value, step| &value[step]));
+        if old.is_null() == new.is_null() {
+            return old != new;
+        }
         let given = if old.is_null() { new } else { old };
         match unset {
-            _ if old.is_null() == new.is_null() => old != new,
             Unset::Empty => given != "",
             Unset::False => given != false,
             Unset::Default => given != if *path == "vhost" { "/" } else { "direct" },
@@ -53,25 +59,28 @@ pub fn immutable_change(kind: &str, old: &Value, new: &Value) -> Option<&'static
             Unset::Nothing => true,
         }
     };
-    immutable(kind).into_iter().find(differs).map(|(path, _)| path)
+    immutable_fields(kind).into_iter().find(differs).map(|(path, _)| path)
 }
 
-fn stays(path: &str, unset: Unset) -> String {
+/// The CEL rule that forbids a change to a field.
+fn immutability_rule(path: &str, unset: Unset) -> String {
     let [new, old] = ["self", "oldSelf"].map(|root| format!("{root}.{}", path.replace("namespace", "__namespace__")));
-    let or = |zero| format!("(has({new}) ? {new} : {zero}) == (has({old}) ? {old} : {zero})");
+    let equal_with_default = |zero| format!("(has({new}) ? {new} : {zero}) == (has({old}) ? {old} : {zero})");
     match unset {
-        Unset::Empty => or("''"),
-        Unset::False => or("false"),
+        Unset::Empty => equal_with_default("''"),
+        Unset::False => equal_with_default("false"),
         Unset::Default => format!("{new} == {old}"),
         Unset::Anything => format!("!has({new}) || !has({old}) || {new} == {old}"),
         Unset::Nothing => format!("has({new}) == has({old}) && (!has({new}) || {new} == {old})"),
     }
 }
 
+/// The CEL expression for a string field that is set and not empty.
 fn is_given(field: &str) -> String {
     format!("(has(self.{field}) && self.{field} != '')")
 }
 
+/// Each CEL rule for a kind's spec, with its message.
 fn rules(kind: &str) -> Vec<(String, String)> {
     let mut rules = Vec::new();
     let mut add = |rule: String, message: &str| rules.push((rule, message.to_owned()));
@@ -79,8 +88,8 @@ fn rules(kind: &str) -> Vec<(String, String)> {
         format!("{} != has(self.rabbitmqClusterReference.connectionSecret)", is_given("rabbitmqClusterReference.name")),
         "rabbitmqClusterReference needs exactly one of name and connectionSecret",
     );
-    for (path, unset) in immutable(kind) {
-        add(stays(path, unset), &format!("{path} cannot be changed"));
+    for (path, unset) in immutable_fields(kind) {
+        add(immutability_rule(path, unset), &format!("{path} cannot be changed"));
     }
     match kind {
         "Queue" => add(
@@ -110,11 +119,12 @@ fn rules(kind: &str) -> Vec<(String, String)> {
         ),
         "SuperStream" => {
             let [new, old] =
-                ["self", "oldSelf"].map(|it| format!("(has({it}.routingKeys) ? size({it}.routingKeys) : 0)"));
+                ["self", "oldSelf"].map(|spec| format!("(has({spec}.routingKeys) ? size({spec}.routingKeys) : 0)"));
             add("self.partitions >= oldSelf.partitions".into(), "partitions can only grow");
             add(format!("({new} == 0) == ({old} == 0)"), "routingKeys cannot be given or removed later");
             // CEL has no cheap prefix test on lists, and no routing key holds a NUL.
-            let [keys, old_keys] = ["self", "oldSelf"].map(|it| format!(r"({it}.routingKeys.join('\x00') + '\x00')"));
+            let [keys, old_keys] =
+                ["self", "oldSelf"].map(|spec| format!(r"({spec}.routingKeys.join('\x00') + '\x00')"));
             add(
                 format!("{old} == 0 || {new} == 0 || {keys}.startsWith({old_keys})"),
                 "routingKeys can only be appended to",
@@ -141,7 +151,7 @@ pub(crate) fn complete(kind: &str, schema: &mut JSONSchemaProps) {
         _ => &[],
     };
     let is_kept = |name: &str| ["conditions", "observedGeneration", "waits"].contains(&name) || own.contains(&name);
-    for status in parts.get_mut("status").and_then(|status| status.properties.as_mut()).into_iter() {
-        status.retain(|name, _| is_kept(name));
+    if let Some(fields) = parts.get_mut("status").and_then(|status| status.properties.as_mut()) {
+        fields.retain(|name, _| is_kept(name));
     }
 }

@@ -6,63 +6,106 @@ use super::LocalName;
 use crate::{ObjectName, Required, Wait};
 
 api_enums! {
-    /// Each comes after those that it can depend on.
+    /// The kinds of things in a broker. Each is listed after those that it can depend on.
     #[derive(Default, PartialOrd, Ord, Hash)]
     #[strum(serialize_all = "kebab-case")]
     pub enum EntityKind {
-        GlobalParameter, #[default] Vhost, VhostLimit, User, UserLimit, Permission, TopicPermission,
-        Policy, OperatorPolicy, Exchange, Queue, Binding, FederationUpstream, Shovel,
+        /// A global runtime parameter.
+        GlobalParameter,
+        /// A virtual host.
+        #[default]
+        Vhost,
+        /// A limit on a vhost.
+        VhostLimit,
+        /// A user.
+        User,
+        /// A limit on a user.
+        UserLimit,
+        /// A user's permissions in a vhost.
+        Permission,
+        /// A user's permissions on a topic exchange.
+        TopicPermission,
+        /// A policy.
+        Policy,
+        /// An operator policy.
+        OperatorPolicy,
+        /// An exchange.
+        Exchange,
+        /// A queue or stream.
+        Queue,
+        /// A binding.
+        Binding,
+        /// A federation upstream.
+        FederationUpstream,
+        /// A shovel.
+        Shovel,
     }
 }
 
 api_structs! {
-    /// A kind's CRD has only the fields that concern it.
+    /// The status of all kinds in this group. A kind's CRD has only the fields that concern it.
     pub struct TopologyStatus {
-        /// The broker in which the thing was last seen as declared.
+        /// For a Queue, Exchange or Shovel, the ID of the broker in which it was last seen as declared.
         #[serde(rename = "brokerID")]
         pub broker_id: String,
+        /// `Ready`. A User also has `PasswordSynced`, and a Shovel that has removed itself has `Finished`.
         pub conditions: Vec<TopologyCondition>,
-        /// The Secret that holds the password.
+        /// For a User, the Secret that holds the user name and password.
         pub credentials: Option<LocalName>,
-        /// What may exist in the broker for this object, so that an edit can remove it.
+        /// For a Binding, User, Permission or TopicPermission, what may exist in the broker for it, so that an edit can
+        /// remove that.
         pub declared: Vec<EntityId>,
-        /// What an unset spec.durable has come to mean.
+        /// For a Queue without `spec.durable`, whether the queue is durable.
         pub durable: Option<bool>,
-        /// The last generation that was Ready.
+        /// The last `metadata.generation` that was ready.
         pub observed_generation: Option<i64>,
+        /// For a SuperStream, the names of its streams.
         pub partitions: Vec<String>,
+        /// For a User, its name in the broker.
         pub username: String,
+        /// What the operator is waiting for, with the root cause first.
         pub waits: Vec<Wait>,
     }
 
     pub struct TopologyCondition {
+        /// When `status` last changed.
         pub last_transition_time: String,
+        /// The details, as a sentence.
         pub message: String,
+        /// The cause of the condition's status, as one word.
         pub reason: String,
+        /// `True` or `False`.
         pub status: Required<String>,
+        /// The condition's name.
         pub r#type: Required<String>,
     }
 
-    /// Names one thing in a broker. The fields that its kind lacks are empty.
+    /// Identifies one thing in a broker. The fields that do not apply to its kind are empty.
     #[derive(Eq, PartialOrd, Ord, Hash)]
     pub struct EntityId {
+        /// What kind of thing it is.
         pub kind: EntityKind,
+        /// The vhost that it is in.
         pub vhost: String,
-        /// For a binding, the destination's.
+        /// Its name. For a binding, the destination's name.
         pub name: String,
+        /// The user that it is, or belongs to.
         pub user: String,
-        /// For a binding, the source.
+        /// The source of a binding, or the exchange of a topic permission.
         pub exchange: String,
+        /// Whether a binding's destination is an exchange.
         pub to_exchange: bool,
+        /// A binding's routing key.
         pub routing_key: String,
-        /// A binding's, as JSON with sorted keys.
+        /// A binding's arguments, as JSON with sorted keys.
         pub arguments: String,
     }
 }
 
 impl TopologyStatus {
-    pub fn holds(&self, condition: &str) -> bool {
-        self.conditions.iter().any(|it| it.r#type == condition && it.status == "True")
+    /// Whether the condition of this name is true.
+    pub fn holds(&self, name: &str) -> bool {
+        self.conditions.iter().any(|condition| condition.r#type == name && condition.status == "True")
     }
 }
 
@@ -79,7 +122,7 @@ impl EntityId {
         Self { kind: EntityKind::User, user: user.into(), ..Default::default() }
     }
 
-    /// What the broker must hold first. When one of these goes, the broker drops this too.
+    /// The entities that must exist in the broker first. When one of them is deleted, the broker deletes this one too.
     pub fn prerequisites(&self) -> Vec<Self> {
         use EntityKind::*;
         let vhost = Self::vhost(&self.vhost);
@@ -96,7 +139,7 @@ impl EntityId {
         }
     }
 
-    /// The lower-case kind tells it from a Kubernetes object.
+    /// The name for waits and events. Its kind is in lower case, to tell the entity from a Kubernetes object.
     pub fn object_name(&self) -> ObjectName {
         use EntityKind::*;
         let Self { kind, vhost, name, user, exchange, routing_key, .. } = self;
