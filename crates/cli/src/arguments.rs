@@ -1,4 +1,4 @@
-//! The command line as users of kubectl type it.
+//! Accepts the command line as users of kubectl type it.
 
 use std::env;
 use std::ffi::OsString;
@@ -12,7 +12,7 @@ pub fn is_plugin() -> bool {
     Path::new(&program).file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"kubectl-"))
 }
 
-/// Moves the command in front of the flags that say where it acts.
+/// Moves the command in front of flags such as `--namespace`, which kubectl also accepts before a command.
 pub fn with_command_first(mut words: Vec<OsString>) -> Vec<OsString> {
     let mut index = 1;
     while let Some(word) = words.get(index).and_then(|word| word.to_str()) {

@@ -38,7 +38,7 @@ impl Format {
     }
 }
 
-/// Returns false once the reader has seen enough, as `head` does.
+/// Writes to standard output. Returns false once the reader has closed the pipe, as `head` does.
 pub fn print(text: &str) -> Result<bool> {
     match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
@@ -46,15 +46,17 @@ pub fn print(text: &str) -> Result<bool> {
     }
 }
 
-/// Cells may be coloured, so their text must be printable already.
-pub fn table(heads: &[&str], rows: Vec<Vec<String>>) -> String {
-    let heads =
-        Some(Vec::from_iter(heads.iter().map(|head| style(head).dim().to_string()))).filter(|it| !it.is_empty());
-    let rows = Vec::from_iter(heads.into_iter().chain(rows));
+/// Aligns rows in columns, and leaves out empty columns. Cells may be coloured, so the caller must make them printable.
+pub fn table(headings: &[&str], mut rows: Vec<Vec<String>>) -> String {
+    if !headings.is_empty() {
+        rows.insert(0, headings.iter().map(|heading| style(heading).dim().to_string()).collect());
+    }
     let mut widths = Vec::new();
     for row in &rows {
         widths.resize(widths.len().max(row.len()), 0);
-        widths.iter_mut().zip(row).for_each(|(width, cell)| *width = measure_text_width(cell).max(*width));
+        for (width, cell) in widths.iter_mut().zip(row) {
+            *width = measure_text_width(cell).max(*width);
+        }
     }
     let line = |row: &Vec<String>| {
         let cells = row.iter().zip(&widths).filter(|(_, width)| **width > 0);

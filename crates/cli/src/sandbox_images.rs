@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 
 use ashlar_client::screen::Screen;
-use ashlar_client::wait::{Holdup, ImageBuilder, Unready};
+use ashlar_client::wait::{Blocker, ImageBuilder, Unready};
 use ashlar_sandbox::{ImageReport, ImageState, Sandbox};
 
 pub struct SandboxImages(pub Sandbox);
 
 impl ImageBuilder for SandboxImages {
-    fn holdups(&self, images: &BTreeSet<String>, screen: &Screen) -> Vec<Holdup> {
+    fn blockers(&self, images: &BTreeSet<String>, screen: &Screen) -> Vec<Blocker> {
         let judge = |ImageReport { image, state }| {
             let cause = match state {
                 ImageState::Building { step } => Unready::pending(step),
@@ -19,7 +19,7 @@ impl ImageBuilder for SandboxImages {
                     return None;
                 }
             };
-            Some(Holdup { subject: format!("Image {image}"), cause })
+            Some(Blocker { subject: format!("Image {image}"), cause })
         };
         self.0.image_reports(images.iter().map(String::as_str)).into_iter().filter_map(judge).collect()
     }

@@ -21,8 +21,9 @@ pub struct Target {
     operator_namespace: String,
 }
 
+/// A Kubernetes cluster, and a namespace in it.
 #[derive(clap::Args)]
-pub struct Place {
+pub struct NamespaceFlags {
     /// [default: the context's]
     #[arg(short, long, value_parser = object_name, help_heading = "Where")]
     pub namespace: Option<String>,
@@ -30,13 +31,14 @@ pub struct Place {
     pub target: Target,
 }
 
+/// The name of a Cluster, and where it is.
 #[derive(clap::Args)]
-pub struct Subject {
+pub struct ClusterArgs {
     /// The Cluster
     #[arg(value_parser = object_name)]
     pub name: String,
     #[command(flatten)]
-    pub place: Place,
+    pub scope: NamespaceFlags,
 }
 
 fn listed_kubeconfigs() -> Option<PathBuf> {
@@ -44,6 +46,7 @@ fn listed_kubeconfigs() -> Option<PathBuf> {
 }
 
 impl Target {
+    /// The running sandbox, if the command is meant for it. As a kubectl plugin it is meant for kubectl's cluster.
     #[cfg(target_os = "linux")]
     fn sandbox(&self) -> Option<ashlar_sandbox::Sandbox> {
         let sandbox = ashlar_sandbox::Sandbox::from_env().ok()?;
@@ -77,7 +80,7 @@ impl Target {
     }
 }
 
-impl Place {
+impl NamespaceFlags {
     pub async fn connect(&self) -> Result<Connection> {
         let connection = self.target.connect().await?;
         Ok(self.namespace.as_ref().map(|namespace| connection.within(namespace)).unwrap_or(connection))

@@ -18,12 +18,12 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::api_error::explain;
 
 const MANAGER: &str = "ashlar-up";
-/// Objects for a namespace that does not exist yet are tried out in this one, which always exists and stays empty.
-const REHEARSAL_NAMESPACE: &str = "kube-public";
+/// The dry run of an object whose namespace does not exist yet uses this namespace, which always exists and is empty.
+const DRY_RUN_NAMESPACE: &str = "kube-public";
 /// How long Kubernetes may take to serve a new kind, or to give a new namespace its ServiceAccount.
-const SETTLING: Duration = Duration::from_secs(30);
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// An object that is on the server.
+/// An object that exists on the API server.
 #[derive(Clone)]
 pub struct Applied {
     pub api: Api<DynamicObject>,
@@ -41,6 +41,7 @@ impl fmt::Display for Applied {
     }
 }
 
+/// Applies manifests of any kind, and remembers what API discovery has said about each kind.
 pub struct Applier {
     client: kube::Client,
     kinds: HashMap<GroupVersionKind, (ApiResource, Scope)>,
@@ -51,7 +52,7 @@ impl Applier {
         Self { client, kinds: HashMap::new() }
     }
 
-    /// Has the server try out every manifest, and applies them only if it accepts all. Creates missing namespaces.
+    /// Applies the manifests only if all of them pass a server-side dry run. Creates missing namespaces.
     pub async fn check_and_apply(&mut self, manifests: &[Manifest]) -> Result<Vec<Applied>> {
         let missing = self.missing_namespaces(manifests).await?;
         let manifests: Vec<_> = missing.into_iter().chain(manifests.iter().cloned()).collect();
@@ -59,36 +60,38 @@ impl Applier {
         self.apply(&manifests).await
     }
 
-    /// Has the server try out every manifest, and stores none.
+    /// Sends every manifest as a dry run, and reports all errors at once.
     pub async fn check(&mut self, manifests: &[Manifest]) -> Result<()> {
-        let mut faults = Vec::new();
+        let mut errors = Vec::new();
         for manifest in manifests {
-            if let Err(error) = self.rehearse(manifest, manifests).await {
-                faults.push(format!("{manifest}: {error:#}"));
+            if let Err(error) = self.dry_run(manifest, manifests).await {
+                errors.push(format!("{manifest}: {error:#}"));
             }
         }
-        if !faults.is_empty() {
-            bail!("{}\nNothing was applied.", faults.join("\n"));
+        if !errors.is_empty() {
+            bail!("{}\nNothing was applied.", errors.join("\n"));
         }
         Ok(())
     }
 
-    /// In all namespaces. A kind that the server does not know has no objects.
+    /// The objects in all namespaces that match the label selector. A kind that the server does not know has none.
     pub async fn find(&mut self, kind: &GroupVersionKind, selector: &str) -> Result<Vec<(Applied, ObjectMeta)>> {
         let Some((resource, _)) = self.discover(kind).await? else { return Ok(Vec::new()) };
         let all = Api::<DynamicObject>::all_with(self.client.clone(), &resource);
         let mut found = Vec::new();
         for object in all.list_metadata(&ListParams::default().labels(selector)).await.map_err(explain)? {
             let ObjectMeta { name, namespace, .. } = object.metadata.clone();
-            let api = namespace.as_ref().map(|it| Api::namespaced_with(self.client.clone(), it, &resource));
-            let api = api.unwrap_or_else(|| all.clone());
+            let api = match &namespace {
+                Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, &resource),
+                None => all.clone(),
+            };
             let name = name.unwrap_or_default();
             found.push((Applied { api, kind: kind.clone(), namespace, name }, object.metadata));
         }
         Ok(found)
     }
 
-    /// Applies what others need first, and otherwise keeps the order.
+    /// Applies CRDs and namespaces first and workloads last, and otherwise keeps the order.
     pub async fn apply(&mut self, manifests: &[Manifest]) -> Result<Vec<Applied>> {
         let (crds, mut others): (Vec<_>, Vec<_>) = manifests.iter().partition(|manifest| is_crd(manifest));
         try_join_all(crds.into_iter().map(|crd| self.establish(crd))).await?;
@@ -104,16 +107,17 @@ impl Applier {
         Ok(applied)
     }
 
+    /// Applies a CRD, and waits until the API server serves its kind.
     async fn establish(&self, crd: &Manifest) -> Result<()> {
         let api = Api::<CustomResourceDefinition>::all(self.client.clone());
         let untyped =
             Api::<DynamicObject>::all_with(self.client.clone(), &ApiResource::erase::<CustomResourceDefinition>(&()));
         let establish = async {
             let stored = untyped.patch(&crd.name, &parameters(), &Patch::Apply(&crd.body)).await.map_err(explain)?;
-            let mut states = stored.data["status"]["conditions"].as_array().into_iter().flatten();
-            if !states.any(|state| state["type"] == "Established" && state["status"] == "True") {
+            let mut current = stored.data["status"]["conditions"].as_array().into_iter().flatten();
+            if !current.any(|condition| condition["type"] == "Established" && condition["status"] == "True") {
                 let established = await_condition(api, &crd.name, conditions::is_crd_established());
-                timeout(SETTLING * 2, established).await.context("the API server does not serve it")??;
+                timeout(SETTLE_TIMEOUT * 2, established).await.context("the API server does not serve it")??;
             }
             anyhow::Ok(())
         };
@@ -121,7 +125,7 @@ impl Applier {
     }
 
     async fn apply_one(&mut self, manifest: &Manifest) -> Result<Applied> {
-        let deadline = Instant::now() + SETTLING;
+        let deadline = Instant::now() + SETTLE_TIMEOUT;
         loop {
             let is_last_try = Instant::now() > deadline;
             match self.locate(manifest, manifest.namespace_or_default()).await? {
@@ -137,10 +141,10 @@ impl Applier {
         }
     }
 
-    async fn rehearse(&mut self, manifest: &Manifest, all: &[Manifest]) -> Result<()> {
+    async fn dry_run(&mut self, manifest: &Manifest, all: &[Manifest]) -> Result<()> {
         let mut namespace = manifest.namespace_or_default();
         if !self.has_namespace(namespace).await? {
-            namespace = REHEARSAL_NAMESPACE;
+            namespace = DRY_RUN_NAMESPACE;
         }
         match self.locate(manifest, namespace).await? {
             Some(object) => match send(&object, manifest, parameters().dry_run()).await {
@@ -211,7 +215,7 @@ fn parameters() -> PatchParams {
 async fn send(object: &Applied, manifest: &Manifest, parameters: PatchParams) -> kube::Result<()> {
     let mut body = manifest.body.clone();
     if let Some(metadata) = body["metadata"].as_object_mut() {
-        // The URL names it.
+        // The URL has the namespace, and in a dry run that may be another than the manifest's.
         metadata.remove("namespace");
     }
     object.api.patch(&object.name, &parameters, &Patch::Apply(body)).await.map(drop)
@@ -225,7 +229,8 @@ fn defines(crd: &Manifest, kind: &GroupVersionKind) -> bool {
     is_crd(crd) && crd.body["spec"]["group"] == kind.group && crd.body["spec"]["names"]["kind"] == kind.kind
 }
 
-/// A pod is refused until its ServiceAccount exists, which says nothing against the pod.
+/// A pod is refused until its ServiceAccount exists, although the pod itself is valid. The API server gives this
+/// refusal no code of its own.
 fn lacks_service_account(error: &kube::Error) -> bool {
     matches!(error, kube::Error::Api(status) if status.message.contains("error looking up service account"))
 }

@@ -48,10 +48,12 @@ impl Connection {
         Api::namespaced(self.client.clone(), &self.namespace)
     }
 
+    /// The key of an object in this connection's namespace, or of a cluster-scoped one.
     pub fn key(&self, kind: Kind, name: &str) -> Key {
         Key::new(kind, if kind.is_namespaced() { &self.namespace } else { "" }, name)
     }
 
+    /// The objects in this connection's namespace that match the label selector.
     pub async fn list<T>(&self, selector: &str) -> Result<Vec<T>>
     where
         T: Object + std::fmt::Debug + Resource<Scope = NamespaceResourceScope>,
@@ -60,17 +62,19 @@ impl Connection {
         Ok(found.with_context(|| format!("cannot list {}", T::plural(&())))?.items)
     }
 
+    /// Fails if there is no such Cluster.
     pub async fn cluster(&self, name: &str) -> Result<Cluster> {
         let found = self.api().get_opt(name).await.map_err(explain)?;
         found.with_context(|| self.absence(&self.key(Kind::Cluster, name)))
     }
 
+    /// The message that an object does not exist, with the namespace and context that were searched.
     pub fn absence(&self, Key { kind, namespace, name }: &Key) -> String {
         let place = if namespace.is_empty() { String::new() } else { format!("the namespace {namespace} of ") };
         format!("there is no {kind} {name} in {place}the context {}", self.context)
     }
 
-    /// A Cluster's name that leaves no doubt.
+    /// A Cluster's name with its namespace and context, so that the user sees which one is meant.
     pub fn title(&self, name: &str) -> String {
         format!("Cluster {}/{name} in the context {}", self.namespace, self.context)
     }
@@ -80,17 +84,18 @@ impl Connection {
     }
 }
 
-/// To the cluster that kubectl would reach. Returns the context's name too.
+/// Connects to the cluster that kubectl would reach. Returns the client and the context's name.
 pub async fn connect(kubeconfig: Option<&Path>, context: Option<&str>) -> Result<(Client, String)> {
     let kubeconfig = kubeconfig.map_or_else(Kubeconfig::read, Kubeconfig::read_from)?;
     let context = context.map(str::to_owned).or(kubeconfig.current_context.clone());
     let context = context.context("the kubeconfig has no current context; give --context")?;
     let options = KubeConfigOptions { context: Some(context.clone()), ..Default::default() };
-    let named = kubeconfig.contexts.iter().find(|it| it.name == context).and_then(|it| it.context.as_ref());
-    let cluster = named.and_then(|named| kubeconfig.clusters.iter().find(|it| it.name == named.cluster));
-    let has_own_proxy = cluster.and_then(|it| it.cluster.as_ref()?.proxy_url.as_ref()).is_some_and(|it| !it.is_empty());
+    let named = kubeconfig.contexts.iter().find(|entry| entry.name == context).and_then(|entry| entry.context.as_ref());
+    let cluster = named.and_then(|named| kubeconfig.clusters.iter().find(|entry| entry.name == named.cluster));
+    let has_own_proxy =
+        cluster.and_then(|entry| entry.cluster.as_ref()?.proxy_url.as_ref()).is_some_and(|url| !url.is_empty());
     let mut config = Config::from_custom_kubeconfig(kubeconfig, &options).await?;
-    // Like kubectl, it does not ask the environment's proxy for this machine.
+    // As in kubectl, the environment's proxy is not used for a loopback address.
     if !has_own_proxy && config.cluster_url.host().is_some_and(is_loopback) {
         config.proxy_url = None;
     }

@@ -1,4 +1,4 @@
-//! Progress on standard error: lines that change in place on a terminal, and each new line once in a pipe.
+//! Progress on standard error. On a terminal the lines change in place; in a pipe each new line is printed once.
 
 use std::collections::HashSet;
 use std::io::{self, Write};
@@ -93,7 +93,8 @@ impl Screen {
     }
 }
 
-/// Messages quote what programs in pods have printed, which must not steer the user's terminal.
+/// Replaces control characters. Messages quote what programs in pods have printed, and escape sequences in that must
+/// not reach the user's terminal.
 pub fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n', " ")
 }

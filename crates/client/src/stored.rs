@@ -1,4 +1,4 @@
-//! Reads a cluster's objects whole, for the model.
+//! Reads objects untyped, so that the model gets every field that the API server has stored.
 
 use anyhow::{Context, Result};
 use ashlar_api::keys::label;
@@ -8,7 +8,7 @@ use kube::{Client, ResourceExt};
 
 use crate::api_error::explain;
 
-/// In all namespaces if that is empty.
+/// The API of a kind in one namespace, or in all if `namespace` is empty.
 pub fn api(client: &Client, kind: Kind, namespace: &str) -> Api<DynamicObject> {
     match namespace {
         "" => Api::all_with(client.clone(), &kind.resource()),
@@ -16,16 +16,17 @@ pub fn api(client: &Client, kind: Kind, namespace: &str) -> Api<DynamicObject> {
     }
 }
 
-/// None if the server does not know the kind. What no planner would read is left out where that is much.
+/// Lists the objects of a kind, or returns `None` if the server does not know the kind. Bulky objects that no planner
+/// reads are left out: Helm's releases, and the pods and ClusterRoles that Ashlar does not manage.
 pub async fn list(client: &Client, kind: Kind, namespace: &str) -> Result<Option<Vec<(Key, DynamicObject)>>> {
     let resource = kind.resource();
     let all = ListParams::default();
-    let which = match kind {
+    let parameters = match kind {
         Kind::Pod | Kind::ClusterRole => all.labels(&format!("{}={}", label::MANAGED_BY, label::MANAGER)),
         Kind::Secret => all.fields("type!=helm.sh/release.v1"),
         _ => all,
     };
-    let objects = match api(client, kind, namespace).list(&which).await {
+    let objects = match api(client, kind, namespace).list(&parameters).await {
         Err(kube::Error::Api(status)) if status.code == 404 => return Ok(None),
         result => result.map_err(explain).with_context(|| format!("cannot list {}", resource.plural))?,
     };

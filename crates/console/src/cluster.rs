@@ -17,24 +17,24 @@ use crate::{actions, component, history, routing};
 pub async fn show(State(console): Shared, Path((namespace, name)): Path<(String, String)>) -> Page {
     let connection = console.connection_for(&namespace, &name)?;
     let status = Status::read(&connection, &name).await?;
-    let is_broker = status.members.iter().any(|member| member.definition.contains("rabbitmq"));
+    let is_broker = status.components.iter().any(|component| component.definition.contains("rabbitmq"));
     let routes = if is_broker { Some(routing::read(&connection, &name).await) } else { None };
 
-    let fleet = console.cache.clusters();
+    let clusters = console.cache.clusters();
     let own = Reference { namespace, name };
-    let users = fleet.iter().filter(|cluster| status::references(cluster).contains(&own));
+    let users = clusters.iter().filter(|cluster| status::references(cluster).contains(&own));
     let users = BTreeSet::from_iter(
-        users.map(|it| Reference { namespace: it.namespace().unwrap_or_default(), name: it.name_any() }),
+        users.map(|cluster| Reference { namespace: cluster.namespace().unwrap_or_default(), name: cluster.name_any() }),
     );
-    let neighbour = |it: &Reference| {
-        let found = fleet.iter().find(|cluster| {
+    let neighbour = |reference: &Reference| {
+        let found = clusters.iter().find(|cluster| {
             (cluster.metadata.namespace.as_ref(), cluster.metadata.name.as_ref())
-                == (Some(&it.namespace), Some(&it.name))
+                == (Some(&reference.namespace), Some(&reference.name))
         });
         let summary = found.map(|cluster| Summary::of(cluster));
         html! {
-            a.neighbour id={ "to-" (it.namespace) "/" (it.name) } href=(link(&it.namespace, &it.name)) {
-                b { (it.name) }
+            a.neighbour id={ "to-" (reference.namespace) "/" (reference.name) } href=(link(&reference.namespace, &reference.name)) {
+                b { (reference.name) }
                 @match summary {
                     Some(summary) => { span.dim { (summary.engine) } (badge(summary.phase, summary.health)) },
                     None => (badge("Not found", Health::Attention)),
@@ -50,13 +50,13 @@ pub async fn show(State(console): Shared, Path((namespace, name)): Path<(String,
                 h1 { (summary.name) (badge(&summary.phase, summary.health)) small { (summary.engine) " " (summary.version) " in the context " (connection.context) } }
                 .buttons { (actions::button("back-up", "Back up", None, Change::Backup { name: None, method: None, retention: None })) }
             }
-            @for gap in &status.unreadable { p.banner { "Not shown: " (gap) } }
+            @for error in &status.unreadable { p.banner { "Not shown: " (error) } }
         }
         section #cause { (cause(&status.why)) }
-        section #members {
-            @if !users.is_empty() { .neighbours { @for it in &users { (neighbour(it)) } span.dim { "refers to this ↓" } } }
-            @for member in &status.members { (component::member(&status, member)) }
-            @if !status.uses.is_empty() { .neighbours { span.dim { "↓ This refers to" } @for it in &status.uses { (neighbour(it)) } } }
+        section #components {
+            @if !users.is_empty() { .neighbours { @for reference in &users { (neighbour(reference)) } span.dim { "refers to this ↓" } } }
+            @for component in &status.components { (component::card(&status, component)) }
+            @if !status.uses.is_empty() { .neighbours { span.dim { "↓ This refers to" } @for reference in &status.uses { (neighbour(reference)) } } }
         }
         section #routing { @if let Some(routes) = routes { (routing::card(routes)) } }
         section #history .pair { (history::operations(&status)) (history::backups(&status)) }
@@ -80,7 +80,7 @@ fn cause(explanation: &Explanation) -> Markup {
             }
             pre { (cause.message) @for event in &explanation.events { "\n" (event) } }
             p { strong { "What to do: " } (text::advice(cause)) @if !cause.field.is_empty() { " It comes from " code { (cause.field) } "." } }
-            @for wait in others { p.dim { "Also: " (text::gist(wait)) } }
+            @for wait in others { p.dim { "Also: " (text::one_line(wait)) } }
         }
     }
 }

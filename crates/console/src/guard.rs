@@ -42,7 +42,8 @@ fn value(request: &Request, name: HeaderName) -> Option<&str> {
     request.headers().get(name).map(|value| value.to_str().unwrap_or_default())
 }
 
-/// Another site's name may be made to resolve to this address. The port is not checked, for the sake of SSH tunnels.
+/// Refuses requests for another host or from another origin, and adds the security headers. This defeats DNS rebinding,
+/// in which another site's name resolves to this address. The port is not checked, so that SSH tunnels work.
 pub async fn isolate(request: Request, next: Next) -> Response {
     let host = value(&request, header::HOST).unwrap_or_default();
     let is_local = ["127.0.0.1", "localhost"].contains(&host.split(':').next().unwrap_or_default());
@@ -57,7 +58,7 @@ pub async fn isolate(request: Request, next: Next) -> Response {
 pub async fn require_token(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
     let given =
         value(&request, header::AUTHORIZATION).and_then(|text| text.strip_prefix("Bearer ")).unwrap_or_default();
-    // The time that digests take to compare says nothing about the token.
+    // Digests are compared, so that the time of the comparison reveals nothing about the token.
     if digest(&SHA256, given.as_bytes()).as_ref() != digest(&SHA256, guard.token.as_bytes()).as_ref() {
         return (StatusCode::UNAUTHORIZED, "Open the link that `ashlar console` has printed.").into_response();
     }

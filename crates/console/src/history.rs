@@ -1,4 +1,4 @@
-//! A Cluster's operations, and its backups on a line of time.
+//! A Cluster's operations, and its backups with a timeline.
 
 use ashlar_api::backup::BackupPhase;
 use ashlar_client::status::{Health, Status};
@@ -20,15 +20,15 @@ pub fn operations(status: &Status) -> Markup {
             h2 { "Operations" (more(status.operations.len())) }
             @if status.operations.is_empty() { p.empty { "None yet." } }
             ul.rows {
-                @for it in status.operations.iter().take(MAX_ROWS) {
+                @for operation in status.operations.iter().take(MAX_ROWS) {
                     li {
-                        div { b { (it.r#type) } small { (it.name) } }
-                        @if let Some((done, all)) = it.progress.split_once('/').filter(|_| it.health() == Health::Busy) {
-                            progress value=(done) max=(all) aria-label="Progress" {} span.dim { (it.progress) }
+                        div { b { (operation.r#type) } small { (operation.name) } }
+                        @if let Some((done, all)) = operation.progress.split_once('/').filter(|_| operation.health() == Health::Busy) {
+                            progress value=(done) max=(all) aria-label="Progress" {} span.dim { (operation.progress) }
                         }
-                        (badge(it.phase, it.health()))
-                        span.age { (age(it.created)) }
-                        @if let Some(remark) = it.remark() { p { (remark) } }
+                        (badge(operation.phase, operation.health()))
+                        span.age { (age(operation.created)) }
+                        @if let Some(remark) = operation.remark() { p { (remark) } }
                     }
                 }
             }
@@ -44,12 +44,12 @@ pub fn backups(status: &Status) -> Markup {
             @if status.backups.is_empty() { p.empty { "None yet." } }
             (timeline(status).unwrap_or_default())
             ul.rows {
-                @for it in status.backups.iter().take(MAX_ROWS) {
+                @for backup in status.backups.iter().take(MAX_ROWS) {
                     li {
-                        div { b { (it.name) } small { (it.method) " " (it.rounded_size()) } }
-                        (badge(it.phase, it.health()))
-                        span.age { (age(it.created)) }
-                        @if !it.message.is_empty() { p { (it.message) } }
+                        div { b { (backup.name) } small { (backup.method) " " (backup.rounded_size()) } }
+                        (badge(backup.phase, backup.health()))
+                        span.age { (age(backup.created)) }
+                        @if !backup.message.is_empty() { p { (backup.message) } }
                     }
                 }
             }
@@ -57,23 +57,23 @@ pub fn backups(status: &Status) -> Markup {
     }
 }
 
-/// Bars are recovery windows, and dots full backups.
+/// Bars are recovery windows, and dots are full backups.
 fn timeline(status: &Status) -> Option<Markup> {
     let windows = Vec::from_iter(status.backups.iter().flat_map(|backup| &backup.recovery_windows));
-    let full = status.backups.iter().filter(|it| !it.is_continuous && it.phase == BackupPhase::Completed);
+    let full = status.backups.iter().filter(|backup| !backup.is_continuous && backup.phase == BackupPhase::Completed);
     let points = Vec::from_iter(full.filter_map(|backup| backup.created));
-    let times = windows.iter().flat_map(|it| [it.start, it.end]).chain(points.iter().copied());
+    let times = windows.iter().flat_map(|window| [window.start, window.end]).chain(points.iter().copied());
     let first = times.clone().min()?;
     let last = times.max().filter(|_| !windows.is_empty())?;
     let span = last.duration_since(first).as_secs_f64().max(1.0);
-    let place = |time: Timestamp| format!("{:.1}%", 2.0 + 96.0 * time.duration_since(first).as_secs_f64() / span);
+    let position = |time: Timestamp| format!("{:.1}%", 2.0 + 96.0 * time.duration_since(first).as_secs_f64() / span);
     let text = |time: Timestamp| time.strftime("%Y-%m-%d %H:%M:%S").to_string();
     Some(html! {
         svg.timeline aria-hidden="true" {
             line.track x1="2%" x2="98%" y1="12" y2="12" {}
-            @for it in &windows { line.window x1=(place(it.start)) x2=(place(it.end)) y1="12" y2="12" {} }
-            @for time in &points { circle cx=(place(*time)) cy="12" r="6" {} }
+            @for window in &windows { line.window x1=(position(window.start)) x2=(position(window.end)) y1="12" y2="12" {} }
+            @for time in &points { circle cx=(position(*time)) cy="12" r="6" {} }
         }
-        @for it in &windows { p.window { "Restores to any time from " b { (text(it.start)) } " to " b { (text(it.end)) } " UTC" } }
+        @for window in &windows { p.window { "Restores to any time from " b { (text(window.start)) } " to " b { (text(window.end)) } " UTC" } }
     })
 }

@@ -16,7 +16,7 @@ const LOG_BYTES: i64 = 1 << 20;
 pub async fn show(State(console): Shared, Path((namespace, name)): Path<(String, String)>) -> Page {
     let pods = console.connection_for(&namespace, &name)?.api::<Pod>();
     let container =
-        pods.get(&name).await.map_err(explain)?.spec.and_then(|it| Some(it.containers.into_iter().next()?.name));
+        pods.get(&name).await.map_err(explain)?.spec.and_then(|spec| Some(spec.containers.into_iter().next()?.name));
     let wanted =
         LogParams { container, tail_lines: Some(LOG_LINES), limit_bytes: Some(LOG_BYTES), ..Default::default() };
     let mut bytes = Vec::new();

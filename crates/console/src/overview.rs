@@ -10,12 +10,12 @@ use serde::Deserialize;
 use crate::page::{Page, badge, banner, link, page};
 use crate::state::Shared;
 
-/// A browser takes long to lay out more, and nobody reads them.
+/// More rows take a browser long to lay out, so they are shown only on request.
 const MAX_ROWS: usize = 200;
 const GROUPS: [(Health, &str); 4] = [
     (Health::Attention, "Need attention"),
     (Health::Busy, "In progress"),
-    (Health::Well, "Running"),
+    (Health::Healthy, "Running"),
     (Health::Stopped, "Stopped"),
 ];
 
@@ -30,27 +30,29 @@ pub async fn show(State(console): Shared, Query(search): Query<Search>) -> Page 
     let mut all = Vec::from_iter(console.cache.clusters().iter().map(|cluster| Summary::of(cluster)));
     all.sort_by(|a, b| (a.health, &a.namespace, &a.name).cmp(&(b.health, &b.namespace, &b.name)));
     let find = search.find.to_lowercase();
-    let is_found = |it: &&Summary| {
-        let reason = it.cause.as_ref().map(|wait| wait.reason.to_string()).unwrap_or_default();
-        let text =
-            format!("{}/{} {} {} {} {} {reason}", it.namespace, it.name, it.engine, it.version, it.phase, it.health)
-                .to_lowercase();
+    let is_found = |summary: &&Summary| {
+        let reason = summary.cause.as_ref().map(|wait| wait.reason.to_string()).unwrap_or_default();
+        let text = format!(
+            "{}/{} {} {} {} {} {reason}",
+            summary.namespace, summary.name, summary.engine, summary.version, summary.phase, summary.health
+        )
+        .to_lowercase();
         find.split_whitespace().all(|word| text.contains(word))
     };
     let found = Vec::from_iter(all.iter().filter(is_found));
     let shown = if search.all { found.len() } else { found.len().min(MAX_ROWS) };
     let absence = why::absent_operator(&console.connection).await;
-    // A watch that has recovered says nothing until a Cluster changes.
-    let fault = console.cache.last_error();
-    let is_cut_off = fault.is_some() && console.connection.client.apiserver_version().await.is_err();
+    // A watch that has recovered sends no event until a Cluster changes, so its last error may be out of date.
+    let watch_error = console.cache.last_error();
+    let is_unreachable = watch_error.is_some() && console.connection.client.apiserver_version().await.is_err();
     page(html! {
         section #head {
             h1 { "Clusters" small { "in the context " (console.connection.context) } }
             @if let Some(wait) = &absence { (banner(wait)) }
-            @if let Some(fault) = fault.filter(|_| is_cut_off) { p.banner role="alert" { "This may be out of date: " (fault) } }
+            @if let Some(watch_error) = watch_error.filter(|_| is_unreachable) { p.banner role="alert" { "This may be out of date: " (watch_error) } }
             .tiles {
                 @for (health, title) in GROUPS {
-                    @let number = all.iter().filter(|it| it.health == health).count();
+                    @let number = all.iter().filter(|summary| summary.health == health).count();
                     button id={ "tile-" (health) } class={ "tile " @if number > 0 { (health) } } data-find=(health) { b { (number) } (title) }
                 }
             }
@@ -71,14 +73,14 @@ pub async fn show(State(console): Shared, Query(search): Query<Search>) -> Page 
     })
 }
 
-fn row(it: &Summary) -> Markup {
+fn row(summary: &Summary) -> Markup {
     html! {
         tr {
-            th scope="row" { a.row id={ (it.namespace) "/" (it.name) } href=(link(&it.namespace, &it.name)) { (it.name) } small { (it.namespace) } }
-            td { (it.engine) " " span.dim { (it.version) } }
-            td { (badge(&it.phase, it.health)) }
-            td.trouble { @if let Some(wait) = &it.cause { strong { (wait.reason) } " " } (it.trouble()) }
-            td.dim { (age(it.created)) }
+            th scope="row" { a.row id={ (summary.namespace) "/" (summary.name) } href=(link(&summary.namespace, &summary.name)) { (summary.name) } small { (summary.namespace) } }
+            td { (summary.engine) " " span.dim { (summary.version) } }
+            td { (badge(&summary.phase, summary.health)) }
+            td.trouble { @if let Some(wait) = &summary.cause { strong { (wait.reason) } " " } (summary.trouble()) }
+            td.dim { (age(summary.created)) }
         }
     }
 }

@@ -1,7 +1,7 @@
 //! What a handler returns, and the pieces of HTML that several pages use.
 
 use ashlar_api::Wait;
-use ashlar_client::request::submission::Unanswered;
+use ashlar_client::request::submission::UnknownOutcome;
 use ashlar_client::status::Health;
 use axum::http::StatusCode;
 use axum::response::{Html, IntoResponse, Response};
@@ -20,7 +20,7 @@ impl<E: Into<anyhow::Error>> From<E> for Failure {
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let code =
-            if self.0.is::<Unanswered>() { StatusCode::GATEWAY_TIMEOUT } else { StatusCode::UNPROCESSABLE_ENTITY };
+            if self.0.is::<UnknownOutcome>() { StatusCode::GATEWAY_TIMEOUT } else { StatusCode::UNPROCESSABLE_ENTITY };
         (code, format!("{:#}", self.0)).into_response()
     }
 }

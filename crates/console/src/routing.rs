@@ -26,11 +26,11 @@ pub struct Vhost {
     bindings: Vec<Edge>,
 }
 
-/// One that only a binding names has no kind.
+/// An exchange or a queue. Its kind is empty if no manifest declares it and only a binding names it.
 #[derive(Default)]
 struct Node {
     kind: String,
-    trouble: Trouble,
+    problem: Problem,
 }
 
 struct Edge {
@@ -38,23 +38,23 @@ struct Edge {
     destination: String,
     is_to_queue: bool,
     key: String,
-    trouble: Trouble,
+    problem: Problem,
 }
 
 #[derive(Default)]
-struct Trouble(Option<ashlar_api::Wait>);
+struct Problem(Option<ashlar_api::Wait>);
 
-impl Trouble {
+impl Problem {
     fn of(object: &dyn AnyObject) -> Self {
         Self(why::waits_of_topology(object).into_iter().next())
     }
 
     fn health(&self) -> Health {
-        self.0.as_ref().map_or(Health::Well, Health::of_wait)
+        self.0.as_ref().map_or(Health::Healthy, Health::of_wait)
     }
 }
 
-/// In all namespaces, or else in the broker's own.
+/// Lists in all namespaces, or only in the broker's if the user may not list them all.
 async fn listed<T: Object + Debug + Resource<Scope = NamespaceResourceScope>>(
     connection: &Connection,
 ) -> Result<Vec<T>> {
@@ -67,29 +67,34 @@ async fn listed<T: Object + Debug + Resource<Scope = NamespaceResourceScope>>(
 pub async fn read(connection: &Connection, broker: &str) -> Result<BTreeMap<String, Vhost>> {
     let (exchanges, queues, bindings) =
         tokio::try_join!(listed::<Exchange>(connection), listed::<Queue>(connection), listed::<Binding>(connection))?;
-    let is_its = |object: &dyn AnyObject, to: &BrokerReference| {
+    let refers_to_broker = |object: &dyn AnyObject, to: &BrokerReference| {
         to.name == broker
             && connection.namespace == if to.namespace.is_empty() { object.namespace() } else { &to.namespace }
     };
     let mut all = BTreeMap::<String, Vhost>::new();
-    for it in exchanges.iter().filter(|it| is_its(*it, &it.spec.rabbitmq_cluster_reference)) {
-        let node = Node { kind: format!("{} exchange", it.spec.r#type), trouble: Trouble::of(it) };
-        all.entry(it.spec.vhost.clone()).or_default().exchanges.insert(it.spec.name.clone(), node);
+    for exchange in
+        exchanges.iter().filter(|exchange| refers_to_broker(*exchange, &exchange.spec.rabbitmq_cluster_reference))
+    {
+        let node = Node { kind: format!("{} exchange", exchange.spec.r#type), problem: Problem::of(exchange) };
+        all.entry(exchange.spec.vhost.clone()).or_default().exchanges.insert(exchange.spec.name.clone(), node);
     }
-    for it in queues.iter().filter(|it| is_its(*it, &it.spec.rabbitmq_cluster_reference)) {
-        let node = Node { kind: format!("{} queue", it.spec.r#type), trouble: Trouble::of(it) };
-        all.entry(it.spec.vhost.clone()).or_default().queues.insert(it.spec.name.clone(), node);
+    for queue in queues.iter().filter(|queue| refers_to_broker(*queue, &queue.spec.rabbitmq_cluster_reference)) {
+        let node = Node { kind: format!("{} queue", queue.spec.r#type), problem: Problem::of(queue) };
+        all.entry(queue.spec.vhost.clone()).or_default().queues.insert(queue.spec.name.clone(), node);
     }
-    for it in bindings.iter().filter(|it| is_its(*it, &it.spec.rabbitmq_cluster_reference)) {
-        let spec = it.spec.clone();
-        let vhost = all.entry(it.spec.vhost.clone()).or_default();
+    for binding in
+        bindings.iter().filter(|binding| refers_to_broker(*binding, &binding.spec.rabbitmq_cluster_reference))
+    {
+        let spec = binding.spec.clone();
+        let vhost = all.entry(binding.spec.vhost.clone()).or_default();
         let is_to_queue = spec.destination_type != Some(DestinationType::Exchange);
         vhost.exchanges.entry(spec.source.clone()).or_default();
-        if is_to_queue { &mut vhost.queues } else { &mut vhost.exchanges }.entry(spec.destination.clone()).or_default();
+        let destinations = if is_to_queue { &mut vhost.queues } else { &mut vhost.exchanges };
+        destinations.entry(spec.destination.clone()).or_default();
         let source = spec.source;
         let destination = spec.destination;
         let key = spec.routing_key;
-        vhost.bindings.push(Edge { source, destination, is_to_queue, key, trouble: Trouble::of(it) });
+        vhost.bindings.push(Edge { source, destination, is_to_queue, key, problem: Problem::of(binding) });
     }
     Ok(all)
 }
@@ -111,10 +116,11 @@ fn short(text: &str, length: usize) -> String {
     if text.chars().count() > length { format!("{text:.0$}…", length - 1) } else { text.into() }
 }
 
-/// What is in trouble is never left out. Queues follow the exchanges that feed them, so that few lines cross.
+/// The vertical position of each node that is drawn. Nodes with a problem are chosen first. They are ordered by `rank`,
+/// which puts queues beside their exchanges, so that few lines cross.
 fn rows(nodes: &BTreeMap<String, Node>, rank: impl Fn(&str) -> usize) -> BTreeMap<&str, usize> {
     let mut names = Vec::from_iter(nodes);
-    names.sort_by_key(|(name, node)| (node.trouble.0.is_none(), rank(name)));
+    names.sort_by_key(|(name, node)| (node.problem.0.is_none(), rank(name)));
     names.truncate(MAX_ROWS);
     names.sort_by_key(|(name, _)| (rank(name), *name));
     names.into_iter().enumerate().map(|(row, (name, _))| (name.as_str(), row * ROW + ROW / 2)).collect()
@@ -122,22 +128,25 @@ fn rows(nodes: &BTreeMap<String, Node>, rank: impl Fn(&str) -> usize) -> BTreeMa
 
 fn graph(vhost: &Vhost) -> Markup {
     let left = rows(&vhost.exchanges, |_| 0);
-    let feeders = vhost.bindings.iter().filter(|it| it.is_to_queue);
-    let feeders =
-        BTreeMap::from_iter(feeders.filter_map(|it| Some((it.destination.as_str(), *left.get(it.source.as_str())?))));
-    let right = rows(&vhost.queues, |name| feeders.get(name).copied().unwrap_or(usize::MAX));
+    let sources = vhost.bindings.iter().filter(|edge| edge.is_to_queue);
+    let sources = BTreeMap::from_iter(
+        sources.filter_map(|edge| Some((edge.destination.as_str(), *left.get(edge.source.as_str())?))),
+    );
+    let right = rows(&vhost.queues, |name| sources.get(name).copied().unwrap_or(usize::MAX));
     let mut edges = BTreeMap::<_, (Vec<&str>, Health)>::new();
-    for it in &vhost.bindings {
-        let ends =
-            left.get(it.source.as_str()).zip(if it.is_to_queue { &right } else { &left }.get(it.destination.as_str()));
-        let Some((from, to)) = ends else { continue };
-        let (keys, health) = edges.entry((it.is_to_queue, *to, *from)).or_insert((Vec::new(), Health::Well));
-        keys.push(&it.key);
-        *health = it.trouble.health().min(*health);
+    for edge in &vhost.bindings {
+        let destinations = if edge.is_to_queue { &right } else { &left };
+        let (Some(from), Some(to)) = (left.get(edge.source.as_str()), destinations.get(edge.destination.as_str()))
+        else {
+            continue;
+        };
+        let (keys, health) = edges.entry((edge.is_to_queue, *to, *from)).or_insert((Vec::new(), Health::Healthy));
+        keys.push(&edge.key);
+        *health = edge.problem.health().min(*health);
     }
     let node = |x: usize, y: usize, name: &str, node: &Node| {
         html! {
-            g class={ "node " @if node.kind.is_empty() { "undeclared" } @else { (node.trouble.health()) } } {
+            g class={ "node " @if node.kind.is_empty() { "undeclared" } @else { (node.problem.health()) } } {
                 title { (name) }
                 rect x=(x) y=(y - 21) width=(WIDTH) height="42" rx=(if x == LEFT { 21 } else { 6 }) {}
                 text x=(x + 18) y=(y - 3) { (short(name, 22)) }
@@ -145,13 +154,14 @@ fn graph(vhost: &Vhost) -> Markup {
             }
         }
     };
-    let nodes = vhost.exchanges.values().chain(vhost.queues.values()).map(|node| &node.trouble);
-    let troubles = nodes.chain(vhost.bindings.iter().map(|edge| &edge.trouble)).flat_map(|trouble| &trouble.0);
+    let nodes = vhost.exchanges.values().chain(vhost.queues.values()).map(|node| &node.problem);
+    let problems = nodes.chain(vhost.bindings.iter().map(|edge| &edge.problem)).flat_map(|problem| &problem.0);
     let hidden = vhost.exchanges.len() + vhost.queues.len() - left.len() - right.len();
     html! {
         svg.graph viewBox={ "0 0 " (RIGHT + WIDTH + 10) " " (left.len().max(right.len()) * ROW) } {
             @for ((is_to_queue, to, from), (keys, health)) in &edges {
-                @let (start, bend) = (LEFT + WIDTH, LEFT + WIDTH + 110);
+                @let start = LEFT + WIDTH;
+                @let bend = start + 110;
                 g class={ "edge " (health) } {
                     title { (keys.join(", ")) }
                     @if *is_to_queue {
@@ -169,6 +179,6 @@ fn graph(vhost: &Vhost) -> Markup {
             @for (name, y) in &left { (node(LEFT, *y, name, &vhost.exchanges[*name])) }
         }
         @if hidden > 0 { p.dim { (hidden) " more are not drawn." } }
-        @for wait in troubles.take(5) { p.notice { strong { (wait.reason) } " " (why::text::gist(wait)) } }
+        @for wait in problems.take(5) { p.notice { strong { (wait.reason) } " " (why::text::one_line(wait)) } }
     }
 }

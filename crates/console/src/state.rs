@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use ashlar_api::operations::OpsRequest;
 use ashlar_client::connection::{Connection, object_name};
-use ashlar_client::request::submission::Basis;
+use ashlar_client::request::submission::Baseline;
 use axum::extract::State;
 use tokio::sync::Mutex;
 
@@ -27,7 +27,7 @@ pub struct Console {
 pub struct Plan {
     pub id: String,
     pub connection: Connection,
-    pub basis: Basis,
+    pub baseline: Baseline,
     pub requests: Vec<OpsRequest>,
 }
 

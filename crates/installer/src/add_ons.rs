@@ -8,7 +8,7 @@ use crate::existing;
 use crate::values::{Controller, Values};
 
 /// Turns off each built-in engine that would overwrite an object of an add-on.
-pub async fn yield_to_add_ons(applier: &mut Applier, values: &mut Values, screen: &Screen) -> Result<()> {
+pub async fn disable_replaced_engines(applier: &mut Applier, values: &mut Values, screen: &Screen) -> Result<()> {
     for (engine, object) in existing::add_ons(applier).await? {
         if values.engines.contains(&engine) {
             screen.notice(&format!("the built-in {engine} is left out, because {object} is an add-on's"));
@@ -18,8 +18,8 @@ pub async fn yield_to_add_ons(applier: &mut Applier, values: &mut Values, screen
     Ok(())
 }
 
-/// Unless the values say, the operator may escalate only while an add-on is installed that could need it.
-pub async fn fit_add_on_roles(client: &kube::Client, values: &mut Values, screen: &Screen) -> Result<()> {
+/// If the values leave `addOnRoles` unset, turns it on only when an installed add-on needs RBAC rules for its pods.
+pub async fn detect_add_on_roles(client: &kube::Client, values: &mut Values, screen: &Screen) -> Result<()> {
     if values.add_on_roles.is_none()
         && values.runs(Controller::Clusters)
         && let Some(name) = existing::add_on_with_roles(client).await?

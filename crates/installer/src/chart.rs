@@ -23,7 +23,7 @@ const RBAC: &str = include_str!("../../../charts/ashlar/templates/rbac.yaml");
 /// A path in the chart, and its text.
 type File = (String, String);
 
-/// Everything but the CRDs and the namespace.
+/// Renders everything but the CRDs and the namespace.
 pub fn render(values: &Values, namespace: &str) -> Result<Vec<Manifest>> {
     let data = json!({"Values": values, "Release": {"Namespace": namespace}});
     let mut manifests = Vec::new();
@@ -33,6 +33,7 @@ pub fn render(values: &Values, namespace: &str) -> Result<Vec<Manifest>> {
     Ok(manifests)
 }
 
+/// Writes the chart into a folder, which must be empty.
 pub fn write(folder: &Path) -> Result<()> {
     // Helm would install what an older chart had left there.
     let is_empty = fs::read_dir(folder).into_iter().flatten().next().is_none();
@@ -72,7 +73,8 @@ fn templates() -> Result<Vec<File>> {
     Ok(files)
 }
 
-/// A definition's own templates pass through as text. Databases go on needing it after an uninstall.
+/// A definition as a chart template. The Go templates inside it are escaped, and Helm is told to keep it, because
+/// databases still need it after an uninstall.
 fn as_template(definition: &Manifest) -> String {
     let mut object = definition.body.clone();
     object["metadata"]["annotations"]["helm.sh/resource-policy"] = "keep".into();
@@ -99,8 +101,9 @@ mod tests {
     fn grants(role: &Manifest) -> BTreeSet<[&str; 3]> {
         let words = |rule, field| Value::get(rule, field).unwrap().as_array().unwrap().iter().flat_map(Value::as_str);
         let rules = role.body["rules"].as_array().unwrap().iter();
-        let pairs = rules
-            .flat_map(|it| words(it, "apiGroups").flat_map(move |a| words(it, "resources").map(move |b| (it, a, b))));
+        let pairs = rules.flat_map(|rule| {
+            words(rule, "apiGroups").flat_map(move |a| words(rule, "resources").map(move |b| (rule, a, b)))
+        });
         pairs.flat_map(|(rule, group, kind)| words(rule, "verbs").map(move |verb| [group, kind, verb])).collect()
     }
 
@@ -144,7 +147,7 @@ mod tests {
                     kind.resource().group == group && resource.split('/').next() == Some(&kind.resource().plural)
                 };
                 let is_namespaced =
-                    ashlar_planner::Kind::ALL.iter().find(is_meant).is_some_and(|it| it.is_namespaced());
+                    ashlar_planner::Kind::ALL.iter().find(is_meant).is_some_and(|kind| kind.is_namespaced());
                 assert_eq!(is_namespaced, role.name == "ashlar-operator-namespaced", "{resource} in {role}");
             }
         }

@@ -19,6 +19,7 @@ use serde_json::json;
 use crate::values::{Controller, Overrides, Values};
 use crate::{chart, objects};
 
+/// The value of the `part` label on the operator's own objects.
 pub const OPERATOR_PART: &str = "operator";
 /// The ConfigMap in which `install` keeps the values, and its one key.
 pub const RECORD: &str = "ashlar-values";
@@ -27,16 +28,18 @@ pub const RECORD_KEY: &str = "values.json";
 pub const GENERATOR: &str = "controller-gen.kubebuilder.io/version";
 
 /// An object of an installation.
-pub struct Piece {
+pub struct InstalledObject {
     pub part: String,
     pub object: Applied,
-    is_helms: bool,
+    is_managed_by_helm: bool,
 }
 
-impl Piece {
+impl InstalledObject {
     pub fn is_among(&self, manifests: &[Manifest]) -> bool {
         let Applied { kind, namespace, name, .. } = &self.object;
-        manifests.iter().any(|it| (&it.kind, &it.namespace, &it.name) == (kind, namespace, name))
+        manifests
+            .iter()
+            .any(|manifest| (&manifest.kind, &manifest.namespace, &manifest.name) == (kind, namespace, name))
     }
 
     pub async fn delete(&self, parameters: &DeleteParams) -> Result<()> {
@@ -51,30 +54,39 @@ impl Piece {
     }
 }
 
-/// Of any installation, whatever its values were. Refuses one that is not this command's to change.
-pub async fn pieces(applier: &mut Applier, namespace: &str) -> Result<Vec<Piece>> {
+/// The objects of an earlier installation, whatever its values were. Fails if Helm made that installation, or if it is
+/// in another namespace.
+pub async fn installed_objects(applier: &mut Applier, namespace: &str) -> Result<Vec<InstalledObject>> {
     let widest = [("watchNamespaces".into(), json!([namespace])), ("podMonitor".into(), json!({"enabled": true}))];
     let widest = Values::new(&Overrides::from_iter(widest))?;
-    let kinds: HashSet<_> = chart::render(&widest, namespace)?.into_iter().map(|it| it.kind).collect();
-    let mut pieces = Vec::new();
+    let kinds: HashSet<_> = chart::render(&widest, namespace)?.into_iter().map(|manifest| manifest.kind).collect();
+    let mut installed = Vec::new();
     for kind in kinds {
         for (object, metadata) in applier.find(&kind, label::PART).await? {
             let labelled = |name| metadata.labels.iter().find_map(|labels| labels.get(name)).cloned();
-            let is_helms = labelled(label::MANAGED_BY).is_some_and(|manager| manager == "Helm");
-            pieces.push(Piece { part: labelled(label::PART).unwrap_or_default(), object, is_helms });
+            let is_managed_by_helm = labelled(label::MANAGED_BY).is_some_and(|manager| manager == "Helm");
+            installed.push(InstalledObject {
+                part: labelled(label::PART).unwrap_or_default(),
+                object,
+                is_managed_by_helm,
+            });
         }
     }
-    for operator in pieces.iter().filter(|piece| piece.is_deployment()) {
-        let home = operator.object.namespace.as_deref().unwrap_or_default();
+    for operator in installed.iter().filter(|entry| entry.is_deployment()) {
+        let own_namespace = operator.object.namespace.as_deref().unwrap_or_default();
         ensure!(
-            !operator.is_helms,
-            "Helm has installed Ashlar in the namespace {home}; use helm to change or remove it"
+            !operator.is_managed_by_helm,
+            "Helm has installed Ashlar in the namespace {own_namespace}; use helm to change or remove it"
         );
-        ensure!(home == namespace, "Ashlar is installed in the namespace {home}; give --namespace {home}");
+        ensure!(
+            own_namespace == namespace,
+            "Ashlar is installed in the namespace {own_namespace}; give --namespace {own_namespace}"
+        );
     }
-    Ok(pieces)
+    Ok(installed)
 }
 
+/// The values that the last installation was given.
 pub async fn recorded_values(client: &Client, namespace: &str) -> Result<Overrides> {
     let record = Api::<ConfigMap>::namespaced(client.clone(), namespace).get_opt(RECORD).await.map_err(explain)?;
     let text = record.and_then(|record| record.data?.remove(RECORD_KEY)).unwrap_or_default();
@@ -85,25 +97,25 @@ fn has_annotation(metadata: &ObjectMeta, name: &str) -> bool {
     metadata.annotations.iter().any(|annotations| annotations.contains_key(name))
 }
 
-/// Two operators on the same objects would undo each other's work.
-pub async fn refuse_rivals(applier: &mut Applier, crds: &[&Manifest]) -> Result<()> {
+/// Fails if another operator owns one of the CRDs. Two operators on the same objects would undo each other's work.
+pub async fn refuse_foreign_crds(applier: &mut Applier, crds: &[&Manifest]) -> Result<()> {
     let kind = GroupVersionKind::gvk("apiextensions.k8s.io", "v1", "CustomResourceDefinition");
     for (stored, metadata) in applier.find(&kind, "").await? {
         let Some(crd) = crds.iter().find(|crd| crd.name == stored.name) else { continue };
         if has_annotation(&metadata, GENERATOR) {
             let name = &crd.name;
             let controller = objects::controller_of(crd);
-            let way = match controller {
+            let alternative = match controller {
                 Controller::Clusters => ", or run `ashlar adopt`",
                 Controller::Topology => ", or take over as docs/topology.md says",
             };
-            bail!("the CRD {name} is another operator's; leave {controller} out of controllers{way}");
+            bail!("the CRD {name} is another operator's; leave {controller} out of controllers{alternative}");
         }
     }
     Ok(())
 }
 
-/// Those of our CRDs that are not served as this program has them. Applying the others would change nothing, and
+/// Ashlar's CRDs that are missing or differ from this program's. Applying the others would change nothing, and would
 /// still cost the API server seconds.
 pub async fn outdated_crds(client: &Client) -> Result<Vec<CustomResourceDefinition>> {
     let api = Api::<CustomResourceDefinition>::all(client.clone());
@@ -119,17 +131,18 @@ pub async fn outdated_crds(client: &Client) -> Result<Vec<CustomResourceDefiniti
     Ok(own)
 }
 
-/// The StorageProviders that KubeBlocks or a user made. They work as they are, so ours do not replace them.
-pub async fn others_providers(applier: &mut Applier) -> Result<Vec<Applied>> {
+/// The StorageProviders that KubeBlocks or a user made. They work as they are, so Ashlar's do not replace them.
+pub async fn foreign_providers(applier: &mut Applier) -> Result<Vec<Applied>> {
     let kind = GroupVersionKind::gvk("dataprotection.kubeblocks.io", "v1alpha1", "StorageProvider");
     let found = applier.find(&kind, &format!("!{}", label::PART)).await?;
     Ok(found.into_iter().map(|(object, _)| object).collect())
 }
 
-/// The built-in engines of which an add-on has taken a name, each with one such object.
+/// The built-in engines that share a definition's name with an add-on, each with one such definition.
 pub async fn add_ons(applier: &mut Applier) -> Result<Vec<(Engine, Applied)>> {
     let definitions = engines::definitions()?;
-    let kinds: HashSet<_> = definitions.iter().filter(|it| it.namespace.is_none()).map(|it| &it.kind).collect();
+    let kinds: HashSet<_> =
+        definitions.iter().filter(|manifest| manifest.namespace.is_none()).map(|manifest| &manifest.kind).collect();
     let mut taken: Vec<(Engine, Applied)> = Vec::new();
     for kind in kinds {
         for (object, metadata) in applier.find(kind, "").await? {
@@ -143,27 +156,29 @@ pub async fn add_ons(applier: &mut Applier) -> Result<Vec<(Engine, Applied)>> {
     Ok(taken)
 }
 
-/// A ComponentDefinition whose pods are to have rights in Kubernetes. The built-in ones have none.
+/// The name of a ComponentDefinition whose pods need RBAC rules, if there is one. The built-in definitions need none.
 pub async fn add_on_with_roles(client: &Client) -> Result<Option<String>> {
-    // Untyped, since KubeBlocks may have stored what these types refuse.
+    // They are read untyped, because KubeBlocks may have stored fields that Ashlar's types refuse.
     let resource = ashlar_planner::Kind::ComponentDefinition.resource();
     let definitions = match Api::<DynamicObject>::all_with(client.clone(), &resource).list(&Default::default()).await {
         Err(kube::Error::Api(status)) if status.code == 404 => return Ok(None),
         listed => listed.map_err(explain)?,
     };
-    let has_rules = |it: &&DynamicObject| it.data["spec"]["policyRules"].as_array().is_some_and(|all| !all.is_empty());
+    let has_rules = |definition: &&DynamicObject| {
+        definition.data["spec"]["policyRules"].as_array().is_some_and(|all| !all.is_empty())
+    };
     Ok(definitions.iter().find(has_rules).map(ResourceExt::name_any))
 }
 
-/// A database needs its definition and templates whenever a pod of it is made.
-pub async fn refuse_if_used(client: &Client, leaving: &[Piece]) -> Result<()> {
-    let definitions: Vec<_> = leaving.iter().filter(|piece| piece.object.kind.kind == "ComponentDefinition").collect();
+/// Fails if a Cluster uses a definition that would be deleted. A Cluster needs its definition to create any pod.
+pub async fn refuse_if_used(client: &Client, obsolete: &[InstalledObject]) -> Result<()> {
+    let definitions: Vec<_> = obsolete.iter().filter(|entry| entry.object.kind.kind == "ComponentDefinition").collect();
     if definitions.is_empty() {
         return Ok(());
     }
     let components = Api::<Component>::all(client.clone()).list(&Default::default()).await.map_err(explain)?;
     let user = |component: &Component| {
-        let engine = &definitions.iter().find(|piece| piece.object.name == component.spec.comp_def)?.part;
+        let engine = &definitions.iter().find(|entry| entry.object.name == component.spec.comp_def)?.part;
         let cluster = component.labels().get(label::INSTANCE).cloned().unwrap_or_else(|| component.name_any());
         Some(format!("Cluster {}/{cluster} runs on the built-in {engine}", component.namespace().unwrap_or_default()))
     };

@@ -1,4 +1,4 @@
-//! An installation that has been fitted to one cluster, and the steps that put it there.
+//! An installation that has been rendered for one cluster, and the steps that apply it.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use ashlar_manifests::Manifest;
 use kube::{Client, api::DeleteParams};
 use serde_json::json;
 
-use crate::existing::{self, OPERATOR_PART, Piece};
+use crate::existing::{self, InstalledObject, OPERATOR_PART};
 use crate::objects::{built_in, controller_of, crds_for, own_namespace};
 use crate::settings::Settings;
 use crate::values::{Controller, Overrides, Values};
@@ -24,7 +24,7 @@ const ADOPTED: &str = "adoptedNamespaces";
 #[derive(Clone, Copy)]
 pub enum Purpose<'a> {
     Install,
-    /// These namespaces beside those that are adopted already, or all if there are none.
+    /// Adopts these namespaces in addition to those already adopted, or the whole cluster if the list is empty.
     Adopt(&'a [String]),
 }
 
@@ -32,14 +32,15 @@ pub struct Installation<'a> {
     pub(crate) values: Values,
     pub(crate) crds: Vec<Manifest>,
     manifests: Vec<Manifest>,
-    leaving: Vec<Piece>,
+    /// Objects of the earlier installation that this one no longer has.
+    obsolete: Vec<InstalledObject>,
     applier: Applier,
     waiter: Waiter<'a>,
     timeout: Duration,
 }
 
 impl<'a> Installation<'a> {
-    /// Only reads.
+    /// Reads the cluster and renders the installation for it. Changes nothing.
     pub async fn prepare(
         client: &'a Client,
         settings: &Settings,
@@ -48,7 +49,7 @@ impl<'a> Installation<'a> {
     ) -> Result<Self> {
         let namespace = &settings.namespace;
         let mut applier = Applier::new(client.clone());
-        let pieces = existing::pieces(&mut applier, namespace).await?;
+        let installed = existing::installed_objects(&mut applier, namespace).await?;
         let recorded = existing::recorded_values(client, namespace).await?;
         let mut overrides = settings.overrides.clone().unwrap_or(recorded.clone());
         let mut adopted = BTreeSet::from_iter(Values::new(&recorded)?.adopted_namespaces);
@@ -58,29 +59,34 @@ impl<'a> Installation<'a> {
             Purpose::Adopt(only) => adopted.extend(only.iter().cloned()),
         }
         overrides.remove(ADOPTED);
-        overrides.extend((!adopted.is_empty()).then(|| (ADOPTED.into(), json!(adopted))));
+        if !adopted.is_empty() {
+            overrides.insert(ADOPTED.into(), json!(adopted));
+        }
         let mut values = settings.values(&overrides)?;
         let crds = crds_for(&values)?;
         let is_adoption = matches!(purpose, Purpose::Adopt(_));
         ensure!(!is_adoption || values.runs(Controller::Clusters), "the values leave clusters out of controllers");
         let contested = crds.iter().filter(|crd| !is_adoption || controller_of(crd) != Controller::Clusters);
-        existing::refuse_rivals(&mut applier, &Vec::from_iter(contested)).await?;
-        add_ons::yield_to_add_ons(&mut applier, &mut values, screen).await?;
-        add_ons::fit_add_on_roles(client, &mut values, screen).await?;
+        existing::refuse_foreign_crds(&mut applier, &Vec::from_iter(contested)).await?;
+        add_ons::disable_replaced_engines(&mut applier, &mut values, screen).await?;
+        add_ons::detect_add_on_roles(client, &mut values, screen).await?;
         let mut manifests = namespaces(&applier, namespace, &values).await?;
         manifests.push(record(namespace, overrides)?);
         manifests.extend(chart::render(&values, namespace)?);
-        let others = existing::others_providers(&mut applier).await?;
-        manifests.retain(|manifest| !others.iter().any(|it| (&it.kind, &it.name) == (&manifest.kind, &manifest.name)));
-        // Without their controller, nobody would release the engines' finalizers.
-        let is_removable = |piece: &Piece| piece.part == OPERATOR_PART || values.runs(Controller::Clusters);
-        let leaving: Vec<_> = pieces.into_iter().filter(|it| is_removable(it) && !it.is_among(&manifests)).collect();
-        existing::refuse_if_used(client, &leaving).await?;
+        let others = existing::foreign_providers(&mut applier).await?;
+        manifests.retain(|manifest| {
+            !others.iter().any(|other| (&other.kind, &other.name) == (&manifest.kind, &manifest.name))
+        });
+        // Without their controller, nothing would remove the finalizers of the engines' definitions.
+        let is_removable = |entry: &InstalledObject| entry.part == OPERATOR_PART || values.runs(Controller::Clusters);
+        let obsolete: Vec<_> =
+            installed.into_iter().filter(|entry| is_removable(entry) && !entry.is_among(&manifests)).collect();
+        existing::refuse_if_used(client, &obsolete).await?;
         let waiter = Waiter { client, image_builder: None, screen };
-        Ok(Self { values, crds, manifests, leaving, applier, waiter, timeout: settings.timeout })
+        Ok(Self { values, crds, manifests, obsolete, applier, waiter, timeout: settings.timeout })
     }
 
-    /// Definitions cannot be tried out before their CRDs are up to date.
+    /// A server-side dry run. It leaves out the definitions, which cannot be validated until their CRDs are up to date.
     pub async fn check(&mut self) -> Result<()> {
         let native = self.manifests.iter().filter(|manifest| !manifest.kind.group.ends_with("kubeblocks.io"));
         self.applier.check(&native.cloned().collect::<Vec<_>>()).await
@@ -124,20 +130,20 @@ impl<'a> Installation<'a> {
         self.applier.apply(&self.crds).await.map(drop)
     }
 
-    /// Returns once the operator runs.
+    /// Applies everything but the CRDs, waits until the operator runs, and then deletes obsolete objects.
     pub async fn apply_rest(&mut self) -> Result<()> {
         let mut applied = self.applier.apply(&self.manifests).await?;
         self.waiter.screen.step("Waiting for the operator");
         applied.retain(|object| object.kind.kind == "Deployment");
         self.waiter.wait(&applied, self.timeout).await.context("the operator did not start")?;
-        for piece in &self.leaving {
-            piece.delete(&DeleteParams::default()).await?;
+        for entry in &self.obsolete {
+            entry.delete(&DeleteParams::default()).await?;
         }
         Ok(())
     }
 }
 
-/// The operator's own, if it has to be made. One that exists keeps its labels.
+/// The operator's namespace, if it has to be created. An existing one keeps its labels. Watched namespaces must exist.
 async fn namespaces(applier: &Applier, own: &str, values: &Values) -> Result<Vec<Manifest>> {
     for name in values.watch_namespaces.iter().filter(|name| *name != own) {
         ensure!(applier.has_namespace(name).await?, "the namespace {name} in watchNamespaces does not exist");
@@ -145,7 +151,8 @@ async fn namespaces(applier: &Applier, own: &str, values: &Values) -> Result<Vec
     Ok(if applier.has_namespace(own).await? { Vec::new() } else { vec![own_namespace(own)?] })
 }
 
-/// The image is left out, so that new CRDs are never installed with an old operator by default.
+/// The ConfigMap that keeps the values for the next installation. It leaves out the image, so that new CRDs are never
+/// installed with an old operator by default.
 fn record(namespace: &str, mut overrides: Overrides) -> Result<Manifest> {
     overrides.remove("image");
     built_in(json!({

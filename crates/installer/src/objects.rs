@@ -1,7 +1,7 @@
 //! The objects of an installation that the chart's templates do not hold: the CRDs and the operator's namespace.
 
-use anyhow::{Context, Result};
-use ashlar_manifests::{self as manifest, Manifest};
+use anyhow::Result;
+use ashlar_manifests::Manifest;
 use serde_json::{Value, json};
 
 use crate::values::{Controller, Values};
@@ -14,7 +14,7 @@ pub(crate) fn controller_of(crd: &Manifest) -> Controller {
     Controller::of_group(crd.body["spec"]["group"].as_str().unwrap_or_default())
 }
 
-/// The kinds of a controller that is off may be another operator's.
+/// The CRDs of the controllers that are turned on. Another operator may own the others.
 pub(crate) fn crds_for(values: &Values) -> Result<Vec<Manifest>> {
     Ok(crds()?.into_iter().filter(|crd| values.runs(controller_of(crd))).collect())
 }
@@ -25,9 +25,7 @@ pub(crate) fn own_namespace(name: &str) -> Result<Manifest> {
 }
 
 pub(crate) fn built_in(object: Value) -> Result<Manifest> {
-    let mut manifests = Vec::new();
-    manifest::collect("built-in", &Default::default(), object, &mut manifests)?;
-    manifests.pop().context("a built-in list is empty")
+    ashlar_manifests::from_value("built-in", object)
 }
 
 pub fn as_yaml(manifests: &[Manifest]) -> Result<String> {
@@ -41,7 +39,7 @@ mod tests {
     #[test]
     fn printed_crds_read_back_as_they_were() {
         let crds = crds().unwrap();
-        let read = manifest::parse("crds", &as_yaml(&crds).unwrap()).unwrap();
+        let read = ashlar_manifests::parse("crds", &as_yaml(&crds).unwrap()).unwrap();
         assert_eq!(read.len(), crds.len());
         // A whole number loses its point when read, as it does for kubectl.
         let text = |value: &Value| value.to_string().replace(".0,", ",").replace(".0}", "}");

@@ -6,7 +6,7 @@ use ashlar_client::screen::Screen;
 use ashlar_manifests::Manifest;
 use ashlar_model::OPERATOR_NAMESPACE;
 
-use crate::add_ons::{fit_add_on_roles, yield_to_add_ons};
+use crate::add_ons::{detect_add_on_roles, disable_replaced_engines};
 use crate::objects::{built_in, own_namespace};
 use crate::values::Values;
 use crate::{chart, existing};
@@ -22,9 +22,10 @@ pub async fn for_sandbox(
     let mut values = Values::new(&Default::default())?;
     values.image = image.unwrap_or_default();
     values.replicas = 1;
-    yield_to_add_ons(&mut Applier::new(client.clone()), &mut values, screen).await?;
-    values.add_on_roles = user_manifests.iter().any(|it| it.body["spec"]["policyRules"][0].is_object()).then_some(true);
-    fit_add_on_roles(client, &mut values, screen).await?;
+    disable_replaced_engines(&mut Applier::new(client.clone()), &mut values, screen).await?;
+    values.add_on_roles =
+        user_manifests.iter().any(|manifest| manifest.body["spec"]["policyRules"][0].is_object()).then_some(true);
+    detect_add_on_roles(client, &mut values, screen).await?;
     let mut manifests = chart::render(&values, OPERATOR_NAMESPACE)?;
     manifests.retain(|manifest| manifest.kind.kind != "Deployment" || !values.image.is_empty());
     let crds = existing::outdated_crds(client).await?.into_iter().map(|crd| built_in(serde_json::to_value(crd)?));

@@ -16,7 +16,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(45);
 
 /// Returns whether there was anything to remove.
 pub async fn uninstall(client: Client, namespace: &str, screen: &Screen) -> Result<bool> {
-    let installed = existing::pieces(&mut Applier::new(client), namespace).await?;
+    let installed = existing::installed_objects(&mut Applier::new(client), namespace).await?;
     let (operators, others): (Vec<_>, Vec<_>) =
         installed.iter().filter(|object| object.part == OPERATOR_PART).partition(|object| object.is_deployment());
     // The operator goes first, because it needs its RBAC rules until it has given up the lease.

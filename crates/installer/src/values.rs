@@ -12,7 +12,7 @@ use serde_json::{Map, Value};
 
 pub const DEFAULTS: &str = include_str!("../../../charts/ashlar/values.yaml");
 
-/// What a user has changed of the defaults.
+/// The values that a user has set, over the defaults.
 pub type Overrides = Map<String, Value>;
 
 /// A field with a default here may be set to null, which Helm takes as removing it.
@@ -79,7 +79,7 @@ impl Values {
         ensure!(!values.controllers.is_empty(), "the values turn on no controller");
         for name in &values.watch_namespaces {
             ashlar_client::connection::object_name(name)
-                .map_err(|fault| anyhow!("watchNamespaces has {name:?}, but {fault}"))?;
+                .map_err(|error| anyhow!("watchNamespaces has {name:?}, but {error}"))?;
         }
         values.registries()?;
         Ok(values)
@@ -90,9 +90,9 @@ impl Values {
     }
 
     pub fn registries(&self) -> Result<Registries> {
-        let mirrors = self.registry_mirrors.iter().map(|(source, copy)| format!("{source}={copy}").parse());
+        let mirrors = self.registry_mirrors.iter().map(|(source, mirror)| format!("{source}={mirror}").parse());
         let mirrors: Result<Vec<Mirror>, String> = mirrors.collect();
-        let mirrors = mirrors.map_err(|fault| anyhow!("in registryMirrors, {fault}"))?;
+        let mirrors = mirrors.map_err(|error| anyhow!("in registryMirrors, {error}"))?;
         Ok(Registries { mirrors, pull_secrets: self.image_pull_secrets.clone() })
     }
 }

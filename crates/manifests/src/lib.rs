@@ -1,5 +1,6 @@
 //! Reads manifests from files, folders and standard input, with the result that kubectl would get.
 
+mod error;
 mod place;
 mod scalar;
 #[cfg(test)]
@@ -15,15 +16,16 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use kube::core::{GroupVersion, GroupVersionKind};
 use serde_json::{Map, Value};
 
+use self::error::{InvalidObject, InvalidText};
 pub use self::place::Place;
 
-/// The most that one file may hold, as written and with its aliases expanded.
+/// The size limit of a file. It applies both to the text and to the values with their aliases expanded.
 const MAX_BYTES: usize = 16 << 20;
 const MAX_DEPTH: usize = 100;
 const MAX_VALUES: usize = 1_000_000;
 
 const STANDARD_INPUT: &str = "standard input";
-const OWN_GROUPS: &str = ".kubeblocks.io";
+const KUBEBLOCKS_GROUP_SUFFIX: &str = ".kubeblocks.io";
 
 /// Metadata that the server sets. An exported object carries it, and server-side apply would refuse it.
 const SERVER_METADATA: [&str; 6] =
@@ -32,8 +34,9 @@ const SERVER_METADATA: [&str; 6] =
 /// One object to apply.
 #[derive(Clone, Debug)]
 pub struct Manifest {
-    /// Where it was written, as `FILE:LINE`.
+    /// Where the object was written, as `FILE:LINE`.
     pub origin: String,
+    /// The line of each of its fields.
     pub place: Place,
     pub kind: GroupVersionKind,
     pub name: String,
@@ -60,13 +63,7 @@ struct Document {
     value: Value,
 }
 
-/// What is wrong with a text, and where.
-struct Fault {
-    line: usize,
-    message: String,
-}
-
-/// A file that gives no manifests. The line is 0 if the fault has none.
+/// A file that cannot be read as manifests. The line is 0 if the error belongs to no line.
 pub struct Unreadable {
     pub file: String,
     pub line: usize,
@@ -91,13 +88,11 @@ pub fn read_all(paths: &[PathBuf]) -> (Vec<Manifest>, Vec<Unreadable>) {
     let mut manifests = Vec::new();
     let mut unreadable = Vec::new();
     for (file, result) in read_each(paths) {
-        let Err(text) = result.map(|read| manifests.extend(read)).map_err(|error| format!("{error:#}")) else {
-            continue;
-        };
-        let placed = text.strip_prefix(&format!("{file}:")).and_then(|rest| rest.split_once([':', ',']));
-        let (line, message) =
-            placed.and_then(|(line, rest)| Some((line.parse().ok()?, rest.trim_start()))).unwrap_or((0, &text));
-        unreadable.push(Unreadable { file, line, message: message.into() });
+        match result.map_err(anyhow::Error::downcast::<InvalidText>) {
+            Ok(read) => manifests.extend(read),
+            Err(Ok(invalid)) => unreadable.push(Unreadable { file, line: invalid.line, message: invalid.detail() }),
+            Err(Err(error)) => unreadable.push(Unreadable { file, line: 0, message: format!("{error:#}") }),
+        }
     }
     (manifests, unreadable)
 }
@@ -105,14 +100,19 @@ pub fn read_all(paths: &[PathBuf]) -> (Vec<Manifest>, Vec<Unreadable>) {
 fn read_each(paths: &[PathBuf]) -> impl Iterator<Item = (String, Result<Vec<Manifest>>)> {
     let read_file = |file: PathBuf| {
         let name = file.display().to_string();
-        let read =
-            File::open(&file).with_context(|| format!("cannot read {name}")).and_then(|it| read_stream(&name, it));
+        let read = File::open(&file)
+            .with_context(|| format!("cannot read {name}"))
+            .and_then(|stream| read_stream(&name, stream));
         (name, read)
     };
-    paths.iter().flat_map(move |path| match files_at(path) {
-        _ if path == Path::new("-") => vec![(STANDARD_INPUT.into(), read_stream(STANDARD_INPUT, io::stdin()))],
-        Ok(files) => files.into_iter().map(read_file).collect(),
-        Err(error) => vec![(path.display().to_string(), Err(error))],
+    paths.iter().flat_map(move |path| {
+        if path == Path::new("-") {
+            return vec![(STANDARD_INPUT.into(), read_stream(STANDARD_INPUT, io::stdin()))];
+        }
+        match files_at(path) {
+            Ok(files) => files.into_iter().map(read_file).collect(),
+            Err(error) => vec![(path.display().to_string(), Err(error))],
+        }
     })
 }
 
@@ -140,15 +140,15 @@ fn read_bytes(source: &str, stream: impl Read) -> Result<Vec<u8>> {
 
 /// Reads a file of settings, or standard input for `-`.
 pub fn read_mapping(path: &Path) -> Result<Map<String, Value>> {
-    let name = if path == "-" { STANDARD_INPUT.into() } else { path.display().to_string() };
-    let bytes = match path == "-" {
-        true => read_bytes(&name, io::stdin())?,
-        false => read_bytes(&name, File::open(path).with_context(|| format!("cannot read {name}"))?)?,
-    };
+    if path == "-" {
+        return parse_mapping(STANDARD_INPUT, &encoding_rs::UTF_8.decode(&read_bytes(STANDARD_INPUT, io::stdin())?).0);
+    }
+    let name = path.display().to_string();
+    let bytes = read_bytes(&name, File::open(path).with_context(|| format!("cannot read {name}"))?)?;
     parse_mapping(&name, &encoding_rs::UTF_8.decode(&bytes).0)
 }
 
-/// A text with nothing but comments is an empty mapping.
+/// Parses a text that holds one mapping. A text with nothing but comments is an empty mapping.
 pub fn parse_mapping(source: &str, text: &str) -> Result<Map<String, Value>> {
     let mut mapping = None;
     for Document { line, value, .. } in documents(source, text)? {
@@ -161,18 +161,19 @@ pub fn parse_mapping(source: &str, text: &str) -> Result<Map<String, Value>> {
     Ok(mapping.unwrap_or_default())
 }
 
-fn documents(source: &str, text: &str) -> Result<Vec<Document>> {
-    yaml::documents(text).map_err(|fault| {
-        // A key that lacks its space is noticed only when the next line has been read.
-        let mut near = text.lines().enumerate().take(fault.line).skip(fault.line.saturating_sub(2));
+fn documents(source: &str, text: &str) -> Result<Vec<Document>, InvalidText> {
+    yaml::documents(text).map_err(|(line, error)| {
+        // The parser notices a key without its space only on the next line, so the line before is searched too.
+        let mut near = text.lines().enumerate().take(line).skip(line.saturating_sub(2));
         match near.find_map(|(index, line)| Some((index + 1, unusual_space(line.split('#').next()?)?))) {
-            Some((line, hint)) => anyhow!("{source}:{line}: {}{hint}", fault.message),
-            None => anyhow!("{source}:{}: {}", fault.line, fault.message),
+            Some((line, hint)) => InvalidText::new(source, line, format!("{error}{hint}")),
+            None => InvalidText::new(source, line, error.to_string()),
         }
     })
 }
 
-/// The end of a message, for a text with a space that YAML takes for a letter. Web pages are full of them.
+/// A hint to append to a message, if the text has a space that YAML takes for a letter. Text that was copied from a
+/// web page often has one.
 pub fn unusual_space(text: &str) -> Option<String> {
     let found = text.chars().find(|c| !c.is_ascii() && (c.is_whitespace() || *c == '\u{200b}'))?;
     Some(format!("; there is a non-breaking or other unusual space (U+{:04X}), so type it again", u32::from(found)))
@@ -182,11 +183,11 @@ fn read_stream(source: &str, stream: impl Read) -> Result<Vec<Manifest>> {
     let bytes = read_bytes(source, stream)?;
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     let manifests = parse(source, &text)?;
-    // Stray bytes in a comment do no harm. In a value, kubectl would store the replacement character unannounced.
+    // Invalid bytes in a comment do no harm. In a value, kubectl would silently store the replacement character.
     if malformed && manifests.iter().any(|manifest| manifest.body.to_string().contains(char::REPLACEMENT_CHARACTER)) {
         let is_damaged = |line: &str| line.split(" #").next().is_some_and(|l| l.contains(char::REPLACEMENT_CHARACTER));
         let line = text.lines().position(|line| !line.starts_with('#') && is_damaged(line)).unwrap_or(0) + 1;
-        bail!("{source}:{line}: this is not UTF-8 text; save the file as UTF-8");
+        bail!(InvalidText::new(source, line, "this is not UTF-8 text; save the file as UTF-8".into()));
     }
     Ok(manifests)
 }
@@ -197,24 +198,32 @@ pub fn parse(source: &str, text: &str) -> Result<Vec<Manifest>> {
     for Document { line, lines, value } in documents(source, text)? {
         if !value.is_null() {
             let place = Place { file: source.into(), line, lines: lines.into(), ..Default::default() };
-            collect(&format!("{source}:{line}"), &place, value, &mut manifests)?;
+            collect(&format!("{source}:{line}"), &place, value, &mut manifests)
+                .map_err(|invalid| InvalidText::of_object(source, line, invalid))?;
         }
     }
     Ok(manifests)
 }
 
-/// Adds the object, or the items of a list.
-pub fn collect(origin: &str, place: &Place, value: Value, manifests: &mut Vec<Manifest>) -> Result<()> {
+/// Checks and cleans an object that a program has made, as [`parse`] does for one that was written.
+pub fn from_value(origin: &str, value: Value) -> Result<Manifest> {
+    let mut manifests = Vec::new();
+    collect(origin, &Place::default(), value, &mut manifests)
+        .map_err(|invalid| invalid.error.context(origin.to_owned()))?;
+    manifests.pop().with_context(|| format!("{origin}: the list is empty"))
+}
+
+/// Adds the object to `manifests`, or each of its items if it is a list.
+fn collect(origin: &str, place: &Place, value: Value, manifests: &mut Vec<Manifest>) -> Result<(), InvalidObject> {
     let Value::Object(mut object) = value else {
-        bail!("{origin}: expected a Kubernetes object, with apiVersion, kind and metadata");
+        return Err(anyhow!("expected a Kubernetes object, with apiVersion, kind and metadata").into());
     };
-    let kind = required_text(&object, "kind").context(origin.to_owned())?;
-    let api_version = required_text(&object, "apiVersion").context(origin.to_owned())?;
+    let kind = required_text(&object, "kind")?;
+    let api_version = required_text(&object, "apiVersion")?;
     if let Some(item_kind) = kind.strip_suffix("List")
         && let Some(items) = object.remove("items")
     {
-        let items: Option<Vec<Value>> =
-            serde_json::from_value(items).map_err(|_| anyhow!("{origin}: items must be a list"))?;
+        let items: Option<Vec<Value>> = serde_json::from_value(items).map_err(|_| anyhow!("items must be a list"))?;
         for (index, mut item) in items.into_iter().flatten().enumerate() {
             // The API server leaves the type out of the items of a typed list.
             if let Some(item) = item.as_object_mut().filter(|item| !item_kind.is_empty() && !item.contains_key("kind"))
@@ -227,24 +236,26 @@ pub fn collect(origin: &str, place: &Place, value: Value, manifests: &mut Vec<Ma
                 &place.then("items").then(&index.to_string()),
                 item,
                 manifests,
-            )?;
+            )
+            .map_err(|invalid| invalid.within_item(index + 1))?;
         }
         return Ok(());
     }
-    let manifest = identify(origin, &api_version, &kind, object).with_context(|| format!("{origin}: {kind}"))?;
+    let manifest = identify(origin, &api_version, &kind, object).context(kind)?;
     manifests.push(Manifest { place: place.clone(), ..manifest });
     Ok(())
 }
 
+/// Validates the object's type and name, and removes what the API server would refuse in a server-side apply.
 fn identify(origin: &str, api_version: &str, kind: &str, mut object: Map<String, Value>) -> Result<Manifest> {
     let group_version: GroupVersion = api_version.parse()?;
     let is_valid_type = is_path_segment(&group_version.version)
         && (group_version.group.is_empty() || is_path_segment(&group_version.group));
     ensure!(is_valid_type, "{api_version:?} is not a valid apiVersion");
     ensure!(kind.is_ascii(), "a kind is written in plain Latin letters");
-    // An exported object has one. It is the server's to write, and may hold another operator's fields.
+    // An exported object has a status. Only the server writes that, and it may hold another operator's fields.
     object.remove("status");
-    if group_version.group.ends_with(OWN_GROUPS) {
+    if group_version.group.ends_with(KUBEBLOCKS_GROUP_SUFFIX) {
         object.values_mut().for_each(drop_nulls);
     }
     let Some(Value::Object(metadata)) = object.get_mut("metadata") else {
@@ -266,7 +277,8 @@ fn identify(origin: &str, api_version: &str, kind: &str, mut object: Map<String,
     })
 }
 
-/// A key left empty means "not set". The server drops it from what kubectl sends, but refuses it in a server-side apply.
+/// A key left empty means "not set". The server drops it from what kubectl sends, but refuses it in a server-side
+/// apply.
 fn drop_nulls(value: &mut Value) {
     match value {
         Value::Object(entries) => {

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-/// A digest of the keys and indices that lead to a value. The paths themselves would take far more room.
+/// A digest of the keys and indices that lead to a value. Storing the paths themselves would take far more memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Trail(u64);
+pub struct PathDigest(u64);
 
-impl Trail {
+impl PathDigest {
     pub fn then(self, step: &str) -> Self {
         let mut hasher = DefaultHasher::new();
         (self.0, step).hash(&mut hasher);
@@ -16,25 +16,26 @@ impl Trail {
     }
 }
 
-pub type Lines = HashMap<Trail, usize>;
+pub type Lines = HashMap<PathDigest, usize>;
 
-/// Where an object is.
+/// The file and the lines in which an object was written.
 #[derive(Clone, Debug, Default)]
 pub struct Place {
     pub file: Arc<str>,
     pub(super) line: usize,
     pub(super) lines: Arc<Lines>,
-    pub(super) trail: Trail,
+    pub(super) digest: PathDigest,
 }
 
 impl Place {
-    /// For a value that is absent or comes from an alias, the line of the nearest thing around it.
+    /// The line of the value at `path`. For a value that is absent or comes from an alias, it is the line of the
+    /// nearest enclosing value.
     pub fn line_of(&self, path: &[String]) -> usize {
         path.iter().fold(self.clone(), |place, step| place.then(step)).line
     }
 
     pub(super) fn then(&self, step: &str) -> Self {
-        let trail = self.trail.then(step);
-        Self { line: self.lines.get(&trail).copied().unwrap_or(self.line), trail, ..self.clone() }
+        let digest = self.digest.then(step);
+        Self { line: self.lines.get(&digest).copied().unwrap_or(self.line), digest, ..self.clone() }
     }
 }

@@ -2,13 +2,15 @@
 
 use serde_json::Value;
 
+use crate::error::YamlError;
+
 /// Gives an unquoted scalar its type. Timestamps and `12:30` stay text.
-pub fn resolve(text: &str) -> Result<Value, String> {
+pub fn resolve(text: &str) -> Result<Value, YamlError> {
     Ok(match text {
         "" | "~" | "null" | "Null" | "NULL" => Value::Null,
         "y" | "Y" | "yes" | "Yes" | "YES" | "on" | "On" | "ON" | "true" | "True" | "TRUE" => true.into(),
         "n" | "N" | "no" | "No" | "NO" | "off" | "Off" | "OFF" | "false" | "False" | "FALSE" => false.into(),
-        _ if is_not_finite(text) => return Err(format!("Kubernetes has no number {text}; put it in quotes")),
+        _ if is_not_finite(text) => return Err(YamlError::NotFinite(text.into())),
         _ => number(text).unwrap_or_else(|| text.into()),
     })
 }

@@ -171,3 +171,16 @@ fn a_key_left_empty_in_a_cluster_is_not_set() {
     let text = "apiVersion: apps.kubeblocks.io/v1\nkind: Cluster\nmetadata: {name: a}\nspec:\n  services:\n  - name: b\n    spec:\n";
     assert_eq!(parse("file", text).unwrap()[0].body["spec"], serde_json::json!({"services": [{"name": "b"}]}));
 }
+
+#[test]
+fn an_unreadable_file_is_reported_with_its_line_and_item_and_hides_no_other() {
+    let folder = tempfile::tempdir().unwrap();
+    let list = "# a list\napiVersion: v1\nkind: List\nitems: [{apiVersion: v1}]\n";
+    fs::write(folder.path().join("1.yaml"), list).unwrap();
+    fs::write(folder.path().join("2.yaml"), HEAD).unwrap();
+    let (manifests, unreadable) = read_all(&[folder.path().into(), folder.path().join("absent")]);
+    assert_eq!(names(Ok(manifests)), ["a"]);
+    assert_eq!((unreadable[0].line, unreadable[0].message.as_str()), (2, "item 1: kind is missing"));
+    assert_eq!(unreadable[1].line, 0);
+    assert_eq!(refusal(list), "f:2, item 1: kind is missing");
+}

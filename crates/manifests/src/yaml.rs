@@ -1,6 +1,6 @@
 //! Builds JSON values from a YAML parser's events.
 //!
-//! Serde's YAML readers type scalars and order merges differently from kubectl, so only the syntax is theirs.
+//! Serde's YAML readers type scalars and order merges differently from kubectl, so only their parser is used.
 
 use std::collections::HashMap;
 
@@ -9,25 +9,27 @@ use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 use serde_saphyr::granit_parser::{Event, Options, Parser, ScalarStyle, StrInput, Tag};
 
-use super::place::{Lines, Trail};
-use super::{Document, Fault, MAX_BYTES, MAX_DEPTH, MAX_VALUES, scalar};
+use crate::error::YamlError;
+use crate::place::{Lines, PathDigest};
+use crate::{Document, MAX_BYTES, MAX_DEPTH, MAX_VALUES, scalar};
 
-pub(super) fn documents(text: &str) -> Result<Vec<Document>, Fault> {
+/// Reads each document of the text. An error comes with its line.
+pub(super) fn documents(text: &str) -> Result<Vec<Document>, (usize, YamlError)> {
     let mut documents = Vec::new();
     let mut spent = Size::default();
     let mut lines_before = 0;
     for part in parts(text) {
-        // kubectl reads by lines, and ends the last one too.
+        // kubectl reads line by line, and adds a newline to the last line too.
         let terminated = format!("{}\n", part.strip_suffix('\n').unwrap_or(part));
         let mut builder = Builder::new(&terminated, lines_before, spent);
-        builder.read_into(&mut documents).map_err(|message| Fault { line: builder.line, message })?;
+        builder.read_into(&mut documents).map_err(|error| (builder.line, error))?;
         spent = builder.spent;
         lines_before += part.matches('\n').count();
     }
     Ok(documents)
 }
 
-/// Splits a stream of JSON objects, which is not YAML as a whole, although each of them is.
+/// Splits a stream of JSON objects. Each object is valid YAML, but the stream as a whole is not.
 fn parts(text: &str) -> Vec<&str> {
     let mut parts = Vec::new();
     let mut rest = text;
@@ -56,7 +58,7 @@ struct Anchored {
 struct Builder<'a> {
     parser: Parser<'a, StrInput<'a>>,
     anchors: HashMap<usize, Anchored>,
-    /// What has been built so far, copies for anchors and aliases included.
+    /// The size of the values built so far, including the copies for anchors and aliases.
     spent: Size,
     lines_before: usize,
     /// The line of the latest event or error.
@@ -72,13 +74,13 @@ impl<'a> Builder<'a> {
         Self { parser, anchors: HashMap::new(), spent, lines_before, line: lines_before + 1, lines: Lines::new() }
     }
 
-    fn read_into(&mut self, documents: &mut Vec<Document>) -> Result<(), String> {
+    fn read_into(&mut self, documents: &mut Vec<Document>) -> Result<(), YamlError> {
         loop {
             match self.next()? {
                 Event::StreamEnd { .. } => return Ok(()),
                 event if event.is_node() => {
                     let line = self.line;
-                    let value = self.value(event, 0, Trail::default())?;
+                    let value = self.value(event, 0, PathDigest::default())?;
                     documents.push(Document { line, value, lines: std::mem::take(&mut self.lines) });
                 }
                 _ => {}
@@ -86,30 +88,30 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn next(&mut self) -> Result<Event<'a>, String> {
-        match self.parser.next_event().ok_or("the text ends too early")? {
+    fn next(&mut self) -> Result<Event<'a>, YamlError> {
+        match self.parser.next_event().ok_or(YamlError::EarlyEnd)? {
             Ok((event, span)) => {
                 self.line = self.lines_before + span.start.line();
                 Ok(event)
             }
             Err(error) => {
                 self.line = self.lines_before + error.marker().line();
-                Err(format!("invalid YAML at column {}: {}", error.marker().col() + 1, error.info()))
+                Err(YamlError::Syntax { column: error.marker().col() + 1, problem: error.info().to_string() })
             }
         }
     }
 
-    fn value(&mut self, event: Event<'a>, depth: usize, trail: Trail) -> Result<Value, String> {
+    fn value(&mut self, event: Event<'a>, depth: usize, digest: PathDigest) -> Result<Value, YamlError> {
         check_depth(depth)?;
         let before = self.spent;
         let anchor = event.anchor_id();
         self.spend(Size { values: 1, bytes: event.scalar().map_or(0, |(text, _)| text.len()) })?;
         let value = match event {
             Event::Scalar { value, style, tag, .. } => typed(&value, style, tag.as_deref())?,
-            Event::SequenceStart { .. } => self.sequence(depth, trail)?,
-            Event::MappingStart { .. } => self.mapping(depth, trail)?,
+            Event::SequenceStart { .. } => self.sequence(depth, digest)?,
+            Event::MappingStart { .. } => self.mapping(depth, digest)?,
             Event::Alias { anchor_id, .. } => self.alias(anchor_id, depth)?,
-            _ => return Err("expected a value".into()),
+            _ => return Err(YamlError::ExpectedValue),
         };
         if let Some(anchor) = anchor {
             let size = Size { values: self.spent.values - before.values, bytes: self.spent.bytes - before.bytes };
@@ -119,8 +121,8 @@ impl<'a> Builder<'a> {
         Ok(value)
     }
 
-    fn alias(&mut self, anchor: usize, depth: usize) -> Result<Value, String> {
-        let anchored = self.anchors.get(&anchor).ok_or("an alias refers to a value that contains it")?;
+    fn alias(&mut self, anchor: usize, depth: usize) -> Result<Value, YamlError> {
+        let anchored = self.anchors.get(&anchor).ok_or(YamlError::RecursiveAlias)?;
         let value = anchored.value.clone();
         let size = anchored.size;
         check_depth(depth + height(&value))?;
@@ -128,22 +130,22 @@ impl<'a> Builder<'a> {
         Ok(value)
     }
 
-    fn sequence(&mut self, depth: usize, trail: Trail) -> Result<Value, String> {
+    fn sequence(&mut self, depth: usize, digest: PathDigest) -> Result<Value, YamlError> {
         let mut items = Vec::new();
         loop {
             match self.next()? {
                 Event::SequenceEnd { .. } => return Ok(items.into()),
                 event => {
-                    let trail = trail.then(&items.len().to_string());
-                    self.lines.insert(trail, self.line);
-                    items.push(self.value(event, depth + 1, trail)?);
+                    let digest = digest.then(&items.len().to_string());
+                    self.lines.insert(digest, self.line);
+                    items.push(self.value(event, depth + 1, digest)?);
                 }
             }
         }
     }
 
     /// Entries take effect in order, so the last of a repeated key wins, and a merge replaces what precedes it.
-    fn mapping(&mut self, depth: usize, trail: Trail) -> Result<Value, String> {
+    fn mapping(&mut self, depth: usize, digest: PathDigest) -> Result<Value, YamlError> {
         let mut entries = Map::new();
         loop {
             let event = self.next()?;
@@ -151,16 +153,16 @@ impl<'a> Builder<'a> {
                 return Ok(entries.into());
             }
             let is_merge = matches!(event.scalar(), Some(("<<", ScalarStyle::Plain { .. })));
-            let key = match self.value(event, depth + 1, trail)? {
+            let key = match self.value(event, depth + 1, digest)? {
                 Value::String(key) => key,
                 key @ (Value::Bool(_) | Value::Number(_)) => key.to_string(),
-                Value::Null => return Err("a key is empty or null; put it in quotes".into()),
-                _ => return Err("a key must be text; is this a template that has not been rendered?".into()),
+                Value::Null => return Err(YamlError::NullKey),
+                _ => return Err(YamlError::KeyIsNotText),
             };
-            let trail = trail.then(&key);
-            self.lines.insert(trail, self.line);
+            let digest = digest.then(&key);
+            self.lines.insert(digest, self.line);
             let event = self.next()?;
-            let value = self.value(event, depth + 1, trail)?;
+            let value = self.value(event, depth + 1, digest)?;
             if is_merge {
                 merge(&mut entries, value)?;
             } else {
@@ -169,33 +171,31 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn spend(&mut self, size: Size) -> Result<(), String> {
+    fn spend(&mut self, size: Size) -> Result<(), YamlError> {
         self.spent.values += size.values;
         self.spent.bytes += size.bytes;
         if self.spent.values > MAX_VALUES || self.spent.bytes > MAX_BYTES {
-            let mebibytes = MAX_BYTES >> 20;
-            return Err(format!(
-                "with aliases expanded, this passes the limit of {MAX_VALUES} values or {mebibytes} MiB"
-            ));
+            return Err(YamlError::TooLarge);
         }
         Ok(())
     }
 }
 
-fn merge(entries: &mut Map<String, Value>, source: Value) -> Result<(), String> {
+fn merge(entries: &mut Map<String, Value>, source: Value) -> Result<(), YamlError> {
     let sources = if let Value::Array(sources) = source { sources } else { vec![source] };
     for source in sources.into_iter().rev() {
-        let Value::Object(source) = source else { return Err("<< needs a mapping, or a list of mappings".into()) };
+        let Value::Object(source) = source else { return Err(YamlError::InvalidMerge) };
         entries.extend(source);
     }
     Ok(())
 }
 
-fn typed(text: &str, style: ScalarStyle, tag: Option<&Tag>) -> Result<Value, String> {
+/// Gives a scalar its type, from its tag or else from how it is written.
+fn typed(text: &str, style: ScalarStyle, tag: Option<&Tag>) -> Result<Value, YamlError> {
     let Some(tag) = tag else {
         return if matches!(style, ScalarStyle::Plain { .. }) { scalar::resolve(text) } else { Ok(text.into()) };
     };
-    let (is_fitting, name): (fn(&Value) -> bool, _) = match tag.suffix_in_namespace("tag:yaml.org,2002:").as_deref() {
+    let (has_type, name): (fn(&Value) -> bool, _) = match tag.suffix_in_namespace("tag:yaml.org,2002:").as_deref() {
         Some("null") => (Value::is_null, "null"),
         Some("bool") => (Value::is_boolean, "a boolean"),
         Some("int") => (|value| value.is_i64() || value.is_u64(), "an integer"),
@@ -203,19 +203,15 @@ fn typed(text: &str, style: ScalarStyle, tag: Option<&Tag>) -> Result<Value, Str
         Some("binary") => {
             let bytes = BASE64_STANDARD.decode(text.split_whitespace().collect::<String>()).ok();
             let decoded = bytes.and_then(|bytes| String::from_utf8(bytes).ok());
-            return decoded.map(Value::from).ok_or_else(|| "a !!binary value must be UTF-8 text in base64".into());
+            return decoded.map(Value::from).ok_or(YamlError::InvalidBinary);
         }
         _ => return Ok(text.into()),
     };
-    Some(scalar::resolve(text)?).filter(is_fitting).ok_or_else(|| format!("the value is tagged as {name}, but is not"))
+    Some(scalar::resolve(text)?).filter(has_type).ok_or(YamlError::WrongTag(name))
 }
 
-fn check_depth(depth: usize) -> Result<(), String> {
-    if depth > MAX_DEPTH {
-        Err(format!("values are nested deeper than the limit of {MAX_DEPTH} levels"))
-    } else {
-        Ok(())
-    }
+fn check_depth(depth: usize) -> Result<(), YamlError> {
+    if depth > MAX_DEPTH { Err(YamlError::TooDeep) } else { Ok(()) }
 }
 
 fn height(value: &Value) -> usize {

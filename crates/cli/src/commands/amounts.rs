@@ -1,5 +1,6 @@
-//! CPU, memory and storage, as people type them.
+//! The flags for CPU, memory and storage.
 
+use anyhow::{Result, ensure};
 use ashlar_client::request::Amounts;
 use ashlar_config::quantity::thousandths;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
@@ -23,13 +24,15 @@ impl AmountFlags {
     }
 }
 
-fn cores(text: &str) -> Result<Quantity, String> {
+fn cores(text: &str) -> Result<Quantity> {
     let is_plausible = thousandths(text).is_some_and(|amount| (1..=10_000_000).contains(&amount));
-    is_plausible.then(|| Quantity(text.into())).ok_or_else(|| "give cores, such as 2, 0.5 or 500m".into())
+    ensure!(is_plausible, "give cores, such as 2, 0.5 or 500m");
+    Ok(Quantity(text.into()))
 }
 
-/// To Kubernetes, `512` is half a kilobyte and `512m` half a byte.
-fn bytes(text: &str) -> Result<Quantity, String> {
+/// Refuses less than 1Mi, which is a forgotten unit: to Kubernetes, `512` is 512 bytes and `512m` is half a byte.
+fn bytes(text: &str) -> Result<Quantity> {
     let is_plausible = thousandths(text).is_some_and(|amount| amount >= 1000 << 20);
-    is_plausible.then(|| Quantity(text.into())).ok_or_else(|| "give a size with its unit, such as 512Mi or 2Gi".into())
+    ensure!(is_plausible, "give a size with its unit, such as 512Mi or 2Gi");
+    Ok(Quantity(text.into()))
 }

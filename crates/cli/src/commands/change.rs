@@ -1,11 +1,11 @@
-//! The commands that are an OpsRequest.
+//! The commands that change a Cluster by creating OpsRequests.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use ashlar_api::{Reason, backup::BackupRepo, operations::OpsRequest};
 use ashlar_client::connection::{Connection, object_name};
 use ashlar_client::plan::live::forecast_requests;
-use ashlar_client::request::submission::{Basis, submit};
-use ashlar_client::request::{Change, Errand, Wish};
+use ashlar_client::request::submission::{Baseline, submit};
+use ashlar_client::request::{Change, ChangeRequest, RequestBatch};
 use ashlar_client::screen::Screen;
 use ashlar_client::status::Status;
 use ashlar_planner::{AnyObject, Kind};
@@ -15,9 +15,9 @@ use kube::Api;
 use super::amounts::AmountFlags;
 use super::catalog::Catalog;
 use super::confirm;
-use super::follow::{Follower, Goal, Patience};
+use super::follow::{Goal, Tracker, WaitFlags};
 use crate::output::{Answer, Format};
-use crate::target::Subject;
+use crate::target::ClusterArgs;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -59,7 +59,7 @@ pub enum Command {
     Configure {
         #[command(flatten)]
         common: Common,
-        /// NAME=VALUE sets one, and NAME- takes it back
+        /// NAME=VALUE sets one, and NAME- resets it to its default
         #[arg(required = true, value_name = "SETTING", value_parser = setting, help_heading = None)]
         values: Vec<(String, Option<String>)>,
     },
@@ -96,15 +96,15 @@ pub struct Common {
     #[arg(short, long, value_enum, default_value_t)]
     output: Format,
     #[command(flatten)]
-    patience: Patience,
+    wait: WaitFlags,
     #[command(flatten)]
-    subject: Subject,
+    subject: ClusterArgs,
 }
 
-fn setting(text: &str) -> Result<(String, Option<String>), String> {
+fn setting(text: &str) -> Result<(String, Option<String>)> {
     let set = text.split_once('=').map(|(name, value)| (name.trim(), Some(value.trim().into())));
     let found = set.or(text.strip_suffix('-').map(|name| (name, None))).filter(|(name, _)| !name.is_empty());
-    found.map(|(name, value)| (name.into(), value)).ok_or_else(|| "give NAME=VALUE, or NAME- to take it back".into())
+    found.map(|(name, value)| (name.into(), value)).context("give NAME=VALUE, or NAME- to take it back")
 }
 
 pub async fn run(command: Command) -> Result<Answer> {
@@ -122,77 +122,91 @@ pub async fn run(command: Command) -> Result<Answer> {
             (common, Change::Backup { name: backup, method, retention })
         }
     };
-    let connection = common.subject.place.connect().await?;
+    let connection = common.subject.scope.connect().await?;
     let name = &common.subject.name;
     let status = Status::read(&connection, name).await?;
-    let mut wish = Wish { member: common.component, change };
-    match &mut wish.change {
+    let mut request = ChangeRequest { component: common.component, change };
+    match &mut request.change {
         Change::Upgrade { version } => {
-            *version = resolve(&connection, &status, wish.member.as_deref(), version).await?
+            *version = resolve_version(&connection, &status, request.component.as_deref(), version).await?
         }
         Change::Backup { .. } => require_repository(&connection).await?,
         _ => {}
     }
-    let mut errand = wish.errand(&status)?;
-    errand.requests.iter_mut().for_each(|request| request.spec.force = common.force);
+    let mut batch = request.prepare(&status)?;
+    for request in &mut batch.requests {
+        request.spec.force = common.force;
+    }
     if common.dry_run && common.output == Format::Text {
-        let forecast = forecast_requests(&connection, name, &errand.requests).await?;
-        return Ok(Answer::new(format!("{}:\n{}", errand.title, forecast.describe()), !forecast.is_refused()));
+        let forecast = forecast_requests(&connection, name, &batch.requests).await?;
+        return Ok(Answer::new(format!("{}:\n{}", batch.title, forecast.describe()), !forecast.is_refused()));
     } else if common.dry_run {
-        let list = serde_json::json!({"apiVersion": "v1", "kind": "List", "items": errand.requests});
+        let list = serde_json::json!({"apiVersion": "v1", "kind": "List", "items": batch.requests});
         return Ok(Answer::new(common.output.render(&list, String::new)?, true));
     }
-    let basis = Basis::of(&status);
+    let baseline = Baseline::of(&status);
     let screen = Screen::new();
-    if let Some(question) = question(&connection, &status, &errand, &screen).await {
+    if let Some(question) = question(&connection, &status, &batch, &screen).await {
         confirm::ask(&connection, name, &question, common.yes)?;
         if !common.yes {
-            basis.confirm(&connection).await?;
+            baseline.confirm(&connection).await?;
         }
     }
-    basis.bind(&mut errand.requests);
-    tokio::time::sleep(basis.delay()).await;
-    let follower = Follower { connection: &connection, cluster: name, patience: &common.patience, screen: &screen };
-    carry_out(&follower, &errand.title, &errand.requests).await?;
-    Ok(Answer::new(follower.outcome(common.output).await?, true))
+    baseline.bind(&mut batch.requests);
+    tokio::time::sleep(baseline.delay()).await;
+    let tracker = Tracker { connection: &connection, cluster: name, wait: &common.wait, screen: &screen };
+    carry_out(&tracker, &batch.title, &batch.requests).await?;
+    Ok(Answer::new(tracker.outcome(common.output).await?, true))
 }
 
-/// What the user must agree to. A plan takes time and wide rights, so one is made only where the spec may not tell.
-async fn question(connection: &Connection, status: &Status, errand: &Errand, screen: &Screen) -> Option<String> {
-    let mut conditions = status.cluster.status.iter().flat_map(|it| &it.conditions);
-    let is_misconfigured = conditions.any(|it| it.type_ == "Misconfigured");
-    let is_plain =
-        errand.loss(None).is_none() && status.queue.is_empty() && status.why.waits.is_empty() && !is_misconfigured;
-    let forecast = match is_plain {
-        true => None,
-        false => forecast_requests(connection, &status.summary.name, &errand.requests).await.ok(),
+/// What the user must confirm, if anything. A forecast takes time and needs wide permissions, so one is made only if
+/// the spec alone may not tell.
+async fn question(connection: &Connection, status: &Status, batch: &RequestBatch, screen: &Screen) -> Option<String> {
+    let mut conditions = status.cluster.status.iter().flat_map(|status| &status.conditions);
+    let is_misconfigured = conditions.any(|condition| condition.type_ == "Misconfigured");
+    let needs_forecast =
+        batch.loss(None).is_some() || !status.queue.is_empty() || !status.why.waits.is_empty() || is_misconfigured;
+    let forecast = if needs_forecast {
+        forecast_requests(connection, &status.summary.name, &batch.requests).await.ok()
+    } else {
+        None
     };
-    forecast.iter().flat_map(|it| it.delays()).for_each(|line| screen.notice(&line));
-    let held = forecast.iter().flat_map(|it| &it.waits).find(|wait| wait.reason == Reason::LastCopy);
-    let held = held.map(|wait| format!("this would wait for {}", wait.to_string().trim_end_matches('.')));
-    let all = Vec::from_iter(errand.loss(forecast.as_ref()).into_iter().chain(held));
-    (!all.is_empty()).then(|| all.join("; "))
+    let mut warnings = Vec::from_iter(batch.loss(forecast.as_ref()));
+    if let Some(forecast) = &forecast {
+        forecast.delays().for_each(|line| screen.notice(&line));
+        if let Some(wait) = forecast.waits.iter().find(|wait| wait.reason == Reason::LastCopy) {
+            warnings.push(format!("this would wait for {}", wait.to_string().trim_end_matches('.')));
+        }
+    }
+    (!warnings.is_empty()).then(|| warnings.join("; "))
 }
 
-pub async fn carry_out(follower: &Follower<'_>, title: &str, requests: &[OpsRequest]) -> Result<()> {
-    let connection = follower.connection;
+/// Creates each request, and follows it to its end before the next.
+pub async fn carry_out(tracker: &Tracker<'_>, title: &str, requests: &[OpsRequest]) -> Result<()> {
+    let connection = tracker.connection;
     for request in requests {
         submit(connection, request).await?;
-        follower.screen.step(&format!("{title} (ops/{} in the context {})", request.name(), connection.context));
-        follower.follow(&connection.key(Kind::OpsRequest, request.name()), Goal::Done).await?;
+        tracker.screen.step(&format!("{title} (ops/{} in the context {})", request.name(), connection.context));
+        tracker.follow(&connection.key(Kind::OpsRequest, request.name()), Goal::Done).await?;
     }
     Ok(())
 }
 
-async fn resolve(connection: &Connection, status: &Status, member: Option<&str>, typed: &str) -> Result<String> {
-    let member = status.member(member)?;
+/// The newest version of the series that the user typed, or of the current major version if they typed none.
+async fn resolve_version(
+    connection: &Connection,
+    status: &Status,
+    component: Option<&str>,
+    typed: &str,
+) -> Result<String> {
+    let component = status.component(component)?;
     let catalog = Catalog::read(&connection.client).await?;
-    let series = member.version.split('.').next().unwrap_or_default();
-    // The operator knows the versions of other definitions too, and says which of them it can go to.
-    Ok(catalog.version(&member.definition, if typed.is_empty() { series } else { typed }).unwrap_or(typed.into()))
+    let series = component.version.split('.').next().unwrap_or_default();
+    // An unknown version is passed on. It may be another definition's, and the operator decides whether it is allowed.
+    Ok(catalog.version(&component.definition, if typed.is_empty() { series } else { typed }).unwrap_or(typed.into()))
 }
 
-/// A Backup would wait for one, and this command with it.
+/// Without a BackupRepo, the Backup and this command would wait until one is created.
 async fn require_repository(connection: &Connection) -> Result<()> {
     let found = Api::<BackupRepo>::all(connection.client.clone()).list_metadata(&Default::default()).await;
     let remedy =

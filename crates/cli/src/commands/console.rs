@@ -5,7 +5,7 @@ use ashlar_client::screen::Screen;
 use ashlar_console::Server;
 
 use crate::output::print;
-use crate::target::Place;
+use crate::target::NamespaceFlags;
 
 #[derive(clap::Args)]
 #[command(mut_arg("namespace", |flag| flag.help("Show only this namespace [default: all]")))]
@@ -14,13 +14,13 @@ pub struct Options {
     #[arg(long)]
     port: Option<u16>,
     #[command(flatten)]
-    place: Place,
+    scope: NamespaceFlags,
 }
 
-pub async fn run(Options { port, place }: Options) -> Result<String> {
-    let connection = place.connect().await?;
+pub async fn run(Options { port, scope }: Options) -> Result<String> {
+    let connection = scope.connect().await?;
     let context = connection.context.clone();
-    let server = Server::bind(connection, place.namespace.is_some(), port).await?;
+    let server = Server::bind(connection, scope.namespace.is_some(), port).await?;
     print(&format!("{}\n", server.url()))?;
     Screen::new()
         .notice(&format!("open this link; whoever has it acts as you in the context {context}. Ctrl-C ends it."));

@@ -14,9 +14,9 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 use super::amounts::AmountFlags;
 use super::catalog::{Catalog, Part};
-use super::follow::{Follower, Goal, Patience};
+use super::follow::{Goal, Tracker, WaitFlags};
 use crate::output::Format;
-use crate::target::Place;
+use crate::target::NamespaceFlags;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -50,35 +50,34 @@ pub struct Options {
     #[arg(short, long, value_enum, default_value_t)]
     output: Format,
     #[command(flatten)]
-    patience: Patience,
+    wait: WaitFlags,
     #[command(flatten)]
-    place: Place,
+    scope: NamespaceFlags,
 }
 
-/// It becomes the start of the names of Services.
-pub fn new_name(text: &str) -> Result<String, String> {
+/// Validates the name of a new Cluster. Its Services' names begin with it, so it must be a DNS label.
+pub fn new_name(text: &str) -> Result<String> {
     let is_valid = text.starts_with(|c: char| c.is_ascii_lowercase())
         && !text.ends_with('-')
         && text.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
-    is_valid
-        .then(|| text.into())
-        .ok_or_else(|| "give a name of small letters, digits and inner dashes that starts with a letter".into())
+    ensure!(is_valid, "give a name of small letters, digits and inner dashes that starts with a letter");
+    Ok(text.into())
 }
 
 pub async fn run(options: Options) -> Result<String> {
     if options.dry_run {
-        let cluster = options.manifest(&Catalog::read_or_built_in(&options.place.target).await?)?;
+        let cluster = options.manifest(&Catalog::read_or_built_in(&options.scope.target).await?)?;
         return if options.output == Format::Json { Format::Json } else { Format::Yaml }.render(&cluster, String::new);
     }
-    let connection = options.place.connect().await?;
+    let connection = options.scope.connect().await?;
     let screen = Screen::new();
     let name = &options.name;
     let cluster = options.manifest(&Catalog::read(&connection.client).await?)?;
     connection.api().create(&Default::default(), &cluster).await.map_err(explain).context(connection.title(name))?;
     screen.step(&format!("Creating {}", connection.title(name)));
-    let follower = Follower { connection: &connection, cluster: name, patience: &options.patience, screen: &screen };
-    follower.follow(&connection.key(Kind::Cluster, name), Goal::Done).await?;
-    follower.outcome(options.output).await
+    let tracker = Tracker { connection: &connection, cluster: name, wait: &options.wait, screen: &screen };
+    tracker.follow(&connection.key(Kind::Cluster, name), Goal::Done).await?;
+    tracker.outcome(options.output).await
 }
 
 fn quantity(text: &str) -> Quantity {
@@ -94,8 +93,9 @@ impl Options {
         let parts = match catalog.engine(&name) {
             Some(engine) => {
                 let all = catalog.topologies(engine);
-                let chosen = all.iter().find(|it| self.topology.as_ref().is_none_or(|name| *name == it.name));
-                let names = Vec::from_iter(all.iter().map(|it| it.name.as_str())).join(", ");
+                let chosen =
+                    all.iter().find(|topology| self.topology.as_ref().is_none_or(|name| *name == topology.name));
+                let names = Vec::from_iter(all.iter().map(|topology| topology.name.as_str())).join(", ");
                 let chosen = chosen.with_context(|| format!("{name} has no such topology; it has: {names}"))?;
                 spec.cluster_def = name.clone();
                 spec.topology = chosen.name.clone();
@@ -104,56 +104,72 @@ impl Options {
             None => {
                 let is_meant = |own: &str| own == name || own.starts_with(&format!("{name}-"));
                 ensure!(
-                    catalog.definitions(&name).iter().any(|it| it.metadata.name.as_deref().is_some_and(is_meant)),
+                    catalog.definitions(&name).iter().any(|definition| definition
+                        .metadata
+                        .name
+                        .as_deref()
+                        .is_some_and(is_meant)),
                     catalog.unknown(&name)
                 );
                 ensure!(self.topology.is_none(), "{name} has no topologies");
                 vec![Part { name: name.split(['-', '.']).next().unwrap_or_default(), pattern: &name, sharding: None }]
             }
         };
-        let main = parts.first().with_context(|| format!("the topology {} has no members", spec.topology))?;
+        let main = parts.first().with_context(|| format!("the topology {} has no components", spec.topology))?;
         if self.shards.is_some() && main.sharding.is_none() {
             bail!("the topology {} has no shards; `ashlar engines` lists the others", spec.topology);
         }
         let version = self.version.as_ref().map(|typed| catalog.version(main.pattern, typed)).transpose()?;
         for part in &parts {
-            let definition =
-                catalog.definitions(part.pattern).first().map(|it| &it.spec).context("a definition is missing")?;
-            if let Some(need) = definition.service_ref_declarations.iter().find(|it| !it.optional && !self.dry_run) {
+            let definition = catalog
+                .definitions(part.pattern)
+                .first()
+                .map(|definition| &definition.spec)
+                .context("a definition is missing")?;
+            if let Some(need) =
+                definition.service_ref_declarations.iter().find(|declaration| !declaration.optional && !self.dry_run)
+            {
                 bail!("{name} needs the serviceRef {}; add it to the manifest that --dry-run prints", need.name);
             }
             let mut settings = self.settings(definition, part.name == main.name, spec.topology == "standalone");
             settings.service_version =
-                version.clone().filter(|it| catalog.versions(part.pattern).contains(it)).unwrap_or_default();
+                version.clone().filter(|version| catalog.versions(part.pattern).contains(version)).unwrap_or_default();
             let component_def = if spec.cluster_def.is_empty() { part.pattern.into() } else { String::new() };
-            let member = ClusterComponent { name: part.name.into(), component_def, settings, ..Default::default() };
+            let component = ClusterComponent { name: part.name.into(), component_def, settings, ..Default::default() };
             match part.sharding {
-                None => spec.component_specs.push(member),
+                None => spec.component_specs.push(component),
                 Some(sharding) => {
                     let fewest = sharding.spec.shards_limit.as_ref().map_or(2, |limit| limit.min_shards.max(1));
                     let name = part.name.into();
                     let shards = self.shards.unwrap_or(fewest);
-                    spec.shardings.push(ClusterSharding { name, shards, template: Some(member), ..Default::default() });
+                    spec.shardings.push(ClusterSharding {
+                        name,
+                        shards,
+                        template: Some(component),
+                        ..Default::default()
+                    });
                 }
             }
         }
         let mut cluster = Cluster::new(&self.name, spec);
-        cluster.metadata.namespace = self.place.namespace.clone();
+        cluster.metadata.namespace = self.scope.namespace.clone();
         Ok(cluster)
     }
 
-    /// The flags are about the first member. The others, such as Sentinels, are small.
+    /// The flags apply to the main component, which is the first. The others, such as Sentinel, get small defaults.
     fn settings(&self, definition: &ComponentDefinitionSpec, is_main: bool, is_standalone: bool) -> ComponentSettings {
         let has_quorum = definition.roles.is_empty() || definition.roles.iter().any(|role| role.participates_in_quorum);
-        let usual = if is_standalone {
+        let default_replicas = if is_standalone {
             1
         } else if has_quorum {
             3
         } else {
             2
         };
-        let usual =
-            definition.replicas_limit.as_ref().map_or(usual, |it| usual.min(it.max_replicas).max(it.min_replicas));
+        let default_replicas = definition
+            .replicas_limit
+            .as_ref()
+            .map_or(default_replicas, |limit| default_replicas.min(limit.max_replicas).max(limit.min_replicas));
         let given = if is_main { self.amounts.amounts() } else { Amounts::default() };
         let size = given.storage.clone().unwrap_or(quantity(if is_main { "10Gi" } else { "1Gi" }));
         let claim = PersistentVolumeClaimSpec {
@@ -165,15 +181,15 @@ impl Options {
             storage_class_name: self.storage_class.clone(),
             ..Default::default()
         };
-        let claims = definition.volumes.iter().map(|it| ClaimTemplate {
-            name: it.name.clone(),
+        let claims = definition.volumes.iter().map(|volume| ClaimTemplate {
+            name: volume.name.clone(),
             spec: Some(claim.clone()),
             ..Default::default()
         });
         let least =
             ResourceRequirements { requests: Some([("cpu".into(), quantity("100m"))].into()), ..Default::default() };
         ComponentSettings {
-            replicas: self.replicas.filter(|_| is_main).unwrap_or(usual),
+            replicas: self.replicas.filter(|_| is_main).unwrap_or(default_replicas),
             resources: is_main
                 .then(|| Amounts { memory: given.memory.clone().or(Some(quantity("1Gi"))), ..given }.applied_to(least)),
             volume_claim_templates: claims.collect(),
@@ -201,7 +217,7 @@ mod tests {
     }
 
     #[test]
-    fn what_it_makes_of_each_engine_gets_its_pods() -> Result<()> {
+    fn the_manifest_of_each_engine_leads_to_its_pods() -> Result<()> {
         let catalog = Catalog::built_in()?;
         for (line, count, image) in [
             ("PostgreSQL a --version 16 --replicas 3 --memory 2Gi", 3, "postgres:16."),
@@ -217,7 +233,7 @@ mod tests {
                 world.server.list(Kind::Pod).map(|(_, pod)| pod["spec"]["containers"][0]["image"].to_string()),
             );
             assert!(
-                findings.is_empty() && images.len() == count && images.iter().all(|it| it.contains(image)),
+                findings.is_empty() && images.len() == count && images.iter().all(|used| used.contains(image)),
                 "{line}: {findings:?} {images:?}"
             );
         }

@@ -9,8 +9,8 @@ use ashlar_planner::Kind;
 use kube::api::{DeleteParams, Preconditions};
 
 use super::confirm;
-use super::follow::{Follower, Goal, Patience};
-use crate::target::Subject;
+use super::follow::{Goal, Tracker, WaitFlags};
+use crate::target::ClusterArgs;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -18,23 +18,26 @@ pub struct Options {
     #[arg(short, long)]
     yes: bool,
     #[command(flatten)]
-    patience: Patience,
+    wait: WaitFlags,
     #[command(flatten)]
-    subject: Subject,
+    subject: ClusterArgs,
 }
 
 fn loss(cluster: &Cluster) -> &'static str {
-    let is_retained = status::all_settings(cluster)
-        .all(|(_, it)| !it.volume_claim_templates.is_empty() && it.retention().when_deleted == Some(Retention::Retain));
-    match cluster.spec.termination_policy {
-        TerminationPolicy::WipeOut => "this deletes it with all its data, and its backups too",
-        _ if is_retained => "this deletes it; its volumes and backups stay",
-        _ => "this deletes it with its data; its backups stay",
+    let is_retained = status::all_settings(cluster).all(|(_, settings)| {
+        !settings.volume_claim_templates.is_empty() && settings.retention().when_deleted == Some(Retention::Retain)
+    });
+    if cluster.spec.termination_policy == TerminationPolicy::WipeOut {
+        "this deletes it with all its data, and its backups too"
+    } else if is_retained {
+        "this deletes it; its volumes and backups stay"
+    } else {
+        "this deletes it with its data; its backups stay"
     }
 }
 
-pub async fn run(Options { yes, patience, subject }: Options) -> Result<String> {
-    let connection = subject.place.connect().await?;
+pub async fn run(Options { yes, wait, subject }: Options) -> Result<String> {
+    let connection = subject.scope.connect().await?;
     let name = &subject.name;
     let cluster = connection.cluster(name).await?;
     let title = connection.title(name);
@@ -43,7 +46,7 @@ pub async fn run(Options { yes, patience, subject }: Options) -> Result<String> 
         "{title} is protected; set its terminationPolicy to Delete first"
     );
     confirm::ask(&connection, name, loss(&cluster), yes)?;
-    // The question may have been open for long.
+    // The Cluster may have been edited while the user was answering.
     let now = connection.cluster(name).await?;
     ensure!(now.metadata.generation == cluster.metadata.generation, "it has changed meanwhile, so nothing was deleted");
     let same =
@@ -51,7 +54,7 @@ pub async fn run(Options { yes, patience, subject }: Options) -> Result<String> 
     connection.api::<Cluster>().delete(name, &same).await.map_err(explain)?;
     let screen = Screen::new();
     screen.step(&format!("Deleting {title}"));
-    let follower = Follower { connection: &connection, cluster: name, patience: &patience, screen: &screen };
-    follower.follow(&connection.key(Kind::Cluster, name), Goal::Gone).await?;
-    Ok(format!("{title} is {}deleted.\n", if patience.no_wait { "being " } else { "" }))
+    let tracker = Tracker { connection: &connection, cluster: name, wait: &wait, screen: &screen };
+    tracker.follow(&connection.key(Kind::Cluster, name), Goal::Gone).await?;
+    Ok(format!("{title} is {}deleted.\n", if wait.no_wait { "being " } else { "" }))
 }

@@ -1,4 +1,4 @@
-//! Stays with an object until its work is done, and shows what `ashlar why` would say meanwhile.
+//! Waits until an object's work is done, and meanwhile shows what `ashlar why` would say.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -18,13 +18,13 @@ use crate::output::Format;
 use crate::status_text;
 
 const INTERVAL: Duration = Duration::from_millis(500);
-/// The steps of the operator that take less are not worth a line.
-const MOMENT: Duration = Duration::from_secs(3);
-const REQUEST_TIME: Duration = Duration::from_secs(15);
+/// A step of the operator that takes less than this is not shown.
+const SHORT_STEP: Duration = Duration::from_secs(3);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
-pub struct Patience {
-    /// Return once it has been asked for
+pub struct WaitFlags {
+    /// Return as soon as the change is submitted
     #[arg(long)]
     pub no_wait: bool,
     /// How long to wait. The work goes on afterwards.
@@ -38,14 +38,14 @@ pub enum Goal {
     Gone,
 }
 
-pub struct Follower<'a> {
+pub struct Tracker<'a> {
     pub connection: &'a Connection,
     pub cluster: &'a str,
-    pub patience: &'a Patience,
+    pub wait: &'a WaitFlags,
     pub screen: &'a Screen,
 }
 
-/// A refusal in another Cluster, which this one refers to, is not this command's failure.
+/// A refusal in another Cluster that this one refers to does not count as this command's failure.
 fn has_failed(key: &Key, explanation: &Explanation, cause: &Wait) -> bool {
     match key.kind {
         Kind::OpsRequest => matches!(explanation.phase.as_deref(), Some("Failed" | "Aborted" | "Cancelled")),
@@ -53,9 +53,9 @@ fn has_failed(key: &Key, explanation: &Explanation, cause: &Wait) -> bool {
     }
 }
 
-impl Follower<'_> {
+impl Tracker<'_> {
     pub async fn follow(&self, key: &Key, goal: Goal) -> Result<()> {
-        if !self.patience.no_wait {
+        if !self.wait.no_wait {
             self.wait(key, goal).await?;
         }
         self.screen.end_step();
@@ -66,7 +66,7 @@ impl Follower<'_> {
         let began = Instant::now();
         let mut last = String::new();
         loop {
-            let lines = match timeout(REQUEST_TIME, why::examine(self.connection, key)).await {
+            let lines = match timeout(REQUEST_TIMEOUT, why::examine(self.connection, key)).await {
                 Ok(Ok(None)) if goal == Goal::Gone => return Ok(()),
                 Ok(Ok(None)) => bail!("{key} has been deleted"),
                 Ok(Ok(Some(explanation))) => match &explanation.cause {
@@ -82,16 +82,16 @@ impl Follower<'_> {
                 Err(_) => vec!["the API server does not answer".into()],
             };
             self.screen.details(lines);
-            if began.elapsed().as_secs() >= self.patience.timeout.into() {
-                bail!("not done after {} s; the operator goes on with it\n{}", self.patience.timeout, last.trim_end());
+            if began.elapsed().as_secs() >= self.wait.timeout.into() {
+                bail!("not done after {} s; the operator goes on with it\n{}", self.wait.timeout, last.trim_end());
             }
             sleep(INTERVAL).await;
         }
     }
 
-    /// What a command that has changed a Cluster ends with.
+    /// The final output of a command that has changed a Cluster.
     pub async fn outcome(&self, output: Format) -> Result<String> {
-        if self.patience.no_wait && output == Format::Text {
+        if self.wait.no_wait && output == Format::Text {
             return Ok(format!("It has been asked for. `ashlar status {} --watch` follows it.\n", self.cluster));
         }
         self.let_settle().await;
@@ -99,13 +99,13 @@ impl Follower<'_> {
         output.render(&status, || status_text::tree(&status))
     }
 
-    /// A Cluster is `Updating` for a moment after a role has moved.
+    /// Waits briefly, because a Cluster is `Updating` for a moment after a switchover.
     async fn let_settle(&self) {
         let began = Instant::now();
         let key = self.connection.key(Kind::Cluster, self.cluster);
-        while !self.patience.no_wait
-            && began.elapsed() < 2 * MOMENT
-            && why::examine(self.connection, &key).await.is_ok_and(|it| it.is_some_and(|it| it.cause.is_some()))
+        while !self.wait.no_wait
+            && began.elapsed() < 2 * SHORT_STEP
+            && matches!(why::examine(self.connection, &key).await, Ok(Some(Explanation { cause: Some(_), .. })))
         {
             sleep(INTERVAL).await;
         }
@@ -113,19 +113,26 @@ impl Follower<'_> {
 
     async fn lines(&self, key: &Key, cause: &Wait, followed: Duration) -> Vec<String> {
         let builds = self.builds().await;
-        // To Kubernetes, an image that is being built is a pull that takes long or fails.
+        // Kubernetes reports a slow or failed pull for an image that is still being built.
         if [Reason::ImagePullFailed, Reason::PodStarting].contains(&cause.reason) && !builds.is_empty() {
             return builds;
         }
-        let age = cause.since.as_ref().map_or(followed, |it| it.0.duration_until(Timestamp::now()).unsigned_abs());
-        let gist = (cause.reason != Reason::Reconciling || age >= MOMENT).then(|| text::gist(cause));
-        let advice =
-            (Health::of_wait(cause) == Health::Attention).then(|| format!("What to do: {}", text::advice(cause)));
-        [self.progress(key).await, gist, advice].into_iter().flatten().collect()
+        let age =
+            cause.since.as_ref().map_or(followed, |since| since.0.duration_until(Timestamp::now()).unsigned_abs());
+        let mut lines = Vec::from_iter(self.progress(key).await);
+        if cause.reason != Reason::Reconciling || age >= SHORT_STEP {
+            lines.push(text::one_line(cause));
+        }
+        if Health::of_wait(cause) == Health::Attention {
+            lines.push(format!("What to do: {}", text::advice(cause)));
+        }
+        lines
     }
 
     async fn progress(&self, key: &Key) -> Option<String> {
-        Some(key).filter(|key| key.kind == Kind::OpsRequest)?;
+        if key.kind != Kind::OpsRequest {
+            return None;
+        }
         let progress = self.connection.api::<OpsRequest>().get(&key.name).await.ok()?.status?.progress;
         progress.starts_with(|c: char| c.is_ascii_digit()).then(|| format!("{progress} done"))
     }
@@ -134,8 +141,11 @@ impl Follower<'_> {
         let Some(builder) = self.connection.image_builder() else { return Vec::new() };
         let pods: Vec<Pod> = self.connection.list(&status::selector(self.cluster)).await.unwrap_or_default();
         let images = BTreeSet::from_iter(
-            pods.into_iter().flat_map(|pod| pod.spec).flat_map(|it| it.containers).flat_map(|it| it.image),
+            pods.into_iter()
+                .flat_map(|pod| pod.spec)
+                .flat_map(|spec| spec.containers)
+                .flat_map(|container| container.image),
         );
-        builder.holdups(&images, self.screen).iter().map(|holdup| holdup.line()).collect()
+        builder.blockers(&images, self.screen).iter().map(|blocker| blocker.line()).collect()
     }
 }

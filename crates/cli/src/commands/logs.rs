@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::{Api, LogParams};
 
 use crate::output::print;
-use crate::target::Subject;
+use crate::target::ClusterArgs;
 
 const MAX_FOLLOWED: usize = 64;
 
@@ -25,7 +25,7 @@ pub struct Options {
     /// [default: the engine's]
     #[arg(short, long, value_name = "NAME")]
     container: Option<String>,
-    /// Go on until those containers end
+    /// Keep printing until the containers end
     #[arg(short, long)]
     follow: bool,
     /// The log of the container before its last restart
@@ -35,7 +35,7 @@ pub struct Options {
     #[arg(long, value_name = "LINES", default_value_t = 100, allow_negative_numbers = true)]
     tail: i64,
     #[command(flatten)]
-    subject: Subject,
+    subject: ClusterArgs,
 }
 
 impl Options {
@@ -51,12 +51,12 @@ impl Options {
 }
 
 pub async fn run(options: Options) -> Result<String> {
-    let connection = options.subject.place.connect().await?;
-    let member = options.component.as_deref();
+    let connection = options.subject.scope.connect().await?;
+    let component = options.component.as_deref();
     let status = Status::read(&connection, &options.subject.name).await?;
     let pods = match &options.pod {
-        Some(name) => vec![status.pod(member, name)?.2],
-        None => status.member(member)?.pods().collect(),
+        Some(name) => vec![status.pod(component, name)?.2],
+        None => status.component(component)?.pods().collect(),
     };
     ensure!(!options.follow || pods.len() <= MAX_FOLLOWED, "at most {MAX_FOLLOWED} pods are followed; give --pod");
     let mut logs = Vec::new();

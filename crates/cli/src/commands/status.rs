@@ -14,7 +14,7 @@ use serde_json::json;
 
 use crate::output::{Format, print};
 use crate::status_text;
-use crate::target::{Place, Subject};
+use crate::target::{ClusterArgs, NamespaceFlags};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
@@ -25,22 +25,22 @@ pub struct List {
     #[arg(short, long, value_enum, default_value_t)]
     output: Format,
     #[command(flatten)]
-    place: Place,
+    scope: NamespaceFlags,
 }
 
 #[derive(clap::Args)]
 pub struct Inspect {
-    /// Show it again whenever it changes
+    /// Show the status again whenever it changes
     #[arg(short, long)]
     watch: bool,
     #[arg(short, long, value_enum, default_value_t)]
     output: Format,
     #[command(flatten)]
-    subject: Subject,
+    subject: ClusterArgs,
 }
 
-pub async fn list(List { all_namespaces, output, place }: List) -> Result<String> {
-    let connection = place.connect().await?;
+pub async fn list(List { all_namespaces, output, scope }: List) -> Result<String> {
+    let connection = scope.connect().await?;
     let screen = Screen::new();
     let api: Api<Cluster> = if all_namespaces { Api::all(connection.client.clone()) } else { connection.api() };
     let clusters = match api.list(&Default::default()).await {
@@ -55,12 +55,14 @@ pub async fn list(List { all_namespaces, output, place }: List) -> Result<String
         screen.notice(&format!("there are no Clusters in {place}the context {}", connection.context));
         return Ok(String::new());
     }
-    why::absent_operator(&connection).await.iter().for_each(|wait| screen.notice(&wait.message));
+    if let Some(wait) = why::absent_operator(&connection).await {
+        screen.notice(&wait.message);
+    }
     output.render(&json!({"items": items}), || status_text::list(&items, all_namespaces))
 }
 
 pub async fn status(Inspect { watch, output, subject }: Inspect) -> Result<String> {
-    let connection = subject.place.connect().await?;
+    let connection = subject.scope.connect().await?;
     let terminal = Term::stdout();
     let mut status = Status::read(&connection, &subject.name).await?;
     let mut shown = String::new();
@@ -69,13 +71,18 @@ pub async fn status(Inspect { watch, output, subject }: Inspect) -> Result<Strin
         if !watch {
             return Ok(text);
         }
-        // The text has ages, which change all the time.
-        let is_news = std::mem::replace(&mut shown, ashlar_client::text::json_text(&status)?) != shown;
-        let is_read = match output {
-            Format::Text if terminal.is_term() => terminal.clear_screen().is_ok() && print(&text)?,
-            _ if !is_news => true,
-            Format::Yaml => print(&format!("---\n{text}"))?,
-            _ => print(&format!("{text}\n"))?,
+        // The JSON is compared, because the text has ages, which change all the time.
+        let json = ashlar_client::text::json_text(&status)?;
+        let has_changed = json != shown;
+        shown = json;
+        let is_read = if output == Format::Text && terminal.is_term() {
+            terminal.clear_screen().is_ok() && print(&text)?
+        } else if !has_changed {
+            true
+        } else if output == Format::Yaml {
+            print(&format!("---\n{text}"))?
+        } else {
+            print(&format!("{text}\n"))?
         };
         if !is_read {
             return Ok(String::new());

@@ -6,7 +6,7 @@ use ashlar_client::why::{self, text};
 use ashlar_planner::Kind;
 
 use crate::output::{Answer, Format};
-use crate::target::Place;
+use crate::target::NamespaceFlags;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -16,7 +16,7 @@ pub struct Options {
     #[arg(short, long, value_enum, default_value_t)]
     output: Format,
     #[command(flatten)]
-    place: Place,
+    scope: NamespaceFlags,
 }
 
 /// Parses `NAME` or `KIND/NAME`. The kind may be singular or plural, and may have its API group.
@@ -32,7 +32,7 @@ fn subject(text: &str) -> Result<(Kind, String)> {
 }
 
 pub async fn run(options: Options) -> Result<Answer> {
-    let connection = options.place.connect().await?;
+    let connection = options.scope.connect().await?;
     let key = connection.key(options.subject.0, &options.subject.1);
     let explanation = why::examine(&connection, &key).await?.with_context(|| connection.absence(&key))?;
     Ok(Answer::new(options.output.render(&explanation, || text::describe(&explanation))?, !explanation.waiting))

@@ -1,7 +1,6 @@
-//! Making the requests that a user has agreed to, as long as what they were shown still holds.
+//! Creates the requests that a user has confirmed, provided that the Cluster is still as it was shown to them.
 
 use std::collections::BTreeSet;
-use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -13,9 +12,9 @@ use crate::api_error::explain;
 use crate::connection::Connection;
 use crate::status::Status;
 
-/// What a plan or a question depends on.
+/// The state of a Cluster that a plan or a confirmation was based on.
 #[derive(Clone, Default)]
-pub struct Basis {
+pub struct Baseline {
     cluster: OwnerReference,
     generation: Option<i64>,
     is_paused: bool,
@@ -23,21 +22,21 @@ pub struct Basis {
     queue: BTreeSet<String>,
 }
 
-impl Basis {
+impl Baseline {
     pub fn of(status: &Status) -> Self {
         let cluster = &status.cluster;
-        let pods = status.members.iter().flat_map(|member| member.pods());
+        let pods = status.components.iter().flat_map(|component| component.pods());
         Self {
             cluster: OwnerReference { controller: None, block_owner_deletion: None, ..cluster.as_owner() },
             generation: cluster.metadata.generation,
             is_paused: cluster.flag(annotation::PAUSED)
-                || status.why.waits.iter().any(|it| it.reason == Reason::Paused),
+                || status.why.waits.iter().any(|wait| wait.reason == Reason::Paused),
             leaders: pods.filter(|pod| pod.is_leader).map(|pod| pod.name.clone()).collect(),
             queue: status.queue.iter().map(|request| request.name().into()).collect(),
         }
     }
 
-    /// Fails if the Cluster is not as it was.
+    /// Fails if the Cluster has changed in a way that makes the plan out of date.
     pub async fn confirm(&self, connection: &Connection) -> Result<()> {
         match self.change(&Self::of(&Status::read(connection, &self.cluster.name).await?)) {
             Some(change) => bail!("the Cluster has changed since this plan: {change}. Nothing was done; ask again"),
@@ -45,45 +44,49 @@ impl Basis {
         }
     }
 
-    /// The end of a pause, or of a request that the plan has counted in, is no change.
+    /// Describes what has changed. The end of a pause, or of a request that the plan took into account, does not count.
     fn change(&self, now: &Self) -> Option<String> {
-        Some(match now.queue.difference(&self.queue).next() {
-            _ if now.cluster.uid != self.cluster.uid => "it was deleted and created again".into(),
-            Some(request) => format!("the request {request} was made"),
-            _ if now.generation != self.generation => "its spec was edited".into(),
-            _ if now.leaders != self.leaders => "another pod is the primary, or none is".into(),
-            _ if now.is_paused && !self.is_paused => "it was paused".into(),
-            _ => return None,
-        })
+        if now.cluster.uid != self.cluster.uid {
+            Some("it was deleted and created again".into())
+        } else if let Some(request) = now.queue.difference(&self.queue).next() {
+            Some(format!("the request {request} was made"))
+        } else if now.generation != self.generation {
+            Some("its spec was edited".into())
+        } else if now.leaders != self.leaders {
+            Some("another pod is the primary, or none is".into())
+        } else if now.is_paused && !self.is_paused {
+            Some("it was paused".into())
+        } else {
+            None
+        }
     }
 
-    /// Requests of the same second go by their names, so one that is to follow others must be made in a later second.
+    /// How long to wait before creating a request. The operator orders requests of the same second by name, so a
+    /// request that must follow others has to be created in a later second.
     pub fn delay(&self) -> Duration {
-        Duration::from_secs((!self.queue.is_empty()).into())
+        if self.queue.is_empty() { Duration::ZERO } else { Duration::from_secs(1) }
     }
 
-    /// Ties requests to this very Cluster, so that they cannot act on a later one of its name.
+    /// Makes this Cluster the owner of the requests, so that they cannot act on a later Cluster of the same name.
     pub fn bind(&self, requests: &mut [OpsRequest]) {
-        requests.iter_mut().for_each(|request| request.metadata.owner_references = Some(vec![self.cluster.clone()]));
+        for request in requests {
+            request.metadata.owner_references = Some(vec![self.cluster.clone()]);
+        }
     }
 }
 
-/// The request of this name may have been made or not.
-#[derive(Debug)]
-pub struct Unanswered(String);
+/// The API server gave no clear answer, so the request of this name may or may not have been created.
+#[derive(Debug, thiserror::Error)]
+#[error("the result is unknown; see whether ops/{0} exists before you ask again")]
+pub struct UnknownOutcome(String);
 
-impl fmt::Display for Unanswered {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the result is unknown; see whether ops/{} exists before you ask again", self.0)
-    }
-}
-
+/// Creates the request. Any failure but a refusal by the API server carries [`UnknownOutcome`].
 pub async fn submit(connection: &Connection, request: &OpsRequest) -> Result<()> {
     let Err(error) = connection.api().create(&Default::default(), request).await else { return Ok(()) };
     if matches!(&error, kube::Error::Api(status) if status.code < 500) {
         return Err(explain(error)).context("cannot make the request");
     }
-    Err(explain(error)).context(Unanswered(request.name().into()))
+    Err(explain(error)).context(UnknownOutcome(request.name().into()))
 }
 
 #[cfg(test)]
@@ -92,25 +95,25 @@ mod tests {
 
     #[test]
     fn a_request_is_made_in_a_later_second_than_those_that_it_follows() {
-        let busy = Basis { queue: BTreeSet::from(["stop".to_owned()]), ..Default::default() };
-        assert_eq!([Basis::default().delay().as_secs(), busy.delay().as_secs()], [0, 1]);
+        let busy = Baseline { queue: BTreeSet::from(["stop".to_owned()]), ..Default::default() };
+        assert_eq!([Baseline::default().delay().as_secs(), busy.delay().as_secs()], [0, 1]);
     }
 
     #[test]
     fn a_plan_is_stale_once_what_it_counted_on_has_changed() {
         let names = |name: &str| BTreeSet::from([name.to_owned()]);
-        let shown = Basis { leaders: names("db-0"), queue: names("restart"), ..Default::default() };
+        let shown = Baseline { leaders: names("db-0"), queue: names("restart"), ..Default::default() };
         let another = OwnerReference { uid: "2".into(), ..Default::default() };
         for (now, words) in [
-            (Basis { leaders: names("db-2"), ..shown.clone() }, "another pod is the primary"),
-            (Basis { queue: names("scale"), ..shown.clone() }, "the request scale was made"),
-            (Basis { generation: Some(2), ..shown.clone() }, "its spec was edited"),
-            (Basis { is_paused: true, ..shown.clone() }, "it was paused"),
-            (Basis { cluster: another, ..shown.clone() }, "created again"),
+            (Baseline { leaders: names("db-2"), ..shown.clone() }, "another pod is the primary"),
+            (Baseline { queue: names("scale"), ..shown.clone() }, "the request scale was made"),
+            (Baseline { generation: Some(2), ..shown.clone() }, "its spec was edited"),
+            (Baseline { is_paused: true, ..shown.clone() }, "it was paused"),
+            (Baseline { cluster: another, ..shown.clone() }, "created again"),
         ] {
             assert!(shown.change(&now).is_some_and(|change| change.contains(words)), "{words}");
         }
-        let paused = Basis { is_paused: true, ..shown.clone() };
-        assert_eq!(paused.change(&Basis { queue: BTreeSet::new(), ..shown }), None);
+        let paused = Baseline { is_paused: true, ..shown.clone() };
+        assert_eq!(paused.change(&Baseline { queue: BTreeSet::new(), ..shown }), None);
     }
 }

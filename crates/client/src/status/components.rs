@@ -1,4 +1,4 @@
-//! A Cluster's members, their shards, and their pods.
+//! A Cluster's components, with their shards and replicas.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,80 +9,87 @@ use serde::Serialize;
 
 use super::Health;
 
+/// An entry of a Cluster's `componentSpecs` or `shardings`.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Member {
+pub struct Component {
     pub name: String,
     pub definition: String,
     pub version: String,
     pub phase: Option<Phase>,
     pub is_sharding: bool,
-    /// One, unless it is a sharding.
-    pub components: Vec<Group>,
+    /// One for each shard of a sharding, and otherwise only one.
+    #[serde(rename = "components")]
+    pub groups: Vec<PodGroup>,
 }
 
+/// The pods of one InstanceSet.
 #[derive(Serialize)]
-pub struct Group {
+pub struct PodGroup {
     pub name: String,
-    pub pods: Vec<Instance>,
+    pub pods: Vec<Replica>,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Instance {
+pub struct Replica {
     pub name: String,
     pub role: String,
     pub is_leader: bool,
     pub ready: bool,
-    /// `Ready`, or the reason why it is not.
+    /// `Ready`, or the reason why the pod is not ready.
     pub state: String,
     pub health: Health,
     pub version: String,
     pub node: String,
     pub restarts: i32,
-    /// At least this much, for the engines that report it.
+    /// A lower bound of the replication lag, for the engines that report one.
     pub lag_seconds: Option<i64>,
-    /// Commits wait for it, or for another such replica.
+    /// Whether it is one of the synchronous standbys that commits wait for.
     pub synchronous: bool,
 }
 
-pub fn of(cluster: &Cluster, sets: &[InstanceSet], pods: &[Pod]) -> Vec<Member> {
+pub fn of(cluster: &Cluster, sets: &[InstanceSet], pods: &[Pod]) -> Vec<Component> {
     let pods = BTreeMap::from_iter(pods.iter().map(|pod| (pod.name(), pod)));
-    let member = |name: &str| {
-        let status = super::member_status(cluster, name).cloned().unwrap_or_default();
+    let component = |name: &str| {
+        let status = super::component_status(cluster, name).cloned().unwrap_or_default();
         let is_sharding = cluster.spec.shardings.iter().any(|sharding| sharding.name == name);
         let own =
             sets.iter().filter(|set| set.label(if is_sharding { label::SHARDING } else { label::COMPONENT }) == name);
-        let components = own.map(|set| group(cluster, set, &pods)).collect();
-        let definition = status.comp_def;
-        let version = status.service_version;
-        let phase = status.phase;
-        Member { name: name.into(), definition, version, phase, is_sharding, components }
+        Component {
+            name: name.into(),
+            definition: status.comp_def,
+            version: status.service_version,
+            phase: status.phase,
+            is_sharding,
+            groups: own.map(|set| group(cluster, set, &pods)).collect(),
+        }
     };
-    super::member_names(cluster).into_iter().map(member).collect()
+    super::component_names(cluster).into_iter().map(component).collect()
 }
 
-fn group(cluster: &Cluster, set: &InstanceSet, pods: &BTreeMap<&str, &Pod>) -> Group {
+fn group(cluster: &Cluster, set: &InstanceSet, pods: &BTreeMap<&str, &Pod>) -> PodGroup {
     let replication = set.status.as_ref().and_then(|status| status.replication.clone()).unwrap_or_default();
     let synchronous = BTreeSet::from_iter(&replication.synchronous);
-    let instance = |status: &InstanceStatus| {
+    let replica = |status: &InstanceStatus| {
         let name = &status.pod_name;
         let pod = pods.get(status.pod_name.as_str());
         let wait = cluster
             .status
             .iter()
-            .flat_map(|it| &it.waits)
-            .find(|it| it.object.kind == "Pod" && it.object.name == *name);
+            .flat_map(|status| &status.waits)
+            .find(|wait| wait.object.kind == "Pod" && wait.object.name == *name);
         let is_off = set.spec.stop == Some(true) || status.desired_state == Some(DesiredState::Offline);
         let (state, health) = match (pod, wait) {
             (_, Some(wait)) => (wait.reason.to_string(), Health::of_wait(wait)),
             (None, _) if is_off => ("Stopped".into(), Health::Stopped),
-            (Some(_), _) if status.ready => ("Ready".into(), Health::Well),
+            (Some(_), _) if status.ready => ("Ready".into(), Health::Healthy),
             _ => ("NotReady".into(), Health::Busy),
         };
-        let containers = pod.iter().flat_map(|pod| &pod.status).flat_map(|it| it.container_statuses.iter().flatten());
+        let containers =
+            pod.iter().flat_map(|pod| &pod.status).flat_map(|status| status.container_statuses.iter().flatten());
         let role = pod.map_or("", |pod| pod.label(label::ROLE));
-        Instance {
+        Replica {
             name: name.clone(),
             role: role.into(),
             is_leader: is_leading(set, role),
@@ -96,21 +103,29 @@ fn group(cluster: &Cluster, set: &InstanceSet, pods: &BTreeMap<&str, &Pod>) -> G
             synchronous: synchronous.contains(name),
         }
     };
-    let mut pods = Vec::from_iter(set.status.iter().flat_map(|status| &status.instance_status).map(instance));
+    let mut pods = Vec::from_iter(set.status.iter().flat_map(|status| &status.instance_status).map(replica));
     pods.sort_by(|left, right| compare_names(&left.name, &right.name));
-    Group { name: set.name().into(), pods }
+    PodGroup { name: set.name().into(), pods }
 }
 
-impl Member {
-    pub fn pods(&self) -> impl Iterator<Item = &Instance> {
-        self.components.iter().flat_map(|group| &group.pods)
+impl Component {
+    pub fn pods(&self) -> impl Iterator<Item = &Replica> {
+        self.groups.iter().flat_map(|group| &group.pods)
     }
 }
 
-impl Instance {
+impl Replica {
+    /// Such as `sync, lag <5s`, or empty if the engine reports neither.
     pub fn replication(&self) -> String {
-        let lag =
-            self.lag_seconds.map(|seconds| if seconds == 0 { "lag <5s".into() } else { format!("lag {seconds}s+") });
-        Vec::from_iter(self.synchronous.then(|| "sync".to_owned()).into_iter().chain(lag)).join(", ")
+        let mut parts = Vec::new();
+        if self.synchronous {
+            parts.push("sync".to_owned());
+        }
+        match self.lag_seconds {
+            Some(0) => parts.push("lag <5s".into()),
+            Some(seconds) => parts.push(format!("lag {seconds}s+")),
+            None => {}
+        }
+        parts.join(", ")
     }
 }

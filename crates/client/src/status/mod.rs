@@ -1,4 +1,4 @@
-//! The one model of a Cluster's status, which the commands and the console show.
+//! The model of a Cluster's status that both the commands and the console show. Its JSON form is documented.
 
 mod components;
 pub mod history;
@@ -12,7 +12,7 @@ use ashlar_planner::Kind;
 use kube::ResourceExt;
 use serde::Serialize;
 
-pub use self::components::{Group, Instance, Member};
+pub use self::components::{Component, PodGroup, Replica};
 pub use self::summary::{Health, Summary};
 use crate::connection::Connection;
 use crate::why::{self, Explanation};
@@ -22,19 +22,20 @@ use crate::why::{self, Explanation};
 pub struct Status {
     #[serde(flatten)]
     pub summary: Summary,
-    pub members: Vec<Member>,
-    /// The Clusters that it refers to.
+    #[serde(rename = "members")]
+    pub components: Vec<Component>,
+    /// The Clusters that this one refers to with `serviceRefs`.
     pub uses: BTreeSet<Reference>,
     pub notices: Vec<String>,
     pub operations: Vec<history::Operation>,
-    pub backups: Vec<history::Copy>,
-    /// What `ashlar why` gives.
+    pub backups: Vec<history::BackupSummary>,
+    /// The same as the output of `ashlar why`.
     pub why: Explanation,
-    /// What could not be read, and is therefore missing here.
+    /// An error for each part that could not be read, and is therefore missing here.
     pub unreadable: Vec<String>,
     #[serde(skip)]
     pub cluster: Cluster,
-    /// Its requests that have not ended, oldest first.
+    /// The Cluster's unfinished OpsRequests, oldest first.
     #[serde(skip)]
     pub queue: Vec<OpsRequest>,
 }
@@ -45,12 +46,17 @@ pub struct Reference {
     pub name: String,
 }
 
+/// The label selector of a Cluster's objects.
 pub fn selector(cluster: &str) -> String {
     format!("{}={cluster}", label::INSTANCE)
 }
 
+/// A list that cannot be read counts as empty, and its error is recorded, so that the rest can still be shown.
 fn or_note<T>(result: Result<Vec<T>>, unreadable: &mut Vec<String>) -> Vec<T> {
-    result.map_err(|error| unreadable.push(format!("{error:#}"))).unwrap_or_default()
+    result.unwrap_or_else(|error| {
+        unreadable.push(format!("{error:#}"));
+        Vec::new()
+    })
 }
 
 impl Status {
@@ -69,17 +75,18 @@ impl Status {
         let why = why?.with_context(|| connection.absence(&key))?;
         let mut unreadable = Vec::new();
         let conditions = cluster.status.iter().flat_map(|status| &status.conditions);
-        let notices = conditions.filter(|it| {
-            ["Misconfigured", "Notice", "FieldsIgnored"].contains(&it.type_.as_str()) && it.status == "True"
+        let notices = conditions.filter(|condition| {
+            ["Misconfigured", "Notice", "FieldsIgnored"].contains(&condition.type_.as_str())
+                && condition.status == "True"
         });
         let requests: Vec<OpsRequest> = or_note(requests, &mut unreadable);
         let mut queue = Vec::from_iter(
-            requests.iter().filter(|it| it.spec.cluster_name == name && !it.phase().is_final()).cloned(),
+            requests.iter().filter(|request| request.spec.cluster_name == name && !request.phase().is_final()).cloned(),
         );
         queue.sort_by_key(|request| request.metadata.creation_timestamp.clone());
         Ok(Self {
             summary: Summary::of(&cluster),
-            members: components::of(&cluster, &or_note(sets, &mut unreadable), &or_note(pods, &mut unreadable)),
+            components: components::of(&cluster, &or_note(sets, &mut unreadable), &or_note(pods, &mut unreadable)),
             uses: references(&cluster),
             notices: notices.flat_map(|condition| condition.message.lines()).map(Into::into).collect(),
             operations: history::operations(&requests, name),
@@ -91,29 +98,34 @@ impl Status {
         })
     }
 
-    /// Without a name, the one that clients talk to: the first that has a leader, or else the first.
-    pub fn member(&self, name: Option<&str>) -> Result<&Member> {
+    /// The component of this name. Without a name it is the main component, which clients connect to: the first that
+    /// has a leader, or else the first.
+    pub fn component(&self, name: Option<&str>) -> Result<&Component> {
         let found = match name {
-            Some(name) => self.members.iter().find(|member| member.name == name),
-            None => self.members.iter().find(|it| it.pods().any(|pod| pod.is_leader)).or(self.members.first()),
+            Some(name) => self.components.iter().find(|component| component.name == name),
+            None => self
+                .components
+                .iter()
+                .find(|component| component.pods().any(|pod| pod.is_leader))
+                .or(self.components.first()),
         };
-        let names = || Vec::from_iter(self.members.iter().map(|member| member.name.as_str())).join(", ");
+        let names = || Vec::from_iter(self.components.iter().map(|component| component.name.as_str())).join(", ");
         found.with_context(|| {
             format!("{} has no component {}; it has: {}", self.why.object, name.unwrap_or("yet"), names())
         })
     }
 
-    /// By its whole name, or by the end of it, such as its number.
-    pub fn pod(&self, member: Option<&str>, name: &str) -> Result<(&Member, &Group, &Instance)> {
-        let main = self.member(member)?;
-        let all = self.members.iter().flat_map(|member| {
-            member.components.iter().flat_map(move |group| group.pods.iter().map(move |pod| (member, group, pod)))
+    /// Finds a pod by its full name in any component, or by a suffix such as its ordinal in the given component.
+    pub fn pod(&self, component: Option<&str>, name: &str) -> Result<(&Component, &PodGroup, &Replica)> {
+        let main = self.component(component)?;
+        let all = self.components.iter().flat_map(|component| {
+            component.groups.iter().flat_map(move |group| group.pods.iter().map(move |pod| (component, group, pod)))
         });
         let suffix = format!("-{name}");
-        let is_meant = |member: &Member, pod: &Instance| {
-            pod.name == name || (member.name == main.name && pod.name.ends_with(&suffix))
+        let is_meant = |component: &Component, pod: &Replica| {
+            pod.name == name || (component.name == main.name && pod.name.ends_with(&suffix))
         };
-        match Vec::from_iter(all.clone().filter(|(member, _, pod)| is_meant(member, pod)))[..] {
+        match Vec::from_iter(all.clone().filter(|(component, _, pod)| is_meant(component, pod)))[..] {
             [only] => Ok(only),
             _ => {
                 let names = Vec::from_iter(all.take(24).map(|(.., pod)| pod.name.as_str())).join(", ");
@@ -122,30 +134,43 @@ impl Status {
         }
     }
 
-    pub fn settings(&self, member: &str) -> Option<&ComponentSettings> {
-        all_settings(&self.cluster).find_map(|(name, settings)| (name == member).then_some(settings))
+    pub fn settings(&self, component: &str) -> Option<&ComponentSettings> {
+        all_settings(&self.cluster).find_map(|(name, settings)| (name == component).then_some(settings))
     }
 }
 
+/// The name and settings of each sharding and component in the spec.
 pub fn all_settings(cluster: &Cluster) -> impl Iterator<Item = (&str, &ComponentSettings)> {
-    let shardings =
-        cluster.spec.shardings.iter().filter_map(|it| Some((it.name.as_str(), &it.template.as_ref()?.settings)));
-    shardings.chain(cluster.spec.component_specs.iter().map(|it| (it.name.as_str(), &it.settings)))
+    let shardings = cluster
+        .spec
+        .shardings
+        .iter()
+        .filter_map(|sharding| Some((sharding.name.as_str(), &sharding.template.as_ref()?.settings)));
+    shardings.chain(cluster.spec.component_specs.iter().map(|spec| (spec.name.as_str(), &spec.settings)))
 }
 
+/// The Clusters that this one refers to with `serviceRefs`.
 pub fn references(cluster: &Cluster) -> BTreeSet<Reference> {
-    let reference = |it: &ashlar_api::ServiceRef| {
-        let name = it.cluster_service_selector.as_ref().map_or(&it.cluster, |selector| &selector.cluster).clone();
-        let namespace = Some(it.namespace.clone()).filter(|it| !it.is_empty()).or(cluster.namespace())?;
+    let reference = |service_ref: &ashlar_api::ServiceRef| {
+        let name = service_ref
+            .cluster_service_selector
+            .as_ref()
+            .map_or(&service_ref.cluster, |selector| &selector.cluster)
+            .clone();
+        let namespace =
+            if service_ref.namespace.is_empty() { cluster.namespace()? } else { service_ref.namespace.clone() };
         (!name.is_empty()).then_some(Reference { namespace, name })
     };
     all_settings(cluster).flat_map(|(_, settings)| &settings.service_refs).filter_map(reference).collect()
 }
 
-/// As the spec lists them, and then those that only its topology has.
-fn member_names(cluster: &Cluster) -> Vec<&str> {
-    let known =
-        cluster.status.iter().flat_map(|it| it.shardings.keys().chain(it.components.keys())).map(String::as_str);
+/// The components in the spec's order, followed by those that only the topology adds.
+fn component_names(cluster: &Cluster) -> Vec<&str> {
+    let known = cluster
+        .status
+        .iter()
+        .flat_map(|status| status.shardings.keys().chain(status.components.keys()))
+        .map(String::as_str);
     let mut seen = BTreeSet::new();
     all_settings(cluster)
         .map(|(name, _)| name)
@@ -154,7 +179,7 @@ fn member_names(cluster: &Cluster) -> Vec<&str> {
         .collect()
 }
 
-fn member_status<'a>(cluster: &'a Cluster, name: &str) -> Option<&'a ClusterComponentStatus> {
+fn component_status<'a>(cluster: &'a Cluster, name: &str) -> Option<&'a ClusterComponentStatus> {
     let status = cluster.status.as_ref()?;
     status.components.get(name).or(status.shardings.get(name).map(|sharding| &sharding.common))
 }

@@ -1,19 +1,21 @@
-//! One line of the fleet.
+//! A Cluster's status in one row, for lists.
 
 use ashlar_api::{Cluster, Phase, Wait};
 use jiff::Timestamp;
 use kube::ResourceExt;
 use serde::Serialize;
 
-/// In the order in which a person should look.
+/// Sorts by urgency, the most urgent first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Health {
-    /// It will not get well by itself, or has taken too long.
+    /// It will not recover by itself, or has taken too long.
     Attention,
     Busy,
-    Well,
+    #[serde(rename = "well")]
+    #[strum(serialize = "well")]
+    Healthy,
     Stopped,
 }
 
@@ -26,9 +28,9 @@ pub struct Summary {
     pub version: String,
     pub phase: String,
     pub health: Health,
-    /// Its deepest wait.
+    /// The wait that is closest to the root cause.
     pub cause: Option<Wait>,
-    /// Why its scheduled backups are in trouble.
+    /// Why scheduled backups do not work, if they do not.
     pub backup_trouble: Option<String>,
     pub created: Option<Timestamp>,
 }
@@ -44,21 +46,27 @@ impl Summary {
         let waits = crate::why::waits_of(cluster);
         let status = cluster.status.as_ref();
         let phase = status.and_then(|status| status.phase);
-        let backups =
-            status.iter().flat_map(|it| &it.conditions).find(|it| it.type_ == "Backup" && it.status != "True");
-        let health = match waits.iter().map(Health::of_wait).min() {
-            _ if backups.is_some() || matches!(phase, Some(Phase::Failed | Phase::Abnormal)) => Health::Attention,
-            Some(health) => health,
-            None if phase == Some(Phase::Stopped) => Health::Stopped,
-            None => Health::Well,
+        let backups = status
+            .iter()
+            .flat_map(|status| &status.conditions)
+            .find(|condition| condition.type_ == "Backup" && condition.status != "True");
+        let health = if backups.is_some() || matches!(phase, Some(Phase::Failed | Phase::Abnormal)) {
+            Health::Attention
+        } else if let Some(health) = waits.iter().map(Health::of_wait).min() {
+            health
+        } else if phase == Some(Phase::Stopped) {
+            Health::Stopped
+        } else {
+            Health::Healthy
         };
-        let first = super::member_names(cluster).first().and_then(|name| super::member_status(cluster, name));
-        let engine = Some(&cluster.spec.cluster_def).filter(|it| !it.is_empty()).or(first.map(|it| &it.comp_def));
+        let first = super::component_names(cluster).first().and_then(|name| super::component_status(cluster, name));
+        let engine =
+            Some(&cluster.spec.cluster_def).filter(|name| !name.is_empty()).or(first.map(|status| &status.comp_def));
         Self {
             namespace: cluster.namespace().unwrap_or_default(),
             name: cluster.name_any(),
             engine: engine.cloned().unwrap_or_default(),
-            version: first.map(|it| it.service_version.clone()).unwrap_or_default(),
+            version: first.map(|status| status.service_version.clone()).unwrap_or_default(),
             phase: phase.map_or("New".into(), |phase| phase.to_string()),
             health,
             cause: waits.into_iter().next(),
@@ -67,9 +75,10 @@ impl Summary {
         }
     }
 
+    /// One line on what the Cluster waits for, or else on its backups. It is empty if nothing is wrong.
     pub fn trouble(&self) -> String {
         let backups =
             || self.backup_trouble.as_ref().map(|text| format!("Backups: {}", text.lines().next().unwrap_or_default()));
-        self.cause.as_ref().map(crate::why::text::gist).or_else(backups).unwrap_or_default()
+        self.cause.as_ref().map(crate::why::text::one_line).or_else(backups).unwrap_or_default()
     }
 }

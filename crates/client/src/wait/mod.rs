@@ -19,8 +19,8 @@ use crate::screen::Screen;
 
 const INTERVAL: Duration = Duration::from_millis(500);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
-/// A failure that lasts this long ends the wait early. A shorter one may be from before the change, or mend itself.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// A failure that lasts this long ends the wait early. A shorter one may predate the change, or may be transient.
+const FAILURE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Waiter<'a> {
     pub client: &'a kube::Client,
@@ -28,13 +28,14 @@ pub struct Waiter<'a> {
     pub screen: &'a Screen,
 }
 
-/// A cluster that builds images itself.
+/// A cluster that builds its images itself, as the sandbox does.
 pub trait ImageBuilder: Send + Sync {
-    fn holdups(&self, images: &BTreeSet<String>, screen: &Screen) -> Vec<Holdup>;
+    /// Those of the images that are still being built, or whose build has failed.
+    fn blockers(&self, images: &BTreeSet<String>, screen: &Screen) -> Vec<Blocker>;
 }
 
 /// Something that is not ready, under the name that the user knows it by.
-pub struct Holdup {
+pub struct Blocker {
     pub subject: String,
     pub cause: Unready,
 }
@@ -45,24 +46,25 @@ impl Waiter<'_> {
         let began = Instant::now();
         let mut last_without_failure = began;
         loop {
-            let holdups = self.survey(objects).await;
-            if holdups.is_empty() {
+            let blockers = self.poll(objects).await;
+            if blockers.is_empty() {
                 return Ok(());
             }
-            if !holdups.iter().any(|holdup| holdup.cause.has_failed) {
+            if !blockers.iter().any(|blocker| blocker.cause.has_failed) {
                 last_without_failure = Instant::now();
             }
-            if began.elapsed() >= limit || last_without_failure.elapsed() >= PATIENCE {
-                let causes: String = holdups.iter().map(|holdup| format!("\n  {}", holdup.with_remedy())).collect();
+            if began.elapsed() >= limit || last_without_failure.elapsed() >= FAILURE_TIMEOUT {
+                let causes: String = blockers.iter().map(|blocker| format!("\n  {}", blocker.with_remedy())).collect();
                 bail!("not ready after {} s:{causes}", began.elapsed().as_secs());
             }
-            self.screen.details(holdups.iter().map(Holdup::line).collect());
+            self.screen.details(blockers.iter().map(Blocker::line).collect());
             sleep(INTERVAL).await;
         }
     }
 
-    async fn survey(&self, objects: &[Applied]) -> Vec<Holdup> {
-        let mut holdups = Vec::new();
+    /// Reads each object once, and returns what is not ready.
+    async fn poll(&self, objects: &[Applied]) -> Vec<Blocker> {
+        let mut blockers = Vec::new();
         let mut images = BTreeSet::new();
         for object in objects {
             let Some(sign) = Sign::of(&object.kind) else { continue };
@@ -77,17 +79,19 @@ impl Waiter<'_> {
                 Ok(Err(error)) => Err(Unready::failed(format!("{error:#}"))),
                 Err(_) => Err(Unready::pending("the API server does not answer")),
             };
-            holdups.extend(verdict.err().map(|cause| Holdup { subject, cause }));
+            if let Err(cause) = verdict {
+                blockers.push(Blocker { subject, cause });
+            }
         }
-        let builds = self.image_builder.map(|it| it.holdups(&images, self.screen)).unwrap_or_default();
-        if holdups.is_empty() {
-            return holdups;
+        let builds = self.image_builder.map(|builder| builder.blockers(&images, self.screen)).unwrap_or_default();
+        if blockers.is_empty() {
+            return blockers;
         }
-        // To Kubernetes, an image that is still being built is a pull that fails.
+        // Kubernetes reports a failed pull for an image that is still being built.
         if builds.iter().any(|build| !build.cause.has_failed) {
-            holdups.iter_mut().for_each(|holdup| holdup.cause.has_failed = false);
+            blockers.iter_mut().for_each(|blocker| blocker.cause.has_failed = false);
         }
-        builds.into_iter().chain(holdups).collect()
+        builds.into_iter().chain(blockers).collect()
     }
 
     /// The object and its pods.
@@ -105,7 +109,7 @@ impl Waiter<'_> {
     }
 }
 
-impl Holdup {
+impl Blocker {
     pub fn line(&self) -> String {
         format!("{}: {}", self.subject, self.cause.reason)
     }

@@ -1,12 +1,13 @@
-//! Backups, Restores, BackupRepos, BackupSchedules and Rollouts, whose status has the cause itself.
+//! Backups, Restores, BackupRepos, BackupSchedules and Rollouts. Their own status names the root cause.
 
 use anyhow::Result;
 use ashlar_api::{Reason, Wait};
 use ashlar_planner::{Key, Kind};
-use kube::{Api, Client, api::DynamicObject};
+use kube::Client;
 use serde::Deserialize;
 
 use crate::api_error::explain;
+use crate::stored;
 
 pub const KINDS: [Kind; 5] = [Kind::Backup, Kind::Restore, Kind::BackupRepo, Kind::BackupSchedule, Kind::Rollout];
 
@@ -19,12 +20,9 @@ struct Status {
     failure_reason: String,
 }
 
-/// The phase and the waits. A Backup that has failed waits for nothing, but its cause is what the user asks about.
+/// The object's phase and waits. A failed Backup waits for nothing, so its failure is returned as a wait.
 pub async fn get(client: &Client, key: &Key) -> Result<Option<(Option<String>, Vec<Wait>)>> {
-    let api = match key.kind.is_namespaced() {
-        true => Api::<DynamicObject>::namespaced_with(client.clone(), &key.namespace, &key.kind.resource()),
-        false => Api::all_with(client.clone(), &key.kind.resource()),
-    };
+    let api = stored::api(client, key.kind, &key.namespace);
     let Some(object) = api.get_opt(&key.name).await.map_err(explain)? else { return Ok(None) };
     let Status { phase, mut waits, failure_reason } = Status::deserialize(&object.data["status"]).unwrap_or_default();
     if key.kind == Kind::Backup && !failure_reason.is_empty() {
@@ -32,6 +30,8 @@ pub async fn get(client: &Client, key: &Key) -> Result<Option<(Option<String>, V
         let object = key.object_name();
         waits.insert(0, Wait { reason, object, message: failure_reason, ..Default::default() });
     }
-    waits.extend(phase.is_none().then(|| super::unseen_change(key.object_name())));
+    if phase.is_none() {
+        waits.push(super::unseen_change(key.object_name()));
+    }
     Ok(Some((phase, waits)))
 }

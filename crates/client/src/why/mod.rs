@@ -24,23 +24,24 @@ use crate::connection::Connection;
 const MAX_CLUSTERS: usize = 16;
 const MAX_EVENTS: usize = 3;
 
+/// Why an object is not ready. Its JSON form is the documented output of `ashlar why`.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Explanation {
     pub object: ObjectName,
-    /// The same, if it is a Cluster.
+    /// The same as `object`, if that is a Cluster.
     #[serde(skip_serializing_if = "Option::is_none")]
     cluster: Option<ObjectName>,
     pub phase: Option<String>,
     pub waiting: bool,
-    /// None if the lease may not be read.
+    /// `None` if the user may not read the operator's Lease.
     operator_running: Option<bool>,
-    /// What lies between the object and the cause, both included.
+    /// The objects from this one to the cause's, both included.
     pub chain: Vec<ObjectName>,
     pub cause: Option<Wait>,
     /// Kubernetes' latest warnings about the cause's object.
     pub events: Vec<String>,
-    /// All of the object's own.
+    /// All waits in the object's own status.
     pub waits: Vec<Wait>,
 }
 
@@ -54,32 +55,14 @@ pub fn is_paused(object: &impl ResourceExt) -> bool {
     object.annotations().get(annotation::PAUSED).and_then(|value| keys::flag(value)) == Some(true)
 }
 
-/// None if there is no such object.
+/// Finds the root cause of what the object waits for. Returns `None` if the object does not exist.
 pub async fn examine(connection: &Connection, key: &Key) -> Result<Option<Explanation>> {
     let client = &connection.client;
-    let (phase, waits, (mut chain, mut cause)) = if key.kind == Kind::Cluster {
-        let found = Api::<Cluster>::namespaced(client.clone(), &key.namespace).get_opt(&key.name).await;
-        let Some(cluster) = found.map_err(explain)? else { return Ok(None) };
-        (
-            cluster.status.as_ref().and_then(|status| Some(status.phase?.to_string())),
-            waits_of(&cluster),
-            trace(client, cluster).await,
-        )
-    } else if key.kind == Kind::OpsRequest {
-        let Some(request) = request::get(client, &key.namespace, &key.name).await? else { return Ok(None) };
-        (Some(request.phase().to_string()), request::waits_of(&request), request::trace(client, request).await)
-    } else if backup::KINDS.contains(&key.kind) {
-        let Some((phase, waits)) = backup::get(client, key).await? else { return Ok(None) };
-        let mut chain =
-            Vec::from_iter([key.object_name()].into_iter().chain(waits.first().map(|it| it.object.clone())));
-        chain.dedup();
-        (phase, waits.clone(), (chain, waits.into_iter().next()))
-    } else {
-        let Some(object) = topology::get(client, key).await? else { return Ok(None) };
-        (None, topology::waits_of(&*object), topology::trace(client, object).await)
+    let Some(Trace { phase, waits, mut chain, mut cause }) = read_and_trace(client, key).await? else {
+        return Ok(None);
     };
-    let attendance = operator::attendance(client, &connection.operator_namespace, key).await;
-    if let Some(wait) = attendance.and_then(|it| it.wait(&connection.operator_namespace, key)) {
+    let operator = operator::state(client, &connection.operator_namespace, key).await;
+    if let Some(wait) = operator.and_then(|state| state.wait(&connection.operator_namespace, key)) {
         chain = vec![key.object_name(), wait.object.clone()];
         cause = Some(wait);
     }
@@ -88,7 +71,7 @@ pub async fn examine(connection: &Connection, key: &Key) -> Result<Option<Explan
         cluster: (key.kind == Kind::Cluster).then(|| key.object_name()),
         phase,
         waiting: cause.is_some(),
-        operator_running: attendance.map(|it| it != operator::Attendance::Absent),
+        operator_running: operator.map(|state| state != operator::OperatorState::Absent),
         chain,
         events: warnings(client, cause.as_ref()).await.unwrap_or_default(),
         cause,
@@ -96,18 +79,57 @@ pub async fn examine(connection: &Connection, key: &Key) -> Result<Option<Explan
     }))
 }
 
-/// For a view of many Clusters, whose status is then out of date.
+/// An object's own status, and where following its first wait leads.
+struct Trace {
+    phase: Option<String>,
+    waits: Vec<Wait>,
+    chain: Vec<ObjectName>,
+    cause: Option<Wait>,
+}
+
+async fn read_and_trace(client: &Client, key: &Key) -> Result<Option<Trace>> {
+    if key.kind == Kind::Cluster {
+        let found = Api::<Cluster>::namespaced(client.clone(), &key.namespace).get_opt(&key.name).await;
+        let Some(cluster) = found.map_err(explain)? else { return Ok(None) };
+        let phase = cluster.status.as_ref().and_then(|status| Some(status.phase?.to_string()));
+        let waits = waits_of(&cluster);
+        let (chain, cause) = trace(client, cluster).await;
+        Ok(Some(Trace { phase, waits, chain, cause }))
+    } else if key.kind == Kind::OpsRequest {
+        let Some(request) = request::get(client, &key.namespace, &key.name).await? else { return Ok(None) };
+        let phase = Some(request.phase().to_string());
+        let waits = request::waits_of(&request);
+        let (chain, cause) = request::trace(client, request).await;
+        Ok(Some(Trace { phase, waits, chain, cause }))
+    } else if backup::KINDS.contains(&key.kind) {
+        let Some((phase, waits)) = backup::get(client, key).await? else { return Ok(None) };
+        let cause = waits.first().cloned();
+        let mut chain = vec![key.object_name()];
+        if let Some(cause) = &cause {
+            chain.push(cause.object.clone());
+        }
+        chain.dedup();
+        Ok(Some(Trace { phase, waits, chain, cause }))
+    } else {
+        let Some(object) = topology::get(client, key).await? else { return Ok(None) };
+        let waits = topology::waits_of(&*object);
+        let (chain, cause) = topology::trace(client, object).await;
+        Ok(Some(Trace { phase: None, waits, chain, cause }))
+    }
+}
+
+/// A wait that says that no operator is running. A list of Clusters shows it, because their status is then out of date.
 pub async fn absent_operator(connection: &Connection) -> Option<Wait> {
     let namespace = &connection.operator_namespace;
     let any = connection.key(Kind::ClusterDefinition, "");
-    operator::attendance(&connection.client, namespace, &any).await?.wait(namespace, &any)
+    operator::state(&connection.client, namespace, &any).await?.wait(namespace, &any)
 }
 
 fn name_of(cluster: &Cluster) -> ObjectName {
     ObjectName { kind: "Cluster".into(), namespace: cluster.namespace().unwrap_or_default(), name: cluster.name_any() }
 }
 
-/// What the status says, unless it is about an earlier spec.
+/// The waits in the Cluster's status. If that describes an earlier spec, the one wait is for the operator to catch up.
 pub fn waits_of(cluster: &Cluster) -> Vec<Wait> {
     let status = cluster.status.clone().unwrap_or_default();
     let reports_pause = status.waits.first().is_some_and(|wait| wait.reason == Reason::Paused);
@@ -124,7 +146,7 @@ fn unseen_change(object: ObjectName) -> Wait {
     Wait { reason: Reason::Reconciling, object, message, ..Default::default() }
 }
 
-/// Follows the deepest wait, into other Clusters for as long as one of them is behind it.
+/// Follows the Cluster's first wait, and goes on into other Clusters for as long as one of them is the cause.
 async fn trace(client: &Client, mut cluster: Cluster) -> (Vec<ObjectName>, Option<Wait>) {
     let mut chain = Vec::new();
     let mut seen = BTreeSet::new();
@@ -135,15 +157,19 @@ async fn trace(client: &Client, mut cluster: Cluster) -> (Vec<ObjectName>, Optio
         chain.push(own.clone());
         let Some(wait) = wait else { return (chain, None) };
         let is_of_set = matches!(wait.object.kind.as_str(), "Pod" | "PersistentVolumeClaim" | "Node" | "StorageClass");
-        let between =
-            ["Component"].into_iter().chain(is_of_set.then_some("InstanceSet")).filter(|_| !wait.component.is_empty());
-        chain.extend(between.map(|kind| ObjectName { kind: kind.into(), name: wait.component.clone(), ..own.clone() }));
+        if !wait.component.is_empty() {
+            let named = |kind: &str| ObjectName { kind: kind.into(), name: wait.component.clone(), ..own.clone() };
+            chain.push(named("Component"));
+            if is_of_set {
+                chain.push(named("InstanceSet"));
+            }
+        }
         chain.push(wait.object.clone());
         chain.dedup();
 
-        let mut suspects = suspects(&cluster, &wait);
-        suspects.retain(|it| !seen.contains(it) && seen.len() < MAX_CLUSTERS);
-        match first_waiting(client, suspects).await {
+        let mut candidates = candidates(&cluster, &wait);
+        candidates.retain(|candidate| !seen.contains(candidate) && seen.len() < MAX_CLUSTERS);
+        match first_waiting(client, candidates).await {
             Some(other) => {
                 chain.pop_if(|last| *last == name_of(&other));
                 cluster = other;
@@ -163,21 +189,27 @@ async fn first_waiting(client: &Client, clusters: Vec<(String, String)>) -> Opti
     None
 }
 
-/// The other Clusters whose trouble could be the cause of this wait, by namespace and name.
-fn suspects(cluster: &Cluster, wait: &Wait) -> Vec<(String, String)> {
+/// The other Clusters that could be the cause of this wait, by namespace and name.
+fn candidates(cluster: &Cluster, wait: &Wait) -> Vec<(String, String)> {
     let is_derived = matches!(wait.object.kind.as_str(), "Secret" | "Service" | "Component");
     match wait.reason {
         Reason::MissingObject | Reason::MissingValue | Reason::RoleUnknown | Reason::Reconciling if is_derived => {
             names::prefixes(&wait.object.name).map(|name| (wait.object.namespace.clone(), name.into())).collect()
         }
-        // A pod that cannot use its backend knows only an address.
+        // A pod that cannot reach its backend reports only an address, so every referenced Cluster is a candidate.
         Reason::EngineNotReady | Reason::PodNotReady => {
-            let is_its = |member: &str| wait.component.starts_with(&names::join(&cluster.name_any(), member));
-            let components = cluster.spec.component_specs.iter().filter(|it| is_its(&it.name));
-            let templates = cluster.spec.shardings.iter().filter(|it| is_its(&it.name)).flat_map(|it| &it.template);
-            let references = components.chain(templates).flat_map(|member| &member.settings.service_refs);
-            let selected = references
-                .filter_map(|it| Some((it.namespace.clone(), it.cluster_service_selector.as_ref()?.cluster.clone())));
+            let is_waiting = |component: &str| wait.component.starts_with(&names::join(&cluster.name_any(), component));
+            let components = cluster.spec.component_specs.iter().filter(|spec| is_waiting(&spec.name));
+            let templates = cluster
+                .spec
+                .shardings
+                .iter()
+                .filter(|sharding| is_waiting(&sharding.name))
+                .flat_map(|sharding| &sharding.template);
+            let references = components.chain(templates).flat_map(|component| &component.settings.service_refs);
+            let selected = references.filter_map(|reference| {
+                Some((reference.namespace.clone(), reference.cluster_service_selector.as_ref()?.cluster.clone()))
+            });
             selected
                 .map(|(namespace, name)| {
                     (if namespace.is_empty() { name_of(cluster).namespace } else { namespace }, name)
@@ -188,16 +220,17 @@ fn suspects(cluster: &Cluster, wait: &Wait) -> Vec<(String, String)> {
     }
 }
 
-/// Some causes, such as a volume that cannot be mounted, are told only in events.
+/// The latest warning events of the cause's pod or PVC. Only events report some causes, such as a failed mount.
 async fn warnings(client: &Client, cause: Option<&Wait>) -> Option<Vec<String>> {
     let wait = cause.filter(|wait| matches!(wait.object.kind.as_str(), "Pod" | "PersistentVolumeClaim"))?;
     let ObjectName { kind, namespace, name } = &wait.object;
-    // An earlier pod of the same name had other troubles.
+    // Selecting by UID leaves out the events of an earlier pod of the same name.
     let uid = crate::stored::api(client, kind.parse().ok()?, namespace).get_metadata(name).await.ok()?.metadata.uid?;
     let about = ListParams::default().fields(&format!("type=Warning,involvedObject.uid={uid}"));
     let mut events = Api::<Event>::namespaced(client.clone(), namespace).list(&about).await.ok()?.items;
-    let time =
-        |event: &Event| event.last_timestamp.as_ref().map(|it| it.0).or(event.event_time.as_ref().map(|it| it.0));
+    let time = |event: &Event| {
+        event.last_timestamp.as_ref().map(|time| time.0).or(event.event_time.as_ref().map(|time| time.0))
+    };
     events.retain(|event| time(event) >= wait.since.as_ref().map(|since| since.0));
     events.sort_by_key(|event| std::cmp::Reverse(time(event)));
     let messages = events.into_iter().filter_map(|event| event.message);

@@ -1,4 +1,4 @@
-//! From an OpsRequest along its queue to what the first request waits for.
+//! Follows an OpsRequest along its queue, to what the first request in the queue waits for.
 
 use anyhow::Result;
 use ashlar_api::operations::{OpsPhase, OpsRequest};
@@ -12,13 +12,16 @@ pub async fn get(client: &Client, namespace: &str, name: &str) -> Result<Option<
     Api::namespaced(client.clone(), namespace).get_opt(name).await.map_err(explain)
 }
 
-/// One that has ended without success waits for nothing, but its cause is what the user asks about.
+/// The request's waits. One that ended without success waits for nothing, so its failure is returned as a wait.
 pub fn waits_of(request: &OpsRequest) -> Vec<Wait> {
     let status = request.status.clone().unwrap_or_default();
     let object = request.key().object_name();
     let phase = request.phase();
-    let ending = status.conditions.iter().find(|it| it.type_ == phase.to_string() && !it.message.is_empty());
-    // KubeBlocks gives a success a message too.
+    let ending = status
+        .conditions
+        .iter()
+        .find(|condition| condition.type_ == phase.to_string() && !condition.message.is_empty());
+    // KubeBlocks also writes a message when a request succeeds.
     match ending.filter(|_| phase != OpsPhase::Succeed) {
         Some(ending) => {
             let reason = serde_json::from_value(ending.reason.as_str().into()).unwrap_or_default();
@@ -39,17 +42,18 @@ pub async fn trace(client: &Client, mut request: OpsRequest) -> (Vec<ObjectName>
         if wait.reason == Reason::Predecessor
             && kind == "OpsRequest"
             && !chain.contains(&wait.object)
-            && let Some(first) = get(client, namespace, name).await.ok().flatten().filter(|it| !it.phase().is_final())
+            && let Some(first) =
+                get(client, namespace, name).await.ok().flatten().filter(|earlier| !earlier.phase().is_final())
         {
             request = first;
             continue;
         }
-        let is_the_clusters = wait.reason == Reason::WrongPhase || !wait.component.is_empty();
-        let suspects = Vec::from_iter(
-            (is_the_clusters && !request.phase().is_final())
-                .then(|| (request.namespace().into(), request.spec.cluster_name.clone())),
-        );
-        let (rest, cause) = match super::first_waiting(client, suspects).await {
+        let is_about_cluster = wait.reason == Reason::WrongPhase || !wait.component.is_empty();
+        let mut candidates = Vec::new();
+        if is_about_cluster && !request.phase().is_final() {
+            candidates.push((request.namespace().into(), request.spec.cluster_name.clone()));
+        }
+        let (rest, cause) = match super::first_waiting(client, candidates).await {
             Some(cluster) => super::trace(client, cluster).await,
             None => (vec![wait.object.clone()], Some(wait)),
         };

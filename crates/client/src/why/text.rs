@@ -1,4 +1,4 @@
-//! An explanation, for people.
+//! An explanation as text for a terminal.
 
 use ashlar_api::Wait;
 use jiff::{SignedDuration, Timestamp};
@@ -17,7 +17,9 @@ pub fn describe(explanation: &Explanation) -> String {
     lines.extend(chain.iter().skip(1).enumerate().map(|(depth, link)| format!("{}└─ {link}", "   ".repeat(depth))));
     lines.extend([String::new(), format!("{}{}: {}", cause.reason, age(cause), cause.message)]);
     lines.extend(events.iter().map(|event| format!("Event: {event}")));
-    lines.extend((!cause.field.is_empty()).then(|| format!("From: {}", cause.field)));
+    if !cause.field.is_empty() {
+        lines.push(format!("From: {}", cause.field));
+    }
     lines.push(format!("What to do: {}", advice(cause)));
 
     let others: Vec<&Wait> = waits.iter().filter(|wait| *wait != cause).collect();
@@ -29,12 +31,13 @@ pub fn describe(explanation: &Explanation) -> String {
     crate::screen::printable(&(lines.join("\n") + "\n"))
 }
 
+/// The wait's own remedy, or else the general advice for its reason.
 pub fn advice(wait: &Wait) -> &str {
     if wait.remedy.is_empty() { wait.reason.info().advice } else { &wait.remedy }
 }
 
-/// For a list, or a line of progress.
-pub fn gist(wait: &Wait) -> String {
+/// The wait in one line, for a list or for progress.
+pub fn one_line(wait: &Wait) -> String {
     format!("{} {}: {}", wait.object.kind, wait.object.name, wait.message.lines().next().unwrap_or_default())
 }
 

@@ -1,4 +1,4 @@
-//! From a `rabbitmq.com` object to the one that declares what it lacks, and on into its broker's Cluster.
+//! Follows a `rabbitmq.com` object to the object that declares what it lacks, and on into its broker's Cluster.
 
 use std::sync::Arc;
 
@@ -33,7 +33,7 @@ pub fn waits_of(object: &dyn AnyObject) -> Vec<Wait> {
 
 pub async fn trace(client: &Client, mut object: Object) -> (Vec<ObjectName>, Option<Wait>) {
     let mut chain = Vec::new();
-    // It ends, since what a thing needs is always of an earlier kind.
+    // The loop ends, because an object depends only on objects of an earlier kind.
     let wait = loop {
         chain.push(object.key().object_name());
         let Some(wait) = waits_of(&*object).into_iter().next() else { return (chain, None) };
@@ -43,14 +43,13 @@ pub async fn trace(client: &Client, mut object: Object) -> (Vec<ObjectName>, Opt
         }
     };
     let ObjectName { kind, namespace, name } = &wait.object;
-    let suspects: Vec<&str> = match kind.parse() {
-        _ if matches!(wait.reason, Reason::NotAllowed | Reason::BrokerStopped) => Vec::new(),
-        Ok(Kind::Cluster) => vec![name],
+    let candidates: Vec<&str> = match kind.parse() {
+        Ok(Kind::Cluster) if !matches!(wait.reason, Reason::NotAllowed | Reason::BrokerStopped) => vec![name],
         Ok(Kind::Secret) if wait.reason == Reason::MissingObject => names::prefixes(name).collect(),
         _ => Vec::new(),
     };
-    let suspects = suspects.into_iter().map(|name| (namespace.clone(), name.into())).collect();
-    let (rest, cause) = match super::first_waiting(client, suspects).await {
+    let candidates = candidates.into_iter().map(|name| (namespace.clone(), name.into())).collect();
+    let (rest, cause) = match super::first_waiting(client, candidates).await {
         Some(cluster) => super::trace(client, cluster).await,
         None => (vec![wait.object.clone()], Some(wait)),
     };
@@ -59,12 +58,12 @@ pub async fn trace(client: &Client, mut object: Object) -> (Vec<ObjectName>, Opt
     (chain, cause)
 }
 
-/// The object of the same namespace that declares the missing thing, if it waits too.
+/// The object in the same namespace that declares the missing vhost, user, exchange or queue, if it is waiting too.
 async fn declarer(client: &Client, waiter: &dyn AnyObject, wait: &Wait) -> Option<Object> {
     let mut kinds =
         [Kind::Vhost, Kind::User, Kind::Exchange, Kind::Queue].into_iter().filter(|kind| *kind < waiter.kind());
-    let kind =
-        kinds.find(|it| wait.reason == Reason::MissingObject && it.to_string().to_lowercase() == wait.object.kind)?;
+    let kind = kinds
+        .find(|kind| wait.reason == Reason::MissingObject && kind.to_string().to_lowercase() == wait.object.kind)?;
     let broker = |object: &dyn AnyObject| {
         let reference = object.to_json()["spec"]["rabbitmqClusterReference"].take();
         (reference["name"].clone(), reference["connectionSecret"].clone())

@@ -1,26 +1,26 @@
 // @ts-check
-// Puts the server's pages in place and keeps them fresh. The server has escaped all text in them.
+// Swaps the server's pages into the document and refreshes them. The server has escaped all text in them.
 
 const REFRESH_MILLISECONDS = 1500;
 
 const main = /** @type {HTMLElement} */ (document.querySelector("main"));
 const dialog = /** @type {HTMLDialogElement} */ (document.querySelector("dialog"));
 const find = /** @type {HTMLInputElement} */ (document.getElementById("find"));
-const fault = /** @type {HTMLElement} */ (document.getElementById("fault"));
+const errorBanner = /** @type {HTMLElement} */ (document.getElementById("error"));
 
-/** The answer to an older request is dropped. */
+/** These count requests, so that the response to an older request can be dropped. */
 let pageRequest = 0;
 let dialogRequest = 0;
 let timer = 0;
 let showsAll = false;
 /** @type {string | undefined} */
-let shownPlace;
+let shownCluster;
 
-/** The request may have been carried out or not. */
-class Unanswered extends Error {}
+/** The server gave no clear answer, so the request may or may not have been carried out. */
+class UnknownOutcome extends Error {}
 
-/** @returns {string} `NAMESPACE/NAME`, or nothing for the fleet. */
-function place() {
+/** @returns {string} `NAMESPACE/NAME`, or an empty string on the list of Clusters. */
+function currentCluster() {
   return /^#\/([\w-]+\/\w[\w.-]*)$/.exec(location.hash)?.[1] ?? "";
 }
 
@@ -29,14 +29,14 @@ function place() {
  * @param {string} [body] Makes it a POST.
  * @returns {Promise<string>}
  */
-async function ask(path, body) {
+async function send(path, body) {
   const headers = { Authorization: `Bearer ${sessionStorage.getItem("token")}`, "Content-Type": "application/json" };
-  const silence = () => {
-    throw new Unanswered("The console does not answer. Is `ashlar console` still running?");
+  const onNetworkError = () => {
+    throw new UnknownOutcome("The console does not answer. Is `ashlar console` still running?");
   };
-  const response = await fetch(path, { method: body === undefined ? "GET" : "POST", headers, body }).catch(silence);
-  const text = await response.text().catch(silence);
-  if (!response.ok) throw response.status === 504 ? new Unanswered(text) : new Error(text);
+  const response = await fetch(path, { method: body === undefined ? "GET" : "POST", headers, body }).catch(onNetworkError);
+  const text = await response.text().catch(onNetworkError);
+  if (!response.ok) throw response.status === 504 ? new UnknownOutcome(text) : new Error(text);
   return text;
 }
 
@@ -59,22 +59,23 @@ function update(shown, wanted) {
 /** @returns {Promise<void>} */
 async function refresh() {
   clearTimeout(timer);
-  const [request, wanted] = [++pageRequest, place()];
+  const request = ++pageRequest;
+  const wanted = currentCluster();
   const path = wanted ? `/view/cluster/${wanted}` : `/view/fleet?all=${showsAll}&find=${encodeURIComponent(find.value)}`;
-  const answer = await ask(path).catch((/** @type {Error} */ error) => error);
+  const answer = await send(path).catch((/** @type {Error} */ error) => error);
   if (request !== pageRequest) return;
-  const focused = wanted === shownPlace ? document.activeElement?.id : shownPlace;
-  if (wanted !== shownPlace) main.replaceChildren();
-  fault.hidden = typeof answer === "string";
+  const focused = wanted === shownCluster ? document.activeElement?.id : shownCluster;
+  if (wanted !== shownCluster) main.replaceChildren();
+  errorBanner.hidden = typeof answer === "string";
   if (typeof answer === "string") {
     const page = document.createElement("template");
     page.innerHTML = answer;
     update(main, page.content);
   } else {
-    fault.textContent = answer.message;
+    errorBanner.textContent = answer.message;
   }
   if (focused && document.activeElement === document.body) document.getElementById(focused)?.focus();
-  shownPlace = wanted;
+  shownCluster = wanted;
   document.title = wanted ? `${wanted} · Ashlar` : "Ashlar";
   timer = setTimeout(() => document.hidden || refresh(), REFRESH_MILLISECONDS);
 }
@@ -83,7 +84,7 @@ async function refresh() {
  * @param {string} title
  * @param {string} text
  */
-function tell(title, text) {
+function showMessage(title, text) {
   dialog.innerHTML = '<h2 id="dialog-title"></h2><p></p><footer><button data-close>Close</button></footer>';
   dialog.children[0].textContent = title;
   dialog.children[1].textContent = text;
@@ -92,21 +93,21 @@ function tell(title, text) {
 }
 
 /**
- * Shows the answer in the dialog, or closes that if there is none.
- * @param {string} meanwhile
+ * Shows the response in the dialog, or closes the dialog if the response is empty.
+ * @param {string} loadingTitle
  * @param {Promise<string>} pending
  * @param {boolean} [isChange]
  * @returns {Promise<void>}
  */
-async function present(meanwhile, pending, isChange) {
+async function showResponse(loadingTitle, pending, isChange) {
   const request = ++dialogRequest;
-  tell(meanwhile, "");
+  showMessage(loadingTitle, "");
   const answer = await pending.catch((/** @type {Error} */ error) => error);
   if (request !== dialogRequest || !dialog.open) return;
-  if (isChange && answer instanceof Unanswered) {
-    return tell("The result is unknown", `It may have been asked for, so look under Operations first. ${answer.message}`);
+  if (isChange && answer instanceof UnknownOutcome) {
+    return showMessage("The result is unknown", `It may have been asked for, so look under Operations first. ${answer.message}`);
   }
-  if (typeof answer !== "string") return tell("That cannot be done", answer.message);
+  if (typeof answer !== "string") return showMessage("That cannot be done", answer.message);
   if (!answer) dialog.close();
   dialog.innerHTML = answer;
   /** @type {HTMLElement | null} */ (dialog.querySelector("[autofocus]"))?.focus();
@@ -116,12 +117,12 @@ async function present(meanwhile, pending, isChange) {
 
 /** @param {number} step */
 function move(step) {
-  const stops = /** @type {HTMLElement[]} */ ([...main.querySelectorAll(place() ? "a, button" : "a.row, #more")]);
+  const stops = /** @type {HTMLElement[]} */ ([...main.querySelectorAll(currentCluster() ? "a, button" : "a.row, #more")]);
   const index = stops.indexOf(/** @type {HTMLElement} */ (document.activeElement));
   stops[index < 0 ? 0 : index + step]?.focus();
 }
 
-function arrive() {
+function onNavigate() {
   const token = /^#token=(\w+)$/.exec(location.hash)?.[1];
   if (token) {
     sessionStorage.setItem("token", token);
@@ -133,15 +134,15 @@ function arrive() {
 
 function search() {
   showsAll = false;
-  if (place()) location.hash = "#/";
+  if (currentCluster()) location.hash = "#/";
   else refresh();
 }
 
 document.addEventListener("click", ({ target }) => {
   const data = /** @type {Element} */ (target).closest("button")?.dataset ?? {};
-  if (data.wish) present("Working out the plan…", ask(`/plan/${place()}`, data.wish));
-  if (data.run) present("Asking for it…", ask(`/run/${data.run}`, ""), true);
-  if (data.log) present("Reading the log…", ask(`/view/log/${place().split("/")[0]}/${data.log}`));
+  if (data.request) showResponse("Working out the plan…", send(`/plan/${currentCluster()}`, data.request));
+  if (data.run) showResponse("Asking for it…", send(`/run/${data.run}`, ""), true);
+  if (data.log) showResponse("Reading the log…", send(`/view/log/${currentCluster().split("/")[0]}/${data.log}`));
   if ("close" in data) dialog.close();
   if (data.find) {
     find.value = find.value === data.find ? "" : data.find;
@@ -170,5 +171,5 @@ document.addEventListener("keydown", (event) => {
 
 find.addEventListener("input", search);
 document.addEventListener("visibilitychange", refresh);
-addEventListener("hashchange", arrive);
-arrive();
+addEventListener("hashchange", onNavigate);
+onNavigate();

@@ -1,4 +1,5 @@
-//! KubeBlocks seals a backup's passwords into an annotation, with a key of its own. Ashlar keeps them in a Secret.
+//! Moves the passwords of backups. KubeBlocks encrypts them into an annotation with a key of its own, and Ashlar keeps
+//! them in a Secret.
 
 use std::collections::BTreeMap;
 
@@ -13,30 +14,30 @@ use ring::{aead, hkdf};
 
 use super::{inventory::Inventory, kubeblocks::KubeBlocks};
 
-const SEALED: &str = "kubeblocks.io/encrypted-system-accounts";
+const ENCRYPTED_ACCOUNTS: &str = "kubeblocks.io/encrypted-system-accounts";
 
-/// By member, then by account.
-type Sealed = BTreeMap<String, BTreeMap<String, String>>;
+/// Encrypted passwords by component, and then by account.
+type EncryptedAccounts = BTreeMap<String, BTreeMap<String, String>>;
 
-/// AES-256-GCM, with the nonce first. The key is derived with HKDF, and is the associated data too.
-fn unseal(text: &str, secret: &[u8]) -> Option<Vec<u8>> {
+/// The cipher is AES-256-GCM, and the nonce comes first. The key is derived with HKDF, and is also the associated data.
+fn decrypt(text: &str, secret: &[u8]) -> Option<Vec<u8>> {
     let mut key = [0; 32];
     let material = hkdf::Salt::new(hkdf::HKDF_SHA256, b"encryption").extract(secret);
     material.expand(&[], &aead::AES_256_GCM).ok()?.fill(&mut key).ok()?;
     let mut bytes = BASE64_STANDARD.decode(text).ok()?;
-    let (nonce, sealed) = bytes.split_at_mut_checked(aead::NONCE_LEN)?;
+    let (nonce, encrypted) = bytes.split_at_mut_checked(aead::NONCE_LEN)?;
     let nonce = aead::Nonce::try_assume_unique_for_key(nonce).ok()?;
-    let opener = aead::LessSafeKey::new(aead::UnboundKey::new(&aead::AES_256_GCM, &key).ok()?);
-    Some(opener.open_in_place(nonce, aead::Aad::from(key), sealed).ok()?.to_vec())
+    let cipher = aead::LessSafeKey::new(aead::UnboundKey::new(&aead::AES_256_GCM, &key).ok()?);
+    Some(cipher.open_in_place(nonce, aead::Aad::from(key), encrypted).ok()?.to_vec())
 }
 
-fn secret(backup: &Backup, sealed: &str, key: &[u8]) -> Option<Secret> {
-    let sealed = serde_json::from_str::<Sealed>(sealed).ok()?;
+fn secret(backup: &Backup, encrypted: &str, key: &[u8]) -> Option<Secret> {
+    let encrypted = serde_json::from_str::<EncryptedAccounts>(encrypted).ok()?;
     let mut data = BTreeMap::new();
-    for target in backup.status.iter().flat_map(|status| status.all_targets()).map(|it| &it.target.name) {
-        let members = [target, backup.label(label::COMPONENT), backup.label(label::SHARDING)];
-        for (account, text) in members.into_iter().find_map(|member| sealed.get(member))? {
-            data.insert(format!("{target}.{account}"), ByteString(unseal(text, key)?));
+    for target in backup.status.iter().flat_map(|status| status.all_targets()).map(|entry| &entry.target.name) {
+        let names = [target, backup.label(label::COMPONENT), backup.label(label::SHARDING)];
+        for (account, text) in names.into_iter().find_map(|component| encrypted.get(component))? {
+            data.insert(format!("{target}.{account}"), ByteString(decrypt(text, key)?));
         }
     }
     let labels = [(label::MANAGED_BY.into(), label::MANAGER.into())].into();
@@ -47,19 +48,20 @@ fn secret(backup: &Backup, sealed: &str, key: &[u8]) -> Option<Secret> {
     })
 }
 
-/// For each Backup that has sealed passwords and no Secret yet. None where they cannot be opened.
+/// A Secret for each Backup that has encrypted passwords and no Secret yet. It is `None` if they cannot be decrypted.
 pub fn secrets<'a>(inventory: &'a Inventory, kubeblocks: &KubeBlocks) -> Vec<(&'a Key, Option<Secret>)> {
     let lacks_secret = |key: &Key| {
         !inventory.objects.contains_key(&Key::new(Kind::Secret, &key.namespace, &names::backup_accounts(&key.name)))
     };
-    let opened = inventory.of(Kind::Backup).filter(|(key, _)| lacks_secret(key)).filter_map(|(key, object)| {
+    let decrypted = inventory.of(Kind::Backup).filter(|(key, _)| lacks_secret(key)).filter_map(|(key, object)| {
         let backup: Backup = object.clone().try_parse().ok()?;
-        let sealed = backup.annotation(SEALED)?;
-        Some((key, kubeblocks.key.as_ref().and_then(|key| secret(&backup, sealed, key))))
+        let encrypted = backup.annotation(ENCRYPTED_ACCOUNTS)?;
+        Some((key, kubeblocks.key.as_ref().and_then(|key| secret(&backup, encrypted, key))))
     });
-    opened.collect()
+    decrypted.collect()
 }
 
+/// Creates the [`secrets`] that could be decrypted.
 pub async fn store(client: &Client, inventory: &Inventory, kubeblocks: &KubeBlocks) -> Result<()> {
     for (backup, secret) in secrets(inventory, kubeblocks) {
         let Some(secret) = secret else { continue };

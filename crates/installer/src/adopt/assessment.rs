@@ -1,4 +1,4 @@
-//! What would carry over, and what is in the way. The takeover is played through in the model to find out.
+//! What an adoption would carry over, and what prevents it. A dry run of the adoption in the model finds that out.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,18 +17,19 @@ use crate::installation::Installation;
 
 #[derive(Default, Serialize)]
 pub struct Assessment {
-    /// Whether it has been done.
+    /// Whether the adoption has been carried out.
     pub adopted: bool,
-    clusters: Vec<Carried>,
+    clusters: Vec<AdoptedCluster>,
     /// How many objects of each kind.
     objects: BTreeMap<String, usize>,
     /// What changes, or does not carry over.
     pub notes: Vec<String>,
+    /// What prevents the adoption.
     pub obstacles: Vec<String>,
 }
 
 #[derive(Serialize)]
-struct Carried {
+struct AdoptedCluster {
     object: ObjectName,
     definitions: BTreeSet<String>,
     pods: usize,
@@ -42,28 +43,30 @@ impl Assessment {
         kubeblocks: &KubeBlocks,
         installation: &Installation<'_>,
     ) -> Result<Self> {
-        let mut assessment = Self { obstacles: kubeblocks.rivalry(client, &inventory.only).await?, ..Self::default() };
+        let mut assessment =
+            Self { obstacles: kubeblocks.conflicts(client, &inventory.only).await?, ..Self::default() };
         crds::examine(client, &installation.crds, &mut assessment).await?;
         assessment.list(inventory, &installation.values.watch_namespaces);
         for (backup, _) in accounts::secrets(inventory, kubeblocks).iter().filter(|(_, secret)| secret.is_none()) {
             assessment.notes.push(format!(
-                "{backup}: KubeBlocks' key does not open its passwords, so a restore needs each as a secretRef"
+                "{backup}: KubeBlocks' key does not decrypt its passwords, so a restore needs each as a secretRef"
             ));
         }
-        assessment.rehearse(inventory, &installation.values.cluster_domain)?;
+        assessment.dry_run(inventory, &installation.values.cluster_domain)?;
         Ok(assessment)
     }
 
+    /// Counts the objects, and notes those that KubeBlocks is still working on or that Ashlar cannot use.
     fn list(&mut self, inventory: &Inventory, watched: &[String]) {
         let empty =
-            |key: &Key| Carried { object: key.object_name(), definitions: BTreeSet::new(), pods: 0, volumes: 0 };
+            |key: &Key| AdoptedCluster { object: key.object_name(), definitions: BTreeSet::new(), pods: 0, volumes: 0 };
         let mut clusters = BTreeMap::from_iter(inventory.clusters().map(|(key, _)| (key.clone(), empty(key))));
         for (key, object) in inventory.objects.iter().filter(|(key, _)| inventory.includes(key)) {
             if ashlar_planner::is_served(key.kind) && label(object, label::PART).is_empty() {
                 *self.objects.entry(key.kind.to_string()).or_default() += 1;
             }
             if !status_writers(object).any(|writer| writer == MANAGER) || clusters.contains_key(key) {
-                self.obstacles.extend(unrest(key.kind, object).map(|cause| format!("{key}: {cause}")));
+                self.obstacles.extend(unfinished_work(key.kind, object).map(|cause| format!("{key}: {cause}")));
                 self.notes.extend(loss(key.kind, object).map(|loss| format!("{key}: {loss}")));
             }
             let Some(cluster) = clusters.get_mut(&Inventory::cluster_of(key, object)) else { continue };
@@ -82,7 +85,8 @@ impl Assessment {
         self.clusters = clusters.into_values().collect();
     }
 
-    fn rehearse(&mut self, inventory: &Inventory, cluster_domain: &str) -> Result<()> {
+    /// Hands the objects over in the model, and records what the operator then does to each Cluster.
+    fn dry_run(&mut self, inventory: &Inventory, cluster_domain: &str) -> Result<()> {
         let mut world = World::new(Timestamp::now(), cluster_domain)?;
         for (key, object) in &inventory.objects {
             let mut object =
@@ -107,30 +111,39 @@ impl Assessment {
                 None => continue,
             };
             let line = format!("{key}: {line}");
-            list.extend(seen.insert(line.clone()).then_some(line));
+            if seen.insert(line.clone()) {
+                list.push(line);
+            }
         }
         for key in clusters {
-            let waits = world.server.get(key).and_then(|it| Vec::<Wait>::deserialize(&it["status"]["waits"]).ok());
-            self.obstacles
-                .extend(waits.iter().flatten().take(1).map(|wait| format!("{key}: it would wait for {wait}")));
+            let waits =
+                world.server.get(key).and_then(|cluster| Vec::<Wait>::deserialize(&cluster["status"]["waits"]).ok());
+            if let Some(wait) = waits.iter().flatten().next() {
+                self.obstacles.push(format!("{key}: it would wait for {wait}"));
+            }
         }
         Ok(())
     }
 
     pub fn describe(&self) -> String {
-        let cluster = |Carried { object, definitions, pods, volumes }: &Carried| {
+        let cluster = |AdoptedCluster { object, definitions, pods, volumes }: &AdoptedCluster| {
             let definitions = Vec::from_iter(definitions.iter().cloned()).join(", ");
             format!("{object} on {definitions}, with {} and {}", count(*pods, "pod"), count(*volumes, "volume"))
         };
         let kinds = Vec::from_iter(self.objects.iter().map(|(kind, number)| format!("{number} {kind}"))).join(", ");
-        let carried = Vec::from_iter(self.clusters.iter().map(cluster).chain(Some(kinds).filter(|it| !it.is_empty())));
+        let mut carried = Vec::from_iter(self.clusters.iter().map(cluster));
+        if !kinds.is_empty() {
+            carried.push(kinds);
+        }
         let mut text = String::new();
         for (heading, lines) in [
             ("Carries over", &carried),
             ("Changes, or does not carry over", &self.notes),
             ("In the way", &self.obstacles),
         ] {
-            text.extend(lines.first().map(|_| format!("{heading}:\n")));
+            if !lines.is_empty() {
+                text += &format!("{heading}:\n");
+            }
             text.extend(lines.iter().map(|line| format!("  {line}\n")));
         }
         text += &match (self.adopted, self.obstacles.is_empty()) {
@@ -142,14 +155,14 @@ impl Assessment {
     }
 }
 
-/// Why KubeBlocks is not done with the object.
-fn unrest(kind: Kind, object: &DynamicObject) -> Option<String> {
+/// Describes the work that KubeBlocks has not finished on the object, if there is any.
+fn unfinished_work(kind: Kind, object: &DynamicObject) -> Option<String> {
     let status = &object.data["status"];
     let phase = status["phase"].as_str().or(status["state"].as_str()).unwrap_or("new");
-    let is_at_rest = match kind {
-        _ if ashlar_planner::is_served(kind) && object.metadata.deletion_timestamp.is_some() => {
-            return Some("it is being deleted. Let KubeBlocks finish that.".into());
-        }
+    if ashlar_planner::is_served(kind) && object.metadata.deletion_timestamp.is_some() {
+        return Some("it is being deleted. Let KubeBlocks finish that.".into());
+    }
+    let is_settled = match kind {
         Kind::Cluster => matches!(phase, "Running" | "Stopped"),
         Kind::OpsRequest => OpsPhase::deserialize(&status["phase"]).is_ok_and(OpsPhase::is_final),
         Kind::Rollout => phase == "Succeed",
@@ -157,9 +170,10 @@ fn unrest(kind: Kind, object: &DynamicObject) -> Option<String> {
         Kind::Restore => matches!(phase, "Completed" | "Failed" | "AsDataSource"),
         _ => true,
     };
-    (!is_at_rest).then(|| format!("it is {phase}. Let KubeBlocks finish, or undo the change."))
+    (!is_settled).then(|| format!("it is {phase}. Let KubeBlocks finish, or undo the change."))
 }
 
+/// Why Ashlar cannot restore from a Backup, if it cannot.
 fn loss(kind: Kind, object: &DynamicObject) -> Option<&'static str> {
     let has = |field| object.data["status"].get(field).is_some_and(|value| value != "");
     match kind {
@@ -171,7 +185,9 @@ fn loss(kind: Kind, object: &DynamicObject) -> Option<&'static str> {
 }
 
 enum Effect {
+    /// It prevents the adoption.
     Harm(String),
+    /// It is only reported.
     Change(String),
 }
 
@@ -181,15 +197,15 @@ fn effect(deed: &Deed, old: Option<&DynamicObject>, new: Option<&DynamicObject>)
         Deed::Called { action, .. } => return Some(Effect::Change(format!("the action {action} runs in it"))),
         _ => return None,
     };
-    let is_member = old.or(new).is_some_and(|it| !label(it, label::SET).is_empty());
+    let is_replica = old.or(new).is_some_and(|object| !label(object, label::SET).is_empty());
     let differs =
         |pointer| old.zip(new).is_some_and(|(old, new)| old.data.pointer(pointer) != new.data.pointer(pointer));
     let because = remark.split_once(", because ").map(|(_, cause)| format!(", because {cause}")).unwrap_or_default();
     Some(match (key.kind, verb) {
-        (Kind::Pod, Verb::Delete | Verb::Update | Verb::Resize) if is_member => {
+        (Kind::Pod, Verb::Delete | Verb::Update | Verb::Resize) if is_replica => {
             Effect::Harm(format!("it would be restarted{because}"))
         }
-        (Kind::Pod, _) if is_member && old.is_none() => Effect::Harm("it would be created".into()),
+        (Kind::Pod, _) if is_replica && old.is_none() => Effect::Harm("it would be created".into()),
         (Kind::PersistentVolumeClaim | Kind::Service | Kind::Secret | Kind::Component, Verb::Delete)
             if old.is_some() =>
         {
@@ -207,14 +223,14 @@ fn effect(deed: &Deed, old: Option<&DynamicObject>, new: Option<&DynamicObject>)
                 Vec::from_iter(old.iter().filter(|(name, text)| new[*name] != **text).map(|(name, _)| name.as_str()));
             Effect::Change(format!(
                 "these entries are written differently: {}",
-                Some(changed).filter(|it| !it.is_empty())?.join(", ")
+                Some(changed).filter(|names| !names.is_empty())?.join(", ")
             ))
         }
         _ => return None,
     })
 }
 
-/// Those of KubeBlocks' agent are reached at the pod's own address.
+/// The Service's ports, without those of KubeBlocks' agent, which is reached at the pod's own address.
 fn ports(service: &DynamicObject) -> BTreeSet<u64> {
     let ports = service.data["spec"]["ports"].as_array().into_iter().flatten();
     let is_agents = |name: &str| service.data["spec"]["clusterIP"] == "None" && ["http", "streaming"].contains(&name);

@@ -1,4 +1,4 @@
-//! KubeBlocks' CRDs become ours in place, since deleting one would delete its objects.
+//! Turns KubeBlocks' CRDs into Ashlar's in place, because deleting a CRD would delete its objects.
 
 use anyhow::{Context, Result};
 use ashlar_client::api_error::explain;
@@ -15,16 +15,18 @@ fn api(client: &Client) -> Api<DynamicObject> {
     Api::all_with(client.clone(), &ApiResource::erase::<CustomResourceDefinition>(&()))
 }
 
-async fn theirs(client: &Client) -> Result<Vec<String>> {
+async fn kubeblocks_crds(client: &Client) -> Result<Vec<String>> {
     let all = api(client).list_metadata(&Default::default()).await.map_err(explain)?;
     let made = all.iter().filter(|crd| crd.annotations().contains_key(GENERATOR)).map(ResourceExt::name_any);
     Ok(made.filter(|name| name.ends_with(".kubeblocks.io")).collect())
 }
 
+/// Reports stored versions that Ashlar does not serve, and objects of kinds that it does not have.
 pub async fn examine(client: &Client, ours: &[Manifest], assessment: &mut Assessment) -> Result<()> {
-    for name in theirs(client).await? {
+    for name in kubeblocks_crds(client).await? {
         let crd = api(client).get(&name).await.map_err(explain)?.data;
-        let mut stored = crd["status"]["storedVersions"].as_array().into_iter().flatten().filter_map(|it| it.as_str());
+        let mut stored =
+            crd["status"]["storedVersions"].as_array().into_iter().flatten().filter_map(|version| version.as_str());
         if let Some(own) = ours.iter().find(|own| own.name == name) {
             let served = &own.body["spec"]["versions"][0]["name"];
             assessment.obstacles.extend(stored.filter(|version| served != version).map(|version| {
@@ -47,11 +49,12 @@ pub async fn examine(client: &Client, ours: &[Manifest], assessment: &mut Assess
     Ok(())
 }
 
-/// Removes what applying ours would leave: the mark of another operator's CRD, and a webhook that is about to go.
-pub async fn release(client: &Client, ours: &[Manifest]) -> Result<()> {
+/// Removes what applying Ashlar's CRDs would leave behind: the annotation that marks another operator's CRD, and the
+/// conversion webhook, which stops with KubeBlocks.
+pub async fn prepare_for_apply(client: &Client, ours: &[Manifest]) -> Result<()> {
     let annotations = json!({GENERATOR: null, "kubectl.kubernetes.io/last-applied-configuration": null});
     let patch = Patch::Merge(json!({"metadata": {"annotations": annotations}, "spec": {"conversion": null}}));
-    for name in theirs(client).await?.iter().filter(|name| ours.iter().any(|own| own.name == **name)) {
+    for name in kubeblocks_crds(client).await?.iter().filter(|name| ours.iter().any(|own| own.name == **name)) {
         let patched = api(client).patch_metadata(name, &Default::default(), &patch).await;
         patched.map_err(explain).with_context(|| format!("cannot change the CRD {name}"))?;
     }

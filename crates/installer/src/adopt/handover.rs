@@ -1,4 +1,4 @@
-//! What changes in an object when it passes from KubeBlocks to Ashlar. Nothing here touches what a pod runs.
+//! Edits each object as it passes from KubeBlocks to Ashlar. No edit changes what a pod runs.
 
 use anyhow::{Context, Result};
 use ashlar_api::keys::{annotation, finalizer, label};
@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::inventory::{Inventory, MANAGER, is_kubeblocks, label};
 
-/// Not the operator's name, so that what is added here outlasts what the operator applies.
+/// The field manager of these edits. It is not the operator's, so the operator's applies do not remove them.
 const HANDOVER_MANAGER: &str = "ashlar-adopt";
 const ATTEMPTS: u32 = 10;
 /// The kinds that the operator writes with server-side apply.
@@ -27,7 +27,7 @@ const APPLIED_KINDS: [Kind; 7] = [
     Kind::ClusterRole,
 ];
 
-/// Components come last: the operator takes up a Cluster once none of them is KubeBlocks'.
+/// Writes the edits. Components come last, because the operator starts on a Cluster once it has all its Components.
 pub async fn carry_out(client: &Client, inventory: &Inventory) -> Result<()> {
     let mut objects = Vec::from_iter(inventory.objects.iter().filter(|(key, _)| inventory.includes(key)));
     objects.sort_by_key(|(key, _)| (key.kind == Kind::Component, key.kind == Kind::InstanceSet));
@@ -63,10 +63,11 @@ async fn write(client: &Client, inventory: &Inventory, key: &Key, mut object: Dy
     Ok(())
 }
 
+/// The object as Ashlar needs it. Editing the result again changes nothing.
 pub fn edited(inventory: &Inventory, key: &Key, original: &DynamicObject) -> DynamicObject {
     let mut object = original.clone();
     let is_theirs =
-        |entry: &ManagedFieldsEntry| entry.manager.as_ref().is_some_and(|it| inventory.managers.contains(it));
+        |entry: &ManagedFieldsEntry| entry.manager.as_ref().is_some_and(|manager| inventory.managers.contains(manager));
     if original.managed_fields().iter().any(is_theirs) {
         drop_finalizers(key.kind, &mut object);
         if APPLIED_KINDS.contains(&key.kind) && label(original, label::MANAGED_BY) == label::MANAGER {
@@ -76,8 +77,11 @@ pub fn edited(inventory: &Inventory, key: &Key, original: &DynamicObject) -> Dyn
     match key.kind {
         Kind::Cluster => forget_reconfigurations(&key.name, &mut object.data),
         Kind::Backup => {
-            if let Some(text) =
-                object.metadata.annotations.as_mut().and_then(|it| it.get_mut(annotation::CLUSTER_SNAPSHOT))
+            if let Some(text) = object
+                .metadata
+                .annotations
+                .as_mut()
+                .and_then(|annotations| annotations.get_mut(annotation::CLUSTER_SNAPSHOT))
                 && let Ok(old) = serde_json::from_str::<Value>(text)
             {
                 let mut cluster = old.clone();
@@ -101,6 +105,7 @@ pub fn edited(inventory: &Inventory, key: &Key, original: &DynamicObject) -> Dyn
     object
 }
 
+/// Edits an object that belongs to a Component.
 fn edit_part(key: &Key, object: &mut DynamicObject, component: &DynamicObject) {
     let name = component.name_any();
     match key.kind {
@@ -110,7 +115,7 @@ fn edit_part(key: &Key, object: &mut DynamicObject, component: &DynamicObject) {
         Kind::Secret if !label(object, label::ACCOUNT).is_empty() && has_accounts(component) => {
             object.annotations_mut().insert(annotation::ACCOUNT_PROVISIONED.into(), "true".into());
         }
-        // Services select by it, and the pods of release 1.0 may lack it.
+        // Services select pods by this label, and pods made by KubeBlocks 1.0 may lack it.
         Kind::Pod if !label(object, label::SET).is_empty() => {
             object.labels_mut().entry(label::RELEASE_PHASE.into()).or_insert("stable".into());
         }
@@ -119,13 +124,13 @@ fn edit_part(key: &Key, object: &mut DynamicObject, component: &DynamicObject) {
         }
         Kind::ConfigMap => {
             for owner in
-                object.metadata.owner_references.iter_mut().flatten().filter(|it| it.kind == "ComponentParameter")
+                object.metadata.owner_references.iter_mut().flatten().filter(|owner| owner.kind == "ComponentParameter")
             {
                 let resource = Kind::Component.resource();
                 *owner = component.controller_owner_ref(&resource).unwrap_or(owner.clone());
             }
         }
-        // Release 1.0 shares them among the Components of a definition, whose pods need them until they restart.
+        // KubeBlocks 1.0 shares these among all Components of a definition, whose pods need them until they restart.
         Kind::ServiceAccount | Kind::RoleBinding if !key.name.starts_with(&names::service_account(&name)) => {
             object.metadata.owner_references = None;
         }
@@ -135,12 +140,12 @@ fn edit_part(key: &Key, object: &mut DynamicObject, component: &DynamicObject) {
 
 fn has_accounts(component: &DynamicObject) -> bool {
     let mut conditions = component.data["status"]["conditions"].as_array().into_iter().flatten();
-    !conditions.any(|it| it["type"] == "SystemAccountProvision" && it["status"] != "True")
+    !conditions.any(|condition| condition["type"] == "SystemAccountProvision" && condition["status"] != "True")
 }
 
-/// All of KubeBlocks' but those that the operator itself releases. Nobody would remove the others.
+/// Removes KubeBlocks' finalizers, except the one that the operator removes itself. Nothing would remove the others.
 fn drop_finalizers(kind: Kind, object: &mut DynamicObject) {
-    let released = match kind {
+    let kept = match kind {
         Kind::Cluster => finalizer::CLUSTER,
         Kind::Component => finalizer::COMPONENT,
         Kind::InstanceSet => finalizer::INSTANCE_SET,
@@ -148,28 +153,32 @@ fn drop_finalizers(kind: Kind, object: &mut DynamicObject) {
         Kind::ComponentDefinition => finalizer::COMPONENT_DEFINITION,
         Kind::ShardingDefinition => finalizer::SHARDING_DEFINITION,
         Kind::Backup | Kind::BackupRepo | Kind::Restore => finalizer::BACKUP,
-        // It keeps the password for as long as a volume has it.
+        // This finalizer keeps the password for as long as a volume needs it.
         Kind::Secret if !label(object, label::ACCOUNT).is_empty() => finalizer::COMPONENT,
         _ => "",
     };
     if let Some(finalizers) = &mut object.metadata.finalizers {
-        finalizers.retain(|name| name == released || !name.ends_with(".kubeblocks.io/finalizer"));
+        finalizers.retain(|name| name == kept || !name.ends_with(".kubeblocks.io/finalizer"));
     }
 }
 
-/// KubeBlocks' fields become ours, so that the operator's first apply removes those that it does not set.
+/// Makes the operator the manager of KubeBlocks' fields, so that its first apply removes those that it does not set.
 fn take_fields(object: &mut DynamicObject, is_theirs: impl Fn(&ManagedFieldsEntry) -> bool) {
-    let is_ours =
-        |it: &ManagedFieldsEntry| (it.manager.as_deref(), it.operation.as_deref()) == (Some(MANAGER), Some("Apply"));
+    let is_ours = |entry: &ManagedFieldsEntry| {
+        (entry.manager.as_deref(), entry.operation.as_deref()) == (Some(MANAGER), Some("Apply"))
+    };
     let entries = object.metadata.managed_fields.take().into_iter().flatten();
-    let (taken, mut others): (Vec<_>, Vec<_>) = entries.partition(|it| is_theirs(it) || is_ours(it));
+    let (taken, mut others): (Vec<_>, Vec<_>) = entries.partition(|entry| is_theirs(entry) || is_ours(entry));
     let mut fields = json!({});
     let outside_status = taken.iter().filter(|entry| entry.subresource.is_none());
-    outside_status.flat_map(|entry| &entry.fields_v1).for_each(|own| json_patch::merge(&mut fields, &own.0));
-    // The operator adds these with a patch. If an apply took them off, an action would run a second time.
+    for owned in outside_status.flat_map(|entry| &entry.fields_v1) {
+        json_patch::merge(&mut fields, &owned.0);
+    }
+    // The operator adds these annotations with a patch. If an apply removed them, their actions would run again.
     for name in [annotation::POST_PROVISION_DONE, annotation::PRE_TERMINATE_DONE] {
-        let annotations = fields.pointer_mut("/f:metadata/f:annotations").and_then(Value::as_object_mut);
-        annotations.map(|owned| owned.remove(&format!("f:{name}")));
+        if let Some(owned) = fields.pointer_mut("/f:metadata/f:annotations").and_then(Value::as_object_mut) {
+            owned.remove(&format!("f:{name}"));
+        }
     }
     json_patch::merge(&mut fields, &json!({"f:metadata": {"f:finalizers": null}}));
     fields = without_empty_metadata(fields);
@@ -184,7 +193,7 @@ fn take_fields(object: &mut DynamicObject, is_theirs: impl Fn(&ManagedFieldsEntr
     object.metadata.managed_fields = Some(others);
 }
 
-/// An empty set would claim the whole of `metadata`.
+/// In managed fields, an empty set would mean ownership of all of `metadata`.
 fn without_empty_metadata(mut fields: Value) -> Value {
     if fields["f:metadata"] == json!({}) {
         json_patch::merge(&mut fields, &json!({"f:metadata": null}));
@@ -192,12 +201,13 @@ fn without_empty_metadata(mut fields: Value) -> Value {
     fields
 }
 
-/// KubeBlocks carries out parameters by writing `configs` into the Cluster. To Ashlar those would be the user's wishes.
+/// Removes the `configs` that KubeBlocks wrote into a Cluster to apply parameters. Ashlar would take them for the
+/// user's own.
 fn forget_reconfigurations(cluster: &str, object: &mut Value) {
     for (list, settings) in [("/spec/componentSpecs", ""), ("/spec/shardings", "/template")] {
-        for member in object.pointer_mut(list).and_then(Value::as_array_mut).into_iter().flatten() {
-            let prefix = format!("{cluster}-{}-", member["name"].as_str().unwrap_or_default());
-            let Some(settings) = member.pointer_mut(settings).and_then(Value::as_object_mut) else { continue };
+        for component in object.pointer_mut(list).and_then(Value::as_array_mut).into_iter().flatten() {
+            let prefix = format!("{cluster}-{}-", component["name"].as_str().unwrap_or_default());
+            let Some(settings) = component.pointer_mut(settings).and_then(Value::as_object_mut) else { continue };
             let Some(configs) = settings.get_mut("configs").and_then(Value::as_array_mut) else { continue };
             configs.retain_mut(|config| {
                 let suffix = format!("-{}", config["name"].as_str().unwrap_or_default());
@@ -208,10 +218,9 @@ fn forget_reconfigurations(cluster: &str, object: &mut Value) {
                 };
                 let Some(fields) = config.as_object_mut().filter(|_| is_written) else { return true };
                 fields.retain(|field, _| ["name", "externalManaged", "variables"].contains(&field.as_str()));
-                fields
-                    .get_mut("variables")
-                    .and_then(Value::as_object_mut)
-                    .map(|it| it.remove("KB_CONFIG_FILES_UPDATED"));
+                if let Some(variables) = fields.get_mut("variables").and_then(Value::as_object_mut) {
+                    variables.remove("KB_CONFIG_FILES_UPDATED");
+                }
                 fields.retain(|_, value| *value != json!({}));
                 fields.len() > 1
             });
@@ -234,9 +243,9 @@ mod tests {
             json!({"name": "d", "configHash": "3", "restart": false, "reconfigure": true, "variables": {"A": "1", "KB_CONFIG_FILES_UPDATED": "x"}}),
         ];
         let cluster = |configs: Vec<Value>| {
-            let member = json!({"name": "store", "configs": configs});
+            let component = json!({"name": "store", "configs": configs});
             let sharding = json!({"name": "store", "template": {"configs": configs}});
-            json!({"spec": {"componentSpecs": [member], "shardings": [sharding]}})
+            json!({"spec": {"componentSpecs": [component], "shardings": [sharding]}})
         };
         let mut object = cluster([users.clone(), written].concat());
         forget_reconfigurations("db", &mut object);

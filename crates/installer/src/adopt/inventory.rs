@@ -12,15 +12,15 @@ use kube::{Client, ResourceExt, api::DynamicObject};
 pub const MANAGER: &str = "ashlar";
 
 pub struct Inventory {
-    /// Also those outside `only`, which Clusters may refer to.
+    /// Includes the objects outside `only`, because Clusters may refer to them.
     pub objects: BTreeMap<Key, DynamicObject>,
-    /// The namespaces to take over, or none for everything.
+    /// The namespaces to take over. If it is empty, everything is taken over.
     pub only: Vec<String>,
-    /// The names under which KubeBlocks' controllers own fields. They follow from its version and its flags.
+    /// The field managers of KubeBlocks' controllers. Their names depend on its version and its flags.
     pub managers: BTreeSet<String>,
 }
 
-/// For a Component or an InstanceSet.
+/// Whether a Component or an InstanceSet has yet to be handed over.
 pub fn is_kubeblocks(object: &DynamicObject) -> bool {
     object.annotations().contains_key(annotation::KUBEBLOCKS_GENERATION)
 }
@@ -53,11 +53,12 @@ impl Inventory {
         Self { managers: managers.map(String::from).collect(), objects, only: only.into() }
     }
 
-    /// A KubeBlocks that goes on running keeps all that is cluster-wide.
+    /// Whether the object is taken over. With `only`, KubeBlocks goes on running and keeps all cluster-scoped objects.
     pub fn includes(&self, key: &Key) -> bool {
         self.only.is_empty() || self.only.contains(&key.namespace)
     }
 
+    /// The objects of a kind that are taken over.
     pub fn of(&self, kind: Kind) -> impl Iterator<Item = (&Key, &DynamicObject)> {
         let from_first = self.objects.range(Key::new(kind, "", "")..);
         from_first.take_while(move |(key, _)| key.kind == kind).filter(|(key, _)| self.includes(key))
@@ -75,9 +76,9 @@ impl Inventory {
         Key::new(Kind::Cluster, &key.namespace, name)
     }
 
-    /// The Component that the object is labelled as a part of, if that has yet to be handed over.
+    /// The Component that the object's labels name, if that Component has yet to be handed over.
     pub fn component_of(&self, key: &Key, object: &DynamicObject) -> Option<&DynamicObject> {
         let name = format!("{}-{}", label(object, label::INSTANCE), label(object, label::COMPONENT));
-        self.objects.get(&Key::new(Kind::Component, &key.namespace, &name)).filter(|it| is_kubeblocks(it))
+        self.objects.get(&Key::new(Kind::Component, &key.namespace, &name)).filter(|component| is_kubeblocks(component))
     }
 }

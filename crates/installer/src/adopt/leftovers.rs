@@ -1,4 +1,4 @@
-//! What KubeBlocks made of kinds that Ashlar does not use.
+//! Cleans up the objects that KubeBlocks made of kinds that Ashlar does not use.
 
 use anyhow::{Context, Result};
 use ashlar_api::keys::label;
@@ -10,7 +10,8 @@ use serde_json::json;
 
 const BACKUP_MANAGER: &str = "kubeblocks-dataprotection";
 
-/// Its schedules and log archivers would run beside ours. Its Roles stay, because adopted pods may share them.
+/// Deletes KubeBlocks' backup schedules and log archivers, which would run beside Ashlar's. Its Roles only lose their
+/// owners and finalizers, because adopted pods may share them.
 pub async fn clear(client: &Client, only: &[String]) -> Result<()> {
     let mut applier = Applier::new(client.clone());
     for (group, kind, manager) in [

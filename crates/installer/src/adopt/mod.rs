@@ -1,5 +1,5 @@
-//! `ashlar adopt`: installs Ashlar in place of KubeBlocks. Every step can be repeated, so a run that broke off is
-//! finished by the next.
+//! Installs Ashlar in place of KubeBlocks. Every step is idempotent, so running it again finishes an interrupted
+//! adoption.
 
 mod accounts;
 mod assessment;
@@ -51,9 +51,9 @@ pub async fn run(
         let limit = settings.timeout;
         if only.is_empty() {
             screen.step("Stopping KubeBlocks");
-            // It may have begun something in the meantime.
+            // KubeBlocks may have started new work since the first assessment.
             let outcome = async { kubeblocks.stop(client, limit).await.and(assess(&installation).await) }.await;
-            if !outcome.as_ref().is_ok_and(|it| it.obstacles.is_empty()) {
+            if !outcome.as_ref().is_ok_and(|assessment| assessment.obstacles.is_empty()) {
                 kubeblocks.start_again(client).await?;
             }
             assessment = outcome?;
@@ -80,7 +80,7 @@ async fn take_over(
     protection::keep_in_releases(client, kubeblocks).await?;
     protection::guard(client, kubeblocks, &installation.values.adopted_namespaces).await?;
     screen.step("Replacing the CRDs");
-    crds::release(client, &installation.crds).await?;
+    crds::prepare_for_apply(client, &installation.crds).await?;
     installation.apply_crds().await?;
 
     let inventory = Inventory::read(client, only).await?;

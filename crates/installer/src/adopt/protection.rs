@@ -1,4 +1,4 @@
-//! Keeps KubeBlocks away from what was adopted, and its uninstall from what that needs.
+//! Keeps KubeBlocks from changing adopted objects, and keeps its uninstall from deleting what those need.
 
 use std::collections::BTreeSet;
 use std::io::Write;
@@ -14,29 +14,31 @@ use kube::api::{Api, ListParams};
 use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 
-use super::kubeblocks::{KubeBlocks, home};
+use super::kubeblocks::{KubeBlocks, namespace_of};
 
 const GUARDS: &str = include_str!("guards.yaml");
 const SEPARATOR: &str = "\n---\n";
 
-/// In all namespaces if none is given.
+/// Applies the admission policies of `guards.yaml` to `namespaces`, or to all namespaces if that is empty.
 pub async fn guard(client: &Client, kubeblocks: &KubeBlocks, namespaces: &[String]) -> Result<()> {
     let data = json!({"users": BTreeSet::from_iter(kubeblocks.users()), "namespaces": namespaces});
     let guards = manifest::parse("guards", &ashlar_config::render_objects("guards", GUARDS, &data)?)?;
     Applier::new(client.clone()).apply(&guards).await.map(drop)
 }
 
-/// Helm spares an object for the annotation in its own record of the release, and not for one on the object.
+/// Marks what the databases need as kept in KubeBlocks' Helm releases. Helm looks for that annotation in its own record
+/// of a release, and not on the live object.
 pub async fn keep_in_releases(client: &Client, kubeblocks: &KubeBlocks) -> Result<()> {
-    let releases = kubeblocks
-        .deployments
-        .iter()
-        .filter_map(|it| Some((home(it), it.annotations().get("meta.helm.sh/release-name")?)));
+    let releases = kubeblocks.deployments.iter().filter_map(|deployment| {
+        Some((namespace_of(deployment), deployment.annotations().get("meta.helm.sh/release-name")?))
+    });
     for (namespace, name) in BTreeSet::from_iter(releases) {
         let secrets = Api::<Secret>::namespaced(client.clone(), namespace);
         let records = secrets.list(&ListParams::default().labels(&format!("owner=helm,name={name}"))).await;
-        let newest =
-            records.map_err(explain)?.into_iter().max_by_key(|it| it.labels().get("version")?.parse::<u64>().ok());
+        let newest = records
+            .map_err(explain)?
+            .into_iter()
+            .max_by_key(|record| record.labels().get("version")?.parse::<u64>().ok());
         let Some(mut secret) = newest else { continue };
         let context = || format!("cannot change Helm's record of the release {name}");
         let record = secret.data.as_mut().and_then(|data| data.get_mut("release")).with_context(context)?;
@@ -50,7 +52,7 @@ pub async fn keep_in_releases(client: &Client, kubeblocks: &KubeBlocks) -> Resul
     Ok(())
 }
 
-/// A record is JSON, in gzip, in base64.
+/// Adds the annotations to a Helm release record, which is JSON that is gzipped and then encoded in base64.
 fn with_keeps(record: &[u8]) -> Result<String> {
     let mut release: Value = serde_json::from_reader(GzDecoder::new(&BASE64_STANDARD.decode(record)?[..]))?;
     let text = release.get_mut("manifest").context("it has no manifest")?;
@@ -70,7 +72,8 @@ fn kept(document: &str) -> String {
     }
 }
 
-/// The rights of KubeBlocks' agent, the place of backups with its credentials, and the class of volumes.
+/// Databases still need the ClusterRole of KubeBlocks' agent, backup repositories with their Secrets, and
+/// StorageClasses.
 fn is_needed(object: &Manifest) -> bool {
     match object.kind.kind.as_str() {
         "ClusterRole" => object.name.ends_with("-pod-role"),

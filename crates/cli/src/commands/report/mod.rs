@@ -1,4 +1,4 @@
-//! `ashlar report`: what somebody else needs to find a Cluster's fault.
+//! `ashlar report`: an archive from which somebody else can diagnose a Cluster.
 
 mod redaction;
 
@@ -24,7 +24,7 @@ use serde_json::{Value, json};
 
 use self::redaction::Redaction;
 use crate::output::Format;
-use crate::target::Subject;
+use crate::target::ClusterArgs;
 
 const LOG_LINES: i64 = 2000;
 const LOG_BYTES: i64 = 4 << 20;
@@ -51,42 +51,42 @@ pub struct Options {
     #[arg(short, long, value_name = "FILE")]
     file: Option<PathBuf>,
     #[command(flatten)]
-    subject: Subject,
+    subject: ClusterArgs,
 }
 
-/// By the path in the archive. Nothing here is redacted yet.
+/// The archive's contents by path, before redaction.
 #[derive(Default)]
-struct Findings {
+struct Contents {
     objects: BTreeMap<String, Value>,
     logs: BTreeMap<String, String>,
     missing: Vec<String>,
 }
 
 pub async fn run(Options { file, subject }: Options) -> Result<String> {
-    let connection = subject.place.connect().await?;
+    let connection = subject.scope.connect().await?;
     let screen = Screen::new();
     let name = &subject.name;
     let status = Status::read(&connection, name).await?;
     screen.step(&format!("Reading {}", connection.title(name)));
-    let mut findings = Findings::default();
-    findings.read_objects(&connection, &status).await?;
+    let mut contents = Contents::default();
+    contents.read_objects(&connection, &status).await?;
     let mut redaction = Redaction::default();
-    findings.objects.values().for_each(|object| redaction.learn_from(object));
-    match findings.read_secrets(&connection, name, &mut redaction).await {
-        Ok(()) => findings.read_logs(&connection, name).await,
+    contents.objects.values().for_each(|object| redaction.learn_from(object));
+    match contents.read_secrets(&connection, name, &mut redaction).await {
+        Ok(()) => contents.read_logs(&connection, name).await,
         Err(error) => {
-            findings.objects.retain(|path, _| !path.starts_with("configmaps/"));
-            findings.missing.push(format!("logs and ConfigMaps, since their passwords are not known: {error:#}"));
+            contents.objects.retain(|path, _| !path.starts_with("configmaps/"));
+            contents.missing.push(format!("logs and ConfigMaps, since their passwords are not known: {error:#}"));
         }
     }
-    let mut files = BTreeMap::from_iter(findings.logs.iter().map(|(path, log)| (path.clone(), redaction.text(log))));
-    for (path, mut object) in findings.objects {
+    let mut files = BTreeMap::from_iter(contents.logs.iter().map(|(path, log)| (path.clone(), redaction.text(log))));
+    for (path, mut object) in contents.objects {
         redaction.object(&mut object);
         files.insert(format!("{path}.yaml"), Format::Yaml.render(&object, String::new)?);
     }
-    findings.missing.iter().for_each(|gap| screen.notice(&format!("left out: {gap}")));
+    contents.missing.iter().for_each(|gap| screen.notice(&format!("left out: {gap}")));
     let about =
-        json!({"ashlar": env!("CARGO_PKG_VERSION"), "time": jiff::Timestamp::now(), "leftOut": findings.missing});
+        json!({"ashlar": env!("CARGO_PKG_VERSION"), "time": jiff::Timestamp::now(), "leftOut": contents.missing});
     files.insert("about.yaml".into(), Format::Yaml.render(&about, String::new)?);
     let folder = format!("ashlar-report-{name}-{}", jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S"));
     let file = file.unwrap_or(format!("{folder}.tar.gz").into());
@@ -99,7 +99,8 @@ pub async fn run(Options { file, subject }: Options) -> Result<String> {
     ))
 }
 
-impl Findings {
+impl Contents {
+    /// Records a failed read in `missing`, so that the report still has the rest.
     fn take<T>(&mut self, what: &str, result: kube::Result<T>) -> Option<T> {
         result.map_err(|error| self.missing.push(format!("{what}: {:#}", explain(error)))).ok()
     }
@@ -126,22 +127,24 @@ impl Findings {
                 }
             }
         }
-        for definition in status.members.iter().map(|member| &member.definition).filter(|it| !it.is_empty()) {
+        for definition in
+            status.components.iter().map(|component| &component.definition).filter(|name| !name.is_empty())
+        {
             let found = stored::api(client, Kind::ComponentDefinition, "").get(definition).await;
             let found = self.take(definition, found);
-            self.objects.extend(found.map(|it| (format!("componentdefinitions/{definition}"), json!(it))));
+            self.objects.extend(found.map(|object| (format!("componentdefinitions/{definition}"), json!(object))));
         }
         let events = connection.api::<Event>().list(&Default::default()).await;
         let mut events = self.take("events", events).map(|list| list.items).unwrap_or_default();
         let about = |event: &Event| event.involved_object.name.clone().unwrap_or_default();
         events.retain(|event| about(event) == *name || about(event).contains(&format!("{name}-")));
         events.sort_by_key(|event| event.metadata.creation_timestamp.clone());
-        let brief = |it: &Event| json!({"time": it.last_timestamp, "object": about(it), "type": it.type_, "reason": it.reason, "count": it.count, "message": it.message});
+        let brief = |event: &Event| json!({"time": event.last_timestamp, "object": about(event), "type": event.type_, "reason": event.reason, "count": event.count, "message": event.message});
         self.objects.insert("events".into(), events.iter().map(brief).collect());
         Ok(())
     }
 
-    /// Those that are the Cluster's, or that anything of it names. Only their keys are kept.
+    /// Learns the values of the Secrets that the Cluster owns or refers to. Only their keys go into the archive.
     async fn read_secrets(&mut self, connection: &Connection, cluster: &str, redaction: &mut Redaction) -> Result<()> {
         let all = connection.api::<Secret>().list(&ListParams::default().fields("type!=helm.sh/release.v1")).await;
         let text = json!(self.objects).to_string();
@@ -159,7 +162,7 @@ impl Findings {
 
     async fn read_logs(&mut self, connection: &Connection, cluster: &str) {
         self.read_logs_of(connection, &status::selector(cluster), |_| true).await;
-        // Other users' Clusters are none of this report's business.
+        // The operator's log also covers other users' Clusters, so only the lines about this one are kept.
         let mention = format!(r#""namespace":"{}","name":"{cluster}"#, connection.namespace);
         let operator = connection.within(&connection.operator_namespace);
         self.read_logs_of(&operator, "app.kubernetes.io/name=ashlar-operator", |line| line.contains(&mention)).await;
@@ -172,11 +175,11 @@ impl Findings {
             let statuses = pod
                 .status
                 .iter()
-                .flat_map(|it| it.init_container_statuses.iter().chain(&it.container_statuses))
+                .flat_map(|status| status.init_container_statuses.iter().chain(&status.container_statuses))
                 .flatten();
             for (status, previous) in statuses
-                .flat_map(|it| [(it, false), (it, true)])
-                .filter(|(it, previous)| !previous || it.restart_count > 0)
+                .flat_map(|status| [(status, false), (status, true)])
+                .filter(|(status, previous)| !previous || status.restart_count > 0)
             {
                 let path =
                     format!("logs/{}/{}{}.log", pod.name(), status.name, if previous { ".previous" } else { "" });
@@ -189,7 +192,8 @@ impl Findings {
                         &LogParams { container, previous, tail_lines, limit_bytes, ..Default::default() },
                     )
                     .await;
-                let (Some(log), mut bytes) = (self.take(&path, log), Vec::new()) else { continue };
+                let Some(log) = self.take(&path, log) else { continue };
+                let mut bytes = Vec::new();
                 if let Err(error) = Box::pin(log).read_to_end(&mut bytes).await {
                     self.missing.push(format!("the end of {path}: {error}"));
                 }

@@ -1,4 +1,4 @@
-//! Takes secrets out of objects and logs: the values that Secrets hold, and whatever stands under a telling name.
+//! Masks secrets in objects and logs: the values of Secrets, and any value whose name suggests a secret.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
@@ -9,19 +9,20 @@ use regex::Regex;
 use serde_json::Value;
 
 const MASK: &str = "********";
-const WORDS: &str =
+const SENSITIVE_WORDS: &str =
     "pass(?:word|wd|phrase)?|pwd|secret|token|cookie|credentials?|seed|masterauth|(?:access|api|private)[_.-]?key";
-/// These hold whole objects as text.
-const COPIES: [&str; 3] =
+/// These fields hold whole objects as text, and are removed.
+const EMBEDDED_OBJECTS: [&str; 3] =
     ["kubectl.kubernetes.io/last-applied-configuration", "kubeblocks.io/cluster-snapshot", "managedFields"];
 /// Keys of a Secret whose values are ordinary words.
 const HARMLESS: [&str; 6] = ["username", "host", "port", "type", "provider", "ca.crt"];
 
-static TELLING: LazyLock<Regex> = LazyLock::new(|| Regex::new(&format!("(?i)(?:{WORDS})$")).expect("a constant"));
-/// The first group of each stays.
-static PLACES: LazyLock<[Regex; 4]> = LazyLock::new(|| {
+static SENSITIVE_NAME: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(&format!("(?i)(?:{SENSITIVE_WORDS})$")).expect("a constant"));
+/// Patterns of secrets in text. The first group of a match is kept, and the rest is masked.
+static PATTERNS: LazyLock<[Regex; 4]> = LazyLock::new(|| {
     [
-        format!(r#"(?i)((?:{WORDS})["']?[ \t]*[=:][ \t]*)[^\r\n]+"#),
+        format!(r#"(?i)((?:{SENSITIVE_WORDS})["']?[ \t]*[=:][ \t]*)[^\r\n]+"#),
         r"(?im)(^[ \t]*(?:requirepass|masterauth|sentinel auth-pass|user \S+ on)[ \t]+)[^\r\n]+".into(),
         r"(?i)((?:password|identified (?:with \S+ )?by) +E?)'[^\r\n]*".into(),
         r"(://[^/\s:@]*:)[^/\s@]+".into(),
@@ -31,15 +32,16 @@ static PLACES: LazyLock<[Regex; 4]> = LazyLock::new(|| {
 
 #[derive(Default)]
 pub struct Redaction {
+    /// The longest first, so that a secret which contains another is masked whole.
     known: BTreeSet<(std::cmp::Reverse<usize>, String)>,
 }
 
-fn is_telling_pair(object: &Value) -> bool {
-    ["name", "key"].iter().any(|field| object[field].as_str().is_some_and(|name| TELLING.is_match(name)))
+fn has_sensitive_name(object: &Value) -> bool {
+    ["name", "key"].iter().any(|field| object[field].as_str().is_some_and(|name| SENSITIVE_NAME.is_match(name)))
 }
 
 impl Redaction {
-    /// In the forms in which programs print it. The longest is masked first.
+    /// Remembers a secret in each form in which a program may print it.
     pub fn learn(&mut self, key: &str, value: &[u8]) {
         let text = String::from_utf8_lossy(value).trim().to_owned();
         if !text.is_empty() && !HARMLESS.contains(&key) {
@@ -57,7 +59,7 @@ impl Redaction {
     /// A password that was written into a spec may turn up in a log too.
     pub fn learn_from(&mut self, object: &Value) {
         if let Some(value) =
-            object["value"].as_str().filter(|it| is_telling_pair(object) && !it.starts_with(['$', '/']))
+            object["value"].as_str().filter(|value| has_sensitive_name(object) && !value.starts_with(['$', '/']))
         {
             self.learn("", value.as_bytes());
         }
@@ -67,7 +69,7 @@ impl Redaction {
 
     pub fn text(&self, text: &str) -> String {
         let text = self.known.iter().fold(text.to_owned(), |text, (_, secret)| text.replace(secret, MASK));
-        PLACES.iter().fold(text, |text, place| place.replace_all(&text, format!("${{1}}{MASK}")).into_owned())
+        PATTERNS.iter().fold(text, |text, pattern| pattern.replace_all(&text, format!("${{1}}{MASK}")).into_owned())
     }
 
     pub fn object(&self, value: &mut Value) {
@@ -75,12 +77,16 @@ impl Redaction {
             Value::String(text) => *text = self.text(text),
             Value::Array(items) => items.iter_mut().for_each(|item| self.object(item)),
             Value::Object(fields) => {
-                fields.retain(|name, _| !COPIES.contains(&name.as_str()));
+                fields.retain(|name, _| !EMBEDDED_OBJECTS.contains(&name.as_str()));
                 for (name, inner) in fields {
-                    // In `password: Required`, a definition only asks for one.
-                    let is_secret = |text: &str| TELLING.is_match(name) && !["Required", "Optional"].contains(&text);
-                    let place =
-                        if TELLING.is_match(name) && inner["value"].is_string() { &mut inner["value"] } else { inner };
+                    // `password: Required` in a definition asks for a password, and is not one.
+                    let is_secret =
+                        |text: &str| SENSITIVE_NAME.is_match(name) && !["Required", "Optional"].contains(&text);
+                    let place = if SENSITIVE_NAME.is_match(name) && inner["value"].is_string() {
+                        &mut inner["value"]
+                    } else {
+                        inner
+                    };
                     if place.as_str().is_some_and(is_secret) { *place = MASK.into() } else { self.object(place) }
                 }
             }
@@ -96,7 +102,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn secrets_go_wherever_and_however_they_stand_and_the_rest_stays() {
+    fn secrets_are_masked_in_every_place_and_form_and_the_rest_is_kept() {
         let mut object = json!({
             "env": [{"name": "DB_PASSWORD", "value": "hunter1"}, {"name": "MODE", "value": "fast"}],
             "passwordConfig": {"seed": "hunter2", "length": 24},

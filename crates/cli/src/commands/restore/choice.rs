@@ -1,4 +1,5 @@
-//! Which Backup has a Cluster's newest data. An import makes the objects anew, so their own age says nothing.
+//! Chooses the Backup with a Cluster's newest data. Imported Backups are new objects, so the choice goes by the time of
+//! the data, and never by the object's age.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,18 +17,23 @@ const ROUNDING: SignedDuration = SignedDuration::from_secs(1);
 #[derive(Clone, Copy)]
 pub struct Choice<'a> {
     pub backup: &'a Backup,
-    /// Of its data. None if it has none yet.
+    /// The time of the data to restore. `None` if the Backup has no data yet.
     pub time: Option<Timestamp>,
-    /// It archives a log, and all of that is to be restored.
+    /// Whether the Backup is a WAL or binlog archive that is restored to its end.
     pub is_latest: bool,
 }
 
 fn has_condition(backup: &Backup, name: &str, status: &str) -> bool {
-    backup.status.iter().flat_map(|it| &it.conditions).any(|it| it.type_ == name && it.status == status)
+    backup
+        .status
+        .iter()
+        .flat_map(|status| &status.conditions)
+        .any(|condition| condition.type_ == name && condition.status == status)
 }
 
-/// Its verification has failed, or a restore has found it damaged. The windows of a log leave its damage out.
-fn is_refuted(backup: &Backup) -> bool {
+/// Whether a full backup failed its verification, or a restore found it damaged. An archive never counts, because its
+/// recovery windows leave out what is damaged.
+fn is_bad(backup: &Backup) -> bool {
     !is_continuous(backup) && ["Verified", "Intact"].iter().any(|name| has_condition(backup, name, "False"))
 }
 
@@ -41,12 +47,13 @@ fn is_full(backup: &Backup) -> bool {
     !is_continuous(backup) && backup.phase() == BackupPhase::Completed && !backup.is_terminating()
 }
 
-/// The component or sharding whose data it has.
-fn member(backup: &Backup) -> &str {
+/// The component or sharding whose data the Backup holds.
+fn component(backup: &Backup) -> &str {
     backup.label(if backup.label(label::SHARDING).is_empty() { label::COMPONENT } else { label::SHARDING })
 }
 
-/// An import makes all Backups first, and then fills in their status one by one. Each is then looked at once more.
+/// An import first creates all Backups, and then fills in their status one by one. The operator then reconciles each
+/// once more, which sets its `Ready` condition.
 fn is_being_imported(backup: &Backup) -> bool {
     let was_seen = ["True", "False"].iter().any(|status| has_condition(backup, "Ready", status));
     backup.annotation(annotation::ORIGIN).is_some() && (backup.phase() == BackupPhase::New || !was_seen)
@@ -62,7 +69,7 @@ impl<'a> Choice<'a> {
         }
     }
 
-    /// Whether the archive still grows, so that it has what was committed until now.
+    /// Whether the archive is still being written, so that it has everything that was committed until now.
     fn is_current(&self) -> bool {
         self.is_latest
             && self.backup.phase() == BackupPhase::Running
@@ -70,17 +77,19 @@ impl<'a> Choice<'a> {
             && self.time == end(self.backup)
     }
 
-    /// Whether the archive goes on after its last recovery window, beyond a gap or a damaged piece.
+    /// Whether the archive has data after its last recovery window, beyond a gap or a damaged segment.
     fn is_cut_off(&self) -> bool {
         self.is_latest && self.time.is_some() && self.time < end(self.backup)
     }
 
-    /// What to ask for, if no time was given. A restore of all that the archive has would fail at a bad piece.
+    /// The point in time to request if the user gave none. An archive that is cut off is restored to the end of its
+    /// last window, because a restore of all of it would fail at the bad segment.
     pub fn latest(&self) -> Option<String> {
         let time = self.time.filter(|_| self.is_cut_off());
         self.is_latest.then(|| time.map_or(LATEST.into(), |time| time.to_string()))
     }
 
+    /// Sorts choices so that the newest data comes last. An archive wins a tie with a full backup.
     fn rank(&self) -> (bool, Option<Timestamp>, bool) {
         let time = self.time.and_then(|time| time.checked_add(ROUNDING * i32::from(self.is_latest)).ok());
         (self.is_current(), time, self.is_latest)
@@ -88,42 +97,53 @@ impl<'a> Choice<'a> {
 
     /// The full backups of the same database, oldest first, up to the time of the data.
     fn bases(&self, all: &'a [Backup]) -> Vec<&'a Backup> {
-        let database = |it: &'a Backup| (&it.spec.backup_policy_name, it.label(label::BACKUP_CLUSTER_UID));
-        let fits = |it: &&'a Backup| is_full(it) && database(it) == database(self.backup) && end(it) <= self.time;
+        let database = |backup: &'a Backup| (&backup.spec.backup_policy_name, backup.label(label::BACKUP_CLUSTER_UID));
+        let fits = |backup: &&'a Backup| {
+            is_full(backup) && database(backup) == database(self.backup) && end(backup) <= self.time
+        };
         let mut bases = Vec::from_iter(all.iter().filter(fits));
         bases.sort_by_key(|base| end(base));
         bases
     }
 
-    pub fn moment(&self, all: &'a [Backup]) -> Moment<'a> {
+    pub fn recovery_point(&self, all: &'a [Backup]) -> Moment<'a> {
         match self.time.filter(|_| is_continuous(self.backup)) {
             Some(time) => Moment::in_log(self.backup, self.bases(all).pop(), time, self.is_latest),
             None => Moment::of(self.backup),
         }
     }
 
-    /// A restore fills one component. This names the Cluster's others that have backups, if there are any.
-    pub fn omission(&self, all: &'a [Backup]) -> Option<String> {
-        let spec = self.moment(all).cluster().ok()?.spec;
-        let names = spec.component_specs.iter().map(|it| &*it.name).chain(spec.shardings.iter().map(|it| &*it.name));
-        let backed_up = BTreeSet::from_iter(all.iter().filter(|it| is_full(it)).map(member));
-        let own = member(self.backup);
+    /// A restore fills one component. This describes the Cluster's other components that have backups, if there are
+    /// any.
+    pub fn omitted_components(&self, all: &'a [Backup]) -> Option<String> {
+        let spec = self.recovery_point(all).cluster().ok()?.spec;
+        let names = spec
+            .component_specs
+            .iter()
+            .map(|spec| &*spec.name)
+            .chain(spec.shardings.iter().map(|sharding| &*sharding.name));
+        let backed_up = BTreeSet::from_iter(all.iter().filter(|backup| is_full(backup)).map(component));
+        let own = component(self.backup);
         let others = Vec::from_iter(names.filter(|name| *name != own && backed_up.contains(name))).join(", ");
         (!others.is_empty()).then(|| format!("{} restores only {own}, and leaves {others} empty", self.backup.name()))
     }
 
-    /// Why newer data is not restored.
+    /// Warnings about newer data that the restore will lack.
     pub fn caveats(&self, all: &[Backup]) -> Vec<String> {
-        let newer = all.iter().filter(|it| is_refuted(it) && end(it) > self.time);
-        let skipped = |it: &Backup| format!("{} is newer, but is damaged or failed its verification", it.name());
-        let is_cut_short = self.is_latest && has_condition(self.backup, "Flushed", "False");
-        let loss = is_cut_short.then(|| "the archive may lack the Cluster's last commits".to_owned());
-        let gap =
-            self.is_cut_off().then(|| "the archive has newer data, but a gap or damage comes before it".to_owned());
-        newer.map(skipped).chain(loss).chain(gap).collect()
+        let newer = all.iter().filter(|backup| is_bad(backup) && end(backup) > self.time);
+        let skipped =
+            |backup: &Backup| format!("{} is newer, but is damaged or failed its verification", backup.name());
+        let mut caveats = Vec::from_iter(newer.map(skipped));
+        if self.is_latest && has_condition(self.backup, "Flushed", "False") {
+            caveats.push("the archive may lack the Cluster's last commits".into());
+        }
+        if self.is_cut_off() {
+            caveats.push("the archive has newer data, but a gap or damage comes before it".into());
+        }
+        caveats
     }
 
-    /// How old the data is.
+    /// Says how old the restored data will be.
     pub fn describe(&self) -> String {
         let source = if is_continuous(self.backup) { "the archive" } else { "the backup" };
         let name = self.backup.name();
@@ -137,36 +157,42 @@ impl<'a> Choice<'a> {
     }
 }
 
-/// The operator waits for a time that has just passed, and names the recovery windows if it is outside them.
+/// The archive for a point-in-time recovery. If none covers the time, the newest is chosen: the operator waits for a
+/// time that has only just passed, and otherwise reports the recovery windows.
 pub fn at<'a>(all: &'a [Backup], time: Timestamp) -> Option<Choice<'a>> {
-    let covers = |log: &Backup| windows(log).iter().any(|Window { start, end }| (*start..=*end).contains(&time));
-    let logs = all.iter().filter(|it| is_continuous(it) && !it.is_terminating());
-    logs.max_by_key(|log| (covers(log), end(log))).map(|log| Choice::of(log, Some(time)))
+    let covers =
+        |archive: &Backup| windows(archive).iter().any(|Window { start, end }| (*start..=*end).contains(&time));
+    let archives = all.iter().filter(|backup| is_continuous(backup) && !backup.is_terminating());
+    archives.max_by_key(|archive| (covers(archive), end(archive))).map(|archive| Choice::of(archive, Some(time)))
 }
 
-/// `title` names the Cluster in messages.
+/// The usable Backup with the newest data. `title` names the Cluster in messages.
 pub fn newest<'a>(all: &'a [Backup], title: &str) -> Result<Choice<'a>> {
-    if let Some(backup) = all.iter().find(|it| is_being_imported(it)) {
+    if let Some(backup) = all.iter().find(|backup| is_being_imported(backup)) {
         bail!("{} is still being imported, and may have the newest data; try again, or give --backup", backup.name());
     }
     let is_usable = |choice: &Choice<'a>| match choice.backup {
-        log if is_continuous(log) => {
+        archive if is_continuous(archive) => {
             let bases = choice.bases(all);
-            let has_good_base = bases.is_empty() || !bases.into_iter().all(is_refuted);
-            choice.time.is_some() && log.phase() != BackupPhase::Failed && !log.is_terminating() && has_good_base
+            let has_good_base = bases.is_empty() || !bases.into_iter().all(is_bad);
+            choice.time.is_some()
+                && archive.phase() != BackupPhase::Failed
+                && !archive.is_terminating()
+                && has_good_base
         }
-        full => is_full(full) && !is_refuted(full),
+        full => is_full(full) && !is_bad(full),
     };
     let mut choices = Vec::from_iter(all.iter().map(|backup| Choice::of(backup, None)).filter(is_usable));
     choices.sort_by_key(Choice::rank);
-    let by_cluster = BTreeMap::from_iter(choices.iter().map(|it| (it.backup.label(label::BACKUP_CLUSTER_UID), it)));
+    let by_cluster =
+        BTreeMap::from_iter(choices.iter().map(|choice| (choice.backup.label(label::BACKUP_CLUSTER_UID), choice)));
     let was_restored = |choice: &Choice| Moment::of(choice.backup).record.is_some_and(|record| record.was_restored);
-    match (choices.last(), all.iter().filter(|it| is_refuted(it)).max_by_key(|it| end(it))) {
-        // A Cluster that was made anew under the same name starts empty, and its first backup is the newest.
+    match (choices.last(), all.iter().filter(|backup| is_bad(backup)).max_by_key(|backup| end(backup))) {
+        // A Cluster that was recreated under the same name starts empty, and yet its first backup is the newest.
         (Some(newest), _) if by_cluster.len() > 1 && !was_restored(newest) => {
             let mut each = Vec::from_iter(by_cluster.into_values());
             each.sort_by_key(|choice| std::cmp::Reverse(choice.rank()));
-            let line = |it: &&Choice| format!("\n  --backup {}  ({} old)", it.backup.name(), age(it.time));
+            let line = |choice: &&Choice| format!("\n  --backup {}  ({} old)", choice.backup.name(), age(choice.time));
             let lines = String::from_iter(each.iter().map(line));
             bail!(
                 "{title} has been deleted and created again, so its newest backup may lack the earlier data; \
@@ -174,9 +200,9 @@ pub fn newest<'a>(all: &'a [Backup], title: &str) -> Result<Choice<'a>> {
             )
         }
         (Some(newest), _) => Ok(*newest),
-        (None, Some(refuted)) => bail!(
+        (None, Some(bad)) => bail!(
             "{title} has only backups that are damaged or failed their verification; to try one anyway, give --backup {}",
-            refuted.name()
+            bad.name()
         ),
         (None, None) => bail!("{title} has no completed backup"),
     }
@@ -196,7 +222,7 @@ mod tests {
         json!([{"type": name, "status": status, "reason": "", "message": "", "lastTransitionTime": time(0)}])
     }
 
-    /// The older its data, the newer the object, as after an import.
+    /// A full backup. The older its data, the newer the object, as can happen after an import.
     fn full(name: &str, minute: u32, changes: Value) -> Backup {
         let mut backup = json!({
             "metadata": {
@@ -211,7 +237,7 @@ mod tests {
         serde_json::from_value(backup).unwrap()
     }
 
-    fn log(minute: u32, mut status: Value) -> Backup {
+    fn archive(minute: u32, mut status: Value) -> Backup {
         status["recoveryWindows"] = json!([{"start": time(1), "end": time(minute)}]);
         full("log", minute, json!({"metadata": {"labels": {label::BACKUP_TYPE: "Continuous"}}, "status": status}))
     }
@@ -227,10 +253,10 @@ mod tests {
         let failed = full("failed", 9, json!({"status": {"phase": "Failed"}}));
         assert_eq!(chosen(&[new.clone(), old.clone(), failed]), "new");
         for (minute, expected) in [(4, "new"), (5, "log"), (6, "log")] {
-            assert_eq!(chosen(&[old.clone(), log(minute, json!({})), new.clone()]), expected);
+            assert_eq!(chosen(&[old.clone(), archive(minute, json!({})), new.clone()]), expected);
         }
-        // The status of an archive that runs is behind it.
-        let running = |ready| log(4, json!({"phase": "Running", "conditions": condition("Ready", ready)}));
+        // The status of a running archive lags behind its data.
+        let running = |ready| archive(4, json!({"phase": "Running", "conditions": condition("Ready", ready)}));
         assert_eq!(chosen(&[old.clone(), running("True"), new.clone()]), "log");
         assert_eq!(chosen(&[old, running("False"), new]), "new");
         assert_eq!(chosen(&[]), "shop has no completed backup");
@@ -238,9 +264,9 @@ mod tests {
 
     #[test]
     fn an_archive_with_a_bad_piece_is_restored_to_the_end_of_its_window() {
-        let whole = log(5, json!({}));
+        let whole = archive(5, json!({}));
         assert_eq!(Choice::of(&whole, None).latest().as_deref(), Some(LATEST));
-        let broken = log(5, json!({"timeRange": {"end": time(9)}}));
+        let broken = archive(5, json!({"timeRange": {"end": time(9)}}));
         let choice = Choice::of(&broken, None);
         assert_eq!((choice.latest(), choice.caveats(&[]).len()), (Some(time(5)), 1));
         assert_eq!(Choice::of(&full("full", 5, json!({})), None).latest(), None);
@@ -260,25 +286,25 @@ mod tests {
 
     #[test]
     fn another_component_that_has_backups_is_not_left_empty_in_silence() {
-        let members = ["cache", "db", "proxy"].map(|name| json!({"name": name, "replicas": 1}));
-        let cluster = json!({"metadata": {}, "spec": {"terminationPolicy": "Delete", "componentSpecs": members}});
+        let components = ["cache", "db", "proxy"].map(|name| json!({"name": name, "replicas": 1}));
+        let cluster = json!({"metadata": {}, "spec": {"terminationPolicy": "Delete", "componentSpecs": components}});
         let of = |name: &str| {
             let annotations = json!({annotation::CLUSTER_SNAPSHOT: cluster.to_string()});
             full(name, 1, json!({"metadata": {"labels": {label::COMPONENT: name}, "annotations": annotations}}))
         };
-        let omission = |all: &[Backup]| Choice::of(&all[0], None).omission(all);
-        assert_eq!(omission(&[of("cache"), of("removed")]), None);
+        let omitted_components = |all: &[Backup]| Choice::of(&all[0], None).omitted_components(all);
+        assert_eq!(omitted_components(&[of("cache"), of("removed")]), None);
         assert_eq!(
-            omission(&[of("cache"), of("db")]).as_deref(),
+            omitted_components(&[of("cache"), of("db")]).as_deref(),
             Some("cache restores only cache, and leaves db empty")
         );
     }
 
     #[test]
     fn a_backup_that_failed_its_verification_is_passed_over_with_a_log_that_has_no_other() {
-        let refuted = full("bad", 5, json!({"status": {"conditions": condition("Verified", "False")}}));
-        assert_eq!(chosen(&[full("good", 1, json!({})), refuted.clone()]), "good");
-        assert!(chosen(&[refuted, log(9, json!({}))]).ends_with("give --backup bad"));
+        let bad = full("bad", 5, json!({"status": {"conditions": condition("Verified", "False")}}));
+        assert_eq!(chosen(&[full("good", 1, json!({})), bad.clone()]), "good");
+        assert!(chosen(&[bad, archive(9, json!({}))]).ends_with("give --backup bad"));
     }
 
     #[test]
@@ -287,7 +313,7 @@ mod tests {
             let status = json!({"clusterHistory": [{"wasRestored": was_restored}]});
             full("next", 9, json!({"metadata": {"labels": {label::BACKUP_CLUSTER_UID: "second"}}, "status": status}))
         };
-        let earlier = [full("old", 1, json!({})), log(5, json!({}))];
+        let earlier = [full("old", 1, json!({})), archive(5, json!({}))];
         let refusal = chosen(&[&earlier[..], &[successor(false)]].concat());
         assert!(refusal.contains("--backup next") && refusal.contains("--backup log"), "{refusal}");
         assert_eq!(chosen(&[&earlier[..], &[successor(true)]].concat()), "next");

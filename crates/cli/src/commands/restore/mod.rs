@@ -15,10 +15,10 @@ use ashlar_planner::{AnyObject, Kind, restored_cluster};
 use jiff::Timestamp;
 
 use self::choice::Choice;
-use super::follow::{Follower, Patience};
+use super::follow::{Tracker, WaitFlags};
 use super::{change, create};
 use crate::output::Format;
-use crate::target::Place;
+use crate::target::NamespaceFlags;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -28,11 +28,11 @@ pub struct Options {
     /// Take the newest data of this Cluster, which need not exist any more
     #[arg(long, value_name = "CLUSTER", value_parser = object_name, required_unless_present = "backup")]
     from: Option<String>,
-    /// Take this backup; of the archive of a log, all that it has
+    /// Restore this backup; a WAL or binlog archive is restored to its end
     #[arg(long, value_parser = object_name, conflicts_with = "from")]
     backup: Option<String>,
-    /// Restore to this moment, such as 2026-03-01T12:00:00Z; needs an archive of the log
-    #[arg(long, value_parser = moment)]
+    /// Recover to this point in time, such as 2026-03-01T12:00:00Z; needs a WAL or binlog archive
+    #[arg(long, value_parser = point_in_time)]
     time: Option<Timestamp>,
     /// [default: as many as the original had]
     #[arg(long, value_parser = clap::value_parser!(i32).range(1..))]
@@ -46,20 +46,19 @@ pub struct Options {
     #[arg(short, long, value_enum, default_value_t)]
     output: Format,
     #[command(flatten)]
-    patience: Patience,
+    wait: WaitFlags,
     #[command(flatten)]
-    place: Place,
+    scope: NamespaceFlags,
 }
 
-fn moment(text: &str) -> Result<Timestamp, String> {
-    text.trim()
-        .parse()
-        .map_err(|_| "give a time with its zone, such as 2026-03-01T12:00:00Z or '2026-03-01 13:00+01:00'".into())
+fn point_in_time(text: &str) -> Result<Timestamp> {
+    let time = text.trim().parse().ok();
+    time.context("give a time with its zone, such as 2026-03-01T12:00:00Z or '2026-03-01 13:00+01:00'")
 }
 
 pub async fn run(options: Options) -> Result<String> {
-    let Options { name, from, backup, time, replicas, no_schedule, dry_run, output, patience, place } = options;
-    let connection = place.connect().await?;
+    let Options { name, from, backup, time, replicas, no_schedule, dry_run, output, wait, scope } = options;
+    let connection = scope.connect().await?;
     let screen = Screen::new();
     let existing = connection.api::<Cluster>().get_metadata_opt(&name).await.map_err(explain)?;
     ensure!(
@@ -74,15 +73,17 @@ pub async fn run(options: Options) -> Result<String> {
         }
         None => None,
     };
-    let original = named.as_ref().map_or(from.as_deref().unwrap_or_default(), |it| it.label(label::INSTANCE));
+    let original = named.as_ref().map_or(from.as_deref().unwrap_or_default(), |backup| backup.label(label::INSTANCE));
     let all = connection.list::<Backup>(&status::selector(original)).await?;
     let title = connection.title(original);
     let choice = match (&named, time) {
         (Some(backup), _) => Choice::of(backup, time),
-        (None, Some(time)) => choice::at(&all, time).with_context(|| format!("{title} has no archive of its log"))?,
+        (None, Some(time)) => {
+            choice::at(&all, time).with_context(|| format!("{title} has no WAL or binlog archive"))?
+        }
         (None, None) => choice::newest(&all, &title)?,
     };
-    if let Some(omission) = choice.omission(&all) {
+    if let Some(omission) = choice.omitted_components(&all) {
         ensure!(
             backup.is_some(),
             "{omission}; to accept that, name a backup with --backup, or else write a Cluster that names one for each \
@@ -103,28 +104,31 @@ pub async fn run(options: Options) -> Result<String> {
         without_schedule: no_schedule,
         ..Default::default()
     };
-    let cluster = restored_cluster(&choice.moment(&all), &restore, &connection.namespace, &name);
-    cluster.iter().filter(|_| !no_schedule).for_each(|cluster| screen.notice(&describe_schedule(cluster)));
+    let cluster = restored_cluster(&choice.recovery_point(&all), &restore, &connection.namespace, &name);
+    if !no_schedule && let Ok(cluster) = &cluster {
+        screen.notice(&describe_schedule(cluster));
+    }
     if dry_run {
         let cluster = cluster.map_err(|wait| anyhow!("{wait}"))?;
         return if output == Format::Json { Format::Json } else { Format::Yaml }.render(&cluster, String::new);
     }
     let title = format!("Restore {} as {name}", restore.backup_name);
     let spec = OpsSpec { r#type: OpsType::Restore, restore: Some(restore), ..Default::default() };
-    let request = request::request(&connection.namespace, &name, spec)?;
-    let follower = Follower { connection: &connection, cluster: &name, patience: &patience, screen: &screen };
-    change::carry_out(&follower, &title, std::slice::from_ref(&request)).await?;
-    if patience.no_wait && output != Format::Text {
+    let request = request::ops_request(&connection.namespace, &name, spec)?;
+    let tracker = Tracker { connection: &connection, cluster: &name, wait: &wait, screen: &screen };
+    change::carry_out(&tracker, &title, std::slice::from_ref(&request)).await?;
+    if wait.no_wait && output != Format::Text {
         return output.render(&request, String::new);
     }
-    follower.outcome(output).await
+    tracker.outcome(output).await
 }
 
-/// Nothing tells a replacement from a copy that is thrown away, and only the first loses data by a wrong guess.
+/// The restored Cluster keeps the schedule by default, and the user is told. It may be a replacement or a throwaway
+/// copy, and only a replacement without backups can lose data.
 fn describe_schedule(cluster: &Cluster) -> String {
     let name = cluster.name();
     match &cluster.spec.backup {
-        Some(it) if it.enabled || it.pitr_enabled || it.incremental_backup_enabled => format!(
+        Some(backup) if backup.enabled || backup.pitr_enabled || backup.incremental_backup_enabled => format!(
             "{name} gets the original's backup schedule, and its backups outlive it; --no-schedule leaves that out"
         ),
         _ => format!("{name} has no backup schedule; set its spec.backup if it is to stay"),

@@ -8,7 +8,7 @@ use ashlar_sandbox::Sandbox;
 
 const SANDBOX_REPOSITORY: &str = "local/ashlar";
 
-/// The operator and the agent that were built with this program, each with its place in the image.
+/// The operator and the agent that were built with this program, each as its path in the image and its file.
 fn programs() -> Result<Vec<(PathBuf, PathBuf)>> {
     let own_path = env::current_exe().context("cannot find this program's folder")?;
     let locate = |name| {
@@ -23,7 +23,7 @@ fn programs() -> Result<Vec<(PathBuf, PathBuf)>> {
     ["ashlar-operator", "ashlar-agent"].into_iter().map(locate).collect()
 }
 
-/// Returns its name.
+/// Builds the image in the sandbox, and returns its name.
 pub async fn build_in_sandbox(sandbox: &Sandbox) -> Result<String> {
     let programs = programs()?;
     let files: Vec<_> = programs.iter().filter_map(|(place, file)| Some((place.to_str()?, file.as_path()))).collect();

@@ -1,4 +1,4 @@
-//! The commands that need Linux: those of the sandbox, and the image of the programs that were built with this one.
+//! The commands that need Linux: those of the sandbox, and `ashlar image`.
 
 mod image;
 mod s3;
@@ -85,18 +85,18 @@ async fn run_in_sandbox(sandbox: &Sandbox, command: SandboxCommand) -> Result<St
             Ok(format!("Saved {image} to {}\n", archive.display()))
         }
         SandboxCommand::S3 => s3::run(sandbox).await,
-        SandboxCommand::Kubectl { args } => become_client(sandbox, &sandbox.kubectl()?, &args),
+        SandboxCommand::Kubectl { args } => exec_client(sandbox, &sandbox.kubectl()?, &args),
         SandboxCommand::Helm { args } => {
             let screen = Screen::new();
             let helm = sandbox.helm(&|progress| show_progress(&screen, progress)).await?;
             screen.end_step();
-            become_client(sandbox, &helm, &args)
+            exec_client(sandbox, &helm, &args)
         }
     }
 }
 
-/// Returns only if the program cannot be started.
-fn become_client(sandbox: &Sandbox, program: &Path, args: &[OsString]) -> Result<String> {
+/// Replaces this process with kubectl or Helm. Returns only if the program cannot be started.
+fn exec_client(sandbox: &Sandbox, program: &Path, args: &[OsString]) -> Result<String> {
     let kubeconfig = sandbox.kubeconfig()?;
     let error = std::process::Command::new(program)
         .args(args)

@@ -1,4 +1,4 @@
-//! `ashlar sandbox s3`: somewhere for backups to go.
+//! `ashlar sandbox s3`: starts an S3 server and makes it the default BackupRepo.
 
 use anyhow::Result;
 use ashlar_client::apply::Applier;
@@ -19,10 +19,10 @@ pub async fn run(sandbox: &Sandbox) -> Result<String> {
     let client = sandbox.client().await?;
     let bucket = sandbox.start_object_store(&|progress| show_progress(&screen, progress)).await?;
     screen.step("Checking the BackupRepo");
-    let place = json!({"name": SECRET, "namespace": "ashlar-system"});
+    let secret = json!({"name": SECRET, "namespace": "ashlar-system"});
     let keys = json!({"accessKeyId": bucket.access_key_id, "secretAccessKey": bucket.secret_access_key});
     let objects = json!([
-        {"apiVersion": "v1", "kind": "Secret", "metadata": place, "stringData": keys},
+        {"apiVersion": "v1", "kind": "Secret", "metadata": secret, "stringData": keys},
         {
             "apiVersion": "dataprotection.kubeblocks.io/v1alpha1",
             "kind": "BackupRepo",
@@ -32,7 +32,7 @@ pub async fn run(sandbox: &Sandbox) -> Result<String> {
                 "accessMethod": "Tool",
                 "pvReclaimPolicy": "Retain",
                 "config": {"endpoint": bucket.endpoint, "bucket": bucket.name},
-                "credential": place,
+                "credential": secret,
             },
         },
     ]);

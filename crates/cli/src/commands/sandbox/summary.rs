@@ -1,4 +1,4 @@
-//! Tells the user how to reach what is running. Passwords are never read, only pointed to.
+//! Tells the user how to reach what `ashlar up` has started. It never reads a password, and prints a command that does.
 
 use std::collections::BTreeSet;
 use std::env;
@@ -39,7 +39,7 @@ pub async fn describe(client: &kube::Client, applied: &[Applied]) -> Result<Stri
         let accounts = Api::<PartialObjectMeta<Secret>>::namespaced(client.clone(), namespace).list(&own).await;
         let accounts: Vec<_> = accounts.map_err(explain)?.into_iter().map(|secret| secret.metadata).collect();
         let kubectl = format!("{} sandbox kubectl -n {namespace}", program());
-        text += &entrances(name, &services.map_err(explain)?.items, &accounts, &kubectl);
+        text += &describe_access(name, &services.map_err(explain)?.items, &accounts, &kubectl);
     }
     Ok(text)
 }
@@ -56,7 +56,7 @@ pub fn describe_sandbox(nodes: u8) -> String {
 }
 
 /// The Services and accounts of one Cluster. Of each sharding, only one shard is shown.
-fn entrances(cluster: &str, services: &[Service], accounts: &[ObjectMeta], kubectl: &str) -> String {
+fn describe_access(cluster: &str, services: &[Service], accounts: &[ObjectMeta], kubectl: &str) -> String {
     let services: Vec<_> = services
         .iter()
         .filter(|service| {
@@ -68,8 +68,10 @@ fn entrances(cluster: &str, services: &[Service], accounts: &[ObjectMeta], kubec
         is_headless(service)
             && selects(service, SHARDING).is_some_and(|sharding| !shardings.insert(sharding.to_owned()))
     };
-    let hidden: BTreeSet<_> = services.iter().filter(is_later_shard).filter_map(|s| selects(s, COMPONENT)).collect();
-    let has_better = |component| services.iter().any(|s| !is_headless(s) && selects(s, COMPONENT) == component);
+    let hidden: BTreeSet<_> =
+        services.iter().filter(is_later_shard).filter_map(|service| selects(service, COMPONENT)).collect();
+    let has_better =
+        |component| services.iter().any(|service| !is_headless(service) && selects(service, COMPONENT) == component);
 
     let mut text = String::new();
     for service in &services {
@@ -120,7 +122,7 @@ fn is_headless(service: &Service) -> bool {
     service.spec.as_ref().is_some_and(|spec| spec.cluster_ip.as_deref() == Some("None"))
 }
 
-/// This program as the user called it, fit for a shell.
+/// This program's path as the user typed it, quoted for a shell.
 fn program() -> String {
     shell_word(&env::args_os().next().unwrap_or_else(|| "ashlar".into()).to_string_lossy())
 }
@@ -157,14 +159,14 @@ mod tests {
         let accounts = ["s-aaa", "s-bbb"].map(|shard| {
             from_value(json!({"name": format!("{shard}-key"), "labels": {ACCOUNT: "root", COMPONENT: shard}})).unwrap()
         });
-        let text = entrances("c", &services, &accounts, "k");
+        let text = describe_access("c", &services, &accounts, "k");
         let commands: Vec<_> = text.lines().filter_map(|line| line.strip_prefix("    k ")).collect();
         let password = "get secret s-aaa-key -o jsonpath='{.data.password}' | base64 -d";
         assert_eq!(
             commands,
             ["port-forward service/c-db 7000", "port-forward service/c-s-aaa-headless 7000", password]
         );
-        assert_eq!(entrances("other", &services, &[], "k"), "");
+        assert_eq!(describe_access("other", &services, &[], "k"), "");
     }
 
     #[test]

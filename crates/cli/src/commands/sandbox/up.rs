@@ -1,4 +1,4 @@
-//! `ashlar up`: from nothing to a database that answers.
+//! `ashlar up`: starts the sandbox, installs the operator, and applies the user's manifests.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use ashlar_sandbox::Sandbox;
 use super::{image, show_progress, summary};
 use crate::sandbox_images::SandboxImages;
 
-/// The operator's start is not the user's to time: `--timeout` is about their manifests.
+/// How long the operator may take to start. `--timeout` applies only to the user's manifests.
 pub const OPERATOR_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(clap::Args)]
