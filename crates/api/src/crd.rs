@@ -70,13 +70,8 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
 }
 
 impl Served {
-<<<<<<< ours
-    pub fn of<T: CustomResourceExt>() -> Self {
-        Self { resource: T::api_resource(), generate: T::crd }
-=======
     pub fn of<T: CustomResourceExt + JsonSchema>() -> Self {
         Self { resource: T::api_resource(), generate: T::crd, add_types: SchemaGenerator::subschema_for::<T> }
->>>>>>> theirs
     }
 
     pub fn crd(&self) -> CustomResourceDefinition {
