@@ -8,8 +8,6 @@ use kube::{CustomResourceExt, core::ApiResource};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 
 use crate::{
-    Cluster, ClusterDefinition, Component, ComponentDefinition, ComponentVersion, InstanceSet, Rollout,
-    ServiceDescriptor, ShardingDefinition, SidecarDefinition, backup, operations, ops_definition, parameters,
     schema::{Definition, Type, Types, Variant},
     topology,
 };
@@ -19,54 +17,7 @@ pub struct Served {
     pub resource: ApiResource,
     generate: fn() -> CustomResourceDefinition,
     /// Adds the kind, and every type that it consists of, to a generator's definitions.
-    pub(crate) add_types: fn(&mut SchemaGenerator) -> Schema,
-}
-
-/// Every kind for which Ashlar installs a CRD.
-pub fn served() -> [Served; 37] {
-    [
-        Served::of::<backup::ActionSet>(),
-        Served::of::<backup::Backup>(),
-        Served::of::<backup::BackupPolicy>(),
-        Served::of::<backup::BackupPolicyTemplate>(),
-        Served::of::<backup::BackupRepo>(),
-        Served::of::<backup::BackupSchedule>(),
-        Served::of::<backup::Restore>(),
-        Served::of::<backup::StorageProvider>(),
-        Served::of::<Cluster>(),
-        Served::of::<ClusterDefinition>(),
-        Served::of::<Component>(),
-        Served::of::<ComponentDefinition>(),
-        Served::of::<ComponentVersion>(),
-        Served::of::<InstanceSet>(),
-        Served::of::<operations::OpsRequest>(),
-        Served::of::<ops_definition::OpsDefinition>(),
-        Served::of::<parameters::ComponentParameter>(),
-        Served::of::<parameters::ParamConfigRenderer>(),
-        Served::of::<parameters::Parameter>(),
-        Served::of::<parameters::ParametersDefinition>(),
-        Served::of::<Rollout>(),
-        Served::of::<ServiceDescriptor>(),
-        Served::of::<ShardingDefinition>(),
-        Served::of::<SidecarDefinition>(),
-        Served::of::<topology::Binding>(),
-        Served::of::<topology::Exchange>(),
-        Served::of::<topology::Federation>(),
-        Served::of::<topology::OperatorPolicy>(),
-        Served::of::<topology::Permission>(),
-        Served::of::<topology::Policy>(),
-        Served::of::<topology::Queue>(),
-        Served::of::<topology::SchemaReplication>(),
-        Served::of::<topology::Shovel>(),
-        Served::of::<topology::SuperStream>(),
-        Served::of::<topology::TopicPermission>(),
-        Served::of::<topology::User>(),
-        Served::of::<topology::Vhost>(),
-    ]
-}
-
-pub fn crds() -> Vec<CustomResourceDefinition> {
-    served().iter().map(Served::crd).collect()
+    add_types: fn(&mut SchemaGenerator) -> Schema,
 }
 
 impl Served {
@@ -74,9 +25,14 @@ impl Served {
         Self { resource: T::api_resource(), generate: T::crd, add_types: SchemaGenerator::subschema_for::<T> }
     }
 
+    /// Every type that these kinds consist of.
+    pub fn types<'a>(kinds: impl IntoIterator<Item = &'a Self>) -> Types {
+        Types::of(kinds.into_iter().map(|kind| kind.add_types))
+    }
+
     pub fn crd(&self) -> CustomResourceDefinition {
         let kind = self.resource.kind.as_str();
-        let types = Types::of([self]);
+        let types = Self::types([self]);
         let mut crd = (self.generate)();
         for version in &mut crd.spec.versions {
             version.additional_printer_columns.get_or_insert_default().extend(self.common_columns());
@@ -228,57 +184,4 @@ fn type_details(types: &Types, r#type: &Type) -> String {
     let values: Vec<_> = definition.variants().into_iter().map(line).collect();
     let details = if values.is_empty() { definition.description() } else { values.join("\n") };
     if details.is_empty() { details } else { format!("\n\n{details}") }
-}
-
-/// The schema of a field that holds any JSON value.
-pub(crate) fn any_value(_: &mut SchemaGenerator) -> Schema {
-    schemars::json_schema!({"x-kubernetes-preserve-unknown-fields": true})
-}
-
-/// The schema of a field that holds any JSON object.
-pub(crate) fn any_object(_: &mut SchemaGenerator) -> Schema {
-    schemars::json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::Value;
-
-    use super::*;
-
-    fn cluster_field(path: &str) -> Value {
-        let crd = served().iter().find(|kind| kind.resource.kind == "Cluster").unwrap().crd();
-        let schema = serde_json::to_value(&crd.spec.versions[0].schema).unwrap();
-        let field = path.split('.').fold(&schema["openAPIV3Schema"], |parent, name| {
-            &parent.get("items").unwrap_or(parent)["properties"][name]
-        });
-        assert!(field.is_object(), "a Cluster has no field {path}");
-        field.clone()
-    }
-
-    #[test]
-    fn our_fields_are_described_and_those_inside_kubernetes_types_are_not() {
-        let spec = cluster_field("spec.componentSpecs.volumeClaimTemplates.spec");
-        assert!(spec["description"].as_str().unwrap().contains("an empty `storageClassName` means the default class"));
-        assert!(!spec["properties"].to_string().contains("description"));
-    }
-
-    #[test]
-    fn an_enum_is_a_plain_list_of_values_whose_meanings_are_in_the_description() {
-        let policy = cluster_field("spec.componentSpecs.persistentVolumeClaimRetentionPolicy.whenScaled");
-        assert!(policy["description"].as_str().unwrap().ends_with("\n- `Retain`: Keep the PVCs."));
-        let expected = serde_json::json!({
-            "type": "string", "enum": ["Delete", "Retain"], "description": policy["description"],
-        });
-        assert_eq!(policy, expected);
-    }
-
-    /// `kubectl apply` without `--server-side` copies the whole object into an annotation, which holds 256 KiB.
-    #[test]
-    fn every_crd_fits_a_client_side_apply() {
-        for crd in crds() {
-            let size = serde_json::to_vec(&crd).unwrap().len();
-            assert!(size < 250 << 10, "{} has {size} bytes", crd.spec.names.kind);
-        }
-    }
 }

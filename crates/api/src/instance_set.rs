@@ -13,6 +13,7 @@ use k8s_openapi::{
 use crate::{
     Action, Durability, FailoverRecord, InstanceUpdateStrategy, InstanceVariation, Ordinals, PodManagementPolicy,
     PodUpdatePolicy, Probe, ReplicationStatus, Required, RetentionPolicy, Role, UpdateStrategy, Wait,
+    parameters::ComponentParameterSpec,
 };
 
 api_enums! {
@@ -124,6 +125,16 @@ api_structs! {
         pub template_vars: BTreeMap<String, String>,
         /// The PVCs that each pod gets.
         pub volume_claim_templates: Vec<SetClaimTemplate>,
+        /// A copy of the last parameters that every pod took, in case their ComponentParameter is deleted.
+        pub last_good_parameters: Option<ComponentParameterSpec>,
+        /// The last engine version that all pods ran. Upgrades and rollbacks are judged from this version.
+        pub last_good_version: String,
+        /// The port on which the agent serves the engine's metrics. Without one it serves none.
+        pub metrics_port: Option<i32>,
+        /// The PVCs get no owner, so that no cascading deletion reaches them. It follows the policy `DoNotTerminate`.
+        pub protect_claims: bool,
+        /// The pods use their ServiceAccount's token, so they are recreated when that account is replaced.
+        pub uses_service_account_token: bool,
     }
 
     /// What the pods' agents run. A change restarts no pod.

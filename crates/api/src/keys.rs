@@ -264,7 +264,7 @@ pub mod annotation {
             /// The parameters that must stay below the pod's memory limit, each with its unit in bytes, such as
             /// `{"cache_size": 1}`.
             pub const MEMORY_PARAMETERS: &str = "ashlar.dev/memory-parameters" => Json on [ComponentDefinition];
-            /// The port on which a built-in engine's agent serves metrics. The operator copies it to InstanceSets.
+            /// The port on which a built-in engine's agent serves metrics.
             pub const METRICS_PORT: &str = "ashlar.dev/metrics-port" => Number on [ComponentDefinition, InstanceSet];
             /// Restore only a component's first replica. The others copy their data from it.
             pub const RESTORES_ONE: &str = "ashlar.dev/restores-one-replica" => Flag on [ActionSet];
@@ -319,11 +319,11 @@ pub mod annotation {
             pub const RESTORE_REQUEST: &str = "ashlar.dev/restore-order";
             /// On a restored PVC: for which Cluster it was filled, from which Backup and to what time.
             pub const RESTORED_FROM: &str = "ashlar.dev/restored-from";
-            /// The `retentionPolicy` that applies once the Backup's BackupPolicy is gone.
+            /// How release 0.1.0 stored the Backup's `status.retentionPolicy`. It is still read.
             pub const RETENTION_POLICY: &str = "ashlar.dev/retention-policy" => Text on [Backup];
             /// On a PersistentVolume that holds backups: its reclaim policy before the operator set that to `Retain`.
             pub const RECLAIM_POLICY: &str = "ashlar.dev/reclaim-policy";
-            /// On a BackupSchedule: the Cluster's `spec.backup` that was last merged into it, as JSON.
+            /// How release 0.1.0 stored the BackupSchedule's `spec.merged`. It is still read.
             pub const MERGED_BACKUP: &str = "ashlar.dev/merged-backup";
             /// On a Service: the operator changes it to make Kubernetes update the endpoints.
             pub const RESYNC: &str = "ashlar.dev/resync";
@@ -346,9 +346,9 @@ pub mod annotation {
             pub const CERTIFICATE: &str = "ashlar.dev/certificate";
             /// On a certificate's Secret: a digest of the names that the certificate is valid for.
             pub const CERTIFIED_NAMES: &str = "ashlar.dev/certified-names";
-            /// On an InstanceSet: a copy of the last good parameters, in case their ComponentParameter is deleted.
+            /// How release 0.1.0 stored the InstanceSet's `spec.lastGoodParameters`. It is still read.
             pub const LAST_GOOD_PARAMETERS: &str = "ashlar.dev/good-parameters";
-            /// The last version that all pods ran.
+            /// How release 0.1.0 stored the InstanceSet's `spec.lastGoodVersion`. It is still read.
             pub const LAST_GOOD_VERSION: &str = "ashlar.dev/proven-version" => Text on [InstanceSet];
             /// On a pod: the version that its role probe printed with the role. The higher version wins an exclusive
             /// role.
@@ -363,11 +363,9 @@ pub mod annotation {
             pub const MEMBERSHIP: &str = "ashlar.dev/membership";
             /// On a shard's Component, while the shard is being added or removed: how far that has come.
             pub const SHARD_STATE: &str = "ashlar.dev/shard-state";
-            /// The Cluster has the policy `DoNotTerminate`, so the PVCs get no owner and no cascading deletion reaches
-            /// them.
+            /// How release 0.1.0 stored the InstanceSet's `spec.protectClaims`. It is still read.
             pub const PROTECTED: &str = "ashlar.dev/protected" => Text on [InstanceSet];
-            /// On an InstanceSet: its pods use their ServiceAccount's token, so they are recreated if the account is
-            /// replaced.
+            /// How release 0.1.0 stored the InstanceSet's `spec.usesServiceAccountToken`. It is still read.
             pub const USES_TOKEN: &str = "ashlar.dev/uses-token";
         }
     }

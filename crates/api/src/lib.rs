@@ -4,7 +4,7 @@
 //!
 //! The doc comments of fields and enum values are written for users: they become the descriptions in the CRDs and the
 //! pages under `docs/reference`. They use the JSON names of fields, and a test fails if one is missing. After a change,
-//! run `UPDATE_DOCS=1 cargo test -p ashlar-api`.
+//! run `UPDATE_EXPECT=1 cargo test -p ashlar-planner`.
 
 /// Gives structs the derives and the JSON conventions that all API types share.
 macro_rules! api_structs {
@@ -46,10 +46,8 @@ pub mod operations;
 pub mod ops_definition;
 pub mod parameters;
 mod reason;
-#[cfg(test)]
-mod reference;
 mod rollout;
-mod schema;
+pub mod schema;
 mod settings;
 mod status;
 pub mod topology;
@@ -59,7 +57,7 @@ pub use action::*;
 pub use cluster::*;
 pub use component::*;
 pub use component_definition::*;
-pub use crd::{Served, crds, served};
+pub use crd::Served;
 pub use definitions::*;
 pub use failover::*;
 pub use instance_set::*;

@@ -154,7 +154,7 @@ api_structs! {
     pub struct OpsSchema {
         /// An OpenAPI v3 schema of an object, with one property for each parameter.
         #[serde(rename = "openAPIV3Schema")]
-        #[schemars(schema_with = "crate::crd::any_object")]
+        #[schemars(schema_with = "crate::schema::any_object")]
         pub open_api: Option<serde_json::Value>,
     }
 

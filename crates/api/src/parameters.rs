@@ -162,7 +162,7 @@ api_structs! {
         pub cue: String,
         /// The schema, in OpenAPI v3.
         #[serde(rename = "schemaInJSON")]
-        #[schemars(schema_with = "crate::crd::any_value")]
+        #[schemars(schema_with = "crate::schema::any_value")]
         pub open_api: Option<serde_json::Value>,
         /// The name of the CUE definition that describes the file.
         pub top_level_key: String,
@@ -370,7 +370,7 @@ api_structs! {
         /// Stored, but Ashlar does not act on it.
         pub config_spec: Option<FileTemplate>,
         /// Stored, but Ashlar does not act on it.
-        #[schemars(schema_with = "crate::crd::any_object")]
+        #[schemars(schema_with = "crate::schema::any_object")]
         pub payload: Option<serde_json::Value>,
         /// Your own template for this config.
         pub user_config_templates: Option<UserTemplate>,

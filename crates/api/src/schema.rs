@@ -3,18 +3,15 @@
 //!
 //! A CRD's own schema cannot serve: it has every type inlined, so nothing in it tells our types from Kubernetes'.
 
-use schemars::{SchemaGenerator, generate::SchemaSettings};
+use schemars::{Schema, SchemaGenerator, generate::SchemaSettings};
 use serde_json::{Map, Value};
 
-use crate::Served;
-
 /// Every type that some kinds consist of, including the kinds themselves.
-pub(crate) struct Types(Map<String, Value>);
+pub struct Types(Map<String, Value>);
 
 /// The type of a field.
 #[derive(Debug)]
-#[cfg_attr(not(test), expect(dead_code, reason = "only the reference pages show the names of other types"))]
-pub(crate) enum Type<'a> {
+pub enum Type<'a> {
     /// A struct or an enum of this crate, which [`Types::get`] describes.
     Own(&'a str),
     /// A type of Kubernetes, by its full name, such as `io.k8s.api.core.v1.PodSpec`.
@@ -27,10 +24,9 @@ pub(crate) enum Type<'a> {
 
 /// A struct or an enum of this crate.
 #[derive(Clone, Copy)]
-pub(crate) struct Definition<'a>(&'a Value);
+pub struct Definition<'a>(&'a Value);
 
-#[cfg_attr(not(test), expect(dead_code, reason = "a CRD has its own record of defaults and required fields"))]
-pub(crate) struct Field<'a> {
+pub struct Field<'a> {
     pub name: &'a str,
     pub r#type: Type<'a>,
     pub description: String,
@@ -39,7 +35,7 @@ pub(crate) struct Field<'a> {
 }
 
 /// One value of an enum.
-pub(crate) struct Variant<'a> {
+pub struct Variant<'a> {
     pub value: &'a str,
     pub description: String,
 }
@@ -47,10 +43,11 @@ pub(crate) struct Variant<'a> {
 const KUBERNETES_PREFIX: &str = "io.k8s.";
 
 impl Types {
-    pub fn of<'a>(kinds: impl IntoIterator<Item = &'a Served>) -> Self {
+    /// Each function adds one kind to a generator.
+    pub(crate) fn of(kinds: impl IntoIterator<Item = fn(&mut SchemaGenerator) -> Schema>) -> Self {
         let mut generator = SchemaGenerator::new(SchemaSettings::draft2020_12());
-        for kind in kinds {
-            (kind.add_types)(&mut generator);
+        for add_types in kinds {
+            add_types(&mut generator);
         }
         let mut definitions = generator.take_definitions(false);
         definitions.retain(|name, _| !name.starts_with(KUBERNETES_PREFIX));
@@ -62,7 +59,6 @@ impl Types {
     }
 
     /// All types, sorted by name.
-    #[cfg(test)]
     pub fn all(&self) -> Vec<(&str, Definition<'_>)> {
         let mut all: Vec<_> = self.0.iter().map(|(name, schema)| (name.as_str(), Definition(schema))).collect();
         all.sort_by_key(|(name, _)| *name);
@@ -126,24 +122,12 @@ fn description(schema: &Value) -> String {
     schema["description"].as_str().unwrap_or_default().split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::served;
+/// The schema of a field that holds any JSON value.
+pub(crate) fn any_value(_: &mut SchemaGenerator) -> Schema {
+    schemars::json_schema!({"x-kubernetes-preserve-unknown-fields": true})
+}
 
-    #[test]
-    fn every_field_and_every_enum_value_has_a_description() {
-        let kinds = served();
-        let types = Types::of(&kinds);
-        let is_kind = |name: &str| kinds.iter().any(|kind| kind.resource.kind == name);
-        let mut lacking = Vec::new();
-        for (name, definition) in types.all().into_iter().filter(|(name, _)| !is_kind(name)) {
-            let fields = definition.fields().into_iter().map(|field| (field.name, field.description));
-            let variants = definition.variants().into_iter().map(|variant| (variant.value, variant.description));
-            let undescribed = fields.chain(variants).filter(|(_, description)| description.is_empty());
-            lacking.extend(undescribed.map(|(part, _)| format!("{name}.{part}")));
-        }
-        assert!(types.get("ClusterSpec").is_some_and(|spec| spec.fields().len() > 5));
-        assert!(lacking.is_empty(), "these need a doc comment: {lacking:#?}");
-    }
+/// The schema of a field that holds any JSON object.
+pub(crate) fn any_object(_: &mut SchemaGenerator) -> Schema {
+    schemars::json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
 }

@@ -139,7 +139,7 @@ api_structs! {
         /// Overrides the definition's setting. If true, `configMap` is mounted as it is, without rendering.
         pub external_managed: Option<bool>,
         /// `false` turns the reconfigure action off for this config. An object is taken as the action to run.
-        #[schemars(schema_with = "crate::crd::any_value")]
+        #[schemars(schema_with = "crate::schema::any_value")]
         pub reconfigure: Option<serde_json::Value>,
         /// The action that tells a running engine about a change, in place of the definition's.
         pub reconfigure_action: Option<Action>,

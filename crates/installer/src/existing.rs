@@ -126,7 +126,7 @@ pub async fn outdated_crds(client: &Client) -> Result<Vec<CustomResourceDefiniti
         crd.spec.conversion = None;
         crd.spec.names.list_kind = None;
     }
-    let mut own = ashlar_api::crds();
+    let mut own = ashlar_planner::crds();
     own.retain(|own| !served.iter().any(|crd| crd.spec == own.spec));
     Ok(own)
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::values::{Controller, Values};
 
 pub fn crds() -> Result<Vec<Manifest>> {
-    ashlar_api::crds().iter().map(|crd| built_in(serde_json::to_value(crd)?)).collect()
+    ashlar_planner::crds().iter().map(|crd| built_in(serde_json::to_value(crd)?)).collect()
 }
 
 pub(crate) fn controller_of(crd: &Manifest) -> Controller {

@@ -11,6 +11,7 @@ use ashlar_operations as operations;
 use ashlar_rabbitmq::TopologyController;
 use ashlar_shared::{Controller, controller::registration, foreign_kinds};
 use ashlar_workload as workload;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 
 pub use ashlar_backup::backup::{moment::Moment, snapshot::restored_cluster};
 pub use ashlar_kinds::{AnyObject, Key, Kind, Object};
@@ -108,4 +109,9 @@ pub fn reconciler(settings: Settings) -> Reconciler {
 /// Whether Ashlar has a CRD and a controller for the kind.
 pub fn is_served(kind: Kind) -> bool {
     registry().get(kind).custom_resource.is_some()
+}
+
+/// The CRD of every kind that Ashlar serves. Generating them takes a moment.
+pub fn crds() -> Vec<CustomResourceDefinition> {
+    served().iter().map(Served::crd).collect()
 }

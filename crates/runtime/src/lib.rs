@@ -22,7 +22,7 @@ mod settings;
 
 pub use self::{
     cache::{Agent, Cache, Dependency, Document, Group, Scope, Source, Store, WatchFailure, Watched},
-    context::{ALLOW_ESCALATION, Context, ESCALATION_REFUSED, terminating},
+    context::{ALLOW_ESCALATION, Context, ESCALATION_REFUSED, mark_removals, terminating},
     event::Event,
     plan::*,
     queue::{Priority, WorkQueue},

@@ -127,6 +127,8 @@ api_structs! {
         pub volume_snapshots: Vec<SnapshotStatus>,
         /// What the operator is waiting for, with the root cause first.
         pub waits: Vec<Wait>,
+        /// The BackupPolicy's `retentionPolicy` when the backup started. It applies once that policy is gone.
+        pub retention_policy: Option<BackupRetention>,
     }
 
     /// A Cluster's settings at one time. A restore gives them to the new Cluster.
@@ -136,7 +138,7 @@ api_structs! {
         /// The files of the user's own templates, by `NAMESPACE/NAME` of their ConfigMap.
         pub config_maps: BTreeMap<String, BTreeMap<String, String>>,
         /// The spec of the ComponentParameter that was in force, by the name of the component or sharding.
-        #[schemars(schema_with = "crate::crd::any_object")]
+        #[schemars(schema_with = "crate::schema::any_object")]
         pub parameters: BTreeMap<String, ComponentParameterSpec>,
         /// When these settings were recorded.
         pub since: Option<Time>,

@@ -284,6 +284,17 @@ api_structs! {
         pub schedules: Required<Vec<ScheduleEntry>>,
         /// A backup is skipped if it cannot start within this many minutes. By default there is no deadline.
         pub starting_deadline_minutes: Option<i64>,
+        /// What the operator last merged into `schedules` from the Cluster. It merges again only when the Cluster
+        /// changes, so your own edits of the entries last.
+        pub merged: Option<MergedBackup>,
+    }
+
+    /// A Cluster's backup settings, as they were merged into its BackupSchedule.
+    pub struct MergedBackup {
+        /// The Cluster's `spec.backup`.
+        pub backup: Option<crate::ClusterBackup>,
+        /// Whether the Cluster had the annotation `ashlar.dev/verify`.
+        pub verify: bool,
     }
 
     /// One recurring backup. A new backup does not start while the entry's previous one is running.

@@ -95,7 +95,7 @@ impl schemars::JsonSchema for Table {
     }
 
     fn json_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
-        crate::crd::any_object(generator)
+        crate::schema::any_object(generator)
     }
 }
 

@@ -34,7 +34,7 @@ impl Operator<'_> {
 
     pub fn crds(self) -> Result<Vec<Value>> {
         let (Self::KubeBlocks { folder, .. } | Self::Topology { folder, .. }) = self else {
-            return Ok(ashlar_api::crds().iter().map(serde_json::to_value).collect::<Result<_, _>>()?);
+            return Ok(ashlar_planner::crds().iter().map(serde_json::to_value).collect::<Result<_, _>>()?);
         };
         let read = |file: &Path| anyhow::Ok(serde_saphyr::from_str(&fs::read_to_string(file)?)?);
         let files = fs::read_dir(folder.join("crds")).with_context(|| format!("{folder:?} has no `crds`"))?;

@@ -3,8 +3,10 @@
 use ashlar_api::{
     Wait,
     backup::{
-        ActionSet, Backup, BackupPolicy, BackupPolicyTemplate, BackupRepo, BackupSchedule, Restore, StorageProvider,
+        ActionSet, Backup, BackupPolicy, BackupPolicyTemplate, BackupRepo, BackupSchedule, MergedBackup, Restore,
+        StorageProvider,
     },
+    keys::annotation,
 };
 use ashlar_kinds::{AnyObject, Kind};
 use ashlar_runtime::{Access, Context, Readiness, Scope};
@@ -41,6 +43,15 @@ impl Controller for BackupController {
 
     fn refusal_status(wait: &Wait, _: Option<i64>) -> Value {
         json!({"message": wait.to_string(), "waits": [wait]})
+    }
+
+    /// Release 0.1.0 kept the retention policy in an annotation, which its backups also have in their repository.
+    fn migrate(object: &mut Backup) {
+        let annotated = object.annotation(annotation::RETENTION_POLICY);
+        let annotated = annotated.and_then(|text| serde_json::from_value(text.into()).ok());
+        if let Some(status) = &mut object.status {
+            status.retention_policy = status.retention_policy.or(annotated);
+        }
     }
 
     fn indexes(object: &Backup) -> Vec<Scope> {
@@ -122,6 +133,14 @@ impl Controller for BackupScheduleController {
 
     fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a BackupSchedule) {
         backup::schedule::plan(ctx, object);
+    }
+
+    /// Release 0.1.0 kept `spec.merged` in an annotation, as a pair.
+    fn migrate(object: &mut BackupSchedule) {
+        if object.spec.merged.is_none() {
+            let pair = object.annotation(annotation::MERGED_BACKUP).and_then(|text| serde_json::from_str(text).ok());
+            object.spec.merged = pair.map(|(backup, verify)| MergedBackup { backup, verify });
+        }
     }
 
     fn refusal_status(wait: &Wait, _: Option<i64>) -> Value {

@@ -49,6 +49,9 @@ pub trait Controller {
         index::by_labels(object)
     }
 
+    /// See [`Cache::migrate`].
+    fn migrate(_object: &mut Self::Object) {}
+
     /// See [`Cache::spec`].
     fn spec(_object: &Self::Object) -> Option<Vec<u8>> {
         None
@@ -70,6 +73,11 @@ pub fn registration<C: Controller>() -> Registration {
         kind: C::Object::KIND,
         family: C::FAMILY,
         cache: Cache {
+            migrate: |object| {
+                if let Some(object) = (object as &mut dyn Any).downcast_mut() {
+                    C::migrate(object);
+                }
+            },
             spec: |object| C::spec(downcast(object)?),
             ..Cache::new(Watched::All, |object| downcast(object).map(C::indexes).unwrap_or_default())
         },

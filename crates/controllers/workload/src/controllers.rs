@@ -1,6 +1,6 @@
 //! The controllers of this crate, as the runtime sees them.
 
-use ashlar_api::{InstanceSet, Wait};
+use ashlar_api::{InstanceSet, Wait, keys::annotation};
 use ashlar_kinds::Kind;
 use ashlar_runtime::{Access, Context, Priority, Readiness};
 use ashlar_shared::{Controller, controller::priority_by_status};
@@ -38,6 +38,24 @@ impl Controller for InstanceSetController {
 
     fn refusal_status(wait: &Wait, _: Option<i64>) -> Value {
         json!({"waits": [wait]})
+    }
+
+    /// Release 0.1.0 kept these fields in annotations. The Component's next write replaces those.
+    fn migrate(object: &mut InstanceSet) {
+        let Some(annotations) = &object.metadata.annotations else { return };
+        let spec = &mut object.spec;
+        spec.protect_claims |= annotations.contains_key(annotation::PROTECTED);
+        spec.uses_service_account_token |= annotations.contains_key(annotation::USES_TOKEN);
+        if spec.metrics_port.is_none() {
+            spec.metrics_port = annotations.get(annotation::METRICS_PORT).and_then(|port| port.parse().ok());
+        }
+        if spec.last_good_version.is_empty() {
+            spec.last_good_version = annotations.get(annotation::LAST_GOOD_VERSION).cloned().unwrap_or_default();
+        }
+        if spec.last_good_parameters.is_none() {
+            let text = annotations.get(annotation::LAST_GOOD_PARAMETERS);
+            spec.last_good_parameters = text.and_then(|text| serde_json::from_str(text).ok());
+        }
     }
 
     fn priority(object: &InstanceSet, is_known: bool) -> Priority {

@@ -41,7 +41,7 @@ pub struct Whole {
 impl Content {
     pub fn new(kind: Kind, cache: &Cache, text: &str, now: u64) -> Self {
         let text: Box<str> = cache.trim.map_or_else(|| text.into(), |trim| trim(text).into());
-        match kind.read(&text) {
+        match read(kind, cache, &text) {
             Ok(object) => Self::Whole(Whole {
                 text: Text::Plain(text),
                 typed: Some(object).into(),
@@ -55,13 +55,14 @@ impl Content {
 
 impl Whole {
     /// `on_parse` is called if the typed form has to be made again.
-    pub fn typed(&self, kind: Kind, on_parse: impl FnOnce()) -> Option<&dyn AnyObject> {
+    pub fn typed(&self, kind: Kind, cache: &Cache, on_parse: impl FnOnce()) -> Option<&dyn AnyObject> {
         let parse = || {
             on_parse();
             match &self.text {
-                Text::Plain(text) => kind.read(text).ok(),
+                Text::Plain(text) => read(kind, cache, text).ok(),
                 Text::Compressed { bytes, sample } => {
-                    kind.read(str::from_utf8(&decompress_size_prepended_with_dict(bytes, sample).ok()?).ok()?).ok()
+                    read(kind, cache, str::from_utf8(&decompress_size_prepended_with_dict(bytes, sample).ok()?).ok()?)
+                        .ok()
                 }
             }
         };
@@ -77,4 +78,13 @@ impl Whole {
         let bytes = compress_prepend_size_with_dict(text.as_bytes(), &sample).as_slice().into();
         self.text = Text::Compressed { bytes, sample };
     }
+}
+
+fn read(kind: Kind, cache: &Cache, text: &str) -> serde_json::Result<Arc<dyn AnyObject>> {
+    let mut object = kind.read(text)?;
+    // Nothing else has the new object yet.
+    if let Some(object) = Arc::get_mut(&mut object) {
+        (cache.migrate)(object);
+    }
+    Ok(object)
 }

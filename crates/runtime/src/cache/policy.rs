@@ -16,6 +16,8 @@ pub struct Cache {
     pub ignores_status: bool,
     /// Cuts an object's JSON down to what controllers read.
     pub trim: Option<fn(&str) -> String>,
+    /// Brings an object that an earlier release stored into the current form, before any controller reads it.
+    pub migrate: fn(&mut dyn AnyObject),
     /// No part of an object may outlive it in memory.
     pub is_sensitive: bool,
     /// Whether an object that has left its watch may only have lost our label. It is then fetched when it is read.
@@ -30,6 +32,7 @@ impl Cache {
             spec: |_| None,
             ignores_status: false,
             trim: None,
+            migrate: |_| {},
             is_sensitive: false,
             may_have_lost_label: |_| false,
         }

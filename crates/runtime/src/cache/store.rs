@@ -175,7 +175,11 @@ impl Store {
         let old = self.groups_of(&key);
         let was_paused = self.is_paused(&key);
         let key = self.entries.get_key_value(&key).map_or_else(|| Arc::new(key), |(key, _)| key.clone());
-        let object = if let Content::Whole(whole) = &content { whole.typed(key.kind, || ()) } else { None };
+        let object = if let Content::Whole(whole) = &content {
+            whole.typed(key.kind, &self.caches[key.kind as usize], || ())
+        } else {
+            None
+        };
         self.typed.get_mut().extend(object.map(|_| key.clone()));
         let cache = self.caches[key.kind as usize];
         let spec = object.and_then(cache.spec).map_or(0, |bytes| self.hasher.hash_one(bytes));
@@ -288,7 +292,7 @@ impl Store {
     pub fn object(&self, key: &Key) -> Option<&dyn AnyObject> {
         let (key, Entry { content: Content::Whole(whole), .. }) = self.entries.get_key_value(key)? else { return None };
         whole.last_use.set(self.clock);
-        whole.typed(key.kind, || _ = self.typed.borrow_mut().insert(key.clone()))
+        whole.typed(key.kind, &self.caches[key.kind as usize], || _ = self.typed.borrow_mut().insert(key.clone()))
     }
 
     /// Whether the object meets the wish. Once `test` has found that it does, it is not asked again about the same two.

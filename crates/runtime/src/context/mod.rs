@@ -6,7 +6,7 @@ mod writes;
 
 pub use self::{
     ownership::terminating,
-    writes::{ALLOW_ESCALATION, ESCALATION_REFUSED},
+    writes::{ALLOW_ESCALATION, ESCALATION_REFUSED, mark_removals},
 };
 
 use std::{any::Any, cell::RefCell, collections::HashSet};

@@ -307,7 +307,7 @@ fn covers(live: &Value, desired: &Value) -> bool {
 }
 
 /// Turns `new` into the merge patch that leads to it from `old`.
-fn mark_removals(old: &Value, new: &mut Value) {
+pub fn mark_removals(old: &Value, new: &mut Value) {
     if let (Value::Object(old), Value::Object(new)) = (old, new) {
         for (name, value) in old {
             mark_removals(value, new.entry(name).or_insert(Value::Null));

@@ -2,12 +2,14 @@
 
 use ashlar_api::{
     Cluster, ClusterBackup, Reason, Wait,
-    backup::{ActionSet, BackupPolicyTemplate, BackupSchedule, BackupScheduleSpec, BackupType, ScheduleEntry},
+    backup::{
+        ActionSet, BackupPolicyTemplate, BackupSchedule, BackupScheduleSpec, BackupType, MergedBackup, ScheduleEntry,
+    },
     keys::annotation,
 };
 use ashlar_backup::backup::definitions::is_supported;
-use ashlar_kinds::{AnyObject, json_of, labels};
-use ashlar_runtime::Context;
+use ashlar_kinds::{AnyObject, json_of};
+use ashlar_runtime::{Context, mark_removals};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::json;
 
@@ -25,7 +27,7 @@ pub fn keep_schedule(
     cluster: &Cluster,
     template: &BackupPolicyTemplate,
     policy: &str,
-    mut metadata: ObjectMeta,
+    metadata: ObjectMeta,
 ) {
     let live = ctx.get::<BackupSchedule>(cluster.namespace(), metadata.name.as_deref().unwrap_or_default());
     let mut spec = live
@@ -36,11 +38,11 @@ pub fn keep_schedule(
     let verifies = cluster.flag(annotation::VERIFY);
     // A log restores nothing without a full backup under it.
     let backup = cluster.spec.backup.clone().map(|it| ClusterBackup { enabled: it.enabled || it.pitr_enabled, ..it });
-    let wish = json_of(&(&backup, verifies)).to_string();
-    let merged = live.and_then(|live| live.annotation(annotation::MERGED_BACKUP));
-    if merged != Some(&wish) {
-        let earlier = merged.and_then(|text| serde_json::from_str::<(ClusterBackup, bool)>(text).ok());
-        if let Some((earlier, verified)) = earlier {
+    let desired = Some(MergedBackup { backup: backup.clone(), verify: verifies });
+    if spec.merged != desired {
+        if let Some(MergedBackup { backup: Some(earlier), verify: verified }) =
+            std::mem::replace(&mut spec.merged, desired)
+        {
             let off =
                 ClusterBackup { enabled: false, pitr_enabled: false, incremental_backup_enabled: false, ..earlier };
             merge(ctx, &mut spec, template, &off, verified.then_some(false));
@@ -49,17 +51,16 @@ pub fn keep_schedule(
         backup.iter().for_each(|backup| merge(ctx, &mut spec, template, backup, verifies.then_some(true)));
     }
     match live {
-        Some(live) if is_unsynced(live) || (live.spec == spec && merged == Some(&wish)) => {}
+        Some(live) if is_unsynced(live) || live.spec == spec => {}
         Some(live) => {
-            let patch = json!({"schedules": spec.schedules, "startingDeadlineMinutes": spec.starting_deadline_minutes});
-            ctx.patch_if_unchanged(
-                live,
-                json!({"metadata": {"annotations": {annotation::MERGED_BACKUP: wish}}, "spec": patch}),
-            );
+            let mut merged = json_of(&spec.merged);
+            mark_removals(&json_of(&live.spec.merged), &mut merged);
+            let deadline = spec.starting_deadline_minutes;
+            let spec = json!({"schedules": spec.schedules, "startingDeadlineMinutes": deadline, "merged": merged});
+            ctx.patch_if_unchanged(live, json!({"spec": spec}));
         }
         None if spec.schedules.is_empty() => {}
         None => {
-            metadata.annotations = Some(labels([(annotation::MERGED_BACKUP, &wish)]));
             ctx.create(&BackupSchedule { metadata, spec, status: None }, None);
         }
     }

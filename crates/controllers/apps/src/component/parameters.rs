@@ -31,7 +31,7 @@ use crate::{
     restore::{is_restored, restored_parameters},
 };
 
-/// An object's annotations hold 256 KiB in all.
+/// Keeps an InstanceSet well below the API server's limit on the size of an object.
 const MAX_COPY_BYTES: usize = 128 << 10;
 
 /// By the template's name.
@@ -159,17 +159,15 @@ fn keep<'a>(
 
 /// What the pods have, if any has ever served, for a ComponentParameter that is new or was deleted.
 fn running_with(subject: &Subject) -> Option<ComponentParameterSpec> {
-    let copy =
-        subject.set?.annotation(annotation::LAST_GOOD_PARAMETERS).and_then(|text| serde_json::from_str(text).ok());
+    let copy = subject.set?.spec.last_good_parameters.clone();
     subject.has_members().then(|| copy.unwrap_or_default())
 }
 
 /// The last good settings, for the InstanceSet to keep.
-pub fn copy(ctx: &Context, subject: &Subject) -> Option<String> {
+pub fn copy(ctx: &Context, subject: &Subject) -> Option<ComponentParameterSpec> {
     let object = ctx.get::<ComponentParameter>(subject.namespace(), subject.name());
     let good = object?.status.as_ref().and_then(|status| status.applied.clone()).or_else(|| running_with(subject));
-    let text = good.filter(|good| !Choices::of(good).is_empty()).map(|good| json!(good).to_string());
-    text.filter(|text| text.len() <= MAX_COPY_BYTES)
+    good.filter(|good| !Choices::of(good).is_empty() && json!(good).to_string().len() <= MAX_COPY_BYTES)
 }
 
 /// A shard that is added has the settings of those that are there.

@@ -16,7 +16,7 @@ use crate::definitions::upgrade_paths;
 pub fn proven<'a>(ctx: &Context, subject: &Subject<'a>) -> Option<&'a str> {
     let set = subject.set.filter(|_| subject.definition.annotation(annotation::UPGRADE_PATHS).is_some())?;
     let current = set.annotation(label::SERVICE_VERSION);
-    let recorded = set.annotation(annotation::LAST_GOOD_VERSION);
+    let recorded = Some(set.spec.last_good_version.as_str()).filter(|version| !version.is_empty());
     let is_everywhere = |version: &&str| {
         let pods = pods::of_set(ctx, subject.namespace(), subject.name());
         let runs_it =
@@ -74,7 +74,7 @@ fn other_engine(subject: &Subject, held: Option<String>) -> Option<String> {
 
 fn check_engine(ctx: &Context, subject: &Subject) -> Result<(), Wait> {
     let Some(set) = subject.set.filter(|_| has_data(subject)) else { return Ok(()) };
-    let proven = set.annotation(annotation::LAST_GOOD_VERSION);
+    let proven = Some(set.spec.last_good_version.as_str()).filter(|version| !version.is_empty());
     let current = set.annotation(label::SERVICE_VERSION);
     // Pods that were given another engine have never run with it.
     if proven != current && proven == Some(workload::version(subject)) {

@@ -208,18 +208,19 @@ pub fn apply(ctx: &mut Context, component: &Component, built: Option<(&Subject, 
     set.metadata = subject.child(subject.name());
     set.metadata.labels = Some(subject.all_labels().into_iter().chain(selector(component)).collect());
     set.metadata.finalizers = Some(vec![finalizer::INSTANCE_SET.into()]);
-    let settings = parameters::copy(ctx, subject);
-    let has_metrics = subject.settings.disable_exporter != Some(true);
+    if subject.settings.disable_exporter != Some(true) {
+        set.spec.metrics_port =
+            subject.definition.annotation(annotation::METRICS_PORT).and_then(|port| port.parse().ok());
+    }
+    set.spec.protect_claims = is_protected(component);
+    set.spec.uses_service_account_token = rbac::uses_token(subject);
+    set.spec.last_good_version = upgrades::proven(ctx, subject).unwrap_or_default().into();
+    set.spec.last_good_parameters = parameters::copy(ctx, subject);
     let marks = [
-        (annotation::METRICS_PORT, subject.definition.annotation(annotation::METRICS_PORT).filter(|_| has_metrics)),
         (annotation::CLUSTER_UID, component.annotation(annotation::CLUSTER_UID)),
         (annotation::POST_PROVISION_DONE, actions::provisioned(component, subject.set)),
-        (annotation::PROTECTED, is_protected(component).then_some("true")),
-        (annotation::LAST_GOOD_VERSION, upgrades::proven(ctx, subject)),
-        (annotation::LAST_GOOD_PARAMETERS, settings.as_deref()),
         (annotation::RESTORE_REQUEST, component.annotation(annotation::RESTORE_REQUEST)),
         (annotation::SHARD_STATE, component.annotation(annotation::SHARD_STATE)),
-        (annotation::USES_TOKEN, rbac::uses_token(subject).then_some("true")),
         (label::APP_COMPONENT, Some(subject.definition.name())),
         (label::SERVICE_VERSION, Some(version(subject))),
     ];
@@ -241,11 +242,16 @@ pub fn pass_on_essentials(ctx: &mut Context, component: &Component, set: &Instan
     let retention = component.spec.settings.retention();
     let is_so = set.spec.stop == Some(stop)
         && set.spec.persistent_volume_claim_retention_policy.as_ref() == Some(&retention)
-        && set.annotation(annotation::PROTECTED).is_some() == is_protected(component);
+        && set.spec.protect_claims == is_protected(component);
     if !is_so {
-        let annotations = json!({annotation::PROTECTED: is_protected(component).then_some("true")});
-        let spec = json!({"stop": stop, "persistentVolumeClaimRetentionPolicy": retention});
-        ctx.patch(set, json!({"metadata": {"annotations": annotations}, "spec": spec}), None);
+        let protects = is_protected(component).then_some(true);
+        let spec = json!({"stop": stop, "persistentVolumeClaimRetentionPolicy": retention, "protectClaims": protects});
+        let mut patch = json!({"spec": spec});
+        // The annotation of release 0.1.0 counts for as long as it is there.
+        if protects.is_none() && set.annotation(annotation::PROTECTED).is_some() {
+            patch["metadata"] = json!({"annotations": {annotation::PROTECTED: null}});
+        }
+        ctx.patch(set, patch, None);
     }
     is_so
 }

@@ -69,6 +69,7 @@ impl<'a> Subject<'_, 'a> {
         }
         status.backup_method = Some(method.clone());
         status.encryption_config = policy.spec.encryption_config.clone();
+        status.retention_policy = policy.spec.retention_policy;
         status.backup_repo_name = access.repo.name().into();
         status.persistent_volume_claim_name = access.claim_name();
         status.phase = Some(BackupPhase::Running);
@@ -165,7 +166,6 @@ impl<'a> Subject<'_, 'a> {
         let annotations = json!({
             annotation::CLUSTER_SNAPSHOT: snapshot::of(cluster),
             annotation::SERVICE_KIND: kind,
-            annotation::RETENTION_POLICY: policy.spec.retention_policy,
         });
         self.ctx.patch(self.backup, json!({"metadata": {"labels": own, "annotations": annotations}}), None);
         Err(self.backup.key().wait(Reason::Reconciling, "it is being labelled").into())

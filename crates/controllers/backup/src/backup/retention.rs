@@ -3,7 +3,6 @@
 use ashlar_api::{
     Reason, Wait,
     backup::{Backup, BackupPhase, BackupPolicy, BackupRetention},
-    keys::annotation,
 };
 use ashlar_kinds::AnyObject;
 use ashlar_runtime::{Context, Event};
@@ -56,7 +55,7 @@ impl Subject<'_, '_> {
     fn is_last(&self) -> Option<String> {
         let backup = self.backup;
         let policy = self.ctx.get::<BackupPolicy>(backup.namespace(), &backup.spec.backup_policy_name);
-        let recorded = || serde_json::from_value(backup.annotation(annotation::RETENTION_POLICY)?.into()).ok();
+        let recorded = || backup.status.as_ref()?.retention_policy;
         if policy.map_or_else(recorded, |policy| policy.spec.retention_policy) == Some(BackupRetention::None) {
             return None;
         }

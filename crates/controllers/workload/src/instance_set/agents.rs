@@ -211,7 +211,7 @@ pub fn inject(ctx: &Context, set: &Set, replica: &Replica, spec: &mut PodSpec) -
 
 /// None where something else may want the port: an exporter of the user's, or another pod on the node's network.
 fn metrics_port(set: &Set, spec: &PodSpec) -> Option<ContainerPort> {
-    let number: u16 = set.object.annotation(annotation::METRICS_PORT)?.parse().ok()?;
+    let number = u16::try_from(set.object.spec.metrics_port?).ok()?;
     let name = Some(pod::METRICS_PORT_NAME.into());
     let port = ContainerPort { name, container_port: number.into(), ..Default::default() };
     let mut others = pods::containers(spec).flat_map(|container| container.ports.iter().flatten());

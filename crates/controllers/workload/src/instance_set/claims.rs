@@ -36,7 +36,7 @@ pub fn outlive_set(set: &InstanceSet) -> bool {
 
 /// Claims that must survive have no owner, because a cascading deletion would not ask.
 fn owner(set: &InstanceSet) -> Option<&dyn AnyObject> {
-    (!outlive_set(set) && set.annotation(annotation::PROTECTED).is_none()).then_some(set)
+    (!outlive_set(set) && !set.spec.protect_claims).then_some(set)
 }
 
 /// The claims that are the set's, or could be.

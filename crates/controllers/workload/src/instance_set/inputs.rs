@@ -135,7 +135,7 @@ pub fn by_template<'a>(
         common.credentials = authority.fingerprint(credentials);
         common.key = authority.fingerprint(&());
     }
-    if set.annotation(annotation::USES_TOKEN).is_some() {
+    if set.spec.uses_service_account_token {
         let name = set.spec.template.spec.as_ref().and_then(|spec| spec.service_account_name.as_deref());
         let account = ctx.get::<ServiceAccount>(set.namespace(), name.unwrap_or("default"));
         common.token = account.map(|account| digest(&account.uid())).unwrap_or_default();

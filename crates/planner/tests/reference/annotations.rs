@@ -1,7 +1,7 @@
-//! The reference page of annotations and labels, from the tables in [`crate::keys`].
+//! The reference page of annotations and labels, from the tables in [`ashlar_api::keys`].
 
 use super::table;
-use crate::keys::{Audience, KeyInfo, ValueType, annotation, label};
+use ashlar_api::keys::{Audience, KeyInfo, ValueType, annotation, label};
 
 pub fn page() -> String {
     let mut page = String::from(

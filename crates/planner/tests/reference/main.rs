@@ -1,9 +1,11 @@
 //! Generates the pages under `docs/reference`, and tests that the checked-in ones are current.
 //!
-//! `UPDATE_DOCS=1 cargo test -p ashlar-api` rewrites them.
+//! `UPDATE_EXPECT=1 cargo test -p ashlar-planner` rewrites them.
 
 mod annotations;
 mod groups;
+mod reasons;
+mod schemas;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -11,21 +13,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{Served, served};
+use ashlar_api::Served;
+use ashlar_planner::served;
+use expect_test::expect_file;
 
-const GENERATED: &str = "<!-- Generated from crates/api by `UPDATE_DOCS=1 cargo test -p ashlar-api`. Do not edit. -->";
+const GENERATED: &str =
+    "<!-- Generated from crates/api by `UPDATE_EXPECT=1 cargo test -p ashlar-planner`. Do not edit. -->";
 
-pub(crate) fn docs_folder() -> PathBuf {
+fn docs_folder() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs")
-}
-
-/// Fails unless a file has this text. With `UPDATE_DOCS` set, it writes the text instead.
-pub(crate) fn assert_current(path: &Path, text: &str) {
-    if std::env::var_os("UPDATE_DOCS").is_some() {
-        fs::write(path, text).unwrap();
-    }
-    let is_current = fs::read_to_string(path).is_ok_and(|found| found == text);
-    assert!(is_current, "{} is out of date; run `UPDATE_DOCS=1 cargo test -p ashlar-api`", path.display());
 }
 
 /// A Markdown table, followed by an empty line.
@@ -80,7 +76,7 @@ fn the_reference_pages_are_current() {
     let folder = docs_folder().join("reference");
     let pages = pages();
     for (name, text) in &pages {
-        assert_current(&folder.join(name), &format!("{GENERATED}\n\n{}\n", text.trim_end()));
+        expect_file![folder.join(name)].assert_eq(&format!("{GENERATED}\n\n{}\n", text.trim_end()));
     }
     let files = fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap());
     let generated = files.filter(|file| fs::read_to_string(file.path()).is_ok_and(|text| text.starts_with(GENERATED)));

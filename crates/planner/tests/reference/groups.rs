@@ -1,14 +1,14 @@
 //! The reference page of one API group: its kinds, and then each type that they consist of.
 
 use super::table;
-use crate::{
+use ashlar_api::{
     Served,
     schema::{Definition, Field, Type, Types},
 };
 
 /// One row for each kind, with a link to its section in `page`.
 pub fn kinds_table(kinds: &[&Served], page: &str) -> String {
-    let types = Types::of(kinds.iter().copied());
+    let types = Served::types(kinds.iter().copied());
     let row = |served: &&Served| {
         let kind = &served.resource.kind;
         [link(kind, page), served.resource.version.clone(), types.get(kind).unwrap().description()]
@@ -17,7 +17,7 @@ pub fn kinds_table(kinds: &[&Served], page: &str) -> String {
 }
 
 pub fn page(group: &str, kinds: &[&Served]) -> String {
-    let types = Types::of(kinds.iter().copied());
+    let types = Served::types(kinds.iter().copied());
     let mut page = format!("# {group}\n\n[The index](README.md) explains how to read this page.\n\n");
     page += &kinds_table(kinds, "");
     page += "## Kinds\n\n";
