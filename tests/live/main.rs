@@ -23,6 +23,7 @@ mod sql;
 mod store;
 mod tls;
 mod topology;
+mod tutorials;
 mod upgrade;
 mod upstream;
 
