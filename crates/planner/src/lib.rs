@@ -13,6 +13,7 @@ use ashlar_shared::{Controller, controller::registration, foreign_kinds};
 use ashlar_workload as workload;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 
+pub use ashlar_apps::cluster::pod_count;
 pub use ashlar_backup::backup::{moment::Moment, snapshot::restored_cluster};
 pub use ashlar_kinds::{AnyObject, Key, Kind, Object};
 pub use ashlar_operations::operations::queues_behind;

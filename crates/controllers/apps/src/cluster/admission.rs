@@ -11,7 +11,7 @@ use ashlar_kinds::AnyObject;
 use ashlar_runtime::Context;
 use ashlar_shared::{annotations, lookup::name_of};
 
-use super::{Member, Members, components, layout::Layout};
+use super::{Member, Members, components, layout::Layout, size};
 use crate::{
     component::{self, mistakes},
     restore::is_restored,
@@ -31,9 +31,15 @@ pub fn own_mistakes(ctx: &Context, cluster: &Cluster, definitions: impl Iterator
     found
 }
 
-/// Nothing is made for a new Cluster that has a mistake in its own metadata.
+/// Nothing is made for a new Cluster that has too many pods, or a mistake in its own metadata.
 pub fn check(ctx: &Context, cluster: &Cluster, layout: &Layout, members: &Members) -> Result<(), Wait> {
-    if !members.values().all(Member::is_new) || is_restored(cluster) {
+    if !members.values().all(Member::is_new) {
+        return Ok(());
+    }
+    if let Some(excess) = size::excess(ctx, cluster) {
+        return Err(excess.wait.at("spec"));
+    }
+    if is_restored(cluster) {
         return Ok(());
     }
     let definition = |wish| components::foresee(ctx, cluster, wish, None).unwrap_or_default().definition;
@@ -75,7 +81,10 @@ pub fn objections(ctx: &Context, cluster: &Cluster, member: &Member, desired: &C
 
 /// Returns whether all of the member's Components may be written. If not, none may, and the status says why.
 pub fn admit(ctx: &mut Context, cluster: &Cluster, member: &mut Member, desired: &[Component]) -> bool {
-    let found = desired.iter().map(|it| objections(ctx, cluster, member, it)).find(|found| !found.is_empty());
+    let found = match &member.too_large {
+        Some(wait) => Some(vec![wait.clone()]),
+        None => desired.iter().map(|it| objections(ctx, cluster, member, it)).find(|found| !found.is_empty()),
+    };
     let Some(found) = found else { return true };
     found.into_iter().for_each(|wait| ctx.wait(wait));
     // Backups and restores go by the definition and the version in the status.

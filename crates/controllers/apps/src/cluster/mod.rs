@@ -15,6 +15,7 @@ mod shard_actions;
 mod sharding;
 mod shards;
 mod sidecars;
+mod size;
 mod status;
 mod teardown;
 mod waits;
@@ -34,7 +35,7 @@ use serde_json::json;
 use self::layout::{Layout, Order, Wish};
 use crate::restore::{self, Progress};
 
-pub use self::{layout::is_service_name, status::report_standstill};
+pub use self::{layout::is_service_name, size::pod_count, status::report_standstill};
 
 /// A component or a sharding, as it is.
 #[derive(Default)]
@@ -51,6 +52,8 @@ struct Member<'a> {
     /// The targets that this pass has given to its Components.
     given: Vec<String>,
     sidecars: Vec<Sidecar>,
+    /// Set if it would grow, and the Cluster would then have too many pods.
+    too_large: Option<Wait>,
 }
 
 type Members<'a> = BTreeMap<String, Member<'a>>;
@@ -78,6 +81,11 @@ pub fn plan<'a>(ctx: &mut Context<'a>, cluster: &'a Cluster) {
 /// What would be refused in these members, if the Cluster had this spec. It changes nothing.
 pub fn rehearse(ctx: &Context, cluster: &Cluster, names: &[&str]) -> Result<(), Wait> {
     let members = observe(ctx, cluster);
+    if let Some(excess) = size::excess(ctx, cluster)
+        && names.iter().any(|name| excess.growing.contains(*name))
+    {
+        return Err(excess.wait);
+    }
     for wish in Layout::of(ctx, cluster)?.wishes.iter().filter(|wish| names.contains(&wish.name.as_str())) {
         let live = members.get(&wish.name).and_then(|member| member.live.first());
         let pinned = live.map(|live| components::choice_of(live));
@@ -146,6 +154,11 @@ fn provide<'a>(ctx: &mut Context<'a>, cluster: &'a Cluster, layout: &Layout<'a>,
     teardown::remove_unwanted(ctx, cluster, layout.topology, members);
     for wish in &layout.wishes {
         members.entry(wish.name.clone()).or_default().is_wanted = true;
+    }
+    if let Some(excess) = size::excess(ctx, cluster) {
+        for (_, member) in members.iter_mut().filter(|(name, _)| excess.growing.contains(*name)) {
+            member.too_large = Some(excess.wait.clone());
+        }
     }
     sidecars::assign(ctx, cluster, layout, members);
     // A member's turn depends on whether those before it have their new spec, so they go first.
