@@ -10,6 +10,7 @@ mod limits;
 mod message;
 mod program;
 pub mod quantity;
+mod recent;
 mod schema;
 mod value;
 
@@ -42,7 +43,7 @@ impl TemplateError {
 
 /// Renders `source` with `vars` as its data. A missing var is an error. `name` appears in errors only.
 pub fn render(name: &str, source: &str, vars: &BTreeMap<String, String>) -> Result<String, TemplateError> {
-    render_with(name, source, || vars.to_value())
+    recent::get_or_render(source, vars, || render_with(name, source, || vars.to_value()))
 }
 
 /// Like [`render`], with any JSON as data. Whole numbers are integers.

@@ -1,0 +1,81 @@
+//! The latest renderings and schemas. Each reconcile of a Component needs them again, nearly always unchanged.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
+
+use crate::{Schema, SchemaError, TemplateError};
+
+const MAX_RENDERINGS: usize = 32;
+/// A larger rendering is not kept, so that users cannot fill the memory.
+const MAX_RENDERING_BYTES: usize = 64 << 10;
+/// A parsed schema is many times as large as its source, so few are kept.
+const MAX_SCHEMAS: usize = 2;
+const MAX_SCHEMA_BYTES: usize = 256 << 10;
+
+struct Rendering {
+    source: String,
+    vars: BTreeMap<String, String>,
+    output: String,
+}
+
+struct Parsed {
+    source: String,
+    top_level_key: String,
+    schema: Schema,
+}
+
+thread_local! {
+    static RENDERINGS: RefCell<VecDeque<Rendering>> = RefCell::default();
+    static SCHEMAS: RefCell<VecDeque<Parsed>> = RefCell::default();
+}
+
+/// Calls `render` unless this thread has lately rendered the same source with the same vars.
+pub fn get_or_render(
+    source: &str,
+    vars: &BTreeMap<String, String>,
+    render: impl FnOnce() -> Result<String, TemplateError>,
+) -> Result<String, TemplateError> {
+    let known = RENDERINGS.with_borrow(|recent| {
+        let same = recent.iter().find(|rendering| rendering.source == source && rendering.vars == *vars);
+        same.map(|rendering| rendering.output.clone())
+    });
+    if let Some(output) = known {
+        return Ok(output);
+    }
+    let output = render()?;
+    let vars_bytes: usize = vars.iter().map(|(name, value)| name.len() + value.len()).sum();
+    if source.contains("{{") && source.len() + vars_bytes + output.len() <= MAX_RENDERING_BYTES {
+        RENDERINGS.with_borrow_mut(|recent| {
+            recent.truncate(MAX_RENDERINGS - 1);
+            recent.push_front(Rendering { source: source.into(), vars: vars.clone(), output: output.clone() });
+        });
+    }
+    Ok(output)
+}
+
+/// Calls `parse` unless this thread has lately parsed the same CUE.
+pub fn get_or_parse(
+    source: &str,
+    top_level_key: &str,
+    parse: impl FnOnce() -> Result<Schema, SchemaError>,
+) -> Result<Schema, SchemaError> {
+    let known = SCHEMAS.with_borrow(|recent| {
+        let same = recent.iter().find(|parsed| parsed.source == source && parsed.top_level_key == top_level_key);
+        same.map(|parsed| parsed.schema.clone())
+    });
+    if let Some(schema) = known {
+        return Ok(schema);
+    }
+    let schema = parse()?;
+    if source.len() <= MAX_SCHEMA_BYTES {
+        SCHEMAS.with_borrow_mut(|recent| {
+            recent.truncate(MAX_SCHEMAS - 1);
+            recent.push_front(Parsed {
+                source: source.into(),
+                top_level_key: top_level_key.into(),
+                schema: schema.clone(),
+            });
+        });
+    }
+    Ok(schema)
+}
