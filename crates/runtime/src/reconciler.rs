@@ -91,7 +91,7 @@ impl Reconciler {
         self.store.external.note_reconcile(key);
         let registration = self.registry.get(key.kind);
         if !self.needs_reconcile(key) {
-            self.set_reads(key, &mut Plan::default());
+            self.set_reads(key, &Plan::default());
             self.memories.remove(key);
             self.queue.forget(key);
             return Plan::default();
@@ -139,7 +139,7 @@ impl Reconciler {
             history.writes.shrink_to_fit();
             history.asked = plan.calls.iter().map(|(id, _)| id.clone()).collect();
             history.first_seen = std::mem::take(&mut plan.first_seen);
-            self.set_reads(key, &mut plan);
+            self.set_reads(key, &plan);
             let external = &mut self.store.external;
             let is_urgent = priority != Priority::Routine;
             for subscribe in plan.unpolled.drain(..) {
@@ -160,12 +160,12 @@ impl Reconciler {
         plan
     }
 
-    fn set_reads(&mut self, key: &Arc<Key>, plan: &mut Plan) {
+    fn set_reads(&mut self, key: &Arc<Key>, plan: &Plan) {
         let is_held = |read: &Dependency| match read {
             Dependency::Object(key) => self.store.source(key) == Some(Source::Foreign),
             read => matches!(read, Dependency::External(..)),
         };
-        for unread in self.queue.readers.set(key, std::mem::take(&mut plan.reads), is_held) {
+        for unread in self.queue.readers.set(key, &plan.reads, is_held) {
             match unread {
                 Dependency::Object(unread) => self.store.reduce_to_outline(&unread),
                 Dependency::External(server, id) => self.store.external.forget(server, &id),

@@ -22,4 +22,8 @@ impl Scope {
     pub fn new(index: &'static str, namespace: &str, value: &str) -> Self {
         Self { index, namespace: namespace.into(), value: value.into() }
     }
+
+    pub fn spans_namespaces(&self) -> bool {
+        self.namespace.is_empty()
+    }
 }

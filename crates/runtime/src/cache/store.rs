@@ -201,7 +201,8 @@ impl Store {
         self.changes.extend(groups.cloned().map(Dependency::Specs).chain([Dependency::Spec(key.clone())]));
     }
 
-    fn groups_of(&self, key: &Key) -> Vec<Group> {
+    /// The groups in which controllers find this object.
+    pub fn groups_of(&self, key: &Key) -> Vec<Group> {
         let object = self.object(key).filter(|_| self.source(key) == Some(Source::Managed));
         let scopes = object.map(self.caches[key.kind as usize].indexes).unwrap_or_default();
         scopes.into_iter().map(|scope| Group { kind: key.kind, scope }).collect()

@@ -228,13 +228,13 @@ mod tests {
     fn only_the_readers_of_a_change_are_woken_and_each_once() {
         let mut schedule = WorkQueue::default();
         let read = Dependency::Agent("pod".into());
-        schedule.readers.set(&key("a"), [read.clone()].into(), |_| true);
-        schedule.readers.set(&key("b"), [read.clone()].into(), |_| true);
-        assert_eq!(schedule.readers.set(&key("b"), [].into(), |_| true), []);
+        schedule.readers.set(&key("a"), &[read.clone()].into(), |_| true);
+        schedule.readers.set(&key("b"), &[read.clone()].into(), |_| true);
+        assert_eq!(schedule.readers.set(&key("b"), &[].into(), |_| true), []);
         schedule.wake_readers(&read);
         schedule.wake_readers(&read);
         assert_eq!([schedule.next(at(0)), schedule.next(at(0))], [Some(key("a")), None]);
-        assert_eq!(schedule.readers.set(&key("a"), [].into(), |_| true), [read]);
+        assert_eq!(schedule.readers.set(&key("a"), &[].into(), |_| true), [read]);
     }
 
     #[test]

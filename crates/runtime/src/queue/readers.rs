@@ -36,15 +36,17 @@ impl Readers {
     pub fn set(
         &mut self,
         key: &Arc<Key>,
-        reads: HashSet<Dependency>,
+        reads: &HashSet<Dependency>,
         is_held: impl Fn(&Dependency) -> bool,
     ) -> Vec<Dependency> {
-        let note = |read: Dependency| {
-            let hash = self.hasher.hash_one(&read);
-            self.held.extend(is_held(&read).then_some((hash, read)));
+        let note = |read: &Dependency| {
+            let hash = self.hasher.hash_one(read);
+            if is_held(read) {
+                self.held.entry(hash).or_insert_with(|| read.clone());
+            }
             hash
         };
-        let mut new: Box<[u64]> = reads.into_iter().map(note).collect();
+        let mut new: Box<[u64]> = reads.iter().map(note).collect();
         new.sort_unstable();
         let old = self.reads.remove(key).unwrap_or_default();
         let mut unread = Vec::new();

@@ -79,7 +79,7 @@ fn desired(spec: &ClusterSpec, max_shards: i32, max_replicas: i32) -> BTreeMap<&
 fn existing<'a>(ctx: &Context<'a>, cluster: &Cluster) -> BTreeMap<&'a str, u64> {
     let mut pods = BTreeMap::new();
     let mut live = BTreeSet::new();
-    for component in ctx.component_designs(scope(cluster)) {
+    for component in ctx.list_specs::<Component>(scope(cluster)) {
         live.insert(component.label(label::COMPONENT));
         if !is_retired(component) && (component.controller().is_none() || component.is_owned_by(cluster)) {
             *pods.entry(name_of(component)).or_default() += bounded(component.spec.settings.replicas, MAX_REPLICAS);
