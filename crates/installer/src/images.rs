@@ -44,7 +44,7 @@ mod tests {
         let mut used = BTreeSet::new();
         let examples = ["redis.yaml", "postgresql.yaml", "mysql.yaml", "rabbitmq.yaml"];
         let files = examples.map(|name| Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples").join(name));
-        let (world, _) = ashlar_client::check::rehearse(&manifest::read(&files)?, "cluster.local")?;
+        let (world, _) = ashlar_client::check::dry_run(&manifest::read(&files)?, "cluster.local")?;
         world.server.list(Kind::Pod).for_each(|(_, pod)| collect(&pod["spec"], &mut used));
         assert!(used.remove(world.agent_image.as_str()) && used.len() >= examples.len(), "{used:?}");
         assert!(used.iter().all(|image| list.lines().any(|line| line == *image)), "{used:?}\n{list}");

@@ -4,11 +4,13 @@
 //! order, with faults in between. Nothing here reads a clock or a random source, so every run can be replayed.
 
 mod brokers;
+mod cluster_queue;
 mod engines;
 mod kubelet;
 mod members;
 mod operator;
 mod server;
+mod trace;
 mod workers;
 
 use anyhow::bail;
@@ -24,6 +26,7 @@ pub use self::{
     kubelet::{assume_starting, is_ready, is_terminating},
     operator::Operator,
     server::{Change, Server},
+    trace::{Accesses, Address, Trace},
     workers::{Workers, task, variable},
 };
 
@@ -89,6 +92,14 @@ impl World {
             authority,
             cluster_domain: cluster_domain.into(),
         })
+    }
+
+    /// A world that settles with the least work, for a caller who wants only the outcome. Pods start and stop at once,
+    /// all of an InstanceSet together, and the server keeps no history. It lasts until the operator is restarted.
+    pub fn fast(now: Timestamp, cluster_domain: &str) -> anyhow::Result<Self> {
+        let mut world = Self::new(now, cluster_domain)?;
+        world.operator.cluster_queue = Some(Default::default());
+        Ok(world)
     }
 
     /// The operator forgets all that it knew, and whatever it was about to write.
@@ -169,17 +180,14 @@ impl World {
         loop {
             let version = self.server.version();
             let mut is_busy = false;
-            Kind::ALL.iter().for_each(|kind| self.operator.deliver(*kind, usize::MAX, false, &self.server));
+            self.operator.deliver_all(&mut self.server);
             self.hear_agents();
             loop {
                 if let Some(write) = self.operator.next_write(0) {
                     watch(self, Some(write))?;
                 }
-                if !(self.write(0, false)
-                    || self.operator.plan(&self.server)
-                    || self.call(0, None)
-                    || self.travel(0, false))
-                {
+                let has_stepped = if self.operator.is_fast() { self.step_fast() } else { self.step() };
+                if !has_stepped {
                     break;
                 }
                 watch(self, None)?;
@@ -203,6 +211,30 @@ impl World {
                 }
             }
         }
+    }
+
+    /// Lets the operator take its next step. Returns whether it had one.
+    fn step(&mut self) -> bool {
+        self.write(0, false) || self.operator.plan(&self.server) || self.call(0, None) || self.travel(0, false)
+    }
+
+    /// Like [`Self::step`], but the kubelet, the watches and the agents answer before the next reconcile.
+    fn step_fast(&mut self) -> bool {
+        if let Some(key) = self.operator.next_write(0).map(|write| write.key.clone()) {
+            self.write(0, false);
+            let mut version = None;
+            while key.kind == Kind::Pod && version != Some(self.server.version()) {
+                version = Some(self.server.version());
+                self.tend_pod(&key);
+            }
+            self.operator.deliver_all(&mut self.server);
+            return true;
+        }
+        if self.call(0, None) {
+            return true;
+        }
+        self.operator.poll_latest_agents(&mut self.engines, &mut self.workers, &self.server);
+        self.operator.plan(&self.server) || self.travel(0, false)
     }
 }
 

@@ -14,7 +14,7 @@ use ashlar_protocol::{Call, Configuration, Outcome, Report};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
-use crate::{Change, Deed, Engines, Server, Workers, brokers::Trip, text};
+use crate::{Change, Deed, Engines, Server, Trace, Workers, brokers::Trip, cluster_queue::ClusterQueue, text};
 
 const CALL_AGAIN: SignedDuration = SignedDuration::from_secs(1);
 
@@ -26,10 +26,15 @@ struct Pending {
 
 pub struct Operator {
     pub core: Reconciler,
-    /// Creates all pods of a set at once. The outcome is the same, and takes one pass instead of one for each.
-    pub is_hasty: bool,
-    /// How far each kind's watch has read the server's log.
-    cursors: HashMap<Kind, usize>,
+    /// Records reads and writes if it is set, in a [fast](crate::World::fast) world.
+    pub trace: Option<Trace>,
+    /// How many times a planner has run.
+    pub reconciles: usize,
+    /// Only a fast world has one.
+    pub(crate) cluster_queue: Option<ClusterQueue>,
+    last_reconciled: Option<Arc<Key>>,
+    /// The version up to which each kind's watch has read the server's log.
+    cursors: HashMap<Kind, u64>,
     outbox: Vec<(Arc<Key>, VecDeque<Write>)>,
     pub(crate) trips: VecDeque<Trip>,
     /// The UIDs of the pods that each set is connected to.
@@ -44,11 +49,14 @@ pub struct Operator {
 
 impl Operator {
     pub(crate) fn start(settings: Settings, server: &Server) -> Self {
-        let cursors = Kind::ALL.iter().map(|kind| (*kind, server.log.len())).collect();
+        let cursors = Kind::ALL.iter().map(|kind| (*kind, server.version())).collect();
         let (outbox, links, configured, calls, pods) = Default::default();
         let mut operator = Self {
             core: ashlar_planner::reconciler(settings),
-            is_hasty: false,
+            trace: None,
+            reconciles: 0,
+            cluster_queue: None,
+            last_reconciled: None,
             cursors,
             outbox,
             trips: VecDeque::new(),
@@ -77,11 +85,16 @@ impl Operator {
         }
     }
 
+    pub(crate) fn is_fast(&self) -> bool {
+        self.cluster_queue.is_some()
+    }
+
+    /// A fast operator creates all pods of an InstanceSet together. The outcome is the same, with fewer reconciles.
     fn as_seen(&self, key: &Key, mut object: Value) -> Value {
         if let Some(spec) = object
             .get_mut("spec")
             .and_then(Value::as_object_mut)
-            .filter(|_| self.is_hasty && key.kind == Kind::InstanceSet)
+            .filter(|_| self.is_fast() && key.kind == Kind::InstanceSet)
         {
             spec.insert("podManagementPolicy".into(), "Parallel".into());
             spec.remove("parallelPodManagementConcurrency");
@@ -92,23 +105,54 @@ impl Operator {
     /// Lets one watch deliver up to `count` notices. One that has to list again skips all but each object's last.
     pub fn deliver(&mut self, kind: Kind, count: usize, skips: bool, server: &Server) {
         let start = self.cursors.get(&kind).copied().unwrap_or_default();
-        let unread = server.log[start..].iter().filter(|change| change.key.kind == kind);
+        let unread = server.changes_after(start).iter().filter(|change| change.key.kind == kind);
         let changes: Vec<&Change> = unread.take(count).collect();
-        let end = if changes.len() < count {
-            server.version()
-        } else {
-            changes.last().map_or(start as u64, |last| last.version)
-        };
-        self.cursors.insert(kind, end as usize);
+        let end =
+            if changes.len() < count { server.version() } else { changes.last().map_or(start, |last| last.version) };
+        self.cursors.insert(kind, end);
         for (index, change) in changes.iter().enumerate() {
             if skips && changes[index + 1..].iter().any(|later| later.key == change.key) {
                 continue;
-            } else if change.is_gone {
-                self.core.store.remove(change.key.clone(), change.version, source(&change.key, &change.object));
-            } else {
-                self.see(&change.key, &change.object);
+            }
+            self.receive(change);
+        }
+    }
+
+    /// Brings every watch up to date. In a fast world, the server then forgets the changes.
+    pub(crate) fn deliver_all(&mut self, server: &mut Server) {
+        if !self.is_fast() {
+            for kind in Kind::ALL {
+                self.deliver(*kind, usize::MAX, false, server);
+            }
+            return;
+        }
+        for change in std::mem::take(&mut server.log) {
+            let is_outdated = change.key.kind == Kind::Pod
+                && !change.is_gone
+                && server.get(&change.key).is_some_and(|pod| !std::ptr::eq(pod, &*change.object));
+            if !is_outdated {
+                self.receive(&change);
             }
         }
+    }
+
+    fn receive(&mut self, change: &Change) {
+        if change.is_gone {
+            self.core.store.remove(change.key.clone(), change.version, source(&change.key, &change.object));
+        } else {
+            self.see(&change.key, &change.object);
+        }
+        if let Some(trace) = &mut self.trace {
+            trace.record_change(&change.key, &self.core.store);
+        }
+    }
+
+    fn next_due(&mut self, now: Timestamp) -> Option<Arc<Key>> {
+        let Some(queue) = &mut self.cluster_queue else { return self.core.queue.next(now) };
+        while let Some(key) = self.core.queue.next(now) {
+            queue.push(key, &self.core.store);
+        }
+        queue.pop()
     }
 
     pub fn next_alarm(&self) -> Option<Timestamp> {
@@ -119,13 +163,18 @@ impl Operator {
     pub fn plan(&mut self, server: &Server) -> bool {
         self.core.notice_changes();
         self.trips.extend(self.core.polls::<RabbitMq>(server.now).into_iter().map(|poll| Trip::Poll(poll, None)));
-        let Some(key) = self.core.queue.next(server.now) else { return false };
+        let Some(key) = self.next_due(server.now) else { return false };
+        self.last_reconciled = Some(key.clone());
+        self.reconciles += 1;
         self.counter += 1;
         let mut entropy = [0; 32];
         entropy[..8].copy_from_slice(&self.counter.to_le_bytes());
         let answered =
             self.calls.get(&key).into_iter().flatten().filter_map(|it| Some((it.id.clone(), it.answer.clone()?)));
         let plan = self.core.plan(&key, server.now, entropy, answered.collect());
+        if let Some(trace) = &mut self.trace {
+            trace.record_reads(&key, &plan.reads);
+        }
         if !plan.unfetched.is_empty() {
             for wanted in plan.unfetched {
                 match server.get(&wanted) {
@@ -184,6 +233,9 @@ impl Operator {
         };
         let version = server.version();
         let is_new = server.get(&write.key).is_none();
+        if let Some(trace) = &mut self.trace {
+            trace.record_write(&owner, &write.key, is_new);
+        }
         let mut result =
             server.execute(&write.key, write.verb, &write.body).map(|answer| self.as_seen(&write.key, answer));
         if server.version() != version && write.verb != Verb::Report {
@@ -226,7 +278,20 @@ impl Operator {
     }
 
     pub(crate) fn hear(&mut self, engines: &mut Engines, workers: &mut Workers, server: &Server) {
-        for uid in self.links.values().flatten() {
+        for owner in Vec::from_iter(self.links.keys().cloned()) {
+            self.poll_agents_of(&owner, engines, workers, server);
+        }
+    }
+
+    /// Polls only the agents of the object that was reconciled last.
+    pub(crate) fn poll_latest_agents(&mut self, engines: &mut Engines, workers: &mut Workers, server: &Server) {
+        if let Some(owner) = self.last_reconciled.take() {
+            self.poll_agents_of(&owner, engines, workers, server);
+        }
+    }
+
+    fn poll_agents_of(&mut self, owner: &Key, engines: &mut Engines, workers: &mut Workers, server: &Server) {
+        for uid in self.links.get(owner).into_iter().flatten() {
             let orders = self.configured.get(uid).and_then(|configuration| configuration.desired_role.as_ref());
             let report = self.pod(uid, server).map(|(key, pod)| {
                 workers.report(server, key, pod).unwrap_or_else(|| engines.report(server, key, pod, orders))

@@ -27,7 +27,9 @@ pub struct Change {
 
 pub struct Server {
     pub now: Timestamp,
+    /// Every change, but for those that a [fast](crate::World::fast) world has delivered.
     pub log: Vec<Change>,
+    version: u64,
     objects: BTreeMap<Key, Arc<Value>>,
     /// The labels and annotations of each object's last server-side apply.
     applied: HashMap<Key, Value>,
@@ -49,6 +51,7 @@ impl Server {
         Self {
             now,
             log: Vec::new(),
+            version: 0,
             objects: BTreeMap::new(),
             applied: HashMap::new(),
             created: 0,
@@ -59,7 +62,16 @@ impl Server {
     }
 
     pub fn version(&self) -> u64 {
-        self.log.len() as u64
+        self.version
+    }
+
+    pub(crate) fn changes_after(&self, version: u64) -> &[Change] {
+        &self.log[self.log.partition_point(|change| change.version <= version)..]
+    }
+
+    /// Goes on numbering UIDs as if at least `count` objects had been created. Shard IDs derive from a Cluster's UID.
+    pub fn skip_uids(&mut self, count: usize) {
+        self.created = self.created.max(count as u64);
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -228,7 +240,8 @@ impl Server {
         {
             object["metadata"]["generation"] = (old["metadata"]["generation"].as_i64().unwrap_or(0) + 1).into();
         }
-        let version = self.version() + 1;
+        self.version += 1;
+        let version = self.version;
         let metadata = &object["metadata"];
         let is_free = items(&metadata["finalizers"]).next().is_none()
             && metadata["deletionGracePeriodSeconds"].as_i64().unwrap_or(0) == 0;

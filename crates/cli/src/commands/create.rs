@@ -228,7 +228,7 @@ mod tests {
             ("valkey a --topology replication-8 --version 8", 5, "valkey:8."),
         ] {
             let text = Format::Yaml.render(&manifest(&catalog, line)?, String::new)?;
-            let (world, findings) = check::rehearse(&manifest::parse(line, &text)?, check::DEFAULT_DOMAIN)?;
+            let (world, findings) = check::dry_run(&manifest::parse(line, &text)?, check::DEFAULT_DOMAIN)?;
             let images = Vec::from_iter(
                 world.server.list(Kind::Pod).map(|(_, pod)| pod["spec"]["containers"][0]["image"].to_string()),
             );

@@ -1,29 +1,33 @@
 //! `ashlar check`: what would be refused, by the schemas, and what would get stuck, by running the planners on a model.
 
 #[cfg(test)]
+mod batch_tests;
+mod batches;
+mod input;
+#[cfg(test)]
 mod running_tests;
 mod schema;
+mod simulation;
+#[cfg(test)]
+mod size_tests;
 #[cfg(test)]
 mod tests;
 mod verdict;
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::fmt;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use ashlar_api::{Wait, topology};
+use ashlar_api::Wait;
 use ashlar_manifests::{self as manifest, Manifest};
 use ashlar_model::World;
-use ashlar_planner::{Key, Kind, declared_by};
-use jiff::Timestamp;
+use ashlar_planner::Key;
 use serde::Serialize;
 
-use crate::engines;
+use self::simulation::Simulation;
 use crate::text::count;
 
-/// The model's clock, so that its output is the same each time.
-const EPOCH: Timestamp = Timestamp::constant(1_800_000_000, 0);
 pub const DEFAULT_DOMAIN: &str = "cluster.local";
 
 /// What [`run`] has found.
@@ -55,7 +59,7 @@ pub fn run(files: &[PathBuf]) -> Result<Report> {
     let (manifests, unreadable) = manifest::read_all(files);
     let mut findings: Vec<Finding> = unreadable.into_iter().map(Finding::from).collect();
     if !manifests.is_empty() {
-        findings.extend(rehearse(&manifests, DEFAULT_DOMAIN)?.1);
+        findings.extend(Simulation::new(&manifests, DEFAULT_DOMAIN)?.run_in_batches(batches::BATCH_WEIGHT, |_| ())?);
     }
     let is_own = |manifest: &&Manifest| {
         ashlar_model::key_of(&manifest.body).is_some_and(|key| ashlar_planner::is_served(key.kind))
@@ -78,83 +82,18 @@ impl Report {
     }
 }
 
-/// Lets the manifests take effect in an empty model that has the built-in engines, but for those that they replace.
-pub fn rehearse(manifests: &[Manifest], cluster_domain: &str) -> Result<(World, Vec<Finding>)> {
-    let mut world = World::new(EPOCH, cluster_domain)?;
-    world.operator.is_hasty = true;
-    let mut built_in = engines::definitions()?;
-    let left_out = engines::leave_out_namesakes(&mut built_in, manifests);
-    built_in.iter().try_for_each(|manifest| world.apply(&manifest.body).map(drop))?;
-    // A request is meant for a Cluster that runs.
-    let is_request = |manifest: &&Manifest| manifest.kind.kind == Kind::OpsRequest.to_string();
-    let (mut applied, mut findings) = apply(&mut world, manifests.iter().filter(|it| !is_request(it)))?;
-    world.settle()?;
-    let (requests, faults) = apply(&mut world, manifests.iter().filter(is_request))?;
-    if !requests.is_empty() {
-        world.settle()?;
-    }
-    applied.extend(requests);
-    findings.extend(faults);
-
-    let waiting = world.server.all().filter(|(key, it)| key.kind.is_topology() && it["status"]["waits"].is_array());
-    let waiting = waiting.filter_map(|(key, it)| key.kind.parse(it.clone()).ok());
-    let held_up = waiting.flat_map(|it| declared_by(&*it)).map(|id| id.to_string()).collect();
-    let verdicts: Vec<_> =
-        applied.iter().map(|(key, manifest)| (manifest, verdict::examine(&world, key, manifest, &held_up))).collect();
-    let is_explained = findings.iter().any(|it| it.severity == Severity::Fault || it.field.is_empty())
-        || verdicts.iter().any(|(_, verdict)| verdict.causes > 0);
-    for (manifest, verdict) in verdicts {
-        findings.extend(verdict.findings);
-        let stuck = verdict.first_wait.filter(|_| !is_explained);
-        findings.extend(stuck.map(|wait| Finding::of_wait(manifest, Severity::Fault, &wait)));
-    }
-    findings.extend(left_out.into_iter().map(|(engine, add_on)| {
-        let message = format!("the built-in {engine} has this name too: turn it off before you install the add-on");
-        Finding::new(add_on, Severity::Note, &[], &message)
-    }));
-    findings.sort();
-    findings.dedup();
-    Ok((world, findings))
+/// Applies the manifests to an empty model that has the built-in engines. Returns the model once it has settled.
+pub fn dry_run(manifests: &[Manifest], cluster_domain: &str) -> Result<(World, Vec<Finding>)> {
+    Simulation::new(manifests, cluster_domain)?.run_whole()
 }
 
-/// Applies the manifests that the API server would accept. Of two for one object, the later counts.
-pub fn apply<'a>(
-    world: &mut World,
-    manifests: impl IntoIterator<Item = &'a Manifest>,
-) -> Result<(BTreeMap<Key, &'a Manifest>, Vec<Finding>)> {
-    let mut applied = BTreeMap::new();
-    let mut findings = Vec::new();
-    for manifest in manifests {
-        let mut faults = schema::validate(manifest);
-        faults.extend(schema::key_faults(manifest));
-        findings
-            .extend(faults.iter().map(|fault| Finding::new(manifest, Severity::Fault, &fault.path, &fault.message)));
-        let Some(key) = ashlar_model::key_of(&manifest.body).filter(|_| faults.is_empty()) else { continue };
-        if key.kind == Kind::RabbitmqCluster {
-            let message = "Ashlar does not run this kind, so it was not checked; it needs RabbitMQ's cluster operator";
-            findings.push(Finding::new(manifest, Severity::Note, &["kind".into()], message));
-        }
-        if let Err(error) = key.kind.parse(manifest.body.clone()) {
-            // Whether other kinds are valid is not ours to say.
-            let severity = if ashlar_planner::is_served(key.kind) { Severity::Fault } else { Severity::Note };
-            findings.push(Finding::new(manifest, severity, &[], &format!("it cannot be read: {error}")));
-        } else if let Some(field) = world
-            .server
-            .get(&key)
-            .filter(|_| key.kind.is_topology())
-            .and_then(|old| topology::immutable_change(&manifest.kind.kind, &old["spec"], &manifest.body["spec"]))
-        {
-            let path: Vec<String> = ["spec"].into_iter().chain(field.split('.')).map(Into::into).collect();
-            findings.push(Finding::new(manifest, Severity::Fault, &path, "it cannot be changed"));
-        } else if key.kind != Kind::Pod {
-            world.apply(&manifest.body)?;
-            let earlier = applied.insert(key, manifest).filter(|earlier| earlier.body != manifest.body);
-            findings.extend(
-                earlier.map(|it| Finding::new(it, Severity::Note, &[], &format!("{} replaces it", manifest.origin))),
-            );
-        }
+/// Applies the manifests that the API server would accept. Returns their objects, and the findings about the others.
+pub fn apply(world: &mut World, manifests: &[Manifest]) -> Result<(BTreeSet<Key>, Vec<Finding>)> {
+    let (objects, findings) = input::validate(manifests, &world.server);
+    for manifest in objects.iter().flat_map(input::Object::manifests) {
+        world.apply(&manifest.body)?;
     }
-    Ok((applied, findings))
+    Ok((objects.into_iter().map(|object| object.key).collect(), findings))
 }
 
 impl Finding {

@@ -34,7 +34,7 @@ fn apply(world: &mut World, object: &Value) -> Result<()> {
 }
 
 fn running(cluster: &Value) -> Result<World> {
-    let mut world = rehearse(&[], DEFAULT_DOMAIN)?.0;
+    let mut world = dry_run(&[], DEFAULT_DOMAIN)?.0;
     apply(&mut world, cluster)?;
     assert_eq!(status(&world)["phase"], "Running", "{:#}", status(&world));
     Ok(world)
@@ -191,7 +191,7 @@ fn correcting_a_claims_name_moves_the_data_or_waits_for_a_copy() -> Result<()> {
 
 #[test]
 fn a_new_object_with_a_misspelt_key_is_not_acted_on_and_one_in_use_is_told() -> Result<()> {
-    let mut world = rehearse(&[], DEFAULT_DOMAIN)?.0;
+    let mut world = dry_run(&[], DEFAULT_DOMAIN)?.0;
     let typo = json!({"ashlar.dev/pause": "true"});
     let with_typo = |object: &Value| {
         let mut object = object.clone();

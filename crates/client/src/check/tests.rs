@@ -10,13 +10,13 @@ const POSTGRESQL: &str = include_str!("../../../../examples/postgresql.yaml");
 const PROXY: &str = include_str!("../../../../examples/camellia.yaml");
 
 fn findings(text: &str) -> Vec<Finding> {
-    rehearse(&manifest::parse("file", text).unwrap(), DEFAULT_DOMAIN).unwrap().1
+    dry_run(&manifest::parse("file", text).unwrap(), DEFAULT_DOMAIN).unwrap().1
 }
 
 #[test]
 fn the_examples_together_have_nothing_to_find() {
     let manifests = manifest::read(&[concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples").into()]).unwrap();
-    assert_eq!(rehearse(&manifests, DEFAULT_DOMAIN).unwrap().1, []);
+    assert_eq!(dry_run(&manifests, DEFAULT_DOMAIN).unwrap().1, []);
 }
 
 #[test]
@@ -279,7 +279,7 @@ fn an_add_on_takes_the_place_of_its_namesake_and_of_no_other_engine() {
 
 #[test]
 fn a_cluster_that_runs_does_not_change_sides() -> Result<()> {
-    let mut world = rehearse(&manifest::parse("file", REDIS)?, DEFAULT_DOMAIN)?.0;
+    let mut world = dry_run(&manifest::parse("file", REDIS)?, DEFAULT_DOMAIN)?.0;
     let get = |world: &World, kind, name| world.server.get(&Key::new(kind, "default", name)).unwrap().clone();
     let pod = get(&world, Kind::Pod, "cache-redis-0");
     let name = get(&world, Kind::Component, "cache-redis")["spec"]["compDef"].as_str().unwrap().to_owned();
@@ -299,7 +299,7 @@ fn a_cluster_that_runs_does_not_change_sides() -> Result<()> {
 
 #[test]
 fn the_habits_of_upstreams_add_ons_hold_up_no_cluster() -> Result<()> {
-    let (world, found) = rehearse(&manifest::parse("file", include_str!("add_on.yaml"))?, DEFAULT_DOMAIN)?;
+    let (world, found) = dry_run(&manifest::parse("file", include_str!("add_on.yaml"))?, DEFAULT_DOMAIN)?;
     assert_eq!(found, []);
     let get = |kind, name| world.server.get(&Key::new(kind, "default", name)).unwrap();
     assert_eq!(get(Kind::Cluster, "db")["status"]["phase"], "Running");

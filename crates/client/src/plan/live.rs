@@ -76,7 +76,7 @@ pub fn foresee(mut world: World, manifests: &[Manifest]) -> Result<Forecast> {
     earlier::settle(&mut world)?;
 
     let mut waits = Vec::new();
-    for (key, object) in applied.keys().filter_map(|key| Some((key, world.server.get(key)?))) {
+    for (key, object) in applied.iter().filter_map(|key| Some((key, world.server.get(key)?))) {
         let status = &object["status"];
         let failures: &[&str] = match key.kind {
             Kind::OpsRequest => &["Failed", "Aborted", "Cancelled"],

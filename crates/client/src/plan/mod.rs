@@ -33,7 +33,7 @@ fn heed(findings: &[Finding]) -> Result<()> {
 
 /// The objects that the operator would make of the manifests in an empty cluster.
 pub fn objects(manifests: &[Manifest], cluster_domain: &str) -> Result<Vec<Value>> {
-    let (world, findings) = check::rehearse(manifests, cluster_domain)?;
+    let (world, findings) = check::dry_run(manifests, cluster_domain)?;
     heed(&findings)?;
     Ok(derived(&world).map(|(key, object)| presentable(key, object.clone())).collect())
 }

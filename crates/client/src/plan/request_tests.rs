@@ -23,7 +23,7 @@ fn get<'a>(world: &'a World, kind: Kind, name: &str) -> &'a Value {
 }
 
 fn running() -> Result<World> {
-    Ok(check::rehearse(&manifest::parse("file", &format!("{POSTGRESQL}{REPOSITORY}"))?, check::DEFAULT_DOMAIN)?.0)
+    Ok(check::dry_run(&manifest::parse("file", &format!("{POSTGRESQL}{REPOSITORY}"))?, check::DEFAULT_DOMAIN)?.0)
 }
 
 fn request(name: &str, mut spec: Value) -> Value {

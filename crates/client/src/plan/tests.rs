@@ -12,7 +12,7 @@ fn parse(text: &str) -> Vec<Manifest> {
 }
 
 fn forecast(before: &str, after: &str) -> String {
-    let (world, _) = check::rehearse(&parse(before), check::DEFAULT_DOMAIN).unwrap();
+    let (world, _) = check::dry_run(&parse(before), check::DEFAULT_DOMAIN).unwrap();
     live::foresee(world, &parse(after)).unwrap().describe()
 }
 
@@ -47,7 +47,7 @@ fn redis_evicts_nothing_unless_the_user_has_chosen_a_policy() {
 #[test]
 fn the_inputs_of_built_in_pods_never_change() {
     let manifests = manifest::read(&[concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples").into()]).unwrap();
-    let (world, _) = check::rehearse(&manifests, check::DEFAULT_DOMAIN).unwrap();
+    let (world, _) = check::dry_run(&manifests, check::DEFAULT_DOMAIN).unwrap();
     let first_pods =
         world.server.list(Kind::Pod).filter(|(key, _)| key.name.ends_with("-0") && !key.name.contains("shard"));
     let line = |(key, pod): (&Key, &Value)| {
@@ -102,7 +102,7 @@ fn a_change_that_would_be_refused_is_told_from_one_that_would_not() {
         ("serviceVersion: 7.0.6", true),
         ("componentDef: mongodb", true),
     ] {
-        let (world, _) = check::rehearse(&parse(REDIS), check::DEFAULT_DOMAIN).unwrap();
+        let (world, _) = check::dry_run(&parse(REDIS), check::DEFAULT_DOMAIN).unwrap();
         let forecast = live::foresee(world, &parse(&REDIS.replace("replicas: 1", change))).unwrap();
         assert_eq!(forecast.is_refused(), is_refused, "{}", forecast.describe());
     }
@@ -119,7 +119,7 @@ fn a_change_of_topology_is_told_as_changes_in_the_broker() {
         "{text}"
     );
 
-    let (world, _) = check::rehearse(&parse(&all), check::DEFAULT_DOMAIN).unwrap();
+    let (world, _) = check::dry_run(&parse(&all), check::DEFAULT_DOMAIN).unwrap();
     let refusal = live::foresee(world, &parse(&all.replace("type: quorum", "type: stream"))).err().unwrap();
     assert!(refusal.to_string().contains("spec.type: it cannot be changed"), "{refusal}");
 }
