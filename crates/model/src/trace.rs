@@ -98,7 +98,7 @@ fn read_address(read: &Dependency) -> Option<Address> {
 /// Every world has its own cluster-wide objects. The record of concurrent updates only delays an update.
 fn object_address(key: &Key) -> Option<Address> {
     let is_update_record =
-        key.kind == Kind::ConfigMap && key.namespace == OPERATOR_NAMESPACE && key.name == names::ROLLOUTS;
+        key.kind == Kind::ConfigMap && key.namespace == OPERATOR_NAMESPACE && key.name == names::CONCURRENT_UPDATES;
     (key.kind.is_namespaced() && !is_update_record).then(|| Address::of(key))
 }
 

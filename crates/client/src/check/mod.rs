@@ -1,4 +1,4 @@
-//! `ashlar check`: what would be refused, by the schemas, and what would get stuck, by running the planners on a model.
+//! `ashlar check`: validates manifests against the schemas, then runs the planners on a model to see what gets stuck.
 
 #[cfg(test)]
 mod batch_tests;
@@ -28,6 +28,7 @@ use serde::Serialize;
 use self::simulation::Simulation;
 use crate::text::count;
 
+/// The DNS domain of a Kubernetes cluster that was not given another.
 pub const DEFAULT_DOMAIN: &str = "cluster.local";
 
 /// What [`run`] has found.
@@ -37,6 +38,7 @@ pub struct Report {
     pub findings: Vec<Finding>,
 }
 
+/// A fault makes the check fail, and a note does not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Severity {
@@ -44,9 +46,11 @@ pub enum Severity {
     Note,
 }
 
+/// Findings sort by their place in the input.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Finding {
     file: String,
+    /// Zero if the finding is about the whole file.
     line: usize,
     pub severity: Severity,
     /// The kind and name of the object in the input.
@@ -55,6 +59,7 @@ pub struct Finding {
     message: String,
 }
 
+/// Checks the files together. A file that cannot be read is a finding, and the others are still checked.
 pub fn run(files: &[PathBuf]) -> Result<Report> {
     let (manifests, unreadable) = manifest::read_all(files);
     let mut findings: Vec<Finding> = unreadable.into_iter().map(Finding::from).collect();
@@ -109,17 +114,14 @@ impl Finding {
         }
     }
 
+    /// The message names the object that is awaited, unless that is the manifest's own.
     fn of_wait(manifest: &Manifest, severity: Severity, wait: &Wait) -> Self {
         let path: Vec<String> =
             wait.field.split(['.', '[', ']']).filter(|step| !step.is_empty()).map(Into::into).collect();
         let text = wait.to_string();
         let is_own = (&wait.object.kind, &wait.object.name) == (&manifest.kind.kind, &manifest.name);
-        Self::new(
-            manifest,
-            severity,
-            &path,
-            text.strip_prefix(&format!("{}: ", wait.object)).filter(|_| is_own).unwrap_or(&text),
-        )
+        let prefix = if is_own { format!("{}: ", wait.object) } else { String::new() };
+        Self::new(manifest, severity, &path, text.strip_prefix(&prefix).unwrap_or(&text))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use ashlar_api::keys::{annotation, label};
 use ashlar_model::Deed;
+use ashlar_planner::Kind;
 use serde_json::{Value, json};
 
 use super::*;
@@ -20,10 +21,10 @@ fn claim(name: &str) -> Value {
 
 /// The Cluster `db`, whose one component `m` has these changes.
 fn cluster(definition: &str, changes: Value) -> Value {
-    let mut member =
+    let mut component =
         json!({"name": "m", "componentDef": definition, "replicas": 2, "volumeClaimTemplates": [claim("data")]});
-    json_patch::merge(&mut member, &changes);
-    let spec = json!({"terminationPolicy": "Delete", "componentSpecs": [member]});
+    json_patch::merge(&mut component, &changes);
+    let spec = json!({"terminationPolicy": "Delete", "componentSpecs": [component]});
     json!({"apiVersion": "apps.kubeblocks.io/v1", "kind": "Cluster", "metadata": {"name": "db"}, "spec": spec})
 }
 
@@ -50,15 +51,18 @@ fn message(world: &World) -> &str {
 
 fn mistakes(world: &World) -> &str {
     let mut conditions = status(world)["conditions"].as_array().into_iter().flatten();
-    conditions.find(|it| it["type"] == "Misconfigured").and_then(|it| it["message"].as_str()).unwrap_or_default()
+    conditions
+        .find(|condition| condition["type"] == "Misconfigured")
+        .and_then(|condition| condition["message"].as_str())
+        .unwrap_or_default()
 }
 
 fn touches_pods(world: &World) -> bool {
     world.journal.iter().any(|deed| matches!(deed, Deed::Wrote { key, .. } if key.kind == Kind::Pod))
 }
 
-/// Its objects are repaired, and it has a primary again after the loss of one.
-fn assert_is_looked_after(world: &mut World) -> Result<()> {
+/// The Cluster's objects are repaired, and it has a primary again after the loss of one.
+fn assert_is_repaired(world: &mut World) -> Result<()> {
     let is_primary = |pod: &Value| pod["metadata"]["labels"][label::ROLE] == "primary";
     let primary = world.server.list(Kind::Pod).find(|(_, pod)| is_primary(pod)).unwrap().0.clone();
     let lost = [key(Kind::ConfigMap, "db-m-env"), primary];
@@ -70,7 +74,7 @@ fn assert_is_looked_after(world: &mut World) -> Result<()> {
 }
 
 #[test]
-fn a_change_that_the_data_cannot_take_is_held_back_while_the_cluster_is_looked_after() -> Result<()> {
+fn a_change_that_the_data_cannot_take_is_held_back_while_the_cluster_is_repaired() -> Result<()> {
     let version = |version: &str| json!({"serviceVersion": version});
     let prefixed = json!({"name": "data", "persistentVolumeClaimName": "other", "spec": claim("data")["spec"]});
     for (definition, first, changes, words) in [
@@ -91,7 +95,7 @@ fn a_change_that_the_data_cannot_take_is_held_back_while_the_cluster_is_looked_a
         apply(&mut world, &cluster(definition, changes))?;
         assert!(message(&world).contains(words) && !touches_pods(&world), "{words}: {:#}", status(&world));
         assert_eq!(status(&world)["components"]["m"]["serviceVersion"], first);
-        assert_is_looked_after(&mut world)?;
+        assert_is_repaired(&mut world)?;
         apply(&mut world, &good)?;
         assert!(message(&world).is_empty() && !touches_pods(&world), "{words}: {:#}", status(&world));
     }
@@ -137,7 +141,7 @@ fn retained_claims_go_only_to_an_engine_and_a_version_that_read_them() -> Result
     Ok(())
 }
 
-/// As an operator that let these mistakes through has left it.
+/// A Cluster as an operator would leave it that let these mistakes through.
 fn running_with_mistakes(replicas: u8) -> Result<(World, Value)> {
     let mut world = running(&cluster("postgresql-16", json!({"replicas": replicas, "volumeClaimTemplates": null})))?;
     let changes = json!({
@@ -146,7 +150,7 @@ fn running_with_mistakes(replicas: u8) -> Result<(World, Value)> {
         "env": [{"name": "POSTGRES_DB", "value": "shop"}],
         "resources": {"requests": {"memory": "512m"}},
     });
-    world.server.edit(&key(Kind::Component, "db-m"), |it| json_patch::merge(&mut it["spec"], &changes));
+    world.server.edit(&key(Kind::Component, "db-m"), |component| json_patch::merge(&mut component["spec"], &changes));
     let mut faulty = cluster("postgresql-16", changes);
     faulty["metadata"]["annotations"] = json!({"ashlar.dev/durabilty": "Required"});
     apply(&mut world, &faulty)?;
@@ -164,7 +168,7 @@ fn a_cluster_that_has_mistakes_keeps_running_and_is_told() -> Result<()> {
     for words in ["template pgdata", "POSTGRES_DB", "512m", "ashlar.dev/durability?"] {
         assert!(mistakes(&world).contains(words), "{words}: {}", mistakes(&world));
     }
-    assert_is_looked_after(&mut world)?;
+    assert_is_repaired(&mut world)?;
     faulty["spec"]["componentSpecs"][0]["replicas"] = 3.into();
     apply(&mut world, &faulty)?;
     assert!(status(&world)["phase"] == "Running" && world.server.keys(Kind::Pod).len() == 3);

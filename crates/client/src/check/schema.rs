@@ -1,4 +1,4 @@
-//! What the API server would refuse in one of our objects, by the schema of its CRD.
+//! What the API server would refuse in an object of Ashlar's kinds, by the schema of its CRD.
 
 use std::sync::{LazyLock, OnceLock};
 
@@ -10,6 +10,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 };
 use serde_json::Value;
 
+/// The fields of `metadata` that a manifest may have.
 const METADATA: [&str; 9] = [
     "annotations",
     "deletionGracePeriodSeconds",
@@ -22,9 +23,10 @@ const METADATA: [&str; 9] = [
     "ownerReferences",
 ];
 /// The domains of the operators that Ashlar replaces.
-const REPLACED: [&str; 2] = ["kubeblocks.io", "rabbitmq.com"];
-/// Comparing a word costs its length times the other's.
-const LONGEST_TYPO: usize = 64;
+const REPLACED_DOMAINS: [&str; 2] = ["kubeblocks.io", "rabbitmq.com"];
+/// A longer word gets no suggestion, since comparing two words takes the product of their lengths.
+const MAX_TYPO_BYTES: usize = 64;
+/// For one object.
 const MAX_FAULTS: usize = 100;
 
 pub struct Fault {
@@ -35,15 +37,17 @@ pub struct Fault {
 
 type Schemas = Vec<(Served, OnceLock<Option<JSONSchemaProps>>)>;
 
-/// Other people's kinds have no faults here.
+/// Passes other projects' kinds, but refuses those of the replaced operators that Ashlar does not serve.
 pub fn validate(Manifest { kind, body, .. }: &Manifest) -> Vec<Fault> {
     static SCHEMAS: LazyLock<Schemas> =
-        LazyLock::new(|| ashlar_planner::served().into_iter().map(|it| (it, OnceLock::new())).collect());
+        LazyLock::new(|| ashlar_planner::served().into_iter().map(|served| (served, OnceLock::new())).collect());
     let own_group = SCHEMAS.iter().filter(|(served, _)| served.resource.group == kind.group);
     let refuse = |field: &str, message| vec![Fault { path: vec![field.into()], message }];
-    let namesake =
-        SCHEMAS.iter().map(|(served, _)| &served.resource).find(|it| it.kind == kind.kind && it.group != kind.group);
-    if let Some(meant) = namesake.filter(|it| nearest(&kind.group, [it.group.as_str()]).is_some()) {
+    let namesake = SCHEMAS
+        .iter()
+        .map(|(served, _)| &served.resource)
+        .find(|resource| resource.kind == kind.kind && resource.group != kind.group);
+    if let Some(meant) = namesake.filter(|resource| nearest(&kind.group, [resource.group.as_str()]).is_some()) {
         return refuse("apiVersion", format!("unknown group; did you mean {}?", meant.api_version));
     }
     match own_group.clone().find(|(served, _)| served.resource.kind == kind.kind) {
@@ -73,16 +77,19 @@ pub fn validate(Manifest { kind, body, .. }: &Manifest) -> Vec<Fault> {
 fn is_replaced(group: &str) -> bool {
     let is_under =
         |domain: &&str| group.strip_suffix(*domain).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
-    REPLACED.iter().any(is_under)
+    REPLACED_DOMAINS.iter().any(is_under)
 }
 
-/// Those in the labels and annotations of an object of any kind.
+/// The faults in Ashlar's labels and annotations, on an object of any kind.
 pub fn key_faults(manifest: &Manifest) -> Vec<Fault> {
     let list = |name: &str| serde_json::from_value(manifest.body["metadata"][name].clone()).ok();
     let found = key_mistakes(&manifest.kind.kind, list("labels").as_ref(), list("annotations").as_ref());
     found
         .into_iter()
-        .map(|it| Fault { path: vec!["metadata".into(), it.list.into(), it.key], message: it.message })
+        .map(|mistake| Fault {
+            path: vec!["metadata".into(), mistake.list.into(), mistake.key],
+            message: mistake.message,
+        })
         .collect()
 }
 
@@ -99,18 +106,22 @@ fn validate_body(object: &Value, schema: &JSONSchemaProps) -> Vec<Fault> {
     walk.faults
 }
 
-/// The known word that `word` is most likely a slip for.
+/// The known word that `word` is most likely a typo for.
 fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let word = Some(word).filter(|word| word.len() <= LONGEST_TYPO)?.to_lowercase();
+    if word.len() > MAX_TYPO_BYTES {
+        return None;
+    }
+    let word = word.to_lowercase();
     let distance = |other: &str| {
         let other = other.to_lowercase();
-        let is_akin = word.len().min(other.len()) >= 5 && (other.contains(&word) || word.contains(&other));
+        let is_contained = word.len().min(other.len()) >= 5 && (other.contains(&word) || word.contains(&other));
         let edits = strsim::damerau_levenshtein(&word, &other);
-        (is_akin || edits <= (word.len() / 3).max(1)).then_some(edits)
+        (is_contained || edits <= (word.len() / 3).max(1)).then_some(edits)
     };
     known.into_iter().filter_map(|other| Some((distance(other)?, other))).min().map(|(_, other)| other)
 }
 
+/// Walks an object beside its schema.
 struct Walk {
     path: Vec<String>,
     faults: Vec<Fault>,
@@ -129,10 +140,11 @@ impl Walk {
         }
     }
 
-    fn unknown<'a>(&mut self, name: &str, known: impl IntoIterator<Item = &'a str>, home: Option<&str>) {
+    /// `owner` is the one known field beside it that has a field of this name.
+    fn unknown<'a>(&mut self, name: &str, known: impl IntoIterator<Item = &'a str>, owner: Option<&str>) {
         let hint = unusual_space(name)
-            .or(home.map(|home| format!("; it belongs under {home}")))
-            .or(nearest(name, known).map(|it| format!("; did you mean {it}?")));
+            .or(owner.map(|owner| format!("; it belongs under {owner}")))
+            .or(nearest(name, known).map(|meant| format!("; did you mean {meant}?")));
         self.enter(name, |walk| walk.fail(format!("unknown field{}", hint.unwrap_or_default())));
     }
 
@@ -158,18 +170,18 @@ impl Walk {
             (Some(schema), _) => self.enter(name, |walk| walk.value(value, schema)),
             (None, Some(JSONSchemaPropsOrBool::Schema(schema))) => self.enter(name, |walk| walk.value(value, schema)),
             (None, Some(JSONSchemaPropsOrBool::Bool(true))) => {}
-            _ if parent.x_kubernetes_preserve_unknown_fields == Some(true) => {}
+            (None, _) if parent.x_kubernetes_preserve_unknown_fields == Some(true) => {}
             _ => {
-                let has_it = |schema: &JSONSchemaProps| {
-                    item_of(schema).unwrap_or(schema).properties.as_ref().is_some_and(|it| it.contains_key(name))
+                let has_field = |schema: &JSONSchemaProps| {
+                    item_of(schema)
+                        .unwrap_or(schema)
+                        .properties
+                        .as_ref()
+                        .is_some_and(|fields| fields.contains_key(name))
                 };
-                let homes: Vec<&String> =
-                    known.clone().filter(|(_, schema)| has_it(schema)).map(|(home, _)| home).collect();
-                self.unknown(
-                    name,
-                    known.map(|(name, _)| name.as_str()),
-                    homes.first().filter(|_| homes.len() == 1).map(|home| home.as_str()),
-                );
+                let owners = Vec::from_iter(known.clone().filter(|(_, schema)| has_field(schema)));
+                let owner = if let [(owner, _)] = owners[..] { Some(owner.as_str()) } else { None };
+                self.unknown(name, known.map(|(name, _)| name.as_str()), owner);
             }
         }
     }
@@ -181,39 +193,21 @@ impl Walk {
     }
 
     fn value(&mut self, value: &Value, schema: &JSONSchemaProps) {
-        let is_text_or_whole = value.is_string() || value.is_i64();
-        let wanted = match schema.type_.as_deref() {
-            _ if schema.x_kubernetes_int_or_string == Some(true) => {
-                (!is_text_or_whole).then_some("a whole number, or text in quotes")
-            }
-            Some("string") => (!value.is_string()).then_some(if value.is_number() || value.is_boolean() {
-                "text; put it in quotes"
-            } else {
-                "text"
-            }),
-            Some("integer") if value.is_u64() || value.is_i64() => {
-                let fits = |number: i64| schema.format.as_deref() != Some("int32") || i32::try_from(number).is_ok();
-                (!value.as_i64().is_some_and(fits)).then_some("a whole number below 2147483648")
-            }
-            Some("integer") => Some("a whole number, without quotes"),
-            Some("number") => (!value.is_number()).then_some("a number"),
-            Some("boolean") => (!value.is_boolean()).then_some("true or false, without quotes"),
-            Some("array") => (!value.is_array()).then_some("a list, with a dash before each item"),
-            Some("object") => (!value.is_object()).then_some("a mapping of keys to values"),
-            _ => None,
-        };
-        let choices: Vec<&str> = schema.enum_.iter().flatten().filter_map(|choice| choice.0.as_str()).collect();
+        if let Some(expected) = type_mismatch(value, schema) {
+            let hint = value.as_str().and_then(unusual_space).unwrap_or_default();
+            return self.fail(format!("it must be {expected}{hint}"));
+        }
         match value {
-            _ if wanted.is_some() => {
-                let hint = value.as_str().and_then(unusual_space).unwrap_or_default();
-                self.fail(format!("it must be {}{hint}", wanted.unwrap_or_default()))
-            }
-            Value::String(text) if !choices.is_empty() && !choices.contains(&text.as_str()) => {
-                self.fail(format!("it must be one of {}", choices.join(", ")))
+            Value::String(text) => {
+                let choices: Vec<&str> = schema.enum_.iter().flatten().filter_map(|choice| choice.0.as_str()).collect();
+                if !choices.is_empty() && !choices.contains(&text.as_str()) {
+                    self.fail(format!("it must be one of {}", choices.join(", ")));
+                }
             }
             Value::Array(items) => {
-                for ((index, item), schema) in items.iter().enumerate().zip(item_of(schema).into_iter().cycle()) {
-                    self.enter(&index.to_string(), |walk| walk.value(item, schema));
+                let Some(item_schema) = item_of(schema) else { return };
+                for (index, item) in items.iter().enumerate() {
+                    self.enter(&index.to_string(), |walk| walk.value(item, item_schema));
                 }
             }
             Value::Object(fields) => {
@@ -222,6 +216,25 @@ impl Walk {
             }
             _ => {}
         }
+    }
+}
+
+/// What the value must be instead, if it has the wrong type.
+fn type_mismatch(value: &Value, schema: &JSONSchemaProps) -> Option<&'static str> {
+    if schema.x_kubernetes_int_or_string == Some(true) {
+        return if value.is_string() || value.is_i64() { None } else { Some("a whole number, or text in quotes") };
+    }
+    let fits = |number: i64| schema.format.as_deref() != Some("int32") || i32::try_from(number).is_ok();
+    match schema.type_.as_deref()? {
+        "string" if value.is_number() || value.is_boolean() => Some("text; put it in quotes"),
+        "string" if !value.is_string() => Some("text"),
+        "integer" if !value.is_u64() && !value.is_i64() => Some("a whole number, without quotes"),
+        "integer" if !value.as_i64().is_some_and(fits) => Some("a whole number below 2147483648"),
+        "number" if !value.is_number() => Some("a number"),
+        "boolean" if !value.is_boolean() => Some("true or false, without quotes"),
+        "array" if !value.is_array() => Some("a list, with a dash before each item"),
+        "object" if !value.is_object() => Some("a mapping of keys to values"),
+        _ => None,
     }
 }
 

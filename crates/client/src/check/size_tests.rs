@@ -14,8 +14,7 @@ fn key(kind: Kind, name: &str) -> Key {
 
 /// The Cluster `db`. Its components `a` and `b` are stopped, so that the model runs only the pods of `c`.
 fn cluster([a, b, c]: [u32; 3]) -> Value {
-    let component =
-        |name, replicas| json!({"name": name, "componentDef": "plain", "replicas": replicas, "stop": name != "c"});
+    let component = |name: &str, replicas: u32| json!({"name": name, "componentDef": "plain", "replicas": replicas, "stop": name != "c"});
     let spec = json!({"terminationPolicy": "Delete", "componentSpecs": [component("a", a), component("b", b), component("c", c)]});
     json!({"apiVersion": "apps.kubeblocks.io/v1", "kind": "Cluster", "metadata": {"name": "db"}, "spec": spec})
 }

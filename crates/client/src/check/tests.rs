@@ -1,5 +1,6 @@
 use std::time::{Duration, Instant};
 
+use ashlar_planner::Kind;
 use serde_json::json;
 
 use super::*;
@@ -93,8 +94,10 @@ fn each_fault_is_found_on_its_line() {
     ] {
         let line = base.lines().position(|line| line.contains(good)).unwrap() + 1;
         let found = findings(&base.replacen(good, bad, 1));
-        let is_it = |it: &Finding| it.severity == Severity::Fault && it.line == line && it.to_string().contains(words);
-        assert!(!found.is_empty() && found.iter().all(is_it), "{bad}, on line {line}: {found:#?}");
+        let is_expected = |finding: &Finding| {
+            finding.severity == Severity::Fault && finding.line == line && finding.to_string().contains(words)
+        };
+        assert!(!found.is_empty() && found.iter().all(is_expected), "{bad}, on line {line}: {found:#?}");
     }
 }
 
@@ -129,7 +132,7 @@ fn other_kinds_are_passed_over_and_a_list_keeps_its_lines() {
 }
 
 #[test]
-fn members_that_wait_for_each_other_are_a_fault() {
+fn components_that_wait_for_each_other_are_a_fault() {
     let borrowing = |name: &str, lender: &str| {
         let account =
             format!("systemAccounts: [{{name: default, secretRef: {{name: {lender}-redis-account-default}}}}]");
@@ -137,7 +140,7 @@ fn members_that_wait_for_each_other_are_a_fault() {
     };
     let found = findings(&[borrowing("a", "b"), borrowing("b", "c"), borrowing("c", "a")].join("---\n"));
     assert_eq!(
-        found.iter().filter(|it| it.severity == Severity::Fault && it.message.contains("cycle")).count(),
+        found.iter().filter(|finding| finding.severity == Severity::Fault && finding.message.contains("cycle")).count(),
         3,
         "{found:#?}"
     );
@@ -188,11 +191,11 @@ fn topology_faults_are_found_and_what_the_broker_may_hold_is_a_note() {
     ] {
         let found = findings(&all.replace(good, bad));
         assert!(
-            matches!(&found[..], [it] if it.severity == severity && it.to_string().contains(words)),
+            matches!(&found[..], [finding] if finding.severity == severity && finding.to_string().contains(words)),
             "{bad}: {found:#?}"
         );
     }
-    assert!(findings(TOPOLOGY).iter().all(|it| it.severity == Severity::Note));
+    assert!(findings(TOPOLOGY).iter().all(|finding| finding.severity == Severity::Note));
 }
 
 #[test]
@@ -206,16 +209,16 @@ fn a_request_is_tried_on_the_cluster_in_the_input() {
     assert_eq!(findings(&format!("{}---\n{BROKER}", request("4.3.1"))), []);
     let found = findings(&format!("{}---\n{BROKER}", request("4.3")));
     assert!(
-        matches!(&found[..], [it] if it.severity == Severity::Fault && it.message.contains("it has 4.3.1, 4.2.1")),
+        matches!(&found[..], [finding] if finding.severity == Severity::Fault && finding.message.contains("it has 4.3.1, 4.2.1")),
         "{found:#?}"
     );
-    assert!(matches!(&findings(&request("4.3"))[..], [it] if it.severity == Severity::Note));
+    assert!(matches!(&findings(&request("4.3"))[..], [finding] if finding.severity == Severity::Note));
 }
 
 #[test]
-fn requests_for_settings_are_held_against_the_engines_own_lists() {
+fn requests_for_settings_are_checked_against_the_engines_parameters() {
     const MYSQL: &str = include_str!("../../../../examples/mysql.yaml");
-    for (cluster, member, key, value, words) in [
+    for (cluster, [name, component], key, value, words) in [
         (REDIS, ["cache", "redis"], "maxmemory", "100mb", ""),
         (REDIS, ["cache", "redis"], "maxmemory", "1gb", "does not fit into the memory limit of 256Mi"),
         (POSTGRESQL, ["pg", "postgresql"], "shared_buffers", "512MB", ""),
@@ -231,14 +234,14 @@ fn requests_for_settings_are_held_against_the_engines_own_lists() {
         (BROKER, ["broker", "rabbitmq"], "listeners.tcp.other", "5673", ""),
         (BROKER, ["broker", "rabbitmq"], "channel_max", "many", "channel_max"),
     ] {
-        let members = json!([{"componentName": member[1], "parameters": [{"key": key, "value": value}]}]);
-        let spec = json!({"clusterName": member[0], "type": "Reconfiguring", "reconfigures": members});
+        let components = json!([{"componentName": component, "parameters": [{"key": key, "value": value}]}]);
+        let spec = json!({"clusterName": name, "type": "Reconfiguring", "reconfigures": components});
         let request = format!(
             "apiVersion: operations.kubeblocks.io/v1alpha1\nkind: OpsRequest\nmetadata: {{name: r}}\nspec: {spec}"
         );
         let found = findings(&format!("{cluster}---\n{request}"));
-        let is_it = |it: &Finding| it.severity == Severity::Fault && it.message.contains(words);
-        assert!(found.is_empty() == words.is_empty() && found.iter().all(is_it), "{key} {value}: {found:#?}");
+        let is_expected = |finding: &Finding| finding.severity == Severity::Fault && finding.message.contains(words);
+        assert!(found.is_empty() == words.is_empty() && found.iter().all(is_expected), "{key} {value}: {found:#?}");
     }
 }
 
@@ -256,7 +259,7 @@ fn a_kind_of_kubeblocks_that_is_not_served_is_a_fault_and_its_namesake_is_none()
     ] {
         let found = check(&format!("{group}.kubeblocks.io"), kind);
         assert!(
-            matches!(&found[..], [it] if it.severity == Severity::Fault && it.message.contains("does not serve")),
+            matches!(&found[..], [finding] if finding.severity == Severity::Fault && finding.message.contains("does not serve")),
             "{found:#?}"
         );
         assert_eq!(check("example.com", kind), []);
@@ -270,15 +273,15 @@ fn an_add_on_takes_the_place_of_its_namesake_and_of_no_other_engine() {
         spec: {compatibilityRules: [{compDefs: [own], releases: [a]}], \
             releases: [{name: a, serviceVersion: 1.0.0, images: {a: a}}]}\n---\n";
     let found = findings(&format!("{add_on}{REDIS}"));
-    assert!(found.iter().any(|it| it.message.contains("the built-in redis has this name too")), "{found:#?}");
-    assert!(found.iter().any(|it| it.message.contains("ClusterDefinition redis")), "{found:#?}");
+    assert!(found.iter().any(|finding| finding.message.contains("the built-in redis has this name too")), "{found:#?}");
+    assert!(found.iter().any(|finding| finding.message.contains("ClusterDefinition redis")), "{found:#?}");
     let valkey = REDIS.replace("Def: redis", "Def: valkey").replace("- name: redis", "- name: valkey");
     let found = findings(&format!("{add_on}{valkey}"));
-    assert!(found.iter().all(|it| it.object == "ComponentVersion redis"), "{found:#?}");
+    assert!(found.iter().all(|finding| finding.object == "ComponentVersion redis"), "{found:#?}");
 }
 
 #[test]
-fn a_cluster_that_runs_does_not_change_sides() -> Result<()> {
+fn a_running_cluster_does_not_change_between_a_built_in_engine_and_an_add_on() -> Result<()> {
     let mut world = dry_run(&manifest::parse("file", REDIS)?, DEFAULT_DOMAIN)?.0;
     let get = |world: &World, kind, name| world.server.get(&Key::new(kind, "default", name)).unwrap().clone();
     let pod = get(&world, Kind::Pod, "cache-redis-0");
@@ -290,7 +293,8 @@ fn a_cluster_that_runs_does_not_change_sides() -> Result<()> {
         });
         world.settle()?;
         let status = &get(&world, Kind::Cluster, "cache")["status"];
-        let is_refused = status["message"].as_str().is_some_and(|it| it.contains("it runs on a built-in engine"));
+        let is_refused =
+            status["message"].as_str().is_some_and(|message| message.contains("it runs on a built-in engine"));
         assert_eq!(is_refused, is_add_on, "{status:#}");
         assert_eq!(get(&world, Kind::Pod, "cache-redis-0")["metadata"]["uid"], pod["metadata"]["uid"]);
     }
@@ -298,7 +302,7 @@ fn a_cluster_that_runs_does_not_change_sides() -> Result<()> {
 }
 
 #[test]
-fn the_habits_of_upstreams_add_ons_hold_up_no_cluster() -> Result<()> {
+fn the_conventions_of_upstream_add_ons_block_no_cluster() -> Result<()> {
     let (world, found) = dry_run(&manifest::parse("file", include_str!("add_on.yaml"))?, DEFAULT_DOMAIN)?;
     assert_eq!(found, []);
     let get = |kind, name| world.server.get(&Key::new(kind, "default", name)).unwrap();
@@ -320,7 +324,10 @@ fn no_kind_or_version_of_the_replaced_operators_is_passed_over() {
     ] {
         let found =
             findings(&format!("{{apiVersion: {api_version}, kind: {kind}, metadata: {{name: a}}, spec: {{}}}}"));
-        assert!(matches!(&found[..], [it] if it.severity == severity && it.message.contains(words)), "{found:#?}");
+        assert!(
+            matches!(&found[..], [finding] if finding.severity == severity && finding.message.contains(words)),
+            "{found:#?}"
+        );
     }
 }
 
@@ -329,7 +336,7 @@ fn a_misspelt_key_is_a_fault_on_other_peoples_kinds_too() {
     let found =
         findings("{apiVersion: v1, kind: Secret, metadata: {name: a, annotations: {ashlar.dev/allowed-namespace: b}}}");
     assert!(
-        matches!(&found[..], [it] if it.message.ends_with("did you mean ashlar.dev/allowed-namespaces?")),
+        matches!(&found[..], [finding] if finding.message.ends_with("did you mean ashlar.dev/allowed-namespaces?")),
         "{found:#?}"
     );
 }
@@ -344,7 +351,7 @@ fn a_database_without_a_claim_and_an_add_on_that_may_be_installed_are_notes() {
     ] {
         let found = findings(&text);
         assert!(
-            matches!(&found[..], [it] if it.severity == Severity::Note && it.message.contains(words)),
+            matches!(&found[..], [finding] if finding.severity == Severity::Note && finding.message.contains(words)),
             "{found:#?}"
         );
     }

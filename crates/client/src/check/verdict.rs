@@ -46,7 +46,9 @@ pub fn blocked_entities(world: &World) -> BTreeSet<String> {
 
 pub fn examine(world: &World, object: &Object, blocked_entities: &BTreeSet<String>) -> Verdict {
     let Object { key, manifest, .. } = object;
-    let Some(stored) = world.server.get(key).filter(|_| ashlar_planner::is_served(key.kind)) else { return Verdict::default() };
+    let Some(stored) = world.server.get(key).filter(|_| ashlar_planner::is_served(key.kind)) else {
+        return Verdict::default();
+    };
     let status = &stored["status"];
     if key.kind == Kind::OpsRequest {
         return Verdict { findings: Vec::from_iter(failed_request(world, object, status)), ..Default::default() };

@@ -14,7 +14,7 @@ enum Action {
     Update,
     Restart,
     Delete,
-    /// A lifecycle action, in the pod.
+    /// Runs a lifecycle action in the pod.
     Run,
 }
 
@@ -25,6 +25,7 @@ struct Step {
     detail: String,
 }
 
+/// The steps that a change would cause, in their order.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Forecast {
@@ -37,9 +38,10 @@ pub struct Forecast {
     pub waits: Vec<Wait>,
 }
 
-/// A pod that is deleted and made again is one step. Bookkeeping, such as a role's label, is none.
+/// A pod that is deleted and made again is one step. Bookkeeping, such as a role's label, is left out.
 fn steps(world: &World) -> Vec<Step> {
-    let (mut steps, mut known): (Vec<Step>, BTreeSet<&Key>) = Default::default();
+    let mut steps = Vec::new();
+    let mut written = BTreeSet::new();
     for deed in &world.journal {
         let (action, key, detail) = match deed {
             Deed::Declared { id, .. } | Deed::Deleted(id) => {
@@ -52,7 +54,7 @@ fn steps(world: &World) -> Vec<Step> {
                 continue;
             }
             Deed::Called { pod, parameters, .. }
-                if parameters.get("KB_SWITCHOVER_ROLE").is_some_and(|role| only_follows(world, pod, role)) =>
+                if parameters.get("KB_SWITCHOVER_ROLE").is_some_and(|role| is_secondary(world, pod, role)) =>
             {
                 continue;
             }
@@ -61,12 +63,14 @@ fn steps(world: &World) -> Vec<Step> {
                 (Action::Run, pod, subject.map_or(action.clone(), |(_, subject)| format!("{action} for {subject}")))
             }
             Deed::Wrote { key, verb, is_new, remark } => {
-                let because = remark.split_once(", because ").map_or("", |(_, cause)| cause).to_owned();
+                if key.name == names::CONCURRENT_UPDATES {
+                    continue;
+                }
+                let cause = remark.split_once(", because ").map_or("", |(_, cause)| cause).to_owned();
                 let action = match (verb, key.kind) {
-                    _ if key.name == names::CONCURRENT_UPDATES => continue,
                     (Verb::Resize, _) => Action::Update,
                     (Verb::Update, Kind::Pod) => Action::Restart,
-                    (Verb::Delete, Kind::Pod) if !because.is_empty() => Action::Restart,
+                    (Verb::Delete, Kind::Pod) if !cause.is_empty() => Action::Restart,
                     (Verb::Delete, _) => Action::Delete,
                     _ if *is_new => Action::Create,
                     (Verb::Apply | Verb::Edit, _) | (Verb::Patch, Kind::Secret | Kind::PersistentVolumeClaim) => {
@@ -74,13 +78,13 @@ fn steps(world: &World) -> Vec<Step> {
                     }
                     _ => continue,
                 };
-                if !known.insert(key) && matches!(action, Action::Create | Action::Update) {
+                if !written.insert(key) && matches!(action, Action::Create | Action::Update) {
                     continue;
                 }
                 let detail = match verb {
                     Verb::Update => "its image has changed".into(),
                     Verb::Resize => "it is resized in place".into(),
-                    _ => because,
+                    _ => cause,
                 };
                 (action, key, detail)
             }
@@ -90,38 +94,38 @@ fn steps(world: &World) -> Vec<Step> {
     steps
 }
 
-/// Every pod that is to go is asked to hand over, but only a leader has anything to hand over.
-fn only_follows(world: &World, pod: &Key, role: &str) -> bool {
+/// Every pod that is about to be deleted is asked to switch over, but only a leader does anything then.
+fn is_secondary(world: &World, pod: &Key, role: &str) -> bool {
     let mut sets = names::prefixes(&pod.name).map(|name| Key::new(Kind::InstanceSet, &pod.namespace, name));
     let set = sets.find_map(|key| InstanceSet::deserialize(world.server.get(&key)?).ok());
-    set.is_some_and(|set| !is_leading(&set, role) && set.spec.roles.iter().any(|it| is_leading(&set, &it.name)))
+    set.is_some_and(|set| !is_leading(&set, role) && set.spec.roles.iter().any(|other| is_leading(&set, &other.name)))
 }
 
 impl Forecast {
-    /// Of what the world's journal holds.
+    /// Takes the steps from the world's journal.
     pub(super) fn new(world: &World, waits_first: Vec<Wait>, waits: Vec<Wait>) -> Self {
         let steps = steps(world);
-        let those = |action, kind: &str| {
+        let objects = |action, kind: &str| {
             steps
                 .iter()
-                .filter(|it| it.action == action && it.object.kind == kind)
-                .map(|it| it.object.clone())
+                .filter(|step| step.action == action && step.object.kind == kind)
+                .map(|step| step.object.clone())
                 .collect()
         };
         Self {
-            restarted_pods: those(Action::Restart, "Pod"),
-            deleted_volumes: those(Action::Delete, "PersistentVolumeClaim"),
+            restarted_pods: objects(Action::Restart, "Pod"),
+            deleted_volumes: objects(Action::Delete, "PersistentVolumeClaim"),
             steps,
             waits_first,
             waits,
         }
     }
 
-    /// Whoever asks for an operation wants to know about pods and data. The rest only passes the change on.
+    /// Keeps the steps that matter to whoever asks for an operation. The other objects only pass the change on.
     pub(super) fn keep_pods_and_data(&mut self) {
         let kinds = ["Cluster", "Pod", "PersistentVolumeClaim", "Backup"];
         self.steps.retain(|step| kinds.contains(&step.object.kind.as_str()));
-        // The model's workers move no data, so it cannot tell how a backup goes on.
+        // The model's workers move no data, so the model cannot tell how a backup goes on.
         if self.steps.iter().any(|step| step.object.kind == "Backup") {
             self.waits.retain(|wait| wait.reason.info().depth <= Reason::MissingObject.info().depth);
         }
@@ -137,10 +141,12 @@ impl Forecast {
         })
     }
 
+    /// One line for each thing that comes before the change.
     pub fn delays(&self) -> impl Iterator<Item = String> {
         self.waits_first.iter().map(|wait| format!("It would first wait for {wait}"))
     }
 
+    /// One line for each step.
     pub fn steps(&self) -> impl Iterator<Item = String> {
         self.steps.iter().map(|Step { action, object, detail }| {
             let verb = match action {
@@ -155,17 +161,21 @@ impl Forecast {
         })
     }
 
+    /// A line that sums up the steps, and one for each wait that would remain.
     pub fn totals(&self) -> impl Iterator<Item = String> {
         let pods = crate::text::count(self.restarted_pods.len(), "pod");
         let volumes = crate::text::count(self.deleted_volumes.len(), "volume");
-        let total = match self.steps.is_empty() {
-            true if self.waits_first.is_empty() => "Nothing would change.".into(),
-            true => "After that, nothing would be left to change.".into(),
-            false => format!("This would restart {pods} and delete {volumes}."),
+        let total = if !self.steps.is_empty() {
+            format!("This would restart {pods} and delete {volumes}.")
+        } else if self.waits_first.is_empty() {
+            "Nothing would change.".into()
+        } else {
+            "After that, nothing would be left to change.".into()
         };
         [total].into_iter().chain(self.waits.iter().map(|wait| format!("It would wait for {wait}")))
     }
 
+    /// The whole plan, with numbered steps.
     pub fn describe(&self) -> String {
         let steps = self.steps().enumerate().map(|(index, step)| format!("{:>3}. {step}", index + 1));
         crate::screen::printable(

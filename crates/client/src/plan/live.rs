@@ -11,69 +11,76 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Forecast, earlier, heed};
+use super::{Forecast, fail_on_faults, pending};
 use crate::connection::Connection;
 use crate::{check, stored};
 
 type Objects = BTreeMap<Key, Value>;
 
+/// What applying the manifests would do.
 pub async fn forecast(connection: &Connection, manifests: &[Manifest], cluster_domain: &str) -> Result<Forecast> {
-    foresee(world_of(&copy(connection, manifests).await?, cluster_domain)?, manifests)
+    forecast_in(world_of(&copy(connection, manifests).await?, cluster_domain)?, manifests)
 }
 
-/// For requests to one Cluster. Its neighbours are left out of the model, however many they are.
+/// What the requests would do to one Cluster. Other Clusters are left out of the model, however many there are.
 pub async fn forecast_requests(connection: &Connection, cluster: &str, requests: &[OpsRequest]) -> Result<Forecast> {
     let manifests = manifest::parse(
         "request",
         &serde_json::json!({"apiVersion": "v1", "kind": "List", "items": requests}).to_string(),
     )?;
     let mut objects = copy(connection, &manifests).await?;
-    let spec =
-        objects.get(&connection.key(Kind::Cluster, cluster)).map(|it| it["spec"].to_string()).unwrap_or_default();
+    let spec = objects
+        .get(&connection.key(Kind::Cluster, cluster))
+        .map(|cluster| cluster["spec"].to_string())
+        .unwrap_or_default();
     objects.retain(|key, object| {
         let owner = match key.kind {
             Kind::Cluster => Some(key.name.as_str()),
             _ => object["metadata"]["labels"][label::INSTANCE].as_str().or(object["spec"]["clusterName"].as_str()),
         };
-        let is_neighbours = key.kind.is_namespaced()
+        let is_of_other_cluster = key.kind.is_namespaced()
             && owner.is_some_and(|name| name != cluster && !spec.contains(&format!("\"cluster\":\"{name}\"")));
-        // The Cluster may refer to one of these.
+        // The Cluster may refer to another Cluster's Secret, ConfigMap or Service, so those stay, without an owner.
         let is_passive = matches!(key.kind, Kind::Secret | Kind::ConfigMap | Kind::Service);
-        if is_neighbours && is_passive {
+        if is_of_other_cluster && is_passive {
             let metadata =
                 serde_json::json!({"ownerReferences": null, "finalizers": null, "labels": {label::MANAGED_BY: null}});
             json_patch::merge(&mut object["metadata"], &metadata);
         }
-        (is_passive || !is_neighbours) && !key.kind.is_topology()
+        (is_passive || !is_of_other_cluster) && !key.kind.is_topology()
     });
     let domain = cluster_domain(connection).await.unwrap_or(check::DEFAULT_DOMAIN.into());
-    let mut forecast = tokio::task::spawn_blocking(move || foresee(world_of(&objects, &domain)?, &manifests)).await??;
+    let mut forecast =
+        tokio::task::spawn_blocking(move || forecast_in(world_of(&objects, &domain)?, &manifests)).await??;
     forecast.keep_pods_and_data();
     Ok(forecast)
 }
 
-/// As the operator was given it, if its Deployment may be read.
+/// The operator's `--cluster-domain`, if its Deployment may be read.
 async fn cluster_domain(connection: &Connection) -> Option<String> {
     let deployments = connection.within(&connection.operator_namespace).api::<k8s_openapi::api::apps::v1::Deployment>();
     let containers = deployments.get("ashlar-operator").await.ok()?.spec?.template.spec?.containers;
     containers
         .iter()
-        .flat_map(|it| it.args.iter().flatten())
-        .find_map(|it| Some(it.strip_prefix("--cluster-domain=")?.into()))
+        .flat_map(|container| container.args.iter().flatten())
+        .find_map(|argument| Some(argument.strip_prefix("--cluster-domain=")?.into()))
 }
 
 fn world_of(objects: &Objects, cluster_domain: &str) -> Result<World> {
     let mut world = World::new(Timestamp::now(), cluster_domain)?;
-    objects.iter().for_each(|(key, object)| _ = world.server.put(key, object.clone()));
+    for (key, object) in objects {
+        world.server.put(key, object.clone());
+    }
     Ok(world)
 }
 
-pub fn foresee(mut world: World, manifests: &[Manifest]) -> Result<Forecast> {
-    let waits_first = earlier::finish(&mut world, manifests)?;
+/// Applies the manifests in `world`, once the work that is pending there has ended.
+pub fn forecast_in(mut world: World, manifests: &[Manifest]) -> Result<Forecast> {
+    let waits_first = pending::finish(&mut world, manifests)?;
     world.journal.clear();
     let (applied, findings) = check::apply(&mut world, manifests)?;
-    heed(&findings)?;
-    earlier::settle(&mut world)?;
+    fail_on_faults(&findings)?;
+    pending::settle(&mut world)?;
 
     let mut waits = Vec::new();
     for (key, object) in applied.iter().filter_map(|key| Some((key, world.server.get(key)?))) {
@@ -95,7 +102,7 @@ pub fn foresee(mut world: World, manifests: &[Manifest]) -> Result<Forecast> {
     Ok(Forecast::new(&world, waits_first, waits))
 }
 
-/// The real broker is not read, so the model's holds only what manifests declare.
+/// The real broker is not read, so the model's broker holds only what manifests declare.
 fn as_forecast(mut wait: Wait) -> Wait {
     if wait.reason == Reason::MissingObject && wait.object.kind.parse::<Kind>().is_err() {
         wait.message = "no manifest declares it, so the broker must have it already".into();
@@ -103,7 +110,7 @@ fn as_forecast(mut wait: Wait) -> Wait {
     Wait { since: None, overdue: false, ..wait }
 }
 
-/// Copies the namespaces that the input touches or refers to. A definition may concern any.
+/// Copies the namespaces that the input touches or refers to. A definition may concern every namespace.
 async fn copy(connection: &Connection, manifests: &[Manifest]) -> Result<Objects> {
     let client = &connection.client;
     let operator_namespace = connection.operator_namespace.as_str();
@@ -112,23 +119,23 @@ async fn copy(connection: &Connection, manifests: &[Manifest]) -> Result<Objects
     let mut namespaces: BTreeSet<String> =
         keys.iter().map(|key| key.namespace.clone()).chain(["default".into(), operator_namespace.into()]).collect();
     manifests.iter().for_each(|manifest| note_namespaces(&manifest.body["spec"], &mut namespaces));
-    let is_everywhere = namespaces.remove("");
+    let has_cluster_wide = namespaces.remove("");
     // The model would never update endpoints, and binds no volumes.
     for &kind in Kind::ALL.iter().filter(|kind| !matches!(kind, Kind::EndpointSlice | Kind::PersistentVolume)) {
-        let places = match kind.is_namespaced() && !(is_everywhere && ashlar_planner::is_served(kind)) {
-            true => namespaces.clone(),
-            false => [String::new()].into(),
-        };
-        for place in places {
-            let objects = stored::list(client, kind, &place).await?;
+        let is_listed_whole = !kind.is_namespaced() || (has_cluster_wide && ashlar_planner::is_served(kind));
+        let listed = if is_listed_whole { [String::new()].into() } else { namespaces.clone() };
+        for namespace in listed {
+            let objects = stored::list(client, kind, &namespace).await?;
             ensure!(objects.is_some() || keys.iter().all(|key| key.kind != kind), "the cluster has no CRD for {kind}");
             for (mut key, object) in objects.into_iter().flatten() {
                 let mut object = serde_json::to_value(object)?;
                 if ashlar_planner::is_served(kind) {
                     note_namespaces(&object["spec"], &mut namespaces);
-                    namespaces.extend(Some(key.namespace.clone()).filter(|namespace| !namespace.is_empty()));
+                    if !key.namespace.is_empty() {
+                        namespaces.insert(key.namespace.clone());
+                    }
                 }
-                // The model's operator has its own namespace, whatever the real one's is.
+                // The model's operator has its own namespace, whatever the real operator's is.
                 if key.namespace == operator_namespace
                     && object["metadata"]["labels"][label::MANAGED_BY] == label::MANAGER
                     && object["metadata"]["ownerReferences"].is_null()
@@ -143,6 +150,7 @@ async fn copy(connection: &Connection, manifests: &[Manifest]) -> Result<Objects
     Ok(all)
 }
 
+/// Adds the value of each field named `namespace`.
 fn note_namespaces(value: &Value, namespaces: &mut BTreeSet<String>) {
     match value {
         Value::Object(fields) => {

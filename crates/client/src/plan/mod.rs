@@ -1,8 +1,8 @@
 //! `ashlar plan`: what the operator would make of manifests, worked out by its planners on a model.
 
-mod earlier;
 mod forecast;
 pub mod live;
+mod pending;
 #[cfg(test)]
 mod request_tests;
 #[cfg(test)]
@@ -21,8 +21,8 @@ use crate::screen::Screen;
 
 const MASK: &str = "********";
 
-/// Fails on faults, and shows notes beside the output.
-fn heed(findings: &[Finding]) -> Result<()> {
+/// If there is no fault, shows the notes beside the output.
+fn fail_on_faults(findings: &[Finding]) -> Result<()> {
     let (faults, notes): (Vec<_>, Vec<_>) = findings.iter().partition(|finding| finding.severity == Severity::Fault);
     let lines: Vec<String> = faults.iter().map(ToString::to_string).collect();
     ensure!(faults.is_empty(), "the input has faults:\n{}", lines.join("\n"));
@@ -34,36 +34,29 @@ fn heed(findings: &[Finding]) -> Result<()> {
 /// The objects that the operator would make of the manifests in an empty cluster.
 pub fn objects(manifests: &[Manifest], cluster_domain: &str) -> Result<Vec<Value>> {
     let (world, findings) = check::dry_run(manifests, cluster_domain)?;
-    heed(&findings)?;
+    fail_on_faults(&findings)?;
     Ok(derived(&world).map(|(key, object)| presentable(key, object.clone())).collect())
 }
 
+/// The objects that the operator has made for the input, without those that it keeps for itself.
 fn derived(world: &World) -> impl Iterator<Item = (&Key, &Value)> {
-    let is_operators_own = |key: &Key, object: &Value| {
-        key.namespace == OPERATOR_NAMESPACE && object["metadata"]["ownerReferences"].is_null()
-    };
-    world.server.all().filter(move |(key, it)| {
-        it["metadata"]["labels"][label::MANAGED_BY] == label::MANAGER
-            && key.kind != Kind::Cluster
-            && !is_operators_own(key, it)
+    world.server.all().filter(|(key, object)| {
+        let metadata = &object["metadata"];
+        let is_internal = key.namespace == OPERATOR_NAMESPACE && metadata["ownerReferences"].is_null();
+        metadata["labels"][label::MANAGED_BY] == label::MANAGER && key.kind != Kind::Cluster && !is_internal
     })
 }
 
-/// Without what the model has made up, and without secrets or their digests.
+/// Removes what the model has made up, and secrets and their digests.
 fn presentable(key: &Key, mut object: Value) -> Value {
-    let remove = |value: Option<&mut Value>, names: &[&str]| {
-        value
-            .and_then(Value::as_object_mut)
-            .into_iter()
-            .for_each(|it| it.retain(|name, _| !names.contains(&name.as_str())))
-    };
-    remove(Some(&mut object), &["status"]);
-    remove(
-        object.pointer_mut("/metadata"),
+    remove_fields(&mut object, "", &["status"]);
+    remove_fields(
+        &mut object,
+        "/metadata",
         &["uid", "resourceVersion", "generation", "creationTimestamp", "finalizers"],
     );
-    remove(object.pointer_mut("/metadata/ownerReferences/0"), &["uid"]);
-    let own = [
+    remove_fields(&mut object, "/metadata/ownerReferences/0", &["uid"]);
+    let internal_annotations = [
         annotation::APPLIED,
         annotation::APPLIED_PASSWORD,
         annotation::SECRET_REVISION,
@@ -71,26 +64,31 @@ fn presentable(key: &Key, mut object: Value) -> Value {
         annotation::RENEW_AT,
         annotation::POST_PROVISION_DONE,
     ];
-    remove(object.pointer_mut("/metadata/annotations"), &own);
+    remove_fields(&mut object, "/metadata/annotations", &internal_annotations);
     if object["metadata"]["annotations"] == json!({}) {
-        remove(object.pointer_mut("/metadata"), &["annotations"]);
+        remove_fields(&mut object, "/metadata", &["annotations"]);
     }
     match key.kind {
-        Kind::Secret => object
-            .get_mut("data")
-            .and_then(Value::as_object_mut)
-            .into_iter()
-            .flatten()
-            .for_each(|(_, value)| *value = MASK.into()),
-        Kind::Pod if object["spec"]["nodeName"] == "model" => remove(object.get_mut("spec"), &["nodeName"]),
+        Kind::Secret => {
+            for (_, value) in object.get_mut("data").and_then(Value::as_object_mut).into_iter().flatten() {
+                *value = MASK.into();
+            }
+        }
+        Kind::Pod if object["spec"]["nodeName"] == "model" => remove_fields(&mut object, "/spec", &["nodeName"]),
         Kind::Component => {
             let accounts =
                 object.pointer_mut("/spec/systemAccounts").and_then(Value::as_array_mut).into_iter().flatten();
-            accounts
-                .filter_map(|account| account.pointer_mut("/passwordConfig/seed"))
-                .for_each(|seed| *seed = MASK.into());
+            for seed in accounts.filter_map(|account| account.pointer_mut("/passwordConfig/seed")) {
+                *seed = MASK.into();
+            }
         }
         _ => {}
     }
     object
+}
+
+fn remove_fields(object: &mut Value, pointer: &str, names: &[&str]) {
+    if let Some(Value::Object(fields)) = object.pointer_mut(pointer) {
+        fields.retain(|name, _| !names.contains(&name.as_str()));
+    }
 }

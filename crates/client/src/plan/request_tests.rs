@@ -51,7 +51,7 @@ fn run(world: &mut World, objects: &[Value]) -> Result<()> {
 }
 
 fn plan(world: World, request: &Value) -> Result<Forecast> {
-    let mut forecast = live::foresee(world, &manifest::parse("request", &request.to_string())?)?;
+    let mut forecast = live::forecast_in(world, &manifest::parse("request", &request.to_string())?)?;
     forecast.keep_pods_and_data();
     Ok(forecast)
 }
@@ -61,7 +61,9 @@ fn phase<'a>(world: &'a World, name: &str) -> &'a Value {
 }
 
 fn pause(world: &mut World, value: &str) {
-    world.server.edit(&key(Kind::Cluster, "pg"), |it| it["metadata"]["annotations"][annotation::PAUSED] = value.into());
+    world
+        .server
+        .edit(&key(Kind::Cluster, "pg"), |object| object["metadata"]["annotations"][annotation::PAUSED] = value.into());
 }
 
 #[test]
@@ -165,7 +167,7 @@ fn a_plan_is_made_while_a_store_is_searched() -> Result<()> {
     let mut world = running()?;
     let repository = Key::new(Kind::BackupRepo, "", "store");
     world.workers.stalls = |pod| ashlar_model::task(pod) == "scan";
-    world.server.edit(&repository, |it| it["metadata"]["annotations"][annotation::IMPORT] = "all".into());
+    world.server.edit(&repository, |object| object["metadata"]["annotations"][annotation::IMPORT] = "all".into());
     world.settle()?;
     assert!(world.server.keys(Kind::Pod).iter().any(|pod| pod.name.contains("scan")));
     assert!(plan(world, &restart("a"))?.describe().contains("would restart 3 pods"));
@@ -184,7 +186,7 @@ fn a_switchover_ends_when_its_candidate_is_scaled_away() -> Result<()> {
         (Kind::Component, "pg-postgresql", "/spec/replicas"),
         (Kind::InstanceSet, "pg-postgresql", "/spec/replicas"),
     ] {
-        world.server.edit(&key(kind, name), |it| *it.pointer_mut(field).unwrap() = 2.into());
+        world.server.edit(&key(kind, name), |object| *object.pointer_mut(field).unwrap() = 2.into());
     }
     world.restart_operator();
     world.settle()?;

@@ -13,7 +13,7 @@ fn parse(text: &str) -> Vec<Manifest> {
 
 fn forecast(before: &str, after: &str) -> String {
     let (world, _) = check::dry_run(&parse(before), check::DEFAULT_DOMAIN).unwrap();
-    live::foresee(world, &parse(after)).unwrap().describe()
+    live::forecast_in(world, &parse(after)).unwrap().describe()
 }
 
 #[test]
@@ -37,8 +37,9 @@ fn redis_evicts_nothing_unless_the_user_has_chosen_a_policy() {
         let own =
             format!("apiVersion: v1\nkind: ConfigMap\nmetadata: {{name: own}}\ndata: {{redis.conf: '{own_line}'}}");
         let objects = objects(&parse(&format!("{own}\n---\n{cluster}")), check::DEFAULT_DOMAIN).unwrap();
-        let mut files = objects.iter().filter(|it| it["metadata"]["name"] == "cache-redis-redis-replication-config");
-        let text = files.find_map(|it| it["data"]["redis.conf"].as_str()).unwrap();
+        let mut files =
+            objects.iter().filter(|object| object["metadata"]["name"] == "cache-redis-redis-replication-config");
+        let text = files.find_map(|object| object["data"]["redis.conf"].as_str()).unwrap();
         assert!(text.contains(&format!("maxmemory-policy {expected}\n")), "{inputs} {own_line}: {text}");
     }
 }
@@ -103,7 +104,7 @@ fn a_change_that_would_be_refused_is_told_from_one_that_would_not() {
         ("componentDef: mongodb", true),
     ] {
         let (world, _) = check::dry_run(&parse(REDIS), check::DEFAULT_DOMAIN).unwrap();
-        let forecast = live::foresee(world, &parse(&REDIS.replace("replicas: 1", change))).unwrap();
+        let forecast = live::forecast_in(world, &parse(&REDIS.replace("replicas: 1", change))).unwrap();
         assert_eq!(forecast.is_refused(), is_refused, "{}", forecast.describe());
     }
 }
@@ -120,6 +121,6 @@ fn a_change_of_topology_is_told_as_changes_in_the_broker() {
     );
 
     let (world, _) = check::dry_run(&parse(&all), check::DEFAULT_DOMAIN).unwrap();
-    let refusal = live::foresee(world, &parse(&all.replace("type: quorum", "type: stream"))).err().unwrap();
+    let refusal = live::forecast_in(world, &parse(&all.replace("type: quorum", "type: stream"))).err().unwrap();
     assert!(refusal.to_string().contains("spec.type: it cannot be changed"), "{refusal}");
 }

@@ -11,7 +11,6 @@ use ashlar_shared::{lookup::name_of, ordinals::MAX_REPLICAS};
 
 use super::{is_retired, orphans, scope, shards::MAX_SHARDS};
 
-
 const MAX_PODS: u64 = 2048;
 
 /// A spec that would take a Cluster past the limit, or further past it.
