@@ -1,4 +1,4 @@
-//! RabbitMQ brokers: what they hold, what they refuse, and what goes with a deleted thing.
+//! RabbitMQ brokers: what they hold, what they refuse, and what a deletion takes with it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -12,7 +12,7 @@ use ashlar_planner::{
 };
 use jiff::Timestamp;
 
-use crate::{Deed, Operator};
+use crate::{JournalEntry, Operator};
 
 const BUILT_IN_EXCHANGES: [(&str, &str); 5] = [
     ("amq.direct", "direct"),
@@ -23,7 +23,7 @@ const BUILT_IN_EXCHANGES: [(&str, &str); 5] = [
 ];
 
 /// A request that is under way, with its answer once the broker has given one.
-pub(crate) enum Trip {
+pub(crate) enum BrokerRequest {
     Poll(Poll, Option<Vec<Listing>>),
     Mutation(Arc<Key>, Box<Mutation>, Option<Box<MutationResult>>),
 }
@@ -32,65 +32,81 @@ pub(crate) enum Trip {
 #[derive(Default)]
 pub struct Brokers(BTreeMap<String, Broker>);
 
+/// One broker. Tests set the fields to inject faults.
 pub struct Broker {
-    pub held: BTreeMap<EntityId, Entity>,
+    pub entities: BTreeMap<EntityId, Entity>,
     /// The queues that hold messages.
-    pub filled: BTreeSet<EntityId>,
-    /// Those that the operator has deleted with their messages.
-    pub spilled: Vec<EntityId>,
+    pub with_messages: BTreeSet<EntityId>,
+    /// The queues that the operator has deleted while they held messages.
+    pub deleted_with_messages: Vec<EntityId>,
     pub is_down: bool,
 }
 
 impl Default for Broker {
     fn default() -> Self {
-        let (held, filled, spilled) = Default::default();
-        let mut broker = Self { held, filled, spilled, is_down: false };
-        let (description, tags, tracing, default_queue_type) = Default::default();
-        broker.insert(&EntityId::vhost("/"), Entity::Vhost { description, tags, tracing, default_queue_type });
+        let mut broker = Self {
+            entities: BTreeMap::new(),
+            with_messages: BTreeSet::new(),
+            deleted_with_messages: Vec::new(),
+            is_down: false,
+        };
+        let vhost = Entity::Vhost {
+            description: Default::default(),
+            tags: Default::default(),
+            tracing: Default::default(),
+            default_queue_type: Default::default(),
+        };
+        broker.insert(&EntityId::vhost("/"), vhost);
         broker
     }
 }
 
 impl Brokers {
+    /// The broker with this management URL.
     pub fn at(&mut self, url: &str) -> &mut Broker {
         self.0.entry(url.into()).or_default()
     }
 
-    pub(crate) fn travel(
+    pub(crate) fn step_broker_request(
         &mut self,
         index: usize,
         is_answer_lost: bool,
         operator: &mut Operator,
         now: Timestamp,
-        journal: &mut Vec<Deed>,
+        journal: &mut Vec<JournalEntry>,
     ) -> bool {
-        let Some(trip) = index.checked_rem(operator.trips.len()).and_then(|index| operator.trips.remove(index)) else {
+        let Some(request) =
+            index.checked_rem(operator.broker_requests.len()).and_then(|index| operator.broker_requests.remove(index))
+        else {
             return false;
         };
-        let silence = || Failure::Unreachable("no answer in time".into());
-        match trip {
-            Trip::Poll(poll, None) => {
+        let timeout = || Failure::Unreachable("no answer in time".into());
+        match request {
+            BrokerRequest::Poll(poll, None) => {
                 let broker = self.at(&poll.server.connection.url);
-                let listings = match broker.is_down || is_answer_lost {
-                    true => vec![Err(silence())],
-                    false => poll.queries.iter().map(|query| Ok(broker.list(query))).collect(),
+                let listings = if broker.is_down || is_answer_lost {
+                    vec![Err(timeout())]
+                } else {
+                    poll.queries.iter().map(|query| Ok(broker.list(query))).collect()
                 };
-                operator.trips.push_back(Trip::Poll(poll, Some(listings)));
+                operator.broker_requests.push_back(BrokerRequest::Poll(poll, Some(listings)));
             }
-            Trip::Mutation(owner, mutation, None) => {
+            BrokerRequest::Mutation(owner, mutation, None) => {
                 let broker = self.at(&mutation.server.connection.url);
-                let result =
-                    (!broker.is_down).then(|| broker.change(&mutation.change).map(|deed| journal.extend(deed)));
-                let receipt = match result.filter(|_| !is_answer_lost) {
-                    Some(result) => {
-                        MutationResult { result, observation: Ok(broker.held.get(mutation.change.id()).cloned()) }
+                let mut outcome = MutationResult { result: Err(timeout()), observation: Err(timeout()) };
+                if !broker.is_down {
+                    let result = broker.change(&mutation.change).map(|entry| journal.extend(entry));
+                    if !is_answer_lost {
+                        let observation = Ok(broker.entities.get(mutation.change.id()).cloned());
+                        outcome = MutationResult { result, observation };
                     }
-                    None => MutationResult { result: Err(silence()), observation: Err(silence()) },
-                };
-                operator.trips.push_back(Trip::Mutation(owner, mutation, Some(receipt.into())));
+                }
+                operator.broker_requests.push_back(BrokerRequest::Mutation(owner, mutation, Some(outcome.into())));
             }
-            Trip::Poll(poll, Some(listings)) => operator.core.polled(poll, listings, now),
-            Trip::Mutation(owner, mutation, Some(receipt)) => operator.core.mutated(&owner, *mutation, *receipt, now),
+            BrokerRequest::Poll(poll, Some(listings)) => operator.core.polled(poll, listings, now),
+            BrokerRequest::Mutation(owner, mutation, Some(outcome)) => {
+                operator.core.mutated(&owner, *mutation, *outcome, now)
+            }
         }
         true
     }
@@ -100,46 +116,50 @@ impl Broker {
     fn list(&self, query: &Query) -> Vec<(EntityId, Entity)> {
         let copy = |(id, entity): (&EntityId, &Entity)| (id.clone(), entity.clone());
         match query {
-            Query::One(id) => self.held.get_key_value(id).map(copy).into_iter().collect(),
-            Query::All(kind) => self.held.iter().filter(|(id, _)| id.kind == *kind).map(copy).collect(),
+            Query::One(id) => self.entities.get_key_value(id).map(copy).into_iter().collect(),
+            Query::All(kind) => self.entities.iter().filter(|(id, _)| id.kind == *kind).map(copy).collect(),
         }
     }
 
-    fn change(&mut self, change: &Change) -> Result<Option<Deed>, Failure> {
+    fn change(&mut self, change: &Change) -> Result<Option<JournalEntry>, Failure> {
         match change {
-            Change::Put(id, wanted) => {
-                let held = self.held.get(id);
-                if let Some(missing) = id.prerequisites().iter().find(|it| !self.held.contains_key(it)) {
+            Change::Put(id, desired) => {
+                let existing = self.entities.get(id);
+                if let Some(missing) = id.prerequisites().iter().find(|needed| !self.entities.contains_key(needed)) {
                     return Err(Failure::Refused(format!("there is no {missing}")));
                 }
                 if matches!(id.kind, EntityKind::Queue | EntityKind::Exchange)
-                    && held.is_none()
+                    && existing.is_none()
                     && id.name.starts_with("amq.")
                 {
                     return Err(Failure::Refused("names that begin with amq. are reserved".into()));
                 }
                 let is_fixed = matches!(id.kind, EntityKind::Queue | EntityKind::Exchange);
-                if let Some(difference) = held.filter(|_| is_fixed).and_then(|held| wanted.difference(held)) {
+                if let Some(difference) =
+                    existing.filter(|_| is_fixed).and_then(|existing| desired.difference(existing))
+                {
                     return Err(Failure::Refused(format!("it has {difference}")));
                 }
-                let is_new = held.is_none();
-                self.insert(id, wanted.clone());
-                Ok(Some(Deed::Declared { id: id.clone(), is_new }))
+                let is_new = existing.is_none();
+                self.insert(id, desired.clone());
+                Ok(Some(JournalEntry::Declared { id: id.clone(), is_new }))
             }
-            Change::Delete(id, _) if !self.held.contains_key(id) => Ok(None),
+            Change::Delete(id, _) if !self.entities.contains_key(id) => Ok(None),
             Change::Delete(id, guards) => {
                 guards.iter().try_for_each(|guard| self.check(guard))?;
-                let spilled = self.remove(id);
-                self.spilled.extend(spilled);
-                Ok(Some(Deed::Deleted(id.clone())))
+                let deleted_with_messages = self.remove(id);
+                self.deleted_with_messages.extend(deleted_with_messages);
+                Ok(Some(JournalEntry::Deleted(id.clone())))
             }
         }
     }
 
     fn check(&self, guard: &Guard) -> Result<(), Failure> {
-        let has = |kind, id: &EntityId| self.held.keys().any(|it| it.kind == kind && it.prerequisites().contains(id));
+        let has = |kind, id: &EntityId| {
+            self.entities.keys().any(|other| other.kind == kind && other.prerequisites().contains(id))
+        };
         match guard {
-            Guard::Empty(id) if self.filled.contains(id) || has(EntityKind::Queue, id) => {
+            Guard::Empty(id) if self.with_messages.contains(id) || has(EntityKind::Queue, id) => {
                 Err(Failure::Guarded(format!("{id} is not empty")))
             }
             Guard::Unbound(id) if has(EntityKind::Binding, id) => Err(Failure::Guarded(format!("{id} has bindings"))),
@@ -147,13 +167,14 @@ impl Broker {
         }
     }
 
+    /// Stores the entity with the defaults that a broker adds, and without any check.
     pub fn insert(&mut self, id: &EntityId, mut entity: Entity) {
         match &mut entity {
             Entity::Queue { r#type, .. } => _ = r#type.get_or_insert_with(|| "classic".into()),
             Entity::User { credential, .. } => {
                 *credential = Credential::Hash { algorithm: SHA512.into(), hash: credential.hash([0; 4]) }
             }
-            Entity::Vhost { .. } => self.held.extend(BUILT_IN_EXCHANGES.map(|(name, r#type)| {
+            Entity::Vhost { .. } => self.entities.extend(BUILT_IN_EXCHANGES.map(|(name, r#type)| {
                 let exchange = Entity::Exchange {
                     r#type: r#type.into(),
                     durable: true,
@@ -164,12 +185,12 @@ impl Broker {
             })),
             _ => {}
         }
-        self.held.insert(id.clone(), entity);
+        self.entities.insert(id.clone(), entity);
     }
 
-    /// Returns the queues that went with their messages.
+    /// Removes the entity and all that depends on it. Returns the removed queues that held messages.
     pub fn remove(&mut self, id: &EntityId) -> Vec<EntityId> {
-        self.held.retain(|other, _| other != id && !other.prerequisites().contains(id));
-        self.filled.extract_if(.., |queue| !self.held.contains_key(queue)).collect()
+        self.entities.retain(|other, _| other != id && !other.prerequisites().contains(id));
+        self.with_messages.extract_if(.., |queue| !self.entities.contains_key(queue)).collect()
     }
 }

@@ -1,4 +1,4 @@
-//! The engines behind the agents: each set of pods has a leader, and elects another when that one goes.
+//! The engines behind the agents: each InstanceSet has a leader, and elects another when the leader is no longer ready.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,16 +7,17 @@ use ashlar_planner::{Key, Kind};
 use ashlar_protocol::{Call, Outcome, ProbeResult, REVISION, Report, failover::DesiredRole, pod::env};
 use serde_json::Value;
 
-use crate::{Server, is_ready, items, members::Members, text};
+use crate::{Server, is_ready, items, replicas::Replicas, text};
 
+/// The engines of all pods. Tests set the public fields to inject faults.
 #[derive(Default)]
 pub struct Engines {
-    /// The leading pod of each InstanceSet.
+    /// The leader of each InstanceSet.
     leaders: BTreeMap<Key, Key>,
-    members: Members,
-    /// A pod that says that it leads, and does not.
-    pub pretender: Option<Key>,
-    /// A parameter's value that no engine takes.
+    replicas: Replicas,
+    /// A pod that wrongly reports that it is the leader.
+    pub false_leader: Option<Key>,
+    /// A parameter's value that every engine refuses.
     pub refused_value: Option<String>,
     /// The UIDs of the pods that have the first release's agent.
     pub old_agents: BTreeSet<String>,
@@ -35,17 +36,23 @@ fn ready_pods<'a>(server: &'a Server, set: &Key) -> Vec<(&'a Key, &'a Value)> {
 }
 
 impl Engines {
-    /// What the pod's agent says. The role that is updated last leads, and the next follows.
-    pub(crate) fn report(&mut self, server: &Server, key: &Key, pod: &Value, orders: Option<&DesiredRole>) -> Report {
+    /// What the pod's agent reports. The leader has the role that is updated last, and the others have the role before it.
+    pub(crate) fn report(
+        &mut self,
+        server: &Server,
+        key: &Key,
+        pod: &Value,
+        desired_role: Option<&DesiredRole>,
+    ) -> Report {
         let set = set_of(key, pod);
         let revision = if self.old_agents.contains(text(&pod["metadata"]["uid"])) { 0 } else { REVISION };
         let result = |stdout: &str| ProbeResult { succeeded: true, stdout: stdout.into(), stderr: String::new() };
         if let Some(object) = server.get(&set).filter(|set| set["spec"]["agent"]["failover"].is_string()) {
-            let (standing, role) = self.members.standing(key, object, orders);
-            let role = orders.map(|_| result(&role));
+            let (status, role) = self.replicas.status(key, object, desired_role);
+            let role = desired_role.map(|_| result(&role));
             return Report {
                 role,
-                replica_status: Some(Box::new(standing)),
+                replica_status: Some(Box::new(status)),
                 reconfigures: true,
                 revision,
                 ..Default::default()
@@ -54,16 +61,17 @@ impl Engines {
         let mut roles: Vec<&Value> =
             server.get(&set).into_iter().flat_map(|set| items(&set["spec"]["roles"])).collect();
         roles.sort_by_key(|role| -role["updatePriority"].as_i64().unwrap_or(0));
-        let role = roles.first().filter(|_| is_ready(pod)).map(|leading| {
+        let role = roles.first().filter(|_| is_ready(pod)).map(|leader_role| {
             if !self.leaders.get(&set).and_then(|leader| server.get(leader)).is_some_and(is_ready) {
                 let pods = ready_pods(server, &set);
-                let labelled = pods.iter().find(|(_, pod)| pod["metadata"]["labels"][label::ROLE] == leading["name"]);
+                let labelled =
+                    pods.iter().find(|(_, pod)| pod["metadata"]["labels"][label::ROLE] == leader_role["name"]);
                 self.leaders.insert(set.clone(), labelled.or(pods.first()).map_or(key, |(key, _)| key).clone());
             }
-            let own = if [self.leaders.get(&set), self.pretender.as_ref()].contains(&Some(key)) {
-                leading
+            let own = if [self.leaders.get(&set), self.false_leader.as_ref()].contains(&Some(key)) {
+                leader_role
             } else {
-                roles.get(1).unwrap_or(leading)
+                roles.get(1).unwrap_or(leader_role)
             };
             result(text(&own["name"]))
         });
@@ -76,11 +84,14 @@ impl Engines {
         }
     }
 
+    /// The outcome of a call that sets [`Self::refused_value`].
     pub(crate) fn refusal(&self, call: &Call) -> Option<Outcome> {
-        let value = call.parameters.get(env::PARAMETER_VALUE).filter(|it| self.refused_value.as_ref() == Some(it))?;
+        let value =
+            call.parameters.get(env::PARAMETER_VALUE).filter(|value| self.refused_value.as_ref() == Some(value))?;
         Some(Outcome::Failed(format!("the engine refuses {value}")))
     }
 
+    /// Runs an action. Only a switchover has an effect.
     pub(crate) fn run(&mut self, server: &Server, key: &Key, call: &Call) {
         let (Some(pod), Some(leaving)) = (server.get(key), call.parameters.get("KB_SWITCHOVER_CURRENT_NAME")) else {
             return;
@@ -88,12 +99,12 @@ impl Engines {
         let set = set_of(key, pod);
         let candidate = call.parameters.get("KB_SWITCHOVER_CANDIDATE_NAME");
         if let Some(object) = server.get(&set).filter(|set| set["status"]["failover"]["primary"]["pod"] == *leaving) {
-            self.members.wish(key, object, candidate.map_or("", String::as_str));
+            self.replicas.request_switchover(key, object, candidate.map_or("", String::as_str));
         }
         let others = ready_pods(server, &set).into_iter().map(|(key, _)| key).filter(|key| key.name != *leaving);
         let successor = others.min_by_key(|key| Some(&key.name) != candidate);
-        if let Some((leader, successor)) =
-            self.leaders.get_mut(&set).filter(|leader| leader.name == *leaving).zip(successor)
+        if let Some(successor) = successor
+            && let Some(leader) = self.leaders.get_mut(&set).filter(|leader| leader.name == *leaving)
         {
             leader.clone_from(successor);
         }
@@ -104,6 +115,7 @@ impl Engines {
         self.leaders.insert(set_of(key, pod), key.clone());
     }
 
+    /// Whether the pod really is the leader of its InstanceSet.
     pub fn leads(&self, key: &Key, pod: &Value) -> bool {
         self.leaders.get(&set_of(key, pod)) == Some(key)
     }

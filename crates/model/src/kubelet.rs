@@ -6,15 +6,19 @@ use serde_json::{Value, json};
 
 use crate::{Server, items, server::UID_PREFIX, text};
 
+/// Whether the object has been deleted, and is kept by a finalizer or its grace period.
 pub fn is_terminating(object: &Value) -> bool {
     !object["metadata"]["deletionTimestamp"].is_null()
 }
 
+/// Whether the pod has the condition `Ready`, and is not terminating.
 pub fn is_ready(pod: &Value) -> bool {
     !is_terminating(pod)
-        && items(&pod["status"]["conditions"]).any(|it| it["type"] == "Ready" && it["status"] == "True")
+        && items(&pod["status"]["conditions"])
+            .any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
 }
 
+/// The PVCs that the pod mounts.
 pub fn claims(key: &Key, pod: &Value) -> Vec<Key> {
     let names =
         items(&pod["spec"]["volumes"]).filter_map(|volume| volume["persistentVolumeClaim"]["claimName"].as_str());
@@ -22,9 +26,9 @@ pub fn claims(key: &Key, pod: &Value) -> Vec<Key> {
 }
 
 /// A pod takes one step: from pending to running, from running to ready, or from terminating to gone.
-pub fn tend(server: &mut Server, key: &Key) {
+pub fn step(server: &mut Server, key: &Key) {
     let Some(pod) = server.get(key) else { return };
-    // What keeps a real pod from being ready is not for the model to wish away.
+    // The model does not start a pod that was copied from a real cluster, since it cannot know what holds that pod up.
     let is_own = text(&pod["metadata"]["uid"]).starts_with(UID_PREFIX);
     if is_terminating(pod) {
         server.edit(key, |pod| pod["metadata"]["deletionGracePeriodSeconds"] = 0.into());
@@ -34,7 +38,7 @@ pub fn tend(server: &mut Server, key: &Key) {
         set_status(server, key, false);
     } else if is_own && pod["spec"]["nodeName"].is_null() {
         let claims = claims(key, pod);
-        if let Some(message) = misfit(server, pod) {
+        if let Some(message) = unschedulable(server, pod) {
             let unscheduled =
                 json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message});
             server.edit(key, |pod| pod["status"] = json!({"phase": "Pending", "conditions": [unscheduled]}));
@@ -52,7 +56,7 @@ pub fn tend(server: &mut Server, key: &Key) {
 }
 
 /// Why even an empty node could not take the pod. Only nodes that were copied from a real cluster have a size.
-fn misfit(server: &Server, pod: &Value) -> Option<String> {
+fn unschedulable(server: &Server, pod: &Value) -> Option<String> {
     ["memory", "cpu"].into_iter().find_map(|name| {
         let sizes = server.list(Kind::Node).map(|(_, node)| text(&node["status"]["allocatable"][name]));
         let (largest, size) = sizes.filter_map(|size| Some((thousandths(size)?, size))).max()?;
@@ -65,14 +69,14 @@ fn misfit(server: &Server, pod: &Value) -> Option<String> {
     })
 }
 
-/// Takes a real pod that shows no trouble to be on its way up, like the model's own.
+/// Treats a pod from a real cluster as one that the model has started, unless its status shows a problem.
 pub fn assume_starting(server: &mut Server, key: &Key) {
     let Some(pod) = server.get(key).filter(|pod| !is_ready(pod) && !is_terminating(pod)) else { return };
     let status = &pod["status"];
-    let is_on_its_way = |container: &Value| {
+    let is_starting = |container: &Value| {
         ["", "ContainerCreating", "PodInitializing"].contains(&text(&container["state"]["waiting"]["reason"]))
     };
-    if items(&status["initContainerStatuses"]).chain(items(&status["containerStatuses"])).all(is_on_its_way)
+    if items(&status["initContainerStatuses"]).chain(items(&status["containerStatuses"])).all(is_starting)
         && items(&status["conditions"]).all(|condition| condition["reason"] != "Unschedulable")
         && status["phase"] != "Failed"
     {
@@ -80,6 +84,7 @@ pub fn assume_starting(server: &mut Server, key: &Key) {
     }
 }
 
+/// Puts the pod's first container into `CrashLoopBackOff`.
 pub fn crash(server: &mut Server, key: &Key) {
     server.edit(key, |pod| {
         let first = &mut pod["status"]["containerStatuses"][0];
@@ -88,6 +93,7 @@ pub fn crash(server: &mut Server, key: &Key) {
     });
 }
 
+/// The address of every pod that the model has started.
 const ADDRESS: &str = "192.0.2.2";
 
 fn bind(claim: &mut Value) {

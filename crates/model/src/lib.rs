@@ -7,8 +7,8 @@ mod brokers;
 mod cluster_queue;
 mod engines;
 mod kubelet;
-mod members;
 mod operator;
+mod replicas;
 mod server;
 mod trace;
 mod workers;
@@ -30,51 +30,46 @@ pub use self::{
     workers::{Workers, task, variable},
 };
 
+/// The namespace of the model's operator.
 pub const OPERATOR_NAMESPACE: &str = "ashlar-system";
 
-/// Alarms further off only mark waits as overdue, or renew certificates.
+/// A world has settled if no alarm is due so soon after its last change. Later alarms only mark waits as overdue, or
+/// renew certificates.
 const HORIZON: SignedDuration = SignedDuration::from_secs(150);
 
 /// Something that the operator has done.
 #[derive(Clone, Debug)]
-pub enum Deed {
-    Wrote {
-        key: Key,
-        verb: Verb,
-        is_new: bool,
-        remark: String,
-    },
-    Called {
-        action: String,
-        pod: Key,
-        parameters: std::collections::BTreeMap<String, String>,
-    },
-    /// In a broker.
-    Declared {
-        id: EntityId,
-        is_new: bool,
-    },
+pub enum JournalEntry {
+    /// A write that has changed an object, other than its status. `remark` is the message of its first Event.
+    Wrote { key: Key, verb: Verb, is_new: bool, remark: String },
+    /// A lifecycle action that has succeeded in a pod.
+    Called { action: String, pod: Key, parameters: std::collections::BTreeMap<String, String> },
+    /// A queue, an exchange or the like was put into a broker.
+    Declared { id: EntityId, is_new: bool },
+    /// One was deleted from a broker.
     Deleted(EntityId),
 }
 
+/// An operator with all that it talks to.
 pub struct World {
     pub server: Server,
     pub engines: Engines,
     pub brokers: Brokers,
     pub workers: Workers,
     pub operator: Operator,
-    pub journal: Vec<Deed>,
-    /// For the next operator that starts.
+    pub journal: Vec<JournalEntry>,
+    /// Takes effect when the operator is next restarted.
     pub agent_image: String,
-    /// Likewise.
+    /// Takes effect when the operator is next restarted.
     pub registries: Registries,
-    /// Whether a pod that is starting crashes.
+    /// Decides whether a pod that is starting crashes.
     pub crashes: fn(&Server, &Value) -> bool,
     authority: Authority,
     cluster_domain: String,
 }
 
 impl World {
+    /// An empty world, without any definitions.
     pub fn new(now: Timestamp, cluster_domain: &str) -> anyhow::Result<Self> {
         let authority = Authority::generate([0; 32], now)?;
         let server = Server::new(now);
@@ -108,7 +103,7 @@ impl World {
         self.operator = Operator::start(Settings { registries: self.registries.clone(), ..settings }, &self.server);
     }
 
-    /// Applies a manifest as a user would. Kinds that no planner reads are passed over.
+    /// Applies a manifest as a user would. Kinds that no planner reads are ignored.
     pub fn apply(&mut self, manifest: &Value) -> anyhow::Result<Option<Key>> {
         let Some(key) = key_of(manifest) else { return Ok(None) };
         let result = self.server.execute(&key, Verb::Apply, manifest);
@@ -125,7 +120,7 @@ impl World {
         let Some((pod, call)) = self.operator.due_call(index, &self.server) else { return false };
         let outcome = failure.or_else(|| self.engines.refusal(&call)).unwrap_or_else(|| {
             self.engines.run(&self.server, &pod, &call);
-            self.journal.push(Deed::Called {
+            self.journal.push(JournalEntry::Called {
                 action: call.name.clone(),
                 pod: pod.clone(),
                 parameters: call.parameters.clone(),
@@ -137,32 +132,34 @@ impl World {
     }
 
     /// Lets the `index`th request to a broker arrive there, or its answer come back. Returns whether there was one.
-    pub fn travel(&mut self, index: usize, is_answer_lost: bool) -> bool {
-        self.brokers.travel(index, is_answer_lost, &mut self.operator, self.server.now, &mut self.journal)
+    pub fn step_broker_request(&mut self, index: usize, is_answer_lost: bool) -> bool {
+        self.brokers.step_broker_request(index, is_answer_lost, &mut self.operator, self.server.now, &mut self.journal)
     }
 
-    /// Moves every pod and claim one step on, and collects garbage.
-    pub fn tend(&mut self) {
+    /// Moves every pod and PVC one step on, and collects garbage.
+    pub fn step_pods(&mut self) {
         for key in self.server.keys(Kind::Pod) {
-            self.tend_pod(&key);
+            self.step_pod(&key);
         }
         self.server.collect_garbage();
     }
 
-    pub fn tend_pod(&mut self, key: &Key) {
+    /// Moves one pod one step on, towards being ready, finished or gone.
+    pub fn step_pod(&mut self, key: &Key) {
         if self.workers.finish(&mut self.server, key) {
             return;
         }
         let is_starting = |pod: &Value| pod["status"]["podIP"].is_string() && !is_ready(pod) && !is_terminating(pod);
-        match self.server.get(key).is_some_and(|pod| is_starting(pod) && (self.crashes)(&self.server, pod)) {
-            true => kubelet::crash(&mut self.server, key),
-            false => kubelet::tend(&mut self.server, key),
+        if self.server.get(key).is_some_and(|pod| is_starting(pod) && (self.crashes)(&self.server, pod)) {
+            kubelet::crash(&mut self.server, key);
+        } else {
+            kubelet::step(&mut self.server, key);
         }
     }
 
     /// Tells the operator what its agents say now.
-    pub fn hear_agents(&mut self) {
-        self.operator.hear(&mut self.engines, &mut self.workers, &self.server);
+    pub fn poll_agents(&mut self) {
+        self.operator.poll_agents(&mut self.engines, &mut self.workers, &self.server);
     }
 
     /// Runs without faults or delays until nothing happens any more.
@@ -170,7 +167,7 @@ impl World {
         self.settle_with(|_, _| Ok(()))
     }
 
-    /// `watch` is shown each write before it is made, and the world after each step.
+    /// Like [`Self::settle`]. `watch` is shown each write before it is made, and the world after each step.
     pub fn settle_with(
         &mut self,
         mut watch: impl FnMut(&Self, Option<&Write>) -> anyhow::Result<()>,
@@ -181,7 +178,7 @@ impl World {
             let version = self.server.version();
             let mut is_busy = false;
             self.operator.deliver_all(&mut self.server);
-            self.hear_agents();
+            self.poll_agents();
             loop {
                 if let Some(write) = self.operator.next_write(0) {
                     watch(self, Some(write))?;
@@ -193,7 +190,7 @@ impl World {
                 watch(self, None)?;
                 is_busy = true;
             }
-            self.tend();
+            self.step_pods();
             watch(self, None)?;
             rounds += 1;
             if rounds > 1_000 + 100 * self.server.len() {
@@ -215,7 +212,10 @@ impl World {
 
     /// Lets the operator take its next step. Returns whether it had one.
     fn step(&mut self) -> bool {
-        self.write(0, false) || self.operator.plan(&self.server) || self.call(0, None) || self.travel(0, false)
+        self.write(0, false)
+            || self.operator.plan(&self.server)
+            || self.call(0, None)
+            || self.step_broker_request(0, false)
     }
 
     /// Like [`Self::step`], but the kubelet, the watches and the agents answer before the next reconcile.
@@ -225,7 +225,7 @@ impl World {
             let mut version = None;
             while key.kind == Kind::Pod && version != Some(self.server.version()) {
                 version = Some(self.server.version());
-                self.tend_pod(&key);
+                self.step_pod(&key);
             }
             self.operator.deliver_all(&mut self.server);
             return true;
@@ -234,7 +234,7 @@ impl World {
             return true;
         }
         self.operator.poll_latest_agents(&mut self.engines, &mut self.workers, &self.server);
-        self.operator.plan(&self.server) || self.travel(0, false)
+        self.operator.plan(&self.server) || self.step_broker_request(0, false)
     }
 }
 

@@ -10,20 +10,25 @@ use ashlar_planner::{
     Agent, Answer, CallId, Key, Kind, Reconciler, Refusal, Settings, Source, Verb, Watched, Write, broker::RabbitMq,
     external::AnyMutation, registry,
 };
-use ashlar_protocol::{Call, Configuration, Outcome, Report};
+use ashlar_protocol::{Call, Configuration, Outcome};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
-use crate::{Change, Deed, Engines, Server, Trace, Workers, brokers::Trip, cluster_queue::ClusterQueue, text};
+use crate::{
+    Change, Engines, JournalEntry, Server, Trace, Workers, brokers::BrokerRequest, cluster_queue::ClusterQueue, text,
+};
 
-const CALL_AGAIN: SignedDuration = SignedDuration::from_secs(1);
+/// How long after a failure a call is repeated.
+const CALL_RETRY_DELAY: SignedDuration = SignedDuration::from_secs(1);
 
-struct Pending {
+/// A call that an object's last plan has asked for.
+struct PendingCall {
     id: CallId,
     call: Call,
     answer: Option<Answer>,
 }
 
+/// The real reconcile loop, with watches, writes and agent connections that a test can step one by one.
 pub struct Operator {
     pub core: Reconciler,
     /// Records reads and writes if it is set, in a [fast](crate::World::fast) world.
@@ -35,22 +40,23 @@ pub struct Operator {
     last_reconciled: Option<Arc<Key>>,
     /// The version up to which each kind's watch has read the server's log.
     cursors: HashMap<Kind, u64>,
+    /// The writes that each plan has left to make.
     outbox: Vec<(Arc<Key>, VecDeque<Write>)>,
-    pub(crate) trips: VecDeque<Trip>,
+    pub(crate) broker_requests: VecDeque<BrokerRequest>,
     /// The UIDs of the pods that each set is connected to.
     links: BTreeMap<Arc<Key>, BTreeSet<String>>,
-    /// Those whose agents have been told their vars, and so can be called.
+    /// By pod UID, what each agent has been told. Only a configured agent can be called.
     configured: HashMap<String, Arc<Configuration>>,
-    calls: BTreeMap<Arc<Key>, Vec<Pending>>,
-    /// By UID.
+    calls: BTreeMap<Arc<Key>, Vec<PendingCall>>,
+    /// The name of each pod, by its UID.
     pods: HashMap<String, Key>,
+    /// A source of entropy, and of the order of role changes. No restarted operator repeats its values.
     counter: u64,
 }
 
 impl Operator {
     pub(crate) fn start(settings: Settings, server: &Server) -> Self {
         let cursors = Kind::ALL.iter().map(|kind| (*kind, server.version())).collect();
-        let (outbox, links, configured, calls, pods) = Default::default();
         let mut operator = Self {
             core: ashlar_planner::reconciler(settings),
             trace: None,
@@ -58,26 +64,28 @@ impl Operator {
             cluster_queue: None,
             last_reconciled: None,
             cursors,
-            outbox,
-            trips: VecDeque::new(),
-            links,
-            configured,
-            calls,
-            pods,
+            outbox: Vec::new(),
+            broker_requests: VecDeque::new(),
+            links: BTreeMap::new(),
+            configured: HashMap::new(),
+            calls: BTreeMap::new(),
+            pods: HashMap::new(),
             counter: server.version() << 20,
         };
-        server.all().for_each(|(key, object)| operator.see(key, object));
+        server.all().for_each(|(key, object)| operator.cache(key, object));
         operator
     }
 
-    fn see(&mut self, key: &Key, object: &Value) {
+    fn cache(&mut self, key: &Key, object: &Value) {
         let version = text(&object["metadata"]["resourceVersion"]).parse().unwrap_or_default();
         if key.kind == Kind::Pod {
             self.pods.insert(text(&object["metadata"]["uid"]).into(), key.clone());
         }
+        if self.core.store.version(key) == Some(version) {
+            return;
+        }
         match source(key, object) {
-            _ if self.core.store.version(key) == Some(version) => {}
-            Source::Managed => self.core.store.put(key.kind, self.as_seen(key, object.clone())),
+            Source::Managed => self.core.store.put(key.kind, self.as_cached(key, object.clone())),
             Source::Foreign if key.kind == Kind::Pod => {
                 self.core.store.remove_from_watch(key.clone(), version, Source::Managed)
             }
@@ -90,11 +98,10 @@ impl Operator {
     }
 
     /// A fast operator creates all pods of an InstanceSet together. The outcome is the same, with fewer reconciles.
-    fn as_seen(&self, key: &Key, mut object: Value) -> Value {
-        if let Some(spec) = object
-            .get_mut("spec")
-            .and_then(Value::as_object_mut)
-            .filter(|_| self.is_fast() && key.kind == Kind::InstanceSet)
+    fn as_cached(&self, key: &Key, mut object: Value) -> Value {
+        if self.is_fast()
+            && key.kind == Kind::InstanceSet
+            && let Some(Value::Object(spec)) = object.get_mut("spec")
         {
             spec.insert("podManagementPolicy".into(), "Parallel".into());
             spec.remove("parallelPodManagementConcurrency");
@@ -102,7 +109,7 @@ impl Operator {
         object
     }
 
-    /// Lets one watch deliver up to `count` notices. One that has to list again skips all but each object's last.
+    /// Lets one watch deliver up to `count` changes. With `skips` it acts like a new list, and skips all but each object's last.
     pub fn deliver(&mut self, kind: Kind, count: usize, skips: bool, server: &Server) {
         let start = self.cursors.get(&kind).copied().unwrap_or_default();
         let unread = server.changes_after(start).iter().filter(|change| change.key.kind == kind);
@@ -140,7 +147,7 @@ impl Operator {
         if change.is_gone {
             self.core.store.remove(change.key.clone(), change.version, source(&change.key, &change.object));
         } else {
-            self.see(&change.key, &change.object);
+            self.cache(&change.key, &change.object);
         }
         if let Some(trace) = &mut self.trace {
             trace.record_change(&change.key, &self.core.store);
@@ -155,6 +162,7 @@ impl Operator {
         queue.pop()
     }
 
+    /// When the operator next has something to do, if nothing changes before.
     pub fn next_alarm(&self) -> Option<Timestamp> {
         self.core.queue.next_alarm().into_iter().chain(self.core.store.external.next_alarm()).min()
     }
@@ -162,7 +170,8 @@ impl Operator {
     /// Plans the next object that is due. Returns whether there was one.
     pub fn plan(&mut self, server: &Server) -> bool {
         self.core.notice_changes();
-        self.trips.extend(self.core.polls::<RabbitMq>(server.now).into_iter().map(|poll| Trip::Poll(poll, None)));
+        self.broker_requests
+            .extend(self.core.polls::<RabbitMq>(server.now).into_iter().map(|poll| BrokerRequest::Poll(poll, None)));
         let Some(key) = self.next_due(server.now) else { return false };
         self.last_reconciled = Some(key.clone());
         self.reconciles += 1;
@@ -170,7 +179,7 @@ impl Operator {
         let mut entropy = [0; 32];
         entropy[..8].copy_from_slice(&self.counter.to_le_bytes());
         let answered =
-            self.calls.get(&key).into_iter().flatten().filter_map(|it| Some((it.id.clone(), it.answer.clone()?)));
+            self.calls.get(&key).into_iter().flatten().filter_map(|call| Some((call.id.clone(), call.answer.clone()?)));
         let plan = self.core.plan(&key, server.now, entropy, answered.collect());
         if let Some(trace) = &mut self.trace {
             trace.record_reads(&key, &plan.reads);
@@ -186,31 +195,37 @@ impl Operator {
             return true;
         }
         self.configured
-            .extend(plan.links.iter().filter_map(|it| Some((it.pod_uid.clone(), it.configuration.clone()?))));
+            .extend(plan.links.iter().filter_map(|link| Some((link.pod_uid.clone(), link.configuration.clone()?))));
         let links: BTreeSet<String> = plan.links.into_iter().map(|link| link.pod_uid).collect();
         for dropped in self.links.remove(&key).unwrap_or_default().difference(&links) {
             self.configured.remove(dropped);
             self.core.store.set_agent(dropped, None);
         }
-        self.links.extend((!links.is_empty()).then(|| (key.clone(), links)));
+        if !links.is_empty() {
+            self.links.insert(key.clone(), links);
+        }
 
         let old = self.calls.remove(&key).unwrap_or_default();
-        let carry_on = |(id, call)| Pending {
-            answer: old.iter().find(|it| it.id == id).and_then(|it| it.answer.clone()),
+        let keep_answer = |(id, call)| PendingCall {
+            answer: old.iter().find(|old| old.id == id).and_then(|old| old.answer.clone()),
             id,
             call,
         };
-        let calls: Vec<Pending> = plan.calls.into_iter().map(carry_on).collect();
+        let calls: Vec<PendingCall> = plan.calls.into_iter().map(keep_answer).collect();
         calls
             .iter()
-            .filter_map(Pending::retry_at)
+            .filter_map(PendingCall::retry_at)
             .filter(|time| *time > server.now)
             .for_each(|time| self.core.queue.wake_at(&key, time));
-        self.calls.extend((!calls.is_empty()).then(|| (key.clone(), calls)));
-        if let Some(Ok(mutation)) = plan.mutation.map(AnyMutation::downcast::<RabbitMq>) {
-            self.trips.push_back(Trip::Mutation(key.clone(), Box::new(mutation), None));
+        if !calls.is_empty() {
+            self.calls.insert(key.clone(), calls);
         }
-        self.outbox.extend((!plan.writes.is_empty()).then(|| (key, plan.writes.into())));
+        if let Some(Ok(mutation)) = plan.mutation.map(AnyMutation::downcast::<RabbitMq>) {
+            self.broker_requests.push_back(BrokerRequest::Mutation(key.clone(), Box::new(mutation), None));
+        }
+        if !plan.writes.is_empty() {
+            self.outbox.push((key, plan.writes.into()));
+        }
         true
     }
 
@@ -224,23 +239,23 @@ impl Operator {
         index: usize,
         is_answer_lost: bool,
         server: &mut Server,
-        journal: &mut Vec<Deed>,
+        journal: &mut Vec<JournalEntry>,
     ) -> bool {
         let Some(index) = index.checked_rem(self.outbox.len()) else { return false };
         let (owner, writes) = &mut self.outbox[index];
-        let (owner, Some(write), is_last) = (owner.clone(), writes.pop_front(), writes.is_empty()) else {
-            return false;
-        };
+        let owner = owner.clone();
+        let Some(write) = writes.pop_front() else { return false };
+        let is_last = writes.is_empty();
         let version = server.version();
         let is_new = server.get(&write.key).is_none();
         if let Some(trace) = &mut self.trace {
             trace.record_write(&owner, &write.key, is_new);
         }
         let mut result =
-            server.execute(&write.key, write.verb, &write.body).map(|answer| self.as_seen(&write.key, answer));
+            server.execute(&write.key, write.verb, &write.body).map(|answer| self.as_cached(&write.key, answer));
         if server.version() != version && write.verb != Verb::Report {
             let remark = write.events.first().map(|event| event.message.clone()).unwrap_or_default();
-            journal.push(Deed::Wrote { key: write.key.clone(), verb: write.verb, is_new, remark });
+            journal.push(JournalEntry::Wrote { key: write.key.clone(), verb: write.verb, is_new, remark });
         }
         if is_answer_lost {
             result = Err(Refusal { message: "no answer in time".into(), stale: false });
@@ -259,17 +274,24 @@ impl Operator {
     }
 
     pub(crate) fn due_call(&self, index: usize, server: &Server) -> Option<(Key, Call)> {
-        let is_due = |it: &&Pending| it.answer.is_none() || it.retry_at().is_some_and(|time| time <= server.now);
-        let due =
-            self.calls.values().flatten().filter(is_due).filter(|it| self.configured.contains_key(&it.id.pod_uid));
-        let due = due.filter_map(|it| Some((self.pod(&it.id.pod_uid, server)?.0, &it.call)));
+        let is_due = |pending: &&PendingCall| {
+            pending.answer.is_none() || pending.retry_at().is_some_and(|time| time <= server.now)
+        };
+        let due = self
+            .calls
+            .values()
+            .flatten()
+            .filter(is_due)
+            .filter(|pending| self.configured.contains_key(&pending.id.pod_uid));
+        let due = due.filter_map(|pending| Some((self.pod(&pending.id.pod_uid, server)?.0, &pending.call)));
         due.cycle().nth(index).map(|(key, call)| (key.clone(), call.clone()))
     }
 
     pub(crate) fn answer(&mut self, pod: &Key, call: &Call, outcome: Outcome, server: &Server) {
         for (owner, calls) in &mut self.calls {
-            for pending in
-                calls.iter_mut().filter(|it| it.id.id == call.id && self.pods.get(&it.id.pod_uid) == Some(pod))
+            for pending in calls
+                .iter_mut()
+                .filter(|pending| pending.id.id == call.id && self.pods.get(&pending.id.pod_uid) == Some(pod))
             {
                 pending.answer = Some(Answer { outcome: outcome.clone(), at: server.now });
                 self.core.queue.wake(owner);
@@ -277,7 +299,7 @@ impl Operator {
         }
     }
 
-    pub(crate) fn hear(&mut self, engines: &mut Engines, workers: &mut Workers, server: &Server) {
+    pub(crate) fn poll_agents(&mut self, engines: &mut Engines, workers: &mut Workers, server: &Server) {
         for owner in Vec::from_iter(self.links.keys().cloned()) {
             self.poll_agents_of(&owner, engines, workers, server);
         }
@@ -292,15 +314,15 @@ impl Operator {
 
     fn poll_agents_of(&mut self, owner: &Key, engines: &mut Engines, workers: &mut Workers, server: &Server) {
         for uid in self.links.get(owner).into_iter().flatten() {
-            let orders = self.configured.get(uid).and_then(|configuration| configuration.desired_role.as_ref());
+            let desired_role = self.configured.get(uid).and_then(|configuration| configuration.desired_role.as_ref());
             let report = self.pod(uid, server).map(|(key, pod)| {
-                workers.report(server, key, pod).unwrap_or_else(|| engines.report(server, key, pod, orders))
+                workers.report(server, key, pod).unwrap_or_else(|| engines.report(server, key, pod, desired_role))
             });
             let old = self.core.store.agent(uid);
             if old.is_none_or(|old| old.report != report) {
                 self.counter += 1;
-                let is_news = old.is_some_and(|old| old.report.is_some()) && report.is_some();
-                let (report, claim): (Option<Report>, _) = (report, if is_news { self.counter } else { 0 });
+                let is_change = old.is_some_and(|old| old.report.is_some()) && report.is_some();
+                let claim = if is_change { self.counter } else { 0 };
                 self.core
                     .store
                     .set_agent(uid, Some(Agent { report, error: String::new(), silent_since: server.now, claim }));
@@ -309,12 +331,12 @@ impl Operator {
     }
 }
 
-impl Pending {
+impl PendingCall {
     fn retry_at(&self) -> Option<Timestamp> {
         self.answer
             .as_ref()
             .filter(|answer| !matches!(answer.outcome, Outcome::Succeeded(_)))
-            .map(|answer| answer.at + CALL_AGAIN)
+            .map(|answer| answer.at + CALL_RETRY_DELAY)
     }
 }
 

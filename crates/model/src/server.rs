@@ -16,7 +16,7 @@ use crate::{is_terminating, items, text};
 pub const UID_PREFIX: &str = "00000000-0000-0000-0000-";
 const CLAIM_PROTECTION: &str = "kubernetes.io/pvc-protection";
 
-/// What a watch reports.
+/// One event of a watch.
 #[derive(Clone)]
 pub struct Change {
     pub key: Key,
@@ -25,6 +25,7 @@ pub struct Change {
     pub is_gone: bool,
 }
 
+/// Holds every object as JSON. Tests set the public fields to inject faults.
 pub struct Server {
     pub now: Timestamp,
     /// Every change, but for those that a [fast](crate::World::fast) world has delivered.
@@ -34,11 +35,11 @@ pub struct Server {
     /// The labels and annotations of each object's last server-side apply.
     applied: HashMap<Key, Value>,
     created: u64,
-    /// The namespaces that are being deleted. One that is empty exists again.
-    ending_namespaces: HashSet<String>,
+    /// The namespaces that are being deleted. Once a namespace is empty, it can be used again.
+    terminating_namespaces: HashSet<String>,
     /// The namespaces that do not exist.
     pub absent_namespaces: HashSet<String>,
-    /// The namespaces in which a quota refuses every new pod and claim.
+    /// The namespaces in which a quota refuses every new pod and PVC.
     pub full_namespaces: HashSet<String>,
 }
 
@@ -55,12 +56,13 @@ impl Server {
             objects: BTreeMap::new(),
             applied: HashMap::new(),
             created: 0,
-            ending_namespaces: HashSet::new(),
+            terminating_namespaces: HashSet::new(),
             absent_namespaces: HashSet::new(),
             full_namespaces: HashSet::new(),
         }
     }
 
+    /// The resource version of the latest change.
     pub fn version(&self) -> u64 {
         self.version
     }
@@ -91,7 +93,7 @@ impl Server {
         own.map(|(key, object)| (key, &**object))
     }
 
-    /// Those whose names begin with `prefix`'s.
+    /// The objects of `prefix`'s kind and namespace whose names begin with its name.
     pub fn list_from<'a>(&'a self, prefix: &Key) -> impl Iterator<Item = (&'a Key, &'a Value)> {
         let is_own = |key: &Key| {
             (key.kind, &key.namespace) == (prefix.kind, &prefix.namespace) && key.name.starts_with(&prefix.name)
@@ -103,14 +105,16 @@ impl Server {
         self.list(kind).map(|(key, _)| key.clone()).collect()
     }
 
+    /// The present time, as Kubernetes writes it.
     pub fn timestamp(&self) -> Value {
         format!("{:.0}", self.now).into()
     }
 
+    /// Answers a write request as the API server would.
     pub fn execute(&mut self, key: &Key, verb: Verb, body: &Value) -> Result<Value, Refusal> {
         let is_creation =
             matches!(verb, Verb::Create | Verb::DryRun) || (verb == Verb::Apply && self.get(key).is_none());
-        if is_creation && self.ending_namespaces.contains(&key.namespace) {
+        if is_creation && self.terminating_namespaces.contains(&key.namespace) {
             let message =
                 format!("unable to create new content in namespace {} because it is being terminated", key.namespace);
             return Err(Refusal { message, stale: false });
@@ -126,7 +130,10 @@ impl Server {
             };
         };
         let expected = if verb == Verb::Delete { &body["preconditions"] } else { &body["metadata"] };
-        if ["uid", "resourceVersion"].iter().any(|it| !expected[it].is_null() && expected[it] != old["metadata"][it]) {
+        if ["uid", "resourceVersion"]
+            .iter()
+            .any(|field| !expected[field].is_null() && expected[field] != old["metadata"][field])
+        {
             return Err(stale("the object has been modified"));
         }
         let mut new = Value::clone(&old);
@@ -147,14 +154,13 @@ impl Server {
             Verb::Update | Verb::Resize => {
                 json_patch::merge(&mut new["metadata"], &body["metadata"]);
                 for container in new["spec"]["containers"].as_array_mut().into_iter().flatten() {
-                    items(&body["spec"]["containers"])
-                        .filter(|it| it["name"] == container["name"])
-                        .cloned()
-                        .collect::<Vec<_>>()
-                        .iter()
-                        .for_each(|it| json_patch::merge(container, it));
+                    for patch in items(&body["spec"]["containers"]) {
+                        if patch["name"] == container["name"] {
+                            json_patch::merge(container, patch);
+                        }
+                    }
                 }
-                // The kubelet is to start its containers again.
+                // This tells the model's kubelet to restart the containers.
                 if verb == Verb::Update && !body["spec"].is_null() {
                     new["status"]["resize"] = "Proposed".into();
                 }
@@ -163,8 +169,8 @@ impl Server {
         if items(&new["metadata"]["ownerReferences"]).filter(|owner| owner["controller"] == true).count() > 1 {
             return Err(Refusal { message: "only one reference can have Controller set to true".into(), stale: false });
         }
-        let is_held_by = |name: &Value| items(&old["metadata"]["finalizers"]).any(|held| held == name);
-        if is_terminating(&old) && !items(&new["metadata"]["finalizers"]).all(is_held_by) {
+        let was_present = |name: &Value| items(&old["metadata"]["finalizers"]).any(|old| old == name);
+        if is_terminating(&old) && !items(&new["metadata"]["finalizers"]).all(was_present) {
             return Err(Refusal {
                 message: "no new finalizers can be added if the object is being deleted".into(),
                 stale: false,
@@ -200,7 +206,7 @@ impl Server {
         Ok(self.put(key, object))
     }
 
-    /// Each object has one applier here, which owns all but the status and other people's metadata.
+    /// Server-side apply. Each object has one field manager here, which owns all but the status and metadata that others set.
     fn apply(&mut self, key: &Key, object: &mut Value, body: &Value) {
         let mut metadata = object["metadata"].take();
         let status = object["status"].take();
@@ -217,8 +223,9 @@ impl Server {
         }
         for field in ["finalizers", "ownerReferences"].into_iter().filter(|field| !given[field].is_null()) {
             let is_same = |one: &Value, other: &Value| one == other || (one.is_object() && one["uid"] == other["uid"]);
-            let added = items(&given[field]).filter(|item| !items(&metadata[field]).any(|held| is_same(held, item)));
-            let newest = |held| items(&given[field]).find(|item| is_same(held, item)).unwrap_or(held);
+            let added =
+                items(&given[field]).filter(|item| !items(&metadata[field]).any(|existing| is_same(existing, item)));
+            let newest = |existing| items(&given[field]).find(|item| is_same(existing, item)).unwrap_or(existing);
             metadata[field] = items(&metadata[field]).map(newest).chain(added).cloned().collect();
         }
         *object = body.clone();
@@ -243,9 +250,9 @@ impl Server {
         self.version += 1;
         let version = self.version;
         let metadata = &object["metadata"];
-        let is_free = items(&metadata["finalizers"]).next().is_none()
+        let is_finalized = items(&metadata["finalizers"]).next().is_none()
             && metadata["deletionGracePeriodSeconds"].as_i64().unwrap_or(0) == 0;
-        let is_gone = is_terminating(&object) && is_free;
+        let is_gone = is_terminating(&object) && is_finalized;
         object["metadata"]["resourceVersion"] = version.to_string().into();
         let shared = Arc::new(object.clone());
         if is_gone {
@@ -258,6 +265,7 @@ impl Server {
         object
     }
 
+    /// Changes an object in place, without any check. None if it does not exist.
     pub fn edit(&mut self, key: &Key, change: impl FnOnce(&mut Value)) -> Option<Value> {
         let mut object = self.get(key)?.clone();
         change(&mut object);
@@ -276,42 +284,42 @@ impl Server {
         })
     }
 
-    /// Its objects are deleted when garbage is next collected.
+    /// The namespace's objects are deleted when garbage is next collected.
     pub fn delete_namespace(&mut self, name: &str) {
-        self.ending_namespaces.insert(name.into());
+        self.terminating_namespaces.insert(name.into());
     }
 
-    /// Deletes what has lost its owners or its namespace, and lets go of the claims that no pod uses.
+    /// Deletes what has lost its owners or its namespace, and removes the protection from deleted PVCs that no pod uses.
     pub fn collect_garbage(&mut self) {
-        if !self.ending_namespaces.is_empty() {
-            let doomed = Vec::from_iter(
-                self.objects.keys().filter(|key| self.ending_namespaces.contains(&key.namespace)).cloned(),
+        if !self.terminating_namespaces.is_empty() {
+            let contents = Vec::from_iter(
+                self.objects.keys().filter(|key| self.terminating_namespaces.contains(&key.namespace)).cloned(),
             );
-            self.ending_namespaces.retain(|name| doomed.iter().any(|key| key.namespace == *name));
-            doomed.iter().for_each(|key| _ = self.delete(key));
+            self.terminating_namespaces.retain(|name| contents.iter().any(|key| key.namespace == *name));
+            contents.iter().for_each(|key| _ = self.delete(key));
         }
-        let living: HashSet<&str> = self.all().map(|(_, object)| text(&object["metadata"]["uid"])).collect();
-        let is_dead =
-            |owner: &Value| !living.contains(text(&owner["uid"])) && text(&owner["kind"]).parse::<Kind>().is_ok();
-        let is_abandoned = |object: &Value| {
+        let uids: HashSet<&str> = self.all().map(|(_, object)| text(&object["metadata"]["uid"])).collect();
+        let is_gone =
+            |owner: &Value| !uids.contains(text(&owner["uid"])) && text(&owner["kind"]).parse::<Kind>().is_ok();
+        let is_orphan = |object: &Value| {
             let mut owners = items(&object["metadata"]["ownerReferences"]).peekable();
-            owners.peek().is_some() && !is_terminating(object) && owners.all(is_dead)
+            owners.peek().is_some() && !is_terminating(object) && owners.all(is_gone)
         };
-        let abandoned: Vec<Key> =
-            self.all().filter(|(_, object)| is_abandoned(object)).map(|(key, _)| key.clone()).collect();
-        abandoned.iter().for_each(|key| _ = self.delete(key));
+        let orphans: Vec<Key> =
+            self.all().filter(|(_, object)| is_orphan(object)).map(|(key, _)| key.clone()).collect();
+        orphans.iter().for_each(|key| _ = self.delete(key));
 
-        let leaving = self.list(Kind::PersistentVolumeClaim).filter(|(_, claim)| is_terminating(claim));
-        let mut leaving: Vec<Key> = leaving.map(|(key, _)| key.clone()).collect();
-        if !leaving.is_empty() {
+        let deleted = self.list(Kind::PersistentVolumeClaim).filter(|(_, claim)| is_terminating(claim));
+        let mut deleted: Vec<Key> = deleted.map(|(key, _)| key.clone()).collect();
+        if !deleted.is_empty() {
             let used: HashSet<Key> =
                 self.list(Kind::Pod).flat_map(|(key, pod)| crate::kubelet::claims(key, pod)).collect();
-            leaving.retain(|key| !used.contains(key));
+            deleted.retain(|key| !used.contains(key));
         }
-        for key in leaving {
+        for key in deleted {
             self.edit(&key, |claim| {
                 claim["metadata"]["finalizers"] =
-                    items(&claim["metadata"]["finalizers"]).filter(|it| *it != CLAIM_PROTECTION).cloned().collect();
+                    items(&claim["metadata"]["finalizers"]).filter(|name| *name != CLAIM_PROTECTION).cloned().collect();
             });
         }
     }
@@ -328,11 +336,13 @@ fn set_defaults(key: &Key, object: &mut Value, old: Option<&Value>) {
             json_patch::merge(object, &json!({"data": Value::Object(encoded.collect())}));
         }
         Kind::Service if ["NodePort", "LoadBalancer"].contains(&text(&object["spec"]["type"])) => {
-            let held = old.into_iter().flat_map(|old| items(&old["spec"]["ports"]));
+            let existing = old.into_iter().flat_map(|old| items(&old["spec"]["ports"]));
             let ports = object["spec"].get_mut("ports").and_then(Value::as_array_mut).into_iter().flatten();
             for port in ports.filter(|port| port.is_object() && port["nodePort"].is_null()) {
-                let kept =
-                    held.clone().find(|held| held["port"] == port["port"]).and_then(|held| held["nodePort"].as_u64());
+                let kept = existing
+                    .clone()
+                    .find(|existing| existing["port"] == port["port"])
+                    .and_then(|existing| existing["nodePort"].as_u64());
                 let mixed = key
                     .name
                     .bytes()

@@ -1,7 +1,7 @@
 //! What the operator does about mistakes, with the built-in engines.
 
 use ashlar_api::keys::{annotation, label};
-use ashlar_model::Deed;
+use ashlar_model::JournalEntry;
 use ashlar_planner::Kind;
 use serde_json::{Value, json};
 
@@ -58,7 +58,7 @@ fn mistakes(world: &World) -> &str {
 }
 
 fn touches_pods(world: &World) -> bool {
-    world.journal.iter().any(|deed| matches!(deed, Deed::Wrote { key, .. } if key.kind == Kind::Pod))
+    world.journal.iter().any(|entry| matches!(entry, JournalEntry::Wrote { key, .. } if key.kind == Kind::Pod))
 }
 
 /// The Cluster's objects are repaired, and it has a primary again after the loss of one.
@@ -255,7 +255,8 @@ fn keys_move_between_shards_that_name_no_sharding_definition() -> Result<()> {
     let mut world = running(&sharded(3, json!({})))?;
     for (shards, wanted) in [(4, "shardAdd"), (3, "shardRemove")] {
         apply(&mut world, &sharded(shards, json!({})))?;
-        let has_run = world.journal.iter().any(|deed| matches!(deed, Deed::Called { action, .. } if action == wanted));
+        let has_run =
+            world.journal.iter().any(|entry| matches!(entry, JournalEntry::Called { action, .. } if action == wanted));
         assert!(has_run && status(&world)["phase"] == "Running", "{wanted}: {:#}", status(&world));
         assert_eq!(world.server.keys(Kind::Component).len(), usize::from(shards));
     }

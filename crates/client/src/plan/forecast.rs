@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use ashlar_api::{InstanceSet, ObjectName, Reason, Wait, names};
-use ashlar_model::{Deed, World};
+use ashlar_model::{JournalEntry, World};
 use ashlar_planner::{Key, Kind, Verb, is_leading};
 use serde::{Deserialize, Serialize};
 
@@ -42,27 +42,27 @@ pub struct Forecast {
 fn steps(world: &World) -> Vec<Step> {
     let mut steps = Vec::new();
     let mut written = BTreeSet::new();
-    for deed in &world.journal {
-        let (action, key, detail) = match deed {
-            Deed::Declared { id, .. } | Deed::Deleted(id) => {
-                let action = match deed {
-                    Deed::Declared { is_new: true, .. } => Action::Create,
-                    Deed::Declared { .. } => Action::Update,
+    for entry in &world.journal {
+        let (action, key, detail) = match entry {
+            JournalEntry::Declared { id, .. } | JournalEntry::Deleted(id) => {
+                let action = match entry {
+                    JournalEntry::Declared { is_new: true, .. } => Action::Create,
+                    JournalEntry::Declared { .. } => Action::Update,
                     _ => Action::Delete,
                 };
                 steps.push(Step { action, object: id.object_name(), detail: "in the broker".into() });
                 continue;
             }
-            Deed::Called { pod, parameters, .. }
+            JournalEntry::Called { pod, parameters, .. }
                 if parameters.get("KB_SWITCHOVER_ROLE").is_some_and(|role| is_secondary(world, pod, role)) =>
             {
                 continue;
             }
-            Deed::Called { action, pod, parameters } => {
+            JournalEntry::Called { action, pod, parameters } => {
                 let subject = parameters.iter().find(|(name, value)| name.ends_with("_NAME") && **value != pod.name);
                 (Action::Run, pod, subject.map_or(action.clone(), |(_, subject)| format!("{action} for {subject}")))
             }
-            Deed::Wrote { key, verb, is_new, remark } => {
+            JournalEntry::Wrote { key, verb, is_new, remark } => {
                 if key.name == names::CONCURRENT_UPDATES {
                     continue;
                 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use ashlar_api::{ObjectName, Wait, keys::label, operations::OpsPhase};
 use ashlar_client::text::count;
-use ashlar_model::{Deed, World};
+use ashlar_model::{JournalEntry, World};
 use ashlar_planner::{Key, Kind, Verb};
 use jiff::Timestamp;
 use kube::{Client, api::DynamicObject};
@@ -97,15 +97,15 @@ impl Assessment {
         world.settle()?;
         let clusters = BTreeSet::from_iter(inventory.clusters().map(|(key, _)| key));
         let mut seen = BTreeSet::new();
-        for deed in &world.journal {
-            let (Deed::Wrote { key, .. } | Deed::Called { pod: key, .. }) = deed else { continue };
+        for entry in &world.journal {
+            let (JournalEntry::Wrote { key, .. } | JournalEntry::Called { pod: key, .. }) = entry else { continue };
             let now = world.server.get(key).and_then(|object| DynamicObject::deserialize(object).ok());
             let old = inventory.objects.get(key);
             let new = now.as_ref();
             if !old.or(new).is_some_and(|object| clusters.contains(&Inventory::cluster_of(key, object))) {
                 continue;
             }
-            let (list, line) = match effect(deed, old, new) {
+            let (list, line) = match effect(entry, old, new) {
                 Some(Effect::Harm(line)) => (&mut self.obstacles, line),
                 Some(Effect::Change(line)) => (&mut self.notes, line),
                 None => continue,
@@ -191,10 +191,10 @@ enum Effect {
     Change(String),
 }
 
-fn effect(deed: &Deed, old: Option<&DynamicObject>, new: Option<&DynamicObject>) -> Option<Effect> {
-    let (key, verb, remark) = match deed {
-        Deed::Wrote { key, verb, remark, .. } => (key, verb, remark),
-        Deed::Called { action, .. } => return Some(Effect::Change(format!("the action {action} runs in it"))),
+fn effect(entry: &JournalEntry, old: Option<&DynamicObject>, new: Option<&DynamicObject>) -> Option<Effect> {
+    let (key, verb, remark) = match entry {
+        JournalEntry::Wrote { key, verb, remark, .. } => (key, verb, remark),
+        JournalEntry::Called { action, .. } => return Some(Effect::Change(format!("the action {action} runs in it"))),
         _ => return None,
     };
     let is_replica = old.or(new).is_some_and(|object| !label(object, label::SET).is_empty());

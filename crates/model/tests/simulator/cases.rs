@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use ashlar_api::keys::{annotation, label};
-use ashlar_model::{Deed, World};
+use ashlar_model::{JournalEntry, World};
 use ashlar_planner::{Key, Kind, Registries, Verb};
 use serde_json::{Value, json};
 
@@ -33,8 +33,8 @@ fn names(world: &World, kind: Kind, prefix: &str) -> Vec<String> {
 
 /// The actions that have run, each with what it was about.
 fn actions(world: &World, kinds: &[&str]) -> Vec<String> {
-    let action = |deed: &Deed| match deed {
-        Deed::Called { action, parameters, .. } if kinds.contains(&action.as_str()) => {
+    let action = |entry: &JournalEntry| match entry {
+        JournalEntry::Called { action, parameters, .. } if kinds.contains(&action.as_str()) => {
             Some(format!("{action} {}", parameters.iter().find(|(name, _)| name.ends_with("_NAME"))?.1))
         }
         _ => None,
@@ -43,8 +43,8 @@ fn actions(world: &World, kinds: &[&str]) -> Vec<String> {
 }
 
 pub fn restarts(world: &World) -> Vec<&str> {
-    let restart = |deed| match deed {
-        &Deed::Wrote { ref key, verb: Verb::Delete | Verb::Update, .. } if key.kind == Kind::Pod => {
+    let restart = |entry| match entry {
+        &JournalEntry::Wrote { ref key, verb: Verb::Delete | Verb::Update, .. } if key.kind == Kind::Pod => {
             Some(key.name.as_str())
         }
         _ => None,
@@ -102,10 +102,10 @@ fn a_follower_that_claims_to_lead_for_a_moment_gives_the_label_back() -> Result<
             world.server.list(Kind::Pod).filter(|(_, pod)| pod["metadata"]["labels"][label::ROLE] == "leader");
         labelled.map(|(key, _)| key.name.clone()).collect()
     };
-    world.engines.pretender = Some(key(Kind::Pod, "db-store-2"));
+    world.engines.false_leader = Some(key(Kind::Pod, "db-store-2"));
     world.settle()?;
     assert_eq!(leaders(&world), ["db-store-2"]);
-    world.engines.pretender = None;
+    world.engines.false_leader = None;
     world.settle()?;
     assert_eq!(leaders(&world), ["db-store-0"]);
     crate::outcome::check_health(&world)

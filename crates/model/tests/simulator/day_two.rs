@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use ashlar_api::keys::{annotation, label};
-use ashlar_model::{Deed, World, is_ready};
+use ashlar_model::{JournalEntry, World, is_ready};
 use ashlar_planner::{Key, Kind};
 use jiff::SignedDuration;
 use serde_json::{Value, json};
@@ -34,10 +34,12 @@ pub fn engine_settings(world: &World) -> BTreeMap<String, Settings> {
         }
     }
     let mut lives = BTreeMap::new();
-    for deed in &world.journal {
-        match deed {
-            Deed::Wrote { key, is_new: true, .. } if key.kind == Kind::Pod => *lives.entry(&key.name).or_insert(0) += 1,
-            Deed::Called { action, pod, parameters } if action == "reconfigure" => {
+    for entry in &world.journal {
+        match entry {
+            JournalEntry::Wrote { key, is_new: true, .. } if key.kind == Kind::Pod => {
+                *lives.entry(&key.name).or_insert(0) += 1
+            }
+            JournalEntry::Called { action, pod, parameters } if action == "reconfigure" => {
                 let [key, value] = ["NAME", "VALUE"].map(|it| parameters[&format!("ASHLAR_PARAMETER_{it}")].clone());
                 engines.get_mut(uids[&pod.name][lives[&pod.name] - 1]).unwrap().insert(key, value);
             }
@@ -257,8 +259,10 @@ fn a_plain_config_is_reloaded_when_its_file_changes() -> Result<()> {
     world.journal.clear();
     set_template(&mut world, "other");
     world.settle()?;
-    let told = world.journal.iter().filter_map(|deed| match deed {
-        Deed::Called { pod, parameters, .. } => Some((pod.name.as_str(), &parameters["KB_CONFIG_FILES_UPDATED"][..9])),
+    let told = world.journal.iter().filter_map(|entry| match entry {
+        JournalEntry::Called { pod, parameters, .. } => {
+            Some((pod.name.as_str(), &parameters["KB_CONFIG_FILES_UPDATED"][..9]))
+        }
         _ => None,
     });
     assert_eq!(Vec::from_iter(told), ["db-store-2", "db-store-1", "db-store-0"].map(|pod| (pod, "conf:d929")));

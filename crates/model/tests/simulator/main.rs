@@ -205,12 +205,12 @@ impl Run {
                     self.world.operator.deliver(*kind, self.rng.usize(..8), self.rng.u8(..4) == 0, &self.world.server);
                 }
             }
-            720..800 => self.world.hear_agents(),
+            720..800 => self.world.poll_agents(),
             800..850 => {
                 let failures = [Outcome::Failed("no".into()), Outcome::NotYet("later".into())];
                 self.world.call(index, failures.get(self.rng.usize(..10)).cloned());
             }
-            850..930 => self.pick(|key, _| key.kind == Kind::Pod).iter().for_each(|pod| self.world.tend_pod(pod)),
+            850..930 => self.pick(|key, _| key.kind == Kind::Pod).iter().for_each(|pod| self.world.step_pod(pod)),
             930..950 => self.world.server.collect_garbage(),
             950..993 => self.world.server.now += SignedDuration::from_millis(self.rng.i64(0..1500)),
             _ => self.lagging = (KINDS[self.rng.usize(..KINDS.len())], self.rng.u32(..200)),

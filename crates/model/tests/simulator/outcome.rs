@@ -92,7 +92,7 @@ pub fn check_health_of_pods(world: &World) -> Result<()> {
 pub fn check_rest(world: &mut World) -> Result<()> {
     world.restart_operator();
     loop {
-        world.hear_agents();
+        world.poll_agents();
         if !world.operator.plan(&world.server) {
             return Ok(());
         }

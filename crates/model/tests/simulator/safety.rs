@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
 use ashlar_api::keys::{annotation, label};
-use ashlar_model::{Change, Deed, World, is_ready, is_terminating};
+use ashlar_model::{Change, JournalEntry, World, is_ready, is_terminating};
 use ashlar_planner::{Key, Kind, Verb, Write};
 use serde_json::Value;
 
@@ -82,8 +82,8 @@ impl Watchman {
     }
 
     pub fn after(&mut self, world: &World) -> Result<()> {
-        for deed in &world.journal[std::mem::replace(&mut self.journal_read, world.journal.len())..] {
-            let Deed::Called { parameters, .. } = deed else { continue };
+        for entry in &world.journal[std::mem::replace(&mut self.journal_read, world.journal.len())..] {
+            let JournalEntry::Called { parameters, .. } = entry else { continue };
             for (name, value) in parameters {
                 match name.as_str() {
                     "KB_JOIN_MEMBER_POD_NAME" | "KB_ADD_SHARD_NAME" => self.members.insert(value.clone()),

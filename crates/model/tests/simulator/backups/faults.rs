@@ -237,8 +237,8 @@ impl Run {
                     world.operator.deliver(*kind, rng.usize(..8), rng.u8(..4) == 0, &world.server);
                 }
             }
-            740..790 => world.hear_agents(),
-            790..900 => rng.choice(world.server.keys(Kind::Pod)).iter().for_each(|pod| world.tend_pod(pod)),
+            740..790 => world.poll_agents(),
+            790..900 => rng.choice(world.server.keys(Kind::Pod)).iter().for_each(|pod| world.step_pod(pod)),
             900..930 => world.server.collect_garbage(),
             930..990 => world.server.now += SignedDuration::from_millis(rng.i64(0..1500)),
             _ => {

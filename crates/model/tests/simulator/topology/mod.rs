@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use ashlar_api::topology::{EntityId, EntityKind};
-use ashlar_model::{Broker, Deed, World, is_terminating, key_of};
+use ashlar_model::{Broker, JournalEntry, World, is_terminating, key_of};
 use ashlar_planner::{Family, Key, Kind, broker::Entity};
 use fastrand::Rng;
 use jiff::{SignedDuration, Timestamp};
@@ -53,8 +53,8 @@ impl Run {
     }
 
     fn tell(&mut self, what: String) {
-        let deeds = &self.world.journal[std::mem::replace(&mut self.journal_read, self.world.journal.len())..];
-        self.story.extend(deeds.iter().map(|deed| format!("   {deed:?}")).chain([what]));
+        let entries = &self.world.journal[std::mem::replace(&mut self.journal_read, self.world.journal.len())..];
+        self.story.extend(entries.iter().map(|entry| format!("   {entry:?}")).chain([what]));
     }
 
     fn ask(&mut self, wish: Wish) -> Result<()> {
@@ -76,14 +76,22 @@ impl Run {
         for _ in 0..self.rng.u32(1..=8) {
             self.strike()?;
             (0..[3, 30, 150, 600][self.rng.usize(..4)]).for_each(|_| self.step());
-            ensure!(self.broker().spilled.is_empty(), "{:?} was deleted with its messages", self.broker().spilled);
+            ensure!(
+                self.broker().deleted_with_messages.is_empty(),
+                "{:?} was deleted with its messages",
+                self.broker().deleted_with_messages
+            );
         }
         self.settle()?;
         // What was asked for while its predecessor was being deleted went with that.
         self.ask(self.wish)?;
         self.settle()?;
-        ensure!(self.broker().spilled.is_empty(), "{:?} was deleted with its messages", self.broker().spilled);
-        self.broker().filled.clear();
+        ensure!(
+            self.broker().deleted_with_messages.is_empty(),
+            "{:?} was deleted with its messages",
+            self.broker().deleted_with_messages
+        );
+        self.broker().with_messages.clear();
         self.pass_time()?;
 
         self.check_statuses()?;
@@ -108,7 +116,7 @@ impl Run {
     fn strike(&mut self) -> Result<()> {
         let held: Vec<EntityId> = self
             .broker()
-            .held
+            .entities
             .keys()
             .filter(|id| !id.name.starts_with("amq.") && id.name != "by-hand")
             .cloned()
@@ -119,7 +127,7 @@ impl Run {
                 self.tell(format!("someone deletes {id}"));
                 self.broker().remove(&id);
             }
-            (2, _) if self.broker().held.contains_key(&EntityId::vhost("app")) => {
+            (2, _) if self.broker().entities.contains_key(&EntityId::vhost("app")) => {
                 self.tell("someone makes the queue plain in another way".into());
                 self.broker().remove(&queue("app", "plain"));
                 self.broker().insert(&queue("app", "plain"), classic(true));
@@ -154,7 +162,7 @@ impl Run {
     fn fill(&mut self) {
         self.tell("messages come".into());
         let broker = self.broker();
-        broker.filled = broker.held.keys().filter(|id| id.kind == EntityKind::Queue).cloned().collect();
+        broker.with_messages = broker.entities.keys().filter(|id| id.kind == EntityKind::Queue).cloned().collect();
     }
 
     fn step(&mut self) {
@@ -166,7 +174,7 @@ impl Run {
         match self.rng.u16(..1000) {
             0..300 => _ = self.world.operator.plan(&self.world.server),
             300..520 => _ = self.world.write(index, is_lost),
-            520..800 => _ = self.world.travel(index, is_lost),
+            520..800 => _ = self.world.step_broker_request(index, is_lost),
             800..900 => {
                 for kind in kinds().filter(|kind| self.lagging.1 == 0 || *kind != self.lagging.0) {
                     self.world.operator.deliver(kind, self.rng.usize(..8), self.rng.u8(..4) == 0, &self.world.server);
@@ -218,7 +226,7 @@ impl Run {
             }
             _ => (id.to_string(), json!(entity).to_string()),
         };
-        self.broker().held.iter().map(fact).collect()
+        self.broker().entities.iter().map(fact).collect()
     }
 
     /// A new operator, which remembers nothing, changes nothing.
@@ -227,11 +235,11 @@ impl Run {
         self.world.restart_operator();
         self.pass_time()?;
         let writes = &self.world.server.log[before.0 as usize..];
-        let deeds = &self.world.journal[before.1..];
+        let entries = &self.world.journal[before.1..];
         let written = writes.iter().find(|change| !["unlucky", "plain", "twin"].contains(&change.key.name.as_str()));
         ensure!(
-            written.is_none() && deeds.is_empty(),
-            "a second pass did {deeds:?}, and wrote {:?}",
+            written.is_none() && entries.is_empty(),
+            "a second pass did {entries:?}, and wrote {:?}",
             written.map(|it| &it.object)
         );
         Ok(())
@@ -254,7 +262,7 @@ impl Run {
         self.settle()?;
         let unexplained = self.objects().find(|(_, it)| is_terminating(it) && it["status"]["waits"].is_null());
         ensure!(unexplained.is_none(), "{unexplained:?} stays for no reason");
-        self.broker().filled.remove(&queue("app", "guarded"));
+        self.broker().with_messages.remove(&queue("app", "guarded"));
         self.pass_time()?;
 
         let left: Vec<_> = self.objects().collect();
@@ -262,20 +270,19 @@ impl Run {
         let broker = self.broker();
         let protected = [queue("app", "guarded"), queue("app", "retained"), queue("/", "by-hand")];
         ensure!(
-            !broker.spilled.iter().any(|id| protected.contains(id)),
+            !broker.deleted_with_messages.iter().any(|id| protected.contains(id)),
             "{:?} were deleted with their messages",
-            broker.spilled
+            broker.deleted_with_messages
         );
         let rest: BTreeSet<&str> = broker
-            .held
+            .entities
             .keys()
             .filter(|id| !matches!(id.kind, EntityKind::Vhost | EntityKind::VhostLimit) && !id.name.starts_with("amq."))
             .map(|id| &*id.name)
             .filter(|name| !was_foreign || *name != "plain")
             .collect();
         ensure!(!keeps_login || rest == ["by-hand", "retained"].into(), "the broker is left with {rest:?}");
-        let is_foreign =
-            |deed: &Deed| matches!(deed, Deed::Deleted(id) | Deed::Declared { id, .. } if id.name == "by-hand");
+        let is_foreign = |entry: &JournalEntry| matches!(entry, JournalEntry::Deleted(id) | JournalEntry::Declared { id, .. } if id.name == "by-hand");
         ensure!(!self.world.journal.iter().any(is_foreign), "what no manifest declares was touched");
         Ok(())
     }
