@@ -1,4 +1,4 @@
-//! The committed transactions between two marks, out of the server's binary logs.
+//! Sends the transactions that were committed between two marks, out of the server's binlogs.
 
 use std::io::SeekFrom;
 
@@ -13,37 +13,38 @@ use tokio::{
 
 use super::{
     MySql,
-    binlog::{HEADER_BYTES, Header, Kind, MAGIC, Runs},
+    binlog::{GtidRanges, HEADER_BYTES, Header, Kind, MAGIC},
 };
 
 const BUFFER_BYTES: usize = 256 << 10;
 
+/// A mark in the archive: the GTIDs that were committed by then.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Cursor {
     pub executed: Position,
-    /// Only spares the search. Each server has its own files.
-    pub place: Option<Place>,
+    /// Only a hint that shortens the search. Each server has its own binlog files.
+    pub place: Option<BinlogPosition>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Place {
+pub struct BinlogPosition {
     server: String,
     file: String,
     offset: u64,
 }
 
-/// A piece is a line of JSON with what came before it, and then events.
+/// A piece of the archive: a line of JSON with the GTIDs that came before it, and then binlog events.
 struct Piece<'a, 's> {
     sink: &'a mut Sink<'s>,
     buffer: Vec<u8>,
     from: &'a Position,
     to: &'a Position,
-    sent: Runs,
+    sent: GtidRanges,
 }
 
 impl Piece<'_, '_> {
-    /// Returns how far it has come, and whether a transaction is next that was not committed at the mark. That one may
-    /// still be waiting for a standby, and be lost.
+    /// Returns the offset to resume from, and whether it stopped at a transaction that was not committed at the mark.
+    /// Such a transaction may still be waiting for a standby, and be lost in a failover.
     async fn add_file(&mut self, file: File, size: u64, start: u64) -> Result<(u64, bool)> {
         let mut file = BufReader::with_capacity(BUFFER_BYTES, file);
         let mut magic = [0; 4];
@@ -64,11 +65,11 @@ impl Piece<'_, '_> {
             }
             let mut rest = (&mut file).take(header.body_bytes);
             match header.kind {
-                Kind::Format | Kind::Earlier => {
+                Kind::FormatDescription | Kind::PreviousGtids => {
                     format.extend(bytes);
                     rest.read_to_end(&mut format).await?;
                 }
-                Kind::Begin | Kind::TaggedBegin => {
+                Kind::Gtid | Kind::TaggedGtid => {
                     let mut body = Vec::new();
                     rest.read_to_end(&mut body).await?;
                     let transaction = header.transaction(&body)?;
@@ -91,8 +92,11 @@ impl Piece<'_, '_> {
                 }
                 _ => drop(tokio::io::copy_buf(&mut rest, &mut tokio::io::sink()).await?),
             }
-            offset =
-                if end < start && header.kind != Kind::Format { file.seek(SeekFrom::Start(start)).await? } else { end };
+            offset = if end < start && header.kind != Kind::FormatDescription {
+                file.seek(SeekFrom::Start(start)).await?
+            } else {
+                end
+            };
         }
         Ok((resume, false))
     }
@@ -106,11 +110,12 @@ impl Piece<'_, '_> {
 
 impl MySql {
     pub async fn send_transactions(&self, from: Cursor, to: &Position, sink: &mut Sink<'_>) -> Result<Cursor> {
-        let server = self.chores.row("SELECT @@server_uuid AS id").await?["id"].to_owned();
-        let logs = self.chores.rows("SHOW BINARY LOGS").await?;
-        let hint = from.place.filter(|it| it.server == server && logs.iter().any(|log| log["Log_name"] == it.file));
+        let server = self.maintenance.row("SELECT @@server_uuid AS id").await?["id"].to_owned();
+        let logs = self.maintenance.rows("SHOW BINARY LOGS").await?;
+        let hint =
+            from.place.filter(|hint| hint.server == server && logs.iter().any(|log| log["Log_name"] == hint.file));
         let buffer = format!("{}\n", serde_json::to_string(&from.executed)?).into();
-        let mut piece = Piece { sink, buffer, from: &from.executed, to, sent: Runs::of(&from.executed) };
+        let mut piece = Piece { sink, buffer, from: &from.executed, to, sent: GtidRanges::of(&from.executed) };
         let mut place = None;
         let mut has_stopped = false;
         for log in logs.iter().skip_while(|log| hint.as_ref().is_some_and(|hint| log["Log_name"] != hint.file)) {
@@ -121,7 +126,7 @@ impl MySql {
             };
             let offset;
             (offset, has_stopped) = added.await.with_context(|| format!("cannot read {name}"))?;
-            place = Some(Place { server: server.clone(), file: name.into(), offset });
+            place = Some(BinlogPosition { server: server.clone(), file: name.into(), offset });
             if has_stopped {
                 break;
             }

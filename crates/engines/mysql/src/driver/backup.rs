@@ -1,4 +1,4 @@
-//! Dumps, and marks in the log.
+//! Full backups by mysqldump, and marks in the binlog.
 
 use std::{collections::BTreeSet, convert::Infallible, time::Duration};
 
@@ -43,15 +43,15 @@ const REFERENCE_SYSTEMS: &str = "SELECT srs_id AS id, srs_name AS name, definiti
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Facts {
-    /// Such as 8.4. The dump has the system's own tables, which differ between them.
+pub struct DumpMetadata {
+    /// Such as 8.4. The dump has the system tables, which differ between series.
     pub series: String,
-    /// The server's `disabled_storage_engines`. The first agents give none.
+    /// The server's `disabled_storage_engines`. Empty in an older agent's backup.
     #[serde(default)]
     pub refused_engines: String,
 }
 
-/// What tables need and mysqldump leaves out, as statements that go before its own.
+/// Statements for what tables need and mysqldump leaves out. They go before the dump.
 async fn preamble(session: &Session) -> Result<String> {
     let mut text = "SET sql_log_bin = 0, sql_mode = '';\n".to_owned();
     for row in session.rows(TABLESPACES).await? {
@@ -80,6 +80,7 @@ impl MySql {
         Ok(self.probe.row("SELECT substring_index(@@version, '.', 2) AS series").await?["series"].into())
     }
 
+    /// Kills a dump whose FLUSH TABLES waits too long, since every writer waits behind it.
     async fn limit_lock_wait(&self) -> Result<Infallible> {
         let stuck = format!(
             "SELECT id AS id FROM information_schema.processlist \
@@ -94,11 +95,12 @@ impl MySql {
         }
     }
 
-    /// A dump counts a prepared XA transaction as done and lacks its rows, so the log could not be applied after it.
-    async fn outwait_prepared(&self) -> Result<()> {
+    /// Waits for prepared XA transactions to end. A dump has their GTIDs and not their rows, so the binlog could not be
+    /// applied after it.
+    async fn wait_for_prepared(&self) -> Result<()> {
         let prepared = || async {
             anyhow::Ok(BTreeSet::from_iter(
-                self.chores.rows("XA RECOVER").await?.iter().map(|row| row["data"].to_owned()),
+                self.maintenance.rows("XA RECOVER").await?.iter().map(|row| row["data"].to_owned()),
             ))
         };
         let mut left = prepared().await?;
@@ -107,7 +109,7 @@ impl MySql {
             sleep(25 * POLL_INTERVAL).await;
             left = &left & &prepared().await?;
         }
-        let is_archived = self.context.configuration().is_some_and(|it| it.archived);
+        let is_archived = self.context.configuration().is_some_and(|configuration| configuration.archived);
         let names = list(&Vec::from_iter(left.iter().map(|name| literal(name))));
         ensure!(
             left.is_empty() || !is_archived,
@@ -120,11 +122,11 @@ impl MySql {
 #[async_trait]
 impl Backups for MySql {
     type Cursor = Cursor;
-    const DUMP_HOLDS_UP: bool = true;
+    const DUMP_BLOCKS_FAILOVER: bool = true;
 
     async fn dump(&self, sink: &mut Sink<'_>) -> Result<Value> {
-        self.outwait_prepared().await?;
-        // A snapshot does not cover the schema. The lock goes with the connection.
+        self.wait_for_prepared().await?;
+        // The snapshot does not cover the schema, so a backup lock does. The lock ends with this connection.
         let holder = self.control.another();
         let mut command = self.client("mysqldump")?;
         let id =
@@ -136,28 +138,28 @@ impl Backups for MySql {
         }
         ensure!(holder.row("SELECT connection_id() AS id").await?["id"] == id["id"], "its lock on the schema was lost");
         let refused_engines = holder.row("SELECT @@disabled_storage_engines AS refused").await?["refused"].to_owned();
-        Ok(json!(Facts { series: self.series().await?, refused_engines }))
+        Ok(json!(DumpMetadata { series: self.series().await?, refused_engines }))
     }
 
-    /// Sealing kills a server whose commits hang, and it starts again unwritable.
+    /// Fencing kills a server whose commits hang, and it starts again read-only.
     async fn end_writes(&self) -> Result<()> {
         if self.may_be_writable.get() {
-            self.seal().await;
+            self.fence().await;
         }
         self.start().await
     }
 
     async fn mark(&self, since: Option<Cursor>) -> Result<(Timestamp, Cursor, Advance)> {
         let time = Timestamp::now();
-        let (executed, history) = self.describe().await?;
+        let (executed, history) = self.describe_primary().await?;
         // The gap must come after the import, or the full backup that follows it would lack rows.
-        ensure!(history.importers.is_empty(), "{}", import::under_way(&history.importers));
-        self.archived.with(|it| it.hear(since.as_ref().map(|since| &since.executed), &executed));
+        ensure!(history.importers.is_empty(), "{}", import::in_progress_message(&history.importers));
+        self.archived.with(|archived| archived.record(since.as_ref().map(|since| &since.executed), &executed));
         let advance = match since.map(|since| since.executed) {
             // After an asynchronous failover, the archive may have what the database has lost.
-            Some(held) if !executed.contains(&held) => Advance::Gap,
-            Some(held) if held.contains(&executed) => Advance::None,
-            Some(held) if held.contains(&history.purged) => Advance::Contiguous,
+            Some(stored) if !executed.contains(&stored) => Advance::Gap,
+            Some(stored) if stored.contains(&executed) => Advance::None,
+            Some(stored) if stored.contains(&history.purged) => Advance::Contiguous,
             _ => Advance::Gap,
         };
         Ok((time, Cursor { executed, place: None }, advance))

@@ -1,4 +1,4 @@
-//! As much of the binary log's format as it takes to cut it between transactions. The official image has no tool for it.
+//! Enough of the binlog format to cut a binlog between transactions. The official image has no tool for that.
 
 use std::io::{self, BufRead, Read, Write};
 
@@ -7,7 +7,7 @@ use ashlar_protocol::failover::Position;
 
 pub const MAGIC: &[u8; 4] = b"\xFEbin";
 pub const HEADER_BYTES: usize = 19;
-/// For the events that are read into memory.
+/// The largest event that is read into memory.
 const MAX_SMALL_BYTES: u64 = 16 << 20;
 const QUERY: u8 = 2;
 const ROTATE: u8 = 4;
@@ -18,12 +18,13 @@ const CHECKSUM_BYTES: usize = 4;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     /// Says how the events after it are laid out.
-    Format,
-    /// Follows it, with the transactions of earlier files. A server takes no file without one.
-    Earlier,
-    Begin,
-    TaggedBegin,
-    /// About the file, and part of no transaction.
+    FormatDescription,
+    /// Follows the format description, with the GTIDs of earlier files. A server accepts no file without it.
+    PreviousGtids,
+    /// Begins a transaction.
+    Gtid,
+    TaggedGtid,
+    /// A stop or a rotation, which is part of no transaction.
     Housekeeping,
     Content,
 }
@@ -38,34 +39,35 @@ pub struct Transaction {
     /// The UUID of the server that it comes from, and its tag if it has one.
     pub source: String,
     pub number: u64,
-    /// On that server, in microseconds.
+    /// The commit time on that server, in microseconds.
     pub committed: i64,
 }
 
 impl Header {
     pub fn parse(bytes: [u8; HEADER_BYTES]) -> Result<Self> {
         let kind = match bytes[4] {
-            15 => Kind::Format,
-            33 => Kind::Begin,
-            42 => Kind::TaggedBegin,
-            35 => Kind::Earlier,
+            15 => Kind::FormatDescription,
+            33 => Kind::Gtid,
+            42 => Kind::TaggedGtid,
+            35 => Kind::PreviousGtids,
             3 | ROTATE => Kind::Housekeeping,
             _ => Kind::Content,
         };
-        let body_bytes = little(&bytes[9..13]).checked_sub(HEADER_BYTES as u64).context("an event is damaged")?;
+        let body_bytes =
+            little_endian(&bytes[9..13]).checked_sub(HEADER_BYTES as u64).context("an event is damaged")?;
         let is_large = matches!(kind, Kind::Content | Kind::Housekeeping);
         ensure!(is_large || body_bytes <= MAX_SMALL_BYTES, "an event is damaged");
         Ok(Self { kind, body_bytes })
     }
 
-    /// Of an event that begins one.
+    /// The transaction that this GTID event begins.
     pub fn transaction(&self, body: &[u8]) -> Result<Transaction> {
-        let parsed = if self.kind == Kind::Begin { plain(body) } else { tagged(body) };
+        let parsed = if self.kind == Kind::Gtid { parse_gtid(body) } else { parse_tagged_gtid(body) };
         parsed.context("the start of a transaction is damaged")
     }
 }
 
-fn little(bytes: &[u8]) -> u64 {
+fn little_endian(bytes: &[u8]) -> u64 {
     bytes.iter().rev().fold(0, |value, byte| value << 8 | u64::from(*byte))
 }
 
@@ -73,30 +75,30 @@ fn uuid(bytes: &[u8]) -> String {
     [0..4, 4..6, 6..8, 8..10, 10..16].map(|part| hex::encode(&bytes[part])).join("-")
 }
 
-fn plain(body: &[u8]) -> Option<Transaction> {
-    let here = little(body.get(42..49)?);
-    // The top bit says that it was first committed elsewhere, and when follows.
-    let committed = if here >> 55 == 1 { little(body.get(49..56)?) } else { here };
-    Some(Transaction { source: uuid(&body[1..17]), number: little(&body[17..25]), committed: committed as i64 })
+fn parse_gtid(body: &[u8]) -> Option<Transaction> {
+    let immediate = little_endian(body.get(42..49)?);
+    // The top bit says that the transaction was first committed on another server. That time then follows.
+    let committed = if immediate >> 55 == 1 { little_endian(body.get(49..56)?) } else { immediate };
+    Some(Transaction { source: uuid(&body[1..17]), number: little_endian(&body[17..25]), committed: committed as i64 })
 }
 
-/// A number whose first byte ends in a one for each further byte.
-fn varying(bytes: &mut &[u8]) -> Option<u64> {
+/// Reads a number whose first byte has a trailing one bit for each further byte.
+fn read_varint(bytes: &mut &[u8]) -> Option<u64> {
     let length = bytes.first()?.trailing_ones() as usize + 1;
     let taken = bytes.split_off(..length)?;
-    Some(if length == 9 { little(&taken[1..]) } else { little(taken) >> length })
+    Some(if length == 9 { little_endian(&taken[1..]) } else { little_endian(taken) >> length })
 }
 
-/// Three numbers, and then fields that are each led by their own.
-fn tagged(mut body: &[u8]) -> Option<Transaction> {
+/// The event has three numbers, and then fields that each begin with their field number.
+fn parse_tagged_gtid(mut body: &[u8]) -> Option<Transaction> {
     let bytes = &mut body;
-    let mut numbers = |count: usize| (0..count).map(|_| varying(bytes)).collect::<Option<Vec<u64>>>();
+    let mut numbers = |count: usize| (0..count).map(|_| read_varint(bytes)).collect::<Option<Vec<u64>>>();
     let id = Vec::from_iter(numbers(22)?[6..].iter().map(|byte| *byte as u8));
     let [_, signed, _, length] = numbers(4)?[..] else { return None };
     let tag = str::from_utf8(bytes.split_off(..length as usize)?).ok()?;
-    let mut rest = std::iter::from_fn(|| varying(bytes));
-    let here = rest.nth(5)?;
-    let committed = if rest.next()? == 7 { rest.next()? } else { here };
+    let mut rest = std::iter::from_fn(|| read_varint(bytes));
+    let immediate = rest.nth(5)?;
+    let committed = if rest.next()? == 7 { rest.next()? } else { immediate };
     Some(Transaction { source: format!("{}:{tag}", uuid(&id)), number: signed >> 1, committed: committed as i64 })
 }
 
@@ -107,13 +109,13 @@ impl Transaction {
     }
 }
 
-/// Transactions as they are met, which is mostly in order.
+/// Collects GTIDs in the order of a binlog, which is mostly ascending.
 #[derive(Default)]
-pub struct Runs(Vec<(String, u64, u64)>);
+pub struct GtidRanges(Vec<(String, u64, u64)>);
 
-impl Runs {
+impl GtidRanges {
     pub fn of(position: &Position) -> Self {
-        Self(super::history::runs(position))
+        Self(super::history::ranges(position))
     }
 
     pub fn add(&mut self, Transaction { source, number, .. }: Transaction) {
@@ -131,10 +133,10 @@ impl Runs {
 /// What [`copy_until`] has passed on.
 #[derive(Default)]
 pub struct Copied {
-    pub transactions: Runs,
+    pub transactions: GtidRanges,
     /// The last event of each of these kinds.
     pub format: Vec<u8>,
-    pub earlier: Vec<u8>,
+    pub previous_gtids: Vec<u8>,
 }
 
 /// Copies events up to the first transaction that was committed after `until`. Returns whether there was one.
@@ -149,15 +151,15 @@ pub fn copy_until(source: &mut impl BufRead, sink: &mut impl Write, until: i64, 
             rest.read_to_end(&mut body)?;
         }
         match header.kind {
-            Kind::Begin | Kind::TaggedBegin => {
+            Kind::Gtid | Kind::TaggedGtid => {
                 let transaction = header.transaction(&body)?;
                 if transaction.committed > until {
                     return Ok(true);
                 }
                 copied.transactions.add(transaction);
             }
-            Kind::Format => copied.format = [&bytes[..], &body].concat(),
-            Kind::Earlier => copied.earlier = [&bytes[..], &body].concat(),
+            Kind::FormatDescription => copied.format = [&bytes[..], &body].concat(),
+            Kind::PreviousGtids => copied.previous_gtids = [&bytes[..], &body].concat(),
             Kind::Content | Kind::Housekeeping => {}
         }
         io::copy(&mut bytes.chain(&body[..]).chain(&mut rest), sink)?;
@@ -171,7 +173,7 @@ fn crc32(bytes: &[u8]) -> u32 {
     !bytes.iter().fold(!0, |sum, byte| (0..8).fold(sum ^ u32::from(*byte), step))
 }
 
-/// An event by which the server of this format event goes on to another file.
+/// A rotate event from the server that wrote this format description.
 pub fn rotation(format: &[u8]) -> Option<Vec<u8>> {
     let has_checksum = *format.iter().nth_back(CHECKSUM_BYTES)? == 1;
     let body = [&4u64.to_le_bytes()[..], b"end"].concat();
@@ -196,9 +198,9 @@ pub fn first_statements(file: &mut impl BufRead, wanted: &Position) -> Result<Ve
         let header = Header::parse(bytes)?;
         let mut body = Vec::new();
         let mut rest = file.take(header.body_bytes);
-        if matches!(header.kind, Kind::Begin | Kind::TaggedBegin) {
+        if matches!(header.kind, Kind::Gtid | Kind::TaggedGtid) {
             rest.read_to_end(&mut body)?;
-            current = header.transaction(&body).ok().filter(|it| it.is_in(wanted));
+            current = header.transaction(&body).ok().filter(|transaction| transaction.is_in(wanted));
         } else if let Some(transaction) = current.take().filter(|_| bytes[4] == QUERY) {
             (&mut rest).take(MAX_SMALL_BYTES).read_to_end(&mut body)?;
             found.extend(statement(&body).map(|text| (transaction, text)));
@@ -208,9 +210,9 @@ pub fn first_statements(file: &mut impl BufRead, wanted: &Position) -> Result<Ve
     Ok(found)
 }
 
-/// It follows the session's settings and the name of its database.
+/// The statement of a query event, which follows the session's settings and the name of its database.
 fn statement(body: &[u8]) -> Option<String> {
-    let start = 13 + little(body.get(11..13)?) as usize + usize::from(body[8]) + 1;
+    let start = 13 + little_endian(body.get(11..13)?) as usize + usize::from(body[8]) + 1;
     Some(String::from_utf8_lossy(body.get(start..)?).into_owned())
 }
 
@@ -239,7 +241,7 @@ pub mod examples {
 
     pub fn types(mut events: &[u8]) -> Vec<u8> {
         let next = || {
-            let size = little(events.get(9..13)?) as usize;
+            let size = little_endian(events.get(9..13)?) as usize;
             Some(events.split_off(..size)?[4])
         };
         std::iter::from_fn(next).collect()

@@ -1,4 +1,4 @@
-//! Receiving and applying the primary's log. The driver has the default channel, and named ones are the user's.
+//! Receives and applies the primary's binlog. The driver owns the default channel, and named channels are the user's.
 
 use std::time::Duration;
 
@@ -25,13 +25,15 @@ const FILTERS: [&str; 7] = [
     "Replicate_Rewrite_DB",
 ];
 
+/// The GTIDs that are executed or in the relay log.
 pub fn received(replica: &Row, executed: &str) -> Result<Position> {
     history::parse(&format!("{executed},{}", &replica["Retrieved_Gtid_Set"]))
 }
 
-/// All that the primary has. It tells its position before a replica reads its own, and counts a transaction only after
-/// it has sent it. One that it gets from another server does not show by its id where it has come from.
-pub fn of_primary(position: &Position, uuid: &str, replica: &Row) -> Result<Position> {
+/// The GTIDs that the primary is known to have: its position, and all that this replica has received from it. The
+/// position alone is too old, since the primary reports it before the replica reads its own, and counts a transaction
+/// only after sending it. A GTID that the primary has from another server does not show that it came that way.
+pub fn known_to_primary(position: &Position, uuid: &str, replica: &Row) -> Result<Position> {
     if &replica["Source_UUID"] == uuid { received(replica, &history::text(position)) } else { Ok(position.clone()) }
 }
 
@@ -40,8 +42,8 @@ pub fn is_running(channel: &Row) -> bool {
 }
 
 impl MySql {
-    /// Empty for a server that has no source.
-    pub async fn replica(&self) -> Result<Row> {
+    /// The status of the default channel. Empty for a server that has no source.
+    pub async fn replica_status(&self) -> Result<Row> {
         self.probe.row("SHOW REPLICA STATUS FOR CHANNEL ''").await
     }
 
@@ -49,36 +51,38 @@ impl MySql {
         self.probe.rows("SHOW REPLICA STATUS").await
     }
 
-    /// Whether somebody has told the channel to leave transactions out, or to hold them back.
-    pub fn is_tampered_with(&self, replica: &Row) -> Result<bool> {
+    /// Whether somebody has told the channel to filter or to delay transactions, or to work without GTIDs.
+    pub fn is_reconfigured(&self, replica: &Row) -> Result<bool> {
         let is_filtered = FILTERS.iter().any(|column| !replica[column].is_empty()) && !self.options()?.has_filters();
         Ok(is_filtered || &replica["Auto_Position"] == "0" || !["", "0"].contains(&&replica["SQL_Delay"]))
     }
 
-    /// An applier writes to a read-only server too.
-    pub async fn stop_users_channels(&self, session: &Session, is_leading: bool) -> Result<()> {
-        let is_users = |channel: &&Row| is_leading || !channel["Channel_Name"].is_empty();
-        for channel in self.channels().await?.iter().filter(is_users).filter(|it| is_running(it)) {
+    /// Stops the named channels, or every channel of a primary, since an applier writes to a read-only server too.
+    pub async fn stop_user_channels(&self, session: &Session, is_primary: bool) -> Result<()> {
+        let is_user_channel = |channel: &&Row| is_primary || !channel["Channel_Name"].is_empty();
+        for channel in self.channels().await?.iter().filter(is_user_channel).filter(|channel| is_running(channel)) {
             session.run(&format!("STOP REPLICA FOR CHANNEL {}", literal(&channel["Channel_Name"]))).await?;
         }
         Ok(())
     }
 
-    /// The applier runs on: with both stopped, a change of the source would discard the relay log.
+    /// Stops the I/O thread. The applier runs on: with both stopped, a change of the source would discard the relay
+    /// log.
     pub async fn stop_receiving(&self) -> Result<Row> {
         self.upstream.set(None);
         self.control.run("STOP REPLICA IO_THREAD FOR CHANNEL ''").await?;
-        let replica = self.replica().await?;
+        let replica = self.replica_status().await?;
         if &replica["Replica_SQL_Running"] == "No" {
             self.control.run("START REPLICA SQL_THREAD FOR CHANNEL ''").await?;
         }
         Ok(replica)
     }
 
+    /// Applies the whole relay log, and removes the default channel.
     pub async fn promote(&self) -> Result<()> {
         if !self.stop_receiving().await?["Source_Host"].is_empty() {
             loop {
-                let replica = self.replica().await?;
+                let replica = self.replica_status().await?;
                 let executed = self.executed().await?;
                 if history::parse(&executed)?.contains(&received(&replica, &executed)?) {
                     break;
@@ -96,9 +100,9 @@ impl MySql {
         Ok(())
     }
 
-    /// Whatever an administrator has stopped, reset or pointed elsewhere is set right.
+    /// Starts replication, and corrects whatever an administrator has stopped, reset or pointed elsewhere.
     pub async fn receive_from(&self, upstream: &Upstream) -> Result<()> {
-        let replica = self.replica().await?;
+        let replica = self.replica_status().await?;
         let is_receiving = ["Yes", "Connecting"].contains(&&replica["Replica_IO_Running"]);
         if self.upstream.get().as_ref() == Some(upstream) && is_receiving && replica["Source_Host"] == upstream.address
         {
@@ -110,12 +114,14 @@ impl MySql {
         let is_new = self.stop_receiving().await?["Source_Host"].is_empty();
         if !is_new {
             anyhow::ensure!(
-                &self.replica().await?["Replica_SQL_Running"] == "Yes",
+                &self.replica_status().await?["Replica_SQL_Running"] == "Yes",
                 "it cannot apply what it has received"
             );
         }
-        let login = if upstream.acknowledges { logins::of_standby(&upstream.copy) } else { logins::OF_REPLICA.into() };
-        // It tries once. The agent connects it again when the primary answers, so a detachment seldom waits for an attempt.
+        let login =
+            if upstream.acknowledges { logins::standby_login(&upstream.data_id) } else { logins::REPLICA_LOGIN.into() };
+        // The I/O thread tries once. The agent restarts it when the primary answers, so `detach` seldom waits for an
+        // attempt.
         let statements = format!(
             "SET GLOBAL rpl_semi_sync_source_enabled = OFF, GLOBAL rpl_semi_sync_replica_enabled = {}; \
              CHANGE REPLICATION SOURCE TO SOURCE_HOST = {}, SOURCE_PORT = 3306, \
@@ -126,7 +132,7 @@ impl MySql {
             literal(&self.authorities(upstream).unwrap_or_default()),
             if is_new { ", SOURCE_AUTO_POSITION = 1" } else { "" },
             literal(&login),
-            literal(&logins::derive(&upstream.password)),
+            literal(&logins::derive_password(&upstream.password)),
         );
         self.control.run(&statements).await?;
         self.upstream.set(Some(upstream.clone()));
@@ -137,10 +143,10 @@ impl MySql {
     pub async fn catch_up_with(&self, primary: &Session) -> Result<()> {
         let goal = history::parse(&primary.row("SELECT @@gtid_executed AS executed").await?["executed"])?;
         while !history::parse(&self.executed().await?)?.contains(&goal) {
-            let replica = self.replica().await?;
+            let replica = self.replica_status().await?;
             super::ensure_applying(&replica)?;
-            let is_linked = &replica["Replica_IO_Running"] != "No" && &replica["Replica_SQL_Running"] == "Yes";
-            anyhow::ensure!(is_linked, "it has lost the primary");
+            let is_connected = &replica["Replica_IO_Running"] != "No" && &replica["Replica_SQL_Running"] == "Yes";
+            anyhow::ensure!(is_connected, "it has lost the primary");
             sleep(5 * POLL_INTERVAL).await;
         }
         Ok(())
@@ -150,18 +156,18 @@ impl MySql {
 #[cfg(test)]
 mod tests {
     use super::{
-        history::{History, fit, parse},
+        history::{History, parse, plan_rejoin},
         *,
     };
-    use ashlar_engine_replication::driver::Fit;
+    use ashlar_engine_replication::driver::Rejoin;
 
     #[test]
     fn what_the_primary_has_passed_on_from_another_server_is_not_errant() {
         let primary = History { uuid: "b".into(), purged: parse("").unwrap(), changes: None, importers: Vec::new() };
         let follows = |(source, executed): (&str, &str)| {
             let replica = Row::of([("Source_UUID", source), ("Retrieved_Gtid_Set", "outside:3-9")]);
-            let known = of_primary(&parse("b:1-4,b:tag:1,outside:1-7").unwrap(), "b", &replica).unwrap();
-            fit(&received(&replica, executed).unwrap(), &known, &primary) == Fit::Follows
+            let known = known_to_primary(&parse("b:1-4,b:tag:1,outside:1-7").unwrap(), "b", &replica).unwrap();
+            plan_rejoin(&received(&replica, executed).unwrap(), &known, &primary) == Rejoin::Replicate
         };
         let cases = [("b", "b:1-4,outside:1-8"), ("a", "b:1-4,outside:1-8"), ("b", "b:1-4,outside:1-10")];
         assert_eq!(cases.map(follows), [true, false, false]);

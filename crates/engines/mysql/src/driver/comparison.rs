@@ -1,8 +1,8 @@
-//! Finding what was changed on one side only, as under `sql_log_bin = 0`. The server keeps no trace of that.
+//! Finds what was changed on one side only, as under `sql_log_bin = 0`. The server keeps no trace of that.
 //!
-//! A replica compares the names of all objects with the primary's, and the rows of the small tables that were written
-//! of late. It counts the rows of any table that only the primary has written of late. It takes no lock.
-//! So a difference counts only if it stays the same while the primary leaves that object alone.
+//! A replica compares the names of all objects with the primary's, and the rows of small tables that were written
+//! recently. It counts the rows of any table that only the primary has written recently. It takes no lock, so a
+//! difference counts only if it persists while the primary leaves that object alone.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -11,8 +11,8 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{
     MySql, history, list,
+    row_check::RowCheck,
     session::{Session, error_code, full_name, identifier, literal},
-    verdict::Verdict,
 };
 
 const SYSTEM: &str = "('mysql', 'sys', 'information_schema', 'performance_schema')";
@@ -20,19 +20,19 @@ const ROW_COUNTERS: &str = "Innodb_rows_(inserted|updated|deleted)";
 const SCHEMA_COUNTERS: &str = "Com_(create|alter|drop|rename|truncate|set_password)";
 const MAX_TABLE_BYTES: u64 = 16 << 20;
 const MAX_TABLES: usize = 100;
-/// A table's time of change has whole seconds.
+/// A table's `update_time` has whole seconds.
 const SETTLING_TIME: Duration = Duration::from_millis(1100);
 const CATCH_UP_TIME: Duration = Duration::from_secs(5);
 /// Comparing takes at most a thirtieth of the time.
 const PAUSE_FACTOR: u32 = 30;
 const MAX_PAUSE: Duration = Duration::from_secs(900);
-/// A parallel count gives the second.
+/// The error codes of a query that exceeds its execution time. A parallel count gives the second.
 const TOO_SLOW: [u16; 2] = [3024, 1317];
 const MAX_COUNTED_TABLES: usize = 10;
 const COUNT_MILLISECONDS: u32 = 10_000;
 /// The two clocks have whole seconds, and are not read at once.
 const CLOCK_SECONDS: u64 = 2;
-/// For the time from the end of a clone to the start of its server.
+/// An allowance for the time from the end of a clone to the start of its server.
 const CLONE_SECONDS: u64 = 60;
 
 /// By the name of an object.
@@ -41,9 +41,9 @@ type Digests = BTreeMap<String, String>;
 /// Where the last comparison has left off.
 #[derive(Clone, Default)]
 pub struct Compared {
-    /// The counters of both sides before it.
+    /// The change counters of the primary and of the replica before that comparison.
     changes: [String; 2],
-    /// The clocks of both sides before it.
+    /// The clocks of the primary and of the replica before that comparison.
     seconds: [u64; 2],
     pub next: Option<Instant>,
 }
@@ -53,19 +53,19 @@ struct Table {
     bytes: u64,
 }
 
-/// When a comparison began, and when the replica's server did.
+/// The clocks of both sides when a comparison began, and the start time of the replica's server.
 struct Clocks {
-    primarys: u64,
+    on_primary: u64,
     own: u64,
     own_start: u64,
 }
 
 impl Clocks {
-    /// A replica that has caught up has written a table no earlier than the primary, unless it never heard of that.
-    /// A server forgets these times when it starts.
-    fn is_unlogged(&self, primarys: &Table, own: &Table) -> bool {
+    /// A replica that has caught up has written a table no earlier than the primary, unless the write was not in the
+    /// binlog. A server forgets these times when it starts.
+    fn is_unlogged(&self, on_primary: &Table, own: &Table) -> bool {
         let own_change = if own.changed == 0 { self.own_start.saturating_sub(CLONE_SECONDS) } else { own.changed };
-        primarys.changed + self.own > own_change + self.primarys + CLOCK_SECONDS
+        on_primary.changed + self.own > own_change + self.on_primary + CLOCK_SECONDS
     }
 }
 
@@ -125,7 +125,7 @@ async fn checksum(session: &Session, (database, name): &(String, String)) -> Res
     );
     let columns = session.rows(&columns).await?;
     let values = String::from_iter(
-        columns.iter().map(|it| format!(", ifnull(crc32(cast({} AS binary)), '')", identifier(&it["name"]))),
+        columns.iter().map(|column| format!(", ifnull(crc32(cast({} AS binary)), '')", identifier(&column["name"]))),
     );
     let query = format!(
         "SELECT /*+ MAX_EXECUTION_TIME(1000) */ concat_ws(' ', count(*), sum(crc32(concat_ws(',', ''{values})))) AS digest FROM {}.{}",
@@ -135,7 +135,7 @@ async fn checksum(session: &Session, (database, name): &(String, String)) -> Res
     digest(session, &query).await
 }
 
-/// None for a table that is too large even for that.
+/// None for a table that is too large to count in time.
 async fn count(session: &Session, (database, name): &(String, String)) -> Result<Option<String>> {
     let table = format!("{}.{}", identifier(database), identifier(name));
     digest(session, &format!("SELECT /*+ MAX_EXECUTION_TIME({COUNT_MILLISECONDS}) */ count(*) AS digest FROM {table}"))
@@ -159,12 +159,12 @@ impl MySql {
         let since = self.compared.get().seconds;
         let catch_up = || async { timeout(CATCH_UP_TIME, self.catch_up_with(primary)).await.context("it is behind")? };
         catch_up().await?;
-        let primarys_tables = tables(primary).await?;
+        let primary_tables = tables(primary).await?;
         let own_tables = tables(own).await?;
         let is_recent = |table: &Table, since: u64| table.changed >= since.max(1);
-        let mut written = Vec::from_iter(primarys_tables.iter().filter(|(name, table)| {
+        let mut written = Vec::from_iter(primary_tables.iter().filter(|(name, table)| {
             let is_written =
-                own_tables.get(*name).is_some_and(|it| is_recent(table, since[0]) || is_recent(it, since[1]));
+                own_tables.get(*name).is_some_and(|own| is_recent(table, since[0]) || is_recent(own, since[1]));
             is_written && table.bytes <= MAX_TABLE_BYTES
         }));
         written.sort_by_key(|(_, table)| table.bytes);
@@ -174,60 +174,64 @@ impl MySql {
                 suspects.push((name, table));
             }
         }
-        let mut unlogged = Vec::from_iter(primarys_tables.iter().filter(|(name, table)| {
-            is_recent(table, since[0]) && own_tables.get(*name).is_some_and(|it| clocks.is_unlogged(table, it))
+        let mut unlogged = Vec::from_iter(primary_tables.iter().filter(|(name, table)| {
+            is_recent(table, since[0]) && own_tables.get(*name).is_some_and(|own| clocks.is_unlogged(table, own))
         }));
         let schema_changes = counters(primary, SCHEMA_COUNTERS).await?;
-        let primarys_objects = objects(primary).await?;
-        let mut objects_apart = differing(&primarys_objects, &objects(own).await?);
-        if suspects.is_empty() && unlogged.is_empty() && objects_apart.is_empty() {
+        let primary_objects = objects(primary).await?;
+        let mut differing_objects = differing(&primary_objects, &objects(own).await?);
+        if suspects.is_empty() && unlogged.is_empty() && differing_objects.is_empty() {
             return Ok(Vec::new());
         }
 
         sleep(SETTLING_TIME).await;
         catch_up().await?;
-        let mut tables_apart = Vec::new();
+        let mut differing_tables = Vec::new();
         for (name, table) in suspects {
             let sums = checksum(own, name).await?.zip(checksum(primary, name).await?);
-            tables_apart.extend(sums.is_some_and(|(own, primarys)| own != primarys).then_some((name, table)));
+            if sums.is_some_and(|(own, on_primary)| own != on_primary) {
+                differing_tables.push((name, table));
+            }
         }
-        if !unlogged.is_empty() && tables_apart.is_empty() {
-            // One that is still being written is left to the next comparison.
+        if !unlogged.is_empty() && differing_tables.is_empty() {
+            // A table that is still being written is left to the next comparison.
             let now = tables(primary).await?;
             unlogged.retain(|(name, table)| now.get(*name).is_some_and(|now| now.changed == table.changed));
             for (name, table) in unlogged.into_iter().take(MAX_COUNTED_TABLES) {
                 let counts = tokio::try_join!(count(own, name), count(primary, name))?;
-                tables_apart
-                    .extend(matches!(counts, (Some(own), Some(primarys)) if own != primarys).then_some((name, table)));
+                if matches!(counts, (Some(own), Some(on_primary)) if own != on_primary) {
+                    differing_tables.push((name, table));
+                }
             }
         }
-        let still_apart = differing(&primarys_objects, &objects(own).await?);
+        let still_differing = differing(&primary_objects, &objects(own).await?);
         // A replica has a transaction before the primary shows it.
         let applied = history::parse(&self.executed().await?)?;
         let committed = history::parse(&primary.row("SELECT @@gtid_executed AS executed").await?["executed"])?;
         ensure!(committed.contains(&applied), "it is ahead");
-        let is_settled = objects(primary).await? == primarys_objects;
+        let is_settled = objects(primary).await? == primary_objects;
         ensure!(is_settled && counters(primary, SCHEMA_COUNTERS).await? == schema_changes, "the schema is changing");
         let now = tables(primary).await?;
-        tables_apart.retain(|(name, table)| now.get(*name).is_some_and(|now| now.changed == table.changed));
-        objects_apart.retain(|name| still_apart.contains(name));
-        let rows =
-            tables_apart.iter().map(|((db, name), _)| format!("the rows of {}.{}", identifier(db), identifier(name)));
-        Ok(objects_apart.into_iter().chain(rows).collect())
+        differing_tables.retain(|(name, table)| now.get(*name).is_some_and(|now| now.changed == table.changed));
+        differing_objects.retain(|name| still_differing.contains(name));
+        let rows = differing_tables
+            .iter()
+            .map(|((db, name), _)| format!("the rows of {}.{}", identifier(db), identifier(name)));
+        Ok(differing_objects.into_iter().chain(rows).collect())
     }
 
-    /// Returns what differs. The replica is then copied again.
+    /// Returns what differs. If anything does, the replica is cloned again.
     pub async fn compare_now(&self) -> Result<Vec<String>> {
-        let (Some(upstream), Some(primarys_changes)) = (self.upstream.get(), self.primarys_changes.get()) else {
+        let (Some(upstream), Some(primary_changes)) = (self.upstream.get(), self.primary_changes.get()) else {
             return Ok(Vec::new());
         };
-        if self.verdict() == Some(Verdict::Differs) {
+        if self.row_check() == Some(RowCheck::Differs) {
             return Ok(vec!["its data".into()]);
         } else if self.options()?.has_filters() {
             return Ok(Vec::new());
         }
         let primary = self.connect_to(&upstream)?;
-        let own = self.chores.another();
+        let own = self.maintenance.another();
         let started = Instant::now();
         let comparing = async {
             let mut seconds = [0u64; 2];
@@ -235,30 +239,34 @@ impl MySql {
                 *second = session.row("SET lock_wait_timeout = 2; SELECT unix_timestamp() - 1 AS now").await?["now"]
                     .parse()?;
             }
-            let changes = [primarys_changes, changes(&own).await?];
+            let changes = [primary_changes, changes(&own).await?];
             let own_start = seconds[1].saturating_sub(counters(&own, "Uptime$").await?.parse()?);
-            let clocks = Clocks { primarys: seconds[0], own: seconds[1], own_start };
+            let clocks = Clocks { on_primary: seconds[0], own: seconds[1], own_start };
             anyhow::Ok((changes, seconds, self.differences(&primary, &own, &clocks).await?))
         };
         let result = comparing.await;
         primary.close_later();
         own.close_later();
-        self.compared.with(|it| it.next = Some(Instant::now() + MAX_PAUSE.min(PAUSE_FACTOR * started.elapsed())));
+        self.compared
+            .with(|compared| compared.next = Some(Instant::now() + MAX_PAUSE.min(PAUSE_FACTOR * started.elapsed())));
         let (changes, seconds, differences) = result?;
-        self.compared.with(|it| (it.changes, it.seconds) = (changes, seconds));
+        self.compared.with(|compared| {
+            compared.changes = changes;
+            compared.seconds = seconds;
+        });
         // The data may have been replaced meanwhile.
-        if !differences.is_empty() && self.upstream.get().is_some_and(|now| now.copy == upstream.copy) {
+        if !differences.is_empty() && self.upstream.get().is_some_and(|now| now.data_id == upstream.data_id) {
             tracing::warn!("it differs from the primary in {}", list(&differences));
-            self.set_verdict(&Verdict::Differs)?;
+            self.set_row_check(&RowCheck::Differs)?;
         }
         Ok(differences)
     }
 
-    /// A comparison that comes to no end is repeated, and is nothing to report: a busy primary is the usual cause.
+    /// A comparison without a result is repeated later and causes no notice, since a busy primary is the usual cause.
     pub async fn compare_if_due(&self) -> Result<()> {
         let compared = self.compared.get();
         if compared.next.is_none_or(|next| next <= Instant::now())
-            && compared.changes != [self.primarys_changes.get().unwrap_or_default(), changes(&self.chores).await?]
+            && compared.changes != [self.primary_changes.get().unwrap_or_default(), changes(&self.maintenance).await?]
             && let Err(error) = self.compare_now().await
         {
             tracing::info!("cannot compare it with the primary now: {error:#}");
@@ -274,9 +282,9 @@ mod tests {
     #[test]
     fn a_table_is_counted_if_the_primary_has_written_it_later_than_the_replica() {
         // The primary's clock is 500 s ahead.
-        let clocks = Clocks { primarys: 2500, own: 2000, own_start: 1000 };
-        let is_unlogged = |(primarys, own): (u64, u64)| {
-            clocks.is_unlogged(&Table { changed: primarys, bytes: 0 }, &Table { changed: own, bytes: 0 })
+        let clocks = Clocks { on_primary: 2500, own: 2000, own_start: 1000 };
+        let is_unlogged = |(on_primary, own): (u64, u64)| {
+            clocks.is_unlogged(&Table { changed: on_primary, bytes: 0 }, &Table { changed: own, bytes: 0 })
         };
         let cases = [(2400, 1900), (2401, 1900), (2400, 1950), (2400, 1800), (2400, 0), (1490, 0), (1000, 0)];
         assert_eq!(cases.map(is_unlogged), [false, false, false, true, true, true, false]);

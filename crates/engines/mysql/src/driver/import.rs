@@ -1,7 +1,7 @@
-//! Telling when a dump with GTIDs is being imported into the primary, and when that ends.
+//! Detects when a dump with GTIDs is being imported into the primary, and when that ends.
 //!
-//! Such a dump first adds its ids to `gtid_purged`, and then writes under `sql_log_bin = 0`. A clone or a backup that
-//! is made meanwhile has all of the ids, and no log ever brings it the rest of the rows.
+//! Such a dump first adds its GTIDs to `gtid_purged`, and then writes under `sql_log_bin = 0`. A clone or a backup that
+//! is made meanwhile has all of the GTIDs, and no binlog ever brings it the rest of the rows.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -18,15 +18,15 @@ use super::{
 
 /// A connection that has been idle for so long imports nothing.
 const IDLE_SECONDS: u32 = 60;
-/// How long a connection is suspected without proof. An application may be busy under the login `root`.
-const DOUBT_TIME: Duration = Duration::from_secs(120);
+/// How long a connection is suspected without evidence. An application may be busy under the login `root`.
+const SUSPICION_TIME: Duration = Duration::from_secs(120);
 
 /// By the id of a connection: whether it has turned `unique_checks` off, as a dump does.
 type Connections = BTreeMap<String, bool>;
 
 #[derive(Default)]
 pub struct Import {
-    /// At the last look.
+    /// `gtid_executed` at the last check.
     executed: Option<Position>,
     began: Option<Instant>,
     suspects: Connections,
@@ -35,7 +35,7 @@ pub struct Import {
 impl Import {
     fn has_begun(&self, purged: &Position, own_id: &str) -> bool {
         self.executed.as_ref().is_some_and(|executed| {
-            history::runs(&history::surplus(purged, executed)).iter().any(|(server, ..)| !server.starts_with(own_id))
+            history::ranges(&history::subtract(purged, executed)).iter().any(|(server, ..)| !server.starts_with(own_id))
         })
     }
 
@@ -46,7 +46,7 @@ impl Import {
                 self.suspects.entry(id.clone()).or_default();
             }
         }
-        let is_early = self.began.is_some_and(|began| now - began < DOUBT_TIME);
+        let is_early = self.began.is_some_and(|began| now - began < SUSPICION_TIME);
         self.suspects.retain(|id, has_loaded| {
             *has_loaded |= active.get(id) == Some(&true);
             active.contains_key(id) && (*has_loaded || is_early)
@@ -54,13 +54,12 @@ impl Import {
     }
 }
 
-/// For a message.
-pub fn under_way(connections: &[String]) -> String {
+pub fn in_progress_message(connections: &[String]) -> String {
     format!("a dump with GTIDs is being imported, which the binary log does not get (connection {})", list(connections))
 }
 
 impl MySql {
-    /// The server shows no session's `sql_log_bin`, so these are all that are at work and may set the ids.
+    /// The server shows no session's `sql_log_bin`, so this lists every active connection that may set `gtid_purged`.
     async fn possible_importers(&self) -> Result<Connections> {
         let query = format!(
             "SELECT id AS id, trx_unique_checks <=> 0 AS loads FROM information_schema.processlist \
@@ -72,7 +71,8 @@ impl MySql {
         Ok(self.probe.rows(&query).await?.iter().map(|row| (row["id"].to_owned(), &row["loads"] == "1")).collect())
     }
 
-    /// For a primary. Nobody hears of a dump's ids without hearing of its import.
+    /// Reads a primary's GTIDs and checks for an import under one lock, so no caller learns of a dump's GTIDs without
+    /// learning of its import.
     pub async fn read_history(&self, changes: Option<String>) -> Result<(Position, History)> {
         let mut import = self.import.lock().await;
         let row =

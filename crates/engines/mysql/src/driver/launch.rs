@@ -1,4 +1,4 @@
-//! Creating, cloning and starting.
+//! Creates, clones and starts the server.
 
 use std::{fs, os::unix::fs::OpenOptionsExt, time::Duration};
 
@@ -9,9 +9,9 @@ use ashlar_engine_replication::driver::{Upstream, certificates};
 use tokio::process::Command;
 
 use super::{
-    MySql, REFUSED_ENGINE, VOLUME, complaint,
-    logins::{self, NO_POLICY, OF_REPLICA},
-    session::{ADDRESS, PORT, USER, error_code, is_denial, literal},
+    MySql, REFUSED_ENGINE, VOLUME, log_error,
+    logins::{self, NO_POLICY, REPLICA_LOGIN},
+    session::{ADDRESS, PORT, USER, error_code, is_access_denied, literal},
     settings,
 };
 
@@ -22,7 +22,8 @@ const CANNOT_RESTART: u16 = 3707;
 const WITHOUT_ZONES: &str = "--default-time-zone=+00:00";
 const SHUTDOWN_TIME: Duration = Duration::from_secs(30);
 
-/// Thirty years: a commit never gives up waiting.
+/// The settings that keep acknowledged commits. The semi-synchronous timeout is thirty years, so a commit never gives
+/// up waiting.
 pub const DURABLE: [(&str, &str); 6] = [
     ("sync_binlog", "1"),
     ("sync_relay_log", "1"),
@@ -56,7 +57,7 @@ const FIXED: [&str; 25] = [
     "--replicate-same-server-id=ON",
     "--replica-preserve-commit-order=ON",
     "--skip-replica-start=ON",
-    // Recovery would discard what was acknowledged and not applied yet.
+    // Relay log recovery would discard what was acknowledged and not applied yet.
     "--relay-log-recovery=OFF",
     "--replica-net-timeout=4",
     "--binlog-error-action=ABORT_SERVER",
@@ -72,8 +73,8 @@ impl MySql {
     }
 
     fn mysqld(&self) -> Result<Command> {
-        // The pod is evicted if a large sort fills its /tmp.
         let file = self.write_private("my.cnf", &self.options_file()?)?;
+        // The pod would be evicted if a large sort filled its /tmp.
         let scratch = self.context.path(VOLUME).join("tmp");
         let _ = fs::remove_dir_all(&scratch);
         fs::create_dir_all(&scratch)?;
@@ -82,38 +83,39 @@ impl MySql {
         command.arg(format!("--tmpdir={}", scratch.display()));
         command.args(
             ["socket=mysqld.sock", "pid-file=mysqld.pid"]
-                .map(|it| format!("--{}", it.replace('=', &format!("={}/", self.run.display())))),
+                .map(|option| format!("--{}", option.replace('=', &format!("={}/", self.run.display())))),
         );
         Ok(command)
     }
 
-    /// Returns when it answers, unwritable and not replicating. One that is running is left as it is.
+    /// Returns when the server answers. A new process is read-only and not replicating, and a running one is left as it
+    /// is.
     pub async fn start(&self) -> Result<()> {
-        // In a rolling restart the primary may still take an engine that a replica already refuses.
+        // In a rolling restart the primary may still accept a storage engine that a replica already refuses.
         if self.server.has_answered()
             && !self.may_be_writable.get()
-            && self.replica().await.is_ok_and(|replica| &replica["Last_SQL_Errno"] == REFUSED_ENGINE)
+            && self.replica_status().await.is_ok_and(|replica| &replica["Last_SQL_Errno"] == REFUSED_ENGINE)
         {
             tracing::warn!(
                 "the primary has made a table that this server refuses, so it starts again and refuses none"
             );
-            self.takes_any_engine.set(true);
+            self.allows_any_engine.set(true);
             self.server.stop(ashlar_agent::Signal::SIGTERM, SHUTDOWN_TIME).await;
         }
-        let overrides: &[&str] = if self.takes_any_engine.get() { &["--disabled-storage-engines="] } else { &[] };
+        let overrides: &[&str] = if self.allows_any_engine.get() { &["--disabled-storage-engines="] } else { &[] };
         self.start_on("*", overrides).await
     }
 
     pub async fn start_on(&self, clients_address: &str, overrides: &[&str]) -> Result<()> {
         // The last way to get the agent's login back, when none of its connections is left.
-        if self.server.has_answered() && self.probe.run("DO 0").await.is_err_and(|error| is_denial(&error)) {
+        if self.server.has_answered() && self.probe.run("DO 0").await.is_err_and(|error| is_access_denied(&error)) {
             tracing::warn!("the server no longer lets the agent in, and is started again");
             self.server.kill().await;
         }
         if !self.server.is_running() {
             let mut command = self.mysqld()?;
             let agent = format!("{USER}@'{ADDRESS}'");
-            // It runs before any client is let in.
+            // The init file runs before any client is let in.
             let first = format!(
                 "SET sql_log_bin = 0;\nSET GLOBAL super_read_only = OFF;\nDROP USER IF EXISTS {agent};\nCREATE USER {agent} IDENTIFIED BY '{}' {NO_POLICY};\n\
                  GRANT ALL ON *.* TO {agent} WITH GRANT OPTION;\nSET GLOBAL super_read_only = ON;\n",
@@ -131,7 +133,7 @@ impl MySql {
             ]);
             command.args(
                 ["log-bin=mysql-bin", "relay-log=relay-bin"]
-                    .map(|it| format!("--{}", it.replace('=', &format!("={}/", self.logs.display())))),
+                    .map(|option| format!("--{}", option.replace('=', &format!("={}/", self.logs.display())))),
             );
             if let Some(files) = certificates(&self.context) {
                 let given = [("ssl-ca", files.authorities), ("ssl-cert", files.certificate), ("ssl-key", files.key)];
@@ -142,7 +144,7 @@ impl MySql {
                         .map(|(name, file)| format!("--{name}={}", file.display())),
                 );
             }
-            self.forget_process();
+            self.reset_process_state();
             self.server.spawn(command.args(overrides))?;
         }
         self.server.wait_until_ready(|| async { Ok(self.probe.run("DO 0").await.is_ok()) }).await?;
@@ -153,7 +155,7 @@ impl MySql {
         Ok(())
     }
 
-    /// It must differ between members, and from those of servers that users attach.
+    /// The ID must differ between replicas, and from those of servers that users attach.
     fn server_id(&self) -> u32 {
         let pod = self.context.pod();
         let digest = <sha2::Sha256 as sha2::Digest>::digest(format!("{}/{}", pod.namespace, pod.name));
@@ -162,7 +164,7 @@ impl MySql {
 
     pub async fn initialize(&self, overrides: &[&str]) -> Result<()> {
         self.server.kill().await;
-        self.is_sound.set(false);
+        self.has_usable_files.set(false);
         remove_folder(&self.data).await?;
         remove_folder(&self.logs).await?;
         let printed =
@@ -170,15 +172,15 @@ impl MySql {
                 .await?;
         if !printed.status.success() {
             self.server.failed_starts.with(|count| *count += 1);
-            let complaints = Vec::from_iter(printed.stderr.lines().filter_map(complaint).take(3));
-            anyhow::bail!("mysqld cannot create its data directory: {}", complaints.join("; "));
+            let log_errors = Vec::from_iter(printed.stderr.lines().filter_map(log_error).take(3));
+            anyhow::bail!("mysqld cannot create its data directory: {}", log_errors.join("; "));
         }
         self.start_on("*", overrides).await?;
-        self.is_sound.set(true);
+        self.has_usable_files.set(true);
         Ok(())
     }
 
-    /// Makes the first transactions, by which copies of this database know each other.
+    /// Makes the first transactions, by whose GTIDs the replicas of this database recognise each other.
     pub async fn create_database(&self) -> Result<()> {
         let has_zone = self.options()?.get("default_time_zone").is_some();
         self.initialize(if has_zone { &[WITHOUT_ZONES] } else { &[] }).await?;
@@ -197,27 +199,28 @@ impl MySql {
     }
 
     pub async fn clone_from(&self, upstream: &Upstream) -> Result<()> {
-        // Only a server can clone, and after one attempt its files are not to be trusted.
+        // CLONE needs a running server, whose files cannot be trusted after a failed attempt.
         // A prepared XA transaction outlives a restart, and a clone would wait for ever to drop the tables that it locks.
-        let is_usable = self.is_sound.set(false) && self.server.is_running();
+        let is_usable = self.has_usable_files.set(false) && self.server.is_running();
         if is_usable && self.probe.rows("XA RECOVER").await.is_ok_and(|prepared| prepared.is_empty()) {
-            // It must be writable to clone, and a node with old Service rules may still bring it clients.
+            // The server must be writable to clone, so it listens on loopback: a node with stale Service rules may
+            // still send it clients.
             self.server.kill().await;
             self.start_on(ADDRESS, &[WITHOUT_ZONES, "--event-scheduler=OFF"]).await?;
         } else {
-            // A new one has no login for other hosts.
+            // A new data directory has no login for other hosts.
             self.initialize(&[WITHOUT_ZONES]).await?;
         }
-        self.is_sound.set(false);
+        self.has_usable_files.set(false);
         let host =
             if upstream.address.contains(':') { format!("[{}]", upstream.address) } else { upstream.address.clone() };
         let statements = format!(
             "STOP REPLICA IO_THREAD; SET GLOBAL super_read_only = OFF, GLOBAL clone_valid_donor_list = {}, GLOBAL clone_ssl_ca = {}; \
-             CLONE INSTANCE FROM {OF_REPLICA}@{}:3306 IDENTIFIED BY {} REQUIRE SSL",
+             CLONE INSTANCE FROM {REPLICA_LOGIN}@{}:3306 IDENTIFIED BY {} REQUIRE SSL",
             literal(&format!("{host}:3306")),
             self.authorities(upstream).map_or("DEFAULT".into(), |file| literal(&file)),
             literal(&host),
-            literal(&logins::derive(&upstream.password)),
+            literal(&logins::derive_password(&upstream.password)),
         );
         self.may_be_writable.set(true);
         if let Err(error) = self.control.another().run(&statements).await
@@ -227,9 +230,9 @@ impl MySql {
         }
         self.server.stop(ashlar_agent::Signal::SIGTERM, SHUTDOWN_TIME).await;
         remove_folder(&self.logs).await?;
-        // Under its old id it could give a new transaction the number of one that was just discarded.
+        // Under its old UUID the server could give a new transaction the GTID of one that was just discarded.
         fs::remove_file(self.data.join("auto.cnf"))?;
-        self.takes_any_engine.set(false);
+        self.allows_any_engine.set(false);
         self.start().await?;
         self.control.run("RESET REPLICA ALL").await
     }

@@ -6,24 +6,24 @@ mod binlog;
 mod channel;
 mod comparison;
 mod errant;
+mod health;
 mod history;
 mod import;
 mod launch;
 mod logins;
+mod maintenance;
+mod metrics;
 mod options;
 mod passwords;
 mod relay;
 mod restore;
 mod retention;
+mod row_check;
 mod session;
 mod settings;
 mod standbys;
-mod symptoms;
 mod tables;
 mod unreplicated;
-mod upkeep;
-mod verdict;
-mod vitals;
 mod zones;
 
 use std::{collections::BTreeSet, path::PathBuf, time::Duration};
@@ -31,7 +31,7 @@ use std::{collections::BTreeSet, path::PathBuf, time::Duration};
 use anyhow::{Context as _, Result};
 use ashlar_agent::{Context, Metrics, Signal};
 use ashlar_engine_kit::driver::{CertificateWatch, POLL_INTERVAL, Server, Shared};
-use ashlar_engine_replication::driver::{Damaged, Engine, Fit, Held, Progress, Source, Upstream};
+use ashlar_engine_replication::driver::{Damaged, Engine, Postponed, PrimaryInfo, Progress, Rejoin, Upstream};
 use ashlar_protocol::failover::{Commits, Position};
 use async_trait::async_trait;
 use serde_json::Value;
@@ -40,18 +40,18 @@ use tokio::time::{Instant, sleep, timeout};
 use self::{
     channel::received,
     history::History,
+    row_check::RowCheck,
     session::{Row, Session},
-    verdict::Verdict,
 };
 
 const VOLUME: &str = "/var/lib/mysql";
-/// How long the commits that are under way may take when writing is to end.
-const SEAL_TIME: Duration = Duration::from_secs(4);
-/// For the last record of a primary that is about to end writing.
+/// How long running commits may take when the server is fenced.
+const FENCE_TIME: Duration = Duration::from_secs(4);
+/// How long a primary that steps down may take to record its unreplicated state.
 const RECORD_TIME: Duration = Duration::from_secs(1);
 const MAX_LISTED: usize = 5;
-/// By then no Service leads new clients to a former primary.
-const LAST_CUT_AFTER: Duration = Duration::from_secs(2);
+/// By then no Service sends new clients to a former primary.
+const LAST_DISCONNECT_AFTER: Duration = Duration::from_secs(2);
 /// The relay log ends in half an event, as after a crash of the machine.
 const UNREADABLE_RELAY_LOG: [&str; 2] = ["1594", "13121"];
 /// A statement asks for a storage engine that the server refuses.
@@ -62,33 +62,37 @@ pub struct MySql {
     data: PathBuf,
     logs: PathBuf,
     run: PathBuf,
-    /// The agent's own, new for each container.
+    /// The password of the agent's own account, which is new for each container.
     password: String,
     server: Server,
-    /// For every change of the server's part, in order.
+    /// Runs every change of the server's role, in order.
     control: Session,
+    /// Runs short queries.
     probe: Session,
-    chores: Session,
-    /// Whether a clone can start from the files that are there.
-    is_sound: Shared<bool>,
-    /// It had to apply the creation of a table that it would have refused.
-    takes_any_engine: Shared<bool>,
+    /// Runs maintenance, which may be slow.
+    maintenance: Session,
+    /// Whether the server can start from its files to run a clone.
+    has_usable_files: Shared<bool>,
+    /// The replica had to apply the creation of a table whose storage engine it would have refused.
+    allows_any_engine: Shared<bool>,
     passwords: passwords::Passwords,
     import: tokio::sync::Mutex<import::Import>,
     archived: Shared<retention::Archived>,
-    notices: Shared<upkeep::Notices>,
-    /// [`History::changes`] of the primary that it follows.
-    primarys_changes: Shared<Option<String>>,
+    notices: Shared<maintenance::Notices>,
+    /// The primary's [`History::changes`].
+    primary_changes: Shared<Option<String>>,
     recorded_for_primary: Shared<Option<Instant>>,
-    /// What the last primary had for itself alone, and this one has not been seen to have.
+    /// The unreplicated objects of the last primary that this one has not been seen to have.
     inherited: Shared<BTreeSet<String>>,
-    /// The rest is true of the running process.
+
+    // The fields below describe the running process.
+    /// Set before writes are enabled, since the statement takes effect even if its caller is cancelled.
     may_be_writable: Shared<bool>,
     is_promoted: Shared<bool>,
-    /// An attempt to end writing was given up, and may be holding `control`.
-    is_sealing: Shared<bool>,
+    /// An attempt to fence was cancelled, and may still be holding `control`.
+    is_fencing: Shared<bool>,
     waits_for_standby: Shared<bool>,
-    admitted: Shared<Option<logins::Admitted>>,
+    replication_logins: Shared<Option<logins::ReplicationLogins>>,
     own_login: Shared<logins::OwnLogin>,
     /// The global variables as `my.cnf` has set them.
     settings: Shared<settings::Settings>,
@@ -96,29 +100,33 @@ pub struct MySql {
     upstream: Shared<Option<Upstream>>,
     stall: Shared<Option<standbys::Stall>>,
     last_executed: Shared<Option<Position>>,
-    /// Transactions of its own that the primary lacks and that change no data, and the last that it was sent.
+    /// The errant GTIDs of this replica that change no data.
     errant: Shared<Option<Position>>,
-    excused: Shared<Option<(Position, Instant)>>,
-    /// Whether its tables of other engines have the primary's rows, and until that is known, which they are.
+    /// The errant GTIDs that were last sent to the primary, and when.
+    injected: Shared<Option<(Position, Instant)>>,
+    /// Whether the non-InnoDB tables are known to have the primary's rows.
     is_counted: Shared<bool>,
+    /// The non-InnoDB tables that were found before they were counted.
     uncounted: Shared<Option<Vec<String>>>,
     compared: Shared<comparison::Compared>,
     stepped_down: Shared<Option<Instant>>,
     certificate: CertificateWatch,
 }
 
-fn complaint(line: &str) -> Option<&str> {
+/// The server's error in a log line.
+fn log_error(line: &str) -> Option<&str> {
     let text = line.split_once("[ERROR] ")?.1.splitn(3, ' ').nth(2)?;
     Some(text).filter(|text| !text.starts_with("Aborting"))
 }
 
-/// For a message.
+/// The first few names, for a message.
 fn list(names: &[String]) -> String {
     let shown = names[..names.len().min(MAX_LISTED)].join(", ");
     if names.len() > MAX_LISTED { shown + " and more" } else { shown }
 }
 
-/// The server's own message would quote the row.
+/// Fails if the applier has stopped with an error. It gives only the code, since the server's message would quote the
+/// row.
 fn ensure_applying(replica: &Row) -> Result<()> {
     let code = &replica["Last_SQL_Errno"];
     anyhow::ensure!(code != REFUSED_ENGINE, "it starts again, to apply a table of an engine that it refuses");
@@ -131,19 +139,19 @@ fn ensure_applying(replica: &Row) -> Result<()> {
 }
 
 impl MySql {
-    fn forget(&self) {
-        for flag in [&self.may_be_writable, &self.is_promoted, &self.is_sealing, &self.waits_for_standby] {
+    fn reset_role_state(&self) {
+        for flag in [&self.may_be_writable, &self.is_promoted, &self.is_fencing, &self.waits_for_standby] {
             flag.set(false);
         }
         self.upstream.set(None);
     }
 
-    fn forget_process(&self) {
-        self.forget();
+    fn reset_process_state(&self) {
+        self.reset_role_state();
         for flag in [&self.has_zones, &self.is_counted] {
             flag.set(false);
         }
-        self.admitted.set(None);
+        self.replication_logins.set(None);
         self.settings.set(settings::Settings::new());
         self.last_executed.set(None);
         self.errant.set(None);
@@ -160,28 +168,29 @@ impl MySql {
         self.control.run(&format!("SET GLOBAL rpl_semi_sync_source_enabled = {}", u8::from(waits))).await
     }
 
-    /// Ends writing. If a commit still waits by then, the server is killed: shutting down would report its success.
-    async fn seal(&self) {
-        self.is_sealing.set(true);
-        let cutting = async {
+    /// Ends writes and disconnects the clients. If a commit still waits after `FENCE_TIME`, the server is killed, since
+    /// a shutdown would report success for that commit.
+    async fn fence(&self) {
+        self.is_fencing.set(true);
+        let disconnecting = async {
             loop {
-                let _ = self.cut_clients().await;
+                let _ = self.disconnect_clients().await;
                 sleep(POLL_INTERVAL).await;
             }
         };
-        let sealing = async {
-            let _ = self.stop_users_channels(&self.control, true).await;
+        let fencing = async {
+            let _ = self.stop_user_channels(&self.control, true).await;
             self.control.run("SET GLOBAL super_read_only = ON").await?;
-            self.cut_clients().await
+            self.disconnect_clients().await
         };
-        let is_sealed = tokio::select! {
-            result = timeout(SEAL_TIME, sealing) => matches!(result, Ok(Ok(_))),
-            never = cutting => never,
+        let is_fenced = tokio::select! {
+            result = timeout(FENCE_TIME, fencing) => matches!(result, Ok(Ok(_))),
+            never = disconnecting => never,
         };
-        if !is_sealed {
+        if !is_fenced {
             self.server.kill().await;
         }
-        self.forget();
+        self.reset_role_state();
     }
 }
 
@@ -205,24 +214,24 @@ impl Engine for MySql {
             logs: volume.join("binlog"),
             run: context.path(launch::RUN_FOLDER),
             password,
-            server: Server::new("mysqld", volume.join("data"), complaint),
+            server: Server::new("mysqld", volume.join("data"), log_error),
             probe: control.another(),
-            chores: control.another(),
+            maintenance: control.another(),
             control,
-            is_sound: Shared::default(),
-            takes_any_engine: Shared::default(),
+            has_usable_files: Shared::default(),
+            allows_any_engine: Shared::default(),
             passwords: passwords::Passwords::default(),
             import: tokio::sync::Mutex::default(),
             archived: Shared::default(),
             notices: Shared::default(),
-            primarys_changes: Shared::default(),
+            primary_changes: Shared::default(),
             recorded_for_primary: Shared::default(),
             inherited: Shared::default(),
             may_be_writable: Shared::default(),
             is_promoted: Shared::default(),
-            is_sealing: Shared::default(),
+            is_fencing: Shared::default(),
             waits_for_standby: Shared::default(),
-            admitted: Shared::default(),
+            replication_logins: Shared::default(),
             own_login: Shared::default(),
             settings: Shared::default(),
             has_zones: Shared::default(),
@@ -230,7 +239,7 @@ impl Engine for MySql {
             stall: Shared::default(),
             last_executed: Shared::default(),
             errant: Shared::default(),
-            excused: Shared::default(),
+            injected: Shared::default(),
             is_counted: Shared::default(),
             uncounted: Shared::default(),
             compared: Shared::default(),
@@ -247,15 +256,15 @@ impl Engine for MySql {
         self.data.join("mysql.ibd").exists()
     }
 
-    async fn collect_metrics(&self, vitals: &mut Metrics) -> Result<()> {
-        vitals::measure(&self.probe.another(), vitals).await
+    async fn collect_metrics(&self, metrics: &mut Metrics) -> Result<()> {
+        metrics::collect(&self.probe.another(), metrics).await
     }
 
     fn notices(&self) -> Vec<String> {
         [vec!["There is no audit log.".into()], self.notices.with(|notices| notices.all())].concat()
     }
 
-    async fn found(&self) -> Result<()> {
+    async fn bootstrap(&self) -> Result<()> {
         self.create_database().await
     }
 
@@ -264,175 +273,181 @@ impl Engine for MySql {
             self.server.kill().await;
         }
         self.start().await?;
-        self.is_sound.set(true);
+        self.has_usable_files.set(true);
         self.is_promoted.set(false);
         let replica = self.stop_receiving().await?;
         received(&replica, &self.executed().await?)
     }
 
-    async fn allow_election(&self) -> Result<()> {
-        match self.verdict() {
-            Some(Verdict::Same) => Ok(()),
-            Some(_) => Err(Held::error("its data differs from that of the last primary", "Bring that pod back.")),
-            None => self.ensure_no_doubt().await,
+    async fn check_electable(&self) -> Result<()> {
+        match self.row_check() {
+            Some(RowCheck::Same) => Ok(()),
+            Some(_) => Err(Postponed::error("its data differs from that of the last primary", "Bring that pod back.")),
+            None => self.ensure_no_unchecked_tables().await,
         }
     }
 
-    async fn lead(&self, _: i64, commits: &Commits) -> Result<()> {
-        let copies = if let Commits::Synchronous(copies) = commits { Some(&copies[..]) } else { None };
-        // With no standby commits could only hang, and a replica cannot clone a server in which one does.
-        if (copies == Some(&[]) || self.is_sealing.get()) && self.may_be_writable.get() {
-            self.seal().await;
+    async fn become_primary(&self, _: i64, commits: &Commits) -> Result<()> {
+        let data_ids = if let Commits::Synchronous(data_ids) = commits { Some(&data_ids[..]) } else { None };
+        // With no standby, commits could only hang, and a replica cannot clone a server in which one does.
+        if (data_ids == Some(&[]) || self.is_fencing.get()) && self.may_be_writable.get() {
+            self.fence().await;
         }
         self.start().await?;
         if !self.is_promoted.get() {
             *self.import.lock().await = import::Import::default();
             self.promote().await?;
-            // A volume that is full must not keep it from leading.
-            let _ = self.set_verdict(&Verdict::Same);
+            // A full volume must not keep it from becoming the primary.
+            let _ = self.set_row_check(&RowCheck::Same);
         }
-        let held = self.control.row("SELECT @@super_read_only AS sealed, @@read_only AS closed").await?;
-        // One that commits alone does so until a standby has logged in, since a waiting GRANT would block that.
-        if copies.is_none() || &held["closed"] == "1" {
-            self.wait_for_standby(copies.is_some()).await?;
+        let current = self.control.row("SELECT @@super_read_only AS sealed, @@read_only AS closed").await?;
+        // A primary that commits without a standby does so until one has logged in, since a waiting GRANT would block
+        // that.
+        if data_ids.is_none() || &current["closed"] == "1" {
+            self.wait_for_standby(data_ids.is_some()).await?;
         }
         self.may_be_writable.set(true);
-        if &held["closed"] == "1" && copies != Some(&[]) {
+        if &current["closed"] == "1" && data_ids != Some(&[]) {
             self.inherit().await?;
-        } else if &held["sealed"] == "1" {
+        } else if &current["sealed"] == "1" {
             self.control.run("SET GLOBAL super_read_only = OFF").await?;
         }
-        self.admit(copies.unwrap_or_default()).await?;
-        if copies == Some(&[]) {
-            self.seal().await;
+        self.grant_replication(data_ids.unwrap_or_default()).await?;
+        if data_ids == Some(&[]) {
+            self.fence().await;
             return self.server.ensure_running().await;
         }
-        if &held["closed"] == "1" {
+        if &current["closed"] == "1" {
             self.control.run("SET GLOBAL read_only = OFF").await?;
         }
         Ok(())
     }
 
-    async fn confirm(&self, copies: &[String]) -> Result<()> {
-        self.shut_out_others(copies).await?;
-        while self.attached().await?.is_empty() {
+    async fn confirm_standbys(&self, data_ids: &[String]) -> Result<()> {
+        self.disconnect_other_standbys(data_ids).await?;
+        while self.connected_standbys().await?.is_empty() {
             sleep(5 * POLL_INTERVAL).await;
         }
         self.wait_for_standby(true).await?;
-        // A transaction that changes nothing. Whoever acknowledges it has all that came before.
+        // This transaction changes nothing. The standby that acknowledges it has every earlier one.
         self.control.another().run("SET sql_log_bin = 1; FLUSH OPTIMIZER_COSTS").await
     }
 
-    async fn attached(&self) -> Result<Vec<String>> {
+    async fn connected_standbys(&self) -> Result<Vec<String>> {
         self.standbys().await
     }
 
-    async fn describe(&self) -> Result<(Position, History)> {
-        self.notice_reset(true).await?;
+    async fn describe_primary(&self) -> Result<(Position, History)> {
+        self.handle_gtid_reset(true).await?;
         let changes = comparison::changes(&self.probe).await?;
         self.read_history(Some(changes)).await
     }
 
     async fn prepare_to_step_down(&self) -> Result<()> {
-        self.ensure_nothing_is_bound().await?;
+        self.ensure_no_local_objects().await?;
         self.ensure_replicas_agree().await?;
-        let _ = timeout(SEAL_TIME, unreplicated::record(&self.chores)).await;
+        let _ = timeout(FENCE_TIME, unreplicated::record(&self.maintenance)).await;
         Ok(())
     }
 
     async fn step_down(&self, _: Duration) -> Result<Option<Position>> {
         if self.may_be_writable.get() {
-            let _ = timeout(RECORD_TIME, unreplicated::record(&self.chores)).await;
-            self.seal().await;
+            let _ = timeout(RECORD_TIME, unreplicated::record(&self.maintenance)).await;
+            self.fence().await;
         }
         self.stepped_down.set(Some(Instant::now()));
         if self.server.is_running() { history::parse(&self.executed().await?).map(Some) } else { Ok(None) }
     }
 
-    async fn fit(&self, source: &Source<History>) -> Result<Fit> {
-        // In this order, all that it has applied from the primary is among what it has received.
+    async fn plan_rejoin(&self, source: &PrimaryInfo<History>) -> Result<Rejoin> {
+        // Reading in this order ensures that all that was applied from the primary is among what was received.
         let row = self.probe.row("SELECT @@gtid_executed AS executed, @@server_uuid AS id").await?;
-        let replica = self.replica().await?;
+        let replica = self.replica_status().await?;
         if UNREADABLE_RELAY_LOG.contains(&&replica["Last_SQL_Errno"]) {
-            return Ok(Fit::Copy("its relay log is damaged"));
+            return Ok(Rejoin::Clone("its relay log is damaged"));
         }
-        self.primarys_changes.set(source.history.changes.clone());
-        self.notice_reset(false).await?;
+        self.primary_changes.set(source.history.changes.clone());
+        self.handle_gtid_reset(false).await?;
         let own = received(&replica, &row["executed"])?;
-        let primarys = channel::of_primary(&source.position, &source.history.uuid, &replica)?;
-        let mut errant = history::runs(&history::surplus(&own, &primarys));
+        let on_primary = channel::known_to_primary(&source.position, &source.history.uuid, &replica)?;
+        let mut errant = history::ranges(&history::subtract(&own, &on_primary));
         errant.retain(|(server, ..)| server.starts_with(&row["id"]));
         let errant = (!errant.is_empty()).then(|| Position::from_ranges(errant));
         let errant = match errant {
             Some(errant) if self.are_harmless(&errant).await? => Some(errant),
             _ => None,
         };
-        let own = errant.as_ref().map_or(own.clone(), |errant| history::surplus(&own, errant));
+        let own = errant.as_ref().map_or(own.clone(), |errant| history::subtract(&own, errant));
         self.errant.set(errant);
-        Ok(match (history::fit(&own, &primarys, &source.history), self.verdict()) {
-            (Fit::Foreign, _) => Fit::Foreign,
-            (_, Some(Verdict::HasMore(tables))) => return Err(tables::has_more(&tables)),
-            (_, Some(Verdict::Differs)) => Fit::Copy("its data differs from the primary's"),
-            (Fit::Follows, _) if self.is_tampered_with(&replica)? => Fit::Copy("its replication has been reconfigured"),
-            (fit, _) => fit,
+        Ok(match (history::plan_rejoin(&own, &on_primary, &source.history), self.row_check()) {
+            (Rejoin::Foreign, _) => Rejoin::Foreign,
+            (_, Some(RowCheck::HasExtraRows(tables))) => return Err(tables::extra_rows_error(&tables)),
+            (_, Some(RowCheck::Differs)) => Rejoin::Clone("its data differs from the primary's"),
+            (Rejoin::Replicate, _) if self.is_reconfigured(&replica)? => {
+                Rejoin::Clone("its replication has been reconfigured")
+            }
+            (rejoin, _) => rejoin,
         })
     }
 
-    async fn allow_copy(&self, upstream: &Upstream, source: &Source<History>) -> Result<()> {
-        self.primarys_changes.set(source.history.changes.clone());
-        match self.verdict() {
-            Some(Verdict::HasMore(tables)) => Err(tables::has_more(&tables)),
-            _ if !source.history.importers.is_empty() => Err(Held::error(
-                format!("it needs a copy of the primary, where {}", import::under_way(&source.history.importers)),
-                "It is copied once that connection ends or has been idle for a minute.",
-            )),
-            _ => self.ensure_clonable(upstream).await,
+    async fn check_clone(&self, upstream: &Upstream, source: &PrimaryInfo<History>) -> Result<()> {
+        self.primary_changes.set(source.history.changes.clone());
+        if let Some(RowCheck::HasExtraRows(tables)) = self.row_check() {
+            return Err(tables::extra_rows_error(&tables));
         }
+        if !source.history.importers.is_empty() {
+            let import = import::in_progress_message(&source.history.importers);
+            return Err(Postponed::error(
+                format!("it needs a copy of the primary, where {import}"),
+                "It is copied once that connection ends or has been idle for a minute.",
+            ));
+        }
+        self.ensure_clonable(upstream).await
     }
 
-    async fn copy(&self, upstream: &Upstream, _: bool) -> Result<()> {
+    async fn clone_or_rewind(&self, upstream: &Upstream, _: bool) -> Result<()> {
         self.clone_from(upstream).await
     }
 
-    async fn attach(&self, upstream: &Upstream) -> Result<()> {
+    async fn replicate_from(&self, upstream: &Upstream) -> Result<()> {
         self.attach_and_count(upstream).await?;
         if let Some(errant) = self.errant.get() {
-            self.excuse(&errant, upstream).await?;
+            self.inject_empty_transactions(&errant, upstream).await?;
         }
-        if self.primarys_changes.get().is_none() {
+        if self.primary_changes.get().is_none() {
             self.record_for(upstream).await?;
         }
         Ok(())
     }
 
-    async fn progress(&self) -> Result<Progress> {
-        let replica = self.replica().await?;
+    async fn replication_progress(&self) -> Result<Progress> {
+        let replica = self.replica_status().await?;
         let executed = self.executed().await?;
         ensure_applying(&replica)?;
-        if self.stepped_down.with(|time| time.take_if(|time| time.elapsed() > LAST_CUT_AFTER)).is_some() {
-            self.cut_clients().await?;
+        if self.stepped_down.with(|time| time.take_if(|time| time.elapsed() > LAST_DISCONNECT_AFTER)).is_some() {
+            self.disconnect_clients().await?;
         }
         Ok(Progress {
-            is_linked: &replica["Replica_IO_Running"] == "Yes" && &replica["Replica_SQL_Running"] == "Yes",
+            is_connected: &replica["Replica_IO_Running"] == "Yes" && &replica["Replica_SQL_Running"] == "Yes",
             received: received(&replica, &executed)?,
             applied: history::parse(&executed)?,
         })
     }
 
-    fn is_damage(complaint: &str) -> bool {
-        symptoms::is_damage(complaint)
+    fn is_damage(log_error: &str) -> bool {
+        health::is_damage(log_error)
     }
 
-    async fn greet(&self) {
-        let _ = symptoms::greet().await;
+    async fn handshake(&self) {
+        let _ = health::handshake().await;
     }
 
-    async fn knock(&self) {
+    async fn ping(&self) {
         let _ = self.probe.another().run("DO 0").await;
     }
 
-    async fn tend(&self, is_leading: bool) -> Result<()> {
-        self.keep_up(is_leading).await
+    async fn maintain(&self, is_primary: bool) -> Result<()> {
+        self.run_maintenance(is_primary).await
     }
 
     async fn answer(&self, question: Value) -> Result<Value> {
@@ -443,15 +458,15 @@ impl Engine for MySql {
         self.set_parameter(name, value).await
     }
 
-    async fn provision(&self, statement: &str, name: &str, password: &str) -> Result<()> {
+    async fn provision_account(&self, statement: &str, name: &str, password: &str) -> Result<()> {
         self.run_account_statement(statement, name, password).await
     }
 
-    async fn stop(&self, patience: Duration) {
+    async fn stop(&self, time_limit: Duration) {
         if self.may_be_writable.get() {
-            self.seal().await;
+            self.fence().await;
         }
-        self.server.stop(Signal::SIGTERM, patience).await;
+        self.server.stop(Signal::SIGTERM, time_limit).await;
     }
 }
 

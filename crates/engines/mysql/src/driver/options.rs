@@ -12,7 +12,7 @@ const USERS_FILE: &str = "/etc/mysql/conf.d/my.cnf";
 /// let a large transaction through sooner.
 const DEFAULTS: &str =
     "[mysqld]\nsecure_file_priv=NULL\ncharacter_set_server=utf8mb4\nbinlog_row_event_max_size=256K\n";
-/// A clone leaves their tables empty, and a dump does not read them at one moment.
+/// A clone leaves the tables of these engines empty, and a dump does not read them consistently.
 const UNSAFE_ENGINES: [&str; 6] = ["MyISAM", "MRG_MYISAM", "CSV", "ARCHIVE", "MEMORY", "FEDERATED"];
 const SERVERS_REDO_MEBIBYTES: u64 = 100;
 
@@ -46,7 +46,7 @@ impl Options {
             return list.split(',').map(str::trim).collect();
         }
         let chosen = ["default_storage_engine", "default_tmp_storage_engine"].map(|name| self.get(name));
-        let is_chosen = |engine: &&str| chosen.iter().flatten().any(|it| it.eq_ignore_ascii_case(engine));
+        let is_chosen = |engine: &&str| chosen.iter().flatten().any(|name| name.eq_ignore_ascii_case(engine));
         UNSAFE_ENGINES.into_iter().filter(|engine| !is_chosen(engine)).collect()
     }
 

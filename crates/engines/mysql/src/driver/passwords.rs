@@ -8,11 +8,11 @@ use tokio::time::{Instant, timeout};
 use super::{
     MySql, list,
     logins::{REPLICATOR, WITH_PLUGIN, accounts},
-    session::{Row, Session, error_code, is_denial, literal},
+    session::{Row, Session, error_code, is_access_denied, literal},
 };
 
 /// How long a replaced password stays valid, so that its users can move.
-const GRACE: Duration = Duration::from_secs(60);
+const OLD_PASSWORD_TIME: Duration = Duration::from_secs(60);
 /// The operator tells the engine of a new password first, and the Secret follows.
 const SECRET_TIME: Duration = Duration::from_secs(600);
 const LOGIN_TIME: Duration = Duration::from_secs(5);
@@ -25,33 +25,34 @@ const CANNOT_RETAIN: [u16; 2] = [3878, 3894];
 
 /// What a primary knows of one account.
 #[derive(Default)]
-pub struct Known {
+pub struct AccountState {
     /// The password that the driver has set last, and when.
     given: Option<(String, Instant)>,
-    /// The Secret's, when it last opened the account.
+    /// The Secret's password when it last opened the account.
     working: Option<String>,
     /// The Secret's password, the account and the number of flushes at the last attempt to log in.
     tried: Option<(String, Vec<Row>, String)>,
-    is_shut: bool,
+    is_unusable: bool,
+    /// Since when the account has had a retained old password beside the new one.
     has_two_since: Option<Instant>,
 }
 
-pub type Passwords = tokio::sync::Mutex<BTreeMap<String, Known>>;
+pub type Passwords = tokio::sync::Mutex<BTreeMap<String, AccountState>>;
 
-fn filled(statement: &str, name: &str, password: &str) -> String {
+fn with_values(statement: &str, name: &str, password: &str) -> String {
     let parts = statement.split("$PASSWORD").map(|part| part.replace("$NAME", &literal(name)));
     format!("SET sql_log_bin = 1; {}", Vec::from_iter(parts).join(&literal(password)))
 }
 
 /// An `ALTER USER` for the account on each of its hosts.
-fn alteration(rows: &[Row], change: &str) -> String {
+fn alter_user(rows: &[Row], change: &str) -> String {
     let parts = rows.iter().map(|row| format!("$NAME@{} {change}", literal(&row["Host"])));
     format!("ALTER USER {}", Vec::from_iter(parts).join(", "))
 }
 
-/// For statements that set a Secret's password, and can be repeated. A generated one has no symbol, which
-/// `validate_password` demands by default, so for their time it checks only the length.
-pub async fn despite_policy(session: &Session, statements: &str) -> Result<()> {
+/// Runs statements that set a Secret's password and can be repeated. A generated password has no symbol, which
+/// `validate_password` demands by default, so the policy is lowered to a length check while they run.
+pub async fn run_despite_policy(session: &Session, statements: &str) -> Result<()> {
     let refusal = match session.run(statements).await {
         Err(error) if error_code(&error) == Some(AGAINST_POLICY) => error,
         result => return result,
@@ -74,18 +75,18 @@ pub async fn despite_policy(session: &Session, statements: &str) -> Result<()> {
 }
 
 impl MySql {
-    async fn replicate(&self, statement: &str, name: &str, password: &str) -> Result<()> {
+    async fn run_replicated(&self, statement: &str, name: &str, password: &str) -> Result<()> {
         let session = self.control.another();
-        let result = despite_policy(&session, &filled(statement, name, password)).await;
+        let result = run_despite_policy(&session, &with_values(statement, name, password)).await;
         session.close_later();
         result
     }
 
     async fn rotate(&self, statement: &str, name: &str, password: &str) -> Result<()> {
         let retaining = statement.replace(IDENTITY, &format!("{IDENTITY} RETAIN CURRENT PASSWORD"));
-        match self.replicate(&retaining, name, password).await {
+        match self.run_replicated(&retaining, name, password).await {
             Err(error) if error_code(&error).is_some_and(|code| CANNOT_RETAIN.contains(&code)) => {
-                self.replicate(statement, name, password).await
+                self.run_replicated(statement, name, password).await
             }
             result => result,
         }
@@ -103,7 +104,7 @@ impl MySql {
     async fn refusal(&self, name: &str, rows: &[Row], password: &str) -> Result<Option<u16>> {
         for row in rows {
             match self.log_in(name, &row["Host"], password).await {
-                Err(error) if is_denial(&error) || error_code(&error) == Some(NO_SUCH_PLUGIN) => {
+                Err(error) if is_access_denied(&error) || error_code(&error) == Some(NO_SUCH_PLUGIN) => {
                     return Ok(error_code(&error));
                 }
                 result => result?,
@@ -114,94 +115,98 @@ impl MySql {
 
     pub async fn run_account_statement(&self, statement: &str, name: &str, password: &str) -> Result<()> {
         let mut all = self.passwords.lock().await;
-        let known = all.entry(name.into()).or_default();
-        let is_given = known.given.as_ref().is_some_and(|(given, _)| given == password);
+        let account = all.entry(name.into()).or_default();
+        let is_given = account.given.as_ref().is_some_and(|(given, _)| given == password);
         if !statement.starts_with("ALTER USER") {
-            self.replicate(statement, name, password).await?;
+            self.run_replicated(statement, name, password).await?;
         } else if is_given && self.log_in(name, "%", password).await.is_ok() {
-            // A second time, it would retain the new password in place of the old.
+            // Running the statement a second time would retain the new password in place of the old.
             return Ok(());
         } else {
             self.rotate(statement, name, password).await?;
         }
-        *known = Known { given: Some((password.into(), Instant::now())), ..Known::default() };
+        *account = AccountState { given: Some((password.into(), Instant::now())), ..AccountState::default() };
         Ok(())
     }
 
-    async fn keep_password(
+    async fn reconcile_password(
         &self,
-        known: &mut Known,
+        account: &mut AccountState,
         name: &str,
         password: &str,
         rows: Vec<Row>,
         flushes: &str,
     ) -> Result<()> {
-        known.given.take_if(|(_, time)| time.elapsed() > SECRET_TIME);
-        if known.given.as_ref().is_some_and(|(given, _)| given != password)
-            && known.working.as_deref() != known.given.as_ref().map(|it| &*it.0)
+        account.given.take_if(|(_, time)| time.elapsed() > SECRET_TIME);
+        if account.given.as_ref().is_some_and(|(given, _)| given != password)
+            && account.working.as_deref() != account.given.as_ref().map(|given| &*given.0)
         {
             return Ok(());
         }
         let has_two = rows.iter().any(|row| row["User_attributes"].contains("\"additional_password\""));
-        known.has_two_since = has_two.then(|| known.has_two_since.unwrap_or_else(Instant::now));
-        if known.has_two_since.is_some_and(|time| time.elapsed() > GRACE) {
-            return self.replicate(&alteration(&rows, "DISCARD OLD PASSWORD"), name, "").await;
+        account.has_two_since = has_two.then(|| account.has_two_since.unwrap_or_else(Instant::now));
+        if account.has_two_since.is_some_and(|time| time.elapsed() > OLD_PASSWORD_TIME) {
+            return self.run_replicated(&alter_user(&rows, "DISCARD OLD PASSWORD"), name, "").await;
         }
         let mut state = (password.to_owned(), rows, flushes.to_owned());
-        if known.tried.as_ref() == Some(&state) {
+        if account.tried.as_ref() == Some(&state) {
             return Ok(());
         }
         let mut refusal = self.refusal(name, &state.1, password).await?;
         if refusal == Some(NO_SUCH_PLUGIN) {
             tracing::warn!("{name} has a plugin that is not loaded, and is set back to the password of its Secret");
             let identity = format!("IDENTIFIED {WITH_PLUGIN} BY $PASSWORD");
-            self.replicate(&alteration(&state.1, &identity), name, password).await?;
-            state.1 = accounts(&self.chores, &[name]).await?;
+            self.run_replicated(&alter_user(&state.1, &identity), name, password).await?;
+            state.1 = accounts(&self.maintenance, &[name]).await?;
             refusal = self.refusal(name, &state.1, password).await?;
         }
         if refusal.is_some_and(|code| code != LOCKED) {
-            let statement = alteration(&state.1, IDENTITY);
+            let statement = alter_user(&state.1, IDENTITY);
             // Somebody who edits the Secret itself rotates it too.
-            if known.working.as_ref().is_some_and(|working| working != password) {
+            if account.working.as_ref().is_some_and(|working| working != password) {
                 self.rotate(&statement, name, password).await?;
-                known.given = Some((password.into(), Instant::now()));
-                known.has_two_since = None;
+                account.given = Some((password.into(), Instant::now()));
+                account.has_two_since = None;
             } else {
                 tracing::warn!("the password of {name} is set back to that of its Secret");
-                self.replicate(&statement, name, password).await?;
+                self.run_replicated(&statement, name, password).await?;
             }
-            state.1 = accounts(&self.chores, &[name]).await?;
+            state.1 = accounts(&self.maintenance, &[name]).await?;
             refusal = self.refusal(name, &state.1, password).await?;
         }
-        known.is_shut = refusal.is_some() || !state.1.iter().any(|row| &row["Host"] == "%");
-        known.working = Some(password.into());
-        known.tried = Some(state);
+        account.is_unusable = refusal.is_some() || !state.1.iter().any(|row| &row["Host"] == "%");
+        account.working = Some(password.into());
+        account.tried = Some(state);
         Ok(())
     }
 
     /// For a primary that takes writes. Returns a notice of the accounts that no password opens.
-    pub async fn keep_passwords(&self) -> Result<Option<String>> {
+    pub async fn reconcile_passwords(&self) -> Result<Option<String>> {
         // The container's environment may be older than the Secrets.
         let Some(configuration) = self.context.configuration() else { return Ok(None) };
         let mut wanted = configuration.accounts.clone();
-        wanted.extend(configuration.credentials.get("MYSQL_ROOT_PASSWORD").map(|it| ("root".to_owned(), it.clone())));
+        wanted.extend(
+            configuration.credentials.get("MYSQL_ROOT_PASSWORD").map(|password| ("root".to_owned(), password.clone())),
+        );
         wanted.remove(REPLICATOR);
         let mut all = self.passwords.lock().await;
-        let rows = accounts(&self.chores, &Vec::from_iter(wanted.keys().map(String::as_str))).await?;
-        // A change of the tables themselves takes effect with a flush.
-        let flushes = self.chores.row("SHOW GLOBAL STATUS LIKE 'Com_flush'").await?;
-        let mut shut = Vec::new();
+        let rows = accounts(&self.maintenance, &Vec::from_iter(wanted.keys().map(String::as_str))).await?;
+        // A direct change of the account tables takes effect with a flush.
+        let flushes = self.maintenance.row("SHOW GLOBAL STATUS LIKE 'Com_flush'").await?;
+        let mut unusable = Vec::new();
         for (name, password) in &wanted {
-            let known = all.entry(name.clone()).or_default();
+            let account = all.entry(name.clone()).or_default();
             let own = rows.iter().filter(|row| row["User"] == **name);
-            self.keep_password(known, name, password, own.cloned().collect(), &flushes["Value"]).await?;
-            shut.extend(known.is_shut.then(|| name.clone()));
+            self.reconcile_password(account, name, password, own.cloned().collect(), &flushes["Value"]).await?;
+            if account.is_unusable {
+                unusable.push(name.clone());
+            }
         }
-        Ok((!shut.is_empty()).then(|| {
+        Ok((!unusable.is_empty()).then(|| {
             format!(
                 "The Secrets of these accounts open nothing, since they are dropped, locked or restricted in MySQL: {}. \
                  Undo that, or disable them in systemAccounts.",
-                list(&shut)
+                list(&unusable)
             )
         }))
     }
@@ -213,9 +218,9 @@ mod tests {
 
     #[test]
     fn names_and_passwords_stay_text() {
-        let statement = alteration(&[Row::of([("Host", "%")]), Row::of([("Host", "localhost")])], IDENTITY);
+        let statement = alter_user(&[Row::of([("Host", "%")]), Row::of([("Host", "localhost")])], IDENTITY);
         assert_eq!(
-            filled(&statement, "$PASSWORD", "$NAME'"),
+            with_values(&statement, "$PASSWORD", "$NAME'"),
             r"SET sql_log_bin = 1; ALTER USER '$PASSWORD'@'%' IDENTIFIED BY '$NAME\'', '$PASSWORD'@'localhost' IDENTIFIED BY '$NAME\''"
         );
     }

@@ -1,4 +1,4 @@
-//! Pieces of the archive, written as relay logs for the server to apply.
+//! Writes pieces of the archive as relay logs, for the server to apply.
 
 use std::{
     fs::{self, File},
@@ -34,7 +34,7 @@ impl Relay {
 
     /// Returns the transactions that came before the piece, and whether it has one that was committed after `until`.
     pub fn add(&mut self, piece: &mut dyn Read, until: i64) -> Result<(Position, bool)> {
-        if self.files.last().is_none_or(|last| fs::metadata(last).is_ok_and(|it| it.len() > FILE_BYTES)) {
+        if self.files.last().is_none_or(|last| fs::metadata(last).is_ok_and(|metadata| metadata.len() > FILE_BYTES)) {
             self.begin_file(&[])?;
         }
         let mut file = BufWriter::new(File::options().append(true).open(self.files.last().context("no file")?)?);
@@ -54,8 +54,8 @@ impl Relay {
     /// with nothing but a rotation keeps the server from checking any other.
     pub fn finish(mut self) -> Result<Option<Position>> {
         let Some(rotation) = binlog::rotation(&self.copied.format) else { return Ok(None) };
-        self.begin_file(&[&self.copied.format[..], &self.copied.earlier, &rotation].concat())?;
-        let index = String::from_iter(self.files.iter().map(|it| format!("{}\n", it.display())));
+        self.begin_file(&[&self.copied.format[..], &self.copied.previous_gtids, &rotation].concat())?;
+        let index = String::from_iter(self.files.iter().map(|path| format!("{}\n", path.display())));
         fs::write(self.folder.join("relay-bin.index"), index)?;
         Ok(Some(self.copied.transactions.position()))
     }

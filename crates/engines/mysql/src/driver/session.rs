@@ -50,8 +50,8 @@ impl std::ops::Index<&str> for Row {
     }
 }
 
-/// One connection, made when it is needed. Its statements run in the order in which they were asked for, and to their
-/// end even if the caller has gone: one that was given up must not take effect after a later one.
+/// One connection, opened when it is needed. Its statements run in the order of the calls, and to their end even if the
+/// caller is cancelled: a cancelled statement must not take effect after a later one.
 pub struct Session {
     options: Opts,
     connection: Arc<Mutex<Option<Conn>>>,
@@ -63,7 +63,7 @@ impl Session {
         Self::with(over_tls(ADDRESS, PORT, None).init(vec![SETUP]), USER, password)
     }
 
-    pub fn at_member(address: &str, trust: Trust, user: &str, password: &str) -> Self {
+    pub fn at_peer(address: &str, trust: Trust, user: &str, password: &str) -> Self {
         Self::with(over_tls(address, CLIENTS_PORT, trust).init(vec![SETUP]), user, password)
     }
 
@@ -84,7 +84,7 @@ impl Session {
         }
     }
 
-    /// For what may take long, and must hold nothing else up.
+    /// A session with the same login, for statements that may take long and must hold nothing else up.
     pub fn another(&self) -> Self {
         Self { options: self.options.clone(), connection: Arc::default() }
     }
@@ -105,7 +105,9 @@ impl Session {
             let mut last = Vec::new();
             while !result.is_empty() {
                 let rows: Vec<mysql_async::Row> = result.collect().await?;
-                last = if rows.is_empty() { last } else { rows };
+                if !rows.is_empty() {
+                    last = rows;
+                }
             }
             result.drop_result().await?;
             Ok::<_, mysql_async::Error>(last.iter().map(by_name).collect())
@@ -121,13 +123,13 @@ impl Session {
         self.rows(statements).await.map(drop)
     }
 
-    /// The server counts a connection that just ends as aborted.
+    /// Disconnects properly, since the server counts a connection that just ends as aborted.
     pub async fn close(&self) -> Result<()> {
         let Some(connection) = self.connection.lock().await.take() else { return Ok(()) };
         Ok(connection.disconnect().await?)
     }
 
-    /// Does not wait for a statement that was given up.
+    /// Closes in the background, so as not to wait for a cancelled statement.
     pub fn close_later(self) {
         tokio::spawn(async move { self.close().await });
     }
@@ -169,12 +171,12 @@ pub fn identifier(name: &str) -> String {
     format!("`{}`", name.replace('`', "``"))
 }
 
-/// Of a row with the columns `db` and `name`.
+/// The quoted name from a row with the columns `db` and `name`.
 pub fn full_name(row: &Row) -> String {
     format!("{}.{}", identifier(&row["db"]), identifier(&row["name"]))
 }
 
-pub fn is_denial(error: &anyhow::Error) -> bool {
+pub fn is_access_denied(error: &anyhow::Error) -> bool {
     error_code(error).is_some_and(|code| DENIALS.contains(&code))
 }
 

@@ -1,4 +1,4 @@
-//! Global variables: setting the driver's back, naming the others that differ from `my.cnf`, and changing one.
+//! Global variables: reverts changes to the driver's, reports others that differ from `my.cnf`, and sets parameters.
 
 use std::{collections::BTreeMap, fs};
 
@@ -13,7 +13,7 @@ use super::{
     session::{Session, identifier, literal},
 };
 
-/// Replication and failovers rest on these too. Each value is as `SELECT` gives it.
+/// Replication and failovers depend on these too. Each value is as `SELECT` gives it.
 const REPLICATING: [(&str, &str); 7] = [
     ("rpl_semi_sync_source_wait_point", "AFTER_SYNC"),
     ("binlog_error_action", "ABORT_SERVER"),
@@ -54,23 +54,23 @@ fn persisted(section: &Value) -> Vec<String> {
 }
 
 impl MySql {
-    pub async fn set_drivers_settings_back(&self) -> Result<()> {
+    pub async fn revert_driver_settings(&self) -> Result<()> {
         let kept = || DURABLE.into_iter().chain(REPLICATING);
         let names = Vec::from_iter(kept().map(|(name, _)| format!("@@global.{name} AS {name}"))).join(", ");
-        let held = self.probe.row(&format!("SELECT {names}")).await?;
-        for (name, value) in Vec::from_iter(kept().filter(|(name, value)| held[name] != **value)) {
+        let current = self.probe.row(&format!("SELECT {names}")).await?;
+        for (name, value) in Vec::from_iter(kept().filter(|(name, value)| current[name] != **value)) {
             tracing::warn!("{name} is set back to {value}");
             self.control.run(&format!("SET GLOBAL {name} = {value}")).await?;
         }
-        // Without it, the server does not start again after it has been killed.
+        // Without the redo log, the server does not start again after it has been killed.
         if &self.probe.row("SHOW GLOBAL STATUS LIKE 'Innodb_redo_log_enabled'").await?["Value"] == "OFF" {
-            self.chores.run("ALTER INSTANCE ENABLE INNODB REDO_LOG").await?;
+            self.maintenance.run("ALTER INSTANCE ENABLE INNODB REDO_LOG").await?;
         }
         Ok(())
     }
 
     pub async fn settings_notice(&self) -> Result<Option<String>> {
-        let now = read(&self.chores).await?;
+        let now = read(&self.maintenance).await?;
         let mut names = self.settings.with(|old| Vec::from_iter(changed(old, &now).map(|(name, _)| name.clone())));
         let file = fs::read(self.data.join("mysqld-auto.cnf")).unwrap_or_default();
         names.extend(persisted(&serde_json::from_slice(&file).unwrap_or_default()));
@@ -91,16 +91,16 @@ impl MySql {
         let name = name.replace('-', "_");
         let value = expression(value);
         let before = read(&session).await?;
-        // Strictly, or a value that is out of range would be replaced by the nearest.
+        // In strict mode, or the server would replace a value that is out of range by the nearest.
         session.run(&format!("SET sql_mode = STRICT_ALL_TABLES; SET GLOBAL {} = {value}", identifier(&name))).await?;
         let after = read(&session).await?;
-        // InnoDB does that even so, where one variable limits another. The buffer pool changes its size later.
-        if let Some(held) =
-            after.get(&name).filter(|held| is_other_number(held, &value) && name != "innodb_buffer_pool_size")
+        // InnoDB replaces a value even so, where one variable limits another. The buffer pool changes its size later.
+        if let Some(current) =
+            after.get(&name).filter(|current| is_other_number(current, &value) && name != "innodb_buffer_pool_size")
         {
-            let old = expression(before.get(&name).unwrap_or(held));
+            let old = expression(before.get(&name).unwrap_or(current));
             session.run(&format!("SET GLOBAL {} = {old}", identifier(&name))).await?;
-            bail!("the server would use {held} for {name}, since another setting limits it");
+            bail!("the server would use {current} for {name}, since another setting limits it");
         }
         let own = if name == "innodb_buffer_pool_size" { Some(&value) } else { after.get(&name) };
         self.settings.with(|settings| {
@@ -112,11 +112,15 @@ impl MySql {
     }
 }
 
-fn is_other_number(held: &str, wanted: &str) -> bool {
-    held.parse::<f64>().ok().zip(wanted.parse::<f64>().ok()).is_some_and(|(held, wanted)| (held - wanted).abs() > 1e-5)
+fn is_other_number(current: &str, wanted: &str) -> bool {
+    current
+        .parse::<f64>()
+        .ok()
+        .zip(wanted.parse::<f64>().ok())
+        .is_some_and(|(current, wanted)| (current - wanted).abs() > 1e-5)
 }
 
-/// `SET GLOBAL` knows no quotes around a number and no units, which the file does.
+/// Converts a value from `my.cnf`. `SET GLOBAL` accepts no quotes around a number and no units, which the file does.
 fn expression(value: &str) -> String {
     let bare = ['"', '\''].into_iter().find_map(|mark| value.strip_prefix(mark)?.strip_suffix(mark)).unwrap_or(value);
     let (digits, unit) = bare.split_at(bare.find(|c: char| !c.is_ascii_digit()).unwrap_or(bare.len()));

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::Result;
-use ashlar_engine_replication::driver::{self as failover, Held};
+use ashlar_engine_replication::driver::{self as replication, Postponed};
 use futures::future::join_all;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
@@ -20,9 +20,10 @@ const ANSWER_TIME: Duration = Duration::from_secs(1);
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Question {
-    /// For the place in the primary's log up to which it has written its relay log.
-    Place,
-    /// For the names of what it has otherwise than the primary.
+    /// For the position in the primary's binlog up to which the replica has written its relay log.
+    #[serde(rename = "place")]
+    ReadPosition,
+    /// For the names of the objects in which the replica differs from the primary.
     Differences,
 }
 
@@ -31,7 +32,7 @@ pub struct Stall {
     acknowledged: String,
     since: Instant,
     /// By the standby's address.
-    places: BTreeMap<String, String>,
+    read_positions: BTreeMap<String, String>,
 }
 
 impl Stall {
@@ -39,10 +40,10 @@ impl Stall {
         self.since.elapsed() > STALLED_AFTER
     }
 
-    /// A standby acknowledges a large transaction only at its end.
-    fn hear(&mut self, places: Vec<(String, String)>) {
-        for (address, place) in places {
-            if self.places.insert(address, place.clone()).is_some_and(|old| old != place) {
+    /// A standby acknowledges a large transaction only at its end, so a read position that moves counts as progress.
+    fn record(&mut self, read_positions: Vec<(String, String)>) {
+        for (address, position) in read_positions {
+            if self.read_positions.insert(address, position.clone()).is_some_and(|old| old != position) {
                 self.since = Instant::now();
             }
         }
@@ -55,13 +56,14 @@ pub struct Sender {
 }
 
 impl MySql {
-    /// The connections over which members get the log.
+    /// The binlog dump connections of this primary's replicas.
     pub async fn senders(&self) -> Result<Vec<Sender>> {
         let query =
             "SELECT user AS login, host AS peer FROM information_schema.processlist WHERE command LIKE 'Binlog Dump%'";
         let rows = self.probe.rows(query).await?;
-        let own =
-            rows.iter().filter(|row| logins::copy_of(&row["login"]).is_some() || &row["login"] == logins::OF_REPLICA);
+        let own = rows
+            .iter()
+            .filter(|row| logins::data_id_of(&row["login"]).is_some() || &row["login"] == logins::REPLICA_LOGIN);
         let address = |peer: &str| peer.rsplit_once(':').map_or(peer, |(address, _)| address).to_owned();
         Ok(own.map(|row| Sender { login: row["login"].into(), address: address(&row["peer"]) }).collect())
     }
@@ -69,26 +71,27 @@ impl MySql {
     /// The answers that come in time, each with the address that it is from.
     pub async fn ask<A: DeserializeOwned>(
         &self,
-        whom: &[Sender],
+        senders: &[Sender],
         question: &Question,
         time: Duration,
     ) -> Vec<(String, A)> {
-        let asking = whom.iter().map(|it| timeout(time, failover::ask::<A>(&self.context, &it.address, question)));
-        let answers = whom.iter().zip(join_all(asking).await);
+        let asking =
+            senders.iter().map(|sender| timeout(time, replication::ask::<A>(&self.context, &sender.address, question)));
+        let answers = senders.iter().zip(join_all(asking).await);
         answers.filter_map(|(sender, answer)| Some((sender.address.clone(), answer.ok()?.ok()?))).collect()
     }
 
     pub async fn reply(&self, question: Question) -> Result<Value> {
         Ok(match question {
-            Question::Place => {
-                let replica = self.replica().await?;
+            Question::ReadPosition => {
+                let replica = self.replica_status().await?;
                 json!(format!("{} {}", &replica["Source_Log_File"], &replica["Read_Source_Log_Pos"]))
             }
             Question::Differences => json!(self.compare_now().await?),
         })
     }
 
-    /// A replica that differs is copied again, which ends the wait.
+    /// Delays a switchover while a replica differs. That replica is cloned again, which ends the wait.
     pub async fn ensure_replicas_agree(&self) -> Result<()> {
         let mut silent = self.senders().await?;
         let deadline = Instant::now() + COMPARING_TIME;
@@ -98,7 +101,7 @@ impl MySql {
             let answers = self.ask::<Vec<String>>(&silent, &Question::Differences, time).await;
             if let Some((_, names)) = answers.iter().find(|(_, names)| !names.is_empty()) {
                 let message = format!("a replica differs from the primary in {}, and is copied again", list(names));
-                return Err(Held::error(message, ""));
+                return Err(Postponed::error(message, ""));
             }
             silent.retain(|sender| answers.iter().all(|(address, _)| *address != sender.address));
             if silent.is_empty() {
@@ -109,31 +112,39 @@ impl MySql {
         Ok(())
     }
 
+    /// The data IDs of the connected standbys, or none while commits have stalled.
     pub async fn standbys(&self) -> Result<Vec<String>> {
-        let figures = self.probe.rows("SHOW GLOBAL STATUS LIKE 'Rpl_semi_sync_source_%'").await?;
-        let figure = |name: &str| {
-            figures.iter().find(|row| row["Variable_name"].ends_with(name)).map_or("0", |row| &row["Value"])
+        let counters = self.probe.rows("SHOW GLOBAL STATUS LIKE 'Rpl_semi_sync_source_%'").await?;
+        let counter = |name: &str| {
+            counters.iter().find(|row| row["Variable_name"].ends_with(name)).map_or("0", |row| &row["Value"])
         };
-        let count = figure("_yes_tx");
-        let is_waiting = figure("_wait_sessions") != "0";
+        let count = counter("_yes_tx");
+        let is_waiting = counter("_wait_sessions") != "0";
         let mut senders = self.senders().await?;
-        senders.retain(|it| logins::copy_of(&it.login).is_some());
+        senders.retain(|sender| logins::data_id_of(&sender.login).is_some());
         let is_lasting = self.stall.with(|stall| {
-            stall.take_if(|it| it.acknowledged != count || !is_waiting);
+            stall.take_if(|stall| stall.acknowledged != count || !is_waiting);
             let is_lasting = stall.is_some();
             if is_waiting && !is_lasting {
-                *stall = Some(Stall { acknowledged: count.into(), since: Instant::now(), places: BTreeMap::new() });
+                *stall =
+                    Some(Stall { acknowledged: count.into(), since: Instant::now(), read_positions: BTreeMap::new() });
             }
             is_lasting
         });
-        let places = if is_lasting { self.ask(&senders, &Question::Place, ANSWER_TIME).await } else { Vec::new() };
+        let read_positions =
+            if is_lasting { self.ask(&senders, &Question::ReadPosition, ANSWER_TIME).await } else { Vec::new() };
         let is_stalled = self.stall.with(|stall| {
             stall.as_mut().is_some_and(|stall| {
-                stall.hear(places);
+                stall.record(read_positions);
                 stall.is_long()
             })
         });
-        Ok(senders.iter().filter_map(|it| logins::copy_of(&it.login)).filter(|_| !is_stalled).map(Into::into).collect())
+        Ok(senders
+            .iter()
+            .filter_map(|sender| logins::data_id_of(&sender.login))
+            .filter(|_| !is_stalled)
+            .map(Into::into)
+            .collect())
     }
 }
 
@@ -143,10 +154,10 @@ mod tests {
 
     #[test]
     fn a_standby_that_is_still_receiving_has_not_stalled() {
-        let mut stall = Stall { acknowledged: "1".into(), since: Instant::now(), places: BTreeMap::new() };
-        let is_stalled = [Some("10"), Some("10"), None, Some("10"), Some("20"), Some("20")].map(|place| {
+        let mut stall = Stall { acknowledged: "1".into(), since: Instant::now(), read_positions: BTreeMap::new() };
+        let is_stalled = [Some("10"), Some("10"), None, Some("10"), Some("20"), Some("20")].map(|position| {
             stall.since = Instant::now() - 2 * STALLED_AFTER;
-            stall.hear(Vec::from_iter(place.map(|it| ("a".to_owned(), it.to_owned()))));
+            stall.record(Vec::from_iter(position.map(|position| ("a".to_owned(), position.to_owned()))));
             stall.is_long()
         });
         assert_eq!(is_stalled, [true, true, true, true, false, true]);

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::Result;
-use ashlar_engine_replication::driver::{Held, Upstream};
+use ashlar_engine_replication::driver::{Postponed, Upstream};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout};
 
@@ -26,17 +26,17 @@ const EVENTS: &str = "SELECT event_schema AS db, event_name AS name, status AS s
 const GROUPS: &str = "SELECT resource_group_name AS name FROM information_schema.resource_groups \
     WHERE resource_group_name NOT IN ('USR_default', 'SYS_default', 'SYS_internal')";
 
-/// It is stored in databases and backups, so its shape only ever gains fields.
+/// Databases and backups store this, so fields may only be added.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 struct State {
-    /// The UUID of the server that it is true of.
+    /// The UUID of the server that this describes.
     server: String,
     events: BTreeMap<String, Event>,
-    /// Each with its library.
+    /// The library of each plugin, by its name.
     plugins: BTreeMap<String, String>,
     components: BTreeSet<String>,
-    /// What no other server can be given.
+    /// The objects that the driver cannot create on another server: resource groups, servers and replication channels.
     bound: BTreeSet<String>,
 }
 
@@ -48,13 +48,13 @@ struct Event {
     altered: String,
 }
 
-/// None for one that a replica has disabled.
+/// None for an event that is disabled because this server is a replica.
 fn is_enabled(event: &Row) -> Option<bool> {
     ["DISABLED", "ENABLED"].iter().position(|status| event["status"] == **status).map(|index| index == 1)
 }
 
-/// It would take the definer and the character set of the session that alters it.
-fn alteration(event: &Row, change: &str) -> String {
+/// An `ALTER EVENT` that keeps the definer and the character set, which would otherwise become the session's.
+fn alter_event(event: &Row, change: &str) -> String {
     let (user, host) = event["definer"].rsplit_once('@').unwrap_or_default();
     format!(
         "SET character_set_client = {}, collation_connection = {}; ALTER DEFINER = {}@{} EVENT {} {change}",
@@ -76,8 +76,8 @@ impl State {
         let components = session.rows("SELECT component_urn AS name FROM mysql.component").await?;
         let channels =
             session.rows("SELECT channel_name AS name FROM mysql.slave_master_info WHERE host <> ''").await?;
-        let mut bound = bound_objects(session).await?;
-        bound.extend(channels.iter().map(|row| channel_title(&row["name"])));
+        let mut bound = local_objects(session).await?;
+        bound.extend(channels.iter().map(|row| channel_name(&row["name"])));
         Ok(Self {
             server,
             events,
@@ -94,12 +94,14 @@ impl State {
         }
     }
 
-    /// An event that was altered after this was written is left as it is, unless it has just been loaded from a dump.
+    /// An event that was altered after this state was recorded is left as it is, unless it has just been loaded from a
+    /// dump.
     fn event_statements(&self, events: &[Row], is_loaded: bool) -> Vec<String> {
         let statement = |row: &Row| {
-            let known = self.events.get(&full_name(row)).filter(|it| is_loaded || *it.altered >= row["altered"])?;
+            let known =
+                self.events.get(&full_name(row)).filter(|event| is_loaded || *event.altered >= row["altered"])?;
             let change = if known.is_enabled { "ENABLE" } else { "DISABLE" };
-            (is_enabled(row) != Some(known.is_enabled)).then(|| alteration(row, change))
+            (is_enabled(row) != Some(known.is_enabled)).then(|| alter_event(row, change))
         };
         events.iter().filter_map(statement).collect()
     }
@@ -118,17 +120,17 @@ impl State {
         all
     }
 
-    fn titles(&self) -> BTreeSet<String> {
+    fn object_names(&self) -> BTreeSet<String> {
         let plugins = self.plugins.keys().map(|name| format!("plugin {name}"));
         plugins.chain(self.components.iter().map(|urn| format!("component {urn}"))).chain(self.bound.clone()).collect()
     }
 }
 
-fn channel_title(name: &str) -> String {
+fn channel_name(name: &str) -> String {
     format!("replication channel '{name}'")
 }
 
-async fn bound_objects(session: &Session) -> Result<BTreeSet<String>> {
+async fn local_objects(session: &Session) -> Result<BTreeSet<String>> {
     let mut all =
         BTreeSet::from_iter(session.rows(GROUPS).await?.iter().map(|row| format!("resource group {}", &row["name"])));
     let servers = session.rows("SELECT server_name AS name FROM mysql.servers").await?;
@@ -136,7 +138,7 @@ async fn bound_objects(session: &Session) -> Result<BTreeSet<String>> {
     Ok(all)
 }
 
-/// The session is a primary's. A database that has none of these things gets no table.
+/// Writes a primary's state into the table. A database that has none of these objects gets no table.
 pub async fn record(session: &Session) -> Result<()> {
     let state = State::of(session).await?;
     let stored = State::stored(session).await?;
@@ -168,7 +170,8 @@ impl MySql {
         }
     }
 
-    /// A first agent records nothing, and its primary hands over to this replica when the pods are restarted.
+    /// Records on behalf of a primary with an older agent, which records nothing and will switch over to this replica
+    /// in a rolling update.
     pub async fn record_for(&self, upstream: &Upstream) -> Result<()> {
         if self.recorded_for_primary.get().is_none_or(|time| time.elapsed() > RECORD_TIME) {
             let primary = self.connect_to(upstream)?;
@@ -181,67 +184,78 @@ impl MySql {
         Ok(())
     }
 
-    /// Ends `super_read_only`. No event runs before it is as it was on the last primary.
+    /// Takes over the last primary's plugins and events, and ends `super_read_only`. No event runs before it has the
+    /// status that it had there.
     pub async fn inherit(&self) -> Result<()> {
         let reading = async {
-            let own = State::of(&self.chores).await?;
-            let last = State::stored(&self.chores).await?;
-            let events = self.chores.rows(EVENTS).await?;
+            let own = State::of(&self.maintenance).await?;
+            let last = State::stored(&self.maintenance).await?;
+            let events = self.maintenance.rows(EVENTS).await?;
             anyhow::Ok(last.filter(|last| last.server != own.server).map(|last| (own, last, events)))
         };
         let read = reading.await.inspect_err(|error| tracing::warn!("cannot read {TABLE}: {error:#}"));
         let Ok(Some((own, last, events))) = read else {
             return self.control.run("SET GLOBAL super_read_only = OFF").await;
         };
-        let has_scheduler = self.settings.with(|it| it.get("event_scheduler").is_some_and(|it| it == "ON"));
+        let has_scheduler =
+            self.settings.with(|settings| settings.get("event_scheduler").is_some_and(|value| value == "ON"));
         if has_scheduler {
             self.control.run("SET GLOBAL event_scheduler = OFF").await?;
         }
         self.control.run("SET GLOBAL super_read_only = OFF").await?;
         self.try_each(last.plugin_statements(&own)).await;
         self.try_each(last.event_statements(&events, false)).await;
-        self.inherited.set(last.titles());
+        self.inherited.set(last.object_names());
         if has_scheduler {
             self.control.run("SET GLOBAL event_scheduler = ON").await?;
         }
         Ok(())
     }
 
-    /// A dump is mostly a replica's, and loading it changes the times of its events.
+    /// Gives the events of a loaded dump their recorded status. A dump is mostly a replica's, and loading it changes
+    /// their times.
     pub async fn set_loaded_events(&self) -> Result<()> {
-        if let Some(state) = State::stored(&self.chores).await? {
-            self.try_each(state.event_statements(&self.chores.rows(EVENTS).await?, true)).await;
+        if let Some(state) = State::stored(&self.maintenance).await? {
+            self.try_each(state.event_statements(&self.maintenance.rows(EVENTS).await?, true)).await;
         }
         Ok(())
     }
 
-    /// They stay so until the user enables them, and a notice names them.
+    /// The events stay disabled until the user enables them, and a notice names them.
     pub async fn suspend_events(&self) -> Result<()> {
         self.control.run(&format!("DROP TABLE IF EXISTS {TABLE}")).await?;
-        for event in self.chores.rows(EVENTS).await?.iter().filter(|event| is_enabled(event) == Some(true)) {
-            self.control.another().run(&alteration(event, "DISABLE ON SLAVE")).await?;
+        for event in self.maintenance.rows(EVENTS).await?.iter().filter(|event| is_enabled(event) == Some(true)) {
+            self.control.another().run(&alter_event(event, "DISABLE ON SLAVE")).await?;
         }
         Ok(())
     }
 
-    pub async fn ensure_nothing_is_bound(&self) -> Result<()> {
-        let mut bound = bound_objects(&self.chores).await?;
+    pub async fn ensure_no_local_objects(&self) -> Result<()> {
+        let mut bound = local_objects(&self.maintenance).await?;
         let channels = self.channels().await?;
-        bound.extend(channels.iter().filter(|it| channel::is_running(it)).map(|it| channel_title(&it["Channel_Name"])));
+        bound.extend(
+            channels
+                .iter()
+                .filter(|channel| channel::is_running(channel))
+                .map(|channel| channel_name(&channel["Channel_Name"])),
+        );
         if bound.is_empty() {
             return Ok(());
         }
         let message = format!("no other pod would have {}", list(&Vec::from_iter(bound)));
-        Err(Held::error(message, "Stop each channel and drop the rest, and create them again on the next primary."))
+        Err(Postponed::error(
+            message,
+            "Stop each channel and drop the rest, and create them again on the next primary.",
+        ))
     }
 
     /// For a primary.
     pub async fn unreplicated_notices(&self) -> Result<Vec<String>> {
-        let own = State::of(&self.chores).await?;
-        let events = self.chores.rows(EVENTS).await?;
-        let titles = own.titles();
+        let own = State::of(&self.maintenance).await?;
+        let events = self.maintenance.rows(EVENTS).await?;
+        let object_names = own.object_names();
         let lacking = self.inherited.with(|all| {
-            all.retain(|title| !titles.contains(title));
+            all.retain(|name| !object_names.contains(name));
             Vec::from_iter(all.clone())
         });
         let suspended = Vec::from_iter(events.iter().filter(|event| is_enabled(event).is_none()).map(full_name));
@@ -279,7 +293,7 @@ mod tests {
             let row =
                 Row::of([("db", "d"), ("name", name), ("status", status), ("altered", &altered), ("definer", "a@b@%")]);
             let statement = state.event_statements(&[row], is_loaded).concat();
-            statement.split_once("ALTER DEFINER = `a@b`@`%` EVENT ").map_or(statement.clone(), |it| it.1.into())
+            statement.split_once("ALTER DEFINER = `a@b`@`%` EVENT ").map_or(statement.clone(), |parts| parts.1.into())
         };
         let cases = [
             (("on", "SLAVESIDE_DISABLED", 2, false), "`d`.`on` ENABLE"),

@@ -1,4 +1,4 @@
-//! Base backups, the log in pieces, and recovery to a moment.
+//! Full backups, the WAL archive, and point-in-time recovery.
 
 use std::{
     fs::{self, File},
@@ -25,7 +25,7 @@ use super::{
     settings::standby_names,
 };
 
-/// A commit after the mark, since recovery stops only at one that is later than its target.
+/// Commits a transaction after the mark, since recovery stops only at a commit that is later than its target.
 const HEARTBEAT: &str = "SET synchronous_commit = local; \
     SELECT pg_logical_emit_message(true, 'ashlar', ''::text) - '0/0', pg_current_xact_id(), \
     pg_snapshot_xmin(pg_current_snapshot()), (extract(epoch FROM clock_timestamp()) * 1e6)::bigint";
@@ -34,8 +34,8 @@ const END_CLIENTS: &str = "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_
 const ACTIVITY: &str = "SELECT pg_snapshot_xmin(now), pg_snapshot_xmax(now), \
     (extract(epoch FROM statement_timestamp()) * 1e6)::bigint, (SELECT bytes_per_wal_segment FROM pg_control_init()) \
     FROM pg_current_snapshot() now";
-/// A copy would take changes that are meant for the original, and dropping a subscription would drop the original's slot.
-/// `ALTER SUBSCRIPTION` does the same, but only from within each database.
+/// A restored database would consume changes that are meant for the original, and dropping a subscription would drop
+/// the original's slot. `ALTER SUBSCRIPTION` does the same, but only from within each database.
 const DETACH_SUBSCRIPTIONS: &str = "UPDATE pg_subscription SET subenabled = false, subslotname = NULL";
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -43,47 +43,48 @@ const DETACH_SUBSCRIPTIONS: &str = "UPDATE pg_subscription SET subenabled = fals
 pub struct Cursor {
     history: History,
     segment_bytes: u64,
-    /// Where the last heartbeat is.
+    /// The LSN of the last heartbeat.
     heartbeat: u64,
-    /// While this is the next transaction to end, none has since the heartbeat.
+    /// A transaction ID. While it is the next to end, no transaction has ended since the heartbeat.
     quiet_until: Option<u64>,
 }
 
-/// In a piece, a line of JSON before each stretch of a file.
+/// A byte range of a file in `pg_wal`. In a piece of the archive, it is a line of JSON before those bytes.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-struct Stretch {
+struct FileRange {
     file: String,
     offset: u64,
     length: u64,
-    /// Of the whole file.
+    /// The size of the whole file.
     size: u64,
 }
 
-/// The stretches of segments that lead from one place to the other, if that is on the way.
-fn route(from: &History, to: &History, size: u64) -> Option<Vec<Stretch>> {
+/// The ranges of WAL segments between two positions, or None if `from` is not in the history of `to`.
+fn wal_ranges(from: &History, to: &History, size: u64) -> Option<Vec<FileRange>> {
     if from.system != to.system || !to.text.starts_with(&from.text) {
         return None;
     }
     // A timeline's first segment begins with a copy of its parent's last.
-    let mut place = match from.timeline == to.timeline {
-        true => Some(from.offset).filter(|offset| *offset <= to.offset)?,
-        false => to.end_of(from.timeline)?.min(from.offset) / size * size,
+    let mut lsn = if from.timeline == to.timeline {
+        Some(from.offset).filter(|offset| *offset <= to.offset)?
+    } else {
+        to.end_of(from.timeline)?.min(from.offset) / size * size
     };
-    let mut stretches = Vec::new();
-    while place < to.offset {
-        let segment = place / size;
-        let offset = place % size;
-        let holds = |timeline: &u32| to.end_of(*timeline).is_some_and(|end| segment < end / size);
-        let timeline = (from.timeline..to.timeline).find(holds).unwrap_or(to.timeline);
-        let file = segment_name(timeline, place, size);
-        let length = (size - offset).min(to.offset - place);
-        stretches.push(Stretch { file, offset, length, size });
-        place += length;
+    let mut ranges = Vec::new();
+    while lsn < to.offset {
+        let segment = lsn / size;
+        let offset = lsn % size;
+        let contains_segment = |timeline: &u32| to.end_of(*timeline).is_some_and(|end| segment < end / size);
+        let timeline = (from.timeline..to.timeline).find(contains_segment).unwrap_or(to.timeline);
+        let file = segment_name(timeline, lsn, size);
+        let length = (size - offset).min(to.offset - lsn);
+        ranges.push(FileRange { file, offset, length, size });
+        lsn += length;
     }
-    Some(stretches)
+    Some(ranges)
 }
 
-/// Returns the place of its heartbeat.
+/// Writes a piece of the archive into `folder`, and returns the LSN of its heartbeat.
 fn unpack_piece(source: &mut dyn Read, folder: &Path) -> Result<u64> {
     let mut source = BufReader::new(source);
     let mut line = String::new();
@@ -94,8 +95,8 @@ fn unpack_piece(source: &mut dyn Read, folder: &Path) -> Result<u64> {
         if source.by_ref().take(1024).read_line(&mut line)? == 0 {
             return Ok(heartbeat);
         }
-        let Stretch { file, offset, length, size } = serde_json::from_str(&line)?;
-        ensure!(file.trim_end_matches(".history").bytes().all(|it| it.is_ascii_hexdigit()), "{file} is no log");
+        let FileRange { file, offset, length, size } = serde_json::from_str(&line)?;
+        ensure!(file.trim_end_matches(".history").bytes().all(|byte| byte.is_ascii_hexdigit()), "{file} is no log");
         let mut file = File::options().write(true).create(true).truncate(false).open(folder.join(file))?;
         file.set_len(size)?;
         file.seek(SeekFrom::Start(offset))?;
@@ -110,16 +111,20 @@ fn time(microseconds: &str) -> Result<Timestamp> {
 #[async_trait]
 impl Backups for Postgres {
     type Cursor = Cursor;
-    const DUMP_HOLDS_UP: bool = false;
+    const DUMP_BLOCKS_FAILOVER: bool = false;
 
     async fn dump(&self, sink: &mut Sink<'_>) -> Result<Value> {
         self.send_base_backup(sink).await?;
         Ok(Value::Null)
     }
 
-    /// Clients can still come in over the socket, and their commits wait for a standby that does not exist.
+    /// Clients can still connect over the Unix socket, but their commits wait for a standby that does not exist.
     async fn end_writes(&self) -> Result<()> {
-        self.reload(|settings| (settings.standby_names, settings.is_open) = (standby_names(&[]), false)).await?;
+        self.reload(|settings| {
+            settings.standby_names = standby_names(&[]);
+            settings.accepts_clients = false;
+        })
+        .await?;
         while self.session.row(END_CLIENTS).await? != ["0"] {
             tokio::time::sleep(ashlar_engine_kit::driver::POLL_INTERVAL).await;
         }
@@ -129,15 +134,17 @@ impl Backups for Postgres {
     async fn mark(&self, since: Option<Cursor>) -> Result<(Timestamp, Cursor, Advance)> {
         let [oldest, next, now, segment_bytes] = self.session.row(ACTIVITY).await?;
         let segment_bytes = number(&segment_bytes)?;
-        let (_, history) = self.describe().await?;
-        if let Some(stored) = since.as_ref().map(|it| &it.history).filter(|it| history.text.starts_with(&it.text)) {
+        let (_, history) = self.describe_primary().await?;
+        if let Some(Cursor { history: stored, .. }) = &since
+            && history.text.starts_with(&stored.text)
+        {
             let needed = history.end_of(stored.timeline).unwrap_or(u64::MAX).min(stored.offset);
-            // A slot that stays behind only holds more of the log.
-            let _ = self.release_archived_log(needed).await;
+            // A failure is harmless: a slot that stays behind only retains more WAL.
+            let _ = self.release_archived_wal(needed).await;
         }
         let is_quiet = |since: &&Cursor| {
             let old = &since.history;
-            [&oldest, &next].map(|it| it.parse().ok()) == [since.quiet_until; 2]
+            [&oldest, &next].map(|xid| xid.parse().ok()) == [since.quiet_until; 2]
                 && (&old.system, &old.text, old.offset / segment_bytes)
                     == (&history.system, &history.text, history.offset / segment_bytes)
         };
@@ -146,34 +153,36 @@ impl Backups for Postgres {
         }
         let [heartbeat, own, oldest, now] = self.session.connect().await?.row(HEARTBEAT).await?;
         let quiet_until = Some(number(&own)? + 1).filter(|_| own == oldest);
-        let history = self.describe().await?.1;
-        let stretches = since.and_then(|since| route(&since.history, &history, segment_bytes));
-        let is_whole =
-            stretches.is_some_and(|all| all.iter().all(|it| self.data.join("pg_wal").join(&it.file).exists()));
+        let history = self.describe_primary().await?.1;
+        let ranges = since.and_then(|since| wal_ranges(&since.history, &history, segment_bytes));
+        let is_complete =
+            ranges.is_some_and(|all| all.iter().all(|range| self.data.join("pg_wal").join(&range.file).exists()));
         let cursor = Cursor { history, segment_bytes, heartbeat: number(&heartbeat)?, quiet_until };
-        Ok((time(&now)?, cursor, if is_whole { Advance::Contiguous } else { Advance::Gap }))
+        Ok((time(&now)?, cursor, if is_complete { Advance::Contiguous } else { Advance::Gap }))
     }
 
     async fn send_log(&self, from: Cursor, to: Cursor, sink: &mut Sink<'_>) -> Result<Cursor> {
         let folder = self.data.join("pg_wal");
-        let mut stretches = route(&from.history, &to.history, to.segment_bytes).context("the log has forked")?;
+        let mut ranges = wal_ranges(&from.history, &to.history, to.segment_bytes).context("the log has forked")?;
         for timeline in from.history.timeline + 1..=to.history.timeline {
             let file = format!("{timeline:08X}.history");
-            let size = fs::metadata(folder.join(&file)).map(|it| it.len());
-            stretches.extend(size.map(|size| Stretch { file, offset: 0, length: size, size }));
+            let size = fs::metadata(folder.join(&file)).map(|metadata| metadata.len());
+            if let Ok(size) = size {
+                ranges.push(FileRange { file, offset: 0, length: size, size });
+            }
         }
         sink.send(format!("{}\n", to.heartbeat).as_bytes()).await?;
-        for stretch in stretches {
-            let path = folder.join(&stretch.file);
-            let gone = || format!("the server has dropped {}", stretch.file);
+        for range in ranges {
+            let path = folder.join(&range.file);
+            let gone = || format!("the server has dropped {}", range.file);
             let mut file = tokio::fs::File::open(&path).await.with_context(gone)?;
-            file.seek(SeekFrom::Start(stretch.offset)).await?;
-            sink.send(format!("{}\n", serde_json::to_string(&stretch)?).as_bytes()).await?;
-            // A segment that is recycled gets another name before it is written over.
-            ensure!(sink.copy(file.take(stretch.length)).await? == stretch.length && path.exists(), gone());
+            file.seek(SeekFrom::Start(range.offset)).await?;
+            sink.send(format!("{}\n", serde_json::to_string(&range)?).as_bytes()).await?;
+            // The server renames a segment before it recycles it, so a path that still exists was not overwritten.
+            ensure!(sink.copy(file.take(range.length)).await? == range.length && path.exists(), gone());
         }
-        // A rewind or a new copy may have replaced the files meanwhile.
-        ensure!(self.describe().await?.1.text == to.history.text, "the log has forked");
+        // pg_rewind or a new clone may have replaced the files meanwhile.
+        ensure!(self.describe_primary().await?.1.text == to.history.text, "the log has forked");
         Ok(to)
     }
 
@@ -191,25 +200,25 @@ impl Backups for Postgres {
             let folder = self.data.join("pg_wal");
             heartbeat = source.read(piece, move |piece| unpack_piece(piece, &folder)).await?;
         }
-        // As a hot standby it would demand the limits that the original had.
+        // As a hot standby the server would require the original's limits, such as max_connections.
         let mut recovery = vec!["--hot_standby=off".to_owned(), "--max_logical_replication_workers=0".into()];
         let target = source.until.filter(|_| source.reaches_past);
         if !source.log.is_empty() {
             fs::write(self.data.join("recovery.signal"), "")?;
-            // The server then looks in its own folder.
+            // When restore_command fails, the server looks in pg_wal.
             recovery.extend(["--restore_command=exit 1".into(), "--recovery_target_action=promote".into()]);
             recovery.extend(target.map(|time| time.strftime("--recovery_target_time=%F %T%.6f+00").to_string()));
         }
         self.start_with(false, &recovery).await?;
         let has_all = format!("coalesce(pg_last_wal_replay_lsn(), pg_current_wal_flush_lsn()) - '0/0' >= {heartbeat}");
-        ensure!(target.is_some() || self.session.holds(&has_all).await?, "recovery has ended before the log did");
+        ensure!(target.is_some() || self.session.is_true(&has_all).await?, "recovery has ended before the log did");
         let secret = escape_literal(&scram_sha_256(self.context.require("POSTGRES_PASSWORD")?.as_bytes()));
-        if self.session.holds("to_regrole('postgres') IS NOT NULL").await? {
+        if self.session.is_true("to_regrole('postgres') IS NOT NULL").await? {
             self.session.repair(&format!("ALTER ROLE postgres PASSWORD {secret}")).await?;
         }
         self.session.repair(DETACH_SUBSCRIPTIONS).await?;
         self.server.stop(Signal::SIGINT, Duration::MAX).await;
-        // Its first promotion takes it off the original's timeline.
+        // As a standby it must be promoted, which takes it off the original's timeline.
         self.set_standby(true)
     }
 }
@@ -224,8 +233,10 @@ mod tests {
     fn the_log_is_followed_over_a_promotion_and_never_onto_another_branch() {
         let at = |timeline, text: &str, offset| History { timeline, text: text.into(), offset, ..Default::default() };
         let files = |from: &History, to: &History| {
-            let short = |it: Stretch| format!("{}/{} {}+{}", &it.file[7..8], &it.file[23..], it.offset, it.length);
-            Some(Vec::from_iter(route(from, to, SIZE)?.into_iter().map(short)).join(", "))
+            let short = |range: FileRange| {
+                format!("{}/{} {}+{}", &range.file[7..8], &range.file[23..], range.offset, range.length)
+            };
+            Some(Vec::from_iter(wal_ranges(from, to, SIZE)?.into_iter().map(short)).join(", "))
         };
         let second = at(2, "1\t0/2000010\treason\n", 3 * SIZE + 5);
         assert_eq!(files(&at(1, "", SIZE + 7), &at(1, "", SIZE + 9)).unwrap(), "1/1 7+2");

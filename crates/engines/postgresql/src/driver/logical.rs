@@ -1,7 +1,8 @@
-//! Logical replication slots. No version can create one at an earlier position, so a replica keeps the files of the
-//! primary's, and puts them in place when it is promoted.
+//! Logical replication slots. No version can create a slot at an earlier LSN, so a replica keeps the files of the
+//! primary's slots, and installs them when it is promoted.
 //!
-//! They are good there too: the primary has kept the catalog rows that they need, and a physical slot has held the log.
+//! The files are valid on the replica too: the primary has kept the catalog rows that the slots need, and a physical
+//! slot has retained their WAL.
 
 use std::{
     collections::BTreeMap,
@@ -18,44 +19,45 @@ use super::{Postgres, VOLUME, history, number, slots::Slot};
 
 const FILE: &str = "ashlar-slots.json";
 const VERSION: u32 = 1;
-/// Places in a slot's state file, which are the same in versions 14 to 18.
+/// Byte offsets in a slot's state file, which are the same in versions 14 to 18.
 const CHECKSUM: usize = 4;
 const CHECKED_FROM: usize = 8;
 const RESTART: usize = 96;
 const CONFIRMED: usize = 112;
 
-/// By their path in the data directory, in hexadecimal.
+/// The content of each file in hexadecimal, by its path in the data directory.
 pub type Files = BTreeMap<String, String>;
 
-/// What a member keeps on its volume, since it may be promoted after a restart.
+/// The primary's slots as a replica keeps them on its volume, since it may be promoted after a restart.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Record {
+pub struct SlotRecord {
     version: u32,
-    /// The slots of clients that are or were a primary's.
+    /// The names of the clients' slots that are or were on a primary.
     pub names: Vec<String>,
     /// The primary's logical slots. A primary has none on record.
     pub logical: Vec<Slot>,
     pub files: Files,
 }
 
-/// What decides whether a slot can go on in this server.
-pub struct Room {
-    /// The offsets of the log that it has.
-    pub log: std::ops::RangeInclusive<u64>,
+/// What decides whether a slot can continue on this server.
+pub struct SlotCapacity {
+    /// The LSNs that the server has WAL for.
+    pub wal: std::ops::RangeInclusive<u64>,
     segment_bytes: u64,
     is_logical: bool,
     free_slots: u64,
 }
 
-impl Room {
-    pub fn without_removed_log(self, data: &Path) -> Result<Self> {
-        Ok(Self { log: history::oldest_offset(data, self.segment_bytes)?..=*self.log.end(), ..self })
+impl SlotCapacity {
+    pub fn without_removed_wal(self, data: &Path) -> Result<Self> {
+        Ok(Self { wal: history::oldest_offset(data, self.segment_bytes)?..=*self.wal.end(), ..self })
     }
 }
 
-/// Decoding begins with the snapshot at the slot's restart position, and would skip transactions without it. The mappings
-/// lead it through catalogs that were rewritten. If all that is too large, there are no files.
+/// The query for the files of the logical slots. Decoding begins with the snapshot at the slot's restart LSN, and would
+/// skip transactions without it. The mappings lead it through catalogs that were rewritten. If the files exceed
+/// `max_bytes`, the query returns none.
 pub fn files_query(max_bytes: usize) -> String {
     format!(
         "WITH slots AS (SELECT * FROM pg_replication_slots WHERE slot_type = 'logical' AND NOT temporary), \
@@ -74,12 +76,12 @@ fn crc32c(bytes: &[u8]) -> u32 {
     !bytes.iter().fold(!0, |crc, byte| (0..8).fold(crc ^ u32::from(*byte), shift))
 }
 
-/// The server writes a slot's file when its restart position moves, but not whenever its consumer confirms. So the file
-/// is brought up to date. None if it is not of this slot as it was listed.
+/// A slot's state file with its confirmed LSN brought up to date. The server writes the file when the restart LSN
+/// moves, but not whenever the consumer confirms. None if the file does not match the slot as it was listed.
 fn state_file(slot: &Slot, files: &Files) -> Option<Vec<u8>> {
     let mut state = hex::decode(files.get(&format!("pg_replslot/{}/state", slot.name))?).ok()?;
-    let is_sound = state.get(CHECKSUM..CHECKED_FROM)? == crc32c(state.get(CHECKED_FROM..)?).to_ne_bytes();
-    if !is_sound || state.get(RESTART..RESTART + 8)? != slot.restart?.to_ne_bytes() {
+    let is_intact = state.get(CHECKSUM..CHECKED_FROM)? == crc32c(state.get(CHECKED_FROM..)?).to_ne_bytes();
+    if !is_intact || state.get(RESTART..RESTART + 8)? != slot.restart?.to_ne_bytes() {
         return None;
     }
     state.get_mut(CONFIRMED..CONFIRMED + 8)?.copy_from_slice(&slot.confirmed?.to_ne_bytes());
@@ -88,18 +90,37 @@ fn state_file(slot: &Slot, files: &Files) -> Option<Vec<u8>> {
     Some(state)
 }
 
-impl Record {
-    /// The state file for each logical slot, or why it cannot go on.
-    pub fn states(&self, room: &Room) -> Vec<(&str, Result<Vec<u8>, &'static str>)> {
-        let state = |index: usize, slot: &Slot| match slot {
-            _ if !room.is_logical => Err("its wal_level is not logical"),
-            _ if index as u64 >= room.free_slots => Err("its max_replication_slots is too low"),
-            Slot { restart: Some(restart), .. } if restart < room.log.start() => Err("it lacks older WAL of the slot"),
-            // What is written next would be taken for sent.
-            Slot { confirmed: Some(confirmed), .. } if confirmed > room.log.end() => {
-                Err("the consumer was ahead of it")
+/// Why a slot cannot continue on a replica that is promoted. In the messages, "it" is that replica.
+#[derive(Debug, thiserror::Error)]
+pub enum SlotLoss {
+    #[error("its wal_level is not logical")]
+    WalLevel,
+    #[error("its max_replication_slots is too low")]
+    NoFreeSlot,
+    #[error("it lacks older WAL of the slot")]
+    MissingWal,
+    #[error("the consumer was ahead of it")]
+    ConsumerAhead,
+    #[error("it has no copy of the slot's files")]
+    MissingFiles,
+}
+
+impl SlotRecord {
+    /// The state file for each logical slot, or why the slot cannot continue.
+    pub fn states(&self, capacity: &SlotCapacity) -> Vec<(&str, Result<Vec<u8>, SlotLoss>)> {
+        let state = |index: usize, slot: &Slot| {
+            if !capacity.is_logical {
+                Err(SlotLoss::WalLevel)
+            } else if index as u64 >= capacity.free_slots {
+                Err(SlotLoss::NoFreeSlot)
+            } else if slot.restart.is_some_and(|restart| restart < *capacity.wal.start()) {
+                Err(SlotLoss::MissingWal)
+            } else if slot.confirmed.is_some_and(|confirmed| confirmed > *capacity.wal.end()) {
+                // The next commits would count as sent, and the consumer would miss them.
+                Err(SlotLoss::ConsumerAhead)
+            } else {
+                state_file(slot, &self.files).ok_or(SlotLoss::MissingFiles)
             }
-            _ => state_file(slot, &self.files).ok_or("it has no copy of the slot's files"),
         };
         self.logical.iter().enumerate().map(|(index, slot)| (slot.name.as_str(), state(index, slot))).collect()
     }
@@ -110,16 +131,17 @@ impl Postgres {
         self.context.path(VOLUME).join(FILE)
     }
 
-    /// One that cannot be read is replaced by the next that the primary gives.
-    pub fn slot_record(&self) -> Record {
-        let record = fs::read(self.record_file()).ok().and_then(|text| serde_json::from_slice::<Record>(&text).ok());
+    /// A record that cannot be read counts as empty, and the next fetch from the primary replaces it.
+    pub fn slot_record(&self) -> SlotRecord {
+        let record =
+            fs::read(self.record_file()).ok().and_then(|text| serde_json::from_slice::<SlotRecord>(&text).ok());
         record.filter(|record| record.version == VERSION).unwrap_or_default()
     }
 
     pub fn record_slots(&self, names: Vec<String>, logical: Vec<Slot>, files: Files) -> Result<()> {
-        let record = Record { version: VERSION, names, logical, files };
+        let record = SlotRecord { version: VERSION, names, logical, files };
         if record.names.is_empty() {
-            self.forget_slots()
+            self.remove_slot_record()
         } else if record == self.slot_record() {
             Ok(())
         } else {
@@ -127,32 +149,33 @@ impl Postgres {
         }
     }
 
-    pub fn forget_slots(&self) -> Result<()> {
+    pub fn remove_slot_record(&self) -> Result<()> {
         match fs::remove_file(self.record_file()) {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(error).context("cannot forget the slots"),
             _ => Ok(()),
         }
     }
 
-    /// So that they are dropped when this primary has become a replica.
-    pub fn remember_own_slots(&self, held: &[Slot]) -> Result<()> {
-        let names = held.iter().filter(|slot| !slot.is_own()).map(|slot| slot.name.clone());
+    /// Records the names of the clients' slots, so that they are dropped when this primary has become a replica.
+    pub fn record_client_slots(&self, existing: &[Slot]) -> Result<()> {
+        let names = existing.iter().filter(|slot| !slot.is_ashlars()).map(|slot| slot.name.clone());
         self.record_slots(names.collect(), Vec::new(), Files::new())
     }
 
-    pub async fn room(&self, record: &Record, end: u64) -> Result<Room> {
+    pub async fn slot_capacity(&self, record: &SlotRecord, end: u64) -> Result<SlotCapacity> {
         let query = "SELECT current_setting('wal_level'), current_setting('max_replication_slots'), \
                      bytes_per_wal_segment FROM pg_control_init()";
         let [level, most, segment] = self.session.row(query).await?;
-        let is_other = |held: &Slot| record.logical.iter().all(|slot| slot.name != held.name);
+        let is_other = |existing: &Slot| record.logical.iter().all(|slot| slot.name != existing.name);
         let taken = self.slots().await?.into_iter().filter(is_other).count() as u64;
         let segment_bytes = number(&segment)?;
         let free_slots = number(&most)?.saturating_sub(taken);
-        Room { log: 0..=end, segment_bytes, is_logical: level == "logical", free_slots }.without_removed_log(&self.data)
+        SlotCapacity { wal: 0..=end, segment_bytes, is_logical: level == "logical", free_slots }
+            .without_removed_wal(&self.data)
     }
 
-    /// The server reads them only at its start, so it must be stopped.
-    pub fn install_slots(&self, record: &Record, room: &Room) -> Result<()> {
+    /// The server must be stopped, since it reads slot files only at its start.
+    pub fn install_slots(&self, record: &SlotRecord, capacity: &SlotCapacity) -> Result<()> {
         for (path, content) in record.files.iter().filter(|(path, _)| path.starts_with("pg_logical/")) {
             ensure!(!path.contains(".."), "{path} is no file of a slot");
             let path = self.data.join(path);
@@ -163,10 +186,13 @@ impl Postgres {
             fs::File::open(path.parent().unwrap_or(&self.data))?.sync_all()?;
         }
         let slots = self.data.join("pg_replslot");
-        for (name, state) in record.states(room) {
+        for (name, state) in record.states(capacity) {
             let Ok(state) = state else { continue };
-            ensure!(name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_'), "{name} is no name of a slot");
-            // The server removes a folder with this ending.
+            ensure!(
+                name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_'),
+                "{name} is no name of a slot"
+            );
+            // The server removes a folder that ends in `.tmp`, so a crash leaves no half-written slot.
             let folder = slots.join(name);
             let partial = slots.join(format!("{name}.tmp"));
             let target = if folder.exists() { &folder } else { &partial };
@@ -226,19 +252,19 @@ mod tests {
         let [_, (state, slot)] = written();
         let restart = slot.restart.unwrap();
         let confirmed = slot.confirmed.unwrap();
-        let record = Record { logical: vec![slot], files: files(&state), ..Default::default() };
-        let goes_on = |log, is_logical, free_slots| {
-            record.states(&Room { log, segment_bytes: 1, is_logical, free_slots })[0].1.is_ok()
+        let record = SlotRecord { logical: vec![slot], files: files(&state), ..Default::default() };
+        let survives = |wal, is_logical, free_slots| {
+            record.states(&SlotCapacity { wal, segment_bytes: 1, is_logical, free_slots })[0].1.is_ok()
         };
-        assert!(goes_on(restart..=confirmed, true, 1));
-        assert!(!goes_on(restart + 1..=confirmed, true, 1) && !goes_on(restart..=confirmed - 1, true, 1));
-        assert!(!goes_on(restart..=confirmed, false, 1) && !goes_on(restart..=confirmed, true, 0));
+        assert!(survives(restart..=confirmed, true, 1));
+        assert!(!survives(restart + 1..=confirmed, true, 1) && !survives(restart..=confirmed - 1, true, 1));
+        assert!(!survives(restart..=confirmed, false, 1) && !survives(restart..=confirmed, true, 0));
     }
 
     #[test]
     fn the_first_format_opens() {
         let text = r#"{"version":1,"names":["a"],"logical":[{"name":"a","isLogical":true,"restart":1,"confirmed":2}],"files":{}}"#;
-        let record: Record = serde_json::from_str(text).unwrap();
+        let record: SlotRecord = serde_json::from_str(text).unwrap();
         assert_eq!((record.version, record.logical[0].confirmed), (VERSION, Some(2)));
     }
 }

@@ -1,8 +1,8 @@
-//! The roles that Ashlar relies on. The primary sets back what clients change of them.
+//! The roles that Ashlar relies on. The primary reverts what clients change in them.
 
 use std::{collections::BTreeMap, fs, num::NonZeroU32, process::Stdio};
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result, bail};
 use ashlar_agent::Process;
 use ashlar_engine_replication::driver::Engine;
 use base64::{Engine as _, prelude::BASE64_STANDARD};
@@ -27,12 +27,12 @@ const FILE_FUNCTIONS: [&str; 4] = [
     "pg_read_binary_file(text, bigint, bigint, boolean)",
 ];
 const TAKES_CONNECTIONS: &str = "SELECT datallowconn FROM pg_database WHERE datname = 'postgres'";
-/// A verifier with more is replaced unchecked.
+/// A verifier with more iterations is replaced without being checked.
 const MAX_ITERATIONS: u32 = 100_000;
 
 #[derive(Default)]
 pub struct Passwords {
-    /// By role: a password, and a verifier that is known to be of it.
+    /// By role: a password, and a verifier that is known to match it.
     matched: BTreeMap<String, (String, String)>,
     /// By role: a password that the operator has replaced in the server, and that its Secret may still hold.
     replaced: BTreeMap<String, String>,
@@ -76,12 +76,12 @@ fn roles_query(names: &[&str]) -> String {
     )
 }
 
-/// Whether a SCRAM verifier was made from this password. One that is right stays, since poolers hold copies of it.
-fn is_of(verifier: &str, password: &str) -> bool {
+/// Whether a SCRAM verifier was made from this password. A matching verifier is kept, since poolers hold copies of it.
+fn verifier_matches(verifier: &str, password: &str) -> bool {
     let check = || {
         let parts = Vec::from_iter(verifier.strip_prefix("SCRAM-SHA-256$")?.split([':', '$']));
         let [iterations, salt, _, server_key] = parts.try_into().ok()?;
-        let iterations = iterations.parse().ok().filter(|it: &NonZeroU32| it.get() <= MAX_ITERATIONS)?;
+        let iterations = iterations.parse().ok().filter(|count: &NonZeroU32| count.get() <= MAX_ITERATIONS)?;
         let salt = BASE64_STANDARD.decode(salt).ok()?;
         let mut salted = [0; digest::SHA256_OUTPUT_LEN];
         pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, iterations, &salt, password.as_bytes(), &mut salted);
@@ -92,60 +92,63 @@ fn is_of(verifier: &str, password: &str) -> bool {
 }
 
 impl Postgres {
-    /// Without the operator there are none, since the container's variables may be older than the Secrets.
-    fn wanted_passwords(&self) -> BTreeMap<String, String> {
+    /// Empty while the operator has sent no configuration, since the container's variables may be older than the
+    /// Secrets.
+    fn desired_passwords(&self) -> BTreeMap<String, String> {
         let Some(configuration) = self.context.configuration() else { return BTreeMap::new() };
-        let mut wanted = configuration.accounts.clone();
+        let mut desired = configuration.accounts.clone();
         // A manifest may set this variable itself, and then the database was not made with the Secret's password.
-        if wanted.get("postgres") != self.context.var("POSTGRES_PASSWORD").as_ref() {
-            wanted.remove("postgres");
+        if desired.get("postgres") != self.context.var("POSTGRES_PASSWORD").as_ref() {
+            desired.remove("postgres");
         }
-        wanted.extend(self.context.var(Self::REPLICATION_PASSWORD).map(|password| (REPLICATOR.into(), password)));
-        self.passwords.with(|it| {
-            it.replaced.retain(|name, old| wanted.get(name) == Some(&*old));
-            wanted.retain(|name, _| !it.replaced.contains_key(name));
+        desired.extend(self.context.var(Self::REPLICATION_PASSWORD).map(|password| (REPLICATOR.into(), password)));
+        self.passwords.with(|passwords| {
+            passwords.replaced.retain(|name, old| desired.get(name) == Some(&*old));
+            desired.retain(|name, _| !passwords.replaced.contains_key(name));
         });
-        wanted
+        desired
     }
 
-    /// The operator changes a password in the server first, and in its Secret afterwards.
+    /// Keeps a new password from being reverted: the operator changes it in the server first, and in its Secret
+    /// afterwards.
     pub fn expect_password(&self, name: &str, new: &str) {
-        let held = self.context.configuration().and_then(|it| it.accounts.get(name).cloned());
-        self.passwords.with(|it| match held.filter(|held| held != new) {
-            Some(old) => it.replaced.insert(name.into(), old),
-            None => it.replaced.remove(name),
+        let current = self.context.configuration().and_then(|configuration| configuration.accounts.get(name).cloned());
+        self.passwords.with(|passwords| match current.filter(|current| current != new) {
+            Some(old) => passwords.replaced.insert(name.into(), old),
+            None => passwords.replaced.remove(name),
         });
     }
 
     pub async fn has_own_roles(&self) -> Result<bool> {
         self.session
-            .holds(&format!("to_regrole('{AGENT}') IS NOT NULL AND to_regrole('{REPLICATOR}') IS NOT NULL"))
+            .is_true(&format!("to_regrole('{AGENT}') IS NOT NULL AND to_regrole('{REPLICATOR}') IS NOT NULL"))
             .await
     }
 
-    /// Returns notices of what is left as the administrator has it.
-    pub async fn keep_roles(&self) -> Result<Vec<String>> {
-        let accounts = self.context.configuration().map(|it| it.accounts.clone()).unwrap_or_default();
+    /// Repairs the roles. Returns notices of the administrator's changes that it leaves alone.
+    pub async fn reconcile_roles(&self) -> Result<Vec<String>> {
+        let accounts =
+            self.context.configuration().map(|configuration| configuration.accounts.clone()).unwrap_or_default();
         let names = Vec::from_iter(accounts.keys().map(String::as_str).chain([AGENT, REPLICATOR]));
         let query = roles_query(&names);
         let mut roles: Vec<Role> = self.session.rows(&query).await?;
-        if !roles.iter().any(|it| it.name == AGENT && it.can_log_in && it.is_superuser) {
+        if !roles.iter().any(|role| role.name == AGENT && role.can_log_in && role.is_superuser) {
             tracing::info!("making or repairing role {AGENT}");
             self.session.repair(&agent_role()).await?;
         }
-        self.keep_database().await?;
-        if !roles.iter().any(|it| it.name == REPLICATOR && it.can_log_in && it.can_replicate) {
+        self.reconcile_database().await?;
+        if !roles.iter().any(|role| role.name == REPLICATOR && role.can_log_in && role.can_replicate) {
             tracing::info!("making or repairing role {REPLICATOR}");
             self.session.repair(&replicator_role()).await?;
             roles = self.session.rows(&query).await?;
         }
-        let mut wanted = self.wanted_passwords();
-        wanted.retain(|name, _| names.contains(&name.as_str()));
-        if roles.iter().any(|it| it.name == REPLICATOR && it.verifier.is_none()) {
-            wanted.insert(REPLICATOR.into(), self.context.require(Self::REPLICATION_PASSWORD)?);
+        let mut desired = self.desired_passwords();
+        desired.retain(|name, _| names.contains(&name.as_str()));
+        if roles.iter().any(|role| role.name == REPLICATOR && role.verifier.is_none()) {
+            desired.insert(REPLICATOR.into(), self.context.require(Self::REPLICATION_PASSWORD)?);
         }
         let mut notices = Vec::new();
-        for (name, password) in wanted {
+        for (name, password) in desired {
             let Some(role) = roles.iter().find(|role| role.name == name) else {
                 notices.push(format!(
                     "Role {name} has been dropped, so its Secret opens nothing. Create the role, or disable the account."
@@ -156,27 +159,27 @@ impl Postgres {
                 notices
                     .push(format!("Role {name} has NOLOGIN, so its Secret opens nothing. ALTER ROLE can undo that."));
             }
-            self.keep_password(role, password).await?;
+            self.reconcile_password(role, password).await?;
         }
         Ok(notices)
     }
 
-    async fn keep_password(&self, role: &Role, password: String) -> Result<()> {
+    async fn reconcile_password(&self, role: &Role, password: String) -> Result<()> {
         let mut pair = (password, role.verifier.clone().unwrap_or_default());
-        let is_known = self.passwords.with(|it| it.matched.get(&role.name) == Some(&pair));
-        if !is_known && !is_of(&pair.1, &pair.0) {
+        let is_known = self.passwords.with(|passwords| passwords.matched.get(&role.name) == Some(&pair));
+        if !is_known && !verifier_matches(&pair.1, &pair.0) {
             tracing::info!("giving role {} the password of its Secret", role.name);
             pair.1 = scram_sha_256(pair.0.as_bytes());
             let name = escape_identifier(&role.name);
             let verifier = escape_literal(&pair.1);
             self.session.repair(&format!("ALTER ROLE {name} PASSWORD {verifier}")).await?;
         }
-        self.passwords.with(|it| it.matched.insert(role.name.clone(), pair));
+        self.passwords.with(|passwords| passwords.matched.insert(role.name.clone(), pair));
         Ok(())
     }
 
     /// The agent and `pg_rewind` connect to the database `postgres`.
-    async fn keep_database(&self) -> Result<()> {
+    async fn reconcile_database(&self) -> Result<()> {
         match self.session.row(TAKES_CONNECTIONS).await?.each_ref().map(String::as_str) {
             ["t"] => Ok(()),
             ["f"] => self.session.repair("ALTER DATABASE postgres ALLOW_CONNECTIONS true").await,
@@ -188,37 +191,33 @@ impl Postgres {
         }
     }
 
+    /// Returns to the agent's own role once that works again.
     pub async fn prefer_own_login(&self) -> Result<()> {
         let is_usable = format!(
             "({TAKES_CONNECTIONS}) AND EXISTS (SELECT FROM pg_roles WHERE rolname = '{AGENT}' AND rolcanlogin AND rolsuper)"
         );
-        if !self.session.has_own_login() && self.session.holds(&is_usable).await? {
+        if !self.session.has_own_login() && self.session.is_true(&is_usable).await? {
             self.session.return_to_own_login().await?;
         }
         Ok(())
     }
 
-    /// Single-user mode asks for no login. The server must be stopped, and it writes to its log as a primary does.
+    /// Repairs the agent's role in single-user mode, which needs no login. The server must be stopped. This writes WAL,
+    /// as a primary does.
     pub async fn repair_login(&self) -> Result<()> {
         tracing::warn!("repairing role {AGENT} in single-user mode");
         let open = "UPDATE pg_catalog.pg_database SET datallowconn = true WHERE datname = 'postgres'";
         self.write_private("repair.sql", &format!("{}; {open}\n", agent_role()))?;
-        let mut is_done = false;
         for database in DATABASES {
-            if !is_done {
-                let mut command = self.server_command(&["--single"], false).await;
-                command.args([
-                    "--synchronous_commit=local",
-                    "--default_transaction_read_only=off",
-                    "--exit_on_error=on",
-                ]);
-                command.args(["--session_preload_libraries=", "--local_preload_libraries=", database]);
-                let input = fs::File::open(self.run.join("repair.sql")).context("cannot read repair.sql")?;
-                is_done = Process::spawn(command.stdin(input).stdout(Stdio::null()))?.wait().await.success();
+            let mut command = self.server_command(&["--single"], false).await;
+            command.args(["--synchronous_commit=local", "--default_transaction_read_only=off", "--exit_on_error=on"]);
+            command.args(["--session_preload_libraries=", "--local_preload_libraries=", database]);
+            let input = fs::File::open(self.run.join("repair.sql")).context("cannot read repair.sql")?;
+            if Process::spawn(command.stdin(input).stdout(Stdio::null()))?.wait().await.success() {
+                return Ok(());
             }
         }
-        ensure!(is_done, "the agent cannot log in, and cannot repair role {AGENT}; the pod's log has the reason");
-        Ok(())
+        bail!("the agent cannot log in, and cannot repair role {AGENT}; the pod's log has the reason")
     }
 }
 
@@ -229,10 +228,10 @@ mod tests {
     #[test]
     fn a_verifier_is_recognised_whatever_its_salt() {
         let [first, second] = [(); 2].map(|()| scram_sha_256(b"a:b$c"));
-        assert!(first != second && is_of(&first, "a:b$c") && is_of(&second, "a:b$c"));
+        assert!(first != second && verifier_matches(&first, "a:b$c") && verifier_matches(&second, "a:b$c"));
         for other in [&scram_sha_256(b"other"), "", "md5abc", "SCRAM-SHA-256$0:a$b:c", &first.replace("$4096", "$4097")]
         {
-            assert!(!is_of(other, "a:b$c"), "{other}");
+            assert!(!verifier_matches(other, "a:b$c"), "{other}");
         }
     }
 }

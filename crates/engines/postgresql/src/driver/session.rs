@@ -1,7 +1,7 @@
 //! The agent's connections, over the server's socket.
 
 use std::{
-    fmt, fs, io,
+    fs, io,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -21,7 +21,7 @@ pub const AGENT: &str = "ashlar_agent";
 const ROLES: [&str; 4] = [AGENT, "postgres", "kbadmin", "kbdataprotection"];
 /// A connection to `template1` holds up `CREATE DATABASE`, so that is the last resort.
 pub const DATABASES: [&str; 2] = ["postgres", "template1"];
-/// The refusals that another role or database may get around.
+/// The login errors that another role or database may avoid.
 const BAD_LOGIN: [SqlState; 4] = [
     SqlState::INVALID_AUTHORIZATION_SPECIFICATION,
     SqlState::INSUFFICIENT_PRIVILEGE,
@@ -29,21 +29,22 @@ const BAD_LOGIN: [SqlState; 4] = [
     SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
 ];
 
-/// What `ALTER ROLE` or `ALTER DATABASE` may have set does not reach the agent. Only a superuser may set all of these,
-/// so a role that is none any more is refused.
+/// These override whatever `ALTER ROLE` or `ALTER DATABASE` has set. Only a superuser may set all of them, so a role
+/// that has lost that attribute is refused.
 const OPTIONS: &str = "-c statement_timeout=0 -c lock_timeout=0 -c idle_session_timeout=0 -c search_path=pg_catalog \
                        -c default_transaction_read_only=off -c log_statement=none -c synchronous_commit=on \
                        -c default_transaction_isolation=read\\ committed -c role=none -c exit_on_error=off \
                        -c session_preload_libraries= -c local_preload_libraries=";
 const OPTIONS_SINCE_17: &str = "-c transaction_timeout=0 -c event_triggers=off";
-/// All users of the kept connection would wait with a statement that waits for a client's lock.
-const BRIEF_WAIT: &str = "SET LOCAL lock_timeout = '500ms'";
+/// A statement that waits for a client's lock would hold up every user of the shared connection.
+const SHORT_LOCK_TIMEOUT: &str = "SET LOCAL lock_timeout = '500ms'";
 
+/// A shared connection for short queries, and a source of new connections.
 pub struct Session {
     socket: PathBuf,
     data: PathBuf,
-    kept: Shared<Option<Arc<Connection>>>,
-    /// The last that worked.
+    shared: Shared<Option<Arc<Connection>>>,
+    /// The last login that worked.
     login: Shared<Login>,
 }
 
@@ -57,28 +58,21 @@ const OWN_LOGIN: Login = Login { role: AGENT, database: DATABASES[0] };
 
 pub struct Connection(Client);
 
-/// The server runs, and lets no superuser in that the agent knows.
-#[derive(Debug)]
+/// The server runs, and lets in none of the superusers that the agent knows.
+#[derive(Debug, thiserror::Error)]
+#[error("the agent cannot log in as any of {roles}: {0}", roles = ROLES.join(", "))]
 pub struct LockedOut(String);
-
-impl fmt::Display for LockedOut {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the agent cannot log in as any of {}: {}", ROLES.join(", "), self.0)
-    }
-}
-
-impl std::error::Error for LockedOut {}
 
 impl Session {
     pub fn new(socket: PathBuf, data: PathBuf) -> Self {
-        Self { socket, data, kept: Shared::default(), login: Shared::new(OWN_LOGIN) }
+        Self { socket, data, shared: Shared::default(), login: Shared::new(OWN_LOGIN) }
     }
 
-    /// For what may take long, and must hold nothing else up.
+    /// Opens a new connection, for statements that may take long and must hold nothing else up.
     pub async fn connect(&self) -> Result<Connection> {
         let last = self.login.get();
         let all = DATABASES.map(|database| ROLES.map(|role| Login { role, database }));
-        let logins = Vec::from_iter([last].into_iter().chain(all.into_iter().flatten().filter(|it| *it != last)));
+        let logins = Vec::from_iter([last].into_iter().chain(all.into_iter().flatten().filter(|login| *login != last)));
         let mut refusal = None;
         for login in logins {
             match self.open(login.role, login.database).await {
@@ -87,16 +81,16 @@ impl Session {
                     return Ok(connection);
                 }
                 Err(error) if code(&error).is_some_and(|code| BAD_LOGIN.contains(code)) => {
-                    refusal.get_or_insert(explain(error).to_string());
+                    refusal.get_or_insert(with_server_message(error).to_string());
                 }
-                Err(error) => return Err(explain(error)),
+                Err(error) => return Err(with_server_message(error)),
             }
         }
         Err(LockedOut(refusal.unwrap_or_default()).into())
     }
 
     pub async fn connect_to(&self, database: &str) -> Result<Connection> {
-        self.open(self.role(), database).await.map_err(explain)
+        self.open(self.role(), database).await.map_err(with_server_message)
     }
 
     /// The superuser that could last log in.
@@ -109,8 +103,8 @@ impl Session {
     }
 
     pub async fn return_to_own_login(&self) -> Result<()> {
-        let connection = self.open(OWN_LOGIN.role, OWN_LOGIN.database).await.map_err(explain)?;
-        self.kept.set(Some(Arc::new(connection)));
+        let connection = self.open(OWN_LOGIN.role, OWN_LOGIN.database).await.map_err(with_server_message)?;
+        self.shared.set(Some(Arc::new(connection)));
         self.login.set(OWN_LOGIN);
         Ok(())
     }
@@ -119,7 +113,7 @@ impl Session {
     /// instead, and runs SQL too.
     async fn open(&self, role: &str, database: &str) -> Result<Connection> {
         let version = fs::read_to_string(self.data.join("PG_VERSION")).unwrap_or_default();
-        let newer = if version.trim().parse().is_ok_and(|it: u32| it >= 17) { OPTIONS_SINCE_17 } else { "" };
+        let newer = if version.trim().parse().is_ok_and(|major: u32| major >= 17) { OPTIONS_SINCE_17 } else { "" };
         let mut config = Config::new();
         config.host_path(&self.socket).user(role).dbname(database).application_name("ashlar-agent");
         config.options(format!("{OPTIONS} {newer}"));
@@ -137,45 +131,49 @@ impl Session {
         }
     }
 
-    /// The last row. Somebody may have ended the kept connection, so a second one is tried.
+    /// Returns the last row. Somebody may have ended the shared connection, so a new one is tried after a failure.
     pub async fn row<const N: usize>(&self, query: &str) -> Result<[String; N]> {
-        if let Some(kept) = self.kept.get()
-            && let Ok(row) = kept.row(query).await
+        if let Some(shared) = self.shared.get()
+            && let Ok(row) = shared.row(query).await
         {
             return Ok(row);
         }
-        // One whose role has lost its rights still answers some queries, and would hide that the agent is locked out.
+        // A connection whose role has lost its rights still answers some queries, and would hide the lockout.
         let forget = |error: &anyhow::Error| {
             if error.is::<LockedOut>() {
-                self.kept.set(None);
+                self.shared.set(None);
             }
         };
         let connection = Arc::new(self.connect().await.inspect_err(forget)?);
-        self.kept.set(Some(connection.clone()));
+        self.shared.set(Some(connection.clone()));
         connection.row(query).await
     }
 
-    pub async fn holds(&self, condition: &str) -> Result<bool> {
+    pub async fn is_true(&self, condition: &str) -> Result<bool> {
         Ok(self.row(&format!("SELECT {condition}")).await? == ["t"])
     }
 
-    /// Each row, by the names of its columns.
+    /// Deserializes each row by the names of its columns.
     pub async fn rows<T: DeserializeOwned>(&self, query: &str) -> Result<Vec<T>> {
-        parse_rows(self.row(&format!("{BRIEF_WAIT}; {}", as_json(query))).await?)
+        parse_rows(self.row(&format!("{SHORT_LOCK_TIMEOUT}; {}", as_json(query))).await?)
     }
 
-    /// Waits for no standby, since none may be able to log in without the change.
+    /// Commits without waiting for a standby, since no standby may be able to log in without this change.
     pub async fn repair(&self, statements: &str) -> Result<()> {
-        self.row::<0>(&format!("{BRIEF_WAIT}; SET LOCAL synchronous_commit = local; {statements}")).await.map(drop)
+        self.row::<0>(&format!("{SHORT_LOCK_TIMEOUT}; SET LOCAL synchronous_commit = local; {statements}"))
+            .await
+            .map(drop)
     }
 }
 
 impl Connection {
     /// NULL is empty, and so is every value if there is no row.
     pub async fn row<const N: usize>(&self, query: &str) -> Result<[String; N]> {
-        let messages = self.0.simple_query(query).await.map_err(|error| explain(error.into()))?;
-        let row =
-            messages.iter().rev().find_map(|it| if let SimpleQueryMessage::Row(row) = it { Some(row) } else { None });
+        let messages = self.0.simple_query(query).await.map_err(|error| with_server_message(error.into()))?;
+        let row = messages
+            .iter()
+            .rev()
+            .find_map(|message| if let SimpleQueryMessage::Row(row) = message { Some(row) } else { None });
         Ok(std::array::from_fn(|index| row.and_then(|row| row.try_get(index).ok()?).unwrap_or_default().into()))
     }
 
@@ -184,7 +182,7 @@ impl Connection {
     }
 
     pub async fn run(&self, statements: &str) -> Result<()> {
-        self.0.batch_execute(statements).await.map_err(|error| explain(error.into()))
+        self.0.batch_execute(statements).await.map_err(|error| with_server_message(error.into()))
     }
 }
 
@@ -196,7 +194,7 @@ fn parse_rows<T: DeserializeOwned>([json]: [String; 1]) -> Result<Vec<T>> {
     serde_json::from_str(&json).context("cannot understand the server's answer")
 }
 
-/// The client library cannot ask for a WAL sender, so its startup message gets the parameter on the way.
+/// Connects as a WAL sender. The client library cannot ask for that, so this adds the parameter to its startup message.
 async fn wal_sender(folder: &Path) -> io::Result<DuplexStream> {
     let mut server = UnixStream::connect(folder.join(".s.PGSQL.5432")).await?;
     let (near, mut client) = tokio::io::duplex(16 << 10);
@@ -217,7 +215,7 @@ fn code(error: &anyhow::Error) -> Option<&SqlState> {
     error.downcast_ref::<tokio_postgres::Error>()?.code()
 }
 
-fn explain(error: anyhow::Error) -> anyhow::Error {
+fn with_server_message(error: anyhow::Error) -> anyhow::Error {
     let refusal = error.downcast_ref::<tokio_postgres::Error>().and_then(tokio_postgres::Error::as_db_error);
     refusal.map(|refusal| anyhow::anyhow!("{}", refusal.message())).unwrap_or(error)
 }

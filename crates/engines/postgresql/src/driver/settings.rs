@@ -1,4 +1,4 @@
-//! The files that the server reads. They are written anew for each change, outside the data directory.
+//! The server's configuration files. They are rewritten for each change, outside the data directory.
 
 use std::{collections::BTreeMap, fs, os::unix::fs::OpenOptionsExt, path::Path};
 
@@ -9,10 +9,10 @@ use ashlar_engine_replication::driver::{Upstream, certificates};
 
 use super::{Postgres, REPLICATOR, VOLUME, overrides::TEMPLATE, session::AGENT};
 
-const USERS_FOLDER: &str = "/home/postgres/conf";
+const USER_CONFIG_FOLDER: &str = "/home/postgres/conf";
 pub const RUN_FOLDER: &str = "/var/run/postgresql";
 
-/// On the command line, where not even `ALTER SYSTEM` overrides them.
+/// These go on the command line, where not even `ALTER SYSTEM` overrides them.
 pub const FIXED: [&str; 14] = [
     "listen_addresses=*",
     "port=5432",
@@ -28,7 +28,7 @@ pub const FIXED: [&str; 14] = [
     "wal_receiver_create_temp_slot=on",
     "wal_receiver_timeout=4s",
     "ident_file=/dev/null",
-    // At a new timeline the receiver makes its slot twice, fails and waits this long, and commits wait with it.
+    // On a new timeline the WAL receiver creates its slot twice, fails and waits this long, and commits wait with it.
     "wal_retrieve_retry_interval=200ms",
 ];
 
@@ -39,33 +39,42 @@ pub const SLOT: &str = "primary_slot_name";
 /// All that the files are made from.
 #[derive(Clone, PartialEq)]
 pub struct Settings {
-    /// By name, in lower case.
+    /// The user's parameters, by name in lower case.
     pub users: BTreeMap<String, String>,
-    /// Never empty before it leads, so that a promotion finds commits waiting already.
+    /// `synchronous_standby_names`. It is never empty on a standby, so that commits wait from the moment of a
+    /// promotion.
     pub standby_names: String,
     pub upstream: Option<Upstream>,
-    /// The one that the primary keeps for this pod.
+    /// The slot that the primary keeps for this pod.
     pub slot: Option<String>,
     /// Whether any client but the agent may log in.
-    pub is_open: bool,
+    pub accepts_clients: bool,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { users: BTreeMap::new(), standby_names: standby_names(&[]), upstream: None, slot: None, is_open: false }
+        Self {
+            users: BTreeMap::new(),
+            standby_names: standby_names(&[]),
+            upstream: None,
+            slot: None,
+            accepts_clients: false,
+        }
     }
 }
 
-pub fn application_name(copy: &str) -> String {
-    format!("ashlar_{copy}")
+/// The name by which a primary recognises the standby with this data ID.
+pub fn application_name(data_id: &str) -> String {
+    format!("ashlar_{data_id}")
 }
 
-pub fn standby_names(copies: &[String]) -> String {
-    let names: Vec<String> = copies.iter().map(|copy| application_name(copy)).collect();
+/// With no standby, the list has a name that nobody uses, so that commits wait.
+pub fn standby_names(data_ids: &[String]) -> String {
+    let names: Vec<String> = data_ids.iter().map(|data_id| application_name(data_id)).collect();
     format!("ANY 1 ({})", if names.is_empty() { "ashlar_nobody".into() } else { names.join(", ") })
 }
 
-/// As the server's files and connection strings both take it.
+/// Quotes text for a configuration file or a connection string.
 fn quoted(text: &str) -> String {
     format!("'{}'", text.replace('\\', r"\\").replace('\'', r"\'"))
 }
@@ -85,8 +94,8 @@ fn in_lower_case(settings: BTreeMap<String, String>) -> BTreeMap<String, String>
     folded
 }
 
-/// The log may take a third of the volume, and replication slots another fifth.
-fn log_sizes(volume_bytes: u64) -> [(&'static str, u64); 4] {
+/// In megabytes. The WAL may take a third of the volume, and replication slots another fifth.
+fn wal_sizes(volume_bytes: u64) -> [(&'static str, u64); 4] {
     let share = |parts: u64, most: u64| ((volume_bytes >> 20) / parts).clamp(32, most);
     [
         ("min_wal_size", 32),
@@ -98,14 +107,16 @@ fn log_sizes(volume_bytes: u64) -> [(&'static str, u64); 4] {
 
 impl Postgres {
     pub fn read_users_settings(&self) -> Result<BTreeMap<String, String>> {
-        let text = fs::read_to_string(self.context.path(USERS_FOLDER).join("postgresql.conf"))?;
+        let text = fs::read_to_string(self.context.path(USER_CONFIG_FOLDER).join("postgresql.conf"))?;
         let settings = Format::Properties.read(&text);
         settings.map(in_lower_case).map_err(|fault| anyhow::anyhow!("postgresql.conf cannot be read: {fault}"))
     }
 
+    /// The `primary_conninfo` for this primary.
     pub fn connection(&self, upstream: &Upstream) -> String {
-        let authorities =
-            certificates(&self.context).map(|it| it.authorities).filter(|it| upstream.verifies && it.exists());
+        let authorities = certificates(&self.context)
+            .map(|files| files.authorities)
+            .filter(|file| upstream.verifies && file.exists());
         let security = match authorities {
             Some(file) => format!("sslmode=verify-ca sslrootcert={}", file.display()),
             None => format!("sslmode={}", if upstream.verifies { "require" } else { "prefer" }),
@@ -114,14 +125,14 @@ impl Postgres {
             "host={} user={REPLICATOR} dbname=postgres application_name={} passfile={} {security} connect_timeout=4 \
              keepalives_idle=10 keepalives_interval=5 keepalives_count=3 options='-c wal_sender_timeout=5s'",
             upstream.address,
-            application_name(&upstream.copy),
+            application_name(&upstream.data_id),
             self.run.join("pgpass").display()
         )
     }
 
     pub fn main_file(&self, settings: &Settings) -> String {
         let volume = disk_space(&self.context.path(VOLUME)).map_or(0, |(size, _)| size);
-        let mut text = String::from_iter(log_sizes(volume).map(|(name, size)| format!("{name} = {size}MB\n")));
+        let mut text = String::from_iter(wal_sizes(volume).map(|(name, size)| format!("{name} = {size}MB\n")));
         text.extend(settings.users.iter().map(|(name, value)| line(name, value)));
         let mut set = |name: &str, value: &str| text += &format!("{name} = {}\n", quoted(value));
         let path = |path: &Path| path.to_string_lossy().into_owned();
@@ -139,21 +150,22 @@ impl Postgres {
 
     pub fn write_files(&self, settings: &Settings) -> Result<()> {
         let mut rules = "local all all trust\nlocal replication all trust\n".to_owned();
-        if settings.is_open {
+        if settings.accepts_clients {
             rules += &format!("host all {AGENT} all reject\n");
             rules += &format!("host replication,postgres {REPLICATOR} all scram-sha-256\n");
-            rules += &fs::read_to_string(self.context.path(USERS_FOLDER).join("pg_hba.conf"))
+            rules += &fs::read_to_string(self.context.path(USER_CONFIG_FOLDER).join("pg_hba.conf"))
                 .context("cannot read pg_hba.conf")?;
         }
         if settings.upstream.is_some() {
-            self.give_up_own_log()?;
+            self.clear_own_wal_marker()?;
         }
-        // Without the password, not even a receiver that started with the old settings can log in.
-        let password = settings.upstream.as_ref().map(|it| it.password.replace('\\', r"\\").replace(':', r"\:"));
+        // Without the password, not even a WAL receiver that started with the old settings can log in.
+        let password =
+            settings.upstream.as_ref().map(|upstream| upstream.password.replace('\\', r"\\").replace(':', r"\:"));
         self.write_private("pgpass", &password.map(|password| format!("*:*:*:*:{password}\n")).unwrap_or_default())?;
         self.write_private("pg_hba.conf", &rules)?;
         self.write_private("postgresql.conf", &self.main_file(settings))?;
-        self.keep_overrides(self.overrides())
+        self.reconcile_overrides(self.overrides())
     }
 
     pub fn write_private(&self, name: &str, text: &str) -> Result<()> {
@@ -183,8 +195,8 @@ mod tests {
     }
 
     #[test]
-    fn the_log_leaves_half_of_a_small_volume_to_the_data() {
-        let [_, (_, between_checkpoints), (_, kept), (_, for_slots)] = log_sizes(1 << 30);
+    fn the_wal_leaves_half_of_a_small_volume_to_the_data() {
+        let [_, (_, between_checkpoints), (_, kept), (_, for_slots)] = wal_sizes(1 << 30);
         assert!(between_checkpoints + kept.max(for_slots) < 512);
     }
 }

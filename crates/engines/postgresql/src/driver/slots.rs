@@ -1,5 +1,5 @@
-//! Physical replication slots. The primary has one for each replica and one for the archive. Each replica keeps a copy of
-//! every slot, so that the log is still held after a promotion. `max_slot_wal_keep_size` caps them all.
+//! Physical replication slots. The primary has one for each replica and one for the archive. Each replica keeps a copy
+//! of every slot, so that the WAL is still retained after a promotion. `max_slot_wal_keep_size` caps them all.
 
 use anyhow::{Context as _, Result};
 use ashlar_engine_kit::driver::disk_space;
@@ -10,14 +10,14 @@ use super::{Postgres, number};
 
 const POD_PREFIX: &str = "ashlar_pod_";
 const ARCHIVE: &str = "ashlar_archive";
-/// On a replica, it holds the log for the primary's logical slots.
+/// On a replica, this slot retains the WAL for the primary's logical slots.
 const LOGICAL: &str = "ashlar_logical";
 const MAX_NAME_BYTES: usize = 63;
-/// How much may be written until a checkpoint removes segments, and from where the log is kept without any slot.
-const ROOM_FOR_LOG: &str = "SELECT pg_size_bytes(current_setting('max_wal_size')), \
+/// How much WAL may be written until a checkpoint removes segments, and from which LSN it is kept without any slot.
+const WAL_SPACE: &str = "SELECT pg_size_bytes(current_setting('max_wal_size')), \
     greatest(0, pg_current_wal_flush_lsn() - '0/0' - pg_size_bytes(current_setting('wal_keep_size')))";
 
-/// Not every version has every column.
+/// Reads newer columns through `to_jsonb`, since not every version has them.
 pub const QUERY: &str = "SELECT slot_name AS name, slot_type = 'logical' AS \"isLogical\", active AS \"isActive\", \
     (restart_lsn - '0/0')::bigint AS restart, (confirmed_flush_lsn - '0/0')::bigint AS confirmed, \
     coalesce(wal_status = 'lost', false) OR to_jsonb(s) ->> 'invalidation_reason' IS NOT NULL AS \"isLost\", \
@@ -30,9 +30,9 @@ pub struct Slot {
     pub name: String,
     pub is_logical: bool,
     pub is_active: bool,
-    /// From where it holds the log. None for one that has not been used yet.
+    /// The LSN from which the slot retains WAL. None for a slot that has not been used yet.
     pub restart: Option<u64>,
-    /// How far the consumer of a logical slot has come.
+    /// The LSN that the consumer of a logical slot has confirmed.
     pub confirmed: Option<u64>,
     pub is_lost: bool,
     /// The server copies it by itself, because of `sync_replication_slots`.
@@ -42,19 +42,20 @@ pub struct Slot {
 #[derive(Debug, PartialEq)]
 pub enum Step {
     Drop(String),
-    /// With whether it holds the log from now on, and not only from its first use.
+    /// With whether the slot retains WAL at once, and not only from its first use.
     Create(String, bool),
     Advance(String, u64),
 }
 
-/// The end of a pod's name is what tells it from the others.
-pub fn of_pod(pod: &str) -> String {
-    let name = pod.replace(|it: char| !it.is_ascii_alphanumeric(), "_");
+/// The name of a pod's slot. A long name loses its beginning, since the end tells pods apart.
+pub fn name_for_pod(pod: &str) -> String {
+    let name = pod.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
     format!("{POD_PREFIX}{}", &name[name.len().saturating_sub(MAX_NAME_BYTES - POD_PREFIX.len())..])
 }
 
 impl Slot {
-    pub fn is_own(&self) -> bool {
+    /// Whether the driver made this slot, and not a client.
+    pub fn is_ashlars(&self) -> bool {
         self.name.starts_with(POD_PREFIX) || [ARCHIVE, LOGICAL].contains(&self.name.as_str())
     }
 
@@ -64,44 +65,50 @@ impl Slot {
     }
 }
 
-/// `wanted` are names, each with whether a new slot holds the log at once.
-fn on_primary(wanted: &[(String, bool)], held: &[Slot]) -> Vec<Step> {
+/// `desired` has the names of the slots, each with whether a new slot retains WAL at once.
+fn on_primary(desired: &[(String, bool)], existing: &[Slot]) -> Vec<Step> {
     let is_spare = |slot: &&Slot| {
-        slot.is_own() && !slot.is_active && (slot.is_lost || wanted.iter().all(|(name, _)| *name != slot.name))
+        slot.is_ashlars() && !slot.is_active && (slot.is_lost || desired.iter().all(|(name, _)| *name != slot.name))
     };
-    let is_held = |name: &str| held.iter().any(|slot| slot.name == name && !is_spare(&slot));
-    let missing = wanted.iter().filter(|(name, _)| !is_held(name));
-    let drops = held.iter().filter(is_spare).map(|slot| Step::Drop(slot.name.clone()));
+    let exists = |name: &str| existing.iter().any(|slot| slot.name == name && !is_spare(&slot));
+    let missing = desired.iter().filter(|(name, _)| !exists(name));
+    let drops = existing.iter().filter(is_spare).map(|slot| Step::Drop(slot.name.clone()));
     drops.chain(missing.map(|(name, reserves)| Step::Create(name.clone(), *reserves))).collect()
 }
 
-/// The slot of a replica that is away, or of an archive whose store is, gives up the log before `horizon`.
-fn release(held: &[Slot], horizon: u64) -> Vec<Step> {
-    let is_behind = |slot: &&Slot| slot.is_own() && !slot.is_active && slot.restart.is_some_and(|it| it < horizon);
-    held.iter().filter(is_behind).map(|slot| Step::Advance(slot.name.clone(), horizon)).collect()
+/// Advances the slots of replicas that are down, and of an archive whose store is down, to the LSN `horizon`.
+fn release_wal(existing: &[Slot], horizon: u64) -> Vec<Step> {
+    let is_behind =
+        |slot: &&Slot| slot.is_ashlars() && !slot.is_active && slot.restart.is_some_and(|restart| restart < horizon);
+    existing.iter().filter(is_behind).map(|slot| Step::Advance(slot.name.clone(), horizon)).collect()
 }
 
 /// `copied` names the slots that are or were the primary's. Any other was made on this replica by a client, and stays.
-pub fn on_replica(primary: &[Slot], own: &str, copied: &[String], held: &[Slot]) -> Vec<Step> {
+pub fn on_replica(primary: &[Slot], own: &str, copied: &[String], existing: &[Slot]) -> Vec<Step> {
     let usable = || primary.iter().filter(|slot| slot.is_usable());
     let physical = usable().filter(|slot| !slot.is_logical && slot.name != own && slot.name != LOGICAL);
     let logical = usable().filter(|slot| slot.is_logical).filter_map(|slot| slot.restart).min();
-    let wanted = physical.map(|slot| (slot.name.as_str(), slot.restart));
-    let wanted = Vec::from_iter(wanted.chain(logical.map(|restart| (LOGICAL, Some(restart)))));
+    let desired = physical.map(|slot| (slot.name.as_str(), slot.restart));
+    let desired = Vec::from_iter(desired.chain(logical.map(|restart| (LOGICAL, Some(restart)))));
 
-    let is_good = |slot: &Slot| {
+    let is_valid = |slot: &Slot| {
         let matches =
             |(name, restart): &(&str, Option<u64>)| *name == slot.name && restart.is_some() == slot.restart.is_some();
-        !slot.is_lost && !slot.is_logical && wanted.iter().any(matches)
+        !slot.is_lost && !slot.is_logical && desired.iter().any(matches)
     };
-    let is_managed = |slot: &Slot| (slot.is_own() || copied.contains(&slot.name)) && !slot.is_active && !slot.is_synced;
-    let spare = held.iter().filter(|slot| is_managed(slot) && !is_good(slot));
+    let is_managed =
+        |slot: &Slot| (slot.is_ashlars() || copied.contains(&slot.name)) && !slot.is_active && !slot.is_synced;
+    let spare = existing.iter().filter(|slot| is_managed(slot) && !is_valid(slot));
     let mut steps = Vec::from_iter(spare.map(|slot| Step::Drop(slot.name.clone())));
-    for &(name, restart) in &wanted {
-        match held.iter().find(|slot| slot.name == name) {
+    for &(name, restart) in &desired {
+        match existing.iter().find(|slot| slot.name == name) {
             Some(slot) if !is_managed(slot) => {}
-            Some(slot) if is_good(slot) => {
-                steps.extend(restart.filter(|_| restart > slot.restart).map(|to| Step::Advance(name.into(), to)));
+            Some(slot) if is_valid(slot) => {
+                if let Some(to) = restart
+                    && restart > slot.restart
+                {
+                    steps.push(Step::Advance(name.into(), to));
+                }
             }
             _ => steps.push(Step::Create(name.into(), restart.is_some())),
         }
@@ -121,7 +128,7 @@ impl Step {
                     "SELECT pg_create_physical_replication_slot({name}, {reserves}) WHERE NOT EXISTS (SELECT {found})"
                 )
             }
-            // A slot goes neither back nor past the end of the log.
+            // A slot moves neither back nor past the end of the WAL.
             Self::Advance(_, to) => format!(
                 "SELECT pg_replication_slot_advance(slot_name, goal) FROM (SELECT slot_name, restart_lsn, \
                  least('0/0'::pg_lsn + {to}, CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() END) AS goal \
@@ -136,8 +143,8 @@ impl Postgres {
         self.session.rows(QUERY).await
     }
 
-    /// One that fails holds up no other.
-    pub async fn take_steps(&self, steps: Vec<Step>) -> Result<()> {
+    /// Runs every step even if one fails, and returns the first error.
+    pub async fn run_slot_steps(&self, steps: Vec<Step>) -> Result<()> {
         let mut result = Ok(());
         for step in steps {
             let (Step::Drop(name) | Step::Create(name, _) | Step::Advance(name, _)) = &step;
@@ -147,26 +154,29 @@ impl Postgres {
         result
     }
 
-    /// After a promotion the former primary needs the log. A new pod needs none before it copies.
-    pub async fn keep_slots(&self, is_promoted: bool) -> Result<()> {
-        let held = self.slots().await?;
-        self.remember_own_slots(&held)?;
+    /// For a primary. After a promotion new slots retain WAL at once, since the former primary needs it to rejoin. A
+    /// new pod needs none before it clones.
+    pub async fn reconcile_slots(&self, is_promoted: bool) -> Result<()> {
+        let existing = self.slots().await?;
+        self.record_client_slots(&existing)?;
         let Some(configuration) = self.context.configuration() else { return Ok(()) };
-        let others = configuration.replicas.iter().filter(|member| member.name != self.context.pod().name);
-        let mut wanted = Vec::from_iter(others.map(|member| (of_pod(&member.name), is_promoted)));
-        wanted.extend(configuration.archived.then(|| (ARCHIVE.to_owned(), true)));
-        let mut steps = on_primary(&wanted, &held);
+        let others = configuration.replicas.iter().filter(|replica| replica.name != self.context.pod().name);
+        let mut desired = Vec::from_iter(others.map(|replica| (name_for_pod(&replica.name), is_promoted)));
+        if configuration.archived {
+            desired.push((ARCHIVE.to_owned(), true));
+        }
+        let mut steps = on_primary(&desired, &existing);
         // The cap is a share of the volume, which the data may have taken. A full volume would stop the primary.
-        let [needed, horizon] = self.session.row(ROOM_FOR_LOG).await?;
+        let [needed, horizon] = self.session.row(WAL_SPACE).await?;
         let needed = number(&needed)?;
         if disk_space(&self.data).is_some_and(|(_, free)| free < needed) {
-            steps.extend(release(&held, number(&horizon)?));
+            steps.extend(release_wal(&existing, number(&horizon)?));
         }
-        self.take_steps(steps).await
+        self.run_slot_steps(steps).await
     }
 
-    pub async fn release_archived_log(&self, until: u64) -> Result<()> {
-        self.take_steps(vec![Step::Advance(ARCHIVE.into(), until)]).await
+    pub async fn release_archived_wal(&self, until: u64) -> Result<()> {
+        self.run_slot_steps(vec![Step::Advance(ARCHIVE.into(), until)]).await
     }
 }
 
@@ -175,7 +185,7 @@ mod tests {
     use super::{Step::*, *};
 
     fn physical(name: &str, restart: u64) -> Slot {
-        Slot { name: name.into(), restart: Some(restart).filter(|it| *it > 0), ..Default::default() }
+        Slot { name: name.into(), restart: Some(restart).filter(|restart| *restart > 0), ..Default::default() }
     }
 
     fn logical(name: &str, restart: u64) -> Slot {
@@ -184,14 +194,14 @@ mod tests {
 
     #[test]
     fn pods_with_long_names_get_slots_of_their_own() {
-        assert_eq!(of_pod("a.b-postgresql-0"), "ashlar_pod_a_b_postgresql_0");
-        let [first, second] = [0, 1].map(|ordinal| of_pod(&format!("{}-{ordinal}", "x".repeat(61))));
+        assert_eq!(name_for_pod("a.b-postgresql-0"), "ashlar_pod_a_b_postgresql_0");
+        let [first, second] = [0, 1].map(|ordinal| name_for_pod(&format!("{}-{ordinal}", "x".repeat(61))));
         assert!(first != second && first.len() == MAX_NAME_BYTES);
     }
 
     #[test]
     fn a_primary_keeps_no_slot_for_a_removed_replica_or_an_archive_that_is_off() {
-        let held = [
+        let existing = [
             physical(ARCHIVE, 1),
             physical(LOGICAL, 1),
             physical("ashlar_pod_away", 1),
@@ -200,15 +210,15 @@ mod tests {
             Slot { is_lost: true, ..physical("ashlar_pod_lost", 0) },
             Slot { is_lost: true, ..physical("users", 0) },
         ];
-        let wanted = ["away", "lost", "new"].map(|pod| (of_pod(pod), false));
+        let desired = ["away", "lost", "new"].map(|pod| (name_for_pod(pod), false));
         let drops = [ARCHIVE, LOGICAL, "ashlar_pod_removed", "ashlar_pod_lost"].map(|name| Drop(name.into()));
-        let creations = ["lost", "new"].map(|pod| Create(of_pod(pod), false));
-        assert_eq!(on_primary(&wanted, &held), Vec::from_iter(drops.into_iter().chain(creations)));
+        let creations = ["lost", "new"].map(|pod| Create(name_for_pod(pod), false));
+        assert_eq!(on_primary(&desired, &existing), Vec::from_iter(drops.into_iter().chain(creations)));
     }
 
     #[test]
     fn only_our_own_idle_slots_give_way_on_a_volume_that_is_nearly_full() {
-        let held = [
+        let existing = [
             physical(ARCHIVE, 1),
             physical("ashlar_pod_away", 4),
             physical("ashlar_pod_restarting", 5),
@@ -217,7 +227,7 @@ mod tests {
             physical("users", 1),
             logical("feed", 1),
         ];
-        assert_eq!(release(&held, 5), [ARCHIVE, "ashlar_pod_away"].map(|name| Advance(name.into(), 5)));
+        assert_eq!(release_wal(&existing, 5), [ARCHIVE, "ashlar_pod_away"].map(|name| Advance(name.into(), 5)));
     }
 
     #[test]
@@ -232,7 +242,7 @@ mod tests {
             Slot { is_lost: true, ..logical("lost", 1) },
         ];
         let names = Vec::from_iter(primary.iter().map(|slot| slot.name.clone()));
-        let steps = |held: &[Slot]| on_replica(&primary, "ashlar_pod_self", &names, held);
+        let steps = |existing: &[Slot]| on_replica(&primary, "ashlar_pod_self", &names, existing);
         let expected = [
             Drop("begun".into()),
             Advance(ARCHIVE.into(), 7),
@@ -249,7 +259,7 @@ mod tests {
 
     #[test]
     fn a_former_primary_drops_its_slots_and_a_replica_keeps_those_made_on_it() {
-        let held = [
+        let existing = [
             physical("ashlar_pod_self", 1),
             logical("feed", 1),
             physical("dropped", 1),
@@ -258,6 +268,6 @@ mod tests {
         ];
         let copied = ["feed", "dropped", "synced"].map(String::from);
         let dropped = ["ashlar_pod_self", "feed", "dropped"].map(|name| Drop(name.into()));
-        assert_eq!(on_replica(&[], "ashlar_pod_self", &copied, &held), dropped);
+        assert_eq!(on_replica(&[], "ashlar_pod_self", &copied, &existing), dropped);
     }
 }

@@ -1,4 +1,4 @@
-//! Tablespaces. A replica has no folder for a new one and stops, and no backup can hold one, so none can be created.
+//! Keeps tablespaces from being created: a replica has no folder for a new one and stops, and no backup can hold one.
 
 use std::{
     fs,
@@ -10,7 +10,7 @@ use anyhow::{Context as _, Result, ensure};
 
 use super::{Postgres, settings::RUN_FOLDER};
 
-/// The folders that go with the pod.
+/// The folders whose content is lost with the pod.
 const SCRATCH: [&str; 4] = ["/tmp", "/dev/shm", "/run", RUN_FOLDER];
 
 impl Postgres {
@@ -19,11 +19,12 @@ impl Postgres {
         entries.map(|entry| entry.path()).collect()
     }
 
-    /// `CREATE TABLESPACE` makes a link in this folder before it logs anything. `DROP TABLESPACE` must be able to remove one.
+    /// Makes `pg_tblspc` read-only, since `CREATE TABLESPACE` makes a link there before it writes any WAL. The folder
+    /// stays writable while it has a link, for `DROP TABLESPACE`.
     pub fn refuse_tablespaces(&self, refuses: bool) -> Result<()> {
         let folder = self.data.join("pg_tblspc");
         let mode = if refuses && self.tablespace_links().is_empty() { 0o500 } else { 0o700 };
-        if fs::metadata(&folder).is_ok_and(|it| it.permissions().mode() & 0o777 != mode) {
+        if fs::metadata(&folder).is_ok_and(|metadata| metadata.permissions().mode() & 0o777 != mode) {
             fs::set_permissions(folder, fs::Permissions::from_mode(mode))
                 .context("cannot set the mode of pg_tblspc")?;
         }
@@ -35,7 +36,7 @@ impl Postgres {
         self.tablespace_links().iter().any(|link| !link.exists())
     }
 
-    pub fn ensure_tablespaces_last(&self) -> Result<()> {
+    pub fn ensure_tablespaces_are_persistent(&self) -> Result<()> {
         for target in self.tablespace_links().iter().filter_map(|link| fs::read_link(link).ok()) {
             ensure!(
                 !SCRATCH.iter().any(|folder| target.starts_with(Path::new(folder))),

@@ -13,7 +13,7 @@ const RELATIONS: &str = "SELECT format('%I.%I', nspname, relname) AS name, relki
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE relpersistence = 'u' AND (relkind = 'r' \
     OR relkind = 'S' AND NOT EXISTS (SELECT FROM pg_depend JOIN pg_class t ON t.oid = refobjid AND t.relpersistence = 'u' \
     WHERE classid = 'pg_class'::regclass AND refclassid = classid AND objid = c.oid)) ORDER BY 1";
-/// The databases with an unlogged table that takes up room, by their files alone. Only a table's first file is empty.
+/// The databases with an unlogged table that has pages, judged by their files alone. Only a table's init fork is empty.
 pub const DATABASES_WITH_ROWS: &str = "SELECT coalesce(json_agg(datname ORDER BY datname), '[]') FROM pg_database d \
     WHERE EXISTS (SELECT FROM pg_ls_dir('base/' || d.oid, true, false) file WHERE CASE WHEN file LIKE '%\\_init' \
     THEN (pg_stat_file('base/' || d.oid || '/' || file, true)).size = 0 \
@@ -33,7 +33,8 @@ struct Database {
     name: String,
 }
 
-/// The databases that have any, by OID. Each such relation has a file from which recovery starts it anew.
+/// The OIDs of the databases with unlogged relations. Each such relation has an init fork, from which recovery resets
+/// it.
 fn databases(data: &Path) -> Vec<u32> {
     let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
     let has_any = |folder: &Path| entries(folder).any(|file| file.file_name().to_string_lossy().ends_with("_init"));
@@ -41,14 +42,16 @@ fn databases(data: &Path) -> Vec<u32> {
     folders.filter_map(|folder| folder.file_name().to_str()?.parse().ok()).collect()
 }
 
-/// Where a record of the log ends that is shorter than a page.
+/// The LSN at which a WAL record ends. The record must be shorter than a page.
 fn end_of_record(start: u64, length: u64, segment_bytes: u64) -> u64 {
     let end = start + length.next_multiple_of(8);
     let next_page = (start / PAGE_BYTES + 1) * PAGE_BYTES;
-    match end > next_page {
-        false => end,
-        true if next_page.is_multiple_of(segment_bytes) => end + SEGMENT_HEADER_BYTES,
-        true => end + PAGE_HEADER_BYTES,
+    if end <= next_page {
+        end
+    } else if next_page.is_multiple_of(segment_bytes) {
+        end + SEGMENT_HEADER_BYTES
+    } else {
+        end + PAGE_HEADER_BYTES
     }
 }
 
@@ -62,9 +65,10 @@ impl Postgres {
                 let connection = self.session.connect_to(&database.name).await?;
                 connection.run("SET lock_timeout = '2s'").await?;
                 for Relation { name, is_sequence } in connection.rows(RELATIONS).await? {
-                    let has_data = match is_sequence {
-                        true => format!("SELECT is_called FROM {name}"),
-                        false => format!("SELECT EXISTS (SELECT FROM ONLY {name})"),
+                    let has_data = if is_sequence {
+                        format!("SELECT is_called FROM {name}")
+                    } else {
+                        format!("SELECT EXISTS (SELECT FROM ONLY {name})")
                     };
                     let name = format!("{}.{name}", database.name);
                     if !only_with_data
@@ -90,18 +94,18 @@ impl Postgres {
         Ok(())
     }
 
-    /// The position of a primary that has unlogged relations and was shut down in order. Starting it as a standby to ask
-    /// would empty them, though it may well be chosen again.
-    pub async fn position_at_rest(&self) -> Result<Option<Position>> {
-        let orders = self.context.configuration().and_then(|configuration| configuration.desired_role.clone());
-        let is_election = orders.is_some_and(|orders| matches!(orders.role, Role::Detached { .. }));
+    /// Reads from its files the position of a primary that has unlogged relations and was shut down cleanly. Starting
+    /// it as a standby to ask would empty them, though it may well be elected again.
+    pub async fn position_after_clean_shutdown(&self) -> Result<Option<Position>> {
+        let desired = self.context.configuration().and_then(|configuration| configuration.desired_role.clone());
+        let is_election = desired.is_some_and(|desired| matches!(desired.role, Role::Detached { .. }));
         if !is_election || self.server.is_running() || self.is_standby() || databases(&self.data).is_empty() {
             return Ok(None);
         }
         let control = self.control().await?;
         let field = |label: &str| control.get(label).with_context(|| format!("pg_controldata shows no {label}"));
         let timeline = u32::try_from(number(field("Latest checkpoint's TimeLineID")?)?)?;
-        let is_primary = !history::is_stray(&history::read(&self.data, timeline));
+        let is_primary = !history::is_manually_promoted(&history::read(&self.data, timeline));
         if field("Database cluster state")? != "shut down" || !is_primary {
             return Ok(None);
         }

@@ -1,4 +1,4 @@
-//! Giving a backup's worker the data and the log, and starting from what it brings back.
+//! Serves full backups and the log to a backup's worker, and restores a volume from them.
 
 use std::time::Duration;
 
@@ -16,72 +16,79 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
-use super::{Engine, Member, ReportedRole, ledger::Ledger, supervision::carries_on};
+use super::{Engine, ReplicationDriver, ReportedRole, state_file::StateFile, supervision::continues};
 
 const CATCH_UP_TIME: Duration = Duration::from_secs(60);
 
+/// What an engine provides for backups and point-in-time recovery.
 #[async_trait]
 pub trait Backups {
-    /// A place in the log. It is stored in repositories, so its shape only ever gains fields.
+    /// A position in the WAL or binlog. Repositories store it, so fields may only be added.
     type Cursor: Serialize + DeserializeOwned + Send + Sync;
     /// Whether a dump takes locks that a failover or a new standby would wait for.
-    const DUMP_HOLDS_UP: bool;
+    const DUMP_BLOCKS_FAILOVER: bool;
 
-    /// Returns what [`Self::restore`] needs to know.
+    /// Sends a full backup. Returns the metadata that [`Self::restore`] needs.
     async fn dump(&self, sink: &mut Sink<'_>) -> Result<Value>;
-    /// Afterwards no client's commit is acknowledged, and the log can still be marked and sent. Leading undoes it.
+    /// Afterwards no client's commit is acknowledged, but the log can still be marked and sent.
+    /// [`Engine::become_primary`] undoes this.
     async fn end_writes(&self) -> Result<()>;
-    /// `since` is in the store, so the log before it is not needed for the archive any more.
+    /// Returns the current end of the log, and how it relates to `since`. The archive has the log up to `since`, so the
+    /// engine need not keep that part for it.
     async fn mark(&self, since: Option<Self::Cursor>) -> Result<(Timestamp, Self::Cursor, Advance)>;
+    /// Sends the log between two marks. Returns the cursor that the worker is to store.
     async fn send_log(&self, from: Self::Cursor, to: Self::Cursor, sink: &mut Sink<'_>) -> Result<Self::Cursor>;
     /// Replaces any files, gives the administrator this Cluster's password, and leaves the engine stopped.
     async fn restore(&self, source: &RestoreSource) -> Result<()>;
 }
 
+/// Restores a backup into a volume that has never been in service. The data counts only once it is all on disk.
 pub fn restore<E: Engine>(context: Context, source: RestoreSource) -> BoxFuture<'static, Result<()>> {
     Box::pin(async move {
         let engine = E::new(&context)?;
-        let mut ledger = Ledger::open(context.path(E::VOLUME), engine.has_files())?;
-        ensure!(ledger.entry().term == Term::default(), "the volume holds a database that has been in service");
-        ledger.rename(false)?;
+        let mut state_file = StateFile::open(context.path(E::VOLUME), engine.has_files())?;
+        ensure!(state_file.stored().term == Term::default(), "the volume holds a database that has been in service");
+        state_file.renew_data_id(false)?;
         engine.restore(&source).await?;
         nix::unistd::sync();
-        ledger.update(|entry| entry.is_whole = true)
+        state_file.update(|stored| stored.has_data = true)
     })
 }
 
-impl<E: Engine> Member<E> {
-    pub async fn give(&self, what: Extract, sink: &mut Sink<'_>) -> Result<Value> {
-        let role = self.condition.borrow().shown_role();
+impl<E: Engine> ReplicationDriver<E> {
+    pub async fn serve_extract(&self, what: Extract, sink: &mut Sink<'_>) -> Result<Value> {
+        let role = self.status.borrow().reported_role();
         match (what, role) {
-            (Extract::Full, ReportedRole::None) => anyhow::bail!("it neither leads nor follows"),
-            (Extract::Full, _) => Ok(json!(self.take(sink).await?)),
+            (Extract::Full, ReportedRole::None) => anyhow::bail!("it is neither the primary nor a working replica"),
+            (Extract::Full, _) => Ok(json!(self.take_full_backup(sink).await?)),
             (Extract::Mark { since, wait_seconds }, _) => {
-                Ok(json!(self.give_mark(since, Duration::from_secs(wait_seconds)).await?))
+                Ok(json!(self.serve_mark(since, Duration::from_secs(wait_seconds)).await?))
             }
-            (Extract::Log { from, to }, _) => self.give_log(from, to, sink).await,
+            (Extract::Log { from, to }, _) => self.serve_log(from, to, sink).await,
         }
     }
 
-    async fn take(&self, sink: &mut Sink<'_>) -> Result<FullBackup> {
+    /// A replica first applies all that the primary has, so the backup holds every commit from before its start.
+    async fn take_full_backup(&self, sink: &mut Sink<'_>) -> Result<FullBackup> {
         let start = Timestamp::now();
-        let mut orders = self.orders.subscribe();
-        let first = orders.borrow().clone().context("it has no orders")?;
-        if let Role::Replica { address, .. } = &first.role {
-            let goal = self.survey(address).await.context("cannot ask the primary how far it is")?.position;
+        let mut desired = self.desired.subscribe();
+        let initial = desired.borrow().clone().context("the operator has given it no role")?;
+        if let Role::Replica { address, .. } = &initial.role {
+            let goal = self.poll_primary(address).await.context("cannot ask the primary how far it is")?.position;
             let caught_up = async {
-                while !self.engine.progress().await?.applied.contains(&goal) {
+                while !self.engine.replication_progress().await?.applied.contains(&goal) {
                     sleep(5 * POLL_INTERVAL).await;
                 }
                 anyhow::Ok(())
             };
             timeout(CATCH_UP_TIME, caught_up).await.context(TOO_FAR_BEHIND)??;
         }
-        let is_needed = |now: &Option<_>| E::DUMP_HOLDS_UP && !now.as_ref().is_some_and(|now| carries_on(&first, now));
-        let facts = tokio::select! {
-            facts = self.engine.dump(sink) => facts?,
-            _ = async { orders.wait_for(is_needed).await.map(drop) } => anyhow::bail!("its part in replication has changed"),
+        let must_abort =
+            |now: &Option<_>| E::DUMP_BLOCKS_FAILOVER && !now.as_ref().is_some_and(|now| continues(&initial, now));
+        let metadata = tokio::select! {
+            metadata = self.engine.dump(sink) => metadata?,
+                _ = async { desired.wait_for(must_abort).await.map(drop) } => anyhow::bail!("its role in replication has changed"),
         };
-        Ok(FullBackup { start, end: Timestamp::now(), metadata: facts })
+        Ok(FullBackup { start, end: Timestamp::now(), metadata })
     }
 }

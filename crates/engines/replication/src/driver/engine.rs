@@ -1,4 +1,4 @@
-//! What differs between the engines.
+//! The interface between the replication driver and an engine.
 
 use std::time::Duration;
 
@@ -15,162 +15,184 @@ use serde_json::Value;
 
 use super::backup::Backups;
 
-/// What a primary tells those that follow it.
+/// What a primary tells the replicas that poll it.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Source<H> {
-    /// The orders that it has carried out.
+pub struct PrimaryInfo<H> {
+    /// The term of the desired role that the primary has reached.
     pub term: Term,
     pub position: Position,
     pub has_certificate: bool,
-    /// The random name that all copies of its database share. The first agents give none.
+    /// The random ID that all replicas of this database share. Empty from an older agent.
     #[serde(default)]
     pub database: String,
-    /// It is not stopping, blocked or out of room, so a replica may rely on it for the only good copy.
+    /// The primary is not stopping, blocked or out of disk space, so a replica may rely on it for the only good data.
     #[serde(default)]
     pub is_healthy: bool,
     pub history: H,
 }
 
+/// How a replica connects to its primary.
 #[derive(Clone, PartialEq)]
 pub struct Upstream {
     pub address: String,
-    /// This member's own.
-    pub copy: String,
+    /// The replica's own data ID, by which the primary recognises a standby.
+    pub data_id: String,
+    /// Whether the replica is a synchronous standby.
     pub acknowledges: bool,
     /// Both have a certificate, so the primary's is checked.
     pub verifies: bool,
     pub password: String,
 }
 
-/// Whether a member's data can go on from a primary's.
+/// How a replica's data can rejoin a primary.
 #[derive(Debug, PartialEq)]
-pub enum Fit {
-    Follows,
-    /// The primary is not ready to be rewound to.
+pub enum Rejoin {
+    /// The data is a prefix of the primary's, and the primary still has the log that follows it.
+    Replicate,
+    /// The primary's answer does not allow a decision yet, so it must be polled again.
     Later,
+    /// The data has diverged, and can be rewound to the fork.
     Rewind,
-    Copy(&'static str),
-    /// It is some other database, which only its owner may discard.
+    /// The data must be replaced, for this reason.
+    Clone(&'static str),
+    /// The data is another database, which only its owner may discard.
     Foreign,
 }
 
+/// How far a replica has received and applied the primary's log.
 pub struct Progress {
-    pub is_linked: bool,
+    pub is_connected: bool,
     pub received: Position,
     pub applied: Position,
 }
 
-/// An error that only a new copy of a replica's data mends.
-#[derive(Debug)]
+/// An error that only a new clone of the primary repairs.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Damaged(pub String);
-
-impl std::fmt::Display for Damaged {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Damaged {}
 
 /// An error that says what a step waits for, and what the user can do about it.
 #[derive(Debug)]
-pub struct Held(pub Waiting);
+pub struct Postponed(pub Waiting);
 
-impl Held {
+impl Postponed {
     pub fn error(message: impl Into<String>, remedy: &str) -> anyhow::Error {
         Self(ashlar_engine_kit::driver::waiting(message, remedy)).into()
     }
 }
 
-impl std::fmt::Display for Held {
+impl std::fmt::Display for Postponed {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         formatter.write_str(format!("{}. {}", self.0.message, self.0.remedy).trim_end_matches(['.', ' ']))
     }
 }
 
-impl std::error::Error for Held {}
+impl std::error::Error for Postponed {}
 
-/// New orders drop any of these futures at any point, so each method starts from whatever it finds.
+/// A database engine with one primary, and replicas that stream its log.
+///
+/// A new desired role cancels any of these futures at any point, so each method must start from whatever it finds.
 #[async_trait]
 pub trait Engine: Backups + Sized + Send + Sync + 'static {
+    /// What a replica must know of the primary's log to tell whether it has diverged.
     type History: Serialize + DeserializeOwned + Send + Sync;
     /// Where the data volume is mounted.
     const VOLUME: &str;
-    /// The variable with the password by which members log in to each other.
+    /// The environment variable with the password by which replicas log in to each other.
     const REPLICATION_PASSWORD: &str;
+
+    // The process and its files.
 
     fn new(context: &Context) -> Result<Self>;
     fn server(&self) -> &Server;
+    /// Whether the volume has a data directory, complete or not.
     fn has_files(&self) -> bool;
-    /// Whether a complaint in the engine's log proves that its files are damaged. A replica's are discarded for that.
-    fn is_damage(complaint: &str) -> bool;
-    /// Read again after each [`Self::tend`].
-    fn notices(&self) -> Vec<String>;
+    /// Whether an error in the engine's log shows that its files are damaged. A replica's files are then discarded.
+    fn is_damage(log_error: &str) -> bool;
+    /// Shuts the engine down, and kills it if that takes too long.
+    async fn stop(&self, time_limit: Duration);
+
+    // Elections.
 
     /// Creates a new database in place of any files.
-    async fn found(&self) -> Result<()>;
-    /// Afterwards the engine runs, takes no write, and neither receives nor acknowledges one. A primary is killed for
-    /// that, since any gentler way could report success for a commit that is waiting.
+    async fn bootstrap(&self) -> Result<()>;
+    /// Fences the engine and returns its position. Afterwards it runs, takes no write, and neither receives nor
+    /// acknowledges one. A primary is killed for this, since any gentler way could report success for a commit that is
+    /// waiting for a standby.
     async fn detach(&self) -> Result<Position>;
-    /// Fails if it may lack data that its position claims. Only the user can then have it promoted.
-    async fn allow_election(&self) -> Result<()> {
+    /// Fails if the engine may lack data that its position claims. Only the user can then have it promoted.
+    async fn check_electable(&self) -> Result<()> {
         Ok(())
     }
 
-    /// Applies all that was received, and takes writes.
-    async fn lead(&self, epoch: i64, commits: &Commits) -> Result<()>;
-    /// Returns once no other copy can acknowledge, and one of these has all that was committed before.
-    async fn confirm(&self, copies: &[String]) -> Result<()>;
-    /// The copies that can acknowledge now.
-    async fn attached(&self) -> Result<Vec<String>>;
-    /// For an engine that reports success when a client cancels a commit that is waiting for a standby.
-    async fn cut_waiting_commits(&self) -> Result<()> {
+    // As the primary.
+
+    /// Applies all that was received, and then takes writes.
+    async fn become_primary(&self, epoch: i64, commits: &Commits) -> Result<()>;
+    /// Returns once only these standbys can acknowledge a commit, and one of them has every earlier commit.
+    async fn confirm_standbys(&self, data_ids: &[String]) -> Result<()>;
+    /// The data IDs of the standbys that can acknowledge a commit now.
+    async fn connected_standbys(&self) -> Result<Vec<String>>;
+    /// Disconnects the clients whose commits wait for a standby. This is for an engine that reports success when a
+    /// client cancels such a commit.
+    async fn disconnect_waiting_commits(&self) -> Result<()> {
         Ok(())
     }
-    async fn describe(&self) -> Result<(Position, Self::History)>;
-    /// Does ahead of time what would make [`Self::step_down`] slow.
-    /// It fails, with the cause and a remedy, to hold up a switchover that would lose something. [`Held`] only delays it.
+    /// The primary's position and history, for [`PrimaryInfo`].
+    async fn describe_primary(&self) -> Result<(Position, Self::History)>;
+    /// Does ahead of time what would make [`Self::step_down`] slow. Fails, with the cause and a remedy, if a switchover
+    /// would lose something. A [`Postponed`] error only delays the switchover.
     async fn prepare_to_step_down(&self) -> Result<()>;
-    /// Ends writing. Returns what a successor must receive, unless the engine has seen to that.
-    async fn step_down(&self, patience: Duration) -> Result<Option<Position>>;
+    /// Ends writes. Returns the position that the next primary must receive, or None if there is nothing to wait for.
+    async fn step_down(&self, time_limit: Duration) -> Result<Option<Position>>;
 
-    /// For an engine that does not come up without more of the log. Returns false if it cannot use this primary's.
-    async fn feed(&self, _: &Upstream) -> Result<bool> {
+    // As a replica.
+
+    /// Streams the log to an engine that cannot finish its recovery without more of it. Returns false if the engine
+    /// cannot use this primary's log.
+    async fn stream_during_recovery(&self, _: &Upstream) -> Result<bool> {
         Ok(true)
     }
-    async fn fit(&self, source: &Source<Self::History>) -> Result<Fit>;
-    /// Fails if a copy of this primary would not be whole, or if this member has data that must not be discarded.
-    async fn allow_copy(&self, _: &Upstream, _: &Source<Self::History>) -> Result<()> {
+    /// Compares the replica's data with the primary's.
+    async fn plan_rejoin(&self, source: &PrimaryInfo<Self::History>) -> Result<Rejoin>;
+    /// Fails if a clone of this primary would be incomplete, or if this replica has data that must not be discarded.
+    async fn check_clone(&self, _: &Upstream, _: &PrimaryInfo<Self::History>) -> Result<()> {
         Ok(())
     }
     /// Rewinds the data or replaces it, and returns when the engine answers.
-    async fn copy(&self, upstream: &Upstream, rewinds: bool) -> Result<()>;
-    async fn attach(&self, upstream: &Upstream) -> Result<()>;
+    async fn clone_or_rewind(&self, upstream: &Upstream, rewind: bool) -> Result<()>;
+    /// Starts replication, or corrects its settings. It is called after every poll of the primary.
+    async fn replicate_from(&self, upstream: &Upstream) -> Result<()>;
     /// Fails if what is received cannot be applied.
-    async fn progress(&self) -> Result<Progress>;
+    async fn replication_progress(&self) -> Result<Progress>;
 
-    /// Why a replica that is in step is not to count as available, so that no update hands over to it.
-    fn objection(&self) -> Option<Waiting> {
+    /// Why a replica that is in sync must not count as available, which keeps a rolling update from switching over.
+    fn unavailable_reason(&self) -> Option<Waiting> {
         None
     }
 
-    /// For what the engine of another member has asked with [`super::ask`].
+    // Health and maintenance, in either role.
+
+    /// Opens a new connection. A refusal counts as an answer.
+    async fn ping(&self);
+    /// Only the first step of [`Self::ping`], which needs no lock and no disk.
+    async fn handshake(&self);
+    /// Runs every few seconds on a primary or a replica.
+    async fn maintain(&self, is_primary: bool) -> Result<()>;
+    /// What users should know of this engine. It is read again after each [`Self::maintain`].
+    fn notices(&self) -> Vec<String>;
+    /// Uses a connection of its own.
+    async fn collect_metrics(&self, metrics: &mut Metrics) -> Result<()>;
+
+    // Requests from the operator and from peers.
+
+    /// Sets a parameter in the running engine.
+    async fn reconfigure(&self, name: &str, value: &str) -> Result<()>;
+    /// `$NAME` and `$PASSWORD` in the statement stand for the account's.
+    async fn provision_account(&self, statement: &str, name: &str, password: &str) -> Result<()>;
+    /// Answers what the engine of another replica has asked with [`super::ask`].
     async fn answer(&self, _: Value) -> Result<Value> {
         anyhow::bail!("the engine answers no questions")
     }
-
-    /// Opens a new connection. A refusal is an answer too.
-    async fn knock(&self);
-    /// The first step of [`Self::knock`] alone, which needs no lock and no disk.
-    async fn greet(&self);
-    /// What is done every few seconds while the engine plays a part.
-    async fn tend(&self, is_leading: bool) -> Result<()>;
-    /// On a connection of its own.
-    async fn collect_metrics(&self, vitals: &mut Metrics) -> Result<()>;
-
-    async fn reconfigure(&self, name: &str, value: &str) -> Result<()>;
-    /// `$NAME` and `$PASSWORD` in the statement stand for the account's.
-    async fn provision(&self, statement: &str, name: &str, password: &str) -> Result<()>;
-    async fn stop(&self, patience: Duration);
 }

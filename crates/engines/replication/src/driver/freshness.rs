@@ -1,7 +1,8 @@
-//! How old a replica's data is, and whether it is fit to be read.
+//! How far a replica lags, and whether it should serve reads.
 //!
-//! A replica is stale when it lacks something and has applied nothing for a while. One that is only behind keeps its
-//! readers, or load would move them all to the others. So does one whose primary is away, since nothing newer exists.
+//! A replica is stale when it lacks something and has applied nothing for a while. A replica that only lags keeps its
+//! readers, or load would move them all to the others. So does a replica whose primary is down, since nothing newer
+//! exists.
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -10,7 +11,7 @@ use tokio::time::Instant;
 
 use super::Progress;
 
-/// Every change of the reported lag costs status writes.
+/// The lag is rounded down to these seconds, because every change of the reported lag costs status writes.
 const LAG_STEPS: [u32; 6] = [5, 15, 60, 300, 900, 3600];
 const MAX_MARKS: usize = 1000;
 const MARK_PERIOD: Duration = Duration::from_millis(2500);
@@ -20,9 +21,9 @@ const FRESH_WITHIN: Duration = Duration::from_secs(15);
 
 /// What a replica knows of its primary.
 #[derive(Clone, Copy)]
-pub enum Primary {
+pub enum PrimaryState {
     Answers,
-    /// It does not answer, and the operator has found that it serves without this replica.
+    /// The primary does not answer, and the operator has found that it serves without this replica.
     ServesOthers,
     Unknown,
 }
@@ -31,7 +32,7 @@ pub enum Primary {
 pub struct Freshness {
     /// The primary's positions that are not applied yet, and when it had them.
     marks: VecDeque<(Instant, Position)>,
-    /// When the primary had the newest of them that is applied.
+    /// When the primary had the newest position that is applied here.
     reached: Option<Instant>,
     applied: Option<Position>,
     stuck_since: Option<Instant>,
@@ -44,17 +45,19 @@ impl Freshness {
         }
     }
 
-    pub fn observe(&mut self, progress: &Progress, primary: Primary, now: Instant) {
+    pub fn observe(&mut self, progress: &Progress, primary: PrimaryState, now: Instant) {
         let is_applied = |(_, mark): &(Instant, Position)| progress.applied.contains(mark);
-        self.reached = self.marks.iter().rfind(|it| is_applied(it)).map(|(time, _)| *time).or(self.reached);
-        self.marks.retain(|it| !is_applied(it));
-        let has_moved = progress.is_linked
+        self.reached = self.marks.iter().rfind(|mark| is_applied(mark)).map(|(time, _)| *time).or(self.reached);
+        self.marks.retain(|mark| !is_applied(mark));
+        let has_moved = progress.is_connected
             && self.applied.replace(progress.applied.clone()).is_some_and(|old| old != progress.applied);
         let lacks_something = match primary {
-            Primary::Answers => !self.marks.is_empty(),
-            _ if progress.is_linked => !progress.applied.contains(&progress.received),
-            Primary::ServesOthers => true,
-            Primary::Unknown => false,
+            PrimaryState::Answers => !self.marks.is_empty(),
+            PrimaryState::ServesOthers | PrimaryState::Unknown if progress.is_connected => {
+                !progress.applied.contains(&progress.received)
+            }
+            PrimaryState::ServesOthers => true,
+            PrimaryState::Unknown => false,
         };
         self.stuck_since = (lacks_something && !has_moved).then(|| self.stuck_since.unwrap_or(now));
     }
@@ -83,18 +86,18 @@ mod tests {
     }
 
     /// `second` gives the primary, its position, the link and what is applied. Returns when staleness changed.
-    fn changes(seconds: u64, second: impl Fn(u64) -> (Primary, u64, bool, u64)) -> Vec<u64> {
+    fn changes(seconds: u64, second: impl Fn(u64) -> (PrimaryState, u64, bool, u64)) -> Vec<u64> {
         let mut freshness = Freshness::default();
         let mut is_stale = false;
         let start = Instant::now();
         let has_changed = |&time: &u64| {
-            let (primary, written, is_linked, applied) = second(time);
+            let (primary, written, is_connected, applied) = second(time);
             let now = start + Duration::from_secs(time);
-            if matches!(primary, Primary::Answers) {
+            if matches!(primary, PrimaryState::Answers) {
                 freshness.mark(&at(written), now);
             }
-            let received = at(if is_linked { written } else { applied });
-            freshness.observe(&Progress { is_linked, received, applied: at(applied) }, primary, now);
+            let received = at(if is_connected { written } else { applied });
+            freshness.observe(&Progress { is_connected, received, applied: at(applied) }, primary, now);
             let was_stale = is_stale;
             is_stale = freshness.is_stale(was_stale, now);
             is_stale != was_stale
@@ -112,8 +115,8 @@ mod tests {
         let now = start + Duration::from_secs(70);
         let lag = |applied| {
             freshness.observe(
-                &Progress { is_linked: true, received: at(3), applied: at(applied) },
-                Primary::Answers,
+                &Progress { is_connected: true, received: at(3), applied: at(applied) },
+                PrimaryState::Answers,
                 now,
             );
             freshness.lag_seconds(now)
@@ -122,27 +125,27 @@ mod tests {
     }
 
     #[test]
-    fn one_that_stops_applying_is_stale_until_it_has_caught_up() {
+    fn a_replica_that_stops_applying_is_stale_until_it_has_caught_up() {
         let applied = |time: u64| if time < 100 { 0 } else { time.min(2 * (time - 100)) };
-        let changes = changes(400, |time| (Primary::Answers, time + 1, true, applied(time)));
+        let changes = changes(400, |time| (PrimaryState::Answers, time + 1, true, applied(time)));
         assert!(matches!(changes[..], [60, 185..=190]), "{changes:?}");
     }
 
     #[test]
-    fn one_that_is_idle_or_ever_further_behind_stays() {
-        assert_eq!(changes(900, |_| (Primary::Answers, 7, true, 7)), [0; 0]);
-        assert_eq!(changes(900, |time| (Primary::Answers, time, true, time / 50)), [0; 0]);
+    fn an_idle_or_lagging_replica_is_not_stale() {
+        assert_eq!(changes(900, |_| (PrimaryState::Answers, 7, true, 7)), [0; 0]);
+        assert_eq!(changes(900, |time| (PrimaryState::Answers, time, true, time / 50)), [0; 0]);
     }
 
     #[test]
     fn a_lost_link_counts_only_while_the_primary_is_known_to_serve() {
-        assert_eq!(changes(100, |time| (Primary::Answers, time + 1, false, 0)), [60]);
-        assert_eq!(changes(100, |_| (Primary::ServesOthers, 0, false, 0)), [60]);
-        // It has announced a position that it never sent, is away for long, and comes back.
+        assert_eq!(changes(100, |time| (PrimaryState::Answers, time + 1, false, 0)), [60]);
+        assert_eq!(changes(100, |_| (PrimaryState::ServesOthers, 0, false, 0)), [60]);
+        // The primary has announced a position that it never sent, is away for long, and comes back.
         let outage = |time| match time {
-            0 | 600..605 => (Primary::Answers, 1, false, 0),
-            1..600 => (Primary::Unknown, 1, false, 0),
-            _ => (Primary::Answers, 1, true, 1),
+            0 | 600..605 => (PrimaryState::Answers, 1, false, 0),
+            1..600 => (PrimaryState::Unknown, 1, false, 0),
+            _ => (PrimaryState::Answers, 1, true, 1),
         };
         assert_eq!(changes(700, outage), [0; 0]);
     }

@@ -1,4 +1,4 @@
-//! What a primary does by itself when it has lost its replicas and no new orders come.
+//! Fences a primary that has lost its replicas and hears nothing from the operator, once it finds a newer primary.
 
 use std::time::Duration;
 
@@ -6,30 +6,33 @@ use ashlar_protocol::failover::Term;
 use futures::future::join_all;
 use tokio::time::sleep;
 
-use super::{Engine, Member, Question, ReportedRole};
+use super::{Engine, Question, ReplicationDriver, ReportedRole};
 
-/// Twice the period in which a replica asks its primary.
-const DESERTED_AFTER: Duration = Duration::from_secs(10);
+/// Twice the period in which a replica polls its primary.
+const ISOLATED_AFTER: Duration = Duration::from_secs(10);
 const SEARCH_PERIOD: Duration = Duration::from_secs(5);
 pub const REPLACED: &str = "another pod has become the primary, and the operator has not told this one";
 
-impl<E: Engine> Member<E> {
-    /// Ends the engine, and so its clients' connections, once another member leads in a later epoch.
-    pub async fn give_way_to_successor(&self, epoch: i64) {
+impl<E: Engine> ReplicationDriver<E> {
+    /// Kills the engine, and with it the clients' connections, once another replica is the primary of a later epoch.
+    pub async fn fence_when_replaced(&self, epoch: i64) {
         while !self.has_successor(epoch).await {
             sleep(SEARCH_PERIOD).await;
         }
-        self.replaced_in.set(Some(epoch));
-        self.change(|condition| (condition.role, condition.led_in) = (ReportedRole::None, None));
+        self.replaced_in_epoch.set(Some(epoch));
+        self.update_status(|status| {
+            status.role = ReportedRole::None;
+            status.primary_term = None;
+        });
         self.engine.server().kill().await;
-        let _ = self.ledger.with(|ledger| ledger.update(|entry| entry.kept = None));
+        let _ = self.state_file.with(|file| file.update(|stored| stored.saved = None));
     }
 
     async fn has_successor(&self, epoch: i64) -> bool {
-        let is_deserted = self.last_asked.get().elapsed() > DESERTED_AFTER;
-        let Some(configuration) = self.context.configuration().filter(|_| is_deserted) else { return false };
-        let others = configuration.replicas.iter().filter(|member| member.name != self.context.pod().name);
-        let questions = others.map(|it| self.context.ask_peer::<Option<Term>>(&it.fqdn, &Question::LedIn));
+        let is_isolated = self.last_polled.get().elapsed() > ISOLATED_AFTER;
+        let Some(configuration) = self.context.configuration().filter(|_| is_isolated) else { return false };
+        let others = configuration.replicas.iter().filter(|replica| replica.name != self.context.pod().name);
+        let questions = others.map(|peer| self.context.ask_peer::<Option<Term>>(&peer.fqdn, &Question::PrimaryTerm));
         join_all(Vec::from_iter(questions)).await.iter().flatten().flatten().any(|term| term.epoch > epoch)
     }
 }

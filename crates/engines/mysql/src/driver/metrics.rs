@@ -22,10 +22,10 @@ fn number(text: &str) -> Option<f64> {
     }
 }
 
-pub async fn measure(session: &Session, vitals: &mut Metrics) -> Result<()> {
-    vitals.set("mysql_up", &[], 0.0);
+pub async fn collect(session: &Session, metrics: &mut Metrics) -> Result<()> {
+    metrics.set("mysql_up", &[], 0.0);
     let status = session.rows("SHOW GLOBAL STATUS").await?;
-    vitals.set("mysql_up", &[], 1.0);
+    metrics.set("mysql_up", &[], 1.0);
     for row in &status {
         let Some(value) = number(&row["Value"]) else { continue };
         let name = row["Variable_name"].to_lowercase();
@@ -36,18 +36,20 @@ pub async fn measure(session: &Session, vitals: &mut Metrics) -> Result<()> {
             (_, Some("dirty")) => ("buffer_pool_dirty_pages", None),
             _ => (name.as_str(), None),
         };
-        vitals.set(&format!("mysql_global_status_{metric}"), label.as_slice(), value);
+        metrics.set(&format!("mysql_global_status_{metric}"), label.as_slice(), value);
     }
     for row in session.rows("SHOW GLOBAL VARIABLES").await? {
         let name = format!("mysql_global_variables_{}", &row["Variable_name"]);
-        number(&row["Value"]).into_iter().for_each(|value| vitals.set(&name, &[], value));
+        if let Some(value) = number(&row["Value"]) {
+            metrics.set(&name, &[], value);
+        }
     }
     for row in session.rows("SHOW REPLICA STATUS").await? {
         let labels = [("master_host", &row["Source_Host"]), ("master_uuid", &row["Source_UUID"])];
         for (name, value) in row.columns().filter_map(|(name, text)| Some((name.to_lowercase(), number(text)?))) {
             // Alerts were written against the names of MySQL 8.0 and against those of 8.4.
             for name in [name.replace("replica_", "slave_").replace("source", "master"), name] {
-                vitals.set(&format!("mysql_slave_status_{name}"), &labels, value);
+                metrics.set(&format!("mysql_slave_status_{name}"), &labels, value);
             }
         }
     }

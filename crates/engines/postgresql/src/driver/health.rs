@@ -1,4 +1,4 @@
-//! Telling damaged files from other faults, and a blocked server from a dead one.
+//! Tells damaged files from other faults, and a blocked server from a hung one.
 
 use std::{io, path::Path};
 
@@ -7,7 +7,7 @@ use tokio::{
     net::UnixStream,
 };
 
-/// How the complaints begin that no setting and no lack of resources can cause.
+/// The beginnings of errors that no setting and no lack of resources can cause.
 const DAMAGE: [&str; 8] = [
     "incorrect checksum in control file",
     "could not locate a valid checkpoint record",
@@ -18,7 +18,7 @@ const DAMAGE: [&str; 8] = [
     "relation mapping file",
     "replication checkpoint has wrong",
 ];
-/// These come on lines of no level that is kept. Data of another major version is refused earlier, in other words.
+/// These are not logged as FATAL or PANIC. Data of another major version is refused earlier, with another message.
 const CONTROL_FILE_FAULTS: [&str; 2] =
     ["The database cluster was initialized with PG_CONTROL_VERSION", "could not find the database system"];
 const FILE_FAULTS: [&str; 3] = ["could not open file", "could not read file", "could not read block"];
@@ -31,23 +31,24 @@ pub fn control_file_fault(line: &str) -> Option<&str> {
     text.filter(|text| CONTROL_FILE_FAULTS.iter().any(|words| text.starts_with(words)))
 }
 
-pub fn is_damage(complaint: &str) -> bool {
-    let begins = |all: &[&str]| all.iter().any(|words| complaint.starts_with(words));
-    let has = |all: &[&str]| all.iter().any(|words| complaint.contains(words));
+pub fn is_damage(log_error: &str) -> bool {
+    let begins = |all: &[&str]| all.iter().any(|words| log_error.starts_with(words));
+    let has = |all: &[&str]| all.iter().any(|words| log_error.contains(words));
     begins(&DAMAGE)
         || begins(&CONTROL_FILE_FAULTS)
         || (begins(&FILE_FAULTS) && has(&OWN_FOLDERS) && has(&MISSING_BYTES))
 }
 
-/// A new backend answers this before it reads any catalog.
-pub async fn greet(socket_folder: &Path) -> io::Result<u8> {
+/// Sends an SSLRequest, which a new backend answers before it reads any catalog.
+pub async fn handshake(socket_folder: &Path) -> io::Result<u8> {
     let mut socket = UnixStream::connect(socket_folder.join(".s.PGSQL.5432")).await?;
     socket.write_all(&SSL_REQUEST).await?;
     socket.read_u8().await
 }
 
-/// A backend that is ended while it waits tells its client nothing. `pg_stat_activity` would wait for a lock on roles.
-pub const CUT_WAITING_COMMITS: &str = "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_get_activity(NULL) \
+/// A backend that is terminated while it waits for a standby reports no success to its client. The query avoids
+/// `pg_stat_activity`, which would wait for a lock on the roles.
+pub const DISCONNECT_WAITING_COMMITS: &str = "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_get_activity(NULL) \
     WHERE wait_event = 'SyncRep' AND backend_type = 'client backend' AND application_name <> 'ashlar-agent'";
 
 #[cfg(test)]
@@ -61,7 +62,7 @@ mod tests {
             "postgres: could not find the database system",
             "UTC [11] DETAIL:  The data directory was initialized by PostgreSQL version 17, which is not compatible",
         ];
-        assert_eq!(lines.map(|line| super::super::complaint(line).is_some_and(is_damage)), [true, true, false]);
+        assert_eq!(lines.map(|line| super::super::log_error(line).is_some_and(is_damage)), [true, true, false]);
     }
 
     #[test]

@@ -49,21 +49,21 @@ const FAMILIES: [(&str, &str); 9] = [
     ("pg_database", "SELECT datname, pg_database_size(oid) AS size_bytes FROM pg_database"),
 ];
 
-pub async fn measure(session: &Session, vitals: &mut Metrics) -> Result<()> {
-    vitals.set("pg_up", &[], 0.0);
-    vitals.set("pg_exporter_last_scrape_error", &[], 1.0);
+pub async fn collect(session: &Session, metrics: &mut Metrics) -> Result<()> {
+    metrics.set("pg_up", &[], 0.0);
+    metrics.set("pg_exporter_last_scrape_error", &[], 1.0);
     let connection = session.connect().await?;
-    // The query would otherwise outlast the agent's patience, and hold a connection.
+    // The query would otherwise outlast the agent's timeout, and hold a connection.
     connection.run("SET statement_timeout = '4s'").await?;
-    vitals.set("pg_up", &[], 1.0);
+    metrics.set("pg_up", &[], 1.0);
     for (prefix, query) in FAMILIES {
         for row in connection.rows::<BTreeMap<String, Value>>(query).await? {
             let labels = Vec::from_iter(row.iter().filter_map(|(name, value)| Some((name.as_str(), value.as_str()?))));
             for (name, number) in row.iter().filter_map(|(name, value)| Some((name, value.as_f64()?))) {
-                vitals.set(&format!("{prefix}_{name}"), &labels, number);
+                metrics.set(&format!("{prefix}_{name}"), &labels, number);
             }
         }
     }
-    vitals.set("pg_exporter_last_scrape_error", &[], 0.0);
+    metrics.set("pg_exporter_last_scrape_error", &[], 0.0);
     Ok(())
 }
