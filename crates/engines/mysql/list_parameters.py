@@ -1,6 +1,6 @@
 """Writes parameters.tsv, next to this file, by asking each server about its parameters.
 
-    python3 survey.py mysql-8.0=PROGRAM mysql-8.4=PROGRAM
+    python3 list_parameters.py mysql-8.0=PROGRAM mysql-8.4=PROGRAM
 
 PROGRAM is the path of a mysqld, with its mysql client beside it. One release stands for all those of its definition,
 though an older one may not know every name.
@@ -22,11 +22,11 @@ LEFT_OUT = [
     r"port|socket|bind_address|admin_.*|mysqlx.*|skip_(networking|name_resolve)",  # The driver sets up listening.
     r"(data|base|plugin_)dir|(pid|init)_file|.*tmpdir|log_error",  # The driver lays out the files.
     r"innodb_(.*_dirs?|.*data_file_path|undo_directory|directories)",  # The data has to stay on its volume.
-    r"innodb_(read_only|force_recovery)",  # A member has to be able to write.
-    r"server_(id|id_bits|uuid)|report_.*",  # A member's identity follows its pod.
-    r"gtid_.*|enforce_gtid_consistency|log_(replica|slave)_updates",  # A failover compares the members' GTIDs.
-    r"log_bin(?!_trust_function_creators).*|binlog_(format|error_action|order_commits)",  # Replicas need the log.
-    r"sync_(binlog|relay_log)|innodb_flush_log_at_trx_commit|rpl_semi_sync_.*",  # A confirmed write must last.
+    r"innodb_(read_only|force_recovery)",  # A replica has to be able to write.
+    r"server_(id|id_bits|uuid)|report_.*",  # A replica's identity follows its pod.
+    r"gtid_.*|enforce_gtid_consistency|log_(replica|slave)_updates",  # A failover compares the replicas' GTIDs.
+    r"log_bin(?!_trust_function_creators).*|binlog_(format|error_action|order_commits)",  # Replicas need the binlog.
+    r"sync_(binlog|relay_log)|innodb_flush_log_at_trx_commit|rpl_semi_sync_.*",  # An acknowledged write must last.
     r"(super_)?read_only|offline_mode",  # The driver decides who takes writes.
     r"relay_log.*|.*_info_repository|skip_(replica|slave)_start",  # The driver runs replication.
     r"(replica|slave)_(net_timeout|skip_errors|preserve_commit_order)",  # Replicas must notice a loss, and not diverge.
@@ -96,7 +96,7 @@ def serve(program: str) -> Iterator[list[str]]:
 
 
 def ask(client: list[str], *statements: str) -> tuple[list[str], dict[int, str]]:
-    """The rows of all the statements, and the complaints by the index of the statement."""
+    """The rows of all the statements, and the errors by the index of the statement."""
     done = subprocess.run(client, input="".join(f"{it};\n" for it in statements), text=True, capture_output=True)
     errors = re.findall(r"^ERROR .*? at line (\d+): (.*)$", done.stderr, re.MULTILINE)
     return done.stdout.splitlines(), {int(line) - 1: message for line, message in errors}
@@ -110,7 +110,7 @@ def choice(client: list[str], name: str) -> str:
     refusals = [errors.get(number + 1) for number in range(MOST_CHOICES)]
     count = refusals.count(None)
     choices = after[:count]
-    # With a gap or another complaint, some choices were only refused for now. With a comma, it is a set.
+    # With a gap or another error, some choices were only refused for now. With a comma, it is a set.
     whole = count < MOST_CHOICES and all(it and "can't be set to the value" in it for it in refusals[count:])
     if not whole or before not in choices or not all(re.fullmatch(r"[\w-]+", it) for it in choices):
         return "string"
@@ -166,7 +166,7 @@ def main() -> None:
         for row in parameters(program):
             rows[row].append(engine)
     lines = sorted(f"{name}\t{','.join(engines)}\t{mode}\t{rule}\n" for (name, mode, rule), engines in rows.items())
-    header = f"# Made by survey.py from {', '.join(sources)}\n"
+    header = f"# Made by list_parameters.py from {', '.join(sources)}\n"
     Path(__file__).with_name("parameters.tsv").write_text(header + "".join(lines))
 
 

@@ -1,6 +1,6 @@
 """Writes parameters.tsv, next to this file, by asking each server about its parameters.
 
-    python3 survey.py redis-7=PROGRAM redis-8=PROGRAM valkey-8=PROGRAM valkey-9=PROGRAM
+    python3 list_parameters.py redis-7=PROGRAM redis-8=PROGRAM valkey-8=PROGRAM valkey-9=PROGRAM
 
 PROGRAM is the path of a redis-server or valkey-server. One release stands for all those of its definition,
 though an older one may not know every name.
@@ -117,7 +117,7 @@ def main() -> None:
         for name, default, mode in parameters(program):
             rows[name, mode, constraint(program, name, default)].append(engine)
     lines = sorted(f"{name}\t{','.join(engines)}\t{mode}\t{rule}\n" for (name, mode, rule), engines in rows.items())
-    header = f"# Made by survey.py from {', '.join(sources)}\n"
+    header = f"# Made by list_parameters.py from {', '.join(sources)}\n"
     Path(__file__).with_name("parameters.tsv").write_text(header + "".join(lines))
 
 

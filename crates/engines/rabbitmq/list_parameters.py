@@ -1,6 +1,6 @@
 """Writes parameters.tsv, next to this file, from the cuttlefish schemas of RabbitMQ and its plugins.
 
-    python3 survey.py FOLDER...
+    python3 list_parameters.py FOLDER...
 
 Each FOLDER holds one installed release. The list has every name and every type that any of them takes.
 """
@@ -112,7 +112,7 @@ def main() -> None:
                 if not re.fullmatch("|".join(LEFT_OUT), name):
                     found[family(name)] += choices(options.get("datatype", "string"), options.get("validators", []))
     lines = sorted(f"{name}\trabbitmq\tstatic\t{constraint(alternatives)}\n" for name, alternatives in found.items())
-    header = f"# Made by survey.py from RabbitMQ {', '.join(versions)}\n"
+    header = f"# Made by list_parameters.py from RabbitMQ {', '.join(versions)}\n"
     Path(__file__).with_name("parameters.tsv").write_text(header + "".join(lines))
 
 

@@ -1,6 +1,6 @@
 """Writes parameters.tsv, next to this file, by asking each server about its parameters.
 
-    python3 survey.py postgresql-14=PROGRAM postgresql-15=PROGRAM ... postgresql-18=PROGRAM
+    python3 list_parameters.py postgresql-14=PROGRAM postgresql-15=PROGRAM ... postgresql-18=PROGRAM
 
 PROGRAM is the path of a postgres, with its initdb beside it. One release stands for all those of its definition,
 though an older one may not know every name.
@@ -22,8 +22,8 @@ LEFT_OUT = [
     r"listen_addresses|port|unix_socket_.*",  # The driver chooses where the server listens.
     r"data_directory|(config|hba|ident|external_pid)_file",  # The driver lays out the files.
     r"fsync|full_page_writes|wal_log_hints",  # Recovery from a crash and pg_rewind rely on these.
-    r"hot_standby|synchronous_(commit|standby_names)",  # The driver decides who confirms a write.
-    r"primary_(conninfo|slot_name)|promote_trigger_file|wal_receiver_create_temp_slot",  # And who follows whom.
+    r"hot_standby|synchronous_(commit|standby_names)",  # The driver decides who acknowledges a write.
+    r"primary_(conninfo|slot_name)|promote_trigger_file|wal_receiver_create_temp_slot",  # The driver runs replication.
     r"wal_(receiver|sender)_timeout|wal_receiver_status_interval|wal_retrieve_retry_interval",  # These time a failover.
     r"restart_after_crash",  # The agent decides when the server starts.
     r"recovery_(target.*|min_apply_delay|end_command)|restore_command|archive_.*",  # The driver runs recovery.
@@ -40,7 +40,7 @@ RULES = {
 LOWEST = {"max_wal_senders": "5"}  # Standbys and base backups each take one.
 # Enums may take these without listing them.
 ALIASES = ["on", "off", "true", "false", "yes", "no", "1", "0", "debug", "info", "fatal", "panic"]
-# The surveyed build may lack choices that an image's build has.
+# The build that is queried may lack choices that an image's build has.
 OPTIONAL = {
     "default_toast_compression": ["lz4"],
     "file_copy_method": ["clone"],
@@ -116,7 +116,7 @@ def main() -> None:
         for row in parameters(program):
             rows[row].append(engine)
     lines = sorted(f"{name}\t{','.join(engines)}\t{mode}\t{rule}\n" for (name, mode, rule), engines in rows.items())
-    header = f"# Made by survey.py from {', '.join(sources)}\n"
+    header = f"# Made by list_parameters.py from {', '.join(sources)}\n"
     Path(__file__).with_name("parameters.tsv").write_text(header + "".join(lines))
 
 
