@@ -9,16 +9,16 @@ use ashlar_runtime::{CallId, Context};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 
-use crate::{kbagent, ordinals::ordinal_of, pods};
+use crate::{kbagent, ordinals::ordinal_of, pods, validate::Invalid};
 
 const DEFAULT_TIMEOUT_SECONDS: u64 = 30;
 const DEFAULT_PERIOD_SECONDS: u64 = 60;
 
 /// An action as an agent takes it. `spec` resolves the names of ports.
-pub fn translate(action: &Action, spec: &PodSpec) -> Result<protocol::Action, String> {
+pub fn translate(action: &Action, spec: &PodSpec) -> Result<protocol::Action, Invalid> {
     let port = |text: &str| {
         let named = || spec.containers.iter().find_map(|container| pods::port(container, text));
-        text.parse().ok().or_else(named).ok_or_else(|| format!("no container has a port named {text:?}"))
+        text.parse().ok().or_else(named).ok_or_else(|| Invalid::new(format!("no container has a port named {text:?}")))
     };
     let or = |text: &str, default: &str| if text.is_empty() { default } else { text }.to_owned();
     let given = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
@@ -47,7 +47,7 @@ pub fn translate(action: &Action, spec: &PodSpec) -> Result<protocol::Action, St
             status_field: grpc.response.as_ref().and_then(|response| given(&response.status)),
             message_field: grpc.response.as_ref().and_then(|response| given(&response.message)),
         }),
-        _ => return Err("it has no command, http or grpc".into()),
+        _ => return Err(Invalid::new("it has no command, http or grpc")),
     };
     let retry = action.retry_policy.clone().unwrap_or_default();
     let seconds = retry.retry_interval_seconds.map(|seconds| seconds.saturating_mul(1000));
@@ -63,7 +63,7 @@ pub fn translate(action: &Action, spec: &PodSpec) -> Result<protocol::Action, St
     })
 }
 
-pub fn translate_probe(probe: &Probe, spec: &PodSpec) -> Result<protocol::Probe, String> {
+pub fn translate_probe(probe: &Probe, spec: &PodSpec) -> Result<protocol::Probe, Invalid> {
     let positive = |number: Option<i32>| number.and_then(|number| u32::try_from(number).ok()).filter(|it| *it > 0);
     Ok(protocol::Probe {
         action: translate(&probe.action, spec)?,

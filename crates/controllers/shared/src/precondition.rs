@@ -4,7 +4,7 @@ use ashlar_api::{Action, Cluster, Component, InstanceSet, Phase, Reason, Wait};
 use ashlar_kinds::AnyObject;
 use ashlar_runtime::Context;
 
-use crate::lookup::cluster_of;
+use crate::{lookup::cluster_of, validate::Invalid};
 
 #[derive(Clone, Copy, PartialEq, strum::Display, strum::EnumString)]
 pub enum Precondition {
@@ -16,8 +16,9 @@ pub enum Precondition {
 }
 
 impl Precondition {
-    pub fn of(action: &Action) -> Result<Self, String> {
-        action.pre_condition.parse().map_err(|_| format!("the preCondition {:?} is unknown", action.pre_condition))
+    pub fn of(action: &Action) -> Result<Self, Invalid> {
+        let name = &action.pre_condition;
+        name.parse().map_err(|_| Invalid::new(format!("the preCondition {name:?} is unknown")))
     }
 
     pub fn holds(self, ctx: &Context, component: &Component) -> bool {

@@ -12,7 +12,7 @@ use ashlar_runtime::{Context, digest::digest};
 use ashlar_shared::{action, precondition::Precondition, versions};
 use k8s_openapi::api::rbac::v1::ClusterRole;
 
-use super::{distinct, first_user, protect, require, status};
+use super::{Invalid, distinct, first_user, protect, require, status};
 
 /// The fields that may change under a running Component.
 const MUTABLE: [&str; 8] = [
@@ -31,6 +31,7 @@ pub fn component_definition(ctx: &mut Context, definition: &ComponentDefinition)
     let accepted = definition.status.as_ref().map(|status| status.accepted.clone()).unwrap_or_default();
     let current = digests(&definition.spec);
     let verdict = upgrade_paths(definition)
+        .map_err(Invalid::new)
         .and(check(&definition.spec))
         .and_then(|()| check_unchanged(ctx, definition, &accepted, &current));
 
@@ -63,21 +64,21 @@ fn check_unchanged(
     definition: &ComponentDefinition,
     accepted: &BTreeMap<String, String>,
     current: &BTreeMap<String, String>,
-) -> Result<(), String> {
+) -> Result<(), Invalid> {
     if accepted.is_empty() || accepted == current || definition.annotation(annotation::SKIP_IMMUTABLE_CHECK).is_some() {
         return Ok(());
     }
     let Some(user) = first_user(ctx, definition, Kind::Component) else { return Ok(()) };
     let fields = accepted.keys().chain(current.keys()).filter(|field| accepted.get(*field) != current.get(*field));
     let changed = Vec::from_iter(fields.map(String::as_str).collect::<BTreeSet<_>>()).join(", ");
-    Err(format!(
+    Err(Invalid::new(format!(
         "{changed} changed while {user} uses the definition; undo that, give the new definition a new name, \
          or annotate it with {}=true",
         annotation::SKIP_IMMUTABLE_CHECK
-    ))
+    )))
 }
 
-fn check(spec: &ComponentDefinitionSpec) -> Result<(), String> {
+fn check(spec: &ComponentDefinitionSpec) -> Result<(), Invalid> {
     require(!spec.runtime.containers.is_empty(), || "runtime has no container".into())?;
     distinct("vars", spec.vars.iter().map(|var| &var.name))?;
     distinct("roles", spec.roles.iter().map(|role| &role.name))?;
@@ -87,7 +88,8 @@ fn check(spec: &ComponentDefinitionSpec) -> Result<(), String> {
     distinct("configs and scripts", spec.configs.iter().chain(&spec.scripts).map(|template| &template.name))?;
     for var in &spec.vars {
         let expression = var.expression.as_deref().unwrap_or_default();
-        ashlar_config::check(&format!("of var {}", var.name), expression).map_err(|error| error.to_string())?;
+        ashlar_config::check(&format!("of var {}", var.name), expression)
+            .map_err(|error| Invalid::new(error.to_string()))?;
     }
     for service in &spec.services {
         let role = &service.role_selector;
@@ -103,7 +105,7 @@ fn check(spec: &ComponentDefinitionSpec) -> Result<(), String> {
     check_actions(spec)
 }
 
-fn check_actions(spec: &ComponentDefinitionSpec) -> Result<(), String> {
+fn check_actions(spec: &ComponentDefinitionSpec) -> Result<(), Invalid> {
     let actions = spec.lifecycle_actions.clone().unwrap_or_default();
     for account in spec.system_accounts.iter().filter(|account| !account.init_account) {
         let has_statement = account.statement.as_ref().is_some_and(|statement| !statement.create.is_empty());
@@ -112,8 +114,8 @@ fn check_actions(spec: &ComponentDefinitionSpec) -> Result<(), String> {
         })?;
     }
     for (name, action) in actions.all() {
-        action::translate(action, &spec.runtime).map_err(|fault| format!("action {name}: {fault}"))?;
-        Precondition::of(action).map_err(|fault| format!("action {name}: {fault}"))?;
+        action::translate(action, &spec.runtime).map_err(|fault| Invalid::new(format!("action {name}: {fault}")))?;
+        Precondition::of(action).map_err(|fault| Invalid::new(format!("action {name}: {fault}")))?;
     }
     let commands = || actions.all().filter_map(|(_, action)| action.exec.as_ref());
     let images: BTreeSet<_> = commands().map(|exec| &exec.image).filter(|image| !image.is_empty()).collect();

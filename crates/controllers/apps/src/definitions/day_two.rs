@@ -12,14 +12,14 @@ use ashlar_shared::{
     index,
 };
 
-use super::{distinct, require, status};
+use super::{Invalid, distinct, require, status};
 use crate::parameters;
 
 fn report(
     ctx: &mut Context,
     object: &dyn AnyObject,
     old: Option<&CheckedStatus>,
-    verdict: Result<(), String>,
+    verdict: Result<(), Invalid>,
     ignored: Vec<String>,
 ) {
     let mut conditions = Conditions::new(ctx, object, old.map_or(&[], |old| &old.conditions));
@@ -27,7 +27,7 @@ fn report(
     let new = CheckedStatus {
         conditions: conditions.list,
         phase: Some(if verdict.is_ok() { CheckedPhase::Available } else { CheckedPhase::Unavailable }),
-        message: verdict.err().unwrap_or_default(),
+        message: verdict.err().map(String::from).unwrap_or_default(),
         observed_generation: object.metadata().generation,
     };
     ctx.report(object, old, &new, Vec::new());
@@ -40,7 +40,7 @@ pub fn parameters_definition(ctx: &mut Context, definition: &ParametersDefinitio
         status.phase == Some(CheckedPhase::Available) && status.observed_generation == definition.metadata.generation
     });
     let verify = || parameters::schema(spec)?.iter().try_for_each(Schema::verify).map_err(|error| error.to_string());
-    let mut verdict = if is_proven { Ok(()) } else { verify() };
+    let mut verdict = if is_proven { Ok(()) } else { verify().map_err(Invalid::new) };
     // Without a componentDef it is one of 1.0, and a ParamConfigRenderer says the rest.
     if !spec.component_def.is_empty() {
         let subject = |it: &'_ ParametersDefinitionSpec| {
@@ -50,7 +50,7 @@ pub fn parameters_definition(ctx: &mut Context, definition: &ParametersDefinitio
         let first = all.find(|other| subject(&other.spec) == subject(spec)).map_or(definition.name(), AnyObject::name);
         let is_placed = !spec.template_name.is_empty() && !spec.file_name.is_empty();
         verdict = verdict
-            .and(parameters::format(spec.file_format_config.as_ref()).map(drop))
+            .and(parameters::format(spec.file_format_config.as_ref()).map(drop).map_err(Invalid::new))
             .and(require(is_placed, || "it needs a templateName and a fileName".into()))
             .and(require(first == definition.name(), || format!("{first} defines the same file, and counts")));
     }
@@ -77,7 +77,7 @@ pub fn renderer(ctx: &mut Context, renderer: &ParamConfigRenderer) {
     let formats = spec.configs.iter().try_for_each(|file| {
         parameters::format(file.file_format_config.as_ref())
             .map(drop)
-            .map_err(|fault| format!("{}: {fault}", file.name))
+            .map_err(|fault| Invalid::new(format!("{}: {fault}", file.name)))
     });
     let definitions = spec.parameters_defs.iter().try_for_each(|name| {
         require(ctx.exists(&Key::new(Kind::ParametersDefinition, "", name)), || {
@@ -92,14 +92,16 @@ pub fn ops_definition(ctx: &mut Context, definition: &OpsDefinition) {
     ctx.report(definition, definition.status.as_ref(), &status(definition, verdict, String::new()), Vec::new());
 }
 
-fn check_operation(spec: &OpsDefinitionSpec) -> Result<(), String> {
+fn check_operation(spec: &OpsDefinitionSpec) -> Result<(), Invalid> {
     require(!spec.actions.is_empty(), || "it has no actions".into())?;
     distinct("actions", spec.actions.iter().map(|action| &action.name))?;
     for schema in spec.parameters_schema.iter().flat_map(|schema| &schema.open_api) {
-        Schema::from_open_api(schema).and_then(|schema| schema.verify()).map_err(|error| error.to_string())?;
+        Schema::from_open_api(schema)
+            .and_then(|schema| schema.verify())
+            .map_err(|error| Invalid::new(error.to_string()))?;
     }
     for rule in spec.pre_conditions.iter().flat_map(|it| &it.rule) {
-        ashlar_config::check("of a precondition", &rule.expression).map_err(|error| error.to_string())?;
+        ashlar_config::check("of a precondition", &rule.expression).map_err(|error| Invalid::new(error.to_string()))?;
     }
     spec.actions.iter().try_for_each(|action| {
         let extractor = match action {
@@ -110,10 +112,10 @@ fn check_operation(spec: &OpsDefinitionSpec) -> Result<(), String> {
                 Some(&it.pod_info_extractor_name)
             }
             _ => {
-                return Err(format!(
+                return Err(Invalid::new(format!(
                     "action {} needs a workload or a command; resourceModifier is not supported",
                     action.name
-                ));
+                )));
             }
         };
         let is_known = extractor.is_none_or(|name| spec.pod_info_extractors.iter().any(|it| it.name == *name));

@@ -14,7 +14,7 @@ use ashlar_kinds::{AnyObject, Key, Kind};
 use ashlar_runtime::Context;
 use ashlar_shared::{
     index,
-    validate::{distinct, require, status},
+    validate::{Invalid, distinct, require, status},
     versions,
 };
 
@@ -43,7 +43,11 @@ pub fn cluster_definition(ctx: &mut Context, definition: &ClusterDefinition) {
     let defaults = topologies.iter().filter(|topology| topology.default).count();
     let verdict = distinct("topologies", topologies.iter().map(|topology| &topology.name))
         .and(require(defaults <= 1, || "only one topology can be the default".into()))
-        .and(topologies.iter().try_for_each(|it| check_topology(it).map_err(|fault| format!("{}: {fault}", it.name))));
+        .and(
+            topologies
+                .iter()
+                .try_for_each(|it| check_topology(it).map_err(|fault| Invalid::new(format!("{}: {fault}", it.name)))),
+        );
     let names: BTreeSet<&str> = topologies.iter().map(|topology| topology.name.as_str()).collect();
     let new = ClusterDefinitionStatus {
         common: status(definition, verdict, remark),
@@ -52,7 +56,7 @@ pub fn cluster_definition(ctx: &mut Context, definition: &ClusterDefinition) {
     ctx.report(definition, definition.status.as_ref(), &new, Vec::new());
 }
 
-fn check_topology(topology: &Topology) -> Result<(), String> {
+fn check_topology(topology: &Topology) -> Result<(), Invalid> {
     let members = topology.components.iter().map(|it| &it.name).chain(topology.shardings.iter().map(|it| &it.name));
     distinct("members", members.clone())?;
     let members: BTreeSet<&str> = members.map(String::as_str).collect();

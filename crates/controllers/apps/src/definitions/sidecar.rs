@@ -5,7 +5,7 @@ use ashlar_kinds::Kind;
 use ashlar_runtime::Context;
 use ashlar_shared::{index, versions::Pattern};
 
-use super::{distinct, require, status};
+use super::{Invalid, distinct, require, status};
 
 pub fn is_owner(spec: &SidecarDefinitionSpec, definition: &str) -> bool {
     Pattern::new(&spec.owner).matches_without_prefix(definition)
@@ -30,7 +30,7 @@ pub fn plan(ctx: &mut Context, definition: &SidecarDefinition) {
     ctx.report(definition, definition.status.as_ref(), &new, Vec::new());
 }
 
-fn check(spec: &SidecarDefinitionSpec) -> Result<(), String> {
+fn check(spec: &SidecarDefinitionSpec) -> Result<(), Invalid> {
     require(!spec.containers.is_empty(), || "it has no container".into())?;
     for container in &spec.containers {
         require(container.image.is_some(), || format!("container {} has no image", container.name))?;

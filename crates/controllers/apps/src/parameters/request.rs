@@ -55,7 +55,7 @@ fn advance<'a>(ctx: &mut Context<'a>, request: &'a Parameter, key: &Key) -> Resu
     use ParameterPhase::*;
     let cluster = ctx.require::<Cluster>(&key.namespace, &key.name)?;
     if let Err(fault) = distinct("members", request.spec.component_parameters.iter().map(|it| &it.component_name)) {
-        return Ok((MergeFailed, fault));
+        return Ok((MergeFailed, fault.into()));
     }
     let mut assignments = Vec::new();
     for own in &request.spec.component_parameters {

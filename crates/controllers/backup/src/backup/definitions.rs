@@ -11,7 +11,7 @@ use ashlar_protocol::pod::IMAGE_AGENT_PATH;
 use ashlar_runtime::Context;
 use ashlar_shared::{
     index, pods,
-    validate::{distinct, status, usable},
+    validate::{Invalid, distinct, status, usable},
     versions::Pattern,
 };
 
@@ -20,7 +20,8 @@ pub fn action_set(ctx: &mut Context, set: &ActionSet) {
     let taken = set.spec.backup.iter().flat_map(|it| &it.with_parameters);
     let mut taken = taken.chain(set.spec.restore.iter().flat_map(|it| &it.with_parameters));
     let unknown = taken.find(|name| open_api.is_none_or(|schema| schema["properties"][name].is_null()));
-    let verdict = unknown.map_or(Ok(()), |name| Err(format!("its parametersSchema lacks the parameter {name}")));
+    let verdict =
+        unknown.map_or(Ok(()), |name| Err(Invalid::new(format!("its parametersSchema lacks the parameter {name}"))));
     ctx.report(set, set.status.as_ref(), &status(set, verdict, String::new()), Vec::new());
 }
 
@@ -45,13 +46,13 @@ pub fn policy(ctx: &mut Context, policy: &BackupPolicy) {
     ctx.report(policy, policy.status.as_ref(), &status(policy, check_policy(policy), String::new()), Vec::new());
 }
 
-pub(super) fn check_policy(policy: &BackupPolicy) -> Result<(), String> {
+pub(super) fn check_policy(policy: &BackupPolicy) -> Result<(), Invalid> {
     if policy.spec.use_kopia {
-        return Err("useKopia is not supported".into());
+        return Err(Invalid::new("useKopia is not supported"));
     }
-    check_path(&policy.spec.path_prefix)?;
+    check_path(&policy.spec.path_prefix).map_err(Invalid::new)?;
     let mut targets = policy.spec.targets.iter().chain(policy.spec.backup_methods.iter().flat_map(|it| &it.targets));
-    targets.try_for_each(|target| check_path(&target.name))?;
+    targets.try_for_each(|target| check_path(&target.name)).map_err(Invalid::new)?;
     distinct("targets", policy.spec.targets.iter().map(|it| &it.name))?;
     distinct("methods", policy.spec.backup_methods.iter().map(|it| &it.basics.name))
 }

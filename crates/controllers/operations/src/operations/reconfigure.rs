@@ -20,7 +20,7 @@ impl<'a> Operation<'_, 'a> {
     pub fn check_parameters(&self) -> Result<(), Wait> {
         let invalid = |fault: String| self.request.key().invalid(fault);
         for own in &self.request.spec.reconfigures {
-            distinct("parameters", own.parameters.iter().map(|it| &it.key)).map_err(invalid)?;
+            distinct("parameters", own.parameters.iter().map(|it| &it.key)).map_err(|fault| invalid(fault.into()))?;
             if own.parameters.is_empty() {
                 return Err(invalid(format!("it gives {} no parameters", own.component_name)));
             }

@@ -19,6 +19,7 @@ use ashlar_shared::{
     authority::certificate_secret,
     kbagent,
     pods::{self, field},
+    validate::Invalid,
 };
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{
@@ -121,7 +122,7 @@ fn configuration(ctx: &Context, set: &Set, container: &Container) -> Result<Conf
 
     let agent = object.spec.agent.clone().unwrap_or_default();
     let spec = &set.templates[""].spec;
-    let invalid = |fault: String| object.key().invalid(format!("an action cannot run: {fault}"));
+    let invalid = |fault: Invalid| object.key().invalid(format!("an action cannot run: {fault}"));
     let probe =
         |probe: Option<_>| probe.map(|probe| action::translate_probe(&probe, spec).map_err(invalid)).transpose();
     let member = |replica: &Replica| ashlar_protocol::Replica {
