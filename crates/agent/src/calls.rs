@@ -12,10 +12,12 @@ use tokio::sync::watch;
 
 use crate::action::{Purpose, Runner};
 
+/// How long an outcome is kept for an operator that reconnects.
 const KEEP_UNDELIVERED: Duration = Duration::from_secs(60);
 
 type Progress = watch::Receiver<Option<Outcome>>;
 
+/// The calls that are running, or whose outcome has not been delivered.
 #[derive(Clone)]
 pub struct Calls {
     runner: Runner,
@@ -27,7 +29,7 @@ impl Calls {
         Self { runner, by_id: Arc::default() }
     }
 
-    /// The call runs to its end even if the returned future is dropped.
+    /// Starts the call unless one with its id is known. The call runs to its end even if the returned future is dropped.
     pub fn start_or_join(&self, call: Call) -> impl Future<Output = Outcome> + use<> {
         let mut progress = self.lock().entry(call.id.clone()).or_insert_with(|| self.start(call)).clone();
         async move {
@@ -36,7 +38,7 @@ impl Calls {
         }
     }
 
-    /// From now on the same id runs the action again.
+    /// Forgets a finished call, so that the same id runs the action again.
     pub fn delivered(&self, id: &str) {
         self.forget_if(id, |progress| progress.borrow().is_some() || progress.has_changed().is_err());
     }
@@ -62,7 +64,7 @@ impl Calls {
         progress
     }
 
-    /// A file that this container may not read proves nothing, and must not hold the call up for ever.
+    /// Whether the file has this digest. An unreadable file counts as matching, or it would block the call for ever.
     fn has_file(&self, path: &str, digest: &str) -> bool {
         match std::fs::read(self.runner.context.path(path)) {
             Ok(content) => hex::encode(Sha256::digest(content)) == digest,

@@ -16,10 +16,10 @@ use crate::Process;
 /// Small enough that even with every byte escaped, two streams fit in one message.
 pub(crate) const MAX_KEPT_BYTES: usize = 128 << 10;
 
-/// A background child may hold the pipes open for ever, so after the exit they are read for this long only.
+/// A background child may hold the pipes open for ever, so after the exit they are read only for this long.
 const DRAIN_TIME: Duration = Duration::from_millis(100);
 
-/// What a program left behind. Of each stream, the last 128 KiB are kept.
+/// A program's exit status and output. The last 128 KiB of each stream are kept.
 #[derive(Debug)]
 pub struct Output {
     pub status: ExitStatus,
@@ -40,7 +40,7 @@ impl Output {
     }
 }
 
-/// Runs a program. At the end, at the timeout or on cancellation, all that it started is killed.
+/// Runs a program. When it exits, times out or is cancelled, every process that it started is killed.
 pub async fn output(command: &mut Command, timeout: Duration) -> anyhow::Result<Output> {
     let mut process =
         Process::spawn_helper(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()))?;
@@ -48,7 +48,7 @@ pub async fn output(command: &mut Command, timeout: Duration) -> anyhow::Result<
     finished.ok().with_context(|| format!("timed out after {} s", timeout.as_secs()))
 }
 
-/// Lives outside the future that fills it, so that a timeout can still say what was printed.
+/// A program's output so far. It lives outside the future that fills it, so that a timeout can still report it.
 #[derive(Default)]
 pub(crate) struct Capture {
     stdout: Vec<u8>,
@@ -97,7 +97,7 @@ async fn read_tail(pipe: &mut Option<impl AsyncRead + Unpin>, kept: &mut Vec<u8>
     *pipe = None;
 }
 
-/// Closing the pipe instead would end a background child with SIGPIPE.
+/// Keeps reading a pipe in the background. Closing the pipe instead would end a background child with SIGPIPE.
 fn discard(pipe: Option<impl AsyncRead + Unpin + Send + 'static>) {
     if let Some(mut pipe) = pipe {
         tokio::spawn(async move { tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await });

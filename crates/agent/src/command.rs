@@ -32,9 +32,9 @@ enum Command {
     Install,
     /// Run probes and actions beside an engine
     Serve,
-    /// Start a built-in engine and look after it
+    /// Start a built-in engine and supervise it
     Run { engine: String },
-    /// Pipe another member's dataDump into this pod's dataLoad
+    /// Pipe another replica's dataDump into this pod's dataLoad
     Load,
     /// Do one step of a backup or a restore
     #[command(subcommand)]
@@ -62,15 +62,15 @@ pub fn main(drivers: &[DriverEntry]) -> ExitCode {
     match result {
         Ok(status) => ExitCode::from(status.code().or(status.signal().map(|number| 128 + number)).unwrap_or(1) as u8),
         Err(error) => {
-            let message = context.presentable(&format!("{error:#}"));
+            let message = context.sanitize(&format!("{error:#}"));
             tracing::error!("{message}");
-            let _ = leave_message(&context, &message);
+            let _ = write_termination_message(&context, &message);
             ExitCode::FAILURE
         }
     }
 }
 
-fn leave_message(context: &Context, message: &str) -> std::io::Result<()> {
+fn write_termination_message(context: &Context, message: &str) -> std::io::Result<()> {
     let mut log = fs::File::options().write(true).truncate(true).open(context.path(TERMINATION_LOG))?;
     std::io::Write::write_all(&mut log, message.as_bytes())
 }
@@ -84,7 +84,7 @@ async fn execute(command: Command, context: &Context, drivers: &[DriverEntry]) -
             loaded = load(context) => loaded?,
             () = context.stopping() => anyhow::bail!("stopped before the data was loaded"),
         },
-        Command::Worker(task) => leave_message(context, &worker::run(task, context, drivers).await?)?,
+        Command::Worker(task) => write_termination_message(context, &worker::run(task, context, drivers).await?)?,
         Command::Serve => {
             let _tasks = server::listen(context, None).await?;
             context.set_ready(true);
@@ -120,7 +120,7 @@ fn handle_signals(context: Context) -> std::io::Result<impl Future<Output = ()>>
     })
 }
 
-/// By renaming, because the old copy may be running.
+/// Copies this program into the pod. The file is replaced by renaming, because the old copy may be running.
 fn install(context: &Context) -> std::io::Result<()> {
     let target = context.path(pod::AGENT_PATH);
     let partial = target.with_extension("partial");

@@ -1,4 +1,4 @@
-//! The state of one agent, and everything that a driver can ask of it.
+//! The state of one agent, and the services that it offers to a driver.
 
 use std::{
     collections::BTreeMap,
@@ -17,7 +17,7 @@ use crate::text::Secrets;
 /// For running outside a pod: a folder that stands in for `/`. The agent then listens on the pod's address only.
 pub const ROOT_VARIABLE: &str = "ASHLAR_ROOT";
 
-/// Who this pod is. A field is empty when its variable is not set.
+/// The identity of this pod. A field is empty when its variable is not set.
 #[derive(Clone, Debug)]
 pub struct Pod {
     pub name: String,
@@ -65,7 +65,7 @@ impl Context {
             pod,
             environment,
             configuration: watch::Sender::default(),
-            report: watch::Sender::new(Report { reconfigures: true, revision: REVISION, ..Default::default() }),
+            report: watch::Sender::new(Report { revision: REVISION, ..Default::default() }),
             ready: watch::Sender::new(false),
             probe_requests: watch::Sender::default(),
             stopping: CancellationToken::new(),
@@ -77,7 +77,7 @@ impl Context {
         &self.0.pod
     }
 
-    /// Where an absolute path of the pod is: itself, unless [`ROOT_VARIABLE`] is set.
+    /// Resolves an absolute path of the pod. The path is unchanged unless [`ROOT_VARIABLE`] is set.
     pub fn path(&self, in_pod: &str) -> PathBuf {
         let root = self.0.environment.get(ROOT_VARIABLE).map_or("/", String::as_str);
         Path::new(root).join(in_pod.trim_start_matches('/'))
@@ -86,7 +86,9 @@ impl Context {
     /// A variable's newest value: from the operator's last configuration, or else from the container's environment.
     pub fn var(&self, name: &str) -> Option<String> {
         let configuration = self.configuration();
-        let pushed = configuration.as_ref().and_then(|c| c.credentials.get(name).or_else(|| c.vars.get(name)));
+        let pushed = configuration
+            .as_ref()
+            .and_then(|configuration| configuration.credentials.get(name).or_else(|| configuration.vars.get(name)));
         pushed.or_else(|| self.0.environment.get(name)).cloned()
     }
 
@@ -105,7 +107,7 @@ impl Context {
         self.0.configuration.borrow().clone()
     }
 
-    /// Its `changed()` resolves whenever [`Self::configuration`], and so perhaps [`Self::var`], differs.
+    /// A receiver that is notified whenever [`Self::configuration`], and so perhaps [`Self::var`], changes.
     pub fn watch_configuration(&self) -> watch::Receiver<Option<Arc<Configuration>>> {
         self.0.configuration.subscribe()
     }
@@ -114,7 +116,9 @@ impl Context {
     pub fn configure(&self, configuration: Configuration) {
         self.update_report(|report| report.rejects_configuration = false);
         self.0.secrets.add_credentials(&configuration.credentials);
-        configuration.accounts.values().for_each(|password| self.add_secret(password));
+        for password in configuration.accounts.values() {
+            self.add_secret(password);
+        }
         self.0.configuration.send_if_modified(|current| replace(current, Some(Arc::new(configuration))));
     }
 
@@ -127,10 +131,12 @@ impl Context {
         *self.0.ready.borrow()
     }
 
-    /// Says why the engine is not serving or not whole. Repeating the same value costs nothing.
+    /// Reports why the engine is not serving, or is degraded. Repeating the same value costs nothing.
     pub fn set_waiting(&self, waiting: Option<Waiting>) {
-        let waiting =
-            waiting.map(|w| Waiting { message: self.presentable(&w.message), remedy: self.presentable(&w.remedy) });
+        let waiting = waiting.map(|Waiting { message, remedy }| Waiting {
+            message: self.sanitize(&message),
+            remedy: self.sanitize(&remedy),
+        });
         if self.0.report.send_if_modified(|report| replace(&mut report.waiting, waiting.clone())) {
             match waiting {
                 Some(waiting) => tracing::info!("waiting: {}", waiting.message),
@@ -141,19 +147,19 @@ impl Context {
 
     /// Replaces the lasting facts that users should know.
     pub fn set_notices(&self, notices: Vec<String>) {
-        let notices = notices.iter().map(|notice| self.presentable(notice)).collect();
+        let notices = notices.iter().map(|notice| self.sanitize(notice)).collect();
         self.0.report.send_if_modified(|report| replace(&mut report.notices, notices));
     }
 
-    /// Names, by pod, data that would be lost with that pod's volume.
-    pub fn set_unreplicated_data(&self, copies: BTreeMap<String, String>) {
-        let copies = copies.into_iter().map(|(pod, data)| (pod, self.presentable(&data))).collect();
-        self.0.report.send_if_modified(|report| replace(&mut report.unreplicated_data, copies));
+    /// Reports, for each pod, the data that would be lost with that pod's volume.
+    pub fn set_unreplicated_data(&self, by_pod: BTreeMap<String, String>) {
+        let by_pod = by_pod.into_iter().map(|(pod, data)| (pod, self.sanitize(&data))).collect();
+        self.0.report.send_if_modified(|report| replace(&mut report.unreplicated_data, by_pod));
     }
 
-    /// Says how far the engine has come with the operator's orders.
-    pub fn set_replica_status(&self, standing: ReplicaStatus) {
-        self.0.report.send_if_modified(|report| replace(&mut report.replica_status, Some(Box::new(standing))));
+    /// Reports how far the engine has come with its desired role.
+    pub fn set_replica_status(&self, status: ReplicaStatus) {
+        self.0.report.send_if_modified(|report| replace(&mut report.replica_status, Some(Box::new(status))));
     }
 
     /// Runs the probes now instead of at their next period, so that a new role reaches the operator at once.
@@ -161,7 +167,7 @@ impl Context {
         self.0.probe_requests.send_replace(());
     }
 
-    /// What the operator is told.
+    /// A receiver of the report that the operator gets.
     pub fn watch_report(&self) -> watch::Receiver<Report> {
         self.0.report.subscribe()
     }
@@ -180,12 +186,12 @@ impl Context {
         self.0.stopping.cancel();
     }
 
-    /// Masks a value in all reports and logs from now on. The configuration's credentials already are.
+    /// Masks a value in all reports and logs from now on. The configuration's credentials are masked without this.
     pub fn add_secret(&self, value: &str) {
         self.0.secrets.add(value);
     }
 
-    /// Puts a question to [`crate::Driver::answer`] in another pod of this Component. Gives up after five seconds.
+    /// Sends a question to [`crate::Driver::answer`] in another pod of this Component. Gives up after five seconds.
     pub async fn ask_peer<A: DeserializeOwned>(&self, host: &str, question: &impl Serialize) -> anyhow::Result<A> {
         let answer = crate::peer::ask(self, host, serde_json::to_value(question)?).await?;
         serde_json::from_value(answer).with_context(|| format!("cannot understand the answer of {host}"))
@@ -195,8 +201,8 @@ impl Context {
         &self.0.secrets
     }
 
-    /// Text that is fit for status: masked first, since shortening could cut a secret in two.
-    pub(crate) fn presentable(&self, text: &str) -> String {
+    /// Masks and shortens a text for the status. Masking comes first, because shortening could cut a secret in two.
+    pub(crate) fn sanitize(&self, text: &str) -> String {
         crate::text::shorten(&self.0.secrets.mask(text))
     }
 
@@ -218,6 +224,7 @@ impl Context {
     }
 }
 
+/// Stores a value, and returns whether it differs from the old one.
 fn replace<T: PartialEq>(current: &mut T, new: T) -> bool {
     let differs = *current != new;
     *current = new;

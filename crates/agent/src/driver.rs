@@ -94,7 +94,7 @@ impl Operation {
 /// Runs one engine inside its pod. The methods run concurrently on a single thread, so none may block for long.
 #[async_trait]
 pub trait Driver: Send + Sync + 'static {
-    /// Starts the engine and looks after it. The agent exits when this returns, with the given status.
+    /// Starts the engine and supervises it. The agent exits when this returns, with the given status.
     ///
     /// Once [`Context::stopping`] resolves, stop the engine in whatever way is safe, then return.
     async fn run(&self) -> anyhow::Result<ExitStatus>;
@@ -111,12 +111,12 @@ pub trait Driver: Send + Sync + 'static {
         anyhow::bail!("this engine answers no questions")
     }
 
-    /// Reads the engine's vital signs. What it has set is served even if it then fails or takes too long.
-    async fn collect_metrics(&self, _vitals: &mut Metrics) -> anyhow::Result<()> {
+    /// Collects the engine's metrics. The samples that are set are served even if this then fails or times out.
+    async fn collect_metrics(&self, _metrics: &mut Metrics) -> anyhow::Result<()> {
         Ok(())
     }
 
-    /// Sends a backup's worker what it asks for. The bytes count only if this succeeds.
+    /// Streams the data that a backup worker asks for. The worker keeps the bytes only if this succeeds.
     async fn extract(&self, _what: Extract, _sink: &mut Sink<'_>) -> anyhow::Result<serde_json::Value> {
         anyhow::bail!("this engine has nothing to back up")
     }

@@ -9,10 +9,10 @@ use tokio::net::TcpStream;
 
 use crate::Context;
 
-const REQUEST_TIME: Duration = Duration::from_secs(5);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_REQUEST_BYTES: usize = 8 << 10;
 
-pub async fn answer(context: Context, socket: TcpStream) {
+pub async fn serve(context: Context, socket: TcpStream) {
     let service = service_fn(|request: Request<_>| {
         let mut response = Response::new(String::new());
         *response.status_mut() = match request.uri().path() {
@@ -25,5 +25,5 @@ pub async fn answer(context: Context, socket: TcpStream) {
     });
     let mut server = http1::Builder::new();
     server.keep_alive(false).max_buf_size(MAX_REQUEST_BYTES);
-    let _ = tokio::time::timeout(REQUEST_TIME, server.serve_connection(TokioIo::new(socket), service)).await;
+    let _ = tokio::time::timeout(REQUEST_TIMEOUT, server.serve_connection(TokioIo::new(socket), service)).await;
 }

@@ -1,9 +1,9 @@
-//! Connections: mutual TLS underneath, lines of JSON on top.
+//! Connections to the operator and to peers: lines of JSON over mutual TLS.
 
 use std::sync::Arc;
 
 use anyhow::Context as _;
-use ashlar_protocol::{MAX_MESSAGE_BYTES, pod};
+use ashlar_protocol::{MAX_MESSAGE_BYTES, Rejection, pod};
 use rustls::{
     ClientConfig, RootCertStore, ServerConfig,
     client::verify_server_name,
@@ -12,10 +12,10 @@ use rustls::{
 };
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader},
     net::{TcpStream, ToSocketAddrs},
 };
-use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
+use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use crate::Context;
 
@@ -31,12 +31,18 @@ pub enum Caller {
     Peer,
 }
 
+/// The byte stream under a [`Link`].
+pub trait Transport: AsyncRead + AsyncWrite + Unpin + Send + Sync + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync + 'static> Transport for T {}
+
 pub struct Link {
-    pub stream: BufReader<TlsStream<TcpStream>>,
+    pub stream: BufReader<Box<dyn Transport>>,
     partial_line: Vec<u8>,
 }
 
 impl Link {
+    /// Completes the handshake with a caller, which must be the operator or an agent of this Component.
     pub async fn accept(context: &Context, socket: TcpStream) -> anyhow::Result<(Self, Caller)> {
         let Certificates { roots, chain, key } = Certificates::read(context)?;
         let verifier = WebPkiClientVerifier::builder_with_provider(roots, cryptography().into()).build()?;
@@ -57,7 +63,7 @@ impl Link {
             verify_server_name(&presented, &identity(context)?).context("neither the operator nor a peer")?;
             Caller::Peer
         };
-        Ok((Self::new(stream.into()), caller))
+        Ok((Self::new(stream), caller))
     }
 
     /// Dials another agent of this Component.
@@ -69,11 +75,11 @@ impl Link {
             .with_client_auth_cert(chain, key)?;
         let socket = TcpStream::connect(address).await?;
         socket.set_nodelay(true)?;
-        Ok(Self::new(TlsConnector::from(Arc::new(config)).connect(identity(context)?, socket).await?.into()))
+        Ok(Self::new(TlsConnector::from(Arc::new(config)).connect(identity(context)?, socket).await?))
     }
 
-    fn new(stream: TlsStream<TcpStream>) -> Self {
-        Self { stream: BufReader::new(stream), partial_line: Vec::new() }
+    fn new(stream: impl Transport) -> Self {
+        Self { stream: BufReader::new(Box::new(stream)), partial_line: Vec::new() }
     }
 
     pub async fn send(&mut self, message: &impl Serialize) -> anyhow::Result<()> {
@@ -83,7 +89,7 @@ impl Link {
         Ok(self.stream.flush().await?)
     }
 
-    /// Cancelling loses nothing.
+    /// Reads one line. This is cancel safe: the next call continues a line that was partly read.
     pub async fn next_line(&mut self) -> anyhow::Result<Vec<u8>> {
         let room = (MAX_MESSAGE_BYTES + 1).saturating_sub(self.partial_line.len());
         (&mut self.stream).take(room as u64).read_until(b'\n', &mut self.partial_line).await?;
@@ -96,8 +102,22 @@ impl Link {
     }
 
     pub async fn receive<M: DeserializeOwned>(&mut self) -> anyhow::Result<M> {
+        let line = self.next_line().await?;
         // The parser's error would quote the message, which may hold a secret.
-        serde_json::from_slice(&self.next_line().await?).ok().context("a message cannot be understood")
+        serde_json::from_slice(&line).ok().with_context(|| format!("cannot understand {}", Rejection::of(&line)))
+    }
+}
+
+#[cfg(test)]
+impl Link {
+    /// The two ends of an in-memory connection.
+    pub fn pair() -> (Self, Self) {
+        let (one, other) = tokio::io::duplex(64 << 10);
+        (Self::new(one), Self::new(other))
+    }
+
+    pub async fn send_line(&mut self, line: &str) {
+        self.stream.write_all(format!("{line}\n").as_bytes()).await.unwrap();
     }
 }
 
@@ -106,7 +126,7 @@ fn identity(context: &Context) -> anyhow::Result<ServerName<'static>> {
     Ok(name.with_context(|| format!("{} is not set", pod::env::IDENTITY))?.clone().try_into()?)
 }
 
-/// Read for each connection, so that renewal needs no restart.
+/// The agent's certificate and authority. They are read for each connection, so that renewal needs no restart.
 struct Certificates {
     roots: Arc<RootCertStore>,
     chain: Vec<CertificateDer<'static>>,

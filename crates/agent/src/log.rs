@@ -9,7 +9,7 @@ pub fn start(context: &Context) {
     tracing_subscriber::fmt().with_ansi(false).with_writer(move || Masked(context.clone())).init();
 }
 
-/// Each event arrives in one write, so no secret is split.
+/// Writes to standard error with secrets masked. Each event arrives in one write, so no secret is split.
 struct Masked(Context);
 
 impl Write for Masked {

@@ -1,4 +1,4 @@
-//! `/metrics`: the engine's vital signs, under the names that its usual exporter gives them.
+//! `/metrics`: the engine's metrics, under the names that its usual exporter gives them.
 
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
 
@@ -13,13 +13,13 @@ use tokio::{
 
 use crate::Driver;
 
-const READING_TIME: Duration = Duration::from_secs(5);
-const REQUEST_TIME: Duration = Duration::from_secs(15);
-/// Anyone may ask, and the engine is asked no more often than this.
-const SHELF_LIFE: Duration = Duration::from_secs(1);
+const COLLECT_TIMEOUT: Duration = Duration::from_secs(5);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
+/// Anyone may scrape, so the engine is queried at most once in this time.
+const CACHE_TTL: Duration = Duration::from_secs(1);
 const MAX_REQUEST_BYTES: usize = 8 << 10;
 
-/// Samples without a type, since the exporters' names do not follow the rules for counters.
+/// The samples of one scrape. They have no type, because the exporters' names do not follow the rules for counters.
 #[derive(Default)]
 pub struct Metrics(BTreeMap<String, BTreeMap<String, f64>>);
 
@@ -32,6 +32,7 @@ impl Metrics {
         self.0.entry(name).or_default().insert(labels.join(","), value);
     }
 
+    /// The samples in Prometheus' text format.
     pub fn text(&self) -> String {
         let samples = self.0.iter().flat_map(|(name, samples)| samples.iter().map(move |sample| (name, sample)));
         let line = |(name, (labels, value)): (&String, (&String, &f64))| match labels.as_str() {
@@ -42,29 +43,30 @@ impl Metrics {
     }
 }
 
+/// Serves a driver's metrics over HTTP.
 pub struct Exporter {
     driver: Arc<dyn Driver>,
-    latest: Mutex<Option<(Instant, String)>>,
+    cached: Mutex<Option<(Instant, String)>>,
 }
 
 impl Exporter {
     pub fn new(driver: Arc<dyn Driver>) -> Arc<Self> {
-        Arc::new(Self { driver, latest: Mutex::default() })
+        Arc::new(Self { driver, cached: Mutex::default() })
     }
 
     async fn read(&self) -> String {
-        let mut latest = self.latest.lock().await;
-        if let Some((_, text)) = latest.as_ref().filter(|(time, _)| time.elapsed() < SHELF_LIFE) {
+        let mut cached = self.cached.lock().await;
+        if let Some((_, text)) = cached.as_ref().filter(|(time, _)| time.elapsed() < CACHE_TTL) {
             return text.clone();
         }
         let mut metrics = Metrics::default();
-        if let Ok(Err(error)) = timeout(READING_TIME, self.driver.collect_metrics(&mut metrics)).await {
-            tracing::debug!("cannot read the vital signs: {error:#}");
+        if let Ok(Err(error)) = timeout(COLLECT_TIMEOUT, self.driver.collect_metrics(&mut metrics)).await {
+            tracing::debug!("cannot collect the metrics: {error:#}");
         }
-        latest.insert((Instant::now(), metrics.text())).1.clone()
+        cached.insert((Instant::now(), metrics.text())).1.clone()
     }
 
-    pub async fn answer(self: Arc<Self>, socket: TcpStream) {
+    pub async fn serve(self: Arc<Self>, socket: TcpStream) {
         let service = service_fn(|request: Request<_>| {
             let exporter = self.clone();
             let is_known = request.uri().path() == "/metrics";
@@ -77,7 +79,7 @@ impl Exporter {
         });
         let mut server = http1::Builder::new();
         server.keep_alive(false).max_buf_size(MAX_REQUEST_BYTES);
-        let _ = timeout(REQUEST_TIME, server.serve_connection(TokioIo::new(socket), service)).await;
+        let _ = timeout(REQUEST_TIMEOUT, server.serve_connection(TokioIo::new(socket), service)).await;
     }
 }
 

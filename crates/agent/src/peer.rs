@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::Context as _;
 use ashlar_protocol::{
+    Rejection,
     peer::{Reply, Request},
     pod,
 };
@@ -12,20 +13,23 @@ use tokio::{io::AsyncWriteExt, time::timeout};
 
 use crate::{Context, action::Runner, link::Link, sink::Sink, transfer};
 
-const QUESTION_TIME: Duration = Duration::from_secs(5);
-/// Longer than a worker keeps trying a store that is away. The engine may be holding a lock for it.
-const WORKER_PATIENCE: Duration = Duration::from_secs(600);
+const QUESTION_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a backup worker may read nothing. This is longer than the worker retries an unreachable store, and it is
+/// bounded because the engine may be holding a lock for the backup.
+const WORKER_TIMEOUT: Duration = Duration::from_secs(600);
 
+/// Sends a driver's question to the agent on `host`, and returns the answer.
 pub async fn ask(context: &Context, host: &str, question: Value) -> anyhow::Result<Value> {
     let exchange = async {
         let mut link = Link::connect(context, (host, context.port(pod::env::AGENT_PORT, pod::AGENT_PORT)?)).await?;
         link.send(&Request::Ask { question }).await?;
         receive_reply(&mut link).await
     };
-    let answer = timeout(QUESTION_TIME, exchange).await.unwrap_or_else(|_| Err(anyhow::anyhow!("timed out")));
+    let answer = timeout(QUESTION_TIMEOUT, exchange).await.unwrap_or_else(|_| Err(anyhow::anyhow!("timed out")));
     answer.with_context(|| format!("cannot ask {host}"))
 }
 
+/// Reads the line that ends a request. A failure on the other side becomes an error.
 pub async fn receive_reply(link: &mut Link) -> anyhow::Result<Value> {
     match link.receive().await? {
         Reply::Done(answer) => Ok(answer),
@@ -33,21 +37,67 @@ pub async fn receive_reply(link: &mut Link) -> anyhow::Result<Value> {
     }
 }
 
+/// Answers the one request of a connection from a peer or a backup worker.
 pub async fn serve(runner: &Runner, mut link: Link) -> anyhow::Result<()> {
-    let result = match timeout(QUESTION_TIME, link.receive()).await?? {
-        Request::Ask { question } => timeout(QUESTION_TIME, async { runner.driver()?.answer(question).await }).await?,
+    let line = timeout(QUESTION_TIMEOUT, link.next_line()).await??;
+    let result = match serde_json::from_slice(&line).unwrap_or(Request::Unknown) {
+        Request::Ask { question } => {
+            timeout(QUESTION_TIMEOUT, async { runner.driver()?.answer(question).await }).await?
+        }
         Request::Dump { target_pod } => transfer::dump(runner, &mut link, target_pod).await?.map(|()| Value::Null),
         Request::Extract { what } => {
-            let mut sink = Sink::new(&mut link, WORKER_PATIENCE);
+            let mut sink = Sink::new(&mut link, WORKER_TIMEOUT);
             let reply = async { runner.driver()?.extract(what, &mut sink).await }.await;
             sink.end(reply).await?
         }
-        Request::Unknown => Err(anyhow::anyhow!("this agent does not understand the request")),
+        Request::Unknown => {
+            let cause =
+                format!("the agent of pod {} does not understand {}", runner.context.pod().name, Rejection::of(&line));
+            tracing::warn!("{cause}");
+            Err(anyhow::anyhow!(cause))
+        }
     };
-    let reply =
-        result.map_or_else(|error| Reply::Failed(runner.context.presentable(&format!("{error:#}"))), Reply::Done);
-    timeout(QUESTION_TIME, link.send(&reply)).await??;
+    let reply = result.map_or_else(|error| Reply::Failed(runner.context.sanitize(&format!("{error:#}"))), Reply::Done);
+    timeout(QUESTION_TIMEOUT, link.send(&reply)).await??;
     // The peer may hang up as soon as it has the reply.
-    let _ = timeout(QUESTION_TIME, link.stream.shutdown()).await;
+    let _ = timeout(QUESTION_TIMEOUT, link.stream.shutdown()).await;
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use ashlar_protocol::pod::env;
+
+    use super::*;
+    use crate::sink::next_chunk;
+
+    /// Sends a line to an agent, and returns the caller's end of the connection.
+    async fn request(line: &str) -> Link {
+        let context = Context::new([(env::POD_NAME.into(), "db-0".into())].into());
+        let (agent, mut caller) = Link::pair();
+        caller.send_line(line).await;
+        serve(&Runner::new(context, None), agent).await.unwrap();
+        caller
+    }
+
+    #[tokio::test]
+    async fn a_request_that_is_not_understood_fails_with_its_type() {
+        for (line, described) in [
+            (r#"{"type":"vote","password":"hunter2"}"#, "a message of type vote"),
+            (r#"{"type":"extract","what":{"incremental":"hunter2"}}"#, "a message of type extract"),
+            ("hunter2", "a malformed message"),
+        ] {
+            let expected = format!("the agent of pod db-0 does not understand {described}");
+            assert_eq!(receive_reply(&mut request(line).await).await.unwrap_err().to_string(), expected);
+            // A caller that expects chunks gets the same error.
+            assert_eq!(next_chunk(&mut request(line).await).await.unwrap_err().to_string(), expected);
+        }
+    }
+
+    #[tokio::test]
+    async fn a_reply_of_success_without_chunks_is_not_an_empty_dump() {
+        let (mut agent, mut caller) = Link::pair();
+        agent.send(&Reply::Done(Value::Null)).await.unwrap();
+        assert_eq!(next_chunk(&mut caller).await.unwrap_err().to_string(), "the agent has replied without any data");
+    }
 }

@@ -10,7 +10,8 @@ use crate::{
     action::{Attempt, Purpose, Runner},
 };
 
-/// Error text often holds the time of day, and every report costs a status write.
+/// How often a failure is reported again only because its text has changed. Error text often holds the time of day,
+/// and every report costs a status write.
 const REWORDING_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -35,8 +36,8 @@ impl Kind {
     }
 }
 
-/// Runs whichever probe of this kind the configuration holds.
-pub async fn follow(runner: Runner, kind: Kind) {
+/// Runs whichever probe of this kind the configuration holds, for ever.
+pub async fn run(runner: Runner, kind: Kind) {
     let boot = Instant::now();
     let mut configurations = runner.context.watch_configuration();
     loop {
@@ -62,7 +63,7 @@ async fn repeat(runner: &Runner, kind: Kind, probe: &Probe) -> Infallible {
     loop {
         let start = Instant::now();
         let attempt = runner.run(&probe.action, &Parameters::new(), Purpose::Probe).await;
-        let result = present(&runner.context, kind, &attempt);
+        let result = to_result(&runner.context, kind, &attempt);
         if history.should_report(probe, &result, Instant::now()) {
             runner.context.update_report(|report| *kind.result(report) = Some(result));
         }
@@ -71,16 +72,18 @@ async fn repeat(runner: &Runner, kind: Kind, probe: &Probe) -> Infallible {
     }
 }
 
-fn present(context: &Context, kind: Kind, attempt: &Attempt) -> ProbeResult {
+/// Turns an attempt into a result without secrets.
+fn to_result(context: &Context, kind: Kind, attempt: &Attempt) -> ProbeResult {
     let succeeded = matches!(attempt.outcome, Outcome::Succeeded(_));
     // A short password may happen to be part of a role's name, which masking would then spoil.
     let is_plain = |word: &str| word.chars().all(|c| c.is_alphanumeric() || c == '-') && !context.secrets().has(word);
     let words: Vec<_> = attempt.stdout.split_whitespace().take(3).collect();
     let is_role = kind == Kind::Role && succeeded && words.len() <= 2 && words.into_iter().all(is_plain);
-    let stdout = if is_role { crate::text::shorten(&attempt.stdout) } else { context.presentable(&attempt.stdout) };
-    ProbeResult { succeeded, stdout, stderr: context.presentable(&attempt.stderr) }
+    let stdout = if is_role { crate::text::shorten(&attempt.stdout) } else { context.sanitize(&attempt.stdout) };
+    ProbeResult { succeeded, stdout, stderr: context.sanitize(&attempt.stderr) }
 }
 
+/// The recent results of a probe, which decide whether a new result is reported.
 #[derive(Default)]
 struct History {
     last_succeeded: bool,
@@ -93,12 +96,12 @@ impl History {
         self.streak = if result.succeeded == self.last_succeeded { self.streak.saturating_add(1) } else { 1 };
         self.last_succeeded = result.succeeded;
         let threshold = if result.succeeded { probe.success_threshold } else { probe.failure_threshold };
-        let is_news = self.reported.as_ref().is_none_or(|(reported, at)| {
+        let has_changed = self.reported.as_ref().is_none_or(|(reported, at)| {
             let same_meaning =
                 reported.succeeded == result.succeeded && (!result.succeeded || reported.stdout == result.stdout);
             !same_meaning || (reported != result && now - *at >= REWORDING_INTERVAL)
         });
-        let report = self.streak >= threshold && is_news;
+        let report = self.streak >= threshold && has_changed;
         if report {
             self.reported = Some((result.clone(), now));
         }

@@ -1,7 +1,7 @@
 //! Child processes, and the duties of PID 1.
 //!
 //! Orphans become children of PID 1 and must be reaped, but reaping blindly would steal the exit status of a child
-//! that somebody awaits. So every child is started here, and the reaper takes only those that were not.
+//! that a task awaits. So every child is started and registered here, and the reaper takes only unregistered ones.
 
 use std::{
     collections::BTreeMap,
@@ -87,7 +87,7 @@ impl Process {
         self.pid.as_raw()
     }
 
-    /// Waits for the exit. Any number of callers may, and cancelling loses nothing.
+    /// Waits for the exit. Several callers may wait at once, and this is cancel safe.
     pub async fn wait(&self) -> ExitStatus {
         let mut status = self.status.clone();
         let ended = status.wait_for(Option::is_some).await.ok().and_then(|status| *status);
@@ -106,28 +106,28 @@ impl Process {
         }
     }
 
-    /// Sends SIGTERM and waits; after `patience`, kills the child and whatever it started.
-    pub async fn terminate(&self, patience: Duration) -> ExitStatus {
+    /// Sends SIGTERM and waits. After `grace_period`, kills the child and whatever it started.
+    pub async fn terminate(&self, grace_period: Duration) -> ExitStatus {
         self.signal(Signal::SIGTERM);
-        if tokio::time::timeout(patience, self.wait()).await.is_err() {
+        if tokio::time::timeout(grace_period, self.wait()).await.is_err() {
             self.kill_session();
         }
         self.wait().await
     }
 
-    /// Lets what the child left in the background live on.
+    /// Drops the handle without killing the processes that the child left in the background.
     pub(crate) fn release(mut self) {
         self.kill_on_drop = false;
     }
 
-    /// Shells with job control and `timeout` make further process groups, which only the session still holds.
+    /// Kills the child's whole session, because shells with job control and `timeout` make further process groups.
     fn kill_session(&self) {
         let _ = killpg(self.pid, Signal::SIGKILL);
         let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
         let processes = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid::from_raw);
-        for member in processes.filter(|&pid| getsid(Some(pid)) == Ok(self.pid)) {
-            let _ = killpg(member, Signal::SIGKILL);
-            let _ = kill(member, Signal::SIGKILL);
+        for process in processes.filter(|&pid| getsid(Some(pid)) == Ok(self.pid)) {
+            let _ = killpg(process, Signal::SIGKILL);
+            let _ = kill(process, Signal::SIGKILL);
         }
     }
 }
@@ -162,7 +162,8 @@ pub(crate) fn reap_orphans() -> io::Result<impl Future<Output = ()>> {
     })
 }
 
-/// An awaited child hides the zombies behind it; its owner wakes the reaper again after collecting it.
+/// Reaps orphans up to the first awaited child, which hides the zombies behind it. That child's task wakes the reaper
+/// again after collecting it.
 fn reap_until_awaited_child() {
     let registry = awaited();
     let peek = || waitid(Id::All, WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT).ok()?.pid();

@@ -23,9 +23,9 @@ use crate::{
     session::Sessions,
 };
 
-const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The agent shares the engine's memory limit, so strangers must not be able to make it grow.
+/// The agent shares the engine's memory limit, so unauthenticated callers must not be able to make it grow.
 const MAX_CONNECTIONS: usize = 256;
 
 /// Opens the ports and starts the probes. They run until the returned tasks are dropped.
@@ -40,14 +40,16 @@ pub async fn listen(context: &Context, driver: Option<Arc<dyn Driver>>) -> anyho
     let metrics_port = context.port(pod::env::METRICS_PORT, 0)?;
     if let Some(exporter) = driver.filter(|_| metrics_port != 0).map(Exporter::new) {
         match bind(&context, metrics_port).await {
-            Ok(port) => drop(tasks.spawn(accept(port, move |socket| exporter.clone().answer(socket)))),
+            Ok(listener) => {
+                tasks.spawn(accept(listener, move |socket| exporter.clone().serve(socket)));
+            }
             Err(error) => tracing::warn!("there are no metrics: {error:#}"),
         }
     }
-    tasks.spawn(probe::follow(runner.clone(), probe::Kind::Role));
-    tasks.spawn(probe::follow(runner.clone(), probe::Kind::Available));
-    tasks.spawn(accept(health_port, move |socket| health::answer(context.clone(), socket)));
-    tasks.spawn(accept(agent_port, move |socket| converse(runner.clone(), sessions.clone(), socket)));
+    tasks.spawn(probe::run(runner.clone(), probe::Kind::Role));
+    tasks.spawn(probe::run(runner.clone(), probe::Kind::Available));
+    tasks.spawn(accept(health_port, move |socket| health::serve(context.clone(), socket)));
+    tasks.spawn(accept(agent_port, move |socket| serve_connection(runner.clone(), sessions.clone(), socket)));
     Ok(tasks)
 }
 
@@ -66,7 +68,9 @@ async fn accept<F: Future<Output = ()> + Send + 'static>(listener: TcpListener, 
         tokio::select! {
             Some(_) = connections.join_next() => {}
             accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
-                Ok((socket, _)) => drop(connections.spawn(serve(socket))),
+                Ok((socket, _)) => {
+                    connections.spawn(serve(socket));
+                }
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
                     tokio::time::sleep(Duration::from_secs(1)).await;
@@ -76,13 +80,13 @@ async fn accept<F: Future<Output = ()> + Send + 'static>(listener: TcpListener, 
     }
 }
 
-async fn converse(runner: Runner, sessions: Arc<Sessions>, socket: TcpStream) {
-    let Ok(Some(handshake)) = tokio::time::timeout(HANDSHAKE_TIME, handshake(&runner.context, socket)).await else {
+async fn serve_connection(runner: Runner, sessions: Arc<Sessions>, socket: TcpStream) {
+    let Ok(Some(handshake)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake(&runner.context, socket)).await else {
         return;
     };
     match handshake {
         Ok((link, Caller::Operator)) => {
-            let Err(error) = sessions.hold(link).await;
+            let Err(error) = sessions.serve(link).await;
             tracing::info!("the operator is gone: {error:#}");
         }
         Ok((link, Caller::Peer)) => {
@@ -94,7 +98,7 @@ async fn converse(runner: Runner, sessions: Arc<Sessions>, socket: TcpStream) {
     }
 }
 
-/// None for a caller that sends nothing, as a TCP probe does.
+/// Returns `None` for a caller that sends nothing, as a TCP probe does.
 async fn handshake(context: &Context, socket: TcpStream) -> Option<anyhow::Result<(Link, Caller)>> {
     socket.peek(&mut [0]).await.ok().filter(|&length| length > 0)?;
     Some(Link::accept(context, socket).await)

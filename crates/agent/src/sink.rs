@@ -1,27 +1,28 @@
-//! Bytes on their way to a peer, in chunks. Only the reply after the last says whether they are whole.
+//! Streaming bytes to a peer in chunks. Only the reply after the last chunk says whether the data is complete.
 
 use std::{process::Stdio, time::Duration};
 
 use anyhow::Context as _;
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
+    io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt},
     process::Command,
 };
 
-use crate::{Process, capture::Capture, link::Link};
+use crate::{Process, capture::Capture, link::Link, peer};
 
 const CHUNK_BYTES: usize = 256 << 10;
 
+/// Where a driver writes the data of a backup.
 pub struct Sink<'a> {
     link: &'a mut Link,
-    /// How long the peer may take nothing.
-    patience: Duration,
+    /// How long the peer may read nothing.
+    timeout: Duration,
     is_inside_chunk: bool,
 }
 
 impl<'a> Sink<'a> {
-    pub(crate) fn new(link: &'a mut Link, patience: Duration) -> Self {
-        Self { link, patience, is_inside_chunk: false }
+    pub(crate) fn new(link: &'a mut Link, timeout: Duration) -> Self {
+        Self { link, timeout, is_inside_chunk: false }
     }
 
     pub async fn send(&mut self, bytes: &[u8]) -> anyhow::Result<()> {
@@ -32,13 +33,13 @@ impl<'a> Sink<'a> {
                 self.link.stream.write_all(chunk).await?;
                 self.link.stream.flush().await
             };
-            tokio::time::timeout(self.patience, sending).await.context("the receiver has stopped reading")??;
+            tokio::time::timeout(self.timeout, sending).await.context("the receiver has stopped reading")??;
             self.is_inside_chunk = false;
         }
         Ok(())
     }
 
-    /// Returns how many bytes there were.
+    /// Sends all of `source`, and returns the number of bytes.
     pub async fn copy(&mut self, mut source: impl AsyncRead + Unpin) -> anyhow::Result<u64> {
         let mut chunk = Vec::with_capacity(CHUNK_BYTES);
         let mut total = 0;
@@ -50,7 +51,7 @@ impl<'a> Sink<'a> {
         Ok(total)
     }
 
-    /// Sends what a program prints. It must succeed.
+    /// Runs a program and sends its standard output. Fails if the program fails.
     pub async fn run(&mut self, command: &mut Command) -> anyhow::Result<()> {
         self.drain(Process::spawn_helper(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()))?)
             .await
@@ -58,14 +59,14 @@ impl<'a> Sink<'a> {
 
     pub(crate) async fn drain(&mut self, mut process: Process) -> anyhow::Result<()> {
         let stdout = process.stdout.take().context("the program has no output")?;
-        // With the usual 64 KiB, the program and the agent would take turns.
+        // With the default pipe size of 64 KiB, the program and the agent would keep waiting for each other.
         #[cfg(target_os = "linux")]
         let _ = nix::fcntl::fcntl(&stdout, nix::fcntl::F_SETPIPE_SZ(4 * CHUNK_BYTES as i32));
         let running = async { Capture::default().finish(&mut process).await.checked() };
         tokio::try_join!(self.copy(stdout), running).map(drop)
     }
 
-    /// The outer error is the connection's; the inner one is for the peer to hear.
+    /// Sends the empty chunk that ends the data. The outer error is the connection's; the inner one goes to the peer.
     pub(crate) async fn end<T>(self, result: anyhow::Result<T>) -> anyhow::Result<anyhow::Result<T>> {
         if self.is_inside_chunk {
             // Anything sent now would be taken for data.
@@ -76,8 +77,13 @@ impl<'a> Sink<'a> {
     }
 }
 
-/// None after the last.
+/// Reads one chunk. Returns `None` after the last chunk.
 pub async fn next_chunk(link: &mut Link) -> anyhow::Result<Option<Vec<u8>>> {
+    // An agent that does not understand the request sends only a reply. No valid length begins with this byte.
+    if link.stream.fill_buf().await.context("the data broke off")?.first() == Some(&b'{') {
+        peer::receive_reply(link).await?;
+        anyhow::bail!("the agent has replied without any data");
+    }
     let length = link.stream.read_u32().await.context("the data broke off")? as usize;
     anyhow::ensure!(length <= ashlar_protocol::MAX_MESSAGE_BYTES, "a chunk is too long");
     let mut chunk = vec![0; length];

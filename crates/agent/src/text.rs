@@ -1,4 +1,4 @@
-//! Making text fit to report: no secrets, and of bounded length.
+//! Masking secrets in text, and shortening text, before it is reported.
 
 use std::{
     collections::BTreeMap,
@@ -8,7 +8,7 @@ use std::{
 const MASK: &str = "***";
 const MAX_MESSAGE_BYTES: usize = 1024;
 
-/// Every secret that this agent has seen. A retired password stays, since the engine may still print it.
+/// Every secret that this agent has seen. A replaced password stays, because the engine may still print it.
 #[derive(Default)]
 pub struct Secrets(Mutex<Vec<String>>);
 
@@ -27,15 +27,19 @@ impl Secrets {
         known.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
     }
 
-    /// For variables that nobody has marked as credentials: their names are all there is to go by.
+    /// Adds each variable whose name ends in `PASSWORD`. This is for variables that are not marked as credentials.
     pub fn add_passwords(&self, variables: &BTreeMap<String, String>) {
-        variables.iter().filter(|(name, _)| name.ends_with("PASSWORD")).for_each(|(_, value)| self.add(value));
+        for (_, value) in variables.iter().filter(|(name, _)| name.ends_with("PASSWORD")) {
+            self.add(value);
+        }
     }
 
-    /// User names are left readable: masking `default` or `root` would garble host names and paths.
+    /// Adds all credentials except user names: masking `default` or `root` would garble host names and paths.
     pub fn add_credentials(&self, credentials: &BTreeMap<String, String>) {
         let is_user_name = |name: &str| name.ends_with("USER") || name.ends_with("USERNAME");
-        credentials.iter().filter(|(name, _)| !is_user_name(name)).for_each(|(_, value)| self.add(value));
+        for (_, value) in credentials.iter().filter(|(name, _)| !is_user_name(name)) {
+            self.add(value);
+        }
     }
 
     pub fn has(&self, value: &str) -> bool {

@@ -1,4 +1,4 @@
-//! Copying data to a new member: one pod's `dataDump` piped into another's `dataLoad`.
+//! Copying data to a new replica: one pod's `dataDump` is piped into another pod's `dataLoad`.
 
 use std::{process::Stdio, time::Duration};
 
@@ -15,7 +15,7 @@ use crate::{
     sink::{Sink, next_chunk},
 };
 
-/// Sends the chunks and their end. The outer error is the connection's; the inner one is for the peer to hear.
+/// Streams the output of `dataDump`. The outer error is the connection's; the inner one goes to the peer.
 pub async fn dump(runner: &Runner, link: &mut Link, target_pod: String) -> anyhow::Result<anyhow::Result<()>> {
     let mut sink = Sink::new(link, Duration::MAX);
     let dumped = async {
@@ -28,6 +28,7 @@ pub async fn dump(runner: &Runner, link: &mut Link, target_pod: String) -> anyho
     sink.end(dumped).await
 }
 
+/// Runs `dataLoad` on the dump of the task's source.
 pub async fn load(context: &Context, task: &LoadTask) -> anyhow::Result<()> {
     let loading = async {
         let mut link = Link::connect(context, &task.source).await.context("cannot connect")?;
@@ -37,17 +38,17 @@ pub async fn load(context: &Context, task: &LoadTask) -> anyhow::Result<()> {
         let mut stdin = process.stdin.take();
         let running = async { Capture::default().finish(&mut process).await.checked().context("dataLoad failed") };
         let result = tokio::try_join!(receive(&mut link, &mut stdin), running);
-        // The loader dies before its input closes, or it could take part of a dump for the whole.
+        // The loader is killed before its input closes, or it could take a partial dump for a complete one.
         drop(process);
         result.map(drop)
     };
     within_timeout(&task.load, loading).await.flatten().with_context(|| format!("cannot load from {}", task.source))
 }
 
-/// Closes the loader's input only when the whole dump is known to be good.
+/// Copies the dump to the loader's input, which it closes only when the dump is known to be complete.
 async fn receive(link: &mut Link, stdin: &mut Option<ChildStdin>) -> anyhow::Result<()> {
     while let Some(chunk) = next_chunk(link).await? {
-        // A loader may stop reading early, as tar does at its end marker. Its exit status has the last word.
+        // A loader may stop reading early, as tar does at its end marker. Its exit status decides the result.
         if let Some(pipe) = stdin
             && pipe.write_all(&chunk).await.is_err()
         {

@@ -50,13 +50,7 @@ impl Engines {
         if let Some(object) = server.get(&set).filter(|set| set["spec"]["agent"]["failover"].is_string()) {
             let (status, role) = self.replicas.status(key, object, desired_role);
             let role = desired_role.map(|_| result(&role));
-            return Report {
-                role,
-                replica_status: Some(Box::new(status)),
-                reconfigures: true,
-                revision,
-                ..Default::default()
-            };
+            return Report { role, replica_status: Some(Box::new(status)), revision, ..Default::default() };
         }
         let mut roles: Vec<&Value> =
             server.get(&set).into_iter().flat_map(|set| items(&set["spec"]["roles"])).collect();
@@ -75,13 +69,7 @@ impl Engines {
             };
             result(text(&own["name"]))
         });
-        Report {
-            role: role.or(Some(result(""))),
-            available: Some(result("")),
-            reconfigures: true,
-            revision,
-            ..Default::default()
-        }
+        Report { role: role.or(Some(result(""))), available: Some(result("")), revision, ..Default::default() }
     }
 
     /// The outcome of a call that sets [`Self::refused_value`].

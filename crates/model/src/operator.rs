@@ -323,9 +323,16 @@ impl Operator {
                 self.counter += 1;
                 let is_change = old.is_some_and(|old| old.report.is_some()) && report.is_some();
                 let claim = if is_change { self.counter } else { 0 };
-                self.core
-                    .store
-                    .set_agent(uid, Some(Agent { report, error: String::new(), silent_since: server.now, claim }));
+                self.core.store.set_agent(
+                    uid,
+                    Some(Agent {
+                        report,
+                        missing_capability: None,
+                        error: String::new(),
+                        silent_since: server.now,
+                        claim,
+                    }),
+                );
             }
         }
     }

@@ -1,4 +1,4 @@
-//! The agents that plans ask for: their connections, and the calls that are made over them.
+//! The connections to agents that plans ask for, and the calls that are made over them.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -14,12 +14,12 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{
     controller::Inbox,
     kbagent,
-    link::{Dialer, News, Origin},
+    link::{AgentEvent, Dialer, Origin},
     log::Reconcile,
 };
 
-/// The pause after an agent has answered that it is too early. An action may wait for days, so the pause grows.
-fn ask_again(answers: u32) -> SignedDuration {
+/// The delay after an agent has answered `NotYet` this many times. An action may wait for days, so the delay grows.
+fn not_yet_delay(answers: u32) -> SignedDuration {
     SignedDuration::from_millis(500) * (1 + answers / 20).min(10).cast_signed()
 }
 
@@ -27,8 +27,9 @@ struct Connection {
     link: Link,
     serial: u64,
     outbox: Option<UnboundedSender<ToAgent>>,
-    /// What this connection has been told. No call goes out before, or it would run without its vars.
-    told: Option<Arc<Configuration>>,
+    /// The last configuration that was queued on this connection. No call goes out before the first, because it would
+    /// run without its vars.
+    sent_configuration: Option<Arc<Configuration>>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -38,11 +39,12 @@ enum Progress {
     Succeeded,
 }
 
+/// A call that a plan asks for.
 struct Pending {
-    asker: Reconcile,
+    caller: Reconcile,
     progress: Progress,
     failures: u32,
-    /// How often the agent has answered that it is too early.
+    /// How often the agent has answered `NotYet`.
     postponements: u32,
     answer: Option<Answer>,
 }
@@ -50,39 +52,49 @@ struct Pending {
 pub struct Agents {
     dialer: Dialer,
     inbox: Inbox,
-    /// By the pod's UID, as are the calls.
+    /// By pod UID.
     connections: HashMap<String, Connection>,
+    /// By pod UID, and then by the calling object and the call's id.
     calls: HashMap<String, HashMap<(Arc<Key>, String), Pending>>,
+    /// The UIDs of the pods that each object wants a connection to.
     linked_by: HashMap<Arc<Key>, HashSet<String>>,
+    /// The calls that each object asks for.
     called_by: HashMap<Arc<Key>, HashSet<CallId>>,
-    /// Numbers connections and claims to a role.
+    /// Numbers connections and changes of role.
     counter: u64,
 }
 
 impl Agents {
     pub fn new(dialer: Dialer, inbox: Inbox) -> Self {
-        let (connections, calls, linked_by, called_by) = Default::default();
-        Self { dialer, inbox, connections, calls, linked_by, called_by, counter: 0 }
+        Self {
+            dialer,
+            inbox,
+            connections: HashMap::new(),
+            calls: HashMap::new(),
+            linked_by: HashMap::new(),
+            called_by: HashMap::new(),
+            counter: 0,
+        }
     }
 
-    /// Keeps exactly these connections for `owner`. Returns those who may now send a call.
+    /// Keeps exactly these connections for `owner`. Returns the objects whose calls can now be sent.
     pub fn set_links(&mut self, store: &mut Store, owner: &Arc<Key>, links: Vec<Link>) -> Vec<Arc<Key>> {
         let wanted = links.iter().map(|link| link.pod_uid.clone()).collect();
         for pod_uid in replace(&mut self.linked_by, owner, wanted) {
             self.connections.remove(&pod_uid);
             store.set_agent(&pod_uid, None);
         }
-        let mut askers = Vec::new();
+        let mut callers = Vec::new();
         for link in links {
             let pod_uid = link.pod_uid.clone();
-            let is_same = |held: &Link| (held.address, &held.container_id) == (link.address, &link.container_id);
-            match self.connections.get_mut(&pod_uid).filter(|held| is_same(&held.link)) {
+            let is_same = |current: &Link| current.address == link.address && current.container_id == link.container_id;
+            match self.connections.get_mut(&pod_uid).filter(|connection| is_same(&connection.link)) {
                 Some(connection) => connection.link = link,
                 None => self.connect(store, link),
             }
-            askers.extend(self.configure(&pod_uid));
+            callers.extend(self.configure(&pod_uid));
         }
-        askers
+        callers
     }
 
     fn connect(&mut self, store: &mut Store, link: Link) {
@@ -90,60 +102,65 @@ impl Agents {
         let origin = Origin { pod_uid: link.pod_uid.clone(), serial: self.counter };
         let address = link.address;
         let inbox = self.inbox.clone();
-        let _task = AbortOnDropHandle::new(match link.is_kbagent {
-            true => tokio::spawn(kbagent::stay_connected(origin, address, inbox)),
-            false => tokio::spawn(self.dialer.clone().stay_connected(origin, address, link.identity.clone(), inbox)),
-        });
-        let agent = Agent { report: None, error: String::new(), silent_since: Timestamp::now(), claim: 0 };
-        store.set_agent(&link.pod_uid, Some(agent));
-        let connection = Connection { link, serial: self.counter, outbox: None, told: None, _task };
+        let task = if link.is_kbagent {
+            tokio::spawn(kbagent::stay_connected(origin, address, inbox))
+        } else {
+            tokio::spawn(self.dialer.clone().stay_connected(origin, address, link.identity.clone(), inbox))
+        };
+        store.set_agent(&link.pod_uid, Some(disconnected(String::new(), Timestamp::now())));
+        let _task = AbortOnDropHandle::new(task);
+        let connection = Connection { link, serial: self.counter, outbox: None, sent_configuration: None, _task };
         self.connections.insert(connection.link.pod_uid.clone(), connection);
     }
 
-    /// Sends the configuration if it is new. The first on a connection makes every unfinished call due again.
+    /// Sends the configuration if it has changed. The first one on a connection makes every unfinished call due again,
+    /// and the objects that asked for those calls are returned.
     fn configure(&mut self, pod_uid: &str) -> Vec<Arc<Key>> {
-        let Some(Connection { link, outbox: Some(outbox), told, .. }) = self.connections.get_mut(pod_uid) else {
+        let Some(Connection { link, outbox: Some(outbox), sent_configuration, .. }) = self.connections.get_mut(pod_uid)
+        else {
             return Vec::new();
         };
-        let Some(wanted) = link.configuration.as_ref().filter(|wanted| told.as_ref() != Some(wanted)) else {
+        let Some(wanted) = link.configuration.as_ref().filter(|wanted| sent_configuration.as_ref() != Some(wanted))
+        else {
             return Vec::new();
         };
         let _ = outbox.send(ToAgent::Configure(Box::new(Configuration::clone(wanted))));
-        let is_first = told.replace(wanted.clone()).is_none();
+        let is_first = sent_configuration.replace(wanted.clone()).is_none();
         let calls = self.calls.get_mut(pod_uid).into_iter().flat_map(|calls| calls.values_mut());
         let unfinished = calls.filter(|pending| is_first && !matches!(pending.progress, Progress::Succeeded));
         let make_due = |pending: &mut Pending| {
             pending.progress = Progress::DueAt(Timestamp::MIN);
-            pending.asker.key.clone()
+            pending.caller.key.clone()
         };
         unfinished.map(make_due).collect()
     }
 
-    /// Keeps exactly these calls going for the reconcile's object. Returns when one is next due.
-    pub fn set_calls(&mut self, asker: &Reconcile, calls: Vec<(CallId, Call)>, now: Timestamp) -> Option<Timestamp> {
+    /// Keeps exactly these calls going for the reconciled object. Returns when the next one is due.
+    pub fn set_calls(&mut self, caller: &Reconcile, calls: Vec<(CallId, Call)>, now: Timestamp) -> Option<Timestamp> {
         let wanted = calls.iter().map(|(id, _)| id.clone()).collect();
-        for CallId { pod_uid, id } in replace(&mut self.called_by, &asker.key, wanted) {
+        for CallId { pod_uid, id } in replace(&mut self.called_by, &caller.key, wanted) {
             let calls = self.calls.get_mut(&pod_uid);
-            if calls.is_some_and(|calls| calls.remove(&(asker.key.clone(), id)).is_some() && calls.is_empty()) {
+            if calls.is_some_and(|calls| calls.remove(&(caller.key.clone(), id)).is_some() && calls.is_empty()) {
                 self.calls.remove(&pod_uid);
             }
         }
         let mut times = Vec::new();
         for (CallId { pod_uid, id }, call) in calls {
-            let connection = self.connections.get(&pod_uid).filter(|connection| connection.told.is_some());
+            let connection =
+                self.connections.get(&pod_uid).filter(|connection| connection.sent_configuration.is_some());
             let new = || Pending {
-                asker: asker.clone(),
+                caller: caller.clone(),
                 progress: Progress::DueAt(now),
                 failures: 0,
                 postponements: 0,
                 answer: None,
             };
-            let pending = self.calls.entry(pod_uid).or_default().entry((asker.key.clone(), id)).or_insert_with(new);
+            let pending = self.calls.entry(pod_uid).or_default().entry((caller.key.clone(), id)).or_insert_with(new);
             match (&pending.progress, connection.and_then(|connection| connection.outbox.as_ref())) {
                 (Progress::DueAt(time), _) if *time > now => times.push(*time),
                 (Progress::DueAt(_), Some(outbox)) => {
                     pending.progress = Progress::Sent;
-                    pending.asker = asker.clone();
+                    pending.caller = caller.clone();
                     let _ = outbox.send(ToAgent::Call(Box::new(call)));
                 }
                 _ => {}
@@ -152,25 +169,26 @@ impl Agents {
         times.into_iter().min()
     }
 
-    pub fn answers(&self, asker: &Arc<Key>) -> HashMap<CallId, Answer> {
-        let answer = |id: &CallId| self.calls.get(&id.pod_uid)?.get(&(asker.clone(), id.id.clone()))?.answer.clone();
-        self.called_by.get(asker).into_iter().flatten().filter_map(|id| Some((id.clone(), answer(id)?))).collect()
+    /// The latest answer to each of an object's calls.
+    pub fn answers(&self, caller: &Arc<Key>) -> HashMap<CallId, Answer> {
+        let answer = |id: &CallId| self.calls.get(&id.pod_uid)?.get(&(caller.clone(), id.id.clone()))?.answer.clone();
+        self.called_by.get(caller).into_iter().flatten().filter_map(|id| Some((id.clone(), answer(id)?))).collect()
     }
 
-    /// Returns those whose calls the news concerns.
-    pub fn hear(&mut self, store: &mut Store, origin: &Origin, news: News) -> Vec<Arc<Key>> {
+    /// Applies an event of a connection. Returns the objects whose calls it concerns.
+    pub fn handle(&mut self, store: &mut Store, origin: &Origin, event: AgentEvent) -> Vec<Arc<Key>> {
         let pod_uid = &origin.pod_uid;
         let connection = self.connections.get_mut(pod_uid).filter(|connection| connection.serial == origin.serial);
         let (Some(connection), Some(mut agent)) = (connection, store.agent(pod_uid).cloned()) else {
             return Vec::new();
         };
-        match news {
-            News::Connected(outbox) => {
+        match event {
+            AgentEvent::Connected(outbox) => {
                 connection.outbox = Some(outbox);
                 return self.configure(pod_uid);
             }
-            News::Finished(id, outcome) => return self.finish(pod_uid, &id, &outcome),
-            News::Reported(report) => {
+            AgentEvent::Finished(id, outcome) => return self.finish(pod_uid, &id, &outcome),
+            AgentEvent::Reported(report) => {
                 let role = |report: &Report| report.role.clone().map(|result| result.stdout);
                 if agent.report.as_ref().is_some_and(|old| role(old) != role(&report)) {
                     self.counter += 1;
@@ -179,11 +197,12 @@ impl Agents {
                 agent.report = Some(report);
                 agent.error = String::new();
             }
-            News::Lost(error) => {
+            AgentEvent::MissingCapability(capability) => agent.missing_capability = capability,
+            AgentEvent::Lost(error) => {
                 connection.outbox = None;
-                connection.told = None;
+                connection.sent_configuration = None;
                 let silent_since = if agent.report.is_some() { Timestamp::now() } else { agent.silent_since };
-                agent = Agent { report: None, error, silent_since, claim: 0 };
+                agent = disconnected(error, silent_since);
             }
         }
         store.set_agent(pod_uid, Some(agent));
@@ -192,31 +211,34 @@ impl Agents {
 
     fn finish(&mut self, pod_uid: &str, id: &str, outcome: &Outcome) -> Vec<Arc<Key>> {
         let now = Timestamp::now();
-        let mut askers = Vec::new();
+        let mut callers = Vec::new();
         for (_, pending) in self.calls.get_mut(pod_uid).into_iter().flatten().filter(|((_, own), _)| own == id) {
             let name = id.rsplit_once('-').map_or(id, |(name, _)| name);
             pending.progress = match outcome {
                 Outcome::Succeeded(_) => {
-                    pending.asker.info(format_args!("{name} succeeded"));
+                    pending.caller.info(format_args!("{name} succeeded"));
                     Progress::Succeeded
                 }
                 Outcome::NotYet(_) => {
                     pending.postponements = pending.postponements.saturating_add(1);
-                    Progress::DueAt(now + ask_again(pending.postponements))
+                    Progress::DueAt(now + not_yet_delay(pending.postponements))
                 }
                 Outcome::Failed(cause) => {
-                    pending.asker.warn(format_args!("{name} failed: {cause}"));
+                    pending.caller.warn(format_args!("{name} failed: {cause}"));
                     pending.failures = pending.failures.saturating_add(1);
                     Progress::DueAt(now + back_off(SignedDuration::from_secs(1), pending.failures))
                 }
             };
             pending.answer = Some(Answer { outcome: outcome.clone(), at: now });
-            askers.push(pending.asker.key.clone());
+            callers.push(pending.caller.key.clone());
         }
-        askers
+        callers
     }
 }
 
+fn disconnected(error: String, silent_since: Timestamp) -> Agent {
+    Agent { report: None, missing_capability: None, error, silent_since, claim: 0 }
+}
 /// Records what `owner` wants now. Returns what it no longer wants.
 fn replace<T: Eq + std::hash::Hash>(
     all: &mut HashMap<Arc<Key>, HashSet<T>>,

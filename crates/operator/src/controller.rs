@@ -19,7 +19,7 @@ use tokio::{sync::mpsc, task::JoinSet};
 use crate::{
     agents::Agents,
     executor::{Executor, REQUEST_TIME},
-    link::{Dialer, News, Origin},
+    link::{AgentEvent, Dialer, Origin},
     log::Reconcile,
     management::Clients,
     metrics::{Metrics, Recorder},
@@ -34,7 +34,7 @@ const MAX_BUSY: usize = 16;
 /// was answered after the list began.
 pub enum Message {
     Changed(Watch, Change),
-    Heard(Origin, News),
+    Heard(Origin, AgentEvent),
     /// Someone else's object, or that the one of this version is gone.
     Fetched(Key, u64, Option<Document>),
     Wrote(Arc<Key>, Box<Write>, Result<Document, Refusal>),
@@ -44,7 +44,7 @@ pub enum Message {
 }
 
 #[derive(Clone)]
-pub struct Inbox(mpsc::Sender<Message>);
+pub struct Inbox(pub mpsc::Sender<Message>);
 
 impl Inbox {
     pub async fn send(&self, message: Message) {
@@ -122,8 +122,8 @@ impl Controller {
         let Reconciler { store, queue, .. } = &mut self.core;
         match message {
             Message::Changed(watch, change) => self.watches.apply(store, watch, change),
-            Message::Heard(origin, news) => {
-                self.agents.hear(store, &origin, news).iter().for_each(|asker| queue.wake(asker))
+            Message::Heard(origin, event) => {
+                self.agents.handle(store, &origin, event).iter().for_each(|asker| queue.wake(asker))
             }
             Message::Fetched(key, _, Some(object)) => store.put_document(key.kind, &object),
             Message::Fetched(key, version, None) => store.remove(key, version, Source::Foreign),

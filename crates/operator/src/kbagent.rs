@@ -1,7 +1,7 @@
-//! The link to KubeBlocks' agent in an adopted pod: plain HTTP, with a request for each action.
+//! The connection to KubeBlocks' agent in an adopted pod: plain HTTP, with a request for each action.
 //!
-//! That agent reports roles in Kubernetes' events, which are dear to watch. Its probes are actions too, so they are
-//! asked for here. No credentials are sent, which the pod has in its environment.
+//! That agent reports roles in Kubernetes Events, which are expensive to watch. Its probes can be called like actions,
+//! so this module polls them. No credentials are sent: the pod has them in its environment.
 
 use std::{collections::BTreeMap, convert::Infallible, net::SocketAddr, time::Duration};
 
@@ -16,16 +16,16 @@ use tokio::{
 };
 
 use crate::{
-    controller::{Inbox, Message},
-    link::{News, Origin},
+    controller::Inbox,
+    link::{AgentEvent, Origin},
 };
 
-const RETRY: Duration = Duration::from_secs(1);
-/// On top of an action's own limit.
-const PATIENCE: Duration = Duration::from_secs(10);
+const RETRY_DELAY: Duration = Duration::from_secs(1);
+/// How long the answer may take beyond the action's own timeout.
+const TIMEOUT_MARGIN: Duration = Duration::from_secs(10);
 const MAX_ANSWER_BYTES: u64 = 1 << 20;
 const MAX_OUTPUT_CHARS: usize = 2000;
-/// With this variable it runs an action only once it sees these files.
+/// KubeBlocks' agent runs an action only once it sees the files that this variable lists.
 const AWAITED_FILES: &str = "KB_CONFIG_FILES_UPDATED";
 
 type Variables = BTreeMap<String, String>;
@@ -68,32 +68,28 @@ struct Kbagent {
     report: watch::Sender<Report>,
 }
 
+/// Keeps in contact with the agent until the future is dropped, and sends the same events as for Ashlar's own agent.
 pub async fn stay_connected(origin: Origin, address: SocketAddr, inbox: Inbox) {
-    let tell = async |news| inbox.send(Message::Heard(origin.clone(), news)).await;
     loop {
-        let Err(error) = converse(address, &origin, &inbox).await;
-        tell(News::Lost(format!("KubeBlocks' agent at {address}: {}", error.root_cause()))).await;
-        sleep(RETRY).await;
+        let Err(error) = run_session(address, &origin, &inbox).await;
+        let cause = format!("KubeBlocks' agent at {address}: {}", error.root_cause());
+        origin.notify(&inbox, AgentEvent::Lost(cause)).await;
+        sleep(RETRY_DELAY).await;
     }
 }
 
-async fn converse(address: SocketAddr, origin: &Origin, inbox: &Inbox) -> Result<Infallible> {
+async fn run_session(address: SocketAddr, origin: &Origin, inbox: &Inbox) -> Result<Infallible> {
     let http = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none()).tls_certs_only([]);
-    let agent = Kbagent {
-        http: http.build()?,
-        address,
-        configuration: Default::default(),
-        report: watch::Sender::new(Report { reconfigures: true, ..Default::default() }),
-    };
+    let agent = Kbagent { http: http.build()?, address, configuration: Default::default(), report: Default::default() };
     agent.ping().await?;
     let (sender, mut outbox) = mpsc::unbounded_channel();
-    inbox.send(Message::Heard(origin.clone(), News::Connected(sender))).await;
+    origin.notify(inbox, AgentEvent::Connected(sender)).await;
     let serving = async {
         let mut reports = agent.report.subscribe();
         let mut calls = FuturesUnordered::new();
         reports.mark_changed();
         loop {
-            let news = tokio::select! {
+            let event = tokio::select! {
                 Some(message) = outbox.recv() => {
                     match message {
                         ToAgent::Configure(configuration) => _ = agent.configuration.send_replace(*configuration),
@@ -103,9 +99,9 @@ async fn converse(address: SocketAddr, origin: &Origin, inbox: &Inbox) -> Result
                     continue;
                 }
                 Some(finished) = calls.next() => finished?,
-                _ = reports.changed() => News::Reported(reports.borrow_and_update().clone()),
+                _ = reports.changed() => AgentEvent::Reported(reports.borrow_and_update().clone()),
             };
-            inbox.send(Message::Heard(origin.clone(), news)).await;
+            origin.notify(inbox, event).await;
         }
     };
     let pinging = async {
@@ -117,62 +113,75 @@ async fn converse(address: SocketAddr, origin: &Origin, inbox: &Inbox) -> Result
     tokio::select! {
         end = serving => end,
         end = pinging => end,
-        end = agent.follow("roleProbe", |it| &it.role_probe, |it| &mut it.role) => end,
-        end = agent.follow("availableProbe", |it| &it.available_probe, |it| &mut it.available) => end,
+        end = agent.poll_probe("roleProbe", |configuration| &configuration.role_probe, |report| &mut report.role) => end,
+        end = agent.poll_probe(
+            "availableProbe",
+            |configuration| &configuration.available_probe,
+            |report| &mut report.available,
+        ) => end,
     }
 }
 
 impl Kbagent {
-    async fn ask(&self, request: &Request<'_>, limit: Option<u64>) -> Result<Answer> {
+    async fn request(&self, request: &Request<'_>, limit: Option<u64>) -> Result<Answer> {
         let exchange = async {
             let response = self.http.post(format!("http://{}/v1.0/action", self.address)).json(request).send().await?;
-            ensure!(response.content_length().is_some_and(|it| it <= MAX_ANSWER_BYTES), "its answer is too long");
+            ensure!(
+                response.content_length().is_some_and(|length| length <= MAX_ANSWER_BYTES),
+                "its answer is too long"
+            );
             Ok(response.error_for_status()?.json().await?)
         };
-        let limit = limit.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds).saturating_add(PATIENCE));
+        let limit = limit.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds).saturating_add(TIMEOUT_MARGIN));
         timeout(limit, exchange).await.ok().context("no answer in time")?
     }
 
-    /// Any answer will do, and it refuses an action without a name at once.
+    /// Checks that the agent answers. It refuses an action without a name at once, and any answer will do.
     async fn ping(&self) -> Result<()> {
-        self.ask(&Request::default(), Some(0)).await.map(drop)
+        self.request(&Request::default(), Some(0)).await.map(drop)
     }
 
-    /// Keeps one result of the report up to date. A probe that timed out has said nothing, so it takes no role away.
-    async fn follow(
+    /// Keeps one probe's result in the report up to date. A timeout is not reported, so it takes no role away.
+    async fn poll_probe(
         &self,
         action: &str,
         probe: fn(&Configuration) -> &Option<Probe>,
         result: fn(&mut Report) -> &mut Option<ProbeResult>,
     ) -> Result<Infallible> {
         let mut configurations = self.configuration.subscribe();
-        let mut streak = (true, 0);
+        let mut last_succeeded = true;
+        let mut streak = 0_u32;
         loop {
             let configuration = configurations.borrow_and_update().clone();
             let mut period = Duration::MAX;
             if let Some(probe) = probe(&configuration) {
                 period = Duration::from_secs(probe.period_seconds.max(1));
                 let request = Request { action, parameters: configuration.vars.clone(), ..Default::default() };
-                let answer = self.ask(&request, probe.action.timeout_seconds).await?;
+                let answer = self.request(&request, probe.action.timeout_seconds).await?;
                 let succeeded = answer.error.is_none();
-                let is_silent = answer.error == Some(Refusal::TimedOut);
-                streak = (succeeded, if streak.0 == succeeded { u32::saturating_add(streak.1, 1) } else { 1 });
+                let has_timed_out = answer.error == Some(Refusal::TimedOut);
+                streak = if succeeded == last_succeeded { streak.saturating_add(1) } else { 1 };
+                last_succeeded = succeeded;
                 let threshold = if succeeded { probe.success_threshold } else { probe.failure_threshold };
-                let stdout = self.present(&answer.output(), None);
-                let stderr = self.present(&answer.message, None);
+                let stdout = self.sanitize(&answer.output(), None);
+                let stderr = self.sanitize(&answer.message, None);
                 self.report.send_if_modified(|report| {
-                    let held = result(report);
-                    // The text of a failure may hold the time, and each report costs a write.
-                    let is_news = held.as_ref().is_none_or(|it| (it.succeeded, &it.stdout) != (succeeded, &stdout));
-                    let counts = is_news && streak.1 >= threshold && !is_silent;
-                    counts.then(|| *held = Some(ProbeResult { succeeded, stdout, stderr })).is_some()
+                    let reported = result(report);
+                    // `stderr` is not compared: the text of a failure may hold the time, and each report costs a write.
+                    let has_changed =
+                        reported.as_ref().is_none_or(|old| old.succeeded != succeeded || old.stdout != stdout);
+                    let should_report = has_changed && streak >= threshold && !has_timed_out;
+                    if should_report {
+                        *reported = Some(ProbeResult { succeeded, stdout, stderr });
+                    }
+                    should_report
                 });
             }
             let _ = timeout(period, configurations.changed()).await;
         }
     }
 
-    async fn run(&self, call: Call) -> Result<News> {
+    async fn run(&self, call: Call) -> Result<AgentEvent> {
         let mut parameters = self.configuration.borrow().vars.clone();
         parameters.extend(call.parameters.clone());
         let files = Vec::from_iter(call.files.iter().map(|(path, sum)| format!("{path}:{sum}")));
@@ -185,30 +194,31 @@ impl Kbagent {
         };
         let mut request = Request { action: &call.name, parameters, arguments, rerun: true };
         let answer = loop {
-            let answer = self.ask(&request, call.action.timeout_seconds).await?;
+            let answer = self.request(&request, call.action.timeout_seconds).await?;
             if answer.error != Some(Refusal::InProgress) {
                 break answer;
             }
             request.rerun = false;
-            sleep(RETRY).await;
+            sleep(RETRY_DELAY).await;
         };
         let password = call.parameters.get("KB_ACCOUNT_PASSWORD");
         let outcome = match answer.error {
-            None => Outcome::Succeeded(self.present(&answer.output(), password)),
+            None => Outcome::Succeeded(self.sanitize(&answer.output(), password)),
             Some(Refusal::Busy | Refusal::PreconditionFailed) => {
-                Outcome::NotYet(self.present(&answer.message, password))
+                Outcome::NotYet(self.sanitize(&answer.message, password))
             }
-            Some(_) => Outcome::Failed(self.present(&answer.message, password)),
+            Some(_) => Outcome::Failed(self.sanitize(&answer.message, password)),
         };
-        // A switchover has just moved the role, and Services should follow at once.
+        // This runs the probes at once: a switchover may just have moved the role, and Services should follow.
         self.configuration.send_modify(|_| ());
-        Ok(News::Finished(call.id, outcome))
+        Ok(AgentEvent::Finished(call.id, outcome))
     }
 
-    /// The end of a text, without passwords.
-    fn present(&self, text: &str, password: Option<&String>) -> String {
+    /// Masks the passwords in a text, and keeps only its end.
+    fn sanitize(&self, text: &str, password: Option<&String>) -> String {
         let configuration = self.configuration.borrow();
-        let secrets = configuration.credentials.iter().filter(|(name, _)| !name.contains("USER")).map(|(_, it)| it);
+        let secrets =
+            configuration.credentials.iter().filter(|(name, _)| !name.contains("USER")).map(|(_, value)| value);
         let secrets = secrets.chain(password).filter(|secret| secret.len() >= 4);
         let text = secrets.fold(text.trim().to_owned(), |text, secret| text.replace(secret, "***"));
         text.chars().skip(text.chars().count().saturating_sub(MAX_OUTPUT_CHARS)).collect()

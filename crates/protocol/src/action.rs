@@ -1,4 +1,4 @@
-//! Things an agent can be asked to run. They travel with the request, so editing one restarts no pod.
+//! Actions and probes. They are sent with each request, so editing one restarts no pod.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "camelCase")]
 pub struct Action {
     pub handler: Handler,
-    /// The limit for each attempt; none means no limit.
+    /// The time limit of each attempt. `None` means no limit.
     #[serde(default)]
     pub timeout_seconds: Option<u64>,
     /// Further attempts after the first has failed.
@@ -43,7 +43,7 @@ pub struct Http {
     pub body: String,
 }
 
-/// A unary plaintext call, described by server reflection. Request values are Go templates.
+/// A unary plaintext call, whose message types come from server reflection. Request values are Go templates.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Grpc {
@@ -64,7 +64,8 @@ pub struct Probe {
     pub action: Action,
     pub initial_delay_seconds: u64,
     pub period_seconds: u64,
-    /// How many like results in a row it takes before the reported result changes.
+    /// How many successes in a row it takes before success is reported.
     pub success_threshold: u32,
+    /// How many failures in a row it takes before failure is reported.
     pub failure_threshold: u32,
 }

@@ -1,4 +1,6 @@
-//! What a backup's worker asks of a database's agent, what it tells the operator, and what it finds in its pod.
+//! Backup workers: their requests to a database's agent, their reports to the operator, and their files and variables.
+//!
+//! "Log" stands for an engine's WAL or binlog.
 
 use std::collections::BTreeMap;
 
@@ -9,55 +11,56 @@ use serde_json::Value;
 /// Holds the repository's settings, and whatever else the operator has for the worker.
 pub const FILES_DIR: &str = "/etc/datasafed";
 pub const SETTINGS_FILE: &str = "datasafed.conf";
-/// In a backup's folder. It is written last, so a folder without one is no backup.
+/// The description in a backup's folder. It is written last, so a folder without it is not a complete backup.
 pub const DESCRIPTION_FILE: &str = "ashlar-backup.json";
-/// Beside it, and only in a backup that is encrypted.
+/// The accounts' passwords, beside the description. Only an encrypted backup has this file.
 pub const ACCOUNTS_FILE: &str = "ashlar-accounts.json";
 pub const FORMAT_VERSION: u32 = 1;
-/// How much older than a full backup the log is that is kept and replayed for it, since clocks differ.
+/// The log is kept and replayed from this long before a full backup, because clocks differ.
 pub const CLOCK_MARGIN_SECONDS: i64 = 60;
-/// As long as a database's pod has to stop, since the worker of its archive must outlast it.
+/// The grace period of an archive worker's pod. The worker must outlast the database's pod when both are stopped.
 pub const ARCHIVE_GRACE_SECONDS: i64 = 70;
 /// Why a replica refuses a backup. The next attempt goes to the primary.
 pub const TOO_FAR_BEHIND: &str = "it is too far behind the primary";
 
-/// Those without `ASHLAR` are the ones that add-ons' scripts read.
+/// A worker's environment variables. Add-ons' scripts read those that begin with `DP_`.
 pub mod env {
     pub const BASE_PATH: &str = "DP_BACKUP_BASE_PATH";
     pub const INFO_FILE: &str = "DP_BACKUP_INFO_FILE";
     pub const ARCHIVE_INTERVAL: &str = "DP_ARCHIVE_INTERVAL";
     pub const RESTORE_TIME: &str = "ASHLAR_RESTORE_TIME";
-    /// Restore beyond [`RESTORE_TIME`], to the end of the archive. The archive gets a moment to reach this time.
+    /// Restore beyond [`RESTORE_TIME`], to the end of the archive. The restore waits briefly for the archive to
+    /// reach this time.
     pub const RESTORE_LATEST: &str = "ASHLAR_RESTORE_LATEST";
-    /// The folder with the description. [`BASE_PATH`] may be one within it.
+    /// The folder with the description. [`BASE_PATH`] may be a folder within it.
     pub const FOLDER: &str = "ASHLAR_BACKUP_FOLDER";
-    /// A folder that is described by another UID is neither written nor removed.
+    /// The Backup's UID. A folder whose description has another UID is neither written nor removed.
     pub const UID: &str = "ASHLAR_BACKUP_UID";
     /// The agent of the pod that is backed up, as `address:port`.
     pub const SOURCE: &str = "ASHLAR_BACKUP_SOURCE";
-    /// The folder of the full backup under a log.
+    /// The folder of the full backup onto which the log is replayed.
     pub const FULL_PATH: &str = "ASHLAR_FULL_BACKUP_PATH";
-    /// The data is to join a database that runs, so it must not be changed.
+    /// The restored data will join a running database as a replica, so the restore must not change it.
     pub const AS_REPLICA: &str = "ASHLAR_RESTORE_AS_REPLICA";
-    /// In a [`crate::Configuration`]: no older log is needed. Until it is given, all is kept.
+    /// A var of a [`crate::Configuration`]: no log from before this time is needed. Without it, the whole log is kept.
     pub const KEEP_FROM: &str = "ASHLAR_KEEP_FROM";
 }
 
-/// A cursor is a place in the engine's log, in a shape that only its driver knows.
+/// A worker's request for data. A cursor is a position in the engine's log, in a format that only its driver knows.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum Extract {
     /// The whole database. The reply is a [`FullBackup`].
     Full,
-    /// No bytes. The reply is a [`Mark`].
+    /// The current end of the log. The reply is a [`Mark`], and no data is sent.
     Mark {
-        /// The log up to here is in the store.
+        /// The cursor up to which the log is archived.
         since: Option<Value>,
-        /// How long the agent may hold the request before it takes the mark.
+        /// How long the agent may wait before it replies.
         #[serde(default)]
         wait_seconds: u64,
     },
-    /// The reply is the cursor to go on from.
+    /// The log between two cursors. The reply is the cursor to continue from.
     Log { from: Value, to: Value },
 }
 
@@ -71,14 +74,14 @@ pub struct FullBackup {
     pub metadata: Value,
 }
 
-/// All that was acknowledged by `time` lies before `cursor`.
+/// A point in the log: every commit that was acknowledged by `time` lies before `cursor`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Mark {
     pub time: Timestamp,
     pub cursor: Value,
     pub advance: Advance,
-    /// The agent holds requests, so the worker need not pause between them.
+    /// The agent honours `wait_seconds`, so the worker need not pause between requests.
     #[serde(default)]
     pub has_waited: bool,
     /// The database's pod is stopping, and a last mark is to come.
@@ -89,14 +92,16 @@ pub struct Mark {
     pub is_last: bool,
 }
 
+/// How the log has grown since the cursor in [`Extract::Mark`].
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Advance {
-    /// Nothing has been committed since.
+    /// Nothing has been committed.
     None,
+    /// There are new commits, and the engine has all of their log.
     #[serde(rename = "whole")]
     Contiguous,
-    /// The log from there on is not to be had.
+    /// The engine does not have the log from the cursor on.
     #[serde(rename = "broken")]
     Gap,
 }
@@ -116,7 +121,7 @@ pub struct Description {
     pub backup: Value,
 }
 
-/// What a worker that keeps running reports.
+/// The result of a worker that keeps running, which it sends in its [`crate::Report`].
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum WorkerReport {
@@ -128,7 +133,7 @@ pub enum WorkerReport {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Archive {
-    /// Oldest first. Between two of them the log is missing.
+    /// The time ranges that the archive covers, oldest first. Between two ranges the log is missing.
     pub spans: Vec<Span>,
     pub size: String,
     /// The database has ended its writes, and all of them are stored.
@@ -136,12 +141,13 @@ pub struct Archive {
     pub is_flushed: bool,
 }
 
-/// What a restore has found wrong with stored files. It ends the worker's message, which is all that outlasts the worker.
+/// Damage that a restore has found in stored files. Its text ends the worker's termination message, because nothing
+/// else outlasts the worker.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Damage {
     /// A file of a full backup is damaged or missing.
     File(String),
-    /// A piece of the log is there, and cannot be read.
+    /// A piece of the log exists but cannot be read.
     Log(Span),
     MissingLog(Span),
 }
@@ -151,10 +157,12 @@ impl Damage {
     const LOG: &str = "the damaged log is that from ";
     const MISSING_LOG: &str = "the missing log is that from ";
 
+    /// Parses the damage out of a message that contains its `Display` text.
     pub fn find_in(message: &str) -> Option<Self> {
-        let words = |lead| Some(message.rsplit_once(lead)?.1.split_whitespace().map(|it| it.trim_end_matches('.')));
-        let span = |lead| {
-            let mut words = words(lead)?;
+        let words =
+            |prefix| Some(message.rsplit_once(prefix)?.1.split_whitespace().map(|word| word.trim_end_matches('.')));
+        let span = |prefix| {
+            let mut words = words(prefix)?;
             Some(Span { start: words.next()?.parse().ok()?, end: words.nth(1)?.parse().ok()? })
         };
         let file = || Some(Self::File(words(Self::FILE)?.next()?.into()));
@@ -172,6 +180,7 @@ impl std::fmt::Display for Damage {
     }
 }
 
+/// A backup that a scan has found in a repository.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct FoundBackup {
@@ -180,6 +189,7 @@ pub struct FoundBackup {
     pub archive: Option<Archive>,
 }
 
+/// Prints no contents, which may be passwords.
 impl std::fmt::Debug for WorkerReport {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("WorkerReport")

@@ -1,10 +1,11 @@
-//! For engines without a consensus of their own: what the operator orders each member to be, and what it is.
+//! Failover for engines without a consensus of their own: the role that the operator assigns to each replica, and the
+//! status that the replica reports.
 
 use serde::{Deserialize, Serialize};
 
 pub use crate::position::Position;
 
-/// An agent writes it to disk before it acts, and refuses an older one ever after.
+/// The version of a [`DesiredRole`]. An agent writes the term to disk before it acts, and then refuses any older term.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Term {
     /// Grows with each election.
@@ -13,24 +14,28 @@ pub struct Term {
     pub revision: i64,
 }
 
+/// What the operator wants one replica to be.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DesiredRole {
     pub term: Term,
     #[serde(rename = "part")]
     pub role: Role,
-    /// Unless it is empty, the agent looks at its engine at once, and repeats it in [`ReplicaStatus::answered_challenge`].
+    /// If this is not empty, the agent checks its engine at once and repeats the text in
+    /// [`ReplicaStatus::answered_challenge`]. The operator then knows that the status is newer than the challenge.
     #[serde(default)]
     pub challenge: String,
-    /// The set has no other member. Until a primary hears otherwise it lets nobody follow it, so it has no successor.
-    #[serde(default)]
-    #[serde(rename = "isSole")]
+    /// The InstanceSet has no other replica. While this is set, the primary lets no pod replicate from it, so no pod
+    /// can succeed it.
+    #[serde(rename = "isSole", default)]
     pub is_only_replica: bool,
 }
 
 impl DesiredRole {
-    /// Whether a container that restarts may go on with them unasked. That is as safe as a process that was paused,
-    /// but a primary that needs no standby would acknowledge writes beside a successor that it has not heard of.
+    /// Whether a restarted container may resume this role without hearing from the operator.
+    ///
+    /// Resuming is as safe as continuing a paused process. The exception is a primary that needs no standby: it
+    /// would acknowledge writes beside a successor that it has not heard of.
     pub fn survives_restart(&self) -> bool {
         match &self.role {
             Role::Primary { commits: Commits::Local, .. } => self.is_only_replica,
@@ -43,56 +48,62 @@ impl DesiredRole {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum Role {
-    /// Neither take writes nor replicate, and report a position. A founder without data creates some.
+    /// Neither take writes nor replicate, and report a position. With `bootstrap`, a replica without data creates an
+    /// empty database.
     #[serde(rename = "detach")]
     Detached {
         #[serde(rename = "founds")]
         bootstrap: bool,
     },
-    /// Only for the member that still has this very copy.
+    /// Take writes, but only if the volume still has the data with this ID.
     #[serde(rename = "lead")]
     Primary {
         #[serde(rename = "copy")]
         data_id: String,
         commits: Commits,
     },
-    /// Stop taking writes, and let the successor at this address have all that there is.
+    /// Stop taking writes, and let the successor at this address catch up.
     #[serde(rename = "yield")]
     SwitchOver { address: String },
-    /// `standby` is the copy that the record lists. Only that one may acknowledge, and only if `synchronous`.
+    /// Replicate from `primary`. `standby` is the data ID that the failover record lists for this pod. The replica may
+    /// acknowledge commits only if it has that data and `synchronous` is set.
     #[serde(rename = "follow")]
     Replica { primary: String, address: String, standby: Option<String>, synchronous: bool },
 }
 
+/// What a commit on the primary waits for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Commits {
+    /// A commit waits for no standby.
     #[serde(rename = "alone")]
     Local,
-    /// Each needs one of these copies, and no other can stand in. With none, nothing is committed.
+    /// A commit waits for a standby with one of these data IDs. If the list is empty, nothing is committed.
     #[serde(rename = "with")]
     Synchronous(Vec<String>),
 }
 
+/// What one replica reports about its data and its role.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct ReplicaStatus {
-    /// Names the data on the volume. It changes before any is discarded, and so with the volume.
+    /// A random ID of the data on the volume. It changes before any data is discarded, and when the volume is replaced.
     #[serde(rename = "copy")]
     pub data_id: String,
     pub has_data: bool,
     pub term: Term,
-    /// The last primary that the member was, or was told to follow.
+    /// The last primary that this replica was, or was told to replicate from.
     #[serde(rename = "reign")]
     pub last_primary: Option<LastPrimary>,
-    /// How far it has come with the orders of `term`.
+    /// How far the replica has come with the desired role of `term`.
     pub state: State,
+    /// The last [`DesiredRole::challenge`] after which the agent has checked its engine.
     #[serde(rename = "echo")]
     pub answered_challenge: String,
     /// Counts the changes of `state`, so that no challenge is ever the same as an earlier one.
     pub changes: u64,
     pub is_stopping: bool,
-    /// It is copying the primary's data, which a restart would begin again.
+    /// The replica is cloning the primary's data. A restart would begin the clone again.
     #[serde(rename = "isCopying")]
     pub is_cloning: bool,
 }
@@ -108,12 +119,13 @@ pub struct LastPrimary {
 pub enum State {
     #[default]
     Starting,
-    /// The engine has ended, hangs, or cannot play its part.
+    /// The engine has exited, hangs, or cannot take its role.
     Down,
-    /// None for a member without data.
+    /// The position is `None` for a replica without data.
     Detached(Option<Position>),
     #[serde(rename = "leading")]
     Primary(PrimaryStatus),
+    /// The replica has carried out [`Role::SwitchOver`], and takes no writes.
     #[serde(rename = "yielded")]
     Demoted,
     #[serde(rename = "following")]
@@ -123,17 +135,18 @@ pub enum State {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct PrimaryStatus {
-    /// No copy can acknowledge but those of this term, and one of them has all that was committed before it.
+    /// Only the standbys of this term can acknowledge commits, and one of them has every commit from before the term.
     pub is_confirmed: bool,
-    /// The copies of this term that are not attached.
+    /// The data IDs of this term's standbys that are not connected.
     pub missing: Vec<String>,
-    /// Those of them that have been so for a while.
+    /// The data IDs in `missing` that have been missing for a while.
     pub overdue: Vec<String>,
-    /// It has been asked to hand over, to this pod. An empty name means any.
+    /// A switchover to this pod has been requested. An empty name means any pod.
     #[serde(rename = "handsTo")]
     pub switchover_to: Option<String>,
 }
 
+/// The state of a replica's connection to its primary.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Link {
@@ -141,7 +154,7 @@ pub enum Link {
     #[serde(rename = "inStep")]
     InSync,
     Broken,
-    /// Broken for a while.
+    /// The connection has been broken for a while.
     Lost,
 }
 

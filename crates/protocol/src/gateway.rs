@@ -1,30 +1,31 @@
-//! How a worker proves to a BackupRepo's gateway which folders it may use.
+//! Grants, by which a BackupRepo's gateway knows which folders a worker may use.
 //!
 //! The operator signs a grant with a key that only it and the gateway have. So the gateway needs no state, and a
-//! namespace that reads its workers' Secrets learns nothing that opens another's backups.
+//! namespace that reads its workers' Secrets learns nothing that opens another namespace's backups.
 
 use jiff::Timestamp;
 use ring::hmac;
 use serde::{Deserialize, Serialize};
 
 pub const PORT: u16 = 3504;
-/// The one bucket that the gateway serves, whatever the store calls its own.
+/// The name of the only bucket that the gateway serves, whatever the store's bucket is called.
 pub const BUCKET: &str = "backups";
-/// In the gateway's Secret.
+/// The signing key, in the gateway's Secret.
 pub const KEY_FILE: &str = "gateway.key";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Grant {
-    /// Whose worker it is for.
+    /// The namespace of the worker.
     pub namespace: String,
-    /// Folders in which it may do anything.
+    /// Folders in which the worker may do anything.
     pub owned: Vec<String>,
-    /// Folders that it may only read, and only until then.
+    /// Folders that the worker may only read, and only before `readable_until`.
     pub readable: Vec<String>,
     pub readable_until: Option<Timestamp>,
 }
 
+/// The parts of a path between its slashes, without empty ones.
 pub fn segments(path: &str) -> impl Iterator<Item = &str> {
     path.split('/').filter(|segment| !segment.is_empty())
 }
@@ -46,12 +47,14 @@ impl Grant {
         self.may_write(path) || (is_current && self.readable.iter().any(|folder| is_within(path, folder)))
     }
 
+    /// Returns the token that a worker presents: the grant and its HMAC.
     pub fn sign(&self, key: &[u8]) -> String {
         let text = serde_json::to_vec(self).unwrap_or_default();
         let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), &text);
         format!("{}.{}", hex::encode(text), hex::encode(tag))
     }
 
+    /// Returns the grant in a token, if the token was signed with this key.
     pub fn verify(token: &str, key: &[u8]) -> Option<Self> {
         let (text, tag) = token.split_once('.')?;
         let text = hex::decode(text).ok()?;
@@ -84,12 +87,12 @@ mod tests {
         for path in ["", "site", "site/ab/x", "site/a/../b/x", "site/a/..\\b/x", "a", "site/b/db/today-2/data.zst"] {
             assert!(!grant.may_write(path) && !grant.may_read(path, early), "{path}");
         }
-        let lent = "site/b/db/today/data.zst";
-        assert!(grant.may_read(lent, early) && !grant.may_read(lent, late) && !grant.may_write(lent));
+        let readable = "site/b/db/today/data.zst";
+        assert!(grant.may_read(readable, early) && !grant.may_read(readable, late) && !grant.may_write(readable));
     }
 
     #[test]
-    fn a_token_holds_only_with_its_key_and_its_own_text() {
+    fn a_token_is_valid_only_with_its_key_and_its_own_text() {
         let token = grant().sign(b"key");
         assert_eq!(Grant::verify(&token, b"key"), Some(grant()));
         let wider = Grant { owned: vec!["/site".into()], ..grant() }.sign(b"guess");

@@ -1,25 +1,33 @@
-//! What the operator and the agent say to each other.
+//! The messages between the operator and the agent, and between agents.
 //!
-//! The operator dials the agent over mutual TLS and holds the connection. Each message is one line of JSON.
-//! Agents outlive operators by years, so changes only ever add: unknown fields are ignored, new fields have
-//! defaults, and a message of an unknown type is skipped.
+//! The operator dials the agent over mutual TLS and keeps the connection open. Each message is one line of JSON.
+//! An upgrade of the operator restarts no pod, so agents can be years older than the operator. Three rules allow that:
+//!
+//! - Changes only add. Unknown fields are ignored, and new fields have defaults.
+//! - Neither side sends a message that needs a [`Capability`] which the other side has not named.
+//! - A line that its receiver does not understand is answered with a [`Rejection`].
 
 mod action;
 pub mod backup;
+mod capability;
 pub mod failover;
 pub mod gateway;
 mod message;
 pub mod peer;
 pub mod pod;
 mod position;
+mod rejection;
 
 pub use action::{Action, Grpc, Handler, Http, Probe};
+pub use capability::{Capabilities, Capability};
 pub use message::{Call, Configuration, FromAgent, Outcome, ProbeResult, Replica, Report, ToAgent, Waiting};
+pub use rejection::Rejection;
 
-/// The newest protocol version that this build speaks. Both sides use the lower of the two in their greetings.
+/// The `version` of each `Hello`. Released builds require the field; [`Capabilities`] decide what may be sent.
 pub const VERSION: u32 = 1;
 
-/// Grows with each release whose drivers protect against something new. A definition's `agentRevisions` say what.
+/// Grows with each release whose drivers protect against something new. Unlike a [`Capability`], it does not affect
+/// what is sent: it only tells users what an older agent lacks, as listed in a definition's `agentRevisions`.
 pub const REVISION: i32 = 1;
 
 /// Neither side accepts a longer line.

@@ -1,11 +1,11 @@
-//! The messages on a held connection. Each side opens with `Hello`.
+//! The messages on the connection between the operator and an agent. Each side opens with `Hello`.
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::{
-    Action, Probe,
+    Action, Capabilities, Probe, Rejection,
     backup::WorkerReport,
     failover::{DesiredRole, ReplicaStatus},
 };
@@ -15,11 +15,16 @@ use crate::{
 pub enum ToAgent {
     Hello {
         version: u32,
+        #[serde(default, skip_serializing_if = "Capabilities::is_base")]
+        capabilities: Capabilities,
     },
     /// Sent after `Hello` and on every change. It stays in force while the operator is away.
     Configure(Box<Configuration>),
     Call(Box<Call>),
     Ping,
+    /// The operator does not understand a line that the agent has sent.
+    Rejected(Rejection),
+    /// A message type of a newer build.
     #[serde(other)]
     Unknown,
 }
@@ -27,11 +32,14 @@ pub enum ToAgent {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum FromAgent {
-    /// The operator hangs up on another pod's UID: addresses are reused. `boot` differs for each agent process.
+    /// The operator closes the connection if `pod_uid` is another pod's, because pod addresses are reused. `boot`
+    /// differs for each agent process.
     Hello {
         version: u32,
         pod_uid: String,
         boot: String,
+        #[serde(default, skip_serializing_if = "Capabilities::is_base")]
+        capabilities: Capabilities,
     },
     /// Sent after `Hello` and on every change. `sequence` grows within one boot.
     Report {
@@ -43,19 +51,22 @@ pub enum FromAgent {
         outcome: Outcome,
     },
     Pong,
+    /// The agent does not understand a line that the operator has sent.
+    Rejected(Rejection),
+    /// A message type of a newer build.
     #[serde(other)]
     Unknown,
 }
 
-/// What the operator knows now; a container's environment is only as new as its start.
+/// The current settings of an agent. They are sent because a container's environment is fixed when it starts.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Configuration {
     /// The definition's literal vars. They overlay the environment of actions, probes and drivers.
     pub vars: BTreeMap<String, String>,
-    /// The vars that come from Secrets, likewise. Their values are masked in whatever the agent reports.
+    /// The vars that come from Secrets, which overlay it too. Their values are masked in whatever the agent reports.
     pub credentials: BTreeMap<String, String>,
-    /// The password of each account that the engine has been given, for a driver that keeps them. Masked likewise.
+    /// The password of each provisioned account, for a driver that repairs passwords. They are masked too.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub accounts: BTreeMap<String, String>,
     /// The pods that the Component should have, in ordinal order.
@@ -63,18 +74,17 @@ pub struct Configuration {
     pub replicas: Vec<Replica>,
     /// Whether the pod has a volume claim, and so keeps its data when it is replaced.
     pub durable: bool,
-    /// Whether the success of `postProvision` is on record.
+    /// Whether `postProvision` is recorded as having succeeded.
     pub provisioned: bool,
-    /// Whether a Backup archives the Component's log.
+    /// Whether a Backup archives the Component's WAL or binlog.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub archived: bool,
     pub role_probe: Option<Probe>,
     pub available_probe: Option<Probe>,
-    /// What a new member of the same Component may ask this agent to stream.
+    /// The action whose output a new replica of the same Component may ask this agent to stream.
     pub data_dump: Option<Action>,
-    /// None leaves the last ones in force.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[serde(rename = "orders")]
+    /// `None` leaves the last desired role in force.
+    #[serde(rename = "orders", skip_serializing_if = "Option::is_none")]
     pub desired_role: Option<DesiredRole>,
 }
 
@@ -82,11 +92,12 @@ impl std::fmt::Debug for Configuration {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Configuration")
             .field("vars", &self.vars)
-            .field("members", &self.replicas)
+            .field("replicas", &self.replicas)
             .finish_non_exhaustive()
     }
 }
 
+/// A pod of the Component.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Replica {
@@ -126,41 +137,45 @@ pub enum Outcome {
     Succeeded(String),
     /// The end of what the action printed, shortened.
     Failed(String),
-    /// A driver's answer that it is too early; the operator asks again soon.
+    /// The action cannot run yet, for this reason. The operator repeats the call soon.
     NotYet(String),
 }
 
+/// The state of an agent and its engine.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Report {
     /// None until the probe has a result. Its output is `ROLE` or `ROLE VERSION`.
     pub role: Option<ProbeResult>,
     pub available: Option<ProbeResult>,
-    /// Why the driver's engine is not serving, or not whole. A Component with such a pod is not `Running`.
+    /// Why the driver's engine is not serving, or is degraded. A Component with such a pod is not `Running`.
     pub waiting: Option<Waiting>,
-    /// Lasting facts that users should know and that hold nothing up, such as that data is not kept.
+    /// Lasting facts that users should know but that block nothing, such as that data is not persisted.
     pub notices: Vec<String>,
-    /// Whether the agent heeds [`Call::files`], and its drivers can reconfigure. The first agents could not.
-    pub reconfigures: bool,
-    /// The agent's [`crate::REVISION`]. The first agents send none, which reads as 0.
+    /// Always written as `true`, and never read. Released operators restart a pod to change a parameter unless its
+    /// agent sends this, and they meet newer agents after a rollback.
+    #[serde(skip_deserializing, serialize_with = "serialize_true")]
+    pub reconfigures: (),
+    /// The agent's [`crate::REVISION`]. Agents of the first release send none, which reads as 0.
     pub revision: i32,
     /// The agent could not parse the last configuration, and still acts on the one before.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub rejects_configuration: bool,
-    /// By pod of the Component: data that no other pod holds, such as a queue without replicas. Such a pod is not rebuilt.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    #[serde(rename = "soleCopies")]
+    /// For each pod of the Component, the data that no other pod holds, such as a queue without replicas. The
+    /// operator refuses to rebuild such a pod.
+    #[serde(rename = "soleCopies", skip_serializing_if = "BTreeMap::is_empty")]
     pub unreplicated_data: BTreeMap<String, String>,
     /// Only from an engine whose failovers the operator decides.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[serde(rename = "standing")]
+    #[serde(rename = "standing", skip_serializing_if = "Option::is_none")]
     pub replica_status: Option<Box<ReplicaStatus>>,
     /// Only from a backup's worker.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[serde(rename = "findings")]
+    #[serde(rename = "findings", skip_serializing_if = "Option::is_none")]
     pub worker_report: Option<Box<WorkerReport>>,
 }
 
+fn serialize_true<S: Serializer>((): &(), serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_bool(true)
+}
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ProbeResult {
@@ -169,7 +184,8 @@ pub struct ProbeResult {
     pub stderr: String,
 }
 
-/// Each change costs a status write, so the text holds no counters or times.
+/// Why an engine is not serving, and what users can do. Each change costs a status write, so the text holds no
+/// counters or times.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Waiting {

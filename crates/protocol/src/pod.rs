@@ -12,10 +12,10 @@ pub const AGENT_PATH: &str = "/ashlar/bin/ashlar-agent";
 /// Holds `ca.crt`, `tls.crt` and `tls.key`, which are read again for each connection.
 pub const TLS_DIR: &str = "/ashlar/tls";
 
-/// The one name in the operator's certificate. Only its holder may configure an agent or call an action.
+/// The only name in the operator's certificate. Only its holder may configure an agent or call an action.
 pub const OPERATOR_IDENTITY: &str = "operator.ashlar";
 
-/// The one name in the certificate that a Component's agents share, valid for servers and clients.
+/// The only name in the certificate that a Component's agents share. It is valid for servers and clients.
 pub fn agent_identity(namespace: &str, component: &str) -> String {
     format!("{component}.{namespace}.agent.ashlar")
 }
@@ -25,7 +25,7 @@ pub const AGENT_PORT: u16 = 3501;
 pub const HEALTH_PORT: u16 = 3502;
 pub const AGENT_PORT_NAME: &str = "ashlar-agent";
 pub const HEALTH_PORT_NAME: &str = "ashlar-health";
-/// The name that upstream's add-ons give their exporters' port.
+/// The name that KubeBlocks' add-ons give their exporters' port.
 pub const METRICS_PORT_NAME: &str = "http-metrics";
 
 /// Variables that the operator sets on every container that runs the agent.
@@ -50,7 +50,7 @@ pub mod env {
     pub const LOAD_TASK: &str = "ASHLAR_LOAD_TASK";
 }
 
-/// Asks a new replica to pipe a member's `dataDump` into its own `dataLoad` before the engine starts.
+/// Asks a new replica to pipe another replica's `dataDump` into its own `dataLoad` before the engine starts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct LoadTask {

@@ -25,6 +25,8 @@ fn assert_stable<T: Serialize + DeserializeOwned>(texts: &[&str]) {
 fn messages_to_the_agent_keep_their_format() {
     assert_stable::<ToAgent>(&[
         r#"{"type":"hello","version":1}"#,
+        r#"{"type":"hello","version":1,"capabilities":["actions","failover","rejections"]}"#,
+        r#"{"type":"rejected","messageType":"report"}"#,
         r#"{"type":"ping"}"#,
         r#"{"type":"configure","vars":{},"credentials":{},"members":[],"durable":false,"provisioned":false,
             "roleProbe":null,"availableProbe":null,"dataDump":null}"#,
@@ -52,6 +54,8 @@ fn messages_to_the_agent_keep_their_format() {
 fn messages_from_the_agent_keep_their_format() {
     assert_stable::<FromAgent>(&[
         r#"{"type":"hello","version":1,"podUid":"u","boot":"b"}"#,
+        r#"{"type":"hello","version":1,"podUid":"u","boot":"b","capabilities":["actions","failover","rejections"]}"#,
+        r#"{"type":"rejected","messageType":"configure"}"#,
         r#"{"type":"pong"}"#,
         r#"{"type":"finished","id":"a-1","outcome":{"succeeded":"o"}}"#,
         r#"{"type":"finished","id":"a-1","outcome":{"failed":"o"}}"#,

@@ -1,4 +1,4 @@
-//! gRPC actions: one plaintext call, whose messages are built from what the server says about itself.
+//! gRPC actions: one plaintext call, whose messages are built from the server's reflection service.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +15,7 @@ use tokio::{net::TcpStream, task::JoinSet};
 use super::{Environment, http::authority, reflection};
 use crate::capture::MAX_KEPT_BYTES;
 
-/// Before each message: whether it is compressed, and its length.
+/// The length of each message's prefix, which says whether the message is compressed and how long it is.
 const PREFIX_BYTES: usize = 5;
 
 pub async fn call(action: &Grpc, environment: &Environment) -> anyhow::Result<String> {
@@ -58,7 +58,7 @@ fn parse(field: &FieldDescriptor, text: &str) -> anyhow::Result<Value> {
     })
 }
 
-/// Empty when no field is named, or when it has its default value.
+/// A field of the response as text. It is empty when no field is named, or when the field has its default value.
 fn read(response: &DynamicMessage, name: Option<&str>) -> anyhow::Result<String> {
     let Some(name) = name else { return Ok(String::new()) };
     let field = find_field(&response.descriptor(), name)?;

@@ -10,7 +10,7 @@ use super::Environment;
 use crate::capture::MAX_KEPT_BYTES;
 
 pub async fn call(action: &Http, environment: &Environment) -> anyhow::Result<String> {
-    // An action names no authority to trust, so as in the kubelet's probes, HTTPS only encrypts.
+    // An action names no certificate authority, so HTTPS encrypts but does not verify, as in the kubelet's probes.
     let client = Client::builder().tls_danger_accept_invalid_certs(true).no_proxy().redirect(Policy::none()).build()?;
     let scheme = if action.https { "https" } else { "http" };
     let url = format!("{scheme}://{}/{}", authority(&action.host, action.port), action.path.trim_start_matches('/'));

@@ -19,19 +19,20 @@ pub type Environment = BTreeMap<String, String>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
-    /// May leave a process in the background when it succeeds.
+    /// A call may leave a process in the background when it succeeds.
     Call,
-    /// Repeats for ever, so it may leave nothing behind.
+    /// A probe repeats for ever, so it may leave no process behind.
     Probe,
 }
 
-/// The outcome, fit to report, and what a program printed, which is neither masked nor shortened yet.
+/// The result of one attempt. `outcome` is ready to report; `stdout` and `stderr` are neither masked nor shortened yet.
 pub struct Attempt {
     pub outcome: Outcome,
     pub stdout: String,
     pub stderr: String,
 }
 
+/// Runs actions with the agent's environment and driver.
 #[derive(Clone)]
 pub struct Runner {
     pub context: Context,
@@ -47,6 +48,7 @@ impl Runner {
         self.driver.as_deref().context("this agent runs no driver: its command must be `ashlar-agent run ENGINE`")
     }
 
+    /// Runs an action, with its retries.
     pub async fn run(&self, action: &Action, parameters: &Parameters, purpose: Purpose) -> Attempt {
         self.context.secrets().add_passwords(parameters);
         for _ in 0..action.retries {
@@ -64,14 +66,14 @@ impl Runner {
         let handled = within_timeout(action, self.handle(&action.handler, parameters, purpose, &mut capture)).await;
         let mut stdout = capture.stdout();
         let mut stderr = capture.stderr();
-        let outcome = match handled.unwrap_or_else(|late| Err(anyhow::anyhow!("{late}\n{stderr}"))) {
+        let outcome = match handled.unwrap_or_else(|error| Err(anyhow::anyhow!("{error}\n{stderr}"))) {
             Ok(Outcome::Succeeded(output)) => {
                 stdout = output;
                 Outcome::Succeeded(self.context.secrets().mask(&stdout))
             }
-            Ok(Outcome::NotYet(reason)) => Outcome::NotYet(self.context.presentable(&reason)),
-            Ok(Outcome::Failed(cause)) => Outcome::Failed(self.context.presentable(&cause)),
-            Err(error) => Outcome::Failed(self.context.presentable(&format!("{error:#}"))),
+            Ok(Outcome::NotYet(reason)) => Outcome::NotYet(self.context.sanitize(&reason)),
+            Ok(Outcome::Failed(cause)) => Outcome::Failed(self.context.sanitize(&cause)),
+            Err(error) => Outcome::Failed(self.context.sanitize(&format!("{error:#}"))),
         };
         if let Outcome::Failed(cause) | Outcome::NotYet(cause) = &outcome
             && stderr.trim().is_empty()
@@ -104,6 +106,7 @@ impl Runner {
         Ok(Outcome::Succeeded(output))
     }
 
+    /// Starts an exec action with its output piped.
     pub fn spawn(&self, handler: &Handler, parameters: &Parameters, stdin: Stdio) -> anyhow::Result<Process> {
         let Handler::Exec(words) = handler else { anyhow::bail!("only an exec action can stream data") };
         let (program, arguments) = words.split_first().context("the action's command is empty")?;
@@ -112,8 +115,8 @@ impl Runner {
         Process::spawn_helper(command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()))
     }
 
-    /// The container's variables, then the call's, then the definition's. A shell cannot read a name such as
-    /// `max-size`, so each also gets the alias `MAX_SIZE`, unless a variable really has that name.
+    /// An action's environment: the container's variables, overlaid by the call's and then by the definition's. A shell
+    /// cannot read a name such as `max-size`, so it also gets the alias `MAX_SIZE`, unless a variable has that name.
     fn environment(&self, parameters: &Parameters) -> Environment {
         let configuration = self.context.configuration().unwrap_or_default();
         let given = || parameters.iter().chain(&configuration.vars).chain(&configuration.credentials);

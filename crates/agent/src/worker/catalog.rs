@@ -1,4 +1,4 @@
-//! The descriptions by which a repository says what it holds, and the chores that concern whole backups.
+//! The descriptions of the backups in a repository, and the tasks that concern whole backups.
 
 use std::{fs, io::Cursor, path::Path};
 
@@ -24,20 +24,23 @@ impl Worker {
         Ok(format!("{}/{name}", self.context.require(env::FOLDER)?))
     }
 
-    async fn is_anothers(&self) -> Result<bool> {
-        let held: Option<Description> = self.read_json(&self.in_folder(DESCRIPTION_FILE)?).await?;
-        Ok(held.is_some_and(|held| Some(held.uid) != self.context.var(env::UID)))
+    async fn belongs_to_another_backup(&self) -> Result<bool> {
+        let description: Option<Description> = self.read_json(&self.in_folder(DESCRIPTION_FILE)?).await?;
+        Ok(description.is_some_and(|description| Some(description.uid) != self.context.var(env::UID)))
     }
 
-    /// An earlier Backup of the same name may have retained its files.
-    pub async fn claim(&self) -> Result<()> {
+    /// Fails if the folder belongs to another Backup. An earlier Backup of the same name may have retained its files.
+    pub async fn check_folder_owner(&self) -> Result<()> {
         let folder = self.context.require(env::FOLDER)?;
-        ensure!(!self.is_anothers().await?, "{folder} holds an earlier backup of this name; choose another name");
+        ensure!(
+            !self.belongs_to_another_backup().await?,
+            "{folder} holds an earlier backup of this name; choose another name"
+        );
         Ok(())
     }
 
     pub async fn describe(&self) -> Result<()> {
-        self.claim().await?;
+        self.check_folder_owner().await?;
         let given = |name: &str| fs::read(Path::new(FILES_DIR).join(name));
         if let Ok(accounts) = given(ACCOUNTS_FILE) {
             ensure!(self.repository.encrypts(), "passwords are stored only with a passphrase");
@@ -48,18 +51,20 @@ impl Worker {
         self.write_json(&self.in_folder(DESCRIPTION_FILE)?, &description).await
     }
 
-    /// The description goes first, so that what is left never looks whole.
+    /// Removes a backup's files. The description goes first, so that a partly removed backup never looks complete.
     pub async fn remove(&self) -> Result<()> {
         let repository = self.repository.plain();
         let description = self.in_folder(DESCRIPTION_FILE)?;
-        if self.is_anothers().await.context("it cannot tell whose files these are")? {
+        if self.belongs_to_another_backup().await.context("it cannot tell whose files these are")? {
             return Ok(());
         }
-        // One policy's pathPrefix may lead into the folder of another's Backup.
-        let own = description.split('/').filter(|it| !it.is_empty()).count();
+        // One policy's pathPrefix may lead into the folder of another policy's Backup.
+        let own = description.split('/').filter(|segment| !segment.is_empty()).count();
         let ending = format!("/{DESCRIPTION_FILE}");
         let files = repository.list(&self.in_folder("")?, Depth::All).await?;
-        if let Some(other) = files.iter().find(|it| it.path.ends_with(&ending) && it.path.split('/').count() > own) {
+        if let Some(other) =
+            files.iter().find(|file| file.path.ends_with(&ending) && file.path.split('/').count() > own)
+        {
             anyhow::bail!("its folder holds another backup, {}", other.path);
         }
         repository.remove(&description).await?;
@@ -80,7 +85,7 @@ impl Worker {
         Ok(WorkerReport::Accounts(read_json(&self.repository, &self.in_folder(ACCOUNTS_FILE)?, false).await?))
     }
 
-    /// It does not look into a backup's own folders, which may hold millions of files.
+    /// Finds every described backup. The scan does not enter a backup's own folders, which may hold millions of files.
     pub async fn scan(&self) -> Result<WorkerReport> {
         let mut found = Vec::new();
         let mut unreadable = Vec::new();
@@ -101,27 +106,30 @@ impl Worker {
                     );
                     found.push(backup);
                 }
-                Err(error) => unreadable.push(self.context.presentable(&format!("{folder}: {error:#}"))),
+                Err(error) => unreadable.push(self.context.sanitize(&format!("{folder}: {error:#}"))),
             }
         }
         unreadable.truncate(MAX_UNREADABLE);
         Ok(WorkerReport::Backups { found, unreadable })
     }
 
-    /// Encrypted or not, since a search has no passphrase.
+    /// Lists the pieces whether or not they are encrypted, because a scan has no passphrase.
     async fn all_pieces(&self, folder: &str) -> Result<Vec<Piece>> {
         Piece::list(&self.repository.plain(), folder).await
     }
 
-    /// What a restore's error says of the stored files.
-    pub async fn damage(&self, error: &anyhow::Error) -> Option<Damage> {
+    /// The damage to stored files that a restore's error points to, if any.
+    pub async fn find_damage(&self, error: &anyhow::Error) -> Option<Damage> {
         if let Some(missing) = error.downcast_ref::<MissingPiece>() {
             return Some(Damage::MissingLog(missing.span));
         }
         let path = &error.downcast_ref::<Damaged>()?.path;
         let Some(piece) = Piece::parse(path, 0) else { return Some(Damage::File(path.clone())) };
         let pieces = self.all_pieces(&self.context.var(env::BASE_PATH)?).await.ok()?;
-        let start = pieces.iter().rfind(|it| it.number < piece.number).map_or(Default::default(), |it| it.time);
+        let start = pieces
+            .iter()
+            .rfind(|other| other.number < piece.number)
+            .map_or(Default::default(), |previous| previous.time);
         // A restore also reads the pieces from just before its full backup.
         Some(Damage::Log(Span { start, end: piece.time.checked_add(MARGIN).ok()? }))
     }
@@ -133,7 +141,7 @@ impl Worker {
         let index = self.read_json::<Index>(&format!("{folder}/{INDEX_FILE}")).await?;
         let archive = match index.map(Index::checked).transpose()? {
             // An add-on's log has no pieces.
-            Some(index) if index.next() > 0 => Some(index.held(&self.all_pieces(folder).await?).summary()),
+            Some(index) if index.next() > 0 => Some(index.with_gaps(&self.all_pieces(folder).await?).summary()),
             index => index.map(|index| index.summary()),
         };
         Ok(FoundBackup { folder: format!("/{}", folder.trim_start_matches('/')), description, archive })

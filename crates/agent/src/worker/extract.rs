@@ -1,4 +1,4 @@
-//! From a database's agent into the repository.
+//! Streaming data from a database's agent into the repository.
 
 use std::{
     io::{self, Cursor, Read},
@@ -19,14 +19,15 @@ use super::Worker;
 use crate::{link::Link, peer, sink::next_chunk};
 
 pub const DATA_FILE: &str = "data.zst";
-pub const FACTS_FILE: &str = "facts.json.zst";
-const LEVEL: Option<i32> = Some(1);
-const CHUNKS_UNDER_WAY: usize = 8;
-const DIAL_TIME: Duration = Duration::from_secs(10);
-/// An engine may write a snapshot, or make a checkpoint, before its first byte.
-const SILENCE: Duration = Duration::from_secs(1800);
+pub const METADATA_FILE: &str = "facts.json.zst";
+const COMPRESSION_LEVEL: Option<i32> = Some(1);
+const CHUNKS_IN_FLIGHT: usize = 8;
+const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long the agent may send nothing. An engine may write a snapshot, or make a checkpoint, before its first byte.
+const MAX_SILENCE: Duration = Duration::from_secs(1800);
 
-/// Ends well only on an empty chunk, which is sent once the agent has vouched for the rest.
+/// Reads chunks from a channel. The data ends without an error only at an empty chunk, which is sent once the agent
+/// has confirmed that the data is complete.
 struct Chunks {
     receiver: mpsc::Receiver<Vec<u8>>,
     current: Cursor<Vec<u8>>,
@@ -45,17 +46,18 @@ impl Read for Chunks {
 }
 
 impl Worker {
-    pub async fn take(&self) -> Result<String> {
-        self.claim().await?;
-        let (taken, bytes) = self.store::<FullBackup>(Extract::Full, &self.file(DATA_FILE)?).await?;
-        let facts = Cursor::new(serde_json::to_vec(&taken)?);
-        self.repository.push(&self.file(FACTS_FILE)?, facts, LEVEL, self.context.stopping()).await?;
-        Ok(json!({"totalSize": bytes.to_string(), "timeRange": {"start": taken.start, "end": taken.end}}).to_string())
+    /// Returns the termination message, with the size and the time range.
+    pub async fn take_full_backup(&self) -> Result<String> {
+        self.check_folder_owner().await?;
+        let (backup, bytes) = self.store::<FullBackup>(Extract::Full, &self.file(DATA_FILE)?).await?;
+        let metadata = Cursor::new(serde_json::to_vec(&backup)?);
+        self.repository.push(&self.file(METADATA_FILE)?, metadata, COMPRESSION_LEVEL, self.context.stopping()).await?;
+        Ok(json!({"totalSize": bytes.to_string(), "timeRange": {"start": backup.start, "end": backup.end}}).to_string())
     }
 
-    /// Returns the agent's reply, and the size of the file.
+    /// Stores the requested data at `path`. Returns the agent's reply and the size of the file.
     pub async fn store<T: DeserializeOwned>(&self, what: Extract, path: &str) -> Result<(T, u64)> {
-        let (sender, receiver) = mpsc::channel(CHUNKS_UNDER_WAY);
+        let (sender, receiver) = mpsc::channel(CHUNKS_IN_FLIGHT);
         let source = Chunks { receiver, current: Cursor::default(), is_over: false };
         let receiving = async move {
             let reply = tokio::select! {
@@ -65,26 +67,30 @@ impl Worker {
             let _ = sender.send(Vec::new()).await;
             anyhow::Ok(Some(reply))
         };
-        // Both run to their ends, so that an upload without its source is called off.
-        let (reply, stored) = tokio::join!(receiving, self.repository.push(path, source, LEVEL, self.interrupted()));
+        // Both futures run to their ends, so that the upload is aborted if its source fails.
+        let (reply, stored) =
+            tokio::join!(receiving, self.repository.push(path, source, COMPRESSION_LEVEL, self.upload_cancelled()));
         let reply = reply?;
         let bytes = stored?;
         Ok((reply.context("the upload has ended early")?, bytes))
     }
 
+    /// Sends a request to the database's agent, passes its chunks to `sink`, and returns its reply.
     pub async fn extract<T: DeserializeOwned>(&self, what: Extract, sink: Option<&mpsc::Sender<Vec<u8>>>) -> Result<T> {
         let address = self.context.require(env::SOURCE)?;
         let exchange = async {
             self.awaits_database.store(true, Relaxed);
-            let mut link = timeout(DIAL_TIME, Link::connect(&self.context, &address)).await??;
+            let mut link = timeout(DIAL_TIMEOUT, Link::connect(&self.context, &address)).await??;
             link.send(&Request::Extract { what }).await?;
-            while let Some(chunk) = timeout(SILENCE, next_chunk(&mut link)).await.context("it has fallen silent")?? {
+            while let Some(chunk) =
+                timeout(MAX_SILENCE, next_chunk(&mut link)).await.context("it has fallen silent")??
+            {
                 self.repository.note_progress(chunk.len());
                 self.awaits_database.store(false, Relaxed);
                 let _ = sink.context("it sends data that was not asked for")?.send(chunk).await;
                 self.awaits_database.store(true, Relaxed);
             }
-            timeout(SILENCE, peer::receive_reply(&mut link)).await?
+            timeout(MAX_SILENCE, peer::receive_reply(&mut link)).await?
         };
         let pod = self.context.var("DP_TARGET_POD_NAME").unwrap_or_default();
         let reply = exchange.await;

@@ -24,9 +24,9 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::{Context, link::cryptography};
 
-/// Each archive of a log keeps one.
+/// Each archive worker keeps a connection open.
 const MAX_CONNECTIONS: usize = 4096;
-const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 fn acceptor(folder: &Path) -> Result<TlsAcceptor> {
     let chain = CertificateDer::pem_file_iter(folder.join("tls.crt"))?.collect::<Result<_, _>>()?;
@@ -41,7 +41,7 @@ pub async fn serve(context: &Context) -> Result<Infallible> {
     let folder = Path::new(FILES_DIR);
     let own = context.clone();
     let report = move |fault: &str| {
-        let fault = own.presentable(fault);
+        let fault = own.sanitize(fault);
         tracing::warn!("the store has failed: {fault}");
         fault
     };
@@ -64,7 +64,7 @@ pub async fn serve(context: &Context) -> Result<Infallible> {
                     let gateway = gateway.clone();
                     let handshake = acceptor.accept(socket);
                     connections.spawn(async move {
-                        if let Ok(Ok(stream)) = timeout(HANDSHAKE_TIME, handshake).await {
+                        if let Ok(Ok(stream)) = timeout(HANDSHAKE_TIMEOUT, handshake).await {
                             gateway.serve(stream).await;
                         }
                     });

@@ -1,4 +1,4 @@
-//! The index of a log's archive, and the names of its pieces.
+//! The index of a WAL or binlog archive, and the names of its pieces.
 
 use anyhow::{Context as _, Result, ensure};
 use ashlar_protocol::backup::{Archive, CLOCK_MARGIN_SECONDS, FORMAT_VERSION, Span};
@@ -11,7 +11,7 @@ pub const INDEX_FILE: &str = "ashlar-log.json";
 pub const PIECES_FOLDER: &str = "log";
 pub const MARGIN: SignedDuration = SignedDuration::from_secs(CLOCK_MARGIN_SECONDS);
 
-/// It is written after the piece that it counts, so it never promises what is not stored.
+/// The contents of an archive. The index is written after the piece that it counts, so it never lists an unstored piece.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Index {
@@ -21,7 +21,7 @@ pub struct Index {
     pub bytes: u64,
 }
 
-/// Log without a gap, in the pieces from `first` up to, and without, `next`.
+/// A stretch of log without a gap, in the pieces `first..next`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Run {
     #[serde(flatten)]
@@ -30,7 +30,7 @@ pub struct Run {
     pub next: u64,
 }
 
-/// With those before it, it has all that was acknowledged by `time`.
+/// One file of the archive. Together with the pieces before it, it has every commit that was acknowledged by `time`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Piece {
     pub number: u64,
@@ -43,7 +43,7 @@ impl Piece {
         format!("{folder}/{PIECES_FOLDER}/{:012}-{}.zst", self.number, self.time.as_microsecond())
     }
 
-    /// Without its passphrase, an encrypted piece is listed under its stored name.
+    /// Parses a path. Without its passphrase, an encrypted piece is listed under its stored name.
     pub fn parse(path: &str, bytes: u64) -> Option<Self> {
         let name = path.rsplit('/').next()?.trim_end_matches(".sealed");
         let (number, time) = name.strip_suffix(".zst")?.split_once('-')?;
@@ -51,18 +51,22 @@ impl Piece {
         Some(Self { number: number.parse().ok().filter(|number| *number < u64::MAX)?, time, bytes })
     }
 
-    /// In order. An empty file is no piece.
+    /// Lists the pieces in order. Empty files are left out.
     pub async fn list(repository: &Repository, folder: &str) -> Result<Vec<Self>> {
         let entries = repository.list(&format!("{folder}/{PIECES_FOLDER}/"), Depth::Children).await?;
-        Ok(entries.iter().filter(|it| it.bytes > 0).filter_map(|it| Self::parse(&it.path, it.bytes)).collect())
+        Ok(entries
+            .iter()
+            .filter(|entry| entry.bytes > 0)
+            .filter_map(|entry| Self::parse(&entry.path, entry.bytes))
+            .collect())
     }
 }
 
-/// The error of a route over a piece that the index counts and the store lacks.
+/// The error of a recovery that needs a piece which the index counts and the store lacks.
 #[derive(Debug)]
 pub struct MissingPiece {
     number: u64,
-    /// From the piece before it to the one after it.
+    /// The time from the previous piece to the next.
     pub span: Span,
 }
 
@@ -77,7 +81,7 @@ impl Run {
         (self.first..self.next).contains(&piece.number)
     }
 
-    /// The parts of it that these pieces cover.
+    /// The parts of this run that the pieces cover.
     fn split(&self, pieces: &[Piece]) -> Vec<Self> {
         let mut parts = Vec::new();
         let start = self.span.start;
@@ -111,11 +115,13 @@ impl Default for Index {
 }
 
 impl Index {
+    /// Fails for an index in a newer format.
     pub fn checked(self) -> Result<Self> {
         ensure!(self.version == FORMAT_VERSION, "the archive's format, {}, is from a newer Ashlar", self.version);
         Ok(self)
     }
 
+    /// The number of the next piece.
     pub fn next(&self) -> u64 {
         self.runs.last().map_or(0, |run| run.next)
     }
@@ -129,12 +135,13 @@ impl Index {
         Archive { spans, size: self.bytes.to_string(), is_flushed: false }
     }
 
-    /// The index with a gap for each piece that is missing. It is never stored, since the piece may come back.
-    pub fn held(&self, pieces: &[Piece]) -> Self {
+    /// The index with a gap for each piece that is missing. This is never stored, because the piece may come back.
+    pub fn with_gaps(&self, pieces: &[Piece]) -> Self {
         Self { runs: self.runs.iter().flat_map(|run| run.split(pieces)).collect(), ..self.clone() }
     }
 
-    /// Gives up what no backup needs that began at `time` or later. Returns those pieces, and leaves the others.
+    /// Drops the log that is not needed by any backup which began at `time` or later. The dropped pieces are taken out
+    /// of `pieces` and returned.
     pub fn trim(&mut self, pieces: &mut Vec<Piece>, time: Option<Timestamp>) -> Vec<Piece> {
         let limit = time.map_or(Timestamp::MIN, |time| time.saturating_sub(MARGIN).unwrap_or(Timestamp::MIN));
         let old = Vec::from_iter(pieces.extract_if(.., |piece| piece.time < limit));
@@ -144,7 +151,7 @@ impl Index {
                 run.span.start = last.time;
             }
         }
-        // A database that was quiet has a window without any piece.
+        // An idle database has a run without any piece, which is still a recovery window.
         let last = self.runs.pop();
         self.runs.retain(|run| run.span.end >= limit && (run.first < run.next || run.span.start < run.span.end));
         self.runs.extend(last);
@@ -152,7 +159,7 @@ impl Index {
         old
     }
 
-    /// The pieces that lead from a backup which began at `start` to the moment `until`.
+    /// The pieces that lead from a backup which began at `start` to the point in time `until`.
     pub fn route(&self, pieces: &[Piece], start: Timestamp, until: Timestamp) -> Result<Vec<Piece>> {
         let covers = |run: &Run| run.span.start <= start && until <= run.span.end;
         let whole = self.runs.iter().copied().find(covers);
@@ -167,7 +174,7 @@ impl Index {
             anyhow::bail!("the archive has two pieces of the number {}, and its worker removes one", one.number);
         }
         let numbers = route.iter().map(|piece| Some(piece.number)).chain(std::iter::repeat(None));
-        let Some((number, _)) = (first..next).zip(numbers).find(|(wanted, held)| *held != Some(*wanted)) else {
+        let Some((number, _)) = (first..next).zip(numbers).find(|(wanted, found)| *found != Some(*wanted)) else {
             return Ok(route);
         };
         let start = own().rfind(|piece| piece.number < number).map_or(run.span.start, |piece| piece.time);
@@ -194,9 +201,9 @@ pub mod tests {
     }
 
     #[test]
-    fn a_route_has_every_piece_between_a_backup_and_a_moment_or_names_the_one_that_is_missing() {
-        let route = |held: &[u64], start, until| {
-            let route = index().route(&pieces(held), at(start), at(until)).map_err(|error| error.to_string())?;
+    fn a_route_has_every_piece_between_a_backup_and_a_time_or_names_the_one_that_is_missing() {
+        let route = |stored: &[u64], start, until| {
+            let route = index().route(&pieces(stored), at(start), at(until)).map_err(|error| error.to_string())?;
             Ok::<_, String>(Vec::from_iter(route.iter().map(|piece| piece.number)))
         };
         assert_eq!(route(&[0, 1, 2, 3, 4], 170, 300), Ok(vec![1, 2, 3]));
@@ -211,12 +218,12 @@ pub mod tests {
 
     #[test]
     fn trimming_keeps_what_a_backup_needs_and_shows_a_lost_piece_as_a_gap() {
-        let trimmed = |held: &[u64], time: Option<i64>| {
+        let trimmed = |stored: &[u64], time: Option<i64>| {
             let mut index = index();
-            let mut pieces = pieces(held);
+            let mut pieces = pieces(stored);
             index.trim(&mut pieces, time.map(at));
             let run = |run: &Run| (run.span.start.as_second(), run.span.end.as_second(), run.first, run.next);
-            Vec::from_iter(index.held(&pieces).runs.iter().map(run))
+            Vec::from_iter(index.with_gaps(&pieces).runs.iter().map(run))
         };
         assert_eq!(trimmed(&[0, 1, 2, 3, 4], None), [(0, 550, 0, 5)]);
         assert_eq!(trimmed(&[0, 1, 2, 3, 4], Some(310)), [(200, 550, 2, 5)]);

@@ -1,7 +1,7 @@
-//! The agent as a backup's worker: the one process of a pod that moves data between a database and a repository.
+//! The agent as a backup worker: a pod that moves data between a database and a repository.
 //!
-//! A worker that ends leaves its result, or its error, as the container's termination message. One that keeps running
-//! reports to the operator as any agent does. `docs/repositories.md` has the formats.
+//! A worker that exits leaves its result, or its error, as the container's termination message. A worker that keeps
+//! running reports to the operator as any agent does. `docs/repositories.md` has the formats.
 
 mod archive;
 mod catalog;
@@ -26,25 +26,25 @@ use crate::{Context, server};
 /// The settings of a repository that no message may quote.
 const SECRET_SETTINGS: [&str; 5] =
     ["access_key_id", "secret_access_key", "session_token", "key", "service_account_credentials"];
-/// For the files that are read into memory.
+/// The size limit of the files that are read into memory.
 const MAX_JSON_BYTES: u64 = 4 << 20;
-/// How long an archive's worker may go on after it was told to stop. Its pod has ten seconds more.
-const FLUSH_TIME: Duration = Duration::from_secs(ARCHIVE_GRACE_SECONDS as u64 - 10);
+/// How long an archive worker may go on after it was told to stop. Its pod's grace period is ten seconds longer.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(ARCHIVE_GRACE_SECONDS as u64 - 10);
 
-/// Fills an engine's empty volume. It may find what an earlier attempt has left there.
+/// Fills an engine's empty volume. The volume may hold the leftovers of an earlier attempt.
 pub type Restorer = fn(Context, RestoreSource) -> BoxFuture<'static, Result<()>>;
 
 #[derive(clap::Subcommand)]
 pub enum Task {
-    /// Store a whole built-in engine
+    /// Take a full backup of a built-in engine
     Take,
-    /// Keep storing a built-in engine's log
+    /// Keep archiving a built-in engine's WAL or binlog
     Archive,
     /// Fill the volume of a built-in engine
     Restore { engine: String },
     /// Run a command of an add-on's ActionSet
     Script {
-        /// It is not meant to end
+        /// The command is not meant to exit
         #[arg(long)]
         continuous: bool,
         #[arg(last = true, required = true)]
@@ -56,7 +56,7 @@ pub enum Task {
     Remove,
     /// Let the workers of other namespaces reach their folders of the repository
     Gateway,
-    /// Try the repository out
+    /// Check that the repository can be written, read and listed
     Check,
     /// Report the backups that the repository describes
     Scan,
@@ -64,24 +64,24 @@ pub enum Task {
     Accounts,
 }
 
-/// Returns the termination message.
+/// Runs a task, and returns the termination message.
 pub async fn run(task: Task, context: &Context, drivers: &[crate::DriverEntry]) -> Result<String> {
-    let delay = if matches!(task, Task::Archive) { FLUSH_TIME } else { Duration::ZERO };
+    let delay = if matches!(task, Task::Archive) { FLUSH_TIMEOUT } else { Duration::ZERO };
     let worker = Worker { stop_delay: delay, ..Worker::new(context)? };
     let is_step = matches!(
         task,
         Task::Take | Task::Restore { .. } | Task::Script { continuous: false, .. } | Task::Describe | Task::Remove
     );
-    // The other tasks listen by themselves. A step is worth doing even if it cannot report.
+    // The other tasks open the ports themselves. A step goes ahead even if it cannot open them and report.
     let _tasks = if is_step { server::listen(context, None).await.ok() } else { None };
-    let patience = match task {
-        Task::Archive => stall::PATIENCE.max(worker.archive_period() + stall::PATIENCE / 2),
-        _ => stall::PATIENCE,
+    let stall_timeout = match task {
+        Task::Archive => stall::TIMEOUT.max(worker.archive_period() + stall::TIMEOUT / 2),
+        _ => stall::TIMEOUT,
     };
     let is_watched = is_step || matches!(task, Task::Archive);
     let work = async {
         match task {
-            Task::Take => return worker.take().await,
+            Task::Take => return worker.take_full_backup().await,
             Task::Script { continuous, command } => return worker.run_script(&command, continuous).await,
             Task::Archive => worker.archive().await?,
             Task::Restore { engine } => {
@@ -89,39 +89,40 @@ pub async fn run(task: Task, context: &Context, drivers: &[crate::DriverEntry]) 
                 let restore = restorer.with_context(|| format!("no engine named {engine} can be restored"))?;
                 let restored = async { restore(context.clone(), RestoreSource::find(&worker).await?).await };
                 if let Err(error) = restored.await {
-                    let damage = worker.damage(&error).await.map(|damage| format!("; {damage}"));
+                    let damage = worker.find_damage(&error).await.map(|damage| format!("; {damage}"));
                     anyhow::bail!("{}{}", ashlar_repository::describe(&error), damage.unwrap_or_default());
                 }
-                // The claim is marked as filled next, and a crash must not undo the files.
+                // The PVC is marked as restored next, so the files must survive a crash.
                 nix::unistd::sync();
             }
             Task::Describe => worker.describe().await?,
             Task::Remove => worker.remove().await?,
             Task::Gateway => match gateway::serve(context).await? {},
             Task::Check => worker.check().await?,
-            Task::Scan => worker.present(worker.scan().await?).await?,
-            Task::Accounts => worker.present(worker.accounts().await?).await?,
+            Task::Scan => worker.report_and_wait(worker.scan().await?).await?,
+            Task::Accounts => worker.report_and_wait(worker.accounts().await?).await?,
         }
         Ok(String::new())
     };
-    // The pause lets an upload be called off.
+    // The pause gives a running upload time to abort.
     let stopped = async {
-        worker.interrupted().await;
+        worker.upload_cancelled().await;
         tokio::time::sleep(Duration::from_secs(2)).await;
     };
     tokio::select! {
         result = work => result.map_err(|error| anyhow::anyhow!(ashlar_repository::describe(&error))),
-        never = worker.report_stalls(patience), if is_watched => match never {},
+        never = worker.report_stalls(stall_timeout), if is_watched => match never {},
         () = stopped => anyhow::bail!("its pod was stopped"),
     }
 }
 
 struct Worker {
     context: Context,
-    /// Its root. It encrypts, if the backup does.
+    /// The root of the repository. It encrypts files if the backup has a passphrase.
     repository: Repository,
-    /// How long it goes on after its pod was told to stop.
+    /// How long the worker goes on after its pod was told to stop.
     stop_delay: Duration,
+    /// Whether the worker is waiting for the database rather than the store. A stall's message says which.
     awaits_database: AtomicBool,
 }
 
@@ -129,26 +130,28 @@ impl Worker {
     fn new(context: &Context) -> Result<Self> {
         let path = Path::new(FILES_DIR).join(SETTINGS_FILE);
         let settings = datasafed::settings(&path)?;
-        SECRET_SETTINGS.iter().filter_map(|name| settings.get(name)).for_each(|value| context.add_secret(value));
+        for value in SECRET_SETTINGS.iter().filter_map(|name| settings.get(name)) {
+            context.add_secret(value);
+        }
         let repository = datasafed::open_at(&path, "")?;
         Ok(Self { context: context.clone(), repository, stop_delay: Duration::ZERO, awaits_database: false.into() })
     }
 
-    /// Resolves when an upload is to be called off. The delay starts over for each, and the pod's end bounds them all.
-    async fn interrupted(&self) {
+    /// Resolves when an upload must be aborted. The delay starts over for each upload; the grace period bounds the total.
+    async fn upload_cancelled(&self) {
         self.context.stopping().await;
         tokio::time::sleep(self.stop_delay).await;
     }
 
-    /// A file of the pod that is backed up.
+    /// The path in the repository of a file that belongs to the pod being backed up.
     fn file(&self, name: &str) -> Result<String> {
         Ok(format!("{}/{name}", self.context.require(env::BASE_PATH)?))
     }
 
-    /// Without encryption, so that backups can be listed by someone who has no passphrase.
+    /// Writes a file without encryption, so that backups can be listed without the passphrase.
     async fn write_json(&self, path: &str, value: &impl Serialize) -> Result<()> {
         let source = Cursor::new(serde_json::to_vec_pretty(value)?);
-        self.repository.plain().push(path, source, None, self.interrupted()).await.map(drop)
+        self.repository.plain().push(path, source, None, self.upload_cancelled()).await.map(drop)
     }
 
     async fn read_json<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
@@ -156,13 +159,14 @@ impl Worker {
         if repository.has(path).await? { read_json(&repository, path, false).await.map(Some) } else { Ok(None) }
     }
 
-    fn report(&self, findings: WorkerReport) {
-        self.context.update_report(|report| report.worker_report = Some(Box::new(findings)));
+    fn report(&self, result: WorkerReport) {
+        self.context.update_report(|report| report.worker_report = Some(Box::new(result)));
     }
 
-    /// For what is too large or too secret for a termination message. The operator deletes the pod once it has it.
-    async fn present(&self, findings: WorkerReport) -> Result<()> {
-        self.report(findings);
+    /// Reports a result that is too large or too secret for a termination message, and waits. The operator deletes the
+    /// pod once it has the result.
+    async fn report_and_wait(&self, result: WorkerReport) -> Result<()> {
+        self.report(result);
         let _tasks = server::listen(&self.context, None).await?;
         std::future::pending().await
     }

@@ -1,4 +1,4 @@
-//! What an engine is restored from.
+//! The stored files from which a built-in engine is restored.
 
 use std::{
     fs::File,
@@ -19,7 +19,7 @@ use tokio::{
 
 use super::{
     Worker,
-    extract::{DATA_FILE, FACTS_FILE},
+    extract::{DATA_FILE, METADATA_FILE},
     index::{INDEX_FILE, Index, Piece},
     read_json,
 };
@@ -27,17 +27,19 @@ use crate::{Output, Process, capture::Capture};
 
 const ARCHIVE_WAIT: Duration = Duration::from_secs(30);
 
+/// A full backup and, for a point-in-time recovery, the pieces of WAL or binlog that follow it.
 pub struct RestoreSource {
     repository: Repository,
     full: String,
     /// The pieces of the log to apply on top, in order.
     pub log: Vec<String>,
-    /// Leave out what was committed later.
+    /// The target of a point-in-time recovery. Later commits are left out.
     pub until: Option<Timestamp>,
-    /// Whether the log has a mark that is later.
+    /// Whether the log goes on beyond `until`.
     pub reaches_past: bool,
-    /// The data is to join a database that runs, so it must stay as it was.
+    /// The restored data will join a running database as a replica, so the restore must not change it.
     pub as_replica: bool,
+    /// The [`FullBackup::metadata`] that the driver gave when the backup was taken.
     pub facts: Value,
 }
 
@@ -47,7 +49,7 @@ fn end_of_run(index: &Index, start: Timestamp) -> Option<Timestamp> {
 }
 
 impl Worker {
-    /// An archive that is running gets some time to store what was committed by `awaited`.
+    /// Reads the index. A running archive gets some time to store what was committed by `awaited`.
     async fn read_index(&self, start: Timestamp, awaited: Option<Timestamp>) -> Result<Index> {
         let deadline = Instant::now() + ARCHIVE_WAIT;
         loop {
@@ -68,7 +70,7 @@ impl RestoreSource {
         let own = context.require(env::BASE_PATH)?;
         let full = context.var(env::FULL_PATH).unwrap_or(own.clone());
         let FullBackup { start, metadata: facts, .. } =
-            read_json(&repository, &format!("{full}/{FACTS_FILE}"), true).await?;
+            read_json(&repository, &format!("{full}/{METADATA_FILE}"), true).await?;
         let time = |name: &str| context.var(name).map(|time| time.parse::<Timestamp>()).transpose();
         let mut until = time(env::RESTORE_TIME)?;
         let latest = time(env::RESTORE_LATEST)?;
@@ -88,8 +90,10 @@ impl RestoreSource {
         Ok(Self { repository, full: format!("{full}/{DATA_FILE}"), log, until, reaches_past, as_replica, facts })
     }
 
-    /// `consume` runs on a thread of its own. Whatever it leaves is read too, since the checksum is at the end, and
-    /// damage explains a failure better than what came of it.
+    /// Passes a stored file to `consume`, which runs on a thread of its own.
+    ///
+    /// Whatever `consume` leaves unread is read too, because the checksum is at the end. If the file is damaged, that
+    /// error replaces the one of `consume`, which is only its consequence.
     pub async fn read<T: Send + 'static>(
         &self,
         path: &str,
@@ -105,6 +109,7 @@ impl RestoreSource {
         self.repository.read(path, true, whole).await
     }
 
+    /// Like [`Self::read`], for the full backup.
     pub async fn read_full<T: Send + 'static>(
         &self,
         consume: impl FnOnce(&mut dyn Read) -> Result<T> + Send + 'static,
@@ -112,6 +117,7 @@ impl RestoreSource {
         self.read(&self.full, consume).await
     }
 
+    /// Writes the full backup to a local file.
     pub async fn save_full(&self, path: &std::path::Path) -> Result<()> {
         let mut file = File::create(path).with_context(|| format!("cannot write {}", path.display()))?;
         self.read_full(move |source| Ok(io::copy(source, &mut file).map(drop)?)).await
@@ -122,12 +128,12 @@ impl RestoreSource {
         let command = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut process = Process::spawn_helper(command)?;
         let mut input = File::from(process.stdin.take().context("the program has no input")?.into_owned_fd()?);
-        let feeding = self.read_full(move |source| match io::copy(source, &mut input) {
+        let writing = self.read_full(move |source| match io::copy(source, &mut input) {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
             copied => Ok(copied.map(|_| true)?),
         });
-        let (is_fed, output) = tokio::join!(feeding, async { Capture::default().finish(&mut process).await });
-        anyhow::ensure!(is_fed? || !output.status.success(), "the program has not read all of the backup");
+        let (has_read_all, output) = tokio::join!(writing, async { Capture::default().finish(&mut process).await });
+        anyhow::ensure!(has_read_all? || !output.status.success(), "the program has not read all of the backup");
         Ok(output)
     }
 }

@@ -1,4 +1,4 @@
-//! An add-on's command, and the file in which it tells of its backup.
+//! Running an add-on's backup command, and reading the info file in which the command describes its backup.
 
 use std::{convert::Infallible, ffi::OsString, fs, time::Duration};
 
@@ -15,7 +15,7 @@ use crate::{Process, server};
 
 /// What the kubelet keeps of a termination message.
 const MAX_INFO_BYTES: usize = 4096;
-const POLL: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 impl Worker {
     pub async fn run_script(&self, words: &[OsString], is_continuous: bool) -> Result<String> {
@@ -23,16 +23,16 @@ impl Worker {
         let info = self.context.var(env::INFO_FILE).unwrap_or_default();
         let failure_mark = format!("{info}.exit");
         if !info.is_empty() {
-            self.claim().await?;
+            self.check_folder_owner().await?;
             let _ = fs::remove_file(&failure_mark);
         }
         let process = Process::spawn(Command::new(program).args(arguments))?;
         let status = tokio::select! {
             status = process.wait() => status,
             () = self.context.stopping() => process.terminate(Duration::MAX).await,
-            Err(error) = self.follow_info(&info), if is_continuous => return Err(error),
+            Err(error) = self.watch_info(&info), if is_continuous => return Err(error),
         };
-        // Its last words stay in its log, since scripts print passwords.
+        // The error does not quote the command's output, because scripts print passwords.
         let pod = self.context.pod();
         let hint = format!("see `kubectl logs -n {} {}`", pod.namespace, pod.name);
         ensure!(status.success() && !is_continuous, "its command has ended with {status}; {hint}");
@@ -47,11 +47,12 @@ impl Worker {
         Ok(text)
     }
 
-    async fn follow_info(&self, path: &str) -> Result<Infallible> {
+    /// Keeps reporting what the info file of a continuous backup says.
+    async fn watch_info(&self, path: &str) -> Result<Infallible> {
         let _tasks = server::listen(&self.context, None).await?;
         let mut stored = None;
         loop {
-            tokio::time::sleep(POLL).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
             let Some(info) = fs::read(path).ok().and_then(|text| serde_json::from_slice::<Value>(&text).ok()) else {
                 continue;
             };
@@ -59,7 +60,7 @@ impl Worker {
             let span = time("start").zip(time("end")).map(|(start, end)| Span { start, end });
             let size = info["totalSize"].as_str().map_or(info["totalSize"].to_string(), String::from);
             self.report(WorkerReport::Archive(Archive { spans: Vec::from_iter(span), size, is_flushed: false }));
-            // For whoever finds the backup without its Backup.
+            // The index lets an import find the time range without the Backup object.
             let index =
                 Index { runs: Vec::from_iter(span.map(|span| Run { span, first: 0, next: 0 })), ..Default::default() };
             if span != stored && self.write_json(&self.file(INDEX_FILE)?, &index).await.is_ok() {

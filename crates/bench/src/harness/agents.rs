@@ -116,7 +116,12 @@ async fn serve(agent: Arc<FakeAgent>, mut socket: TcpStream, count: watch::Sende
     let mut lines = Framed::new(acceptor.accept(socket).await?, LinesCodec::new());
     let mut role = agent.role.clone();
     let mut sequence = 0;
-    let hello = FromAgent::Hello { version: VERSION, pod_uid: agent.uid.clone(), boot: "1".into() };
+    let hello = FromAgent::Hello {
+        version: VERSION,
+        pod_uid: agent.uid.clone(),
+        boot: "1".into(),
+        capabilities: Default::default(),
+    };
     lines.send(serde_json::to_string(&hello)?).await?;
     count.send_modify(|count| *count += 1);
     role.mark_changed();

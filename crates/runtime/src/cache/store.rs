@@ -68,6 +68,8 @@ pub enum Source {
 pub struct Agent {
     /// None while there is no connection.
     pub report: Option<Report>,
+    /// Set while the latest configuration is held back because the agent lacks this capability.
+    pub missing_capability: Option<ashlar_protocol::Capability>,
     /// Why there is no connection.
     pub error: String,
     /// When the agent was first dialled, or last lost.

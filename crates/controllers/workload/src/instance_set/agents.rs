@@ -83,8 +83,11 @@ pub fn link(ctx: &mut Context, set: &Set) {
         })
     }));
     for pod in &set.pods {
-        if report(ctx, pod).is_some_and(|report| report.rejects_configuration) {
-            let message = "its agent is too old to understand the operator's configuration";
+        let missing = ctx.agent(pod.uid()).and_then(|agent| agent.missing_capability);
+        if missing.is_some() || report(ctx, pod).is_some_and(|report| report.rejects_configuration) {
+            let detail =
+                missing.map(|capability| format!(": it lacks the capability `{capability}`")).unwrap_or_default();
+            let message = format!("its agent is too old to understand the operator's configuration{detail}");
             let remedy = format!("Restart it: `kubectl delete pod -n {} {}`.", pod.namespace(), pod.name());
             ctx.wait(pod.key().wait(Reason::Unsupported, message).with_remedy(remedy));
         }

@@ -154,7 +154,7 @@ impl<'a> Set<'a> {
                 pod,
                 record,
                 membership: record.and_then(|record| record.membership).or(presumed),
-                reload: pod.map(|pod| reload::need(ctx, object, pod)).unwrap_or_default(),
+                reload: pod.map(|pod| reload::need(object, pod)).unwrap_or_default(),
                 role: String::new(),
                 health: Health::default(),
                 inputs: inputs.get(instance.template.as_str()).cloned().unwrap_or_default(),

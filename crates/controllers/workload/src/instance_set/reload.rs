@@ -134,7 +134,7 @@ pub fn is_newly_adopted(pod: &Pod) -> bool {
     pod.annotation(annotation::INPUTS).is_none()
 }
 
-pub fn need(ctx: &Context, set: &InstanceSet, pod: &Pod) -> Need {
+pub fn need(set: &InstanceSet, pod: &Pod) -> Need {
     // A pod that mounts another ConfigMap will never see the files, and is out of date anyway.
     let source = |spec: Option<&'_ PodSpec>, volume: &str| {
         spec?.volumes.iter().flatten().find(|it| it.name == volume)?.config_map.as_ref().map(|it| it.name.clone())
@@ -147,12 +147,8 @@ pub fn need(ctx: &Context, set: &InstanceSet, pod: &Pod) -> Need {
     }
     let record = Record::of(set, pod);
     let is_unable = |step: &Step| {
-        let report = ctx.agent(pod.uid()).and_then(|agent| agent.report.as_ref());
         let action = configs(set).find(|config| config.name == step.config).and_then(|it| it.reconfigure.as_ref());
-        match pods::agent_port(pod) {
-            Some(_) => report.is_some_and(|report| !report.reconfigures),
-            None => !action.is_some_and(|action| kbagent::has_command(pod, action)),
-        }
+        pods::agent_port(pod).is_none() && !action.is_some_and(|action| kbagent::has_command(pod, action))
     };
     match record.pending.clone().map_or_else(|| record.need(set), Need::Reload) {
         Need::Reload(step) if is_unable(&step) => Need::Restart,

@@ -1,0 +1,100 @@
+//! Capabilities: the groups of messages that a build understands.
+//!
+//! Each side names its capabilities in its `Hello`, and neither sends a message that needs one which the other side
+//! lacks. A new field that an old reader may safely ignore needs no capability. A new message type or enum variant
+//! does, and so does a field that must not be ignored: add a [`Capability`], list it in [`Capabilities::current`], and
+//! return it from the `required_capability` of what needs it.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Call, Configuration, Handler, ToAgent, failover::Role};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "camelCase")]
+#[strum(serialize_all = "camelCase")]
+pub enum Capability {
+    /// Calls and probes with an exec, HTTP, gRPC or driver handler.
+    Actions,
+    /// The roles that the operator assigns to an engine without a consensus of its own.
+    Failover,
+    /// The message `Rejected`.
+    Rejections,
+    /// A capability of a newer build. No message of this build needs it.
+    #[serde(other)]
+    Unknown,
+}
+
+/// What one side of a connection understands. The default is the base set, which a `Hello` without a list stands for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Capabilities(BTreeSet<Capability>);
+
+impl Default for Capabilities {
+    fn default() -> Self {
+        Self([Capability::Actions, Capability::Failover].into())
+    }
+}
+
+impl Capabilities {
+    /// The capabilities of this build.
+    pub fn current() -> Self {
+        Self([Capability::Actions, Capability::Failover, Capability::Rejections].into())
+    }
+
+    pub fn contains(&self, capability: Capability) -> bool {
+        self.0.contains(&capability)
+    }
+
+    /// A capability that the message needs and this set lacks, if there is any.
+    pub fn missing_for(&self, message: &ToAgent) -> Option<Capability> {
+        let required = match message {
+            ToAgent::Configure(configuration) => configuration.required_capabilities(),
+            ToAgent::Call(call) => call.required_capabilities(),
+            ToAgent::Rejected(_) => vec![Capability::Rejections],
+            ToAgent::Hello { .. } | ToAgent::Ping | ToAgent::Unknown => Vec::new(),
+        };
+        required.into_iter().find(|capability| !self.contains(*capability))
+    }
+
+    pub(crate) fn is_base(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+impl Configuration {
+    fn required_capabilities(&self) -> Vec<Capability> {
+        let probes = self.role_probe.iter().chain(&self.available_probe);
+        let actions = probes.map(|probe| &probe.action).chain(&self.data_dump);
+        let for_actions = actions.map(|action| action.handler.required_capability());
+        let for_role = self.desired_role.as_ref().map(|desired| desired.role.required_capability());
+        for_actions.chain(for_role).collect()
+    }
+}
+
+impl Call {
+    fn required_capabilities(&self) -> Vec<Capability> {
+        vec![self.action.handler.required_capability()]
+    }
+}
+
+// These matches have no wildcard, so that a new variant does not compile until it names its capability.
+
+impl Handler {
+    fn required_capability(&self) -> Capability {
+        match self {
+            Self::Exec(_) | Self::Http(_) | Self::Grpc(_) | Self::Driver(_) => Capability::Actions,
+        }
+    }
+}
+
+impl Role {
+    fn required_capability(&self) -> Capability {
+        match self {
+            Self::Detached { .. } | Self::Primary { .. } | Self::SwitchOver { .. } | Self::Replica { .. } => {
+                Capability::Failover
+            }
+        }
+    }
+}
