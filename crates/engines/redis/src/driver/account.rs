@@ -1,8 +1,8 @@
 //! Passwords, and their rotation.
 //!
 //! Each server has two users with the same password: `default` for clients, and one named after the Cluster's UID
-//! for replicas, Sentinels and agents. Pod addresses are reused, and that name keeps a member from ever following a
-//! server of another Cluster, even one with the same password.
+//! for replicas, Sentinels and agents. Pod addresses are reused, and that name keeps a pod from ever replicating
+//! from a server of another Cluster, even one with the same password.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -10,19 +10,20 @@ use ashlar_agent::Context;
 use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 
-use super::{Shared, link::Link};
+use super::{Shared, connection::Connection};
 
-/// How long a replaced password stays valid, so that its users can move.
+/// How long a replaced password stays valid, so that clients can move to the new one.
 const GRACE: Duration = Duration::from_secs(60);
 
-/// Ample time for a new password to reach every member.
-const SPREAD_TIME: Duration = Duration::from_secs(10);
+/// Ample time for a new password to reach every pod.
+const PROPAGATION_TIME: Duration = Duration::from_secs(10);
 
+/// The system account: the driver's ACL user, and the passwords that are valid during a rotation.
 pub struct Account {
     pub context: Context,
     variable: &'static str,
     pub user: String,
-    /// What this pod's server accepts, and since when; the newest is last.
+    /// The passwords that this pod's server accepts, each with the time it was added. The newest is last.
     applied: Shared<Vec<(String, Instant)>>,
 }
 
@@ -32,7 +33,7 @@ impl Account {
         Ok(Self { context: context.clone(), variable, user, applied: Shared::default() })
     }
 
-    /// None when the Secret's password is empty, which Redis would take as "let everyone in".
+    /// The Secret's password. None if it is empty, because Redis would then let every client in.
     pub fn desired(&self) -> Option<String> {
         self.context.var(self.variable).filter(|password| !password.is_empty())
     }
@@ -45,11 +46,11 @@ impl Account {
         all
     }
 
-    /// The newest password that the other members can be trusted to accept too.
+    /// The newest password that has been in use long enough for the other pods to accept it too.
     pub fn established(&self) -> Option<String> {
         let applied = self.applied.get();
-        let spread = applied.iter().rfind(|(_, since)| since.elapsed() >= SPREAD_TIME);
-        spread.or(applied.first()).map(|(password, _)| password.clone())
+        let propagated = applied.iter().rfind(|(_, since)| since.elapsed() >= PROPAGATION_TIME);
+        propagated.or(applied.first()).map(|(password, _)| password.clone())
     }
 
     /// The passwords that this pod's server is to accept, the newest last.
@@ -63,14 +64,15 @@ impl Account {
         self.accepted().into_iter().map(hash).chain(["on".into()]).collect()
     }
 
-    /// Notes the password that a server is being started with.
+    /// Records the password that the server is being started with.
     pub fn start_with(&self, password: &str) {
         self.applied.set(vec![(password.to_owned(), Instant::now())]);
     }
 
-    /// Adds a changed password and retires those whose grace has run out. `use_it` is the command, less its last
-    /// argument, that makes the server log in to its peers with a password. Open connections are not affected.
-    pub async fn rotate(&self, server: &Link, use_it: &[&str]) -> anyhow::Result<()> {
+    /// Adds a changed password and removes those whose grace period is over. Open connections are not affected.
+    ///
+    /// `set_password_command`, followed by a password, sets what the server uses to log in to its peers.
+    pub async fn rotate(&self, server: &Connection, set_password_command: &[&str]) -> anyhow::Result<()> {
         let Some(desired) = self.desired() else { return Ok(()) };
         let applied = self.applied.get();
         let next = accepted(applied.clone(), &desired, Instant::now());
@@ -81,7 +83,7 @@ impl Account {
         for user in [&self.user, "default"] {
             server.run(("ACL", "SETUSER", user, "resetpass", &rules)).await?;
         }
-        server.run((use_it, &desired)).await?;
+        server.run((set_password_command, &desired)).await?;
         tracing::info!("the server now accepts {} password(s)", next.len());
         self.applied.set(next);
         Ok(())
@@ -92,7 +94,7 @@ fn accepted(mut applied: Vec<(String, Instant)>, desired: &str, now: Instant) ->
     if applied.last().is_none_or(|(newest, _)| newest != desired) {
         applied.push((desired.to_owned(), now));
     }
-    // A password's grace starts when its successor arrives.
+    // A password's grace period starts when the next password is added.
     let expired = applied.iter().skip(1).filter(|(_, since)| now.duration_since(*since) >= GRACE).count();
     applied.split_off(expired)
 }

@@ -1,4 +1,4 @@
-//! The address that a server tells its peers and clients: its pod's, or that of a Service made for this pod.
+//! The address that a server announces to peers and clients: its pod's, or that of the pod's own Service.
 
 use std::{
     io::ErrorKind,
@@ -12,26 +12,27 @@ use tokio::{net::TcpStream, time::timeout};
 
 use super::list;
 
-const ANSWER_TIME: Duration = Duration::from_secs(2);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Ports {
     pub client: u16,
-    /// Used in a Redis Cluster only.
+    /// The cluster bus port, which only Redis Cluster uses.
     pub bus: u16,
 }
 
+/// The host and ports at which others should reach this pod's server.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Advertised {
     host: String,
     pub ports: Ports,
-    /// A load balancer was asked for and has no address yet, so the pod's own stands in.
+    /// The pod's load balancer has no address yet, so the pod's own address is announced.
     pub pending: bool,
 }
 
 impl Advertised {
-    /// `listening` are the ports in the pod, and `standard` those of its Services.
-    pub fn wanted(context: &Context, listening: Ports, standard: Ports) -> Self {
+    /// Reads the address from the pod's vars. `listening` are the pod's ports, and `standard` those of its Services.
+    pub fn desired(context: &Context, listening: Ports, standard: Ports) -> Self {
         let pod = context.pod();
         let mut pending = false;
         for service in ["LB_ADVERTISED", "ADVERTISED"] {
@@ -50,22 +51,23 @@ impl Advertised {
         Self { host: pod.ip.clone(), ports: listening, pending }
     }
 
-    /// Some load balancers have only a name, and Redis wants an IP address.
+    /// Resolves the host, because some load balancers have only a name and Redis needs an IP address.
     pub async fn resolve(&self) -> anyhow::Result<SocketAddr> {
         let found = tokio::net::lookup_host((self.host.as_str(), self.ports.client)).await;
         found.ok().and_then(Iterator::min).with_context(|| format!("cannot resolve {:?}", self.host))
     }
 }
 
-/// None for a name that does not resolve.
+/// Resolves a name. The result is empty if the lookup fails or times out.
 pub async fn addresses_of(host: &str) -> Vec<IpAddr> {
-    let found = timeout(ANSWER_TIME, tokio::net::lookup_host((host, 0))).await;
+    let found = timeout(RESPONSE_TIMEOUT, tokio::net::lookup_host((host, 0))).await;
     found.into_iter().flatten().flatten().map(|address| address.ip()).collect()
 }
 
-/// Whether a pod is there, even if its container is not running. One on a lost node stays in the DNS.
+/// Whether a pod has this address, even if its container is not running. DNS cannot tell, because it still lists
+/// the pods of a lost node.
 pub async fn is_in_use(ip: IpAddr, port: u16) -> bool {
-    let attempt = timeout(ANSWER_TIME, TcpStream::connect((ip, port))).await;
+    let attempt = timeout(RESPONSE_TIMEOUT, TcpStream::connect((ip, port))).await;
     attempt.is_ok_and(|result| result.err().is_none_or(|error| error.kind() == ErrorKind::ConnectionRefused))
 }
 
@@ -91,7 +93,7 @@ mod tests {
 
     use super::*;
 
-    fn wanted(vars: &[(&str, &str)]) -> (String, u16, u16, bool) {
+    fn desired(vars: &[(&str, &str)]) -> (String, u16, u16, bool) {
         let pod = [
             (env::POD_NAME, "c-redis-1"),
             (env::POD_FQDN, "c-redis-1.c-redis-headless.ns.svc.cluster.local"),
@@ -99,7 +101,7 @@ mod tests {
             (env::HOST_IP, "10.0.0.2"),
         ];
         let context = Context::new(pod.iter().chain(vars).map(|(k, v)| (k.to_string(), v.to_string())).collect());
-        let found = Advertised::wanted(&context, Ports { client: 1, bus: 2 }, Ports { client: 3, bus: 4 });
+        let found = Advertised::desired(&context, Ports { client: 1, bus: 2 }, Ports { client: 3, bus: 4 });
         (found.host, found.ports.client, found.ports.bus, found.pending)
     }
 
@@ -110,15 +112,15 @@ mod tests {
             ("ADVERTISED_PORTS", "c-redis-redis-advertised-11:30011,c-redis-redis-advertised-1:30001"),
             ("ADVERTISED_BUS_PORTS", "c-redis-redis-advertised-big-1:31009,c-redis-redis-advertised-1:31001"),
         ];
-        assert_eq!(wanted(&vars), ("10.0.0.2".into(), 30001, 31001, false));
+        assert_eq!(desired(&vars), ("10.0.0.2".into(), 30001, 31001, false));
     }
 
     #[test]
     fn the_pod_stands_in_until_its_load_balancer_has_an_address() {
         let balanced = ("LB_ADVERTISED_TYPE", "LoadBalancer");
-        assert_eq!(wanted(&[]), ("10.1.0.5".into(), 1, 2, false));
-        assert_eq!(wanted(&[balanced]), ("10.1.0.5".into(), 1, 2, true));
+        assert_eq!(desired(&[]), ("10.1.0.5".into(), 1, 2, false));
+        assert_eq!(desired(&[balanced]), ("10.1.0.5".into(), 1, 2, true));
         let hosts = ("LB_ADVERTISED_HOSTS", "c-redis-redis-lb-advertised-1:2001:db8::7");
-        assert_eq!(wanted(&[balanced, hosts]), ("2001:db8::7".into(), 3, 4, false));
+        assert_eq!(desired(&[balanced, hosts]), ("2001:db8::7".into(), 3, 4, false));
     }
 }

@@ -1,4 +1,4 @@
-//! The settings of a running server: changing them, and noticing what `CONFIG SET` has changed behind the driver.
+//! The settings of a running server: changing them, and detecting drift that a client's `CONFIG SET` has caused.
 
 use std::collections::BTreeMap;
 
@@ -13,8 +13,10 @@ use super::{
 
 type Values = BTreeMap<String, Vec<u8>>;
 
-/// Settings that the driver overrides for a time: the name, the engine's default, and the value meanwhile.
-/// A replica that is behind has the first three, and a server whose data may not fit has the last.
+/// Settings that the driver overrides temporarily: the name, the engine's default, and the override.
+///
+/// The first three keep a replica that is behind from being promoted or serving reads. The last keeps a server from
+/// evicting keys until its data is known to fit.
 const OVERRIDES: [(&str, &str, &str); 4] = [
     ("replica-priority", "100", "0"),
     ("cluster-replica-no-failover", "no", "yes"),
@@ -24,7 +26,7 @@ const OVERRIDES: [(&str, &str, &str); 4] = [
 const POLICY: &str = "maxmemory-policy";
 const READ_ONLY: &str = "replica-read-only";
 
-/// Set back like those in the file, since replication and the data on disk depend on them.
+/// Settings that are reverted even if the file does not set them, since replication and persistence depend on them.
 const GUARDED: [&str; 13] = [
     READ_ONLY,
     "appendonly",
@@ -40,18 +42,19 @@ const GUARDED: [&str; 13] = [
     "cluster-announce-tls-port",
     "cluster-announce-bus-port",
 ];
-/// These follow the server's part and its accounts.
+/// Settings that change with the server's role and passwords, and so never count as drift.
 const UNWATCHED: [&str; 4] = ["replicaof", "slaveof", "requirepass", "primaryauth"];
 
+/// The values that the server's settings should have.
 #[derive(Default)]
 pub struct Config {
-    /// What the file says, and what `reconfigure` has said since.
+    /// The values from the config file, and from `reconfigure` actions since.
     chosen: BTreeMap<String, String>,
-    /// Every setting as the server spells it, as of its start and the driver's own changes.
+    /// Every setting as `CONFIG GET` returned it after the start, updated with the driver's own changes.
     expected: Values,
 }
 
-fn modern(name: &str) -> String {
+fn canonical_name(name: &str) -> String {
     name.to_ascii_lowercase().replace("slave", "replica")
 }
 
@@ -59,29 +62,34 @@ fn is_overridden(name: &str, state: State, fit: Fit) -> bool {
     if name == POLICY { fit != Fit::Fits } else { state == State::Behind }
 }
 
-/// Of several lines with one name, the last counts.
+/// Parses a config file. Of several lines with the same name, the last wins.
 pub fn read(text: &str) -> BTreeMap<String, String> {
     let lines = text.lines().filter(|line| !line.trim_start().starts_with('#')).filter_map(ashlar_config::redis_words);
-    lines.filter_map(|words| words.split_first().map(|(name, values)| (modern(name), values.join(" ")))).collect()
+    lines
+        .filter_map(|words| words.split_first().map(|(name, values)| (canonical_name(name), values.join(" "))))
+        .collect()
 }
 
 impl Config {
-    /// Adds what a server starts with, when nothing is known of its data.
+    /// Reads the config file and adds every override to `settings`, since nothing is known of the data at the start.
     pub fn start(file: &str, settings: &mut Settings) -> Self {
-        OVERRIDES.iter().for_each(|(name, _, meanwhile)| settings.add(&[name, meanwhile]));
+        for (name, _, override_value) in OVERRIDES {
+            settings.add(&[name, override_value]);
+        }
         Self { chosen: read(file), expected: Values::new() }
     }
 
+    /// The value that each overridable setting should have now.
     fn due(&self, state: State, fit: Fit) -> impl Iterator<Item = (&'static str, String)> {
-        OVERRIDES.into_iter().map(move |(name, default, meanwhile)| {
+        OVERRIDES.into_iter().map(move |(name, default, override_value)| {
             let chosen = self.chosen.get(name).map_or(default, String::as_str);
-            (name, if is_overridden(name, state, fit) { meanwhile } else { chosen }.to_ascii_lowercase())
+            (name, if is_overridden(name, state, fit) { override_value } else { chosen }.to_ascii_lowercase())
         })
     }
 
-    /// Takes in what setting `name` has done, also to its other names.
+    /// Records the effect of setting `name`, including the effect on its aliases.
     fn note(&mut self, name: &str, before: &Values, after: &Values) {
-        // If the server had the value already, only the values show which names are the same setting.
+        // If the server had the value already, nothing changes, and aliases can be recognised only by equal values.
         let was_expected = self.expected.get(name).cloned().filter(|_| before.get(name) == after.get(name));
         for (other, expected) in &mut self.expected {
             let is_alias = Some(&*expected) == was_expected.as_ref() && after.get(other) == after.get(name);
@@ -97,23 +105,26 @@ impl Config {
     }
 
     fn is_managed(&self, name: &str) -> bool {
-        self.chosen.contains_key(name) || GUARDED.contains(&name) || OVERRIDES.iter().any(|(it, ..)| *it == name)
+        self.chosen.contains_key(name)
+            || GUARDED.contains(&name)
+            || OVERRIDES.iter().any(|(overridden, ..)| *overridden == name)
     }
 }
 
-/// What `CONFIG SET` had done to the server.
+/// What clients had changed with `CONFIG SET`.
 pub struct Drift {
-    /// The settings that stay as they were set, since nobody has chosen a value for them.
+    /// The changed settings that were not reverted, because neither the user nor the driver has chosen a value.
     pub remaining: Vec<String>,
+    /// `replica-read-only` had been changed, so a replica may have accepted writes.
     pub was_writable: bool,
 }
 
 impl Server {
     async fn settings(&self) -> Result<Values> {
-        self.link.ask(("CONFIG", "GET", "*")).await
+        self.connection.ask(("CONFIG", "GET", "*")).await
     }
 
-    /// The configuration, which learns the server's values on first use.
+    /// Locks the configuration. The first call reads the expected values from the server.
     async fn config(&self) -> Result<tokio::sync::MutexGuard<'_, Config>> {
         let mut config = self.config.lock().await;
         if config.expected.is_empty() {
@@ -124,17 +135,17 @@ impl Server {
 
     async fn change(&self, config: &mut Config, name: &str, value: &str) -> Result<()> {
         let before = self.settings().await?;
-        self.link.run(("CONFIG", "SET", name, value)).await?;
+        self.connection.run(("CONFIG", "SET", name, value)).await?;
         config.note(name, &before, &self.settings().await?);
         Ok(())
     }
 
-    /// The driver's own `CONFIG SET`.
+    /// Runs `CONFIG SET` and records the new value, so that it does not count as drift.
     pub async fn set(&self, name: &str, value: &str) -> Result<()> {
         self.change(&mut *self.config().await?, name, value).await
     }
 
-    /// Imposes or lifts the overrides. It asks the server nothing while they are as they should be.
+    /// Applies or lifts the overrides. Sends no command while they are as they should be.
     pub async fn apply_overrides(&self) -> Result<()> {
         let mut config = self.config().await?;
         for (name, value) in Vec::from_iter(config.due(self.state(), self.fit())) {
@@ -145,16 +156,17 @@ impl Server {
         Ok(())
     }
 
-    pub async fn set_back(&self) -> Result<Drift> {
+    /// Reverts the managed settings that a client has changed.
+    pub async fn revert_drift(&self) -> Result<Drift> {
         let mut config = self.config().await?;
         config.expected.extend(self.account.accepted().pop().map(|password| ("masterauth".into(), password.into())));
         let changed = config.changed(&self.settings().await?);
         let mut is_any_set = false;
         for (name, value) in config.expected.iter().filter(|(name, _)| changed.contains(name)) {
             let limit = str::from_utf8(value).ok().and_then(memory::bytes).filter(|_| name == "maxmemory");
-            if config.is_managed(name) && self.holds(limit).await? {
+            if config.is_managed(name) && self.data_fits(limit).await? {
                 tracing::warn!("setting {name} back, which CONFIG SET had changed");
-                self.link.run(("CONFIG", "SET", name, value)).await?;
+                self.connection.run(("CONFIG", "SET", name, value)).await?;
                 is_any_set = true;
             }
         }
@@ -164,35 +176,38 @@ impl Server {
     }
 
     /// False if `maxmemory` would shrink to less than the data.
-    async fn holds(&self, limit: Option<u64>) -> Result<bool> {
+    async fn data_fits(&self, limit: Option<u64>) -> Result<bool> {
         let Some(limit) = limit else { return Ok(true) };
         let info = self.info().await?;
         Ok((1..=limit).contains(&info.maxmemory) || !memory::exceeds(&info, limit))
     }
 
-    /// The `reconfigure` action. The line is read as the server will read it from its file.
+    /// The `reconfigure` action. The parameter is parsed as the server parses a line of its config file.
     pub async fn reconfigure(&self, parameter: Option<(String, String)>) -> Result<Outcome> {
         let Some((name, value)) = parameter else {
             return Ok(Outcome::Succeeded("the server reads the file when it next starts".into()));
         };
         let words = ashlar_config::redis_words(&format!("{name} {value}")).context("the quotes do not match")?;
         let (name, values) = words.split_first().context("no parameter is named")?;
-        let name = modern(name);
+        let name = canonical_name(name);
         let value = values.join(" ");
-        let silent = Ok(Outcome::NotYet("the server does not answer".into()));
+        let unresponsive = Ok(Outcome::NotYet("the server does not answer".into()));
         let limit = memory::bytes(&value).filter(|_| name == "maxmemory");
-        let (Ok(holds), Ok(mut config)) = (self.holds(limit).await, self.config().await) else { return silent };
-        anyhow::ensure!(holds, "the data does not fit in {value}; delete keys first, or choose more");
-        // An override stays, and the value takes effect when that ends.
-        let is_held = OVERRIDES.iter().any(|(it, ..)| *it == name) && is_overridden(&name, self.state(), self.fit());
+        let (Ok(data_fits), Ok(mut config)) = (self.data_fits(limit).await, self.config().await) else {
+            return unresponsive;
+        };
+        anyhow::ensure!(data_fits, "the data does not fit in {value}; delete keys first, or choose more");
+        // An active override stays, and the new value takes effect when the override is lifted.
+        let is_held = OVERRIDES.iter().any(|(overridden, ..)| *overridden == name)
+            && is_overridden(&name, self.state(), self.fit());
         match if is_held { Ok(()) } else { self.change(&mut config, &name, &value).await } {
             Ok(()) => {
                 config.chosen.insert(name, value);
                 Ok(Outcome::Succeeded(String::new()))
             }
-            // Only the server's own no is a refusal.
+            // Only an error reply to `CONFIG SET` fails the action. After any other error it is retried.
             Err(error) if error.to_string().contains("CONFIG SET") => Err(error),
-            Err(_) => silent,
+            Err(_) => unresponsive,
         }
     }
 }
@@ -210,7 +225,7 @@ mod tests {
         let config = Config::start("Slave-Priority 7\nmaxmemory-policy allkeys-lru\n", &mut Settings::default());
         let due = |state, fit| Vec::from_iter(config.due(state, fit).map(|(_, value)| value)).join(" ");
         assert_eq!(due(State::Behind, Fit::Unknown), "0 yes no noeviction");
-        assert_eq!(due(State::InStep, Fit::TooLarge), "7 no yes noeviction");
+        assert_eq!(due(State::InSync, Fit::TooLarge), "7 no yes noeviction");
         assert_eq!(due(State::Primary, Fit::Fits), "7 no yes allkeys-lru");
     }
 
@@ -220,7 +235,7 @@ mod tests {
         let mut config = Config { expected: all("10", "5000"), ..Config::default() };
         config.note("lua-time-limit", &all("20", "5000"), &all("20", "9"));
         assert_eq!(config.changed(&all("20", "9")), ["hz"]);
-        // Somebody has set the same value by hand before.
+        // A client has already set the same value.
         config.note("lua-time-limit", &all("10", "7"), &all("10", "7"));
         assert!(config.changed(&all("10", "7")).is_empty());
     }

@@ -1,8 +1,8 @@
-//! What `INFO` says about replication, persistence and memory.
+//! Parses the replication, persistence and memory fields of `INFO`.
 
 use std::{collections::BTreeMap, net::SocketAddr};
 
-/// A replica that lost its primary longer ago than this may lack much that the primary's own log holds.
+/// A replica whose link has been down for longer may lack many writes that are in its primary's AOF.
 const FRESH_SECONDS: u64 = 30;
 
 pub const COMMAND: [&str; 6] = ["INFO", "replication", "persistence", "memory", "keyspace", "clients"];
@@ -11,38 +11,41 @@ pub const COMMAND: [&str; 6] = ["INFO", "replication", "persistence", "memory", 
 pub struct Info {
     pub primary: bool,
     /// `FAILOVER` is under way, and writes are paused.
-    pub handing_over: bool,
-    pub follows: Option<SocketAddr>,
+    pub failover_in_progress: bool,
+    /// The address of this replica's primary.
+    pub replica_of: Option<SocketAddr>,
+    /// This replica's link to its primary is up.
     pub linked: bool,
-    /// A replica whose link is up, or was a moment ago.
+    /// This replica's link is up, or was within `FRESH_SECONDS`.
     pub fresh: bool,
-    /// A replica that is being sent a whole new copy.
+    /// This replica is in a full sync.
     pub syncing: bool,
-    /// A replica that its driver knows to be behind, which shows as a priority of 0.
-    pub held_back: bool,
+    /// `replica-priority` is 0, which is how a driver marks its replica as behind.
+    pub has_zero_priority: bool,
+    /// The replication offset.
     pub offset: u64,
-    /// How far a replica has read, which may be further than it has applied.
+    /// The offset up to which this replica has read, which may be further than it has applied.
     pub received: u64,
-    /// Differs for each start of the server. It is in the section `server`.
-    pub run: String,
-    /// Changes whenever another server becomes the source of the data.
-    pub history: String,
-    /// The replicas that are past their first synchronisation, by the address that they announce.
+    /// Changes with each start of the server. Only the `server` section has it.
+    pub run_id: String,
+    /// Changes whenever another server becomes the primary.
+    pub replication_id: String,
+    /// The announced addresses of the replicas that have finished their initial sync.
     pub replicas: Vec<SocketAddr>,
     pub loading: bool,
-    /// After a full synchronisation, the log on disk is useless until this has ended.
-    pub rewriting_log: bool,
+    /// An AOF rewrite is running or scheduled. After a full sync, the AOF is unusable until the rewrite ends.
+    pub rewriting_aof: bool,
     /// The last write to disk failed, so the server refuses writes.
     pub disk_failing: bool,
-    /// In all databases.
+    /// The number of keys in all databases.
     pub keys: u64,
-    /// What counts against `maxmemory`.
+    /// The memory that counts against `maxmemory`.
     pub used_memory: u64,
-    /// The same without buffers and what an empty server takes.
+    /// `used_memory` without buffers and without what an empty server takes.
     pub data_memory: u64,
     pub maxmemory: u64,
-    /// By how much the backlog for replicas may yet grow.
-    pub backlog_room: u64,
+    /// How many bytes the replication backlog may still grow by.
+    pub backlog_headroom: u64,
     /// `maxclients` is reached.
     pub out_of_connections: bool,
 }
@@ -59,42 +62,42 @@ impl Info {
         let backlog = if get("repl_backlog_active") == "1" { number("repl_backlog_size") } else { 0 };
         let connections = number("connected_clients") + number("cluster_connections") + number("connected_slaves");
         let linked = get("master_link_status") == "up";
-        // It is -1 when the link was never up.
+        // The field is -1 if the link was never up.
         let down_for: Option<u64> = get("master_link_down_since_seconds").parse().ok();
         let replicas = fields.iter().filter(|(name, _)| name.starts_with("slave"));
         Self {
             primary: get("role") == "master",
-            handing_over: !matches!(get("master_failover_state"), "" | "no-failover"),
-            follows: address(get("master_host"), get("master_port")),
+            failover_in_progress: !matches!(get("master_failover_state"), "" | "no-failover"),
+            replica_of: address(get("master_host"), get("master_port")),
             linked,
             fresh: linked || down_for.is_some_and(|seconds| seconds < FRESH_SECONDS),
             syncing: get("master_sync_in_progress") == "1",
-            held_back: get("slave_priority") == "0",
+            has_zero_priority: get("slave_priority") == "0",
             offset: number("master_repl_offset"),
             received: if linked { number("slave_read_repl_offset") } else { 0 },
-            run: get("run_id").to_owned(),
-            history: get("master_replid").to_owned(),
+            run_id: get("run_id").to_owned(),
+            replication_id: get("master_replid").to_owned(),
             replicas: replicas.filter_map(|(_, line)| online_replica(line)).collect(),
             loading: get("loading") == "1",
-            rewriting_log: get("aof_rewrite_in_progress") == "1" || get("aof_rewrite_scheduled") == "1",
+            rewriting_aof: get("aof_rewrite_in_progress") == "1" || get("aof_rewrite_scheduled") == "1",
             disk_failing: get("aof_last_write_status") == "err",
             keys: databases.filter_map(|(_, line)| keys(line)).sum(),
             used_memory,
             data_memory: overhead.into_iter().map(number).fold(used_memory, u64::saturating_sub),
             maxmemory: number("maxmemory"),
-            backlog_room: backlog.saturating_sub(number("repl_backlog_histlen")),
+            backlog_headroom: backlog.saturating_sub(number("repl_backlog_histlen")),
             out_of_connections: (1..=connections).contains(&number("maxclients")),
         }
     }
 
     /// Whether this replica has all that its primary had a moment ago.
     pub fn is_current(&self) -> bool {
-        self.fresh && !self.held_back && !self.syncing
+        self.fresh && !self.has_zero_priority && !self.syncing
     }
 
-    /// Whether a planned handover to this replica is safe now.
-    pub fn can_succeed(&self) -> bool {
-        self.linked && !self.loading && !self.rewriting_log && !self.disk_failing
+    /// Whether a switchover to this replica is safe now.
+    pub fn can_be_promoted(&self) -> bool {
+        self.linked && !self.loading && !self.rewriting_aof && !self.disk_failing
     }
 }
 

@@ -16,20 +16,21 @@ struct Record {
     maxmemory: u64,
 }
 
+/// Whether the data fits in `maxmemory`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Fit {
-    /// The data has not been loaded or copied yet.
+    /// The data has not been loaded or synced yet.
     #[default]
     Unknown,
     TooLarge,
-    /// From here on only clients' writes fill the server, and its policy decides what happens then.
+    /// From here on only clients' writes fill the server, so `maxmemory-policy` applies.
     Fits,
 }
 
 pub struct Memory {
     pub fit: Fit,
     path: PathBuf,
-    /// The last `maxmemory` that the data on this volume has fitted in.
+    /// The last `maxmemory` in which the data on this volume has fitted.
     former: Option<u64>,
 }
 
@@ -40,7 +41,7 @@ impl Memory {
         Self { fit: Fit::Unknown, path, former: record.map(|record| record.maxmemory) }
     }
 
-    /// `info` is of a server that has all of its data.
+    /// Updates `fit`, and stores the limit once the data fits. The server must have all of its data.
     pub fn observe(&mut self, info: &Info) -> Result<()> {
         if self.fit != Fit::Fits {
             self.fit = if is_too_large(info, self.former) { Fit::TooLarge } else { Fit::Fits };
@@ -53,7 +54,8 @@ impl Memory {
     }
 }
 
-/// A cache that was full may be a little over the same limit once it is loaded again, and must go on evicting.
+/// A full cache may slightly exceed an unchanged limit after it is reloaded. It must keep evicting, so it gets a
+/// margin.
 fn is_too_large(info: &Info, former: Option<u64>) -> bool {
     let has_shrunk = former.is_some_and(|former| former == 0 || former > info.maxmemory);
     exceeds(info, info.maxmemory.saturating_add(if has_shrunk { 0 } else { info.maxmemory / 10 }))
@@ -63,7 +65,7 @@ pub fn exceeds(info: &Info, limit: u64) -> bool {
     limit > 0 && info.keys > 0 && info.used_memory > limit
 }
 
-/// An amount as the server reads it.
+/// Parses a memory size with the server's units.
 pub fn bytes(text: &str) -> Option<u64> {
     let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
     let factor = match &*unit.to_ascii_lowercase() {

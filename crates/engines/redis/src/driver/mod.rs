@@ -1,25 +1,25 @@
 //! Redis and Valkey: a primary with replicas, the Sentinels that watch it, and Redis Cluster.
 //!
-//! The engine's own consensus decides failovers. The drivers add what it lacks on Kubernetes: members that come back
-//! on other addresses or without their data, and handovers that lose no write. Members announce IP addresses, since
-//! Sentinel blocks while it resolves a name; the drivers use pod names to find who is where now.
+//! Sentinel and Redis Cluster decide failovers. The drivers add what those lack on Kubernetes: handling of pods that
+//! return with another address or without their data, and switchovers that lose no write. Servers announce IP
+//! addresses, since Sentinel blocks while it resolves a name. The drivers find each other by pod name.
 
 mod account;
 mod address;
 mod backup;
 mod cluster;
 mod config;
+mod connection;
 mod info;
-mod link;
+mod maintenance;
 mod memory;
+mod metrics;
 mod replica;
 mod replication;
 mod report;
 mod sentinel;
 mod server;
-mod upkeep;
 mod users;
-mod vitals;
 mod volume;
 
 use std::sync::Arc;
@@ -46,11 +46,11 @@ impl Flavor {
 }
 
 pub fn redis(context: Context) -> anyhow::Result<Arc<dyn Driver>> {
-    Ok(Arc::new(replication::Member::new(context, Flavor::Redis)?))
+    Ok(Arc::new(replication::ReplicationDriver::new(context, Flavor::Redis)?))
 }
 
 pub fn valkey(context: Context) -> anyhow::Result<Arc<dyn Driver>> {
-    Ok(Arc::new(replication::Member::new(context, Flavor::Valkey)?))
+    Ok(Arc::new(replication::ReplicationDriver::new(context, Flavor::Valkey)?))
 }
 
 pub fn redis_sentinel(context: Context) -> anyhow::Result<Arc<dyn Driver>> {
@@ -62,11 +62,11 @@ pub fn valkey_sentinel(context: Context) -> anyhow::Result<Arc<dyn Driver>> {
 }
 
 pub fn redis_cluster(context: Context) -> anyhow::Result<Arc<dyn Driver>> {
-    Ok(Arc::new(cluster::Member::new(context)?))
+    Ok(Arc::new(cluster::ClusterDriver::new(context)?))
 }
 
-/// Names the first few pods only, so that a large cluster's status stays short and changes seldom.
-fn unanswered(hosts: &[String]) -> Waiting {
+/// The wait reason for pods that do not answer. It names only a few, so that status stays short and seldom changes.
+fn awaiting_answers(hosts: &[String]) -> Waiting {
     let names: Vec<_> = hosts.iter().take(3).map(|host| pod_name(host)).collect();
     let others = if hosts.len() > names.len() { " and others" } else { "" };
     waiting(
@@ -89,9 +89,9 @@ fn port(context: &Context, name: &str, default: u16) -> u16 {
     context.var(name).and_then(|text| text.parse().ok()).unwrap_or(default)
 }
 
-fn no_successor(candidate: Option<&str>) -> Outcome {
+fn no_candidate(candidate: Option<&str>) -> Outcome {
     Outcome::NotYet(match candidate {
-        Some(pod) => format!("pod {pod} is not a replica that is in step with the primary"),
-        None => "no replica is in step with the primary".to_owned(),
+        Some(pod) => format!("pod {pod} is not a replica that is in sync with the primary"),
+        None => "no replica is in sync with the primary".to_owned(),
     })
 }

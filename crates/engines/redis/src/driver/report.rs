@@ -1,4 +1,4 @@
-//! What the operator is told about the server: its role, what it waits for, and notices.
+//! What the driver reports about the server: its role, readiness, wait reason and notices.
 
 use std::time::Duration;
 
@@ -6,32 +6,32 @@ use ashlar_protocol::{Outcome, Waiting};
 use tokio::time::Instant;
 
 use super::{
-    Shared, info::Info, memory::Fit, replica::State, server::Server, upkeep::is_refusal, volume::SUPERSEDED_FOLDER,
-    waiting,
+    Shared, info::Info, maintenance::is_refusal, memory::Fit, replica::State, server::Server,
+    volume::SUPERSEDED_FOLDER, waiting,
 };
 
-/// A server that is silent for this long loses its role and its readiness.
-const SILENCE: Duration = Duration::from_secs(5);
+/// A server that does not answer for this long loses its role and its readiness.
+const UNRESPONSIVE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// How long a notice outlasts a lack of connections, so that status does not change with each client.
-const CROWDED_TIME: Duration = Duration::from_secs(60);
+/// How long the notice stays after `maxclients` was reached, so that status does not change with each client.
+const MAXCLIENTS_NOTICE_TIME: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Role {
+pub enum ReportedRole {
     Primary,
     Secondary,
 }
 
 #[derive(Default)]
 pub struct Reported {
-    role: Shared<Option<Role>>,
+    role: Shared<Option<ReportedRole>>,
     last_answer: Shared<Option<Instant>>,
-    last_crowded: Shared<Option<Instant>>,
-    last_complaint: Shared<String>,
+    last_out_of_connections: Shared<Option<Instant>>,
+    last_error: Shared<String>,
 }
 
 impl Server {
-    pub fn report(&self, role: Option<Role>, ready: bool, reason: Option<Waiting>) {
+    pub fn report(&self, role: Option<ReportedRole>, ready: bool, reason: Option<Waiting>) {
         self.reported.last_answer.set(Some(Instant::now()));
         self.context.set_ready(ready);
         self.context.set_waiting(reason);
@@ -40,10 +40,10 @@ impl Server {
         }
     }
 
-    /// Reports a server that holds data. Trouble with its disk comes before `reason`.
-    pub fn report_data(&self, info: &Info, role: Option<Role>, reason: Option<Waiting>) {
+    /// Reports a server that holds data. Loading, a failing disk and a lack of memory take precedence over `reason`.
+    pub fn report_data(&self, info: &Info, role: Option<ReportedRole>, reason: Option<Waiting>) {
         if info.out_of_connections {
-            self.reported.last_crowded.set(Some(Instant::now()));
+            self.reported.last_out_of_connections.set(Some(Instant::now()));
         }
         let reason = if info.loading {
             Some(waiting("the server is loading its data", "This takes longer the more data there is."))
@@ -58,12 +58,12 @@ impl Server {
         self.report(role, role.is_some() && !info.loading, reason);
     }
 
-    /// A replica serves reads while it has its primary's data, also when the primary is away.
-    pub fn replica_role(&self) -> Option<Role> {
-        (self.state() == State::InStep).then_some(Role::Secondary)
+    /// A replica serves reads while it is in sync, even if its primary is down.
+    pub fn replica_role(&self) -> Option<ReportedRole> {
+        (self.state() == State::InSync).then_some(ReportedRole::Secondary)
     }
 
-    pub fn replica_trouble(&self, info: &Info) -> Option<Waiting> {
+    pub fn replica_problem(&self, info: &Info) -> Option<Waiting> {
         const LOG: &str = "If this lasts, read this pod's log.";
         match (info.linked, self.state()) {
             (false, _) if info.syncing => Some(waiting("this replica is copying its primary's data", LOG)),
@@ -76,34 +76,38 @@ impl Server {
         }
     }
 
-    pub fn report_silence(&self, error: &anyhow::Error) {
-        self.complain(error);
+    /// Logs the error, and withdraws the role and readiness once `UNRESPONSIVE_TIMEOUT` has passed.
+    pub fn report_unresponsive(&self, error: &anyhow::Error) {
+        self.log_error(error);
         let last_answer = self.reported.last_answer.get();
-        if last_answer.is_some_and(|time| time.elapsed() >= SILENCE) {
-            let reason = match is_refusal(error) {
-                true => waiting(
+        if last_answer.is_some_and(|time| time.elapsed() >= UNRESPONSIVE_TIMEOUT) {
+            let reason = if is_refusal(error) {
+                waiting(
                     "the server turns its agent away",
                     "Close connections if maxclients is reached, or give user default its password and rights back.",
-                ),
-                false => waiting("the server does not answer", "Look for a long command or script in the pod's log."),
+                )
+            } else {
+                waiting("the server does not answer", "Look for a long command or script in the pod's log.")
             };
             self.report(None, false, Some(reason));
             self.reported.last_answer.set(last_answer);
         }
     }
 
-    /// Logs an error that a loop will retry, but not the same one again and again.
-    pub fn complain(&self, error: &anyhow::Error) {
+    /// Logs an error that a loop will retry, unless it repeats the last one.
+    pub fn log_error(&self, error: &anyhow::Error) {
         let text = format!("{error:#}");
-        if self.reported.last_complaint.set(text.clone()) != text {
+        if self.reported.last_error.set(text.clone()) != text {
             tracing::warn!("{text}");
         }
     }
 
-    /// `if_lost` says what happens when no pod is left to copy the data from; None for a server without data.
+    /// Publishes the notices. `if_lost` says what happens when no pod is left to sync from, and is None for a Sentinel.
     pub fn update_notices(&self, if_lost: Option<&str>) {
         let mut notices = self.users.notices();
-        if let Some(if_lost) = if_lost.filter(|_| self.context.configuration().is_some_and(|c| !c.durable)) {
+        if let Some(if_lost) =
+            if_lost.filter(|_| self.context.configuration().is_some_and(|configuration| !configuration.durable))
+        {
             notices.push(format!("Data is not kept: there is no volume claim template named data. {if_lost}"));
         }
         if self.advertised().pending {
@@ -119,7 +123,7 @@ impl Server {
                 overridden.join(", ")
             ));
         }
-        if self.reported.last_crowded.get().is_some_and(|time| time.elapsed() < CROWDED_TIME) {
+        if self.reported.last_out_of_connections.get().is_some_and(|time| time.elapsed() < MAXCLIENTS_NOTICE_TIME) {
             notices.push("A server has used up its connections. Close some, or raise maxclients.".into());
         }
         if self.context.path(SUPERSEDED_FOLDER).exists() {
@@ -129,14 +133,14 @@ impl Server {
         self.context.set_notices(notices);
     }
 
-    pub fn role(&self) -> Option<Role> {
+    pub fn role(&self) -> Option<ReportedRole> {
         self.reported.role.get()
     }
 
     pub fn role_probe(&self) -> Outcome {
         Outcome::Succeeded(match self.role() {
-            Some(Role::Primary) => "primary".into(),
-            Some(Role::Secondary) => "secondary".into(),
+            Some(ReportedRole::Primary) => "primary".into(),
+            Some(ReportedRole::Secondary) => "secondary".into(),
             None => String::new(),
         })
     }

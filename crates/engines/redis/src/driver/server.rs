@@ -21,60 +21,61 @@ use super::{
     account::Account,
     address::{Advertised, Ports},
     config::Config,
+    connection::Connection,
     info::{self, Info},
-    link::Link,
     memory::{Fit, Memory},
     port,
     replica::{Progress, State},
     report::Reported,
     sentinel,
-    users::{Address, Keeper, REVISIONS_USER},
+    users::{Address, REVISIONS_USER, UserStore},
     volume, waiting,
 };
 
 /// The period of every loop in the drivers.
 pub const TICK: Duration = Duration::from_secs(1);
 
-/// The pause between looks at something that should happen any moment.
-pub const MOMENT: Duration = Duration::from_millis(50);
+/// The interval for polling something that is about to happen.
+pub const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Together these fit in the pod's grace period of 60 s.
-const FAREWELL_TIME: Duration = Duration::from_secs(15);
-const SHUTDOWN_TIME: Duration = Duration::from_secs(40);
+/// This and `SHUTDOWN_TIMEOUT` together fit in the pod's grace period of 60 s.
+const PRE_SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(15);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(40);
 
 /// Where the official image of Redis 8 keeps JSON, search and its other bundled data types.
 const MODULES: &str = "/usr/local/lib/redis/modules";
 
-/// The engine's own limit for what a primary buffers for one replica.
+/// The engine's default hard limit for a replica's output buffer.
 const REPLICA_BUFFER_BYTES: u64 = 256 << 20;
 
-/// Why the driver starts a running server again.
+/// Why the driver restarts a running server.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Restart {
-    /// The start gives the driver its login back, and frees the connections.
-    ShutOut,
-    /// A replica that has taken writes gets a whole new copy.
+    /// The server refuses the driver. A restart restores the driver's ACL user and frees the connections.
+    LockedOut,
+    /// The replica may have accepted writes, so it needs a full sync.
     Diverged,
 }
 
+/// The `redis-server` process and what the three drivers share about it.
 pub struct Server {
     pub context: Context,
     pub account: Arc<Account>,
-    pub link: Link,
+    pub connection: Connection,
     pub listening: Ports,
     pub certificates: Option<Certificates>,
-    /// The certificate that the server has read.
+    /// The certificate that the server has loaded.
     loaded: CertificateWatch,
     pub flavor: Flavor,
     standard: Ports,
     announced: Shared<Option<(Advertised, SocketAddr)>>,
     pub config: tokio::sync::Mutex<Config>,
-    /// The settings that `CONFIG SET` has changed, and that are not set back.
+    /// The settings that a client has changed with `CONFIG SET`, and that are not reverted.
     pub overridden: Shared<Vec<String>>,
-    pub users: Keeper,
+    pub users: UserStore,
     pub progress: Shared<Progress>,
     memory: Shared<Memory>,
-    /// The file that the server cannot start with.
+    /// The damaged or missing file that keeps the server from starting.
     pub damage: Shared<Option<&'static str>>,
     has_loaded: Shared<bool>,
     pub reported: Reported,
@@ -89,10 +90,10 @@ impl Server {
         };
         let account = Arc::new(Account::new(&context, "REDIS_DEFAULT_PASSWORD")?);
         Ok(Self {
-            link: Link::new(&context.pod().ip, listening.client, &account),
+            connection: Connection::new(&context.pod().ip, listening.client, &account),
             certificates: Certificates::find(&context),
             loaded: CertificateWatch::default(),
-            users: Keeper::read(&context),
+            users: UserStore::read(&context),
             memory: Shared::new(Memory::read(&context)),
             context,
             account,
@@ -113,7 +114,7 @@ impl Server {
         self.standard.client == sentinel::PORT
     }
 
-    /// Runs what must happen before the start. None when the pod is asked to stop first.
+    /// Waits for a password and an address, then runs `preparation`. None if the pod is asked to stop first.
     pub async fn before_start<T>(&self, preparation: impl Future<Output = T>) -> Option<T> {
         let prepared = async {
             while let Err(reason) = self.prerequisites().await {
@@ -132,15 +133,15 @@ impl Server {
         if self.account.desired().is_none() {
             return Err(waiting("the password of account default is empty", "Put a password in its Secret."));
         }
-        let wanted = self.advertised();
-        let address = wanted.resolve().await;
+        let desired = self.advertised();
+        let address = desired.resolve().await;
         let address = address.map_err(|error| waiting(error.to_string(), "Check this pod's LoadBalancer Service."))?;
-        self.announced.set(Some((wanted, address)));
+        self.announced.set(Some((desired, address)));
         Ok(())
     }
 
     pub fn advertised(&self) -> Advertised {
-        Advertised::wanted(&self.context, self.listening, self.standard)
+        Advertised::desired(&self.context, self.listening, self.standard)
     }
 
     /// The client address and the bus port that the server announces.
@@ -150,22 +151,22 @@ impl Server {
     }
 
     /// Calls `announce` with the new address and bus port when this pod's Services have changed.
-    pub async fn follow_address<F>(&self, announce: impl FnOnce(SocketAddr, u16) -> F) -> anyhow::Result<()>
+    pub async fn update_announced_address<F>(&self, announce: impl FnOnce(SocketAddr, u16) -> F) -> anyhow::Result<()>
     where
         F: Future<Output = anyhow::Result<()>>,
     {
-        let wanted = self.advertised();
-        if self.announced.get().is_none_or(|(announced, _)| announced != wanted) {
-            let address = wanted.resolve().await?;
-            announce(address, wanted.ports.bus).await?;
+        let desired = self.advertised();
+        if self.announced.get().is_none_or(|(announced, _)| announced != desired) {
+            let address = desired.resolve().await?;
+            announce(address, desired.ports.bus).await?;
             tracing::info!("announcing {address}");
-            self.announced.set(Some((wanted, address)));
+            self.announced.set(Some((desired, address)));
         }
         Ok(())
     }
 
-    /// Setting the same path again makes the server read all three files. Open connections are not affected.
-    pub async fn follow_certificate(&self) -> anyhow::Result<()> {
+    /// Reloads a changed certificate. Setting the same path rereads all three files, and keeps connections open.
+    pub async fn reload_certificate(&self) -> anyhow::Result<()> {
         let Some(certificates) = &self.certificates else { return Ok(()) };
         let reload = async {
             self.set("tls-cert-file", &certificates.certificate.to_string_lossy()).await?;
@@ -175,7 +176,7 @@ impl Server {
         self.loaded.reload_if_changed(Some(certificates), reload).await
     }
 
-    /// Adds the port and the accounts, and returns the password that they have.
+    /// Adds the port, TLS and the system users to `settings`, and returns their password.
     pub fn add_access(&self, settings: &mut Settings) -> anyhow::Result<String> {
         let password = self.account.desired().context("the password of account default is empty")?;
         self.account.start_with(&password);
@@ -202,7 +203,7 @@ impl Server {
         if let Some(limit) = self.context.var("REDIS_MEMORY_LIMIT").and_then(|bytes| bytes.parse::<u64>().ok()) {
             // The rest is for buffers, for pages copied while a fork writes to disk, and for the agent.
             settings.add(&["maxmemory", &(limit / 4 * 3).to_string()]);
-            // The writes during a full synchronisation must fit, or that starts over for ever.
+            // The writes made during a full sync must fit in this buffer, or the sync restarts for ever.
             let buffer = (limit / 8).to_string();
             if limit / 8 > REPLICA_BUFFER_BYTES {
                 settings.add(&["client-output-buffer-limit", "replica", &buffer, &buffer, "60"]);
@@ -230,7 +231,7 @@ impl Server {
         Command::new(format!("{}-server", self.flavor.name()))
     }
 
-    /// The settings go through a pipe, so the password is on no disk and in no command line.
+    /// Starts the server. The settings go through a pipe, so the password is on no disk and in no command line.
     pub async fn start(&self, settings: &Settings) -> anyhow::Result<Process> {
         let mut process = Process::spawn(self.command().arg("-").stdin(Stdio::piped()))?;
         let mut input = process.stdin.take().context("the server has no input")?;
@@ -238,41 +239,42 @@ impl Server {
         Ok(process)
     }
 
-    /// Runs `tending` until the server ends or the pod must stop. In that case `farewell` runs before the shutdown.
-    /// `group` lists the servers that share their users. None means that the server is to be started again.
+    /// Runs `control_loops` until the server exits or the pod must stop, in which case `before_shutdown` runs first.
+    ///
+    /// `group` lists the servers that share their ACL users. Returns None if the server is to be started again.
     pub async fn supervise(
         &self,
         process: &Process,
         group: impl Fn() -> Vec<Address>,
-        tending: impl Future,
-        farewell: impl Future,
+        control_loops: impl Future,
+        before_shutdown: impl Future,
     ) -> Option<ExitStatus> {
         self.context.set_waiting(Some(waiting("the server is starting", "If this lasts, read the pod's log.")));
-        self.users.forget_server().await;
+        self.users.reset_applied().await;
         let answering = async {
-            while self.link.run("INFO").await.is_err() {
-                tokio::time::sleep(MOMENT).await;
+            while self.connection.run("INFO").await.is_err() {
+                tokio::time::sleep(POLL_INTERVAL).await;
             }
             let peers = self.load_users(group()).await;
-            tokio::join!(tending, self.follow_users(peers, group));
+            tokio::join!(control_loops, self.poll_peer_users(peers, group));
         };
         let stopped = async {
             self.context.stopping().await;
             let leaving = async {
-                farewell.await;
-                let _ = self.keep_users().await;
-                self.users.spread().await;
+                before_shutdown.await;
+                let _ = self.sync_users().await;
+                self.users.await_propagation().await;
             };
-            let _ = tokio::time::timeout(FAREWELL_TIME, leaving).await;
+            let _ = tokio::time::timeout(PRE_SHUTDOWN_TIMEOUT, leaving).await;
         };
         let restart = tokio::select! {
             _ = process.wait() => None,
             () = answering => None,
             () = stopped => None,
-            restart = self.upkeep() => Some(restart),
+            restart = self.maintain() => Some(restart),
         };
         self.report(None, false, Some(waiting("the server has stopped", "If this lasts, read the pod's log.")));
-        let status = process.terminate(SHUTDOWN_TIME).await;
+        let status = process.terminate(SHUTDOWN_TIMEOUT).await;
         self.progress.set(Progress::default());
         self.memory.with(|memory| memory.fit = Fit::Unknown);
         let starts_again = tokio::select! {
@@ -283,16 +285,17 @@ impl Server {
         (!starts_again).then_some(status)
     }
 
+    /// Returns whether the driver should start the server again, rather than exit.
     async fn prepare_restart(&self, restart: Option<Restart>, status: ExitStatus) -> bool {
         let has_loaded = self.has_loaded.set(false);
         match restart {
-            Some(Restart::ShutOut) => tracing::warn!("starting the server again, since it turns its agent away"),
+            Some(Restart::LockedOut) => tracing::warn!("starting the server again, since it turns its agent away"),
             Some(Restart::Diverged) => {
                 tracing::warn!("starting the server again for a new copy, since replica-read-only was off");
-                // With a snapshot it would resume where it was.
+                // With a snapshot, the replica would do a partial resync and keep its own writes.
                 let _ = std::fs::remove_file(self.context.path(volume::SNAPSHOT));
             }
-            // Only the kernel or a person kills a server, and its files are not the cause.
+            // SIGKILL comes from the kernel or a person, so the server's files are not the cause.
             None if has_loaded || self.is_sentinel() || status.success() || status.signal() == Some(9) => return false,
             None => {
                 let damage = self.find_damage().await;
@@ -303,7 +306,7 @@ impl Server {
         true
     }
 
-    /// Until it has been seen to have read its files.
+    /// True until the server has been seen to have loaded its files.
     pub fn may_be_loading(&self) -> bool {
         !self.is_sentinel() && !self.has_loaded.get()
     }
@@ -316,24 +319,24 @@ impl Server {
         self.memory.with(|memory| memory.fit)
     }
 
-    /// Draws the conclusions from `info`, and has the server act on them before any role is reported.
-    pub async fn assess(&self, info: &Info) -> anyhow::Result<()> {
+    /// Updates the replication and memory state from `info`, and applies the overrides before any role is reported.
+    pub async fn update_state(&self, info: &Info) -> anyhow::Result<()> {
         self.progress.with(|progress| progress.observe(info, Instant::now()));
-        // The rights of `default` have waited for this.
+        // The ACL rules of `default` are applied only once the AOF has been replayed.
         if !info.loading
             && !self.has_loaded.set(true)
-            && let Err(error) = self.keep_users().await
+            && let Err(error) = self.sync_users().await
         {
-            self.complain(&error);
+            self.log_error(&error);
         }
         if self.state() == State::Behind {
             self.memory.with(|memory| memory.fit = Fit::Unknown);
         } else if !info.loading {
             if let Err(error) = self.memory.with(|memory| memory.observe(info)) {
-                self.complain(&error);
+                self.log_error(&error);
             }
             let damaged = self.context.path(volume::DAMAGED_FOLDER);
-            if info.can_succeed() && damaged.exists() {
+            if info.can_be_promoted() && damaged.exists() {
                 tokio::spawn(async move { remove_folder(&damaged).await });
             }
         }
@@ -341,7 +344,7 @@ impl Server {
     }
 
     pub async fn info(&self) -> anyhow::Result<Info> {
-        Ok(Info::parse(&self.link.ask::<String>(&info::COMMAND).await?))
+        Ok(Info::parse(&self.connection.ask::<String>(&info::COMMAND).await?))
     }
 }
 

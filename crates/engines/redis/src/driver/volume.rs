@@ -1,4 +1,4 @@
-//! The server's files: whether they can be loaded, and putting them aside for a new copy.
+//! The server's data files: detecting damage, and moving them aside before a full sync.
 
 use std::{
     fs,
@@ -20,52 +20,52 @@ use super::{
 };
 
 pub const SNAPSHOT: &str = "/data/dump.rdb";
-pub const LOG_FOLDER: &str = "/data/appendonlydir";
+pub const AOF_FOLDER: &str = "/data/appendonlydir";
 pub const MANIFEST: &str = "/data/appendonlydir/appendonly.aof.manifest";
-/// Files that did not load. They are kept until the new copy is whole.
+/// Holds files that did not load, until the full sync that replaces them is complete.
 pub const DAMAGED_FOLDER: &str = "/data/damaged";
-/// Data that the primary never had. Only the user removes it.
+/// Holds data that the primary never had. Only the user removes it.
 pub const SUPERSEDED_FOLDER: &str = "/data/superseded";
 
-/// More than the files of a server that crashed in its first start, before it wrote their manifest.
-const EMPTY_LOG_BYTES: u64 = 256;
-const CHECK_TIME: Duration = Duration::from_secs(3600);
+/// An AOF up to this size is empty. A server that crashes in its first start leaves one without a manifest.
+const EMPTY_AOF_BYTES: u64 = 256;
+const CHECK_TIMEOUT: Duration = Duration::from_secs(3600);
 
-/// Whether the volume holds an append-only log, which is as new as the server's last second.
-pub fn has_log(context: &Context) -> bool {
-    fs::read_dir(context.path(LOG_FOLDER)).is_ok_and(|mut files| files.next().is_some())
+/// Whether the volume holds an append-only file (AOF), which lacks at most the server's last second of writes.
+pub fn has_aof(context: &Context) -> bool {
+    fs::read_dir(context.path(AOF_FOLDER)).is_ok_and(|mut files| files.next().is_some())
 }
 
 pub fn has_data(context: &Context) -> bool {
-    has_log(context) || context.path(SNAPSHOT).exists()
+    has_aof(context) || context.path(SNAPSHOT).exists()
 }
 
-pub fn keeps_log(context: &Context, flavor: Flavor) -> std::io::Result<bool> {
+pub fn uses_aof(context: &Context, flavor: Flavor) -> std::io::Result<bool> {
     let settings = fs::read_to_string(context.path(&format!("/etc/conf/{}.conf", flavor.name())))?;
     Ok(config::read(&settings).get("appendonly").is_some_and(|value| value.eq_ignore_ascii_case("yes")))
 }
 
-/// Whether the server would start with data. One that keeps a log reads no snapshot, even when the log is gone.
+/// Whether the server would start with data. With `appendonly yes` it ignores the snapshot, even if the AOF is gone.
 pub fn starts_with_data(context: &Context, flavor: Flavor) -> bool {
-    has_log(context) || (has_data(context) && !keeps_log(context, flavor).unwrap_or(false))
+    has_aof(context) || (has_data(context) && !uses_aof(context, flavor).unwrap_or(false))
 }
 
-/// A file without which the server would start all the same, and drop its keys.
+/// A missing file without which the server would still start, but drop its keys.
 pub fn missing_file(context: &Context, is_shard: bool) -> Option<&'static str> {
-    let files = fs::read_dir(context.path(LOG_FOLDER)).into_iter().flatten().flatten();
+    let files = fs::read_dir(context.path(AOF_FOLDER)).into_iter().flatten().flatten();
     let bytes: u64 = files.filter_map(|file| Some(file.metadata().ok()?.len())).sum();
     let is_missing = |path: &&str| !fs::metadata(context.path(path)).is_ok_and(|file| file.len() > 0);
-    let needed = [(bytes > EMPTY_LOG_BYTES).then_some(MANIFEST), (is_shard && has_data(context)).then_some(NODES_FILE)];
+    let needed = [(bytes > EMPTY_AOF_BYTES).then_some(MANIFEST), (is_shard && has_data(context)).then_some(NODES_FILE)];
     needed.into_iter().flatten().find(is_missing)
 }
 
-/// Replaces what `folder` held. The list of nodes goes last, so that the data is never there without it.
-pub async fn put_aside(context: &Context, folder: &str) -> Result<()> {
+/// Moves the data into `folder`, replacing its contents. `nodes.conf` moves last, so the data is never left without it.
+pub async fn move_aside(context: &Context, folder: &str) -> Result<()> {
     let target = context.path(folder);
     remove_folder(&target).await?;
     let moving = || {
         fs::create_dir(&target)?;
-        let files: Vec<PathBuf> = [LOG_FOLDER, SNAPSHOT, NODES_FILE].map(|path| context.path(path)).into();
+        let files: Vec<PathBuf> = [AOF_FOLDER, SNAPSHOT, NODES_FILE].map(|path| context.path(path)).into();
         for file in files.iter().filter(|file| file.exists()) {
             fs::rename(file, target.join(file.file_name().unwrap_or_default()))?;
         }
@@ -75,13 +75,13 @@ pub async fn put_aside(context: &Context, folder: &str) -> Result<()> {
     moving().with_context(|| format!("cannot move the data to {folder}"))
 }
 
-/// The files that a server loads. None if the manifest is damaged.
-fn log_files(manifest: &Path) -> Option<Vec<PathBuf>> {
+/// The AOF files that a server loads. None if the manifest is damaged.
+fn aof_files(manifest: &Path) -> Option<Vec<PathBuf>> {
     let mut files = Vec::new();
     for line in fs::read_to_string(manifest).ok()?.lines().filter(|line| !line.starts_with('#')) {
         match Vec::from_iter(line.split(' ')).as_slice() {
             ["file", name, "seq", _, "type", "b" | "i", ..] => files.push(manifest.with_file_name(name)),
-            // A rewrite has replaced it.
+            // A history file, which a rewrite has replaced.
             ["file", _, "seq", _, "type", "h", ..] => {}
             _ => return None,
         }
@@ -95,34 +95,34 @@ impl Server {
         if self.context.path(NODES_FILE).exists() && saved_view(&self.context).is_none() {
             return Some(NODES_FILE);
         }
-        let file = if has_log(&self.context) { MANIFEST } else { SNAPSHOT };
+        let file = if has_aof(&self.context) { MANIFEST } else { SNAPSHOT };
         let path = Some(self.context.path(file)).filter(|path| path.exists())?;
         let parts = match (self.flavor, file) {
-            // Given the manifest, the checker of Valkey 9 takes every base file for damaged.
-            (Flavor::Valkey, MANIFEST) => log_files(&path),
+            // Given the manifest, Valkey 9's checker reports every base file as damaged.
+            (Flavor::Valkey, MANIFEST) => aof_files(&path),
             _ => Some(vec![path]),
         };
         let Some(parts) = parts else { return Some(file) };
         for part in parts {
             let checker = if part.extension().is_some_and(|extension| extension == "rdb") { "rdb" } else { "aof" };
             let mut command = self.command();
-            // The server is its own checker, by the name that it is called by.
+            // The server binary acts as the checker when it is run under the checker's name.
             command.arg0(format!("{}-check-{checker}", self.flavor.name())).arg(part);
-            if !ashlar_agent::output(&mut command, CHECK_TIME).await.ok()?.status.success() {
+            if !ashlar_agent::output(&mut command, CHECK_TIMEOUT).await.ok()?.status.success() {
                 return Some(file);
             }
         }
         None
     }
 
-    /// Why a server with a damaged file is not started.
-    pub fn lacks_copy(&self, file: &str) -> Waiting {
+    /// The wait reason of a server that has a damaged file and no peer to sync from.
+    pub fn damaged_file_reason(&self, file: &str) -> Waiting {
         let repair = match (self.flavor, file) {
             (Flavor::Redis, MANIFEST) => format!("Repair it with `redis-check-aof --fix {MANIFEST}`"),
             (Flavor::Valkey, MANIFEST) => "Repair its last .incr.aof file with `valkey-check-aof --fix FILE`".into(),
             _ => "Put back a good copy of the file".into(),
         };
-        let what = if file == MANIFEST { LOG_FOLDER } else { file };
+        let what = if file == MANIFEST { AOF_FOLDER } else { file };
         waiting(
             format!("{what} is damaged, and no other pod is known to have all of its data"),
             &format!("{repair} and delete the pod, or restore a backup. To give this data up, delete the pod's claim."),
@@ -137,13 +137,15 @@ mod tests {
     fn volume(files: &[(&str, usize)]) -> (tempfile::TempDir, Context) {
         let root = tempfile::tempdir().unwrap();
         let context = Context::new([("ASHLAR_ROOT".into(), root.path().display().to_string())].into());
-        fs::create_dir_all(context.path(LOG_FOLDER)).unwrap();
-        files.iter().for_each(|(path, bytes)| fs::write(context.path(path), vec![b'x'; *bytes]).unwrap());
+        fs::create_dir_all(context.path(AOF_FOLDER)).unwrap();
+        for (path, bytes) in files {
+            fs::write(context.path(path), vec![b'x'; *bytes]).unwrap();
+        }
         (root, context)
     }
 
     #[test]
-    fn a_log_without_its_manifest_or_its_list_of_nodes_is_damaged() {
+    fn an_aof_without_its_manifest_or_nodes_conf_is_damaged() {
         const BASE: &str = "/data/appendonlydir/appendonly.aof.1.base.rdb";
         for (files, is_shard, expected) in [
             (&[][..], true, None),
@@ -158,7 +160,7 @@ mod tests {
     }
 
     #[test]
-    fn a_snapshot_is_no_data_to_a_server_that_keeps_a_log() {
+    fn a_server_with_appendonly_ignores_its_snapshot() {
         for (file, appendonly, expected) in [(SNAPSHOT, "yes", false), (SNAPSHOT, "no", true), (MANIFEST, "yes", true)]
         {
             let (_root, context) = volume(&[(file, 40)]);
@@ -173,18 +175,18 @@ mod tests {
         let (_root, context) = volume(&[]);
         let listed = |text: &str| {
             fs::write(context.path(MANIFEST), text).unwrap();
-            log_files(&context.path(MANIFEST))
+            aof_files(&context.path(MANIFEST))
         };
-        let expected = ["2.rdb", "2.aof"].map(|name| context.path(LOG_FOLDER).join(name)).to_vec();
+        let expected = ["2.rdb", "2.aof"].map(|name| context.path(AOF_FOLDER).join(name)).to_vec();
         let whole = "file 2.rdb seq 2 type b\nfile 1.aof seq 1 type h\nfile 2.aof seq 2 type i startoffset 9\n";
         assert_eq!(listed(whole), Some(expected));
         assert_eq!([listed(""), listed("file 2.rdb seq 2 type b\nfile 2.aof se")], [None, None]);
     }
 
     #[tokio::test]
-    async fn data_that_is_put_aside_is_kept() {
+    async fn data_that_is_moved_aside_is_kept() {
         let (_root, context) = volume(&[(MANIFEST, 40), (SNAPSHOT, 7)]);
-        put_aside(&context, DAMAGED_FOLDER).await.unwrap();
+        move_aside(&context, DAMAGED_FOLDER).await.unwrap();
         assert!(!has_data(&context));
         assert_eq!(fs::read(context.path("/data/damaged/dump.rdb")).unwrap().len(), 7);
         assert!(context.path("/data/damaged/appendonlydir/appendonly.aof.manifest").exists());

@@ -1,11 +1,11 @@
-//! Which slots move where when a shard is added or removed.
+//! Which hash slots move where when a shard is added or removed.
 //!
-//! The plan depends only on who owns what, and a plan that was partly carried out yields its own remainder. So
-//! nothing needs to be stored, and a slot whose move was cut short is the first to move again, to the same shard.
+//! The plan depends only on who owns which slot, and planning again midway gives the rest of the same plan. So
+//! nothing needs to be stored, and a slot whose migration was interrupted is the next to move, to the same shard.
 
 use super::view::{Node, SLOTS};
 
-/// Slots that go from one primary to another, given by their places in the list of primaries.
+/// Slots to move between two primaries. `from` and `to` are indexes into the list of primaries.
 #[derive(Debug, PartialEq)]
 pub struct Transfer {
     pub from: usize,
@@ -13,9 +13,9 @@ pub struct Transfer {
     pub slots: Vec<u16>,
 }
 
-/// Gives `primaries[new]` an even share, from those that have more.
+/// Gives `primaries[new]` an even share of the slots, taken from the primaries that have more.
 pub fn fill(primaries: &[&Node], new: usize) -> Vec<Transfer> {
-    let holders = primaries.iter().enumerate().filter(|(index, node)| *index == new || node.serves()).count();
+    let holders = primaries.iter().enumerate().filter(|(index, node)| *index == new || node.serves_slots()).count();
     let share = usize::from(SLOTS) / holders.max(1);
     let mut lacking = share.saturating_sub(primaries.get(new).map_or(share, |node| node.slot_count()));
     let mut transfers = Vec::new();
@@ -28,9 +28,10 @@ pub fn fill(primaries: &[&Node], new: usize) -> Vec<Transfer> {
     transfers
 }
 
-/// Spreads the slots of `primaries[leaving]`. A primary with none gets none: it may be about to be deleted.
+/// Spreads the slots of `primaries[leaving]` over the others. An empty shard gets none: it may be about to be deleted.
 pub fn drain(primaries: &[&Node], leaving: usize) -> Vec<Transfer> {
-    let staying: Vec<_> = primaries.iter().enumerate().filter(|(to, node)| *to != leaving && node.serves()).collect();
+    let staying: Vec<_> =
+        primaries.iter().enumerate().filter(|(to, node)| *to != leaving && node.serves_slots()).collect();
     let share = usize::from(SLOTS).div_ceil(staying.len().max(1));
     let mut slots = primaries.get(leaving).into_iter().flat_map(|node| node.slot_numbers());
     let mut transfers = Vec::new();
@@ -42,9 +43,9 @@ pub fn drain(primaries: &[&Node], leaving: usize) -> Vec<Transfer> {
     transfers
 }
 
-/// The slots whose move was begun and not ended. Either side may have lost its mark in a failover.
+/// The slots that are marked `MIGRATING` or `IMPORTING`. One mark is enough, since a failover loses that side's.
 ///
-/// `shard_of` gives the shard of a node's id.
+/// `shard_of` maps a node ID to its shard.
 pub fn unfinished<'a>(primaries: &[&Node], shard_of: impl Fn(&str) -> Option<&'a str>) -> Vec<Transfer> {
     let mut moves = std::collections::BTreeMap::<(usize, usize), std::collections::BTreeSet<u16>>::new();
     for (index, node) in primaries.iter().enumerate() {
@@ -78,18 +79,23 @@ mod tests {
             .collect()
     }
 
-    /// Carries a plan out in pieces, and checks that each new plan is the rest of the first.
+    /// Carries out a plan in pieces, and checks that each new plan is the rest of the first.
     fn carry_out(nodes: &mut [Node], planner: Planner, subject: usize) {
         let plan = moves(nodes, planner, subject);
         for (piece, done) in plan.chunks(700).zip((0..).step_by(700)) {
             assert_eq!(moves(nodes, planner, subject), plan[done..]);
             let mut owners = vec![0; usize::from(SLOTS)];
             for (index, node) in nodes.iter().enumerate() {
-                node.slot_numbers().for_each(|slot| owners[usize::from(slot)] = index);
+                for slot in node.slot_numbers() {
+                    owners[usize::from(slot)] = index;
+                }
             }
-            piece.iter().for_each(|&(_, to, slot)| owners[usize::from(slot)] = to);
+            for &(_, to, slot) in piece {
+                owners[usize::from(slot)] = to;
+            }
             for (index, node) in nodes.iter_mut().enumerate() {
-                node.slots = (0..SLOTS).filter(|slot| owners[usize::from(*slot)] == index).map(|s| s..=s).collect();
+                node.slots =
+                    (0..SLOTS).filter(|slot| owners[usize::from(*slot)] == index).map(|slot| slot..=slot).collect();
             }
         }
         assert_eq!(moves(nodes, planner, subject), []);
@@ -111,7 +117,7 @@ mod tests {
     }
 
     #[test]
-    fn a_mark_on_either_side_is_enough_to_finish_a_move() {
+    fn migrating_or_importing_on_one_side_is_enough_to_finish_a_move() {
         let source = Node { migrating: vec![(7, "failed".into())], ..primary("a", "a-0", 0..=99) };
         let target = Node { importing: vec![8], ..primary("b", "b-1", 100..=16383) };
         let found = unfinished(&[&source, &target], |id| (id == "failed").then_some("b"));

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::{
-    survey::{Answer, Survey},
+    poll::{Answer, Poll},
     view::{Node, View},
 };
 
@@ -17,14 +17,14 @@ pub fn primary(id: &str, pod: &str, slots: RangeInclusive<u16>) -> Node {
 }
 
 pub fn replica(id: &str, pod: &str, of: &str) -> Node {
-    Node { follows: Some(of.into()), slots: Vec::new(), ..primary(id, pod, 0..=0) }
+    Node { replica_of: Some(of.into()), slots: Vec::new(), ..primary(id, pod, 0..=0) }
 }
 
-/// Each of `living` answers, and knows all the others and those `remembered`.
-pub fn survey(living: &[Node], remembered: &[Node]) -> Survey {
+/// A poll in which each `live` node answers, and knows the other live nodes and the `remembered` ones.
+pub fn poll(live: &[Node], remembered: &[Node]) -> Poll {
     let answer = |node: &Node| {
-        let others = living.iter().chain(remembered).filter(|other| other.id != node.id).cloned().collect();
+        let others = live.iter().chain(remembered).filter(|other| other.id != node.id).cloned().collect();
         Answer { direct: node.address.unwrap(), view: View { myself: node.clone(), others }, info: Default::default() }
     };
-    Survey { answers: living.iter().map(answer).collect(), silent: Vec::new() }
+    Poll { answers: live.iter().map(answer).collect(), unresponsive: Vec::new() }
 }

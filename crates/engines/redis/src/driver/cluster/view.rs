@@ -8,19 +8,20 @@ use crate::driver::{address::component_of, info};
 
 pub const SLOTS: u16 = 16384;
 
+/// One line of `CLUSTER NODES`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
     pub id: String,
     pub address: Option<SocketAddr>,
     pub bus_port: u16,
-    /// The FQDN of its pod. Empty for a node known only by hearsay.
+    /// The FQDN of the node's pod. Empty if the node is known only from gossip.
     pub host: String,
-    /// The id of its primary, if it is a replica.
-    pub follows: Option<String>,
+    /// The node ID of the primary, if this node is a replica.
+    pub replica_of: Option<String>,
     pub failing: bool,
     pub epoch: u64,
     pub slots: Vec<RangeInclusive<u16>>,
-    /// The slots on their way out, each with the id of its receiver. A node shows only its own.
+    /// The slots that are migrating away, each with its target's node ID. A node reports only its own.
     pub migrating: Vec<(u16, String)>,
     pub importing: Vec<u16>,
 }
@@ -38,8 +39,8 @@ impl Node {
         self.slots.iter().any(|range| range.contains(&slot))
     }
 
-    pub fn serves(&self) -> bool {
-        self.follows.is_none() && !self.slots.is_empty()
+    pub fn serves_slots(&self) -> bool {
+        self.replica_of.is_none() && !self.slots.is_empty()
     }
 
     pub fn has_open_slots(&self) -> bool {
@@ -47,10 +48,10 @@ impl Node {
     }
 
     pub fn is_replica_of(&self, id: &str) -> bool {
-        self.follows.as_deref() == Some(id)
+        self.replica_of.as_deref() == Some(id)
     }
 
-    /// The full name of its Component.
+    /// The full name of the node's Component.
     pub fn shard(&self) -> &str {
         component_of(&self.host).unwrap_or_default()
     }
@@ -97,7 +98,9 @@ impl View {
 
 fn parse_line(line: &str) -> Option<(Node, Vec<&str>)> {
     let words: Vec<_> = line.split_whitespace().collect();
-    let [id, endpoint, flags, follows, _ping, _pong, epoch, _link, slots @ ..] = words.as_slice() else { return None };
+    let [id, endpoint, flags, replica_of, _ping, _pong, epoch, _link, slots @ ..] = words.as_slice() else {
+        return None;
+    };
     let flags: Vec<_> = flags.split(',').collect();
     let mut endpoint = endpoint.split(',');
     let (address, bus_port) = endpoint.next()?.split_once('@')?;
@@ -107,7 +110,7 @@ fn parse_line(line: &str) -> Option<(Node, Vec<&str>)> {
         address: info::address(ip, port),
         bus_port: bus_port.parse().ok()?,
         host: endpoint.next().unwrap_or_default().to_owned(),
-        follows: flags.contains(&"slave").then(|| (*follows).to_owned()),
+        replica_of: flags.contains(&"slave").then(|| (*replica_of).to_owned()),
         failing: flags.iter().any(|flag| matches!(*flag, "fail" | "fail?" | "noaddr")),
         epoch: epoch.parse().ok()?,
         ..Node::default()

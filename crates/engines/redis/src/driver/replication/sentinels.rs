@@ -1,15 +1,15 @@
-//! The Sentinels, as the driver of a server sees and corrects them.
+//! Reading and correcting the Sentinels' configuration, from the driver of a server.
 
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use anyhow::Context as _;
 use ashlar_agent::Context;
 
-use crate::driver::{Shared, account::Account, info, link::Link, list, port, sentinel};
+use crate::driver::{Shared, account::Account, connection::Connection, info, list, port, sentinel};
 
-/// How long a primary is silent before it is failed over.
+/// How long a primary may be unreachable before the Sentinels fail it over.
 const DOWN_AFTER_MILLIS: u32 = 4000;
-/// A vote that nobody won is repeated after twice this.
+/// Sentinel repeats an election that nobody won after twice this time.
 const FAILOVER_TIMEOUT_MILLIS: u32 = 10_000;
 
 type Fields = BTreeMap<String, String>;
@@ -17,35 +17,36 @@ type Fields = BTreeMap<String, String>;
 pub struct Sentinels {
     context: Context,
     account: Arc<Account>,
-    /// The name under which they know the primary.
+    /// The master name under which the Sentinels monitor the primary.
     name: String,
     known: Shared<BTreeMap<String, Arc<Sentinel>>>,
 }
 
 struct Sentinel {
-    link: Link,
-    /// The password and the quorum that this driver last gave it.
-    given: Shared<Option<(String, usize)>>,
+    connection: Connection,
+    /// The password and the quorum that this driver last set on the Sentinel.
+    configured: Shared<Option<(String, usize)>>,
 }
 
-/// What one Sentinel believes.
-pub struct Belief {
+/// What one Sentinel reports in `SENTINEL MASTERS` for this master name.
+pub struct SentinelView {
     sentinel: Arc<Sentinel>,
-    /// None when it watches nothing.
+    /// None if the Sentinel does not monitor this master name.
     pub primary: Option<SocketAddr>,
+    /// The config epoch.
     pub epoch: u64,
-    /// It has missed the primary for long enough to start a failover.
-    pub suspects: bool,
+    /// The Sentinel flags the primary as `s_down` or `o_down`.
+    pub primary_down: bool,
     pub failing_over: bool,
     pub replicas: usize,
     pub other_sentinels: usize,
 }
 
-/// The primary according to the Sentinels with the newest epoch.
-pub fn named(beliefs: &[Belief]) -> Option<SocketAddr> {
-    let agreeing = |belief: &Belief| beliefs.iter().filter(|other| other.primary == belief.primary).count();
-    let watching = beliefs.iter().filter(|belief| belief.primary.is_some());
-    watching.max_by_key(|belief| (belief.epoch, agreeing(belief)))?.primary
+/// The primary according to the Sentinels with the highest config epoch.
+pub fn named_primary(views: &[SentinelView]) -> Option<SocketAddr> {
+    let agreeing = |view: &SentinelView| views.iter().filter(|other| other.primary == view.primary).count();
+    let watching = views.iter().filter(|view| view.primary.is_some());
+    watching.max_by_key(|view| (view.epoch, agreeing(view)))?.primary
 }
 
 impl Sentinels {
@@ -66,7 +67,7 @@ impl Sentinels {
         list(&self.context, "SENTINEL_POD_FQDN_LIST")
     }
 
-    /// How many the Cluster should have.
+    /// How many Sentinels the Cluster should have.
     pub fn count(&self) -> usize {
         self.hosts().len()
     }
@@ -75,73 +76,77 @@ impl Sentinels {
         self.count() / 2 + 1
     }
 
-    /// The beliefs of those that answer.
-    pub async fn poll(&self) -> Vec<Belief> {
+    /// The views of the Sentinels that answer.
+    pub async fn poll(&self) -> Vec<SentinelView> {
         let port = port(&self.context, "SENTINEL_HOST_NETWORK_PORT", sentinel::PORT);
         let hosts = self.hosts();
         let sentinels: Vec<_> = self.known.with(|known| {
             let keys: Vec<_> = hosts.iter().map(|host| format!("{host}:{port}")).collect();
             known.retain(|key, _| keys.contains(key));
-            let new =
-                |host| Arc::new(Sentinel { link: Link::new(host, port, &self.account), given: Shared::default() });
+            let new = |host| {
+                Arc::new(Sentinel {
+                    connection: Connection::new(host, port, &self.account),
+                    configured: Shared::default(),
+                })
+            };
             hosts.iter().zip(keys).map(|(host, key)| known.entry(key).or_insert_with(|| new(host)).clone()).collect()
         });
-        let beliefs = futures::future::join_all(sentinels.into_iter().map(|sentinel| self.ask(sentinel))).await;
-        beliefs.into_iter().flatten().collect()
+        let views = futures::future::join_all(sentinels.into_iter().map(|sentinel| self.ask(sentinel))).await;
+        views.into_iter().flatten().collect()
     }
 
-    async fn ask(&self, sentinel: Arc<Sentinel>) -> Option<Belief> {
-        let watched: Vec<Fields> = sentinel.link.ask(("SENTINEL", "MASTERS")).await.ok()?;
+    async fn ask(&self, sentinel: Arc<Sentinel>) -> Option<SentinelView> {
+        let watched: Vec<Fields> = sentinel.connection.ask(("SENTINEL", "MASTERS")).await.ok()?;
         let ours = watched.into_iter().find(|fields| fields.get("name") == Some(&self.name)).unwrap_or_default();
         let get = |name: &str| ours.get(name).map_or("", String::as_str);
-        Some(Belief {
+        Some(SentinelView {
             sentinel,
             primary: info::address(get("ip"), get("port")),
             epoch: get("config-epoch").parse().unwrap_or(0),
-            suspects: get("flags").contains("_down"),
+            primary_down: get("flags").contains("_down"),
             failing_over: get("flags").contains("failover_in_progress"),
             replicas: get("num-slaves").parse().unwrap_or(0),
             other_sentinels: get("num-other-sentinels").parse().unwrap_or(0),
         })
     }
 
-    /// Makes a Sentinel watch `primary`. `epoch` must be newer than that of every Sentinel.
+    /// Makes a Sentinel monitor `primary`. `epoch` must be higher than every Sentinel's config epoch.
     ///
-    /// Removing and adding the primary would reset its epoch, and a Sentinel not yet corrected would win it back.
-    /// So it gets the announcement that another Sentinel would send after a failover, which also makes it tell
-    /// its subscribers.
-    pub async fn point(&self, belief: &Belief, primary: SocketAddr, epoch: u64) -> anyhow::Result<()> {
-        let link = &belief.sentinel.link;
+    /// `SENTINEL REMOVE` and `MONITOR` would reset the epoch, and a Sentinel that is not corrected yet would spread the
+    /// old address again. So the driver publishes the hello message that another Sentinel would send after a failover,
+    /// which also makes this Sentinel notify its subscribers.
+    pub async fn set_primary(&self, view: &SentinelView, primary: SocketAddr, epoch: u64) -> anyhow::Result<()> {
+        let connection = &view.sentinel.connection;
         let name = &self.name;
         let ip = primary.ip().to_string();
         let port = primary.port();
-        if belief.primary.is_some() {
-            let others: Vec<Fields> = link.ask(("SENTINEL", "SENTINELS", name)).await?;
+        if view.primary.is_some() {
+            let others: Vec<Fields> = connection.ask(("SENTINEL", "SENTINELS", name)).await?;
             if let Some(other) = others.first() {
                 let sender = ["ip", "port", "runid"].map(|field| other.get(field).map_or("", String::as_str)).join(",");
                 let hello = format!("{sender},{epoch},{name},{ip},{port},{epoch}");
-                return link.run(("PUBLISH", "__sentinel__:hello", hello)).await;
+                return connection.run(("PUBLISH", "__sentinel__:hello", hello)).await;
             }
-            link.run(("SENTINEL", "REMOVE", name)).await?;
+            connection.run(("SENTINEL", "REMOVE", name)).await?;
         }
-        belief.sentinel.given.set(None);
-        link.run(("SENTINEL", "MONITOR", name, ip, port, self.quorum())).await
+        view.sentinel.configured.set(None);
+        connection.run(("SENTINEL", "MONITOR", name, ip, port, self.quorum())).await
     }
 
-    /// Gives a Sentinel the servers' login, the quorum and the timeouts, unless it has them.
-    pub async fn equip(&self, belief: &Belief, servers: &Account) -> anyhow::Result<()> {
-        let wanted = (servers.established().context("the server has not started")?, self.quorum());
-        if belief.sentinel.given.get().as_ref() != Some(&wanted) {
-            let login = ("auth-user", &servers.user, "auth-pass", &wanted.0);
+    /// Sets the servers' credentials, the quorum and the timeouts on a Sentinel, unless they are set already.
+    pub async fn configure(&self, view: &SentinelView, servers: &Account) -> anyhow::Result<()> {
+        let desired = (servers.established().context("the server has not started")?, self.quorum());
+        if view.sentinel.configured.get().as_ref() != Some(&desired) {
+            let login = ("auth-user", &servers.user, "auth-pass", &desired.0);
             let timeouts = ("down-after-milliseconds", DOWN_AFTER_MILLIS, "failover-timeout", FAILOVER_TIMEOUT_MILLIS);
-            belief.sentinel.link.run(("SENTINEL", "SET", &self.name, login, timeouts, "quorum", wanted.1)).await?;
-            belief.sentinel.given.set(Some(wanted));
+            view.sentinel.connection.run(("SENTINEL", "SET", &self.name, login, timeouts, "quorum", desired.1)).await?;
+            view.sentinel.configured.set(Some(desired));
         }
         Ok(())
     }
 
-    /// Makes a Sentinel forget its replicas and peers. It finds the living ones again within seconds.
-    pub async fn reset(&self, belief: &Belief) -> anyhow::Result<()> {
-        belief.sentinel.link.run(("SENTINEL", "RESET", &self.name)).await
+    /// Makes a Sentinel forget its replicas and the other Sentinels. It rediscovers the live ones within seconds.
+    pub async fn reset(&self, view: &SentinelView) -> anyhow::Result<()> {
+        view.sentinel.connection.run(("SENTINEL", "RESET", &self.name)).await
     }
 }

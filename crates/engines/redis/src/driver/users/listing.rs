@@ -1,17 +1,17 @@
-//! What `ACL LIST` says, and the record of users that is made from it.
+//! Parsing `ACL LIST`, and merging the changes to ACL users that different pods have seen.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-/// A user that nobody can log in as. Its key patterns say when each other user last changed, so one `ACL LIST` tells
-/// a peer everything. The agents of different shards have no other way to each other.
+/// A disabled user whose key patterns hold the revision of every other user, so that one `ACL LIST` tells a peer
+/// everything. The agents of different shards have no other channel to each other.
 pub const REVISIONS_USER: &str = "ashlar-revisions";
 
-/// How many deletions are remembered, for pods that were away.
+/// How many deletions are remembered, so that a pod that was down does not bring a deleted user back.
 const DELETIONS_KEPT: usize = 1000;
 
-/// By name. In names and rules each character stands for one byte, since patterns need not be UTF-8.
+/// Users by name. In names and rules each character stands for one byte, since patterns need not be UTF-8.
 pub type Users = BTreeMap<String, User>;
 pub type Rules = BTreeMap<String, String>;
 pub type Revisions = BTreeMap<String, u64>;
@@ -24,15 +24,17 @@ pub struct User {
     pub rules: Option<String>,
 }
 
+/// A parsed `ACL LIST`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Listing {
-    /// Without the driver's own users. Of `default` only the rights, since its password is the Secret's.
+    /// Each user's rules, except the driver's own users. `default` has only its rights, since the Secret sets its
+    /// password.
     pub rules: Rules,
-    /// None in a pod whose agent does not keep users.
+    /// None for a server whose users no agent tracks.
     pub revisions: Option<Revisions>,
-    /// The rights of the driver's login, if that exists.
+    /// The rights of the driver's user, if that user exists.
     pub own_rights: Option<String>,
-    /// Of the driver's login and `default`, the words that say who may log in.
+    /// The password hashes and the `on`, `off` and `nopass` flags: first of the driver's user, then of `default`.
     pub logins: [BTreeSet<String>; 2],
 }
 
@@ -59,14 +61,19 @@ impl Listing {
                     listing.logins[1] = login;
                     listing.rules.insert(name.into(), rights.join(" "));
                 }
-                _ if name == own_user => (listing.logins[0], listing.own_rights) = (login, Some(rights.join(" "))),
-                _ => _ = listing.rules.insert(name.into(), Vec::from_iter(words).join(" ")),
+                _ if name == own_user => {
+                    listing.logins[0] = login;
+                    listing.own_rights = Some(rights.join(" "));
+                }
+                _ => {
+                    listing.rules.insert(name.into(), Vec::from_iter(words).join(" "));
+                }
             }
         }
         listing
     }
 
-    /// The users whose changes the pod's own agent has noted.
+    /// The users to which the pod's own agent has given a revision.
     pub fn users(&self) -> Users {
         let revisions = self.revisions.iter().flatten();
         let user = |name: &String, revision| User { revision, rules: self.rules.get(name).cloned() };
@@ -83,7 +90,8 @@ pub fn patterns(revisions: &Revisions) -> Vec<String> {
     revisions.iter().map(|(name, revision)| format!("~{}:{revision}", hex::encode(to_bytes(name)))).collect()
 }
 
-/// Records what differs between two listings of one server, as later than all that is known, whatever the clocks say.
+/// Records the differences between two listings of one server. Each gets a revision above the known one, even if this
+/// pod's clock is behind.
 pub fn note_changes(users: &mut Users, before: &Rules, after: &Rules, now: u64) -> Revisions {
     let names = BTreeSet::from_iter(before.keys().chain(after.keys()));
     let changed = names.into_iter().filter(|name| before.get(*name) != after.get(*name));
@@ -95,13 +103,14 @@ pub fn note_changes(users: &mut Users, before: &Rules, after: &Rules, now: u64) 
     changed.map(note).collect()
 }
 
-/// The users that a server lacks. Most versions replay the log's transactions with the rights of `default`, and
-/// drop in silence what those forbid. So `default` keeps all rights while the server may be loading.
+/// The users that must be applied to a server. Most versions replay the AOF's transactions with the rights of
+/// `default`, and silently drop what those forbid. So `default` keeps all rights while the server may be loading.
 pub fn due<'a>(known: &'a Users, applied: &Revisions, may_be_loading: bool) -> Vec<(&'a String, &'a User)> {
     let lacking = known.iter().filter(|(name, user)| applied.get(*name) != Some(&user.revision));
     lacking.filter(|(name, _)| !may_be_loading || *name != "default").collect()
 }
 
+/// Takes each user's later revision, and drops the oldest deletions beyond `DELETIONS_KEPT`.
 pub fn merge(users: &mut Users, others: Users) {
     for (name, other) in others {
         if users.get(&name).is_none_or(|known| known.revision < other.revision) {
@@ -110,7 +119,9 @@ pub fn merge(users: &mut Users, others: Users) {
     }
     let deleted = users.iter().filter(|(_, user)| user.rules.is_none());
     let deleted = BTreeSet::from_iter(deleted.map(|(name, user)| (user.revision, name.clone())));
-    deleted.iter().rev().skip(DELETIONS_KEPT).for_each(|(_, name)| _ = users.remove(name));
+    for (_, name) in deleted.iter().rev().skip(DELETIONS_KEPT) {
+        users.remove(name);
+    }
 }
 
 #[cfg(test)]
@@ -156,13 +167,13 @@ mod tests {
         merge(&mut one, other.clone());
         merge(&mut other, one.clone());
         merge(&mut other, away);
-        let living = other.iter().filter(|(_, user)| user.rules.is_some()).map(|(name, _)| name.as_str());
-        assert_eq!(Vec::from_iter(living), ["a", "b"]);
+        let live = other.iter().filter(|(_, user)| user.rules.is_some()).map(|(name, _)| name.as_str());
+        assert_eq!(Vec::from_iter(live), ["a", "b"]);
         assert_eq!(one, other);
     }
 
     #[test]
-    fn default_loses_no_right_while_the_log_is_replayed() {
+    fn default_loses_no_right_while_the_aof_is_replayed() {
         let mut users = Users::new();
         let mut applied = note_changes(&mut users, &Rules::new(), &rules(&[("app", "on"), ("default", "-@all")]), 1);
         let names = |applied: &Revisions, may_be_loading| {

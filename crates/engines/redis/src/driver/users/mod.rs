@@ -1,5 +1,5 @@
-//! ACL users. The engine neither stores nor replicates them, so each agent keeps them on its volume and reads its
-//! peers'. A user may be changed on any pod of any shard, and its last change wins everywhere.
+//! ACL users. The engine neither stores nor replicates them, so each agent stores them on its volume and reads those
+//! of its peers. A user may be changed on any pod of any shard, and the last change wins everywhere.
 
 mod listing;
 mod peers;
@@ -21,22 +21,23 @@ use super::{Shared, server::Server};
 const FILE: &str = "/data/ashlar-users-v1.json";
 
 /// Time for the other pods to read a change.
-const SPREAD_TIME: Duration = Duration::from_secs(3);
+const PROPAGATION_TIME: Duration = Duration::from_secs(3);
 
-pub struct Keeper {
+/// The ACL users that this pod knows of, and how far the server and the volume have them.
+pub struct UserStore {
     known: Shared<Users>,
     local: tokio::sync::Mutex<Local>,
     stored: Shared<Users>,
     last_change: Shared<Option<Instant>>,
-    /// The users that the server does not take, as after a change of version.
+    /// The users whose rules the server rejects, as can happen after a change of version.
     refused: Shared<Vec<String>>,
     was_unreadable: bool,
 }
 
-/// What the running server has.
+/// The users that the running server has.
 #[derive(Default)]
 struct Local {
-    /// As the server spells them, which differs between versions. None until it has listed them.
+    /// The rules as the server lists them, which differs between versions. None before the first listing.
     rules: Option<Rules>,
     revisions: Revisions,
 }
@@ -49,7 +50,7 @@ pub fn store(context: &Context, users: &Users) -> Result<()> {
     write_durably(&context.path(FILE), &serde_json::to_vec(users)?).with_context(|| format!("cannot write {FILE}"))
 }
 
-impl Keeper {
+impl UserStore {
     pub fn read(context: &Context) -> Self {
         let path = context.path(FILE);
         let users: Option<Users> = match fs::read(&path) {
@@ -69,8 +70,8 @@ impl Keeper {
         }
     }
 
-    /// A server that starts has no users, and that is no deletion.
-    pub async fn forget_server(&self) {
+    /// Called at each start of the server, so that its empty list of users is not mistaken for deletions.
+    pub async fn reset_applied(&self) {
         *self.local.lock().await = Local::default();
     }
 
@@ -86,48 +87,48 @@ impl Keeper {
     }
 
     /// Resolves once the other pods have had time to read what was last changed here.
-    pub async fn spread(&self) {
+    pub async fn await_propagation(&self) {
         if let Some(time) = self.last_change.get() {
-            tokio::time::sleep_until(time + SPREAD_TIME).await;
+            tokio::time::sleep_until(time + PROPAGATION_TIME).await;
         }
     }
 }
 
 impl Server {
     pub async fn list_users(&self) -> Result<Listing> {
-        let lines: Vec<Vec<u8>> = self.link.ask(("ACL", "LIST")).await?;
+        let lines: Vec<Vec<u8>> = self.connection.ask(("ACL", "LIST")).await?;
         Ok(Listing::parse(&lines, &self.account.user))
     }
 
-    /// Notes what clients have changed here, gives the server what is newer, and stores the result.
-    pub async fn keep_users(&self) -> Result<Users> {
-        let keeper = &self.users;
+    /// Records clients' changes on this server, applies newer changes from peers, and stores the result.
+    pub async fn sync_users(&self) -> Result<Users> {
+        let user_store = &self.users;
         let mut guard = self.users.local.lock().await;
         let local = &mut *guard;
         let found = self.list_users().await?;
         let default = || found.rules.clone().into_iter().filter(|(name, _)| name == "default").collect();
         let before = local.rules.replace(found.rules.clone()).unwrap_or_else(default);
-        let (noted, known) = keeper.known.with(|known| {
+        let (noted, known) = user_store.known.with(|known| {
             let noted = listing::note_changes(known, &before, &found.rules, now());
             listing::merge(known, Users::new());
             (noted, known.clone())
         });
         if !noted.is_empty() {
-            keeper.last_change.set(Some(Instant::now()));
+            user_store.last_change.set(Some(Instant::now()));
         }
         local.revisions.extend(noted);
         local.revisions.retain(|name, _| known.contains_key(name));
         self.apply_users(&known, local).await?;
-        // Only after the users themselves: a revision without its user reads as a deletion.
+        // Revisions are published after the users, because a peer reads a revision without its user as a deletion.
         if found.revisions.as_ref() != Some(&local.revisions) {
             let patterns = listing::patterns(&local.revisions);
-            self.link.run(("ACL", "SETUSER", REVISIONS_USER, "reset", patterns)).await?;
+            self.connection.run(("ACL", "SETUSER", REVISIONS_USER, "reset", patterns)).await?;
         }
-        if keeper.stored.with(|stored| *stored != known) {
+        if user_store.stored.with(|stored| *stored != known) {
             // A full volume must not keep the users from the server, from its peers or from a backup.
             match store(&self.context, &known) {
-                Ok(()) => _ = keeper.stored.set(known.clone()),
-                Err(error) => self.complain(&error),
+                Ok(()) => _ = user_store.stored.set(known.clone()),
+                Err(error) => self.log_error(&error),
             }
         }
         Ok(known)
@@ -138,11 +139,11 @@ impl Server {
         let mut refused = Vec::new();
         for &(name, user) in &due {
             let result = match &user.rules {
-                None => self.link.run(("ACL", "DELUSER", to_bytes(name))).await,
+                None => self.connection.run(("ACL", "DELUSER", to_bytes(name))).await,
                 Some(rules) => {
                     let login = if name == "default" { self.account.login() } else { Default::default() };
                     let words = Vec::from_iter(login.iter().map(String::as_str).chain(rules.split(' ')).map(to_bytes));
-                    self.link.run(("ACL", "SETUSER", to_bytes(name), "reset", words)).await
+                    self.connection.run(("ACL", "SETUSER", to_bytes(name), "reset", words)).await
                 }
             };
             match result {

@@ -1,4 +1,4 @@
-//! Learning of the users that were changed on other pods. Each agent only reads from the others.
+//! Reading the ACL users that were changed on other pods. An agent never writes to another pod's server.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -9,24 +9,24 @@ use super::{
     listing::{self, Listing, Rules, User},
     now,
 };
-use crate::driver::{info::Info, link::Link, server::Server};
+use crate::driver::{connection::Connection, info::Info, server::Server};
 
-const ANSWER_TIME: Duration = Duration::from_secs(2);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A pod's name or IP address, and its server's port.
 pub type Address = (String, u16);
 
 struct Peer {
-    link: Link,
-    /// For a pod whose agent does not keep users: the server's run, and what it last listed.
+    connection: Connection,
+    /// For a server that publishes no revisions: its run ID, and the rules that it last listed.
     last: Option<(String, Rules)>,
 }
 
 #[derive(Default)]
 pub struct Peers(BTreeMap<Address, Peer>);
 
-/// The pods 1, 2, 4 and so on places further in the list. So a change reaches all in a few rounds, over few
-/// connections, and past pods that are down.
+/// The pods 1, 2, 4 and so on places after this one in the list. A change thus reaches every pod in a few rounds, over
+/// few connections, even if some pods are down.
 pub fn neighbours(all: &[Address], own_host: &str) -> Vec<Address> {
     let Some(own) = all.iter().position(|(host, _)| host == own_host) else {
         return all.iter().take(2).cloned().collect();
@@ -36,39 +36,40 @@ pub fn neighbours(all: &[Address], own_host: &str) -> Vec<Address> {
 }
 
 impl Peers {
-    /// One that does not answer is asked again in the next round.
+    /// Merges the users of the servers at `addresses`. A server that does not answer is asked again in the next round.
     pub async fn read(&mut self, server: &Server, addresses: Vec<Address>) {
         self.0.retain(|address, _| addresses.contains(address));
         for (host, port) in addresses.into_iter().filter(|(host, _)| *host != server.context.pod().fqdn) {
-            let link = Link::new(&host, port, &server.account);
-            self.0.entry((host, port)).or_insert(Peer { link, last: None });
+            let connection = Connection::new(&host, port, &server.account);
+            self.0.entry((host, port)).or_insert(Peer { connection, last: None });
         }
         let reading =
-            Vec::from_iter(self.0.values_mut().map(|peer| tokio::time::timeout(ANSWER_TIME, peer.read(server))));
+            Vec::from_iter(self.0.values_mut().map(|peer| tokio::time::timeout(RESPONSE_TIMEOUT, peer.read(server))));
         join_all(reading).await;
     }
 }
 
 impl Peer {
     async fn read(&mut self, server: &Server) -> Result<()> {
-        let lines: Vec<Vec<u8>> = self.link.ask(("ACL", "LIST")).await?;
+        let lines: Vec<Vec<u8>> = self.connection.ask(("ACL", "LIST")).await?;
         let found = Listing::parse(&lines, &server.account.user);
         if found.revisions.is_some() {
             self.last = None;
             server.users.known.with(|known| listing::merge(known, found.users()));
             return Ok(());
         }
-        // Such a server forgets its users when it restarts, and that is no deletion.
+        // A server without revisions loses its users when it restarts. The run ID tells that from a deletion.
         let mut questions = redis::pipe();
         questions.cmd("INFO").arg(("server", "replication")).cmd("ACL").arg("LIST");
-        let (info, lines): (String, Vec<Vec<u8>>) = self.link.send(&questions, ANSWER_TIME).await?;
+        let (info, lines): (String, Vec<Vec<u8>>) = self.connection.send(&questions, RESPONSE_TIMEOUT).await?;
         let info = Info::parse(&info);
         let rules = Listing::parse(&lines, &server.account.user).rules;
-        let before = self.last.replace((info.run.clone(), rules.clone())).filter(|(run, _)| *run == info.run);
+        let before =
+            self.last.replace((info.run_id.clone(), rules.clone())).filter(|(run_id, _)| *run_id == info.run_id);
         server.users.known.with(|known| match before {
             Some((_, before)) => _ = listing::note_changes(known, &before, &rules, now()),
             None => {
-                // Their age is not known, so any noted change wins, and a primary's win over a replica's.
+                // These users' age is unknown, so any recorded change beats them, and a primary's beat a replica's.
                 let user = |rules| User { revision: 1 + u64::from(info.primary), rules: Some(rules) };
                 listing::merge(known, rules.into_iter().map(|(name, rules)| (name, user(rules))).collect());
             }

@@ -1,4 +1,4 @@
-//! A kept connection to one server.
+//! A persistent connection to one server or Sentinel.
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,11 +10,11 @@ use tokio::net::TcpStream;
 
 use super::{Shared, account::Account};
 
-const CONNECT_TIME: Duration = Duration::from_secs(2);
-const ANSWER_TIME: Duration = Duration::from_secs(3);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Connects on first use, and again after a failure.
-pub struct Link {
+pub struct Connection {
     host: String,
     port: u16,
     account: Arc<Account>,
@@ -22,7 +22,7 @@ pub struct Link {
     connection: Shared<Option<MultiplexedConnection>>,
 }
 
-impl Link {
+impl Connection {
     pub fn new(host: &str, port: u16, account: &Arc<Account>) -> Self {
         let user = account.user.clone();
         Self { host: host.to_owned(), port, account: account.clone(), user, connection: Shared::default() }
@@ -33,19 +33,20 @@ impl Link {
         Self { user: "default".into(), ..self }
     }
 
-    /// Sends a command whose reply says only that it worked.
+    /// Sends a command and ignores any reply but an error.
     pub async fn run(&self, command: impl ToRedisArgs) -> anyhow::Result<()> {
         self.ask(command).await
     }
 
+    /// Sends a command and parses its reply.
     pub async fn ask<T: FromRedisValue>(&self, command: impl ToRedisArgs) -> anyhow::Result<T> {
         let mut pipeline = redis::pipe();
         pipeline.add_command(Cmd::new()).arg(command);
-        let (reply,) = self.send(&pipeline, ANSWER_TIME).await?;
+        let (reply,) = self.send(&pipeline, RESPONSE_TIMEOUT).await?;
         Ok(reply)
     }
 
-    /// Commands may arrive twice: a failover closes kept connections, and they are then sent again on a new one.
+    /// Sends a pipeline. Commands may run twice: if the connection drops, as in a failover, they are sent on a new one.
     pub async fn send<T: FromRedisValue>(&self, commands: &Pipeline, limit: Duration) -> anyhow::Result<T> {
         if let Some(connection) = self.connection.get() {
             match self.send_on(connection, commands, limit).await {
@@ -74,8 +75,8 @@ impl Link {
 
     async fn connect(&self) -> anyhow::Result<MultiplexedConnection> {
         let limits = AsyncConnectionConfig::new()
-            .set_connection_timeout(Some(CONNECT_TIME))
-            .set_response_timeout(Some(ANSWER_TIME));
+            .set_connection_timeout(Some(CONNECT_TIMEOUT))
+            .set_response_timeout(Some(RESPONSE_TIMEOUT));
         let context = &self.account.context;
         let address = (self.host.as_str(), self.port);
         let mut connection = match Certificates::find(context) {
@@ -86,7 +87,7 @@ impl Link {
                     socket.set_nodelay(true)?;
                     certificates.connect(socket, self.host == context.pod().ip).await
                 };
-                let stream = tokio::time::timeout(CONNECT_TIME, secured).await??;
+                let stream = tokio::time::timeout(CONNECT_TIMEOUT, secured).await??;
                 let (connection, traffic) =
                     MultiplexedConnection::new_with_config(&Default::default(), stream, limits).await?;
                 tokio::spawn(traffic);

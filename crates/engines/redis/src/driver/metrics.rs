@@ -1,13 +1,13 @@
-//! The main metrics of redis_exporter.
+//! Metrics from `INFO`, under the names that redis_exporter gives them.
 
 use std::collections::BTreeMap;
 
 use ashlar_agent::Metrics;
 
-use super::link::Link;
+use super::connection::Connection;
 
 /// Fields of `INFO` that keep their names.
-const KEPT: [&str; 15] = [
+const SAME_NAME: [&str; 15] = [
     "aof_enabled",
     "aof_last_bgrewrite_status",
     "aof_last_write_status",
@@ -45,15 +45,17 @@ const RENAMED: [(&str, &str); 18] = [
     ("used_memory_rss", "memory_used_rss_bytes"),
 ];
 
-pub async fn measure(link: &Link, vitals: &mut Metrics) -> anyhow::Result<()> {
-    vitals.set("redis_up", &[], 0.0);
-    let info: String = link.ask("INFO").await?;
-    vitals.set("redis_up", &[], 1.0);
-    read(&info, vitals);
+pub async fn collect(connection: &Connection, metrics: &mut Metrics) -> anyhow::Result<()> {
+    metrics.set("redis_up", &[], 0.0);
+    let info: String = connection.ask("INFO").await?;
+    metrics.set("redis_up", &[], 1.0);
+    read(&info, metrics);
     if info.contains("cluster_enabled:1") {
-        let cluster: String = link.ask(["CLUSTER", "INFO"].as_slice()).await?;
+        let cluster: String = connection.ask(["CLUSTER", "INFO"].as_slice()).await?;
         for (name, value) in cluster.lines().filter_map(|line| line.split_once(':')) {
-            number(value).into_iter().for_each(|value| vitals.set(&format!("redis_{name}"), &[], value));
+            if let Some(value) = number(value) {
+                metrics.set(&format!("redis_{name}"), &[], value);
+            }
         }
     }
     Ok(())
@@ -67,13 +69,15 @@ fn number(text: &str) -> Option<f64> {
     }
 }
 
-fn read(info: &str, vitals: &mut Metrics) {
+fn read(info: &str, metrics: &mut Metrics) {
     let fields = BTreeMap::from_iter(info.lines().filter_map(|line| line.split_once(':')));
     let field = |name: &str| fields.get(name).copied().unwrap_or_default();
     let mut set = |name: &str, labels: &[(&str, &str)], text: &str| {
-        number(text).into_iter().for_each(|value| vitals.set(&format!("redis_{name}"), labels, value));
+        if let Some(value) = number(text) {
+            metrics.set(&format!("redis_{name}"), labels, value);
+        }
     };
-    for (name, metric) in KEPT.map(|name| (name, name)).into_iter().chain(RENAMED) {
+    for (name, metric) in SAME_NAME.map(|name| (name, name)).into_iter().chain(RENAMED) {
         set(metric, &[], field(name));
     }
     set("instance_info", &["role", "redis_version", "redis_mode"].map(|name| (name, field(name))), "1");

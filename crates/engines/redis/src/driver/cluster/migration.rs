@@ -1,47 +1,48 @@
-//! Moving slots, with their keys, from one primary to another.
+//! Migrating hash slots, with their keys, from one primary to another.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::Context as _;
 use redis::{FromRedisValue, Value};
 
-use super::{room, survey::Answer};
+use super::{capacity, poll::Answer};
 use crate::driver::{
+    connection::Connection,
     info::{self, Info},
-    link::Link,
     server::Server,
 };
 
-pub const ANSWER_TIME: Duration = Duration::from_secs(60);
+pub const RESPONSE_TIMEOUT: Duration = Duration::from_secs(60);
 
 const KEYS_PER_COMMAND: usize = 100;
-/// The source serves nobody during a command, and buffers all of it.
+/// The source blocks during a `MIGRATE`, and buffers all of the command's keys.
 const BYTES_PER_COMMAND: u64 = 4 << 20;
 
-/// A key, and the memory that it takes.
+/// A key's name, and its size in memory.
 type Key = (Vec<u8>, u64);
 
-pub struct Mover<'a> {
+/// Connections to the two primaries of one transfer.
+pub struct Migration<'a> {
     server: &'a Server,
     source: &'a Answer,
     target: &'a Answer,
-    source_link: Link,
-    target_link: Link,
+    source_connection: Connection,
+    target_connection: Connection,
 }
 
-impl<'a> Mover<'a> {
+impl<'a> Migration<'a> {
     pub fn new(server: &'a Server, source: &'a Answer, target: &'a Answer) -> Self {
-        let source_link = source.link(&server.account);
-        let target_link = target.link(&server.account);
-        Self { server, source, target, source_link, target_link }
+        let source_connection = source.connection(&server.account);
+        let target_connection = target.connection(&server.account);
+        Self { server, source, target, source_connection, target_connection }
     }
 
-    /// Functions belong to no slot, and may have been loaded on one shard only. The target keeps those that it has.
+    /// Copies the function libraries that the target lacks. They belong to no slot, and may exist on one shard only.
     pub async fn copy_functions(&self) -> anyhow::Result<()> {
-        let present = libraries(&self.target_link).await?;
-        for (name, code) in libraries(&self.source_link).await? {
+        let present = libraries(&self.target_connection).await?;
+        for (name, code) in libraries(&self.source_connection).await? {
             if !present.contains_key(&name) {
-                let loading = self.target_link.run(("FUNCTION", "LOAD", code)).await;
+                let loading = self.target_connection.run(("FUNCTION", "LOAD", code)).await;
                 loading
                     .with_context(|| format!("cannot copy library {name} to shard {}", self.target.node().shard()))?;
             }
@@ -49,36 +50,40 @@ impl<'a> Mover<'a> {
         Ok(())
     }
 
-    /// False if the target has no room for their keys.
+    /// Migrates the slots and assigns them to the target. Returns false if their keys do not fit in its `maxmemory`.
     pub async fn move_slots(&self, slots: &[u16]) -> anyhow::Result<bool> {
         let source = self.source.node();
         let target = self.target.node();
         let owned: Vec<_> = slots.iter().copied().filter(|slot| source.owns(*slot)).collect();
-        // A slot that is half moved holds up switchovers, so none is begun that is known not to fit.
-        if !self.has_room(&self.list_keys(&owned).await?).await? {
+        // A half-migrated slot blocks switchovers, so a migration that is known not to fit is not started.
+        if !self.has_capacity(&self.list_keys(&owned).await?).await? {
             return Ok(false);
         }
-        set_slots(&self.target_link, &owned, "IMPORTING", &source.id).await?;
-        set_slots(&self.source_link, &owned, "MIGRATING", &target.id).await?;
-        // From here on new keys are made on the target, so a slot that is empty on the source stays so.
-        while let Some(keys) = Some(self.list_keys(&owned).await?).filter(|keys| !keys.is_empty()) {
-            if !self.has_room(&keys).await? {
+        set_slots(&self.target_connection, &owned, "IMPORTING", &source.id).await?;
+        set_slots(&self.source_connection, &owned, "MIGRATING", &target.id).await?;
+        // From here on new keys are created on the target, so a slot that is empty on the source stays empty.
+        loop {
+            let keys = self.list_keys(&owned).await?;
+            if keys.is_empty() {
+                break;
+            }
+            if !self.has_capacity(&keys).await? {
                 return Ok(false);
             }
             self.move_keys(&keys).await?;
         }
         anyhow::ensure!(
-            self.source_link.ask::<String>(("INFO", "replication")).await?.contains("role:master"),
+            self.source_connection.ask::<String>(("INFO", "replication")).await?.contains("role:master"),
             "shard {} failed over while its slots were moving",
             source.shard()
         );
-        // The target first: if the source let go and the target then died, nobody would own the slots.
-        set_slots(&self.target_link, &owned, "NODE", &target.id).await?;
-        set_slots(&self.source_link, slots, "NODE", &target.id).await?;
+        // The target is told first: if the source gave the slots up and the target then died, no node would own them.
+        set_slots(&self.target_connection, &owned, "NODE", &target.id).await?;
+        set_slots(&self.source_connection, slots, "NODE", &target.id).await?;
         Ok(true)
     }
 
-    /// Some keys of each slot that has any.
+    /// Up to `KEYS_PER_COMMAND` keys of each slot that is not empty.
     async fn list_keys(&self, slots: &[u16]) -> anyhow::Result<Vec<Vec<Key>>> {
         let mut listing = redis::pipe();
         let mut measuring = redis::pipe();
@@ -86,7 +91,7 @@ impl<'a> Mover<'a> {
             listing.cmd("CLUSTER").arg(("GETKEYSINSLOT", slot, KEYS_PER_COMMAND));
         }
         let mut keys: Vec<Vec<Vec<u8>>> =
-            if slots.is_empty() { Vec::new() } else { self.source_link.send(&listing, ANSWER_TIME).await? };
+            if slots.is_empty() { Vec::new() } else { self.source_connection.send(&listing, RESPONSE_TIMEOUT).await? };
         keys.retain(|keys| !keys.is_empty());
         if keys.is_empty() {
             return Ok(Vec::new());
@@ -94,16 +99,20 @@ impl<'a> Mover<'a> {
         for key in keys.iter().flatten() {
             measuring.cmd("MEMORY").arg(("USAGE", key));
         }
-        // A key that a client has deleted meanwhile is answered with a redirection.
+        // For a key that a client has deleted meanwhile, the reply is a redirection error.
         let sizes: Vec<redis::RedisResult<Option<u64>>> =
-            self.source_link.send(measuring.ignore_errors(), ANSWER_TIME).await?;
+            self.source_connection.send(measuring.ignore_errors(), RESPONSE_TIMEOUT).await?;
         let mut sizes = sizes.into_iter().map(|size| size.ok().flatten().unwrap_or(0));
         Ok(keys.into_iter().map(|keys| keys.into_iter().zip(&mut sizes).collect()).collect())
     }
 
-    async fn has_room(&self, keys: &[Vec<Key>]) -> anyhow::Result<bool> {
+    async fn has_capacity(&self, keys: &[Vec<Key>]) -> anyhow::Result<bool> {
         let bytes = keys.iter().flatten().map(|(_, bytes)| bytes).sum();
-        Ok(bytes == 0 || room::has_room(&Info::parse(&self.target_link.ask::<String>(&info::COMMAND).await?), bytes))
+        Ok(bytes == 0
+            || capacity::has_capacity(
+                &Info::parse(&self.target_connection.ask::<String>(&info::COMMAND).await?),
+                bytes,
+            ))
     }
 
     async fn move_keys(&self, keys: &[Vec<Key>]) -> anyhow::Result<()> {
@@ -111,15 +120,17 @@ impl<'a> Mover<'a> {
         let password = account.established().context("the server has not started")?;
         let ip = self.target.direct.ip().to_string();
         let port = self.target.direct.port();
-        // The source answers no node while it waits for a silent target, and must not be taken for dead.
-        let (_, node_timeout): (String, u64) = self.source_link.ask(("CONFIG", "GET", "cluster-node-timeout")).await?;
+        // The source blocks while it waits for the target, so `MIGRATE` must time out before the source is marked as
+        // failing.
+        let (_, node_timeout): (String, u64) =
+            self.source_connection.ask(("CONFIG", "GET", "cluster-node-timeout")).await?;
         // One command at a time, so that the source serves its clients in between.
         for keys in Vec::from_iter(keys.iter().flat_map(|keys| commands(keys))) {
             let mut command = redis::pipe();
-            // While a key is on the source, that copy is the one that clients use.
+            // `REPLACE` is safe: while a key is on the source, clients use that copy.
             command.cmd("MIGRATE").arg((&ip, port, "", 0, node_timeout / 4 * 3, "REPLACE"));
             command.arg(("AUTH2", &account.user, &password, "KEYS", keys));
-            let moving = self.source_link.send::<()>(&command, ANSWER_TIME).await;
+            let moving = self.source_connection.send::<()>(&command, RESPONSE_TIMEOUT).await;
             moving.context("cannot move keys; a very large one may need a higher cluster-node-timeout")?;
         }
         Ok(())
@@ -143,9 +154,9 @@ fn commands(keys: &[Key]) -> Vec<Vec<&[u8]>> {
     commands
 }
 
-/// The code of each library of functions, by its name.
-async fn libraries(link: &Link) -> anyhow::Result<BTreeMap<String, Vec<u8>>> {
-    let listed: Vec<BTreeMap<String, Value>> = link.ask(("FUNCTION", "LIST", "WITHCODE")).await?;
+/// The code of each function library, by name.
+async fn libraries(connection: &Connection) -> anyhow::Result<BTreeMap<String, Vec<u8>>> {
+    let listed: Vec<BTreeMap<String, Value>> = connection.ask(("FUNCTION", "LIST", "WITHCODE")).await?;
     let read = |mut fields: BTreeMap<String, Value>| {
         let name = String::from_redis_value(fields.remove("library_name")?).ok()?;
         Some((name, Vec::from_redis_value(fields.remove("library_code")?).ok()?))
@@ -153,7 +164,7 @@ async fn libraries(link: &Link) -> anyhow::Result<BTreeMap<String, Vec<u8>>> {
     listed.into_iter().map(read).collect::<Option<_>>().context("cannot understand the list of functions")
 }
 
-async fn set_slots(link: &Link, slots: &[u16], state: &str, id: &str) -> anyhow::Result<()> {
+async fn set_slots(connection: &Connection, slots: &[u16], state: &str, id: &str) -> anyhow::Result<()> {
     if slots.is_empty() {
         return Ok(());
     }
@@ -161,7 +172,7 @@ async fn set_slots(link: &Link, slots: &[u16], state: &str, id: &str) -> anyhow:
     for slot in slots {
         commands.cmd("CLUSTER").arg(("SETSLOT", slot, state, id));
     }
-    link.send(&commands, ANSWER_TIME).await.with_context(|| format!("cannot set slots to {state}"))
+    connection.send(&commands, RESPONSE_TIMEOUT).await.with_context(|| format!("cannot set slots to {state}"))
 }
 
 #[cfg(test)]
