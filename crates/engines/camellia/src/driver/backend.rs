@@ -1,4 +1,4 @@
-//! What kind of Redis the reference leads to, and the route that Camellia needs for it.
+//! Discovers what kind of Redis the serviceRef points to, and the route that Camellia needs for it.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -6,7 +6,7 @@ use anyhow::{Context as _, bail, ensure};
 use ashlar_agent::Context;
 use redis::{AsyncConnectionConfig, Client, InfoDict, aio::MultiplexedConnection};
 
-const ANSWER_TIME: Duration = Duration::from_secs(2);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(2);
 const STANDARD_PORT: &str = "6379";
 
 #[derive(Clone, PartialEq)]
@@ -15,7 +15,7 @@ pub struct Login {
     pub password: String,
 }
 
-/// Holds a password, so it has no `Debug`.
+/// Where the proxy sends commands. It holds a password, so it has no `Debug`.
 #[derive(Clone, PartialEq)]
 pub struct Route {
     is_cluster: bool,
@@ -25,7 +25,7 @@ pub struct Route {
 }
 
 impl Route {
-    /// Camellia splits the login at its first colon and decodes nothing, so the user is always spelt out.
+    /// Camellia splits the login at its first colon and decodes nothing, so the URL always names the user.
     pub fn url(&self) -> String {
         let scheme = if self.is_cluster { "redis-cluster" } else { "redis" };
         format!("{scheme}://{}:{}@{}", self.login.user, self.login.password, self.addresses)
@@ -37,12 +37,14 @@ pub async fn connect(address: &str) -> anyhow::Result<MultiplexedConnection> {
         .rsplit_once(':')
         .and_then(|(host, port)| Some((host, port.parse().ok()?)))
         .context("it is not HOST:PORT")?;
-    let limits =
-        AsyncConnectionConfig::new().set_connection_timeout(Some(ANSWER_TIME)).set_response_timeout(Some(ANSWER_TIME));
+    let limits = AsyncConnectionConfig::new()
+        .set_connection_timeout(Some(RESPONSE_TIMEOUT))
+        .set_response_timeout(Some(RESPONSE_TIMEOUT));
     Ok(Client::open((host, port))?.get_multiplexed_async_connection_with_config(&limits).await?)
 }
 
-/// `logins` are tried in order on each server, because Sentinels have a password of their own.
+/// Finds the route from the first seed address that works. `logins` are tried in order on each server, because
+/// Sentinels have their own password.
 pub async fn discover(context: &Context, logins: &[Login]) -> anyhow::Result<Route> {
     let seeds = seeds(context);
     let mut result = Err(anyhow::anyhow!("the serviceRef named redis gives no address"));
@@ -77,7 +79,7 @@ async fn route_from(context: &Context, seed: &str, seeds: &[String], logins: &[L
             ensure!(state.get("cluster_slots_ok") == Some(16384), "its cluster does not serve all slots");
             return Ok(Route { is_cluster: true, login, addresses: seeds.join(",") });
         }
-        // Camellia can follow Sentinels by itself, but not in every release those that demand a password.
+        // Camellia supports Sentinel itself, but some releases cannot log in to one that requires a password.
         "sentinel" => watched_primary(context, &mut connection).await?,
         _ if field("role") == "master" => return Ok(Route { is_cluster: false, login, addresses: seed.into() }),
         _ => format!("{}:{}", field("master_host"), field("master_port")),

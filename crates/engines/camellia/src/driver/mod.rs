@@ -1,4 +1,5 @@
-//! Camellia's Redis proxy. It reads its route once, so the driver starts it again when the route changes.
+//! Camellia's Redis proxy. The proxy reads its route only at the start, so the driver restarts it when the route
+//! changes.
 
 mod backend;
 
@@ -23,14 +24,14 @@ use self::backend::{Login, Route};
 
 const PORT: u16 = 6380;
 const TICK: Duration = Duration::from_secs(1);
-/// How long the proxy may fail to use a backend that answers the driver, before it is started again.
-const PATIENCE: Duration = Duration::from_secs(10);
-const START_TIME: Duration = Duration::from_secs(120);
+/// How long the proxy may fail to use a backend that the driver can reach, before the proxy is restarted.
+const BACKEND_FAILURE_TIMEOUT: Duration = Duration::from_secs(10);
+const START_TIMEOUT: Duration = Duration::from_secs(120);
 const REDISCOVER_EVERY: Duration = Duration::from_secs(30);
 /// How long Services take to stop sending clients to a pod that is being deleted.
 const DRAIN_TIME: Duration = Duration::from_secs(3);
 
-/// One in each quarter of a cluster's slots.
+/// Hash tags that fall into each quarter of a Redis Cluster's hash slots.
 const PROBE_TAGS: [&str; 4] = ["b", "c", "d", "a"];
 
 const JAVA_OPTIONS: [&str; 6] = [
@@ -44,7 +45,7 @@ const JAVA_OPTIONS: [&str; 6] = [
 
 struct Camellia {
     context: Context,
-    /// As at the container's start. A new one rolls the pods, so that the proxies do not all restart at once.
+    /// The password at the container's start. A change rolls the pods, so that the proxies do not all restart at once.
     password: String,
     logins: Vec<Login>,
 }
@@ -54,10 +55,14 @@ pub fn new(context: Context) -> anyhow::Result<Arc<dyn Driver>> {
     let password = given("REDIS_DEFAULT_PASSWORD").context("the password of account redis-default is empty")?;
     let user = given("BACKEND_USER").unwrap_or("default".into());
     anyhow::ensure!(!user.contains(':'), "Camellia cannot log in as a user whose name holds a colon");
-    let referred = given("BACKEND_PASSWORD").map(|password| Login { user, password });
-    let logins: Vec<_> =
-        referred.into_iter().chain([Login { user: "default".into(), password: password.clone() }]).collect();
-    logins.iter().for_each(|login| context.add_secret(&login.password));
+    let mut logins = Vec::new();
+    if let Some(password) = given("BACKEND_PASSWORD") {
+        logins.push(Login { user, password });
+    }
+    logins.push(Login { user: "default".into(), password: password.clone() });
+    for login in &logins {
+        context.add_secret(&login.password);
+    }
     Ok(Arc::new(Camellia { context, password, logins }))
 }
 
@@ -71,7 +76,7 @@ impl Driver for Camellia {
             };
             let mut process = self.launch(&route)?;
             let mut lines = BufReader::new(process.stderr.take().context("the proxy has no output")?).lines();
-            // Our log masks passwords, and Camellia's does not.
+            // The proxy's output goes through the agent's log, which masks passwords.
             tokio::spawn(async move {
                 while let Ok(Some(line)) = lines.next_line().await {
                     tracing::info!("{line}");
@@ -87,7 +92,7 @@ impl Driver for Camellia {
             if self.context.is_stopping() {
                 return Ok(ExitStatus::default());
             }
-            // The proxy also ends when the backend goes away while it starts.
+            // The proxy also exits if the backend goes away during its start. That is retried, and is no failure.
             if let Some(status) = exit
                 && self.discover().await.is_ok_and(|now| now == route)
             {
@@ -96,8 +101,8 @@ impl Driver for Camellia {
         }
     }
 
-    async fn collect_metrics(&self, vitals: &mut Metrics) -> anyhow::Result<()> {
-        vitals.set("redis_up", &[], self.context.is_ready().into());
+    async fn collect_metrics(&self, metrics: &mut Metrics) -> anyhow::Result<()> {
+        metrics.set("redis_up", &[], self.context.is_ready().into());
         Ok(())
     }
 }
@@ -105,7 +110,7 @@ impl Driver for Camellia {
 impl Camellia {
     async fn discover(&self) -> Result<Route, Waiting> {
         backend::discover(&self.context, &self.logins).await.map_err(|error| Waiting {
-            // The innermost cause is the socket's, and changes from one attempt to the next.
+            // Socket errors are left out, because they change from one attempt to the next.
             message: error
                 .chain()
                 .filter(|cause| !cause.is::<redis::RedisError>() && !cause.is::<std::io::Error>())
@@ -129,7 +134,7 @@ impl Camellia {
 
     fn launch(&self, route: &Route) -> anyhow::Result<Process> {
         tracing::info!("starting in front of {}", route.addresses);
-        self.context.set_waiting(Some(trouble("the proxy is starting")));
+        self.context.set_waiting(Some(waiting("the proxy is starting")));
         let mut command = Command::new("java");
         command.args(JAVA_OPTIONS).args(["-cp", "/opt/camellia/lib/*", "Launcher"]);
         command
@@ -139,47 +144,51 @@ impl Camellia {
         Process::spawn(command.stdin(Stdio::null()).stderr(Stdio::piped()))
     }
 
-    /// Returns when the proxy has to be started again.
+    /// Probes the proxy and reports its readiness. Returns when the proxy has to be restarted.
     async fn watch(&self, route: &Route) {
         let started = Instant::now();
-        while tokio::net::TcpStream::connect(("127.0.0.1", PORT)).await.is_err() && started.elapsed() < START_TIME {
+        while tokio::net::TcpStream::connect(("127.0.0.1", PORT)).await.is_err() && started.elapsed() < START_TIMEOUT {
             sleep(TICK / 10).await;
         }
         let mut connections = PROBE_TAGS.map(|_| None);
-        let mut last_excused = Instant::now();
+        let mut last_not_at_fault = Instant::now();
         let mut last_discovery = Instant::now();
         loop {
-            let probes = PROBE_TAGS.iter().zip(&mut connections).map(|(tag, kept)| self.probe(tag, kept));
+            let probes = PROBE_TAGS.iter().zip(&mut connections).map(|(tag, cached)| self.probe(tag, cached));
             let results = futures::future::join_all(probes).await;
-            let is_whole = results.iter().all(Result::is_ok);
+            let all_probes_pass = results.iter().all(Result::is_ok);
             let is_serving = results.iter().any(Result::is_ok);
-            let mut obstacle = None;
-            if !is_whole || last_discovery.elapsed() > REDISCOVER_EVERY {
+            let mut backend_problem = None;
+            if !all_probes_pass || last_discovery.elapsed() > REDISCOVER_EVERY {
                 last_discovery = Instant::now();
                 match self.discover().await {
                     Ok(now) if now != *route => return,
-                    result => obstacle = result.err(),
+                    result => backend_problem = result.err(),
                 }
             }
-            if is_whole || obstacle.is_some() {
-                last_excused = Instant::now();
+            if all_probes_pass || backend_problem.is_some() {
+                last_not_at_fault = Instant::now();
             }
-            // A connection through a Service can outlast a switchover, and then leads to a replica.
-            let is_on_replica =
-                results.iter().any(|result| result.as_ref().is_err_and(|it| it.to_string().contains("read only")));
-            if last_excused.elapsed() > PATIENCE || (is_on_replica && !is_whole && obstacle.is_none()) {
+            // A connection through a Service can outlive a switchover, and then ends at a replica.
+            let is_on_replica = results
+                .iter()
+                .any(|result| result.as_ref().is_err_and(|error| error.to_string().contains("read only")));
+            if last_not_at_fault.elapsed() > BACKEND_FAILURE_TIMEOUT
+                || (is_on_replica && !all_probes_pass && backend_problem.is_none())
+            {
                 return tracing::warn!("the backend answers, but not through the proxy");
             }
             self.context.set_ready(is_serving);
-            self.context
-                .set_waiting((!is_whole).then(|| obstacle.unwrap_or(trouble("the proxy cannot use its backend"))));
-            sleep(if is_whole { 2 * TICK } else { TICK / 2 }).await;
+            self.context.set_waiting(
+                (!all_probes_pass).then(|| backend_problem.unwrap_or(waiting("the proxy cannot use its backend"))),
+            );
+            sleep(if all_probes_pass { 2 * TICK } else { TICK / 2 }).await;
         }
     }
 
-    /// Deleting a key that nobody has changes nothing, and only a primary accepts it.
-    async fn probe(&self, tag: &str, kept: &mut Option<MultiplexedConnection>) -> anyhow::Result<()> {
-        let mut connection = match kept.take() {
+    /// Deletes a key that does not exist. That changes nothing, and only a primary accepts the command.
+    async fn probe(&self, tag: &str, cached: &mut Option<MultiplexedConnection>) -> anyhow::Result<()> {
+        let mut connection = match cached.take() {
             Some(connection) => connection,
             None => {
                 let mut connection = backend::connect(&format!("127.0.0.1:{PORT}")).await?;
@@ -191,11 +200,11 @@ impl Camellia {
             .arg(format!("ashlar-probe:{{{tag}}}:{}", self.context.pod().uid))
             .exec_async(&mut connection)
             .await?;
-        *kept = Some(connection);
+        *cached = Some(connection);
         Ok(())
     }
 }
 
-fn trouble(message: &str) -> Waiting {
+fn waiting(message: &str) -> Waiting {
     Waiting { message: message.into(), remedy: "If this lasts, read the pod's log.".into() }
 }

@@ -1,4 +1,4 @@
-//! Backups of what is declared in the broker. Messages are not among it.
+//! Backup and restore of the broker's definitions. Messages are not backed up.
 
 use std::fs;
 
@@ -23,20 +23,21 @@ use super::{
     volume::unless_absent,
 };
 
-/// There from the restore until the broker has taken it in.
+/// Holds the restored definitions until the broker has imported them.
 const RESTORED: &str = "/var/lib/rabbitmq/restored-definitions.json";
 pub const SHOVEL_PLUGIN: &str = "rabbitmq_shovel";
 
+/// Saves a backup on an unused volume, for the broker to import once the cluster has formed.
 pub fn restore(context: Context, source: RestoreSource) -> BoxFuture<'static, Result<()>> {
     Box::pin(async move {
         ensure!(!context.path(DATA_DIR).exists(), "the volume holds a node that has been in service");
-        // A node that joins gets the definitions of the others, and must not bring back what they have deleted.
+        // A node that joins gets the cluster's definitions, and must not bring back what has been deleted there.
         if source.as_replica { Ok(()) } else { source.save_full(&context.path(RESTORED)).await }
     })
 }
 
 impl RabbitMq {
-    pub(super) async fn give(&self, what: Extract, sink: &mut Sink<'_>) -> Result<Value> {
+    pub(super) async fn send_backup(&self, what: Extract, sink: &mut Sink<'_>) -> Result<Value> {
         ensure!(what == Extract::Full, "this engine has no log to archive");
         ensure!(!self.context.path(RESTORED).exists(), "this broker has not imported its own backup yet");
         let start = Timestamp::now();
@@ -54,7 +55,8 @@ impl RabbitMq {
         text.map(|text| serde_json::from_slice(&text).context("the backup's definitions are damaged")).transpose()
     }
 
-    /// Shovels that a config file declares start with their plugin, so a copy goes without that.
+    /// The plugins of a restored cluster. Static shovels start with their plugin and could take the original's
+    /// messages, so that plugin is disabled if there are any.
     pub(super) fn restored_plugins(&self, template: &Names) -> Result<Choices> {
         let Some(definitions) = self.restored()? else { return Ok(Choices::new()) };
         let mut choices = definitions.plugins();
@@ -66,15 +68,16 @@ impl RabbitMq {
         Ok(choices)
     }
 
-    /// It waits for all members, so that queues get their replicas from the start.
+    /// Imports the restored definitions once all nodes have joined, so that queues get all their replicas from the
+    /// start.
     pub(super) async fn import_restored(&self, status: &Status) -> Result<Option<Waiting>> {
         if !self.context.path(RESTORED).exists() {
             return Ok(None);
         }
         let is_up =
             |node: &NodeName| *node == self.node || (status.members.contains(node) && status.connected.contains(node));
-        let wanted = self.wanted();
-        if !wanted.as_ref().is_some_and(|nodes| nodes.iter().all(is_up)) {
+        let desired_nodes = self.desired_nodes();
+        if !desired_nodes.as_ref().is_some_and(|nodes| nodes.iter().all(is_up)) {
             return Ok(Some(waiting("the backup's definitions are imported once all nodes have joined", "")));
         }
         self.context.set_waiting(Some(waiting("the backup's definitions are being imported", "")));
@@ -87,7 +90,7 @@ impl RabbitMq {
     }
 
     async fn import(&self, definitions: Definitions) -> Result<()> {
-        let parts = definitions.take_apart(&self.context.require(USER)?);
+        let parts = definitions.split(&self.context.require(USER)?);
         self.bridge.change(Change::Import { definitions: &parts.base }).await?;
         for link in &parts.links {
             self.bridge.change(Change::KeepOff(link)).await?;
@@ -98,6 +101,6 @@ impl RabbitMq {
             self.bridge.change(Change::NoteLoss { text: &text }).await?;
         }
         self.bridge.change(Change::Import { definitions: &parts.limits }).await?;
-        self.keep_account(false).await.map(drop)
+        self.ensure_account(false).await.map(drop)
     }
 }

@@ -1,18 +1,18 @@
-//! What a backup holds, in RabbitMQ's own format, and how it is taken apart for a restore.
+//! A backup's contents, in RabbitMQ's definitions format, and how they are split for a restore.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::plugins::{self, Choices};
 
-/// The driver's global parameters. Only those for plugins belong in another cluster.
+/// The prefix of the driver's global parameters. Only those for plugins apply to a restored cluster.
 const OWN_PREFIX: &str = "ashlar.";
 const PLUGIN_PREFIX: &str = "ashlar.plugin.";
-/// They would make the new cluster pass for the old one.
+/// The global parameters that would give the restored cluster the original's identity.
 const IDENTITY: [&str; 2] = ["internal_cluster_id", "cluster_name"];
-/// The components of the parameters that take messages from another broker, and the plugin of each.
+/// The runtime parameter components that take messages from another broker, each with its plugin.
 const LINKS: [(&str, &str); 2] = [("shovel", "rabbitmq_shovel"), ("federation-upstream", "rabbitmq_federation")];
-/// Follows the component of a link that is off.
+/// The suffix of the component under which a disabled shovel or upstream is stored.
 const OFF: &str = "-off";
 const EVENTS: (&str, &str) = ("amq.rabbitmq.event", "rabbitmq_event_exchange");
 
@@ -77,21 +77,21 @@ struct Binding {
     rest: Map<String, Value>,
 }
 
-/// The parts of a backup, in the order in which a broker can take them.
+/// The parts of a backup, in the order in which they are imported.
 pub struct Parts {
-    /// Users, virtual hosts, exchanges, policies, and the parameters that are harmless.
+    /// Users, virtual hosts, exchanges, policies, and the parameters that are safe to import.
     pub base: Definitions,
-    /// Shovels and federation upstreams, which must stay off.
+    /// Shovels and federation upstreams. They stay disabled, since they could take messages from the original.
     pub links: Vec<Parameter>,
-    /// With the bindings.
+    /// Queues and bindings.
     pub queues: Definitions,
-    /// A virtual host may have more queues than its limit allows.
+    /// Virtual host limits. They come last, because a virtual host may have more queues than its limit allows.
     pub limits: Definitions,
 }
 
 impl Definitions {
     pub fn set_plugins(&mut self, choices: Choices) {
-        self.global_parameters.retain(|it| !it.name.starts_with(OWN_PREFIX));
+        self.global_parameters.retain(|parameter| !parameter.name.starts_with(OWN_PREFIX));
         let parameter = |(name, is_on): (String, bool)| GlobalParameter {
             name: PLUGIN_PREFIX.to_owned() + &name,
             value: is_on.into(),
@@ -99,28 +99,35 @@ impl Definitions {
         self.global_parameters.extend(choices.into_iter().map(parameter));
     }
 
-    /// What is declared cannot be imported without its plugin, and the first backups record no plugins.
+    /// The plugins that the backup records, and those without which its definitions cannot be imported.
     pub fn plugins(&self) -> Choices {
         let recorded = self.global_parameters.iter();
-        let recorded = recorded.filter_map(|it| Some((it.name.strip_prefix(PLUGIN_PREFIX)?, it.value.as_bool()?)));
-        let of_exchanges = self.exchanges.iter().filter_map(|it| plugins::for_exchange_type(&it.r#type));
-        let of_links = LINKS.iter().filter(|(kind, _)| self.parameters.iter().any(|it| it.component == *kind));
-        let of_events = self.bindings.iter().any(|it| it.source == EVENTS.0).then_some(EVENTS.1);
+        let recorded = recorded
+            .filter_map(|parameter| Some((parameter.name.strip_prefix(PLUGIN_PREFIX)?, parameter.value.as_bool()?)));
+        let of_exchanges = self.exchanges.iter().filter_map(|exchange| plugins::for_exchange_type(&exchange.r#type));
+        let of_links =
+            LINKS.iter().filter(|(kind, _)| self.parameters.iter().any(|parameter| parameter.component == *kind));
+        let of_events = self.bindings.iter().any(|binding| binding.source == EVENTS.0).then_some(EVENTS.1);
         let needed = of_exchanges.chain(of_links.map(|(_, plugin)| *plugin)).chain(of_events);
         recorded.chain(needed.map(|name| (name, true))).map(|(name, is_on)| (name.into(), is_on)).collect()
     }
 
-    /// `account` keeps the password of the new Cluster.
-    pub fn take_apart(mut self, account: &str) -> Parts {
+    /// Splits the definitions for a restore. The user `account` is left out, so that it keeps the new Cluster's
+    /// password.
+    pub fn split(mut self, account: &str) -> Parts {
         self.users.retain(|user| user.name != account);
-        self.global_parameters.retain(|it| !IDENTITY.contains(&it.name.as_str()) && !it.name.starts_with(OWN_PREFIX));
-        self.permissions.retain(|it| self.vhosts.iter().any(|vhost| vhost.name == it.vhost));
-        // Some versions export the lack of a default as a type, and no client could then declare a queue.
+        self.global_parameters.retain(|parameter| {
+            !IDENTITY.contains(&parameter.name.as_str()) && !parameter.name.starts_with(OWN_PREFIX)
+        });
+        self.permissions.retain(|permission| self.vhosts.iter().any(|vhost| vhost.name == permission.vhost));
+        // Some versions export a missing default as the type `undefined`, with which no client could declare a queue.
         for metadata in self.vhosts.iter_mut().filter_map(|vhost| vhost.rest.get_mut("metadata")?.as_object_mut()) {
             metadata.retain(|name, value| name != "default_queue_type" || *value != "undefined");
         }
-        // An import reads the type from the arguments, and else takes the default that the virtual host has by then.
-        for queue in self.queues.iter_mut().filter(|it| ["classic", "quorum", "stream"].contains(&it.r#type.as_str())) {
+        // An import reads a queue's type from its arguments, and otherwise uses the virtual host's default.
+        for queue in
+            self.queues.iter_mut().filter(|queue| ["classic", "quorum", "stream"].contains(&queue.r#type.as_str()))
+        {
             queue.arguments.insert("x-queue-type".into(), queue.r#type.clone().into());
         }
         let mut links = Vec::new();
@@ -146,7 +153,7 @@ mod tests {
 
     use super::*;
 
-    /// As the first release stored it.
+    /// A backup that records no plugins.
     fn backup() -> Definitions {
         let parameter =
             |component| json!({"vhost": "/", "component": component, "name": "p", "value": {"uri": "amqp://live"}});
@@ -168,8 +175,8 @@ mod tests {
 
     #[test]
     fn no_link_is_imported_or_lost_and_the_rest_is_kept() {
-        let Parts { base, links, queues, limits } = backup().take_apart("root");
-        let components = |all: &[Parameter]| Vec::from_iter(all.iter().map(|it| it.component.clone()));
+        let Parts { base, links, queues, limits } = backup().split("root");
+        let components = |all: &[Parameter]| Vec::from_iter(all.iter().map(|parameter| parameter.component.clone()));
         assert_eq!(components(&links), ["shovel", "federation-upstream", "shovel"]);
         assert!(links.iter().all(|link| link.value["uri"] == "amqp://live"));
         assert_eq!(components(&base.parameters), ["federation-upstream-set"]);

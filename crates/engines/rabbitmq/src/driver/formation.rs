@@ -1,7 +1,7 @@
-//! How a node comes to be in the one cluster.
+//! Cluster formation, which must never produce two clusters.
 //!
-//! Only `postProvision` lets a node found a cluster, and only once every peer has said that it is empty. Any other
-//! empty node waits until a running member admits it.
+//! Only `postProvision` lets a node bootstrap a cluster, and only once every peer has confirmed that it is empty. Any
+//! other empty node waits until a running member admits it, and uses that member as the seed node for peer discovery.
 
 use std::net::IpAddr;
 
@@ -17,72 +17,75 @@ use super::{
 
 impl RabbitMq {
     /// The `postProvision` action.
-    pub(super) async fn found(&self) -> anyhow::Result<Outcome> {
-        let Some(wanted) = self.wanted() else { return Ok(Outcome::NotYet("the members are not known yet".into())) };
+    pub(super) async fn bootstrap(&self) -> anyhow::Result<Outcome> {
+        let Some(desired_nodes) = self.desired_nodes() else {
+            return Ok(Outcome::NotYet("the members are not known yet".into()));
+        };
         if self.volume.stage() == Stage::Empty {
-            let survey = self.survey(&wanted).await;
-            if survey.answers.iter().any(|answer| !answer.empty) {
+            let poll = self.poll(&desired_nodes).await;
+            if poll.answers.iter().any(|answer| !answer.empty) {
                 return Ok(Outcome::Succeeded("a cluster exists already".into()));
             }
-            if !survey.silent.is_empty() {
-                let silent = pods(&survey.silent);
+            if !poll.unresponsive.is_empty() {
+                let unresponsive = pods(&poll.unresponsive);
                 return Ok(Outcome::NotYet(format!(
-                    "no cluster is founded until {silent} can confirm that none exists"
+                    "no cluster is bootstrapped until {unresponsive} can confirm that none exists"
                 )));
             }
-            // Two pods that are asked at once would each find the other empty.
-            anyhow::ensure!(wanted.first() == Some(&self.node), "only the first pod may found the cluster");
-            self.leave_empty(Stage::Founding)?;
+            // If two pods were asked at once, each would find the other empty and bootstrap its own cluster.
+            anyhow::ensure!(desired_nodes.first() == Some(&self.node), "only the first pod may bootstrap the cluster");
+            self.leave_empty(Stage::Bootstrapping)?;
         }
         Ok(match self.volume.stage() {
-            Stage::Empty | Stage::Founding => Outcome::NotYet("the first node is starting".into()),
+            Stage::Empty | Stage::Bootstrapping => Outcome::NotYet("the first node is starting".into()),
             _ => Outcome::Succeeded(String::new()),
         })
     }
 
     /// Returns once the broker may start.
-    pub(super) async fn await_clearance(&self) -> anyhow::Result<()> {
-        while let Some(obstacle) = self.obstacle().await? {
-            self.context.set_waiting(Some(obstacle));
+    pub(super) async fn await_start_conditions(&self) -> anyhow::Result<()> {
+        while let Some(blocker) = self.blocker().await? {
+            self.context.set_waiting(Some(blocker));
             tokio::time::sleep(RETRY_INTERVAL).await;
         }
         Ok(())
     }
 
-    async fn obstacle(&self) -> anyhow::Result<Option<Waiting>> {
-        // Erlang cannot start without its own name, and peers that get a stale address would boot apart from it.
-        if !self.name_leads_here().await {
+    async fn blocker(&self) -> anyhow::Result<Option<Waiting>> {
+        // Erlang cannot start unless its name resolves, and peers that get a stale address would boot without this
+        // node.
+        if !self.resolves_to_this_pod().await {
             let message = format!("{} does not resolve to this pod yet", self.node.host());
             return Ok(Some(waiting(message, "If this lasts, check the headless Service and the cluster's DNS.")));
         }
         let record = self.volume.record();
-        let is_forgotten = || async { self.survey(&record.mates).await.has_forgotten(&self.node, &record.cluster_id) };
+        let is_forgotten = || async { self.poll(&record.peers).await.has_forgotten(&self.node, &record.cluster_id) };
         if record.stage == Stage::Left || is_forgotten().await {
-            self.volume.set_aside()?;
+            self.volume.move_aside()?;
         }
-        if self.volume.stage() == Stage::Empty { self.seek_cluster().await } else { Ok(None) }
+        if self.volume.stage() == Stage::Empty { self.discover_cluster().await } else { Ok(None) }
     }
 
-    async fn name_leads_here(&self) -> bool {
+    async fn resolves_to_this_pod(&self) -> bool {
         let own = self.context.pod().ip.parse::<IpAddr>();
         let found = tokio::net::lookup_host((self.node.host(), 0)).await;
         found.is_ok_and(|mut addresses| addresses.any(|address| own == Ok(address.ip())))
     }
 
-    async fn seek_cluster(&self) -> anyhow::Result<Option<Waiting>> {
-        let (Some(configuration), Some(wanted)) = (self.context.configuration(), self.wanted()) else {
+    async fn discover_cluster(&self) -> anyhow::Result<Option<Waiting>> {
+        let (Some(configuration), Some(desired_nodes)) = (self.context.configuration(), self.desired_nodes()) else {
             let remedy = "Check that the operator runs and can reach this pod's port 3501.";
             return Ok(Some(waiting("this node is empty, and has not heard from the operator", remedy)));
         };
-        if !wanted.contains(&self.node) {
+        if !desired_nodes.contains(&self.node) {
             return Ok(Some(waiting("this pod is being removed", "")));
         }
-        let survey = self.survey(&wanted).await;
-        if let Some((member, cluster)) = survey.running().next() {
-            self.plugins.follow(cluster.plugins.clone())?;
+        let poll = self.poll(&desired_nodes).await;
+        if let Some((member, cluster)) = poll.running().next() {
+            self.plugins.set_shared(cluster.plugins.clone())?;
             return self.ask_to_join(member).await;
         }
-        if !(configuration.provisioned && survey.all_empty()) {
+        if !(configuration.provisioned && poll.all_empty()) {
             let remedy = "An empty node only ever joins. If this lasts, see why the other pods are not ready.";
             return Ok(Some(waiting("this node is empty, and waits for a running member to join", remedy)));
         }
@@ -90,27 +93,27 @@ impl RabbitMq {
             let remedy = "Restore the volumes, or delete the Cluster and create it again.";
             return Ok(Some(waiting("this cluster has run before, but every volume is empty", remedy)));
         }
-        // Without volumes, all that a restart of every pod can do is to begin again.
-        if wanted.first() != Some(&self.node) {
-            return Ok(Some(waiting("this node is empty, and waits for the first to found the cluster again", "")));
+        // Without volumes, a restart of every pod has lost all data, so the cluster is bootstrapped again.
+        if desired_nodes.first() != Some(&self.node) {
+            return Ok(Some(waiting("this node is empty, and waits for the first to bootstrap the cluster again", "")));
         }
-        self.leave_empty(Stage::Founding).map(|()| None)
+        self.leave_empty(Stage::Bootstrapping).map(|()| None)
     }
 
     async fn ask_to_join(&self, member: &NodeName) -> anyhow::Result<Option<Waiting>> {
         let question = Question::Admit { node: self.node.clone() };
-        let objection = self.context.ask_peer::<Option<String>>(member.host(), &question).await;
-        match objection.unwrap_or_else(|error| Some(format!("{error:#}"))) {
-            None => self.leave_empty(Stage::Joining { through: member.clone() }).map(|()| None),
-            Some(objection) => {
+        let refusal = self.context.ask_peer::<Option<String>>(member.host(), &question).await;
+        match refusal.unwrap_or_else(|error| Some(format!("{error:#}"))) {
+            None => self.leave_empty(Stage::Joining { seed: member.clone() }).map(|()| None),
+            Some(refusal) => {
                 let remedy =
                     "Bring the other members back. If they are lost too, see \"Lost volumes\" in docs/rabbitmq.md.";
-                Ok(Some(waiting(format!("this node is empty and cannot join yet: {objection}"), remedy)))
+                Ok(Some(waiting(format!("this node is empty and cannot join yet: {refusal}"), remedy)))
             }
         }
     }
 
-    /// The stage may have changed while peers were being asked.
+    /// Enters `stage` only if the node is still empty, since that may have changed while peers were being asked.
     fn leave_empty(&self, stage: Stage) -> anyhow::Result<()> {
         if self.volume.stage() == Stage::Empty { self.volume.enter(stage) } else { Ok(()) }
     }

@@ -22,7 +22,7 @@ const TEMPLATE_DIR: &str = "/etc/rabbitmq";
 /// Not on the data volume, so that no snapshot holds the cookie.
 const HOME_DIR: &str = "/tmp/rabbitmq";
 
-/// Compiled at each start, because no one compiled form suits every Erlang that an image may have.
+/// The bridge's source. It is compiled at each start, because no compiled form suits every Erlang version.
 const MODULES: [(&str, &str); 4] = [
     ("ashlar_bridge.erl", include_str!("ashlar_bridge.erl")),
     ("ashlar_definitions.erl", include_str!("ashlar_definitions.erl")),
@@ -36,13 +36,15 @@ const START_BRIDGE: &str = r#"
      end || File <- filelib:wildcard("ashlar_*.erl")],
     ashlar_bridge:start("bridge")."#;
 
-/// Otherwise Erlang spins while idle, pins itself to the first cores, and sizes a table by the limit on open files.
+/// Without these, Erlang spins while idle, pins itself to the first cores, and sizes its port table by the open-file
+/// limit.
 const ERLANG_FLAGS: &str = "+stbt u +sbwt none +sbwtdcpu none +sbwtdio none +Q 65536";
 
-/// A change to the built-in template would restart every broker, so its list is extended here. A user's own is not.
+/// The built-in template's plugin list. Changing the template would restart every broker, so the driver replaces this
+/// list with `DEFAULT_PLUGINS`. A user's own list is left as it is.
 const TEMPLATE_PLUGINS: &str = "[rabbitmq_management, rabbitmq_prometheus].";
 const DEFAULT_PLUGINS: &str = "[rabbitmq_federation, rabbitmq_management, rabbitmq_prometheus, rabbitmq_shovel].";
-/// It takes the place of the template's list. The broker does not see it, and would overwrite what was enabled by hand.
+/// Replaces the template's list. It is hidden from the broker, which would overwrite the plugins enabled by hand.
 const PLUGINS_VARIABLE: &str = "RABBITMQ_ENABLED_PLUGINS";
 
 const MIB: u64 = 1 << 20;
@@ -72,31 +74,32 @@ impl RabbitMq {
             command.env(variable, home.join(name));
         }
         command.env("RABBITMQ_ADVANCED_CONFIG_FILE", context.path(TEMPLATE_DIR).join("advanced.config"));
-        // The broker hands its TLS flags on to a helper, which would then have them twice.
+        // The broker passes its flags on to a helper node, which would have the TLS flags twice if `ERL_AFLAGS` stayed
+        // set.
         let common_flags = context.container_environment().get("ERL_AFLAGS").map_or("", String::as_str);
         let flags = format!("{common_flags} {ERLANG_FLAGS} +S {cores}:{cores} {users_flags}");
         command.env("RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS", flags).env_remove("ERL_AFLAGS");
-        // The start script leaves the boot to our arguments, and replaces itself with Erlang.
+        // With these, the start script leaves the boot to the arguments above, and replaces itself with Erlang.
         command.env("RABBITMQ_NODE_ONLY", "true").env("RUNNING_UNDER_SYSTEMD", "true");
         Process::spawn(command.env("ERL_CRASH_DUMP_SECONDS", "0"))
     }
 
-    /// Later files win: the user's settings override those for resources, but not those for formation.
+    /// Writes the config files. Later files win: the user's settings override resource limits, but not peer discovery.
     fn write_files(&self) -> anyhow::Result<()> {
         let home = self.context.path(HOME_DIR);
         let templates = self.context.path(TEMPLATE_DIR);
         DirBuilder::new().recursive(true).mode(0o700).create(home.join("conf.d"))?;
         let template =
             |name| fs::read(templates.join(name)).with_context(|| format!("cannot read {TEMPLATE_DIR}/{name}"));
-        let through = match self.volume.stage() {
-            Stage::Joining { through } => Some(through),
+        let seed = match self.volume.stage() {
+            Stage::Joining { seed } => Some(seed),
             _ => None,
         };
         let settings = template("rabbitmq.conf")?;
         let memory = number(&self.context, "MEMORY_LIMIT")?;
         fs::write(home.join("resources.conf"), resource_settings(memory, &String::from_utf8_lossy(&settings)))?;
         fs::write(home.join("conf.d/10-rabbitmq.conf"), settings)?;
-        fs::write(home.join("conf.d/20-formation.conf"), formation_settings(&self.node, through.as_ref()))?;
+        fs::write(home.join("conf.d/20-formation.conf"), formation_settings(&self.node, seed.as_ref()))?;
         if let Some(certificates) = Certificates::find(&self.context) {
             fs::write(home.join("conf.d/05-tls.conf"), listener_settings(&certificates))?;
             fs::write(home.join("peers.config"), peer_settings(&certificates))?;
@@ -111,7 +114,7 @@ impl RabbitMq {
         Ok(())
     }
 
-    /// Only the broker knows what `ALL` stands for.
+    /// The list in `RABBITMQ_ENABLED_PLUGINS`. `ALL` is left to the broker, which alone knows what it stands for.
     fn plugins_of_variable(&self) -> Option<&str> {
         let list = self.context.container_environment().get(PLUGINS_VARIABLE);
         list.map(String::as_str).filter(|list| !["", "ALL"].contains(list))
@@ -125,7 +128,7 @@ impl RabbitMq {
         plugins::parse(&String::from_utf8_lossy(&self.user_file("advanced.config"))).contains("shovels")
     }
 
-    /// Changes with whatever, besides its data, could keep the broker from starting. The version is among the variables.
+    /// A digest of everything but the data that could keep the broker from starting. The variables include the version.
     pub(super) fn launch_digest(&self) -> String {
         let mut digest = Sha256::new();
         let is_input = |name: &str| {
@@ -155,7 +158,8 @@ fn number(context: &Context, variable: &str) -> anyhow::Result<u64> {
     context.require(variable)?.parse().with_context(|| format!("{variable} is not a whole number"))
 }
 
-/// RabbitMQ sees the machine's memory, not the container's. Quorum queues hold several times their log in memory.
+/// Memory and disk limits. RabbitMQ sees the machine's memory, not the container's, and quorum queues use several
+/// times the size of their write-ahead log.
 fn resource_settings(memory: u64, users_settings: &str) -> String {
     let log = (memory / 16).clamp(16 * MIB, 512 * MIB);
     let mut settings = format!("total_memory_available_override_value = {memory}\nraft.wal_max_size_bytes = {log}\n");
@@ -177,7 +181,8 @@ fn listener_settings(Certificates { authorities, certificate, key }: &Certificat
     [listeners, &lines("ssl_options"), &lines("management.ssl")].concat()
 }
 
-/// A node checks its peer's signature and not its name, which a user's certificate may lack. The cookie does the rest.
+/// TLS between nodes. A node verifies its peer's certificate chain but not its name, which a user's certificate may
+/// lack. The Erlang cookie authenticates the peer.
 fn peer_settings(Certificates { authorities, certificate, key }: &Certificates) -> String {
     format!(
         "[{{server, [{{certfile, {certificate:?}}}, {{keyfile, {key:?}}}, {{verify, verify_none}}]}},\n \
@@ -185,15 +190,16 @@ fn peer_settings(Certificates { authorities, certificate, key }: &Certificates) 
     )
 }
 
-fn formation_settings(node: &NodeName, through: Option<&NodeName>) -> String {
-    // Mnesia dials its peers only at the start, so a boot that they do not answer is better begun again.
+fn formation_settings(node: &NodeName, seed: Option<&NodeName>) -> String {
+    // Mnesia connects to its peers only at the start, so a boot that they do not answer should fail soon and be
+    // retried.
     let mut settings = "cluster_formation.peer_discovery_backend = classic_config\n\
                         cluster_formation.discovery_retry_limit = 20\n\
                         cluster_formation.discovery_retry_interval = 1000\n\
                         mnesia_table_loading_retry_limit = 4\n"
         .to_owned();
-    if let Some(through) = through {
-        settings += &format!("cluster_formation.classic_config.nodes.1 = {}\n", through.0);
+    if let Some(seed) = seed {
+        settings += &format!("cluster_formation.classic_config.nodes.1 = {}\n", seed.0);
         settings += &format!("cluster_formation.classic_config.nodes.2 = {}\n", node.0);
     }
     settings

@@ -1,4 +1,4 @@
-//! RabbitMQ: one cluster, whose quorum queues follow its members. `docs/rabbitmq.md` has the user's view.
+//! RabbitMQ: forms one cluster, and moves quorum queue replicas as nodes join and leave. See `docs/rabbitmq.md`.
 
 mod backup;
 mod bridge;
@@ -74,7 +74,7 @@ impl Driver for RabbitMq {
 
     async fn operate(&self, operation: Operation) -> anyhow::Result<Outcome> {
         match operation {
-            Operation::Bootstrap => self.found().await,
+            Operation::Bootstrap => self.bootstrap().await,
             Operation::PermitStop => self.permit_stop().await,
             Operation::Join => Ok(self.await_join()),
             Operation::Leave { pod } => self.leave(&pod).await,
@@ -83,7 +83,7 @@ impl Driver for RabbitMq {
     }
 
     async fn extract(&self, what: Extract, sink: &mut Sink<'_>) -> anyhow::Result<Value> {
-        self.give(what, sink).await
+        self.send_backup(what, sink).await
     }
 
     async fn answer(&self, question: Value) -> anyhow::Result<Value> {
@@ -92,12 +92,12 @@ impl Driver for RabbitMq {
 }
 
 impl RabbitMq {
-    /// The nodes that the Component should have, once the operator has said.
-    fn wanted(&self) -> Option<Vec<NodeName>> {
-        Some(self.context.configuration()?.replicas.iter().map(|member| self.node.in_pod(&member.name)).collect())
+    /// The nodes that the Component should have. None until the operator has sent its configuration.
+    fn desired_nodes(&self) -> Option<Vec<NodeName>> {
+        Some(self.context.configuration()?.replicas.iter().map(|replica| self.node.in_pod(&replica.name)).collect())
     }
 
-    fn is_wanted(&self) -> Option<bool> {
-        Some(self.wanted()?.contains(&self.node))
+    fn is_desired(&self) -> Option<bool> {
+        Some(self.desired_nodes()?.contains(&self.node))
     }
 }

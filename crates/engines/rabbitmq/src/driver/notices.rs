@@ -1,9 +1,9 @@
-//! What users should know about a node, although it holds nothing up.
+//! Notices: what users should know about a node, although it blocks nothing.
 
 use super::{RabbitMq, backup::SHOVEL_PLUGIN, bridge::Status, plugins::Names, quorum::FAULT_TOLERANT_SIZE};
 
 impl RabbitMq {
-    /// An alarm is no wait, since it must not hold up the update that raises the limit.
+    /// A resource alarm is a notice and not a wait reason, since it must not block the update that raises the limit.
     pub(super) fn notices(&self, status: &Status, missing_plugins: &Names) -> Vec<String> {
         let pod = self.node.pod();
         let alarm = |resource| format!("{pod} is short of {resource}, so RabbitMQ blocks all publishers.");

@@ -9,14 +9,16 @@ use serde_json::{Value, to_value};
 
 use super::{RabbitMq, plugins::Choices, quorum::NodeName, volume::Stage};
 
-/// Less than a peer waits for the answer.
-const STATUS_TIME: Duration = Duration::from_secs(3);
+/// Shorter than the time for which a peer waits for the answer.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// Agents of different releases exchange these questions and their answers, so the JSON must not change.
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "camelCase")]
 pub enum Question {
-    /// Answered with a [`Standing`].
-    Standing,
+    /// Answered with a [`NodeStatus`].
+    #[serde(rename = "standing")]
+    NodeStatus,
     /// An empty node wants to join. Answered with why it must wait, or null.
     Admit { node: NodeName },
     /// The asked node is about to be forgotten, and must never start on its data again.
@@ -27,10 +29,10 @@ pub enum Question {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Standing {
+pub struct NodeStatus {
     pub node: NodeName,
     pub empty: bool,
-    /// Set while it runs as a member.
+    /// Set while the node runs as a cluster member.
     pub cluster: Option<Membership>,
 }
 
@@ -43,23 +45,23 @@ pub struct Membership {
     pub plugins: Choices,
 }
 
-/// The answers of some peers, and those that gave none.
+/// The answers of the polled peers, and the peers that gave none.
 #[derive(Default)]
-pub struct Survey {
-    pub answers: Vec<Standing>,
-    pub silent: Vec<NodeName>,
+pub struct Poll {
+    pub answers: Vec<NodeStatus>,
+    pub unresponsive: Vec<NodeName>,
 }
 
-impl Survey {
+impl Poll {
     pub fn running(&self) -> impl Iterator<Item = (&NodeName, &Membership)> {
         self.answers.iter().filter_map(|answer| Some((&answer.node, answer.cluster.as_ref()?)))
     }
 
     pub fn all_empty(&self) -> bool {
-        self.silent.is_empty() && self.answers.iter().all(|answer| answer.empty)
+        self.unresponsive.is_empty() && self.answers.iter().all(|answer| answer.empty)
     }
 
-    /// Whether the given cluster runs on without the node. Another cluster's word counts for nothing.
+    /// Whether the cluster `cluster_id` runs and no longer lists the node. Answers from another cluster are ignored.
     pub fn has_forgotten(&self, node: &NodeName, cluster_id: &str) -> bool {
         let own: Vec<_> = self.running().filter(|(_, cluster)| cluster.id == cluster_id).collect();
         !cluster_id.is_empty() && !own.is_empty() && own.iter().all(|(_, cluster)| !cluster.members.contains(node))
@@ -67,41 +69,41 @@ impl Survey {
 }
 
 impl RabbitMq {
-    pub(super) async fn survey(&self, nodes: &[NodeName]) -> Survey {
+    pub(super) async fn poll(&self, nodes: &[NodeName]) -> Poll {
         let ask = async |node: &NodeName| {
-            let answer = self.context.ask_peer::<Standing>(node.host(), &Question::Standing).await;
+            let answer = self.context.ask_peer::<NodeStatus>(node.host(), &Question::NodeStatus).await;
             // A stale address may lead to another pod.
             answer.ok().filter(|answer| answer.node == *node).ok_or_else(|| node.clone())
         };
-        let mut survey = Survey::default();
+        let mut poll = Poll::default();
         let asked: Vec<_> = nodes.iter().filter(|node| **node != self.node).map(ask).collect();
         for result in join_all(asked).await {
             match result {
-                Ok(answer) => survey.answers.push(answer),
-                Err(node) => survey.silent.push(node),
+                Ok(answer) => poll.answers.push(answer),
+                Err(node) => poll.unresponsive.push(node),
             }
         }
-        survey
+        poll
     }
 
     pub(super) async fn reply(&self, question: Question) -> anyhow::Result<Value> {
         Ok(match question {
-            Question::Standing => {
+            Question::NodeStatus => {
                 let cluster = self.membership().await.ok();
-                to_value(Standing { node: self.node.clone(), empty: self.volume.stage() == Stage::Empty, cluster })?
+                to_value(NodeStatus { node: self.node.clone(), empty: self.volume.stage() == Stage::Empty, cluster })?
             }
             Question::Admit { node } => to_value(self.admit(node).await?)?,
-            Question::Dispensable { node } => to_value(self.need_for(&node).await?)?,
+            Question::Dispensable { node } => to_value(self.why_needed(&node).await?)?,
             Question::Retire { node } => {
-                anyhow::ensure!(node == self.node && self.is_wanted() == Some(false), "this pod is not leaving");
+                anyhow::ensure!(node == self.node && self.is_desired() == Some(false), "this pod is not leaving");
                 to_value(self.volume.enter(Stage::Left)?)?
             }
         })
     }
 
-    /// Read afresh, because peers act on it.
+    /// This node's cluster, if it is a running member. Never cached, because peers act on the answer.
     pub(super) async fn membership(&self) -> anyhow::Result<Membership> {
-        let status = tokio::time::timeout(STATUS_TIME, self.bridge.status()).await.context("RabbitMQ is busy")??;
+        let status = tokio::time::timeout(STATUS_TIMEOUT, self.bridge.status()).await.context("RabbitMQ is busy")??;
         let record = self.volume.record();
         let is_member = record.stage.is_member() && !record.is_reset(&status.cluster_id, &status.members);
         anyhow::ensure!(status.running && is_member, "this node is not a running member");
@@ -118,8 +120,8 @@ mod tests {
     }
 
     /// Each peer is given as its cluster's id and members.
-    fn survey(peers: &[(&str, &str)]) -> Survey {
-        let standing = |&(id, members): &(&str, &str)| Standing {
+    fn poll(peers: &[(&str, &str)]) -> Poll {
+        let status = |&(id, members): &(&str, &str)| NodeStatus {
             node: node('b'),
             empty: false,
             cluster: Some(Membership {
@@ -128,16 +130,16 @@ mod tests {
                 plugins: Choices::new(),
             }),
         };
-        Survey { answers: peers.iter().map(standing).collect(), silent: vec![node('z')] }
+        Poll { answers: peers.iter().map(status).collect(), unresponsive: vec![node('z')] }
     }
 
     #[test]
     fn a_node_is_forgotten_only_if_all_who_run_its_own_cluster_say_so() {
-        let forgotten = |peers: &[_]| survey(peers).has_forgotten(&node('a'), "ours");
+        let forgotten = |peers: &[_]| poll(peers).has_forgotten(&node('a'), "ours");
         assert!(forgotten(&[("ours", "bc")]));
         assert!(!forgotten(&[]));
         assert!(!forgotten(&[("other", "b")]));
         assert!(!forgotten(&[("ours", "bc"), ("ours", "abc")]));
-        assert!(!survey(&[("", "b")]).has_forgotten(&node('a'), ""));
+        assert!(!poll(&[("", "b")]).has_forgotten(&node('a'), ""));
     }
 }

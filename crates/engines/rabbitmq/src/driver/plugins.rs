@@ -1,7 +1,7 @@
 //! Plugins that are enabled or disabled by hand.
 //!
-//! `rabbitmq-plugins` edits a list that goes with the pod. The driver notices each edit, keeps it on the volume, and
-//! shares it as a global parameter, which every node follows and every backup holds.
+//! `rabbitmq-plugins` edits a file that is lost with the pod. The driver detects each edit, stores it on the volume,
+//! and shares it as a global parameter, which every node applies and every backup holds.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -21,10 +21,10 @@ use super::{
 };
 
 pub type Names = BTreeSet<String>;
-/// Where the plugins differ from the template, and whether each is on.
+/// The plugins whose state differs from the template's, and whether each is enabled.
 pub type Choices = BTreeMap<String, bool>;
 
-/// The operator declares topology through it.
+/// Never disabled, because the operator declares topology through the management API.
 const MANAGEMENT: &str = "rabbitmq_management";
 /// `rabbitmq-plugins` starts a plugin after it has edited the list, and fails if the driver starts it at the same time.
 const SHORTEST_EDIT: Duration = Duration::from_secs(2);
@@ -35,11 +35,11 @@ const LONGEST_EDIT: Duration = Duration::from_secs(60);
 struct Record {
     /// The cluster's choices, as last seen.
     shared: Choices,
-    /// Edits on this node. One is shared only once it has worked, or it could keep every node from starting.
+    /// Edits on this node. An edit is shared only once it has worked, or it could keep every node from starting.
     pending: Choices,
     /// The list as the driver last saw or wrote it.
     listed: Option<Names>,
-    /// Whether what was enabled under an agent that kept no record has been looked for.
+    /// Whether the driver has looked for plugins that were enabled before this record existed.
     has_adopted: bool,
 }
 
@@ -47,7 +47,7 @@ struct Record {
 struct State {
     record: Record,
     template: Names,
-    /// The list that the broker runs with, unless an edit has put that in doubt.
+    /// The list that the broker runs with. None after an edit, until the list is applied again.
     applied: Option<Names>,
     edited_at: Option<Instant>,
 }
@@ -61,7 +61,7 @@ pub struct Plugins {
 /// The names in a list such as `[a, 'b']. % comment`.
 pub fn parse(list: &str) -> Names {
     let lines = list.lines().filter_map(|line| line.split('%').next());
-    let words = lines.flat_map(|line| line.split(|it: char| !it.is_ascii_alphanumeric() && !"_-".contains(it)));
+    let words = lines.flat_map(|line| line.split(|c: char| !c.is_ascii_alphanumeric() && !"_-".contains(c)));
     words.filter(|word| !word.is_empty()).map(Into::into).collect()
 }
 
@@ -78,7 +78,8 @@ pub fn for_exchange_type(name: &str) -> Option<&'static str> {
 }
 
 impl State {
-    /// A name comes from a parameter that users can set, and goes into an Erlang file.
+    /// The template's list with `choices` applied. Names are validated: users can set them, and they go into an Erlang
+    /// file.
     fn list_for(&self, choices: &Choices) -> Names {
         let is_name = |name: &str| name.len() < 256 && parse(name).contains(name);
         let added = choices.iter().filter(|(name, is_on)| **is_on && is_name(name)).map(|(name, _)| name);
@@ -88,7 +89,7 @@ impl State {
 }
 
 impl Plugins {
-    /// A damaged record costs nothing but the edits of the last seconds, since the cluster has the others.
+    /// Ignores a damaged record. That loses only the last seconds' edits, since the cluster has the earlier ones.
     pub fn open(list: PathBuf, record: PathBuf) -> anyhow::Result<Self> {
         let found = unless_absent(fs::read(&record))?.and_then(|bytes| serde_json::from_slice(&bytes).ok());
         Ok(Self { list, record, state: Shared::new(State { record: found.unwrap_or_default(), ..Default::default() }) })
@@ -104,11 +105,14 @@ impl Plugins {
         })?;
         let list = self.state.with(|state| state.list_for(&state.record.shared));
         self.write_list(&list)?;
-        self.state.with(|state| (state.applied, state.edited_at) = (Some(list), None));
+        self.state.with(|state| {
+            state.applied = Some(list);
+            state.edited_at = None;
+        });
         Ok(())
     }
 
-    /// Returns whether the list has been edited since the last look.
+    /// Records edits to the list as pending, and returns whether there were any since the last call.
     pub fn note_edits(&self) -> anyhow::Result<bool> {
         let Some(bytes) = unless_absent(fs::read(&self.list))? else { return Ok(false) };
         let now = parse(&String::from_utf8_lossy(&bytes));
@@ -120,7 +124,10 @@ impl Plugins {
             record.pending.extend(now.symmetric_difference(&before).map(|name| (name.clone(), now.contains(name))));
             record.listed = Some(now);
         })?;
-        self.state.with(|state| (state.applied, state.edited_at) = (None, Some(Instant::now())));
+        self.state.with(|state| {
+            state.applied = None;
+            state.edited_at = Some(Instant::now());
+        });
         Ok(true)
     }
 
@@ -128,8 +135,9 @@ impl Plugins {
         self.state.with(|state| state.record.shared.clone())
     }
 
-    /// A node that joins starts with the cluster's plugins, since it must route for their exchanges at once.
-    pub fn follow(&self, shared: Choices) -> anyhow::Result<()> {
+    /// Takes over the cluster's choices. A joining node must start with them, since it routes for their exchanges at
+    /// once.
+    pub fn set_shared(&self, shared: Choices) -> anyhow::Result<()> {
         self.update(|record| record.shared = shared)
     }
 
@@ -164,8 +172,9 @@ impl Plugins {
 }
 
 impl RabbitMq {
-    /// Shares this node's edits, and follows those of the others. Returns whether the broker's plugins may have changed.
-    pub(super) async fn keep_plugins(&self, status: &Status) -> anyhow::Result<bool> {
+    /// Shares this node's edits, and applies those of the others. Returns whether the broker's plugins may have
+    /// changed.
+    pub(super) async fn sync_plugins(&self, status: &Status) -> anyhow::Result<bool> {
         let plugins = &self.plugins;
         if !plugins.state.with(|state| state.record.has_adopted) {
             self.adopt_plugins(status).await?;
@@ -179,11 +188,14 @@ impl RabbitMq {
             let is_applied = state.applied.as_ref() == Some(&list);
             (list, state.record.pending.clone(), state.template.clone(), is_applied)
         });
-        // An edit that comes while the broker is being asked stays pending.
+        // An edit that is made during the calls below stays pending.
         let settle = |record: &mut Record| record.pending.retain(|name, is_on| pending.get(name) != Some(is_on));
         if !is_applied {
             plugins.write_list(&list)?;
-            plugins.state.with(|state| (state.applied, state.edited_at) = (None, None));
+            plugins.state.with(|state| {
+                state.applied = None;
+                state.edited_at = None;
+            });
             if let Err(error) = self.bridge.change(Change::ApplyPlugins).await {
                 plugins.update(settle)?;
                 return Err(error).context("cannot start the plugins");
@@ -201,16 +213,17 @@ impl RabbitMq {
         Ok(!is_applied)
     }
 
-    /// An edit with `--offline` starts nothing, so the wait for it ends.
+    /// Whether `rabbitmq-plugins` may still be applying an edit. `--offline` applies nothing, so the wait is limited.
     async fn is_editing_plugins(&self) -> anyhow::Result<bool> {
         let (age, pending) =
-            self.plugins.state.with(|state| (state.edited_at.map(|it| it.elapsed()), state.record.pending.clone()));
+            self.plugins.state.with(|state| (state.edited_at.map(|time| time.elapsed()), state.record.pending.clone()));
         let Some(age) = age.filter(|age| *age < LONGEST_EDIT) else { return Ok(false) };
         let running = self.bridge.applications().await?;
         Ok(age < SHORTEST_EDIT || pending.iter().any(|(name, is_on)| running.contains(name) != *is_on))
     }
 
-    /// What an earlier agent has lost shows on the nodes that still run one, and in the types of exchanges.
+    /// Finds plugins that were enabled before the record existed, from the other nodes and from the exchange types in
+    /// use.
     async fn adopt_plugins(&self, status: &Status) -> anyhow::Result<()> {
         let mut found = self.bridge.unshared_plugins().await?;
         let types = self.bridge.unknown_exchange_types().await?;
@@ -255,7 +268,7 @@ mod tests {
         assert_eq!(plugins.with_pending(&Choices::new()), edits);
         assert_eq!(plugins.listed(), parse("a b"), "an edit that has not worked yet could stop the boot");
 
-        plugins.follow(edits.clone()).unwrap();
+        plugins.set_shared(edits.clone()).unwrap();
         let plugins = start("[b, d].");
         assert_eq!((plugins.listed(), plugins.with_pending(&Choices::new())), (parse("c d"), edits));
     }

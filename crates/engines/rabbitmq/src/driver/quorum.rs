@@ -1,10 +1,10 @@
-//! The rules about majorities: when a node may stop, and how replicas follow the members.
+//! The majority rules: when a node may stop, and when a queue gains or loses a replica.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// The fewest members of which one may be away. It is also RabbitMQ's default number of replicas.
+/// The smallest group that keeps its majority with one member down. It is also RabbitMQ's default number of replicas.
 pub const FAULT_TOLERANT_SIZE: usize = 3;
 
 /// `rabbit@POD.SERVICE.NAMESPACE`
@@ -44,6 +44,7 @@ impl fmt::Display for Queue {
     }
 }
 
+/// What a [`Group`] replicates.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Subject {
@@ -62,7 +63,7 @@ impl fmt::Display for Subject {
     }
 }
 
-/// Something that works only while a majority of its members does.
+/// A quorum queue, a stream, the stream coordinator or the cluster: each works only with a majority of its members.
 #[derive(Debug, Deserialize)]
 pub struct Group {
     pub subject: Subject,
@@ -103,7 +104,7 @@ impl Group {
         self.members.len() >= FAULT_TOLERANT_SIZE && !self.has_majority_without(node)
     }
 
-    /// Whether the node lacks something that it can get from another member.
+    /// Whether the node is behind, and has a healthy member to catch up from.
     pub fn is_ahead_of(&self, node: &NodeName) -> bool {
         !self.current.contains(node) && !self.healthy.is_empty()
     }
@@ -112,13 +113,15 @@ impl Group {
         !self.members.contains(node) && self.size.is_none_or(|size| self.members.len() < size)
     }
 
-    /// The next step in taking a member out. A successor comes in first, so that a queue keeps its size if it can.
+    /// The next step in removing a member. A replacement is added first, so that a queue keeps its size if it can.
     pub fn step_to_remove<'a>(&self, node: &NodeName, successors: &'a [NodeName]) -> Step<'a> {
+        if self.healthy.len() <= self.members.len() / 2 {
+            return Step::Wait;
+        }
         let remaining = self.members.len().saturating_sub(1);
         let is_short =
             matches!(self.subject, Subject::Queue(_)) && remaining < self.size.unwrap_or(FAULT_TOLERANT_SIZE);
         match successors.iter().find(|successor| is_short && !self.members.contains(successor)) {
-            _ if self.healthy.len() <= self.members.len() / 2 => Step::Wait,
             Some(successor) => Step::Add(successor),
             None if self.healthy_without(node) > remaining / 2 => Step::Remove,
             None => Step::Wait,

@@ -1,4 +1,4 @@
-//! Starting the broker, watching it, and saying how it is.
+//! Starting and restarting the broker, monitoring it, and reporting its state.
 
 use std::{
     collections::BTreeSet,
@@ -22,13 +22,13 @@ use super::{
 };
 
 const IDLE_INTERVAL: Duration = Duration::from_secs(3);
-/// Within the pod's grace period.
-const SHUTDOWN_TIME: Duration = Duration::from_secs(50);
-/// A broker that waits for its peers does not heed SIGTERM.
-const BOOT_SHUTDOWN_TIME: Duration = Duration::from_secs(5);
-/// A start that fails sooner has not given up on its peers.
+/// Fits in the pod's grace period.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(50);
+/// Short, because a broker that waits for its peers ignores SIGTERM.
+const BOOT_SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
+/// A start that fails sooner than this has not timed out waiting for its peers.
 const PEER_WAIT: Duration = Duration::from_secs(100);
-/// All but the first of these have run while the other nodes were well.
+/// How many starts must fail before a node is rebuilt. All but the first ran while the other nodes were healthy.
 const FAILED_STARTS: u32 = 3;
 const DAMAGED_INTERVAL: Duration = Duration::from_secs(15);
 
@@ -40,7 +40,7 @@ struct Run {
     damage: Option<Waiting>,
     may_rebuild: bool,
     has_booted: bool,
-    awaits_mates: bool,
+    awaits_peers: bool,
     has_plugins: bool,
     missing_plugins: Option<Names>,
     is_marked_as_leaving: bool,
@@ -54,11 +54,13 @@ struct Run {
 
 /// Why a run of the broker ends.
 #[derive(PartialEq)]
-enum Ending {
+enum StopReason {
     Exited,
-    /// The stage says how the node goes on.
+    /// The driver stops the broker, and the [`Stage`] decides how the node continues.
     StartOver,
+    /// The node was reset, and now runs a cluster of its own.
     Reset,
+    /// A virtual host cannot start, so the node is to be rebuilt.
     Damaged,
 }
 
@@ -69,56 +71,58 @@ impl RabbitMq {
         let mut may_rebuild = true;
         loop {
             tokio::select! {
-                cleared = self.await_clearance() => cleared?,
+                cleared = self.await_start_conditions() => cleared?,
                 () = self.context.stopping() => return Ok(ExitStatus::default()),
             }
             let mut run =
                 Run { digest: self.launch_digest(), damage: damage.take(), may_rebuild, ..Default::default() };
             let process = self.launch()?;
             let start = Instant::now();
-            let ending = tokio::select! {
-                _ = process.wait() => Ending::Exited,
-                ending = self.tend(&mut run) => ending,
-                () = self.context.stopping() => Ending::StartOver,
+            let stop_reason = tokio::select! {
+                _ = process.wait() => StopReason::Exited,
+                stop_reason = self.monitor(&mut run) => stop_reason,
+                () = self.context.stopping() => StopReason::StartOver,
             };
             self.context.set_ready(false);
             if let Err(error) = self.plugins.note_edits() {
                 tracing::warn!("cannot read the list of plugins: {error:#}");
             }
-            let status = process.terminate(if run.has_booted { SHUTDOWN_TIME } else { BOOT_SHUTDOWN_TIME }).await;
+            let status = process.terminate(if run.has_booted { SHUTDOWN_TIMEOUT } else { BOOT_SHUTDOWN_TIMEOUT }).await;
             if self.context.is_stopping() {
                 return Ok(status);
             }
             if matches!(self.volume.stage(), Stage::Joining { .. }) {
                 self.volume.erase()?;
             }
-            // The same broker with the same settings has started on this data before, and nothing killed it.
+            // The data is suspect if the same version and settings have started on it before, and no signal killed the
+            // broker.
             let record = self.volume.record();
-            let is_suspect = ending == Ending::Exited
+            let is_suspect = stop_reason == StopReason::Exited
                 && !run.has_booted
                 && status.code().is_some()
                 && record.started_with == run.digest
-                && (!run.awaits_mates || start.elapsed() < PEER_WAIT);
-            let is_damaged = is_suspect || ending == Ending::Damaged;
-            let verdict = if is_damaged { self.judge_own_data().await } else { Verdict::Unknown };
+                && (!run.awaits_peers || start.elapsed() < PEER_WAIT);
+            let is_damaged = is_suspect || stop_reason == StopReason::Damaged;
+            let verdict = if is_damaged { self.check_data_redundancy().await } else { Verdict::Unknown };
             failed_starts = if matches!(verdict, Verdict::Dispensable) { failed_starts + 1 } else { 0 };
-            may_rebuild &= ending != Ending::Damaged;
+            may_rebuild &= stop_reason != StopReason::Damaged;
             match verdict {
-                Verdict::Dispensable if ending == Ending::Damaged || failed_starts >= FAILED_STARTS => {
+                Verdict::Dispensable if stop_reason == StopReason::Damaged || failed_starts >= FAILED_STARTS => {
                     tracing::warn!("this node's files are damaged, and it is rebuilt from the other nodes");
-                    self.volume.set_aside()?;
+                    self.volume.move_aside()?;
                     failed_starts = 0;
                 }
                 Verdict::Dispensable => {}
-                Verdict::Needed(obstacle) => {
-                    damage = Some(damaged("RabbitMQ does not start on this node's data", &obstacle));
+                Verdict::Needed(blocker) => {
+                    damage = Some(damaged("RabbitMQ does not start on this node's data", &blocker));
                     self.context.set_waiting(damage.clone());
                     let _ = tokio::time::timeout(DAMAGED_INTERVAL, self.context.stopping()).await;
                 }
-                Verdict::Unknown if ending == Ending::Reset => self.volume.set_aside()?,
-                // The kubelet's growing back-off could keep nodes that wait for each other from ever meeting.
-                Verdict::Unknown if ending != Ending::Exited || run.awaits_mates => {}
-                Verdict::Unknown if is_suspect && record.mates.is_empty() => anyhow::bail!(
+                Verdict::Unknown if stop_reason == StopReason::Reset => self.volume.move_aside()?,
+                // Restart here: the kubelet's growing back-off could keep nodes that wait for each other from ever
+                // running together.
+                Verdict::Unknown if stop_reason != StopReason::Exited || run.awaits_peers => {}
+                Verdict::Unknown if is_suspect && record.peers.is_empty() => anyhow::bail!(
                     "RabbitMQ did not start ({status}); its log has the cause, and no other node has its queues"
                 ),
                 Verdict::Unknown => {
@@ -129,8 +133,8 @@ impl RabbitMq {
         }
     }
 
-    /// Returns when the broker must stop.
-    async fn tend(&self, run: &mut Run) -> Ending {
+    /// Reconciles the running broker in a loop, and returns when it must stop.
+    async fn monitor(&self, run: &mut Run) -> StopReason {
         let mut configurations = self.context.watch_configuration();
         loop {
             // The socket appears only once Erlang runs.
@@ -141,28 +145,32 @@ impl RabbitMq {
             run.has_booted |= status.running;
             let record = self.volume.record();
             match record.stage {
-                // When its peers do not answer, RabbitMQ carries on alone.
-                Stage::Joining { .. } if status.running && status.members.len() == 1 => return Ending::StartOver,
-                Stage::Left if self.is_wanted() == Some(true) => return Ending::StartOver,
-                _ if status.running && record.is_reset(&status.cluster_id, &status.members) => return Ending::Reset,
-                _ if run.may_rebuild && run.inspections.needs_rebuild => return Ending::Damaged,
+                // When peer discovery fails, RabbitMQ starts as a cluster of one.
+                Stage::Joining { .. } if status.running && status.members.len() == 1 => return StopReason::StartOver,
+                Stage::Left if self.is_desired() == Some(true) => return StopReason::StartOver,
                 _ => {}
             }
-            let advanced = self.advance(run, &status).await;
-            // A broker that is about to fail again stops answering, which is no news.
-            let problem = failure.filter(|_| run.has_booted || run.damage.is_none()).map_or(advanced, Err);
-            let problem = problem.unwrap_or_else(|error| {
+            if status.running && record.is_reset(&status.cluster_id, &status.members) {
+                return StopReason::Reset;
+            }
+            if run.may_rebuild && run.inspections.needs_rebuild {
+                return StopReason::Damaged;
+            }
+            let advanced = self.reconcile(run, &status).await;
+            // A damaged broker stops answering as it fails again. The damage is the more useful wait reason.
+            let wait_reason = failure.filter(|_| run.has_booted || run.damage.is_none()).map_or(advanced, Err);
+            let wait_reason = wait_reason.unwrap_or_else(|error| {
                 Some(waiting(format!("{error:#}"), "This is tried again. If it lasts, see the pod's log."))
             });
-            let interval = if problem.is_some() { RETRY_INTERVAL } else { IDLE_INTERVAL };
+            let interval = if wait_reason.is_some() { RETRY_INTERVAL } else { IDLE_INTERVAL };
             self.context.set_notices(self.notices(&status, &run.missing_plugins.clone().unwrap_or_default()));
-            self.context.set_waiting(problem);
+            self.context.set_waiting(wait_reason);
             let _ = tokio::time::timeout(interval, configurations.changed()).await;
         }
     }
 
-    async fn advance(&self, run: &mut Run, status: &Status) -> anyhow::Result<Option<Waiting>> {
-        run.awaits_mates = false;
+    async fn reconcile(&self, run: &mut Run, status: &Status) -> anyhow::Result<Option<Waiting>> {
+        run.awaits_peers = false;
         self.context.set_ready(self.is_serving(run, status));
         if self.volume.stage() == Stage::Left {
             return Ok(Some(waiting("this pod is being removed", "")));
@@ -171,8 +179,10 @@ impl RabbitMq {
             self.apply_cookie(run).await?;
         }
         if !status.running {
-            (run.is_current, run.current, run.inspections) = Default::default();
-            return Ok(Some(self.explain_absence(run, status)));
+            run.is_current = false;
+            run.current.clear();
+            run.inspections = Inspections::default();
+            return Ok(Some(self.explain_not_running(run, status)));
         }
         self.record_membership(run, status).await?;
         let account = self.apply_account(run).await;
@@ -189,18 +199,18 @@ impl RabbitMq {
         }
         self.inspect(&mut run.inspections, status).await?;
         account.and(plugins)?;
-        // The next upgrade needs them, so this one is not over before. A user who lists flags decides alone.
+        // The next upgrade needs the flags, so this one is not finished without them. A user's own list is left alone.
         if status.lacks_flags && self.context.var("RABBITMQ_FEATURE_FLAGS").is_none() {
             self.context.set_waiting(Some(waiting("this version's feature flags are being enabled", "")));
             self.bridge.change(Change::EnableFlags).await.context("cannot enable the feature flags")?;
         }
-        let lack = self.catch_up(run, status).await?;
-        if let Some(trouble) = run.inspections.trouble.clone().or(lack) {
-            return Ok(Some(trouble));
+        let catching_up = self.catch_up(run, status).await?;
+        if let Some(problem) = run.inspections.problem.clone().or(catching_up) {
+            return Ok(Some(problem));
         }
-        match self.find_rift(status).await {
+        match self.find_partition(status).await {
             None => self.import_restored(status).await,
-            rift => Ok(rift),
+            partition => Ok(partition),
         }
     }
 
@@ -209,11 +219,12 @@ impl RabbitMq {
         status.running && !is_closed && run.has_plugins && self.volume.stage().is_member()
     }
 
-    /// A node that has started or joined is whole only once it has what the others wrote without it.
+    /// Adds a new node's replicas, and waits until this node has caught up with what was written while it was away.
     async fn catch_up(&self, run: &mut Run, status: &Status) -> anyhow::Result<Option<Waiting>> {
-        let is_growing = self.volume.stage() == Stage::Growing && self.is_wanted() != Some(false);
+        let is_growing = self.volume.stage() == Stage::Growing && self.is_desired() != Some(false);
         if is_growing && !self.grow().await? {
-            (run.is_current, run.current) = Default::default();
+            run.is_current = false;
+            run.current.clear();
             return Ok(Some(waiting("this node is taking its replicas of the queues", "")));
         }
         if !run.is_current
@@ -233,9 +244,12 @@ impl RabbitMq {
         Ok(None)
     }
 
-    /// RabbitMQ places a queue on the node that has the fewest, so one that is declared again would come back here.
+    /// Keeps new queues off a node that is being scaled in. RabbitMQ places a queue on the node that has the fewest, so
+    /// a queue that a user declares again to move it would come back here.
     async fn mark_if_leaving(&self, run: &mut Run, status: &Status) -> anyhow::Result<()> {
-        let is_leaving = self.wanted().is_some_and(|wanted| !wanted.is_empty() && !wanted.contains(&self.node));
+        let is_leaving = self
+            .desired_nodes()
+            .is_some_and(|desired_nodes| !desired_nodes.is_empty() && !desired_nodes.contains(&self.node));
         run.is_marked_as_leaving = is_leaving || (run.is_marked_as_leaving && status.drained);
         match (is_leaving, status.drained) {
             (true, false) => self.bridge.change(Change::MarkAsLeaving).await,
@@ -246,44 +260,45 @@ impl RabbitMq {
 
     async fn record_membership(&self, run: &mut Run, status: &Status) -> anyhow::Result<()> {
         let known = self.volume.record();
-        let is_founding = known.stage == Stage::Founding;
+        let is_bootstrapping = known.stage == Stage::Bootstrapping;
         let has_new_id = !known.cluster_id.is_empty() && known.cluster_id != status.cluster_id;
-        // A lone node that was reset has founded another cluster, with RabbitMQ's `guest` in it.
-        let repairs = if is_founding || has_new_id { self.keep_account(true).await? } else { Default::default() };
-        if is_founding || repairs.contains(&Repair::Account) {
+        // A single node that was reset has bootstrapped a new cluster, which has RabbitMQ's `guest` user.
+        let repairs =
+            if is_bootstrapping || has_new_id { self.ensure_account(true).await? } else { Default::default() };
+        if is_bootstrapping || repairs.contains(&Repair::Account) {
             self.bridge.change(Change::RemoveGuest).await?;
-            if !is_founding {
+            if !is_bootstrapping {
                 let text = "RabbitMQ has started without its queues and users, as after `rabbitmqctl reset`.";
                 self.bridge.change(Change::NoteLoss { text }).await?;
             }
         }
         self.volume.update(|record| {
             record.stage = match &record.stage {
-                Stage::Founding => Stage::Member,
+                Stage::Bootstrapping => Stage::Member,
                 Stage::Joining { .. } => Stage::Growing,
-                // Should the scale-in be called off, the node takes back the replicas that it gave up.
-                Stage::Member if self.is_wanted() == Some(false) => Stage::Growing,
+                // If the scale-in is cancelled, the node adds back the replicas that it gave up.
+                Stage::Member if self.is_desired() == Some(false) => Stage::Growing,
                 other => other.clone(),
             };
             record.cluster_id.clone_from(&status.cluster_id);
-            record.mates = status.members.iter().filter(|member| **member != self.node).cloned().collect();
-            record.mates.sort();
+            record.peers = status.members.iter().filter(|member| **member != self.node).cloned().collect();
+            record.peers.sort();
             record.started_with.clone_from(&run.digest);
         })
     }
 
     async fn apply_account(&self, run: &mut Run) -> anyhow::Result<()> {
         let password = Some(self.context.require(PASSWORD)?);
-        self.keep_account(run.applied_password != password).await?;
+        self.ensure_account(run.applied_password != password).await?;
         run.applied_password = password;
         Ok(())
     }
 
-    /// The operator logs in with this account, so whatever is changed about it by hand is set back.
-    pub(super) async fn keep_account(&self, is_new: bool) -> anyhow::Result<Vec<Repair>> {
+    /// The operator logs in with this account, so any change to it by hand is reverted.
+    pub(super) async fn ensure_account(&self, is_new: bool) -> anyhow::Result<Vec<Repair>> {
         let user = self.context.require(USER)?;
         let password = self.context.require(PASSWORD)?;
-        let repairs = self.bridge.keep_account(&user, &password, is_new).await;
+        let repairs = self.bridge.ensure_account(&user, &password, is_new).await;
         let repairs = repairs.with_context(|| format!("cannot set the account {user}"))?;
         if !repairs.is_empty() {
             tracing::info!("set for the user {user}: {repairs:?}");
@@ -291,9 +306,9 @@ impl RabbitMq {
         Ok(repairs)
     }
 
-    /// A plugin that fails is reported, and does not keep clients from the node.
+    /// A plugin that fails to start is reported, but does not make the node unready.
     async fn apply_plugins(&self, run: &mut Run, status: &Status) -> anyhow::Result<()> {
-        let has_changed = self.keep_plugins(status).await;
+        let has_changed = self.sync_plugins(status).await;
         run.has_plugins = true;
         if has_changed? || run.missing_plugins.is_none() {
             run.missing_plugins = Some(&self.plugins.listed() - &self.bridge.applications().await?);
@@ -308,7 +323,8 @@ impl RabbitMq {
         run.applied_certificate.reload_if_changed(Certificates::find(&self.context).as_ref(), reload).await
     }
 
-    /// Connections that are open stay so, and every node gets the new cookie before it needs another.
+    /// Applies a changed cookie. Open connections stay open, and every node gets the cookie before it needs a new
+    /// connection.
     async fn apply_cookie(&self, run: &mut Run) -> anyhow::Result<()> {
         let cookie = self.context.require(COOKIE)?;
         if run.applied_cookie.as_ref() != Some(&cookie) {
@@ -319,11 +335,11 @@ impl RabbitMq {
         Ok(())
     }
 
-    fn explain_absence(&self, run: &mut Run, status: &Status) -> Waiting {
-        let mates = self.volume.record().mates;
-        let absent: Vec<_> = mates.iter().filter(|mate| !status.connected.contains(mate)).collect();
-        // Before Erlang has a name it is connected to nobody, and a failure then is the node's own.
-        run.awaits_mates = !run.has_booted && status.named && !absent.is_empty();
+    fn explain_not_running(&self, run: &mut Run, status: &Status) -> Waiting {
+        let peers = self.volume.record().peers;
+        let absent: Vec<_> = peers.iter().filter(|peer| !status.connected.contains(peer)).collect();
+        // Before Erlang has a node name it has no connections, so a failure then is not the peers' fault.
+        run.awaits_peers = !run.has_booted && status.named && !absent.is_empty();
         if let Some(damage) = run.damage.clone().filter(|_| !run.has_booted) {
             damage
         } else if status.named && !absent.is_empty() {
@@ -339,19 +355,19 @@ impl RabbitMq {
         }
     }
 
-    /// Looks for what no pod's readiness shows: nodes that each run, but not together.
-    async fn find_rift(&self, status: &Status) -> Option<Waiting> {
+    /// Detects what no pod's readiness shows: a network partition, or a node that runs a separate cluster.
+    async fn find_partition(&self, status: &Status) -> Option<Waiting> {
         let is_linked = |node: &NodeName| status.members.contains(node) && status.connected.contains(node);
-        let mut others = [status.members.clone(), self.wanted().unwrap_or_default()].concat();
+        let mut others = [status.members.clone(), self.desired_nodes().unwrap_or_default()].concat();
         others.retain(|node| *node != self.node && !is_linked(node));
         others.sort();
         others.dedup();
-        let survey = self.survey(&others).await;
-        if let Some((node, _)) = survey.running().find(|(_, cluster)| cluster.id != status.cluster_id) {
+        let poll = self.poll(&others).await;
+        if let Some((node, _)) = poll.running().find(|(_, cluster)| cluster.id != status.cluster_id) {
             let remedy = "Save the messages of the side that you give up, then delete its volume claims and pods.";
             return Some(waiting(format!("{} runs a separate cluster", node.pod()), remedy));
         }
-        let mut cut_off: Vec<_> = survey.running().map(|(node, _)| node).chain(&survey.silent).collect();
+        let mut cut_off: Vec<_> = poll.running().map(|(node, _)| node).chain(&poll.unresponsive).collect();
         cut_off.retain(|node| status.members.contains(node));
         let remedy = "If those pods run, check that ports 4369 and 25672 are open between the pods.";
         (!cut_off.is_empty()).then(|| waiting(format!("this node cannot reach {}", pods(cut_off)), remedy))

@@ -1,4 +1,4 @@
-//! What the data volume says about this node's place in the cluster.
+//! The record on the data volume of this node's cluster membership.
 
 use std::{
     fs::{self, File},
@@ -12,25 +12,29 @@ use serde::{Deserialize, Serialize, de::IgnoredAny};
 
 use super::quorum::NodeName;
 
-/// Inside the data folder, so that one rename takes away both.
+/// The record is inside the data folder, so that one rename moves both.
 const RECORD_FILE: &str = "ashlar.json";
 const RECORD_VERSION: u32 = 1;
 /// The least free space with which the broker accepts messages.
 const SPARE_BYTES: u64 = 64 << 20;
 
+/// How far the node is in joining or leaving its cluster.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Stage {
     Empty,
-    /// The one node that may start a cluster.
-    Founding,
+    /// The one node that may bootstrap a cluster.
+    #[serde(rename = "founding")]
+    Bootstrapping,
+    /// Admitted by the member `seed`, through which peer discovery joins the cluster.
     Joining {
-        through: NodeName,
+        #[serde(rename = "through")]
+        seed: NodeName,
     },
-    /// A member that has yet to take its replicas.
+    /// A member that has yet to add its queue replicas.
     Growing,
     Member,
-    /// Holds no replica any more, and is forgotten or about to be.
+    /// The node has no replicas left, and has been or is about to be removed from the cluster.
     Left,
 }
 
@@ -47,7 +51,8 @@ pub struct Record {
     pub stage: Stage,
     /// The cluster and its other members, as last seen.
     pub cluster_id: String,
-    pub mates: Vec<NodeName>,
+    #[serde(rename = "mates")]
+    pub peers: Vec<NodeName>,
     /// A digest of the version and the settings with which the broker last started.
     #[serde(default)]
     pub started_with: String,
@@ -59,15 +64,15 @@ impl Record {
             version: RECORD_VERSION,
             stage,
             cluster_id: String::new(),
-            mates: Vec::new(),
+            peers: Vec::new(),
             started_with: String::new(),
         }
     }
 
-    /// Whether a node that had mates now runs a new cluster of its own, as after `rabbitmqctl reset`. A new id alone
-    /// is no sign of that: imported definitions can hold one.
+    /// Whether a node that had peers now runs a new cluster of its own, as after `rabbitmqctl reset`. A new cluster ID
+    /// alone does not show that, because imported definitions can set one.
     pub fn is_reset(&self, cluster_id: &str, members: &[NodeName]) -> bool {
-        self.stage.is_member() && !self.mates.is_empty() && members.len() == 1 && cluster_id != self.cluster_id
+        self.stage.is_member() && !self.peers.is_empty() && members.len() == 1 && cluster_id != self.cluster_id
     }
 }
 
@@ -89,7 +94,7 @@ impl Volume {
             }
         };
         let record = unless_absent(fs::read(&path))?.and_then(read).transpose()?;
-        // Without a record, the data is what another operator made.
+        // Data without a record was written under another operator.
         let record = record.unwrap_or_else(|| Record::new(Stage::Member));
         anyhow::ensure!(record.version == RECORD_VERSION, "{} is from a newer Ashlar", path.display());
         // Started without its data, a member would become a second cluster.
@@ -105,7 +110,7 @@ impl Volume {
         self.lock().stage.clone()
     }
 
-    /// The change counts only once it is on disk.
+    /// Changes the record. The change takes effect only once it is on disk.
     pub fn update(&self, change: impl FnOnce(&mut Record)) -> anyhow::Result<()> {
         let mut current = self.lock();
         let mut changed = current.clone();
@@ -124,8 +129,8 @@ impl Volume {
         self.update(|record| record.stage = stage)
     }
 
-    /// Makes the node empty, and keeps its data as `mnesia.former` in place of any older.
-    pub fn set_aside(&self) -> anyhow::Result<()> {
+    /// Makes the node empty, and keeps its data as `mnesia.former`, replacing any older copy.
+    pub fn move_aside(&self) -> anyhow::Result<()> {
         self.move_to("former").map(|path| tracing::warn!("this node is no member; its data is now {}", path.display()))
     }
 
@@ -134,8 +139,8 @@ impl Volume {
         unless_absent(fs::remove_dir_all(self.move_to("erased")?)).map(drop)
     }
 
-    /// Data that is set aside keeps its room.
-    pub fn has_room_for_a_copy(&self) -> bool {
+    /// Whether the volume could hold the data twice, since data that is moved aside still takes space.
+    pub fn has_space_for_a_copy(&self) -> bool {
         let Ok(space) = nix::sys::statvfs::statvfs(&self.folder) else { return false };
         let free = u128::from(space.blocks_available()) * u128::from(space.fragment_size());
         free > u128::from(size_of_folder(&self.folder) + SPARE_BYTES)
@@ -177,6 +182,7 @@ fn size_of_folder(folder: &Path) -> u64 {
     fs::read_dir(folder).into_iter().flatten().flatten().map(size).sum()
 }
 
+/// Turns "not found" into None.
 pub fn unless_absent<T>(result: io::Result<T>) -> anyhow::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
@@ -195,8 +201,8 @@ mod tests {
         let node = NodeName("rabbit@a.b.c".into());
         let open = || Volume::open(folder.clone(), &node).unwrap();
         assert_eq!(open().stage(), Stage::Empty);
-        open().enter(Stage::Founding).unwrap();
-        assert_eq!(open().stage(), Stage::Founding);
+        open().enter(Stage::Bootstrapping).unwrap();
+        assert_eq!(open().stage(), Stage::Bootstrapping);
         open().enter(Stage::Member).unwrap();
         assert_eq!(open().stage(), Stage::Empty);
 
@@ -210,18 +216,18 @@ mod tests {
         fs::write(folder.join(RECORD_FILE), r#"{"version":1,"stage":"left","clusterId":"c","mates":[]}"#).unwrap();
         assert_eq!(open().stage(), Stage::Left);
 
-        open().set_aside().unwrap();
+        open().move_aside().unwrap();
         assert_eq!(open().stage(), Stage::Empty);
         open().erase().unwrap();
         assert!(root.path().join("mnesia.former/rabbit@a.b.c/quorum").exists());
     }
 
     #[test]
-    fn a_node_was_reset_if_it_has_both_lost_its_mates_and_another_id() {
+    fn a_node_was_reset_if_it_has_lost_its_peers_and_has_another_id() {
         let nodes = ["a", "b"].map(|name| NodeName(name.into()));
-        let record = Record { cluster_id: "old".into(), mates: nodes[1..].into(), ..Record::new(Stage::Member) };
+        let record = Record { cluster_id: "old".into(), peers: nodes[1..].into(), ..Record::new(Stage::Member) };
         assert!(record.is_reset("new", &nodes[..1]));
         assert!(!record.is_reset("new", &nodes) && !record.is_reset("old", &nodes[..1]));
-        assert!(!Record { mates: Vec::new(), ..record }.is_reset("new", &nodes[..1]));
+        assert!(!Record { peers: Vec::new(), ..record }.is_reset("new", &nodes[..1]));
     }
 }
