@@ -8,7 +8,6 @@ use std::{
 
 use anyhow::Context as _;
 use ashlar_protocol::{Configuration, REVISION, Report, Waiting, failover::ReplicaStatus, pod};
-use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -44,11 +43,16 @@ struct State {
     secrets: Secrets,
 }
 
+#[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]
+pub fn cryptography() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
 impl Context {
     /// Takes the container's environment. Tests pass their own, with [`ROOT_VARIABLE`] in it.
     pub fn new(environment: BTreeMap<String, String>) -> Self {
         // HTTP clients, which drivers make too, take the process's default.
-        let _ = crate::link::cryptography().install_default();
+        let _ = cryptography().install_default();
         let get = |name: &str| environment.get(name).cloned().unwrap_or_default();
         let pod = Pod {
             name: get(pod::env::POD_NAME),
@@ -189,12 +193,6 @@ impl Context {
     /// Masks a value in all reports and logs from now on. The configuration's credentials are masked without this.
     pub fn add_secret(&self, value: &str) {
         self.0.secrets.add(value);
-    }
-
-    /// Sends a question to [`crate::Driver::answer`] in another pod of this Component. Gives up after five seconds.
-    pub async fn ask_peer<A: DeserializeOwned>(&self, host: &str, question: &impl Serialize) -> anyhow::Result<A> {
-        let answer = crate::peer::ask(self, host, serde_json::to_value(question)?).await?;
-        serde_json::from_value(answer).with_context(|| format!("cannot understand the answer of {host}"))
     }
 
     pub(crate) fn secrets(&self) -> &Secrets {

@@ -1,28 +1,15 @@
 //! What a built-in engine implements.
 
-use std::{collections::BTreeMap, process::ExitStatus, sync::Arc};
+use std::{collections::BTreeMap, process::ExitStatus};
 
 use anyhow::Context as _;
 use ashlar_protocol::{Outcome, backup::Extract, pod::env};
 use async_trait::async_trait;
 
-use crate::{Context, Metrics, Restorer, Sink};
+use crate::{Metrics, Sink};
 
 /// The variables of one call, such as `KB_LEAVE_MEMBER_POD_NAME`.
 pub type Parameters = BTreeMap<String, String>;
-
-/// Makes a driver. An error ends the container and becomes its termination message.
-pub type Factory = fn(Context) -> anyhow::Result<Arc<dyn Driver>>;
-
-/// A driver, as the agent finds it.
-#[derive(Clone, Copy)]
-pub struct DriverEntry {
-    /// The word after `ashlar-agent run` and after `ashlar-agent worker restore`.
-    pub name: &'static str,
-    pub new: Factory,
-    /// `None` for an engine that has no backups.
-    pub restore: Option<Restorer>,
-}
 
 /// A lifecycle action that a driver carries out, with its arguments.
 ///

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Context as _;
-use ashlar_protocol::{MAX_MESSAGE_BYTES, Rejection, pod};
+use ashlar_protocol::{MAX_MESSAGE_BYTES, Rejection, peer::Reply, pod};
 use rustls::{
     ClientConfig, RootCertStore, ServerConfig,
     client::verify_server_name,
@@ -11,18 +11,14 @@ use rustls::{
     server::{NoServerSessionStorage, ParsedCertificate, WebPkiClientVerifier},
 };
 use serde::{Serialize, de::DeserializeOwned};
+use serde_json::Value;
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader},
     net::{TcpStream, ToSocketAddrs},
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use crate::Context;
-
-#[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]
-pub fn cryptography() -> rustls::crypto::CryptoProvider {
-    rustls::crypto::ring::default_provider()
-}
+use crate::{Context, context::cryptography};
 
 /// Who is at the other end, by the name in its certificate.
 #[derive(Clone, Copy)]
@@ -98,6 +94,14 @@ impl Link {
             Some(b'\n') => Ok(line),
             _ if line.len() > MAX_MESSAGE_BYTES => anyhow::bail!("a message is longer than {MAX_MESSAGE_BYTES} bytes"),
             _ => anyhow::bail!("the connection was closed"),
+        }
+    }
+
+    /// Reads the line that ends a request to a peer. A failure on the other side becomes an error.
+    pub async fn receive_reply(&mut self) -> anyhow::Result<Value> {
+        match self.receive().await? {
+            Reply::Done(answer) => Ok(answer),
+            Reply::Failed(cause) => anyhow::bail!(cause),
         }
     }
 

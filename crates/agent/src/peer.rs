@@ -8,6 +8,7 @@ use ashlar_protocol::{
     peer::{Reply, Request},
     pod,
 };
+use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 use tokio::{io::AsyncWriteExt, time::timeout};
 
@@ -18,23 +19,23 @@ const QUESTION_TIMEOUT: Duration = Duration::from_secs(5);
 /// bounded because the engine may be holding a lock for the backup.
 const WORKER_TIMEOUT: Duration = Duration::from_secs(600);
 
+impl Context {
+    /// Sends a question to [`crate::Driver::answer`] in another pod of this Component. Gives up after five seconds.
+    pub async fn ask_peer<A: DeserializeOwned>(&self, host: &str, question: &impl Serialize) -> anyhow::Result<A> {
+        let answer = ask(self, host, serde_json::to_value(question)?).await?;
+        serde_json::from_value(answer).with_context(|| format!("cannot understand the answer of {host}"))
+    }
+}
+
 /// Sends a driver's question to the agent on `host`, and returns the answer.
-pub async fn ask(context: &Context, host: &str, question: Value) -> anyhow::Result<Value> {
+async fn ask(context: &Context, host: &str, question: Value) -> anyhow::Result<Value> {
     let exchange = async {
         let mut link = Link::connect(context, (host, context.port(pod::env::AGENT_PORT, pod::AGENT_PORT)?)).await?;
         link.send(&Request::Ask { question }).await?;
-        receive_reply(&mut link).await
+        link.receive_reply().await
     };
     let answer = timeout(QUESTION_TIMEOUT, exchange).await.unwrap_or_else(|_| Err(anyhow::anyhow!("timed out")));
     answer.with_context(|| format!("cannot ask {host}"))
-}
-
-/// Reads the line that ends a request. A failure on the other side becomes an error.
-pub async fn receive_reply(link: &mut Link) -> anyhow::Result<Value> {
-    match link.receive().await? {
-        Reply::Done(answer) => Ok(answer),
-        Reply::Failed(cause) => anyhow::bail!(cause),
-    }
 }
 
 /// Answers the one request of a connection from a peer or a backup worker.
@@ -88,7 +89,7 @@ mod tests {
             ("hunter2", "a malformed message"),
         ] {
             let expected = format!("the agent of pod db-0 does not understand {described}");
-            assert_eq!(receive_reply(&mut request(line).await).await.unwrap_err().to_string(), expected);
+            assert_eq!(request(line).await.receive_reply().await.unwrap_err().to_string(), expected);
             // A caller that expects chunks gets the same error.
             assert_eq!(next_chunk(&mut request(line).await).await.unwrap_err().to_string(), expected);
         }

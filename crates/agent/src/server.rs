@@ -16,9 +16,9 @@ use tokio::{
 use crate::{
     Context, Driver, ROOT_VARIABLE,
     action::Runner,
+    exporter::Exporter,
     health,
     link::{Caller, Link},
-    metrics::Exporter,
     peer, probe,
     session::Sessions,
 };

@@ -8,7 +8,7 @@ use tokio::{
     process::Command,
 };
 
-use crate::{Process, capture::Capture, link::Link, peer};
+use crate::{Process, capture::Capture, link::Link};
 
 const CHUNK_BYTES: usize = 256 << 10;
 
@@ -81,7 +81,7 @@ impl<'a> Sink<'a> {
 pub async fn next_chunk(link: &mut Link) -> anyhow::Result<Option<Vec<u8>>> {
     // An agent that does not understand the request sends only a reply. No valid length begins with this byte.
     if link.stream.fill_buf().await.context("the data broke off")?.first() == Some(&b'{') {
-        peer::receive_reply(link).await?;
+        link.receive_reply().await?;
         anyhow::bail!("the agent has replied without any data");
     }
     let length = link.stream.read_u32().await.context("the data broke off")? as usize;

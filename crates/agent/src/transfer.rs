@@ -11,7 +11,6 @@ use crate::{
     action::{Runner, within_timeout},
     capture::Capture,
     link::Link,
-    peer,
     sink::{Sink, next_chunk},
 };
 
@@ -55,7 +54,7 @@ async fn receive(link: &mut Link, stdin: &mut Option<ChildStdin>) -> anyhow::Res
             *stdin = None;
         }
     }
-    peer::receive_reply(link).await?;
+    link.receive_reply().await?;
     *stdin = None;
     Ok(())
 }

@@ -1,16 +1,13 @@
-//! The latest renderings and schemas. Each reconcile of a Component needs them again, nearly always unchanged.
+//! The latest renderings of templates. Each reconcile of a Component needs them again, nearly always unchanged.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 
-use crate::{Schema, SchemaError, TemplateError};
+use crate::TemplateError;
 
 const MAX_RENDERINGS: usize = 32;
 /// A larger rendering is not kept, so that users cannot fill the memory.
 const MAX_RENDERING_BYTES: usize = 64 << 10;
-/// A parsed schema is many times as large as its source, so few are kept.
-const MAX_SCHEMAS: usize = 2;
-const MAX_SCHEMA_BYTES: usize = 256 << 10;
 
 struct Rendering {
     source: String,
@@ -18,15 +15,8 @@ struct Rendering {
     output: String,
 }
 
-struct Parsed {
-    source: String,
-    top_level_key: String,
-    schema: Schema,
-}
-
 thread_local! {
     static RENDERINGS: RefCell<VecDeque<Rendering>> = RefCell::default();
-    static SCHEMAS: RefCell<VecDeque<Parsed>> = RefCell::default();
 }
 
 /// Calls `render` unless this thread has lately rendered the same source with the same vars.
@@ -51,31 +41,4 @@ pub fn get_or_render(
         });
     }
     Ok(output)
-}
-
-/// Calls `parse` unless this thread has lately parsed the same CUE.
-pub fn get_or_parse(
-    source: &str,
-    top_level_key: &str,
-    parse: impl FnOnce() -> Result<Schema, SchemaError>,
-) -> Result<Schema, SchemaError> {
-    let known = SCHEMAS.with_borrow(|recent| {
-        let same = recent.iter().find(|parsed| parsed.source == source && parsed.top_level_key == top_level_key);
-        same.map(|parsed| parsed.schema.clone())
-    });
-    if let Some(schema) = known {
-        return Ok(schema);
-    }
-    let schema = parse()?;
-    if source.len() <= MAX_SCHEMA_BYTES {
-        SCHEMAS.with_borrow_mut(|recent| {
-            recent.truncate(MAX_SCHEMAS - 1);
-            recent.push_front(Parsed {
-                source: source.into(),
-                top_level_key: top_level_key.into(),
-                schema: schema.clone(),
-            });
-        });
-    }
-    Ok(schema)
 }

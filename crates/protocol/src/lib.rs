@@ -17,6 +17,7 @@ pub mod peer;
 pub mod pod;
 mod position;
 mod rejection;
+mod requirements;
 
 pub use action::{Action, Grpc, Handler, Http, Probe};
 pub use capability::{Capabilities, Capability};

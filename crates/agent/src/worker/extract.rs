@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use tokio::{sync::mpsc, time::timeout};
 
 use super::Worker;
-use crate::{link::Link, peer, sink::next_chunk};
+use crate::{link::Link, sink::next_chunk};
 
 pub const DATA_FILE: &str = "data.zst";
 pub const METADATA_FILE: &str = "facts.json.zst";
@@ -90,7 +90,7 @@ impl Worker {
                 let _ = sink.context("it sends data that was not asked for")?.send(chunk).await;
                 self.awaits_database.store(true, Relaxed);
             }
-            timeout(MAX_SILENCE, peer::receive_reply(&mut link)).await?
+            timeout(MAX_SILENCE, link.receive_reply()).await?
         };
         let pod = self.context.var("DP_TARGET_POD_NAME").unwrap_or_default();
         let reply = exchange.await;

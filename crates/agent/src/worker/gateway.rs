@@ -22,7 +22,7 @@ use rustls::{
 use tokio::{net::TcpListener, task::JoinSet, time::timeout};
 use tokio_rustls::TlsAcceptor;
 
-use crate::{Context, link::cryptography};
+use crate::{Context, context::cryptography};
 
 /// Each archive worker keeps a connection open.
 const MAX_CONNECTIONS: usize = 4096;

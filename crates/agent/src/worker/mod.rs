@@ -5,6 +5,7 @@
 
 mod archive;
 mod catalog;
+mod entry;
 mod extract;
 mod gateway;
 mod index;
@@ -20,6 +21,7 @@ use ashlar_repository::{Repository, datasafed};
 use futures::future::BoxFuture;
 use serde::{Serialize, de::DeserializeOwned};
 
+pub use self::entry::{DriverEntry, Factory};
 pub use self::restore::RestoreSource;
 use crate::{Context, server};
 
@@ -65,7 +67,7 @@ pub enum Task {
 }
 
 /// Runs a task, and returns the termination message.
-pub async fn run(task: Task, context: &Context, drivers: &[crate::DriverEntry]) -> Result<String> {
+pub async fn run(task: Task, context: &Context, drivers: &[DriverEntry]) -> Result<String> {
     let delay = if matches!(task, Task::Archive) { FLUSH_TIMEOUT } else { Duration::ZERO };
     let worker = Worker { stop_delay: delay, ..Worker::new(context)? };
     let is_step = matches!(

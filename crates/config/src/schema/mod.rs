@@ -4,6 +4,7 @@ mod cue;
 mod describe;
 mod error;
 mod open_api;
+mod recent;
 mod rule;
 mod token;
 mod unit;
@@ -35,7 +36,7 @@ impl Schema {
     /// Reads the part of CUE that add-ons use. `top_level_key` names the definition that holds the parameters; without
     /// it they are in `configuration`, under a top-level pattern label, in the first definition, or at the top level.
     pub fn from_cue(source: &str, top_level_key: &str) -> Result<Self, SchemaError> {
-        crate::recent::get_or_parse(source, top_level_key, || Ok(cue::parse(source, top_level_key)?))
+        recent::get_or_parse(source, top_level_key, || Ok(cue::parse(source, top_level_key)?))
     }
 
     /// Reads an OpenAPI v3 schema. Arrays are given as text with commas.
