@@ -18,8 +18,8 @@ clusterDomain: cluster.local
 # clusters does what KubeBlocks does, and topology what RabbitMQ's Messaging Topology Operator does.
 controllers: [clusters, topology]
 
-# The built-in engines to install.
-engines: [camellia, mysql, postgresql, rabbitmq, redis, valkey]
+# The built-in engines to install. The default is all of them: the chart that `ashlar chart` writes lists them here.
+engines:
 
 # Lets the operator give add-ons' pods any right that their definitions' policyRules ask for, and so any right at all.
 # Built-in engines need none. Without a value, `ashlar install` turns it on if an installed add-on has policyRules.

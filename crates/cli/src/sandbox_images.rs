@@ -24,3 +24,15 @@ impl ImageBuilder for SandboxImages {
         self.0.image_reports(images.iter().map(String::as_str)).into_iter().filter_map(judge).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_sandbox_has_a_recipe_for_each_image_of_the_built_in_engines() {
+        let images = ashlar_installer::images::list(None).unwrap();
+        assert!(images.lines().count() >= ashlar_engines::all().len(), "{images}");
+        for image in images.lines() {
+            assert!(ashlar_sandbox::has_recipe(image), "add a recipe for {image} to crates/sandbox/src/images/recipes");
+        }
+    }
+}

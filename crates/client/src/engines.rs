@@ -1,52 +1,80 @@
 //! The built-in definitions, sorted by the engine that they belong to.
 
+use std::{borrow::Cow, fmt, sync::LazyLock};
+
 use anyhow::Result;
-use ashlar_api::keys::label;
+use ashlar_api::keys::{annotation, label};
 use ashlar_manifests::{self as manifest, Manifest};
 use kube::api::GroupVersionKind;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Deserializer, Serialize, de};
+use serde_json::Value;
 
-/// Built-in definitions keep their names from one release to the next, while their contents change.
-const SKIP_IMMUTABLE_CHECK: &str = "apps.kubeblocks.io/skip-immutable-check";
 /// KubeBlocks acts on no definition that lacks this annotation, so every add-on has it.
 pub const ADD_ON_MARK: &str = "kubeblocks.io/crd-api-version";
 /// The part that belongs to no engine: the StorageProviders.
 pub const STORAGE: &str = "storage";
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema, strum::Display)]
-#[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase")]
-pub enum Engine {
-    Camellia,
-    Mysql,
-    Postgresql,
-    Rabbitmq,
-    Redis,
-    Valkey,
-}
+static NAMES: LazyLock<Vec<&str>> = LazyLock::new(|| ashlar_engines::all().iter().map(|engine| engine.name).collect());
+
+/// The name of a built-in engine. No other name can be read into it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Engine(&'static str);
 
 impl Engine {
-    pub const ALL: [Self; 6] =
-        [Self::Camellia, Self::Mysql, Self::Postgresql, Self::Rabbitmq, Self::Redis, Self::Valkey];
+    pub fn all() -> Vec<Self> {
+        NAMES.iter().copied().map(Self).collect()
+    }
 
-    /// The engine of a built-in object, whose name begins with it.
+    pub fn named(name: &str) -> Option<Self> {
+        NAMES.iter().copied().find(|known| *known == name).map(Self)
+    }
+
+    /// The engine that one of the [`definitions`] belongs to.
     pub fn of(manifest: &Manifest) -> Option<Self> {
-        let name = manifest.name.trim_start_matches("ashlar-");
-        Self::ALL.into_iter().find(|engine| name.starts_with(&engine.to_string()))
+        Self::named(manifest.body["metadata"]["labels"][label::PART].as_str()?)
     }
 }
 
-/// Those of all engines, for an operator in its default namespace.
+impl fmt::Display for Engine {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.0)
+    }
+}
+
+impl<'de> Deserialize<'de> for Engine {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let name = String::deserialize(deserializer)?;
+        Self::named(&name).ok_or_else(|| de::Error::unknown_variant(&name, &NAMES))
+    }
+}
+
+impl JsonSchema for Engine {
+    fn schema_name() -> Cow<'static, str> {
+        "Engine".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"type": "string", "enum": *NAMES})
+    }
+}
+
+/// The objects of all engines and the StorageProviders, for an operator in its default namespace.
 pub fn definitions() -> Result<Vec<Manifest>> {
     let mut manifests = Vec::new();
-    for text in ashlar_engines::manifests() {
-        for mut manifest in manifest::parse("built-in engine", text)? {
-            let part = Engine::of(&manifest).map_or(STORAGE.into(), |engine| engine.to_string());
-            manifest.body["metadata"]["labels"][label::PART] = part.into();
-            manifest.body["metadata"]["annotations"][SKIP_IMMUTABLE_CHECK] = "true".into();
-            manifests.push(manifest);
+    let labelled = |part: &str, mut object: Value| {
+        object["metadata"]["labels"][label::PART] = part.into();
+        // A definition keeps its name through changes that restart no pod, such as a newer default version.
+        object["metadata"]["annotations"][annotation::SKIP_IMMUTABLE_CHECK] = "true".into();
+        manifest::from_value("built-in engine", object)
+    };
+    for engine in ashlar_engines::all() {
+        for object in engine.objects()? {
+            manifests.push(labelled(engine.name, object)?);
         }
+    }
+    for provider in ashlar_engines::storage::providers() {
+        manifests.push(labelled(STORAGE, serde_json::to_value(provider)?)?);
     }
     Ok(manifests)
 }

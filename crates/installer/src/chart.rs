@@ -42,7 +42,7 @@ pub fn write(folder: &Path) -> Result<()> {
     let mut files = templates()?;
     files.extend([
         ("Chart.yaml".into(), DESCRIPTION.into()),
-        ("values.yaml".into(), values::DEFAULTS.into()),
+        ("values.yaml".into(), values::defaults()),
         ("values.schema.json".into(), ashlar_client::text::json_text(&schema)?),
         ("templates/guards.yaml".into(), GUARDS.into()),
     ]);
@@ -60,8 +60,9 @@ pub fn write(folder: &Path) -> Result<()> {
 fn templates() -> Result<Vec<File>> {
     let mut files = vec![("templates/rbac.yaml".into(), RBAC.into())];
     let definitions = engines::definitions()?;
-    let engines = Engine::ALL.map(|engine| (engine.to_string(), format!("(has \"{engine}\" .Values.engines)")));
-    for (part, condition) in engines.into_iter().chain([(STORAGE.into(), "true".into())]) {
+    let engines =
+        Engine::all().into_iter().map(|engine| (engine.to_string(), format!("(has \"{engine}\" .Values.engines)")));
+    for (part, condition) in engines.chain([(STORAGE.into(), "true".into())]) {
         let own = definitions.iter().filter(|manifest| manifest.body["metadata"]["labels"][label::PART] == part);
         let objects: String = own.map(as_template).collect();
         let text =

@@ -42,11 +42,14 @@ mod tests {
     fn the_list_has_every_image_that_the_examples_run() -> Result<()> {
         let list = list(None)?;
         let mut used = BTreeSet::new();
-        let examples = ["redis.yaml", "postgresql.yaml", "mysql.yaml", "rabbitmq.yaml"];
-        let files = examples.map(|name| Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples").join(name));
-        let (world, _) = ashlar_client::check::dry_run(&manifest::read(&files)?, "cluster.local")?;
+        let examples = Vec::from_iter(ashlar_engines::all().into_iter().flat_map(|engine| engine.examples));
+        let mut manifests = Vec::new();
+        for example in &examples {
+            manifests.extend(manifest::parse(example.file, example.manifest)?);
+        }
+        let (world, _) = ashlar_client::check::dry_run(&manifests, "cluster.local")?;
         world.server.list(Kind::Pod).for_each(|(_, pod)| collect(&pod["spec"], &mut used));
-        assert!(used.remove(world.agent_image.as_str()) && used.len() >= examples.len(), "{used:?}");
+        assert!(used.remove(world.agent_image.as_str()) && used.len() >= ashlar_engines::all().len(), "{used:?}");
         assert!(used.iter().all(|image| list.lines().any(|line| line == *image)), "{used:?}\n{list}");
         Ok(())
     }

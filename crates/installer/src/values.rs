@@ -10,7 +10,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-pub const DEFAULTS: &str = include_str!("../../../charts/ashlar/values.yaml");
+/// The text of the chart's `values.yaml`, with the names of all built-in engines filled in.
+pub fn defaults() -> String {
+    let engines = Vec::from_iter(Engine::all().iter().map(Engine::to_string)).join(", ");
+    include_str!("../../../charts/ashlar/values.yaml").replace("\nengines:\n", &format!("\nengines: [{engines}]\n"))
+}
 
 /// The values that a user has set, over the defaults.
 pub type Overrides = Map<String, Value>;
@@ -73,7 +77,7 @@ impl Controller {
 impl Values {
     /// Merges as Helm does: mappings key by key, and lists as a whole.
     pub fn new(overrides: &Overrides) -> Result<Self> {
-        let mut merged = Value::Object(manifest::parse_mapping("values.yaml", DEFAULTS)?);
+        let mut merged = Value::Object(manifest::parse_mapping("values.yaml", &defaults())?);
         json_patch::merge(&mut merged, &overrides.clone().into());
         let values: Self = serde_path_to_error::deserialize(merged).context("the values cannot be used")?;
         ensure!(!values.controllers.is_empty(), "the values turn on no controller");
@@ -109,8 +113,8 @@ mod tests {
     fn mappings_merge_lists_replace_and_null_removes() -> Result<()> {
         let values = read("engines: [redis]\nresources: {requests: {cpu: 1, memory: null}}\nwatchNamespaces:\n")?;
         assert_eq!(Value::from(values.resources), serde_json::json!({"requests": {"cpu": 1}}));
-        assert!(values.engines == [Engine::Redis] && values.watch_namespaces.is_empty());
-        assert_eq!(read("# nothing yet\n")?.engines, Engine::ALL);
+        assert!(values.engines == [Engine::named("redis").unwrap()] && values.watch_namespaces.is_empty());
+        assert_eq!(read("# nothing yet\n")?.engines, Engine::all());
         Ok(())
     }
 

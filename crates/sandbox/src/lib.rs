@@ -38,7 +38,7 @@ use nix::sched::{CloneFlags, setns};
 
 pub use faults::Loss;
 use home::{Boot, State};
-pub use images::{ImageReport, ImageState, archive_programs};
+pub use images::{ImageReport, ImageState, archive_programs, has_recipe};
 pub use machine::MAX_NODES;
 use machine::Machine;
 use packages::BuildContext;

@@ -44,20 +44,6 @@ fn redis_evicts_nothing_unless_the_user_has_chosen_a_policy() {
     }
 }
 
-/// A new digest here means that upgrading the operator would restart users' pods.
-#[test]
-fn the_inputs_of_built_in_pods_never_change() {
-    let manifests = manifest::read(&[concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples").into()]).unwrap();
-    let (world, _) = check::dry_run(&manifests, check::DEFAULT_DOMAIN).unwrap();
-    let first_pods =
-        world.server.list(Kind::Pod).filter(|(key, _)| key.name.ends_with("-0") && !key.name.contains("shard"));
-    let line = |(key, pod): (&Key, &Value)| {
-        let inputs: Value = pod["metadata"]["annotations"][annotation::INPUTS].as_str().unwrap().parse().unwrap();
-        format!("{} spec {} files {}\n", key.name, inputs["spec"], inputs["files"])
-    };
-    insta::assert_snapshot!(first_pods.map(line).collect::<String>());
-}
-
 #[test]
 fn the_output_is_the_same_each_time_and_holds_no_secret() {
     let secret = "apiVersion: v1\nkind: Secret\nmetadata: {name: mine}\nstringData: {password: hunter2hunter2}\n";

@@ -1,21 +1,29 @@
 //! The list of built-in engines. `build.rs` makes it from the dependencies in `Cargo.toml`.
 
-mod backup;
-mod storage;
+pub mod storage;
 
-use std::sync::LazyLock;
+pub use ashlar_engine_kit::{DriverEntry, Engine, Example, client, conformance};
 
-use ashlar_agent::DriverEntry;
+/// Each folder under `crates/engines` that holds engines, with those engines.
+pub const FOLDERS: &[(&str, &[Engine])] = include!(concat!(env!("OUT_DIR"), "/engines.rs"));
 
-/// The definitions and templates of every built-in engine, each a YAML stream of several documents.
-pub fn manifests() -> Vec<&'static str> {
-    static BACKUPS: LazyLock<Vec<String>> = LazyLock::new(|| [backup::all(), storage::manifests()].concat());
-    let engines = include!(concat!(env!("OUT_DIR"), "/engines.rs"));
-    engines.concat().into_iter().chain(BACKUPS.iter().map(String::as_str)).collect()
+include!(concat!(env!("OUT_DIR"), "/for_each_folder.rs"));
+
+/// All engines, sorted by name.
+pub fn all() -> Vec<&'static Engine> {
+    let mut engines = Vec::from_iter(FOLDERS.iter().flat_map(|(_, engines)| *engines));
+    engines.sort_by_key(|engine| engine.name);
+    engines
+}
+
+/// The example with this file name, of whichever engine has it.
+pub fn example(file: &str) -> Option<&'static Example> {
+    all().into_iter().flat_map(|engine| engine.examples).find(|example| example.file == file)
 }
 
 /// The drivers of all engines. Only the agent calls this, so the linker leaves them out of the other programs.
 #[inline]
 pub fn drivers() -> Vec<DriverEntry> {
-    include!(concat!(env!("OUT_DIR"), "/drivers.rs")).concat()
+    let lists: &[&[DriverEntry]] = include!(concat!(env!("OUT_DIR"), "/drivers.rs"));
+    lists.concat()
 }

@@ -1,8 +1,12 @@
-//! The StorageProviders, under upstream's names and with its parameters.
+//! The StorageProviders, which belong to no engine. They have the names and parameters of KubeBlocks' own.
 
-use serde_json::{Map, Value, json};
+use ashlar_api::{
+    backup::{ProviderSchema, StorageProvider, StorageProviderSpec},
+    ops_definition::OpsSchema,
+};
+use serde_json::{Map, json};
 
-/// Without a key, the store is to know the worker by its ServiceAccount.
+/// The start of every store's settings. Without a key, the store identifies the worker by its ServiceAccount.
 const COMMON: &str = r#"[storage]
 env_auth = {{ ne .Parameters.serviceAccountName "" }}
 no_check_certificate = {{ .Parameters.insecure }}
@@ -32,49 +36,85 @@ const CLAIM: &str = r#"spec:
   volumeMode: {{ .Parameters.volumeMode | default "Filesystem" | quote }}
 "#;
 
-/// Each with the provider's name in the settings, its endpoint unless one is given, and what else it must be given.
-const S3_STORES: [(&str, &str, &str, Option<&str>); 7] = [
-    ("s3", "AWS", r#""""#, Some("region")),
-    ("s3-compatible", "Other", r#""""#, Some("endpoint")),
-    ("minio", "Minio", r#""""#, Some("endpoint")),
-    ("gcs-s3comp", "GCS", r#""storage.googleapis.com""#, None),
-    ("oss", "Alibaba", r#"(printf "oss-%s.aliyuncs.com" .Parameters.region)"#, Some("region")),
-    ("cos", "TencentCOS", r#"(printf "cos.%s.myqcloud.com" .Parameters.region)"#, Some("region")),
-    ("obs", "HuaweiOBS", r#"(printf "obs.%s.myhuaweicloud.com" .Parameters.region)"#, Some("region")),
-];
-
-fn provider(name: &str, (field, template): (&str, String), parameters: &[&str], required: &[&str]) -> String {
-    let properties = Map::from_iter(parameters.iter().map(|name| (name.to_string(), json!({"type": "string"}))));
-    let schema = json!({"type": "object", "properties": properties, "required": required});
-    let provider: Value = json!({
-        "apiVersion": "dataprotection.kubeblocks.io/v1alpha1",
-        "kind": "StorageProvider",
-        "metadata": {"name": name},
-        "spec": {field: template, "parametersSchema": {"openAPIV3Schema": schema}},
-    });
-    format!("{provider:#}\n")
+/// A store that speaks the S3 protocol.
+struct S3Store {
+    name: &'static str,
+    /// The value of `provider` in the settings.
+    provider: &'static str,
+    /// A template expression for the endpoint, used unless the BackupRepo gives one.
+    default_endpoint: &'static str,
+    /// The parameters that a BackupRepo must give.
+    required: &'static [&'static str],
 }
 
-pub fn manifests() -> Vec<String> {
-    let store = |name, settings: &str, own: &[&str], required: &[&str]| {
-        let template = ("datasafedConfigTemplate", [COMMON, settings].concat());
-        provider(name, template, &[own, &["endpoint", "insecure", "retries"]].concat(), required)
-    };
-    let s3 = S3_STORES.map(|(name, brand, endpoint, needed)| {
-        let settings =
-            format!("{S3}provider = {brand}\nendpoint = {{{{ .Parameters.endpoint | default {endpoint} }}}}\n");
-        let own = ["accessKeyId", "secretAccessKey", "bucket", "region", "forcePathStyle"];
-        store(name, &settings, &own, &Vec::from_iter(["bucket"].into_iter().chain(needed)))
-    });
+const S3_STORES: [S3Store; 7] = [
+    S3Store { name: "s3", provider: "AWS", default_endpoint: r#""""#, required: &["bucket", "region"] },
+    S3Store { name: "s3-compatible", provider: "Other", default_endpoint: r#""""#, required: &["bucket", "endpoint"] },
+    S3Store { name: "minio", provider: "Minio", default_endpoint: r#""""#, required: &["bucket", "endpoint"] },
+    S3Store {
+        name: "gcs-s3comp",
+        provider: "GCS",
+        default_endpoint: r#""storage.googleapis.com""#,
+        required: &["bucket"],
+    },
+    S3Store {
+        name: "oss",
+        provider: "Alibaba",
+        default_endpoint: r#"(printf "oss-%s.aliyuncs.com" .Parameters.region)"#,
+        required: &["bucket", "region"],
+    },
+    S3Store {
+        name: "cos",
+        provider: "TencentCOS",
+        default_endpoint: r#"(printf "cos.%s.myqcloud.com" .Parameters.region)"#,
+        required: &["bucket", "region"],
+    },
+    S3Store {
+        name: "obs",
+        provider: "HuaweiOBS",
+        default_endpoint: r#"(printf "obs.%s.myhuaweicloud.com" .Parameters.region)"#,
+        required: &["bucket", "region"],
+    },
+];
+
+pub fn providers() -> Vec<StorageProvider> {
     let others = [
-        store("gcs", GOOGLE, &["bucket", "serviceAccountKey"], &["bucket"]),
-        store("azureblob", AZURE, &["accountName", "accountKey", "container"], &["accountName", "container"]),
-        provider(
-            "pvc",
-            ("persistentVolumeClaimTemplate", CLAIM.into()),
-            &["storageClassName", "accessMode", "volumeMode"],
-            &[],
-        ),
+        object_store("gcs", GOOGLE, &["bucket", "serviceAccountKey"], &["bucket"]),
+        object_store("azureblob", AZURE, &["accountName", "accountKey", "container"], &["accountName", "container"]),
+        volume(),
     ];
-    s3.into_iter().chain(others).collect()
+    S3_STORES.iter().map(s3).chain(others).collect()
+}
+
+fn s3(store: &S3Store) -> StorageProvider {
+    let S3Store { name, provider, default_endpoint, required } = store;
+    let settings =
+        format!("{S3}provider = {provider}\nendpoint = {{{{ .Parameters.endpoint | default {default_endpoint} }}}}\n");
+    object_store(name, &settings, &["accessKeyId", "secretAccessKey", "bucket", "region", "forcePathStyle"], required)
+}
+
+fn object_store(name: &str, settings: &str, own_parameters: &[&str], required: &[&str]) -> StorageProvider {
+    let parameters = [own_parameters, &["endpoint", "insecure", "retries"]].concat();
+    let spec = StorageProviderSpec {
+        datasafed_config_template: [COMMON, settings].concat(),
+        parameters_schema: Some(schema(&parameters, required)),
+        ..Default::default()
+    };
+    StorageProvider::new(name, spec)
+}
+
+fn volume() -> StorageProvider {
+    let spec = StorageProviderSpec {
+        persistent_volume_claim_template: CLAIM.into(),
+        parameters_schema: Some(schema(&["storageClassName", "accessMode", "volumeMode"], &[])),
+        ..Default::default()
+    };
+    StorageProvider::new("pvc", spec)
+}
+
+/// All parameters are strings.
+fn schema(parameters: &[&str], required: &[&str]) -> ProviderSchema {
+    let properties = Map::from_iter(parameters.iter().map(|&name| (name.to_owned(), json!({"type": "string"}))));
+    let open_api = json!({"type": "object", "properties": properties, "required": required});
+    ProviderSchema { schema: OpsSchema { open_api: Some(open_api) }, ..Default::default() }
 }

@@ -1,27 +1,43 @@
-//! ParametersDefinitions, from the tables that each engine's `survey.py` makes of the engine's own list.
+//! ParametersDefinitions, from the `parameters.tsv` that an engine's `survey.py` writes.
+//!
+//! A row of that table has four columns: a parameter's name or a pattern of names, the series that have it (joined by
+//! commas), how a change takes effect (`dynamic`, `static` or `immutable`), and its values in CUE.
 
-use serde_json::{Value, json};
+use ashlar_api::parameters::{
+    FileFormat, FormatConfig, ParametersDefinition, ParametersDefinitionSpec, ParametersSchema,
+};
 
-/// A table's rows are a name or a pattern, the engines that have it, how a change takes effect, and its CUE.
-/// `place` is the rest of the spec: the definition, the template, the file and its format.
-pub fn definition(name: &str, table: &str, engine: &str, mut place: Value) -> String {
-    let rows = table.lines().filter_map(|line| <[&str; 4]>::try_from(Vec::from_iter(line.split('\t'))).ok());
-    let rows: Vec<_> = rows.filter(|[_, engines, ..]| engines.split(',').any(|it| it == engine)).collect();
-    let field = |[name, _, _, rule]: &[&str; 4]| match name.starts_with('^') {
-        true => format!("\t[=~#\"{name}\"#]: {rule}\n"),
-        false => format!("\t\"{name}\"?: {rule}\n"),
-    };
-    let cue = format!("#Parameters: {{\n{}}}\n", rows.iter().map(field).collect::<String>());
-    let names =
-        |wanted: &str| Value::from_iter(rows.iter().filter(|[_, _, mode, _]| *mode == wanted).map(|[name, ..]| *name));
-    place["parametersSchema"] = json!({"topLevelKey": "Parameters", "cue": cue});
-    place["dynamicParameters"] = names("dynamic");
-    place["immutableParameters"] = names("immutable");
-    let definition = json!({
-        "apiVersion": "parameters.kubeblocks.io/v1alpha1",
-        "kind": "ParametersDefinition",
-        "metadata": {"name": name},
-        "spec": place,
-    });
-    format!("{definition:#}\n")
+/// Completes `file`, which names the definitions, the template, the file and its format, with the rows of one series.
+pub fn parameters_definition(
+    name: &str,
+    table: &str,
+    series: &str,
+    file: ParametersDefinitionSpec,
+) -> ParametersDefinition {
+    let mut spec = file;
+    let mut cue = String::from("#Parameters: {\n");
+    for line in table.lines() {
+        let [parameter, owners, effect, rule] = Vec::from_iter(line.split('\t'))[..] else { continue };
+        if !owners.split(',').any(|owner| owner == series) {
+            continue;
+        }
+        if parameter.starts_with('^') {
+            cue += &format!("\t[=~#\"{parameter}\"#]: {rule}\n");
+        } else {
+            cue += &format!("\t\"{parameter}\"?: {rule}\n");
+        }
+        match effect {
+            "dynamic" => spec.dynamic_parameters.push(parameter.into()),
+            "immutable" => spec.immutable_parameters.push(parameter.into()),
+            _ => {}
+        }
+    }
+    cue += "}\n";
+    spec.parameters_schema = Some(ParametersSchema { top_level_key: "Parameters".into(), cue, open_api: None });
+    ParametersDefinition::new(name, spec)
+}
+
+/// A file format that has no options.
+pub fn file_format(format: FileFormat) -> FormatConfig {
+    FormatConfig { format, ini_config: None }
 }

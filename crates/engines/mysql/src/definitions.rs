@@ -1,72 +1,155 @@
-//! The definitions, under upstream's names.
+//! The definitions, under the names that KubeBlocks' add-on uses. The folder `rendered` has them as YAML.
 
-use std::sync::LazyLock;
-
-use serde_json::json;
-
+use ashlar_api::{
+    AccountStatements, AgentRevision, ComponentDefinition, ComponentDefinitionSpec, ComponentService, SystemAccount,
+    Topology,
+    parameters::{FileFormat, FormatConfig, IniConfig, ParametersDefinitionSpec},
+};
+use ashlar_engine_kit::{
+    PodDefinitions, Revision, SharedDefinitions,
+    definitions::{
+        DATA_VOLUME, PRIMARY, cluster_definition, config_template, container_port, default_service, memory_limit_var,
+        mount, password_var, reloadable_config, service_port, topology, username_var,
+    },
+};
 use ashlar_engine_replication::{
     REPLICATOR,
-    definitions::{Account, Catalog, Series},
+    definitions::{Catalog, Series, bootstrap_account, pod, provisioned_account, read_only_service},
+};
+use k8s_openapi::api::core::v1::Container;
+
+use crate::{NAME, backup, versions};
+
+const CATALOG: Catalog = Catalog {
+    name: NAME,
+    repository: "docker.io/library/mysql",
+    series: versions::SERIES,
+    no_downgrade_to: &[("8.0.33", "8.0")],
+    metrics_port: 9104,
+    ignored_env: &[
+        "MYSQL_DATABASE",
+        "MYSQL_USER",
+        "MYSQL_PASSWORD",
+        "MYSQL_ROOT_PASSWORD",
+        "MYSQL_ROOT_PASSWORD_FILE",
+        "MYSQL_ALLOW_EMPTY_PASSWORD",
+        "MYSQL_RANDOM_ROOT_PASSWORD",
+        "MYSQL_ONETIME_PASSWORD",
+    ],
+    memory_parameter: ("innodb_buffer_pool_size", 1),
 };
 
-const SERIES: &[Series] = &[
-    Series {
-        name: "8.0",
-        releases: &[("8.0.33", "8.0.33"), ("8.0.35", "8.0.35"), ("8.0.45", "8.0.45"), ("8.0.46", "8.0.46")],
-    },
-    Series {
-        name: "8.4",
-        releases: &[("8.4.0", "8.4.0"), ("8.4.2", "8.4.2"), ("8.4.9", "8.4.9"), ("8.4.10", "8.4.10")],
-    },
-];
+const PORT: i32 = 3306;
+const ROOT: &str = "root";
+const CONFIG: &str = "mysql-replication-config";
+const CONFIG_VOLUME: &str = "mysql-config";
+const CONFIG_FILE: &str = "my.cnf";
 
-const CREATE: &str = "DROP USER IF EXISTS $NAME; CREATE USER $NAME IDENTIFIED BY $PASSWORD; ";
-const MONITOR: &str =
-    "GRANT PROCESS, REPLICATION CLIENT ON *.* TO $NAME; GRANT SELECT ON performance_schema.* TO $NAME";
-
-const fn account(name: &'static str, rights: &'static str) -> Account {
-    Account {
-        name,
-        create: Some([CREATE, rights]),
-        update: "ALTER USER $NAME IDENTIFIED BY $PASSWORD",
-        delete: "DROP USER IF EXISTS $NAME",
+pub fn for_pods(revision: Revision) -> PodDefinitions {
+    let template = revision.name("mysql-config-template");
+    // The driver's own settings are on the command line, and override this file.
+    let files = [(CONFIG_FILE, include_str!("../templates/my.cnf"))];
+    PodDefinitions {
+        components: CATALOG.series.iter().map(|series| definition(series, revision, &template)).collect(),
+        templates: vec![config_template(&template, &files)],
     }
 }
 
-const CATALOG: Catalog = Catalog {
-    engine: "mysql",
-    metrics_port: "9104",
-    definition: include_str!("definition.yaml"),
-    series: SERIES,
-    no_downgrade_to: &[("8.0.33", "8.0")],
-    ignored_env: "MYSQL_DATABASE, MYSQL_USER, MYSQL_PASSWORD, MYSQL_ROOT_PASSWORD, MYSQL_ROOT_PASSWORD_FILE, \
-                  MYSQL_ALLOW_EMPTY_PASSWORD, MYSQL_RANDOM_ROOT_PASSWORD, MYSQL_ONETIME_PASSWORD",
-    memory_parameters: r#"{"innodb_buffer_pool_size": 1}"#,
-    accounts: &[
-        Account {
-            name: "root",
-            create: None,
-            update: "ALTER USER IF EXISTS $NAME IDENTIFIED BY $PASSWORD, $NAME@localhost IDENTIFIED BY $PASSWORD",
-            delete: "",
-        },
-        Account { name: REPLICATOR, create: None, update: "", delete: "" },
+pub fn shared() -> SharedDefinitions {
+    let section = IniConfig { section_name: "mysqld".into() };
+    let file = ParametersDefinitionSpec {
+        template_name: CONFIG.into(),
+        file_name: CONFIG_FILE.into(),
+        file_format_config: Some(FormatConfig { format: FileFormat::Ini, ini_config: Some(section) }),
+        ..Default::default()
+    };
+    SharedDefinitions {
+        clusters: vec![cluster_definition(NAME, topologies())],
+        versions: vec![CATALOG.component_version()],
+        parameters: CATALOG.parameters(include_str!("../parameters.tsv"), &file),
+        backups: vec![backup::METHODS],
+        ..Default::default()
+    }
+}
+
+fn topologies() -> Vec<Topology> {
+    let semisync = (NAME, r"^mysql-\d");
+    // No built-in definition matches these three. A Cluster that asks for one is told so.
+    let group_replication = (NAME, "mysql-mgr-");
+    let orchestrated = (NAME, "mysql-orc-");
+    let proxysql = ("proxysql", "proxysql-mysql-");
+    vec![
+        topology("semisync", &[semisync]),
+        topology("semisync-proxysql", &[semisync, proxysql]),
+        topology("mgr", &[group_replication]),
+        topology("mgr-proxysql", &[group_replication, proxysql]),
+        topology("orc", &[orchestrated]),
+        topology("orc-proxysql", &[orchestrated, proxysql]),
+    ]
+}
+
+fn definition(series: &Series, revision: Revision, template: &str) -> ComponentDefinition {
+    let container = Container {
+        ports: Some(vec![container_port(NAME, PORT)]),
+        volume_mounts: Some(vec![
+            mount(DATA_VOLUME, "/var/lib/mysql"),
+            mount(CONFIG_VOLUME, "/etc/mysql/conf.d"),
+            mount("run", "/var/run/mysqld"),
+            mount("scratch", "/tmp"),
+        ]),
+        ..CATALOG.container(series)
+    };
+    let ports = || vec![service_port(NAME, PORT)];
+    let spec = ComponentDefinitionSpec {
+        description: "A primary and any number of replicas, with semi-synchronous commits and automatic failover."
+            .into(),
+        agent_revisions: vec![AgentRevision {
+            revision: 1,
+            protections: "the refusal of tables that are not InnoDB, events that follow the primary, time zones, the \
+                repair of passwords and overridden settings, a grace period for old passwords, a flush of the archive \
+                at a stop, the checks for stale and damaged replicas, and a restart without the operator"
+                .into(),
+        }],
+        runtime: pod(container),
+        configs: vec![reloadable_config(CONFIG, template, CONFIG_VOLUME)],
+        services: vec![
+            ComponentService { role_selector: PRIMARY.into(), ..default_service(ports()) },
+            read_only_service(ports()),
+        ],
+        system_accounts: accounts(),
+        vars: vec![
+            memory_limit_var("MEMORY_LIMIT"),
+            username_var("MYSQL_ROOT_USER", ROOT),
+            password_var("MYSQL_ROOT_PASSWORD", ROOT),
+            password_var("MYSQL_REPLICATION_PASSWORD", REPLICATOR),
+        ],
+        ..CATALOG.spec(series)
+    };
+    CATALOG.definition(series, revision, spec)
+}
+
+fn accounts() -> Vec<SystemAccount> {
+    const UPDATE_ROOT: &str =
+        "ALTER USER IF EXISTS $NAME IDENTIFIED BY $PASSWORD, $NAME@localhost IDENTIFIED BY $PASSWORD";
+    const BACK_UP: &str = "GRANT SELECT, SHOW VIEW, EVENT, TRIGGER, RELOAD, LOCK TABLES, PROCESS, REPLICATION CLIENT, \
+        BACKUP_ADMIN ON *.* TO $NAME";
+    const MONITOR: &str =
+        "GRANT PROCESS, REPLICATION CLIENT ON *.* TO $NAME; GRANT SELECT ON performance_schema.* TO $NAME";
+    let account = |name, grants| {
+        let statements = AccountStatements {
+            create: format!("DROP USER IF EXISTS $NAME; CREATE USER $NAME IDENTIFIED BY $PASSWORD; {grants}"),
+            update: "ALTER USER $NAME IDENTIFIED BY $PASSWORD".into(),
+            delete: "DROP USER IF EXISTS $NAME".into(),
+        };
+        provisioned_account(name, statements)
+    };
+    vec![
+        bootstrap_account(ROOT, Some(UPDATE_ROOT)),
+        bootstrap_account(REPLICATOR, None),
         account("kbadmin", "GRANT ALL ON *.* TO $NAME WITH GRANT OPTION"),
-        account(
-            "kbdataprotection",
-            "GRANT SELECT, SHOW VIEW, EVENT, TRIGGER, RELOAD, LOCK TABLES, PROCESS, REPLICATION CLIENT, BACKUP_ADMIN ON *.* TO $NAME",
-        ),
+        account("kbdataprotection", BACK_UP),
         account("kbprobe", MONITOR),
         account("kbmonitoring", MONITOR),
         account("proxysql", MONITOR),
-    ],
-    parameters: include_str!("../parameters.tsv"),
-    parameter_place: || {
-        let format = json!({"format": "ini", "iniConfig": {"sectionName": "mysqld"}});
-        json!({"templateName": "mysql-replication-config", "fileName": "my.cnf", "fileFormatConfig": format})
-    },
-};
-
-pub fn manifests() -> Vec<&'static str> {
-    static ALL: LazyLock<Vec<String>> = LazyLock::new(|| CATALOG.manifests("docker.io/library/mysql"));
-    ALL.iter().map(String::as_str).chain([include_str!("topology.yaml")]).collect()
+    ]
 }

@@ -1,14 +1,28 @@
-//! MySQL.
+//! MySQL with semi-synchronous replication. `docs/mysql.md` has the user's view.
 
+mod backup;
+mod client;
 mod definitions;
 mod driver;
+mod versions;
 
-use ashlar_agent::DriverEntry;
+use ashlar_engine_kit::{DriverEntry, Engine, Revision, example};
 use ashlar_engine_replication::driver as replication;
-pub use definitions::manifests;
+
+const NAME: &str = "mysql";
+
+pub const ENGINES: &[Engine] = &[Engine {
+    name: NAME,
+    revisions: &[Revision::FIRST],
+    pod_definitions: definitions::for_pods,
+    shared_definitions: definitions::shared,
+    clients: &[client::MYSQL],
+    examples: &[example!("mysql.yaml")],
+    conformance: client::CONFORMANCE,
+}];
 
 pub const DRIVERS: &[DriverEntry] = &[DriverEntry {
-    name: "mysql",
+    name: NAME,
     new: replication::new::<driver::MySql>,
     restore: Some(replication::restore::<driver::MySql>),
 }];

@@ -1,14 +1,28 @@
-//! PostgreSQL.
+//! PostgreSQL with streaming replication. `docs/postgresql.md` has the user's view.
 
+mod backup;
+mod client;
 mod definitions;
 mod driver;
+mod versions;
 
-use ashlar_agent::DriverEntry;
+use ashlar_engine_kit::{DriverEntry, Engine, Revision, example};
 use ashlar_engine_replication::driver as replication;
-pub use definitions::manifests;
+
+const NAME: &str = "postgresql";
+
+pub const ENGINES: &[Engine] = &[Engine {
+    name: NAME,
+    revisions: &[Revision::FIRST],
+    pod_definitions: definitions::for_pods,
+    shared_definitions: definitions::shared,
+    clients: &[client::PSQL],
+    examples: &[example!("postgresql.yaml"), example!("backup.yaml")],
+    conformance: client::CONFORMANCE,
+}];
 
 pub const DRIVERS: &[DriverEntry] = &[DriverEntry {
-    name: "postgresql",
+    name: NAME,
     new: replication::new::<driver::Postgres>,
     restore: Some(replication::restore::<driver::Postgres>),
 }];

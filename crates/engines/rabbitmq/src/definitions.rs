@@ -1,19 +1,180 @@
-//! The definitions.
+//! The definitions, under the names that KubeBlocks' add-on uses. The folder `rendered` has them as YAML.
 
-use std::sync::LazyLock;
+use ashlar_api::{
+    Action, AgentRevision, ClusterVar, ComponentDefinition, ComponentDefinitionSpec, DataVolume, ExecAction,
+    LetterCase, LifecycleActions, PasswordConfig, PodManagementPolicy, PodUpdatePolicy, ServiceVar, SystemAccount,
+    TargetPods, TlsVar, Var,
+    keys::annotation,
+    parameters::{FileFormat, ParametersDefinitionSpec},
+};
+use ashlar_engine_kit::{
+    OperationName, PodDefinitions, Revision, SharedDefinitions,
+    definitions::{
+        DATA_VOLUME, OPTIONAL, REQUIRED, Releases, cluster_definition, component_definition, component_version, config,
+        config_template, container_port, default_service, driver_action, driver_command, driver_container, env,
+        env_from_field, env_from_resource, mount, named, password_var, readiness_probe, restricted_pod, service_port,
+        tls_files, topology, username_var, var,
+    },
+    every_revision,
+    parameters::{file_format, parameters_definition},
+};
+use k8s_openapi::api::core::v1::{Container, PodSpec, Probe, Volume};
 
-use serde_json::json;
+use crate::{
+    NAME, backup,
+    versions::{DEFINITION_VERSION, UPGRADE_PATHS, VERSIONS, image},
+};
 
-pub fn manifests() -> Vec<&'static str> {
-    static PARAMETERS: LazyLock<String> = LazyLock::new(|| {
-        let format = json!({"format": "properties"});
-        let place = json!({"componentDef": "rabbitmq-1", "templateName": "config", "fileName": "rabbitmq.conf", "fileFormatConfig": format});
-        ashlar_engine_kit::parameters::definition(
-            "rabbitmq-1.0.0",
-            include_str!("../parameters.tsv"),
-            "rabbitmq",
-            place,
-        )
-    });
-    vec![include_str!("definitions.yaml"), &PARAMETERS]
+/// The user of the official image.
+const USER: i64 = 999;
+const ROOT: &str = "root";
+/// This account is no user. Its password is the secret by which the nodes know each other.
+const COOKIE: &str = "erlang-cookie";
+const CONFIG: &str = "config";
+const CONFIG_VOLUME: &str = "rabbitmq-config";
+const CONFIG_FILE: &str = "rabbitmq.conf";
+const CLIENT_PORTS: [(&str, i32); 5] =
+    [("amqp", 5672), ("amqps", 5671), ("management", 15672), ("management-tls", 15671), ("web-stomp", 15674)];
+
+pub fn for_pods(revision: Revision) -> PodDefinitions {
+    let template = revision.name_unless_first("rabbitmq-config-template");
+    let files = [
+        (CONFIG_FILE, include_str!("../templates/rabbitmq.conf")),
+        ("enabled_plugins", include_str!("../templates/enabled_plugins")),
+    ];
+    PodDefinitions {
+        components: vec![definition(revision, &template)],
+        templates: vec![config_template(&template, &files)],
+    }
+}
+
+pub fn shared() -> SharedDefinitions {
+    let images = VERSIONS.iter().map(|&version| (version, image(version))).collect();
+    let file = ParametersDefinitionSpec {
+        component_def: every_revision(NAME),
+        template_name: CONFIG.into(),
+        file_name: CONFIG_FILE.into(),
+        file_format_config: Some(file_format(FileFormat::Properties)),
+        ..Default::default()
+    };
+    let table = include_str!("../parameters.tsv");
+    SharedDefinitions {
+        clusters: vec![cluster_definition(NAME, vec![topology("clustermode", &[(NAME, "rabbitmq-")])])],
+        versions: vec![component_version(NAME, [Releases { definitions: every_revision(NAME), images }])],
+        parameters: vec![parameters_definition(&Revision::FIRST.name(NAME), table, NAME, file)],
+        backups: vec![backup::METHODS],
+        ..Default::default()
+    }
+}
+
+fn definition(revision: Revision, template: &str) -> ComponentDefinition {
+    let traits = [
+        (annotation::RELOADS_CREDENTIALS, "true"),
+        (annotation::RELOADS_CERTIFICATES, "true"),
+        (annotation::TLS_NEEDS_STOP, "true"),
+        (annotation::UPGRADE_PATHS, UPGRADE_PATHS),
+    ];
+    let spec = ComponentDefinitionSpec {
+        provider: "Ashlar".into(),
+        description: "A RabbitMQ cluster whose quorum queues follow its members.".into(),
+        agent_revisions: vec![AgentRevision {
+            revision: 1,
+            protections: "plugins that are kept, the check for empty classic queues on a leaving node, the repair of \
+                damaged files, and the repair of the root user"
+                .into(),
+        }],
+        service_kind: NAME.into(),
+        service_version: DEFINITION_VERSION.into(),
+        // After a full stop each node waits for the others, so all pods must start at once.
+        pod_management_policy: Some(PodManagementPolicy::Parallel),
+        // A new image must not restart a node in place before the others have agreed.
+        pod_upgrade_policy: Some(PodUpdatePolicy::ReCreate),
+        pod_update_policy: Some(PodUpdatePolicy::PreferInPlace),
+        tls: Some(tls_files("ca.crt", "tls.crt", "tls.key")),
+        services: vec![default_service(CLIENT_PORTS.map(|(name, port)| service_port(name, port)).into())],
+        volumes: vec![DataVolume { name: DATA_VOLUME.into(), ..Default::default() }],
+        configs: vec![config(CONFIG, template, CONFIG_VOLUME)],
+        system_accounts: vec![account(ROOT, 16), account(COOKIE, 32)],
+        vars: vars(),
+        lifecycle_actions: Some(actions()),
+        runtime: runtime(),
+        ..Default::default()
+    };
+    component_definition(&revision.name(NAME), &traits, spec)
+}
+
+fn account(name: &str, password_length: i32) -> SystemAccount {
+    let password = PasswordConfig {
+        length: Some(password_length),
+        num_digits: Some(8),
+        num_symbols: Some(0),
+        letter_case: Some(LetterCase::MixedCases),
+        ..Default::default()
+    };
+    SystemAccount {
+        name: name.into(),
+        init_account: true,
+        password_generation_policy: Some(password),
+        ..Default::default()
+    }
+}
+
+fn vars() -> Vec<Var> {
+    let tls_flags =
+        r#"{{ if index . "TLS_ENABLED" }}-proto_dist inet_tls -ssl_dist_optfile /tmp/rabbitmq/peers.config{{ end }}"#;
+    vec![
+        var("CLUSTER_NAME", ClusterVar { cluster_name: REQUIRED, ..Default::default() }),
+        username_var("RABBITMQ_DEFAULT_USER", ROOT),
+        password_var("RABBITMQ_DEFAULT_PASS", ROOT),
+        password_var("ERLANG_COOKIE", COOKIE),
+        var("HEADLESS_SERVICE", ServiceVar { referent: named("headless"), host: REQUIRED, ..Default::default() }),
+        var("TLS_ENABLED", TlsVar { enabled: OPTIONAL, ..Default::default() }),
+        // Every Erlang program in the pod reads this, so `rabbitmqctl` speaks TLS to the node too.
+        Var { name: "ERL_AFLAGS".into(), expression: Some(tls_flags.into()), ..Default::default() },
+    ]
+}
+
+fn actions() -> LifecycleActions {
+    let leave = ExecAction { target_pod_selector: Some(TargetPods::Any), ..driver_command(OperationName::Leave) };
+    LifecycleActions {
+        post_provision: Some(driver_action(OperationName::Bootstrap)),
+        switchover: Some(Action { timeout_seconds: Some(120), ..driver_action(OperationName::PermitStop) }),
+        member_join: Some(driver_action(OperationName::Join)),
+        member_leave: Some(Action { exec: Some(leave), timeout_seconds: Some(300), ..Default::default() }),
+        ..Default::default()
+    }
+}
+
+fn runtime() -> PodSpec {
+    let ports =
+        [("epmd", 4369)].into_iter().chain(CLIENT_PORTS).chain([("communication", 25672), ("prometheus", 15692)]);
+    let container = Container {
+        env: Some(vec![
+            env_from_field("POD_NAME", "metadata.name"),
+            env_from_field("POD_NAMESPACE", "metadata.namespace"),
+            env_from_resource("MEMORY_LIMIT", "limits.memory", Some("1")),
+            env_from_resource("CPU_LIMIT", "limits.cpu", Some("1")),
+            // The rest is set here and not by the driver, so that `kubectl exec ... rabbitmqctl` works.
+            env("RABBITMQ_NODENAME", "rabbit@$(POD_NAME).$(HEADLESS_SERVICE).$(POD_NAMESPACE)"),
+            env("RABBITMQ_USE_LONGNAME", "true"),
+            env("RABBITMQ_MNESIA_BASE", "/var/lib/rabbitmq/mnesia"),
+            env("RABBITMQ_ENABLED_PLUGINS_FILE", "/tmp/rabbitmq/enabled_plugins"),
+            env("RABBITMQ_CTL_ERL_ARGS", "+S 1:1 +Q 1024 +sbwt none +sbwtdcpu none +sbwtdio none"),
+            env("HOME", "/tmp/rabbitmq"),
+        ]),
+        ports: Some(ports.map(|(name, number)| container_port(name, number)).collect()),
+        readiness_probe: Some(Probe { timeout_seconds: Some(5), failure_threshold: Some(2), ..readiness_probe() }),
+        volume_mounts: Some(vec![
+            mount(DATA_VOLUME, "/var/lib/rabbitmq"),
+            mount(CONFIG_VOLUME, "/etc/rabbitmq"),
+            mount("scratch", "/tmp"),
+        ]),
+        ..driver_container(NAME, &image(DEFINITION_VERSION))
+    };
+    let scratch = Volume { name: "scratch".into(), empty_dir: Some(Default::default()), ..Default::default() };
+    PodSpec {
+        termination_grace_period_seconds: Some(60),
+        volumes: Some(vec![scratch]),
+        ..restricted_pod(USER, container)
+    }
 }

@@ -17,7 +17,7 @@ use oci_spec::distribution::Reference;
 use serde::{Deserialize, Serialize};
 
 pub use archive::{export, import};
-pub use recipes::{PAUSE_IMAGE, build};
+pub use recipes::{PAUSE_IMAGE, build, has_recipe};
 pub use registry::Registry;
 use store::{Contents, Store};
 

@@ -11,7 +11,7 @@ pub use self::{
     files::{disk_space, remove_folder, write_durably},
     server::{ErrorFilter, POLL_INTERVAL, Server},
     shared::Shared,
-    tls::{CertificateWatch, Certificates},
+    tls::{CertificateWatch, Certificates, TLS_FOLDER},
 };
 
 /// What a driver waits for, and what the user can do about it. Both appear in the Cluster's status.

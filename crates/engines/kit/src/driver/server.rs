@@ -1,4 +1,4 @@
-//! The engine's process, and its last complaints.
+//! The engine's process: starting it, stopping it, and keeping the last errors of its log.
 
 use std::{collections::VecDeque, fs, path::PathBuf, process::Stdio, sync::Arc, time::Duration};
 
@@ -13,33 +13,36 @@ use tokio::{
 
 use super::Shared;
 
+/// How often a driver checks for a local change that it is waiting for.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(20);
-/// The cause of a failure may be followed by many consequences.
-const KEPT_COMPLAINTS: usize = 32;
-const SHOWN_COMPLAINTS: usize = 3;
-/// How many times its patience a stop may take while the disk is at work.
+/// The cause of a failure may be followed by many consequences, so more errors are kept than shown.
+const KEPT_ERRORS: usize = 32;
+const SHOWN_ERRORS: usize = 3;
+/// A stop may take this many times its timeout while the engine is using the disk.
 const STOP_EXTENSION: u32 = 30;
 const STOP_CHECK_PERIOD: Duration = Duration::from_millis(500);
 const MAX_LINE_BYTES: u64 = 8 << 10;
 
-/// The part of a line of the log that tells of a fault in the engine, if any.
+/// Returns the part of a log line that reports an error of the engine, if the line has one.
 pub type ErrorFilter = fn(&str) -> Option<&str>;
 
+/// An engine's main process and its children.
 pub struct Server {
     program: &'static str,
     data: PathBuf,
-    sift: ErrorFilter,
+    filter: ErrorFilter,
     process: Shared<Option<Arc<Process>>>,
-    complaints: Arc<Shared<VecDeque<String>>>,
+    errors: Arc<Shared<VecDeque<String>>>,
     has_answered: Shared<bool>,
-    /// How often in a row it has ended before it answered.
+    /// How many times in a row the process has ended before it answered.
     pub failed_starts: Shared<u32>,
 }
 
 impl Server {
-    pub fn new(program: &'static str, data: PathBuf, sift: ErrorFilter) -> Self {
-        let (process, complaints, has_answered, failed_starts) = Default::default();
-        Self { program, data, sift, process, complaints, has_answered, failed_starts }
+    /// The engine's processes are those named `program` whose working directory is `data`.
+    pub fn new(program: &'static str, data: PathBuf, filter: ErrorFilter) -> Self {
+        let (process, errors, has_answered, failed_starts) = Default::default();
+        Self { program, data, filter, process, errors, has_answered, failed_starts }
     }
 
     fn running(&self) -> Option<Arc<Process>> {
@@ -50,7 +53,7 @@ impl Server {
         self.running().is_some()
     }
 
-    /// Whether the process that runs now has ever done so.
+    /// Whether the process that runs now has passed [`Self::wait_until_ready`].
     pub fn has_answered(&self) -> bool {
         self.is_running() && self.has_answered.get()
     }
@@ -58,19 +61,19 @@ impl Server {
     pub fn spawn(&self, command: &mut Command) -> Result<()> {
         let mut process = Process::spawn(command.stdin(Stdio::null()).stderr(Stdio::piped()))?;
         self.forget_errors();
-        tokio::spawn(relay(process.stderr.take(), self.sift, self.complaints.clone()));
+        tokio::spawn(forward_log(process.stderr.take(), self.filter, self.errors.clone()));
         self.has_answered.set(false);
         self.process.set(Some(Arc::new(process)));
         Ok(())
     }
 
-    /// Repeats `attempt` for as long as recovery takes.
+    /// Repeats `attempt` until it returns true. There is no timeout, because a crash recovery can take any time.
     pub async fn wait_until_ready<F: Future<Output = Result<bool>>>(&self, attempt: impl Fn() -> F) -> Result<()> {
         let mut pause = POLL_INTERVAL;
         while !attempt().await? {
             if !self.is_running() {
                 self.failed_starts.with(|count| *count += 1);
-                anyhow::bail!("{} does not start: {}", self.program, self.last_words().await);
+                anyhow::bail!("{} does not start: {}", self.program, self.exit_cause().await);
             }
             sleep(pause).await;
             pause = (pause + pause / 8).min(25 * POLL_INTERVAL);
@@ -80,39 +83,42 @@ impl Server {
         Ok(())
     }
 
+    /// Fails with the cause if the process has ended.
     pub async fn ensure_running(&self) -> Result<()> {
         if !self.is_running() {
-            anyhow::bail!("{} has ended: {}", self.program, self.last_words().await);
+            anyhow::bail!("{} has ended: {}", self.program, self.exit_cause().await);
         }
         Ok(())
     }
 
-    async fn last_words(&self) -> String {
-        // They may still be in the pipe.
+    async fn exit_cause(&self) -> String {
+        // The last lines of the log may still be in the pipe.
         sleep(POLL_INTERVAL).await;
         let status = self.process.get().and_then(|process| process.status()).map(|status| status.to_string());
         Some(self.recent_errors()).filter(|words| !words.is_empty()).or(status).unwrap_or_default()
     }
 
-    /// For when all is well, so that they are not taken for the cause of the next trouble.
+    /// Call this when the engine is healthy, so that old errors are not taken for the cause of the next failure.
     pub fn forget_errors(&self) {
-        self.complaints.set(VecDeque::new());
+        self.errors.set(VecDeque::new());
     }
 
+    /// The last few errors of the log, joined for a message.
     pub fn recent_errors(&self) -> String {
-        let kept = Vec::from(self.complaints.get());
-        kept[kept.len().saturating_sub(SHOWN_COMPLAINTS)..].join("; ")
+        let kept = Vec::from(self.errors.get());
+        kept[kept.len().saturating_sub(SHOWN_ERRORS)..].join("; ")
     }
 
-    pub fn has_logged(&self, is_meant: fn(&str) -> bool) -> bool {
-        self.complaints.with(|kept| kept.iter().any(|complaint| is_meant(complaint)))
+    /// Whether any of the kept errors matches.
+    pub fn has_logged(&self, matches: fn(&str) -> bool) -> bool {
+        self.errors.with(|kept| kept.iter().any(|error| matches(error)))
     }
 
     pub fn signal(&self, signal: Signal) {
         self.running().inspect(|process| process.signal(signal));
     }
 
-    /// Never resolves while there is no process to end.
+    /// Resolves when the process ends, and never if none is running.
     pub async fn ended(&self) {
         match self.running() {
             Some(process) => drop(process.wait().await),
@@ -120,16 +126,17 @@ impl Server {
         }
     }
 
-    /// `patience` counts from its last use of the disk: a checkpoint that is cut short costs a recovery, or a whole copy.
-    pub async fn stop(&self, signal: Signal, patience: Duration) {
+    /// Sends the signal, and kills the engine if it does not end. `idle_timeout` counts from the engine's last use of
+    /// the disk, because an interrupted checkpoint costs a crash recovery or a new clone.
+    pub async fn stop(&self, signal: Signal, idle_timeout: Duration) {
         if let Some(process) = self.running() {
             process.signal(signal);
             let started = Instant::now();
             let mut last_use = Instant::now();
             let mut seen = None;
             while timeout(STOP_CHECK_PERIOD, process.wait()).await.is_err()
-                && last_use.elapsed() < patience
-                && started.elapsed() < patience.saturating_mul(STOP_EXTENSION)
+                && last_use.elapsed() < idle_timeout
+                && started.elapsed() < idle_timeout.saturating_mul(STOP_EXTENSION)
             {
                 let traffic: Option<u64> = self.processes().map(disk_traffic).sum();
                 if std::mem::replace(&mut seen, traffic) != traffic || traffic.is_none() {
@@ -148,7 +155,8 @@ impl Server {
         processes.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid::from_raw)
     }
 
-    /// Returns once nothing is left of it. PostgreSQL's children have sessions of their own, and outlive their parent.
+    /// Returns once no process of the engine is left. PostgreSQL's children have sessions of their own, and outlive
+    /// their parent.
     pub async fn kill(&self) {
         loop {
             self.signal(Signal::SIGKILL);
@@ -160,7 +168,7 @@ impl Server {
     }
 }
 
-/// The bytes that a process has read from disk and written to it. None while it waits for the disk, as in `fsync`.
+/// The bytes that a process has read from disk and written to it. `None` while it waits for the disk, as in `fsync`.
 fn disk_traffic(process: Pid) -> Option<u64> {
     let read = |name: &str| fs::read_to_string(format!("/proc/{process}/{name}")).unwrap_or_default();
     let figures = read("io");
@@ -169,18 +177,18 @@ fn disk_traffic(process: Pid) -> Option<u64> {
     (!read("status").contains("State:\tD")).then(|| counts.filter_map(|count| count.parse::<u64>().ok()).sum())
 }
 
-/// Passes the log on to the pod's. What is kept of it has no times, since it goes into status.
-async fn relay(log: Option<ChildStderr>, sift: ErrorFilter, complaints: Arc<Shared<VecDeque<String>>>) {
+/// Copies the engine's log to the pod's, and keeps its errors. They go into status, so `filter` must drop timestamps.
+async fn forward_log(log: Option<ChildStderr>, filter: ErrorFilter, errors: Arc<Shared<VecDeque<String>>>) {
     let Some(mut log) = log.map(BufReader::new) else { return };
     let mut line = Vec::new();
     let mut out = tokio::io::stderr();
     while (&mut log).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await.is_ok_and(|length| length > 0) {
         let text = String::from_utf8_lossy(&line);
-        if let Some(complaint) = sift(&text).map(|words| words.trim().to_owned()) {
-            complaints.with(|kept| {
-                kept.retain(|old| *old != complaint);
-                kept.push_back(complaint);
-                kept.drain(..kept.len().saturating_sub(KEPT_COMPLAINTS));
+        if let Some(error) = filter(&text).map(|words| words.trim().to_owned()) {
+            errors.with(|kept| {
+                kept.retain(|old| *old != error);
+                kept.push_back(error);
+                kept.drain(..kept.len().saturating_sub(KEPT_ERRORS));
             });
         }
         let _ = out.write_all(&line).await;

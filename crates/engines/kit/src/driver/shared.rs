@@ -1,6 +1,6 @@
 //! State that the concurrent parts of a driver share.
 
-/// Nothing holds its lock across an `await`.
+/// A value behind a lock that cannot be held across an `await`.
 #[derive(Default)]
 pub struct Shared<T>(std::sync::Mutex<T>);
 
@@ -9,8 +9,8 @@ impl<T> Shared<T> {
         Self(std::sync::Mutex::new(value))
     }
 
-    pub fn with<R>(&self, use_it: impl FnOnce(&mut T) -> R) -> R {
-        use_it(&mut self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner))
+    pub fn with<R>(&self, access: impl FnOnce(&mut T) -> R) -> R {
+        access(&mut self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner))
     }
 
     pub fn get(&self) -> T

@@ -19,7 +19,9 @@ use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use super::Shared;
 
-const FOLDER: &str = "/etc/pki/tls";
+/// Where the certificate is mounted.
+pub const TLS_FOLDER: &str = "/etc/pki/tls";
+/// The paths of the mounted files.
 
 #[derive(Clone)]
 pub struct Certificates {
@@ -29,13 +31,14 @@ pub struct Certificates {
 }
 
 impl Certificates {
-    /// By the mount, which is fixed for the pod's life. A var would change before the pod does.
+    /// Looks at the mount, which is fixed for the pod's life. A var would change before the pod is replaced.
     pub fn find(context: &Context) -> Option<Self> {
         Self::find_named(context, ["ca.crt", "tls.crt", "tls.key"])
     }
 
+    /// The same, with the file names of the authorities, the certificate and the key.
     pub fn find_named(context: &Context, names: [&str; 3]) -> Option<Self> {
-        let [authorities, certificate, key] = names.map(|name| context.path(FOLDER).join(name));
+        let [authorities, certificate, key] = names.map(|name| context.path(TLS_FOLDER).join(name));
         key.exists().then_some(Self { authorities, certificate, key })
     }
 
@@ -44,8 +47,9 @@ impl Certificates {
         Ok([std::fs::read(&self.authorities)?, std::fs::read(&self.certificate)?].concat())
     }
 
-    /// Members know each other by addresses, which no certificate names, so only the signature is checked. This pod's
-    /// own server is not checked at all: its certificate may have expired, and it must still be told of the next.
+    /// Starts TLS on a socket. Replicas know each other by addresses, which no certificate names, so only the signature
+    /// is checked. This pod's own server is not checked at all: its certificate may have expired, and the driver must
+    /// still be able to make it load the next one.
     pub async fn connect(&self, socket: TcpStream, is_own: bool) -> anyhow::Result<TlsStream<TcpStream>> {
         let authorities: Vec<_> = CertificateDer::pem_file_iter(&self.authorities)?.flatten().collect();
         let provider = CryptoProvider::get_default().context("no cryptography is installed")?.clone();
@@ -87,6 +91,7 @@ impl CertificateWatch {
     }
 }
 
+/// Accepts a certificate for any name. Without authorities, it accepts any certificate.
 #[derive(Debug)]
 struct AnyName {
     authorities: Option<Vec<CertificateDer<'static>>>,

@@ -31,7 +31,7 @@ struct Made {
 type Recipe = fn(&Builder) -> Result<Made>;
 
 /// By repository. The registry does not matter, so that manifests which name a mirror work too.
-const RECIPES: [(&str, Recipe); 9] = [
+const RECIPES: &[(&str, Recipe)] = &[
     ("library/redis", redis::redis),
     ("valkey/valkey", redis::valkey),
     ("library/rabbitmq", rabbitmq::rabbitmq),
@@ -42,6 +42,11 @@ const RECIPES: [(&str, Recipe); 9] = [
     ("local/busybox", system::busybox),
     ("pause", system::pause),
 ];
+
+/// Whether the sandbox can build the image with this name.
+pub fn has_recipe(image: &str) -> bool {
+    super::parse_name(image).is_ok_and(|name| RECIPES.iter().any(|(repository, _)| *repository == name.repository()))
+}
 
 /// Returns the image from the cache, after building it if it is not there.
 pub fn build(workshop: &BuildContext, name: &Reference) -> Result<Image> {
