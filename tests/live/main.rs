@@ -5,6 +5,7 @@ mod backup;
 mod causes;
 mod cli;
 mod commands;
+mod conformance;
 mod corpus;
 mod custom;
 mod drain;
