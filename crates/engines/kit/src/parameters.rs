@@ -1,4 +1,4 @@
-//! ParametersDefinitions, from the `parameters.tsv` that an engine's `survey.py` writes.
+//! ParametersDefinitions, from the `parameters.tsv` that an engine's `list_parameters.py` writes.
 //!
 //! A row of that table has four columns: a parameter's name or a pattern of names, the series that have it (joined by
 //! commas), how a change takes effect (`dynamic`, `static` or `immutable`), and its values in CUE.
