@@ -1,6 +1,6 @@
 //! What must hold for every built-in engine. A new engine is tested without an edit here.
 //!
-//! `UPDATE_ENGINES=1 cargo test -p ashlar-engines` writes the generated files in each engine's folder.
+//! `UPDATE_EXPECT=1 cargo test -p ashlar-engines` writes the generated files in each engine's folder.
 
 mod lists;
 mod pods;
@@ -13,10 +13,10 @@ use ashlar_engines::Engine;
 use ashlar_model::World;
 use serde_json::Value;
 
-const UPDATE: &str = "UPDATE_ENGINES=1 cargo test -p ashlar-engines";
+const UPDATE: &str = "UPDATE_EXPECT=1 cargo test -p ashlar-engines";
 
 fn is_updating() -> bool {
-    std::env::var_os("UPDATE_ENGINES").is_some()
+    std::env::var_os("UPDATE_EXPECT").is_some()
 }
 
 fn path_of(folder: &str) -> PathBuf {
