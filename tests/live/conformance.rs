@@ -154,7 +154,9 @@ impl<'a> Subject<'a> {
     /// Afterwards the restored Cluster is the subject. The original is deleted first, so it can be no source of data.
     async fn back_up_and_restore(&mut self, store: &Store<'_>) -> Result<()> {
         let backup = format!("{}-backup", self.cluster);
-        store.serve(&self.cluster, json!({}), None).await?;
+        let policy = format!("{}-{}-backup-policy", self.cluster, self.component);
+        let policy = self.t.get("BackupPolicy", &policy).await?;
+        store.serve(&self.cluster, json!({"method": policy["spec"]["backupMethods"][0]["name"]}), None).await?;
         self.ashlar("backup", &["--name", &backup]).await?;
         backup::remove_cluster(self.t, &self.cluster).await?;
         self.cluster += "-copy";
