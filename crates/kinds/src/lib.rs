@@ -45,10 +45,12 @@ pub use self::{
 
 macro_rules! kinds {
     ($($kind:ident),* $(,)?) => {
+        /// A kind that Ashlar serves or uses.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display, strum::EnumString)]
         pub enum Kind { $($kind),* }
 
         impl Kind {
+            /// Every kind, at the index of its discriminant.
             pub const ALL: &[Self] = &[$(Self::$kind),*];
 
             pub fn resource(self) -> ApiResource {
@@ -110,11 +112,12 @@ kinds! {
 }
 
 impl Kind {
+    /// As [`Self::read`], from parsed JSON.
     pub fn parse(self, json: Value) -> serde_json::Result<Arc<dyn AnyObject>> {
         self.read(&json.to_string())
     }
 
-    /// The error leaves out the line and column, because no user sees the text that they refer to.
+    /// Parses an object of this kind. The error leaves out the line and column, because no user sees the text.
     pub fn read(self, text: &str) -> serde_json::Result<Arc<dyn AnyObject>> {
         self.deserialize(text).map_err(|error| {
             let message = error.to_string();

@@ -9,13 +9,14 @@ use serde_json::Value;
 
 use crate::{Key, Kind};
 
+/// Labels, annotations or any other map of strings.
 pub type Labels = BTreeMap<String, String>;
 
 pub fn labels<const N: usize>(pairs: [(&str, &str); N]) -> Labels {
     pairs.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
 }
 
-/// API types have only string keys, so they always have a JSON form.
+/// The JSON form of a value. API types have only string keys, so they always have one.
 pub fn json_of(value: &impl Serialize) -> Value {
     serde_json::to_value(value).unwrap_or_default()
 }
@@ -52,7 +53,7 @@ pub trait AnyObject: Any + Send + Sync {
         self.metadata().annotations.as_ref()?.get(name).map(String::as_str)
     }
 
-    /// Whether the annotation is there, and true.
+    /// Whether the object has this annotation, with the value true.
     fn flag(&self, name: &str) -> bool {
         self.annotation(name).and_then(ashlar_api::keys::flag) == Some(true)
     }
@@ -65,14 +66,17 @@ pub trait AnyObject: Any + Send + Sync {
         self.metadata().deletion_timestamp.is_some()
     }
 
+    /// The owner reference that has `controller: true`.
     fn controller(&self) -> Option<&OwnerReference> {
         self.metadata().owner_references.iter().flatten().find(|owner| owner.controller == Some(true))
     }
 
+    /// Whether `owner` is the object's controller. An earlier owner of the same name does not count.
     fn is_owned_by(&self, owner: &dyn AnyObject) -> bool {
         self.controller().is_some_and(|controller| controller.uid == owner.uid())
     }
 
+    /// A reference that makes this object the controller of another.
     fn as_owner(&self) -> OwnerReference {
         OwnerReference {
             api_version: self.kind().resource().api_version,

@@ -89,7 +89,7 @@ impl Operator {
             Source::Foreign if key.kind == Kind::Pod => {
                 self.core.store.remove_from_watch(key.clone(), version, Source::Managed)
             }
-            Source::Foreign => self.core.store.put_outline(key.clone(), version),
+            Source::Foreign => self.core.store.put_name(key.clone(), version),
         }
     }
 
@@ -258,9 +258,9 @@ impl Operator {
             journal.push(JournalEntry::Wrote { key: write.key.clone(), verb: write.verb, is_new, remark });
         }
         if is_answer_lost {
-            result = Err(Refusal { message: "no answer in time".into(), stale: false });
+            result = Err(Refusal::other("no answer in time"));
         }
-        self.core.remember(owner.clone(), write, result, server.now);
+        self.core.record_write_json(owner.clone(), write, result, server.now);
         if is_last {
             self.outbox.remove(index);
             self.core.queue.finish(&owner);

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use ashlar_planner::{Key, Kind, Refusal, Verb};
+use ashlar_planner::{Key, Kind, Refusal, RefusalCause, Verb};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -44,7 +44,7 @@ pub struct Server {
 }
 
 fn stale(message: &str) -> Refusal {
-    Refusal { message: message.into(), stale: true }
+    Refusal::new(RefusalCause::Stale, message)
 }
 
 impl Server {
@@ -117,10 +117,13 @@ impl Server {
         if is_creation && self.terminating_namespaces.contains(&key.namespace) {
             let message =
                 format!("unable to create new content in namespace {} because it is being terminated", key.namespace);
-            return Err(Refusal { message, stale: false });
+            return Err(Refusal::new(RefusalCause::NamespaceTerminating, message));
         }
         if is_creation && self.absent_namespaces.contains(&key.namespace) {
-            return Err(stale(&format!("namespaces {:?} not found", key.namespace)));
+            return Err(Refusal::new(
+                RefusalCause::NamespaceMissing,
+                format!("namespaces {:?} not found", key.namespace),
+            ));
         }
         let Some(old) = self.objects.get(key).cloned() else {
             return match verb {
@@ -145,7 +148,7 @@ impl Server {
             Verb::Edit => {
                 let patch: json_patch::Patch = serde_json::from_value(body.clone()).unwrap_or_default();
                 let result = json_patch::patch(&mut new, &patch);
-                result.map_err(|error| Refusal { message: error.to_string(), stale: false })?;
+                result.map_err(|error| Refusal::other(error.to_string()))?;
                 if new["metadata"]["resourceVersion"] != old["metadata"]["resourceVersion"] {
                     return Err(stale("the object has been modified"));
                 }
@@ -167,14 +170,11 @@ impl Server {
             }
         }
         if items(&new["metadata"]["ownerReferences"]).filter(|owner| owner["controller"] == true).count() > 1 {
-            return Err(Refusal { message: "only one reference can have Controller set to true".into(), stale: false });
+            return Err(Refusal::other("only one reference can have Controller set to true"));
         }
         let was_present = |name: &Value| items(&old["metadata"]["finalizers"]).any(|old| old == name);
         if is_terminating(&old) && !items(&new["metadata"]["finalizers"]).all(was_present) {
-            return Err(Refusal {
-                message: "no new finalizers can be added if the object is being deleted".into(),
-                stale: false,
-            });
+            return Err(Refusal::other("no new finalizers can be added if the object is being deleted"));
         }
         Ok(self.put(key, new))
     }
@@ -184,11 +184,11 @@ impl Server {
         if let Some(name) =
             account.filter(|name| self.get(&Key::new(Kind::ServiceAccount, &key.namespace, name)).is_none())
         {
-            return Err(Refusal { message: format!("serviceaccount {name:?} not found"), stale: false });
+            return Err(Refusal::other(format!("serviceaccount {name:?} not found")));
         }
         if matches!(key.kind, Kind::Pod | Kind::PersistentVolumeClaim) && self.full_namespaces.contains(&key.namespace)
         {
-            return Err(Refusal { message: "exceeded quota".into(), stale: false });
+            return Err(Refusal::other("exceeded quota"));
         }
         self.created += 1;
         let mut object = body.clone();

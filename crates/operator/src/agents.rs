@@ -12,9 +12,9 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    controller::Inbox,
+    inbox::{AgentEvent, Inbox, Origin},
     kbagent,
-    link::{AgentEvent, Dialer, Origin},
+    link::Dialer,
     log::Reconcile,
 };
 

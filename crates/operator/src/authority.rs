@@ -8,6 +8,7 @@ use kube::{Api, Client};
 
 use crate::{entropy, link::Dialer};
 
+/// Reads the authority from its Secret, which is created if it does not exist.
 pub async fn load(client: &Client, namespace: &str) -> anyhow::Result<(Authority, Dialer)> {
     let secrets = Api::<Secret>::namespaced(client.clone(), namespace);
     let key = authority::key(namespace);
@@ -24,8 +25,8 @@ pub async fn load(client: &Client, namespace: &str) -> anyhow::Result<(Authority
     Ok((authority, dialer))
 }
 
-/// For an operator that has no agents, and so needs no Secret.
-pub fn unshared() -> anyhow::Result<(Authority, Dialer)> {
+/// An authority that is stored nowhere, for an operator that has no agents.
+pub fn ephemeral() -> anyhow::Result<(Authority, Dialer)> {
     let authority = Authority::generate(entropy(), Timestamp::now())?;
     Ok((authority.clone(), Dialer::new(&authority)?))
 }

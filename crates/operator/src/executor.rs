@@ -16,12 +16,13 @@ use kube::{
 use serde_json::{Value, json};
 
 use crate::{
-    controller::{Inbox, Message},
+    inbox::{Inbox, Message},
     log::Reconcile,
     management::Management,
+    refusal,
 };
 
-pub const REQUEST_TIME: Duration = Duration::from_secs(30);
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 const MANAGER: &str = "ashlar";
 
 #[derive(Clone)]
@@ -31,10 +32,11 @@ pub struct Executor {
 }
 
 impl Executor {
+    /// Reads foreign objects, each with the version that the store has of its name.
     pub async fn fetch(self, reconcile: Reconcile, keys: Vec<(Key, u64)>) {
         for (key, version) in keys {
             let result = self.send(requests(&key).get(&key.name, &Default::default())).await;
-            if let Some(refusal) = result.as_ref().err().filter(|refusal| !refusal.stale) {
+            if let Some(refusal) = result.as_ref().err().filter(|refusal| !refusal.is_stale()) {
                 reconcile.warn(format_args!("cannot read {key}: {}", refusal.message));
                 tokio::time::sleep(Duration::from_secs(2)).await;
             } else {
@@ -44,7 +46,7 @@ impl Executor {
         self.inbox.send(Message::Finished(reconcile.key)).await;
     }
 
-    /// `uid` is the planned object's, for its events.
+    /// Sends the writes, and then the Events of those that succeeded. `uid` is that of the reconciled object.
     pub async fn write(self, reconcile: Reconcile, uid: String, writes: Vec<Write>) {
         let mut events = Vec::new();
         for mut write in writes {
@@ -61,7 +63,7 @@ impl Executor {
                     if key.kind == Kind::Secret && refusal.message.contains('{') {
                         refusal.message.truncate(refusal.message.find('{').unwrap_or_default());
                     }
-                    let log = if refusal.stale { Reconcile::debug } else { Reconcile::warn };
+                    let log = if refusal.is_stale() { Reconcile::debug } else { Reconcile::warn };
                     log(&reconcile, format_args!("cannot {verb} {key}: {}", refusal.message));
                 }
             }
@@ -70,7 +72,7 @@ impl Executor {
             }
             self.inbox.send(Message::Wrote(reconcile.key.clone(), Box::new(write), result)).await;
         }
-        // The next pass does not wait for these, and one that is lost costs nothing: status says the same.
+        // The next reconcile does not wait for the Events. One that is lost costs nothing: the status says the same.
         self.inbox.send(Message::Finished(reconcile.key.clone())).await;
         for event in events {
             self.record(&reconcile, &uid, event).await;
@@ -83,18 +85,18 @@ impl Executor {
     }
 
     pub async fn mutate(self, broker: Management, reconcile: Reconcile, uid: String, mut mutation: Mutation) {
-        let receipt = broker.change(&mutation.change).await;
+        let outcome = broker.change(&mutation.change).await;
         let id = mutation.change.id();
         let verb = if matches!(mutation.change, Change::Put(..)) { "declare" } else { "delete" };
-        match &receipt.result {
+        match &outcome.result {
             Ok(()) => reconcile.info(format_args!("{verb} {id}")),
             Err(Failure::Guarded(cause)) => reconcile.debug(format_args!("cannot {verb} {id} yet: {cause}")),
             Err(Failure::Unreachable(cause) | Failure::Refused(cause) | Failure::NotTaken(cause)) => {
                 reconcile.warn(format_args!("cannot {verb} {id}: {cause}"))
             }
         }
-        let event = mutation.event.take().filter(|_| receipt.failure(&mutation.change).is_none());
-        self.inbox.send(Message::Mutated(reconcile.key.clone(), Box::new((mutation, receipt)))).await;
+        let event = mutation.event.take().filter(|_| outcome.failure(&mutation.change).is_none());
+        self.inbox.send(Message::Mutated(reconcile.key.clone(), Box::new((mutation, outcome)))).await;
         if let Some(event) = event {
             self.record(&reconcile, &uid, event).await;
         }
@@ -131,18 +133,13 @@ impl Executor {
         &self,
         request: Result<http::Request<Vec<u8>>, kube::core::request::Error>,
     ) -> Result<Document, Refusal> {
-        let failure = |message: String| Refusal { message, stale: false };
-        let request = request.map_err(|error| failure(error.to_string()))?;
-        match tokio::time::timeout(REQUEST_TIME, self.client.request_text(request)).await {
+        let request = request.map_err(|error| Refusal::other(error.to_string()))?;
+        match tokio::time::timeout(REQUEST_TIMEOUT, self.client.request_text(request)).await {
             // The parser's error might quote a Secret.
-            Ok(Ok(answer)) => Document::parse(&answer).map_err(|_| failure("its answer cannot be understood".into())),
-            Ok(Err(kube::Error::Api(status))) => Err(Refusal {
-                stale: matches!(status.code, 404 | 409)
-                    || (status.code == 422 && status.message.contains("metadata.uid")),
-                message: status.message,
-            }),
-            Ok(Err(error)) => Err(failure(error.to_string())),
-            Err(_) => Err(failure("no answer in time".into())),
+            Ok(Ok(answer)) => Document::parse(&answer).map_err(|_| Refusal::other("its answer cannot be understood")),
+            Ok(Err(kube::Error::Api(status))) => Err(refusal::from_status(&status)),
+            Ok(Err(error)) => Err(Refusal::other(error.to_string())),
+            Err(_) => Err(Refusal::other("no answer in time")),
         }
     }
 }
@@ -156,7 +153,7 @@ fn request(Write { key, verb, body, .. }: &Write) -> Result<http::Request<Vec<u8
     let requests = requests(key);
     let name = &key.name;
     let bytes = || body.to_string().into_bytes();
-    // To warn of unknown fields, which nobody would hear, the server parses an applied object twice.
+    // Validation is off: to warn of unknown fields, which nobody would read, the server parses an applied object twice.
     let own = PatchParams { field_manager: Some(MANAGER.into()), ..Default::default() }.validation_ignore();
     match verb {
         Verb::Create | Verb::DryRun => {
@@ -179,7 +176,6 @@ fn summary(status: &Value) -> String {
     let wait = serde_json::from_value::<ashlar_api::Wait>(status["waits"][0].clone()).ok();
     let wait = wait.map(|wait| format!("waiting for {wait}"));
     let parts = [status["phase"].as_str(), wait.as_deref().or(status["message"].as_str())];
-    Some(parts.into_iter().flatten().collect::<Vec<_>>().join(", "))
-        .filter(|it| !it.is_empty())
-        .unwrap_or("in order".into())
+    let summary = parts.into_iter().flatten().collect::<Vec<_>>().join(", ");
+    if summary.is_empty() { "in order".into() } else { summary }
 }

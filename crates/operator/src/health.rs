@@ -1,4 +1,4 @@
-//! `/healthz`, `/readyz` and `/metrics`. They are served by the one thread, so a loop that hangs fails them.
+//! `/healthz`, `/readyz` and `/metrics`. They share the event loop's thread, so they fail if the loop hangs.
 
 use std::{
     convert::Infallible,
@@ -20,11 +20,11 @@ use prometheus_client::{encoding::text::encode, registry::Registry};
 use tokio::net::{TcpListener, TcpStream};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-const REQUEST_TIME: Duration = Duration::from_secs(5);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_REQUEST_BYTES: usize = 8 << 10;
 const MAX_CONNECTIONS: usize = 64;
 
-/// Whether the operator can do its part. Standing by is a part, or no new operator could replace an old one.
+/// Whether the operator is ready. One that stands by is ready too, or no new operator could replace an old one.
 #[derive(Clone, Default)]
 pub struct Readiness(Arc<AtomicBool>);
 
@@ -34,6 +34,7 @@ impl Readiness {
     }
 }
 
+/// Serves the endpoints in a task of their own. `/readyz` fails until the returned flag is set.
 pub async fn serve(address: SocketAddr, registry: Registry) -> anyhow::Result<Readiness> {
     let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
     let readiness = Readiness::default();
@@ -48,7 +49,7 @@ pub async fn serve(address: SocketAddr, registry: Registry) -> anyhow::Result<Re
 }
 
 async fn answer(accepted: std::io::Result<(TcpStream, SocketAddr)>, readiness: Readiness, registry: Arc<Registry>) {
-    let Ok((socket, _)) = accepted else { return tokio::time::sleep(REQUEST_TIME).await };
+    let Ok((socket, _)) = accepted else { return tokio::time::sleep(REQUEST_TIMEOUT).await };
     let service = service_fn(|request: Request<_>| {
         let mut response = Response::new(String::new());
         *response.status_mut() = match request.uri().path() {
@@ -65,5 +66,5 @@ async fn answer(accepted: std::io::Result<(TcpStream, SocketAddr)>, readiness: R
     });
     let mut server = http1::Builder::new();
     server.keep_alive(false).max_buf_size(MAX_REQUEST_BYTES);
-    let _ = tokio::time::timeout(REQUEST_TIME, server.serve_connection(TokioIo::new(socket), service)).await;
+    let _ = tokio::time::timeout(REQUEST_TIMEOUT, server.serve_connection(TokioIo::new(socket), service)).await;
 }

@@ -15,10 +15,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{
-    controller::Inbox,
-    link::{AgentEvent, Origin},
-};
+use crate::inbox::{AgentEvent, Inbox, Origin};
 
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 /// How long the answer may take beyond the action's own timeout.

@@ -16,15 +16,17 @@ const RENEW_EVERY: Duration = Duration::from_secs(10);
 /// The leader stops this long after the last renewal began, well before anyone else may start.
 const RENEW_WITHIN: Duration = Duration::from_secs(24);
 const RETRY_EVERY: Duration = Duration::from_secs(2);
-const REQUEST_TIME: Duration = Duration::from_secs(6);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(6);
 
+/// One operator's part in the election.
 pub struct Election {
     leases: Api<Lease>,
     name: &'static str,
     identity: String,
-    /// Written on the lease, from which `ashlar why` learns that nobody looks after an object.
+    /// The watched namespaces. They are written on the lease, so that `ashlar why` can tell that an object is not
+    /// watched.
     watched: Option<String>,
-    /// The lease as last seen, and since when it has been so.
+    /// The lease as last seen, and when that version was first seen.
     seen: Option<(Lease, Instant)>,
 }
 
@@ -40,7 +42,8 @@ impl Election {
         Self { leases: Api::namespaced(client, namespace), name, identity: identity.into(), watched, seen: None }
     }
 
-    pub async fn win(&mut self, readiness: &Readiness) {
+    /// Returns once this operator holds the lease.
+    pub async fn acquire(&mut self, readiness: &Readiness) {
         loop {
             let result = self.attempt().await;
             readiness.set(result.is_ok());
@@ -53,8 +56,8 @@ impl Election {
         }
     }
 
-    /// Returns when the lease is lost.
-    pub async fn hold(&mut self) {
+    /// Renews the lease, and returns when it is lost.
+    pub async fn keep_renewing(&mut self) {
         while let Some((_, renewed)) = self.seen {
             let renewal = async {
                 sleep(RENEW_EVERY).await;
@@ -72,16 +75,16 @@ impl Election {
         }
     }
 
-    /// Lets the next operator start at once.
-    pub async fn resign(self) {
+    /// Gives the lease up, so that the next operator can start at once.
+    pub async fn release(self) {
         if let Some((mut lease, _)) = self.seen.filter(|(lease, _)| holder(lease) == self.identity) {
             lease.spec.get_or_insert_default().holder_identity = None;
-            let _ = timeout(REQUEST_TIME, self.leases.replace(self.name, &Default::default(), &lease)).await;
+            let _ = timeout(REQUEST_TIMEOUT, self.leases.replace(self.name, &Default::default(), &lease)).await;
         }
     }
 
     async fn attempt(&mut self) -> anyhow::Result<bool> {
-        let result = timeout(REQUEST_TIME, self.claim()).await;
+        let result = timeout(REQUEST_TIMEOUT, self.acquire_or_renew()).await;
         if !matches!(result, Ok(Ok(_))) {
             // The write may have gone through or not, so the next attempt reads first.
             self.seen.take_if(|(lease, _)| holder(lease) == self.identity);
@@ -89,7 +92,7 @@ impl Election {
         Ok(result??)
     }
 
-    async fn claim(&mut self) -> kube::Result<bool> {
+    async fn acquire_or_renew(&mut self) -> kube::Result<bool> {
         let started = Instant::now();
         let own = self.seen.as_ref().map(|(lease, _)| lease).filter(|lease| holder(lease) == self.identity);
         let mut lease = match own {

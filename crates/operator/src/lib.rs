@@ -1,24 +1,26 @@
-//! The loop that runs the planners against a real API server.
+//! The operator: runs the controllers against a real API server.
 //!
 //! ```text
-//! watches, agents ─▶ inbox ─▶ controller ─▶ planner ─▶ executor ─▶ API server, brokers
-//!                      ▲      (the store)                 │
-//!                      └──────────── answers ─────────────┘
+//! watches, agents ─▶ inbox ─▶ event loop ─▶ controller ─▶ executor ─▶ API server, brokers
+//!                      ▲      (the store)                    │
+//!                      └────────────── answers ──────────────┘
 //! ```
 //!
 //! One task owns all state. The others only do input and output, and send it what they learn.
 
 mod agents;
 mod authority;
-mod controller;
+mod event_loop;
 mod executor;
 mod health;
+mod inbox;
 mod kbagent;
 mod lease;
 mod link;
 mod log;
 mod management;
 mod metrics;
+mod refusal;
 mod unparsed;
 mod watch;
 
@@ -36,7 +38,7 @@ use kube::{Api, Client, Config, config::Kubeconfig, core::ObjectMeta};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::{controller::Controller, health::Readiness, lease::Election, metrics::Metrics};
+use self::{event_loop::EventLoop, health::Readiness, lease::Election, metrics::Metrics};
 
 /// Runs databases and message brokers on Kubernetes.
 #[derive(Parser)]
@@ -104,9 +106,10 @@ impl Options {
 
 fn namespace_name(text: &str) -> Result<String, &'static str> {
     let is_valid = !text.is_empty() && text.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-'));
-    is_valid.then(|| text.into()).ok_or("a namespace's name holds only small letters, digits and dashes")
+    if is_valid { Ok(text.into()) } else { Err("a namespace's name holds only small letters, digits and dashes") }
 }
 
+/// Runs the operator until it gets SIGTERM or SIGINT.
 pub fn main() -> ExitCode {
     let options = Options::parse();
     log::start(options.log_format, options.log_level);
@@ -124,7 +127,7 @@ async fn run(options: &Options) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let _ = link::cryptography().install_default();
-    if let Err(error) = allow_all_files() {
+    if let Err(error) = raise_open_file_limit() {
         tracing::warn!("cannot raise the limit on open files: {error}");
     }
     let client = connect(options).await?;
@@ -135,14 +138,14 @@ async fn run(options: &Options) -> anyhow::Result<()> {
         Election::new(client.clone(), &options.namespace, lease, &options.identity, &options.watched_namespaces())
     });
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "started");
-    // Every write may be the last, so there is nothing to finish.
+    // The controllers are safe to stop after any write, so there is nothing to finish.
     tokio::select! {
-        never = take_turns(election.as_mut(), &readiness, async || work(&client, options, &readiness, &metrics).await) => match never {},
+        never = work_while_leading(election.as_mut(), &readiness, async || work(&client, options, &readiness, &metrics).await) => match never {},
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
     if let Some(election) = election {
-        election.resign().await;
+        election.release().await;
     }
     tracing::info!("stopped");
     Ok(())
@@ -157,7 +160,7 @@ async fn connect(options: &Options) -> anyhow::Result<Client> {
         return Ok(Config::incluster().context("outside a pod, the operator needs KUBECONFIG")?.try_into()?);
     };
     let client = Client::try_from(Config::from_custom_kubeconfig(file, &Default::default()).await?)?;
-    // Outside a pod, nothing need have been installed but the CRDs. If this fails, what needs the namespace says so.
+    // Outside a pod only the CRDs need be installed, so the namespace is created here. If that fails, its users say so.
     let namespaces = Api::<Namespace>::all(client.clone());
     if (options.runs_clusters() || options.leader_elect)
         && matches!(namespaces.get_opt(&options.namespace).await, Ok(None))
@@ -169,22 +172,22 @@ async fn connect(options: &Options) -> anyhow::Result<Client> {
 }
 
 /// Each agent takes a connection, and containers start with a soft limit of 1,024 files.
-fn allow_all_files() -> nix::Result<()> {
+fn raise_open_file_limit() -> nix::Result<()> {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)
 }
 
-/// A lost lease ends the work but not the process, whose restarts would be delayed ever longer.
-async fn take_turns(
+/// A lost lease ends the work but not the process, because the kubelet would delay each restart longer.
+async fn work_while_leading(
     election: Option<&mut Election>,
     readiness: &Readiness,
     work: impl AsyncFn() -> Infallible,
 ) -> Infallible {
     let Some(election) = election else { return work().await };
     loop {
-        election.win(readiness).await;
+        election.acquire(readiness).await;
         tokio::select! {
-            () = election.hold() => {}
+            () = election.keep_renewing() => {}
             never = work() => return never,
         }
     }
@@ -192,9 +195,10 @@ async fn take_turns(
 
 async fn work(client: &Client, options: &Options, readiness: &Readiness, metrics: &Metrics) -> Infallible {
     loop {
-        let loaded = match options.runs_clusters() {
-            true => authority::load(client, &options.namespace).await,
-            false => authority::unshared(),
+        let loaded = if options.runs_clusters() {
+            authority::load(client, &options.namespace).await
+        } else {
+            authority::ephemeral()
         };
         match loaded {
             Ok((authority, dialer)) => {
@@ -214,7 +218,7 @@ async fn work(client: &Client, options: &Options, readiness: &Readiness, metrics
                     watched_namespaces: options.watched_namespaces(),
                     adopted_namespaces: options.adopted_namespaces.iter().cloned().collect(),
                 };
-                return Controller::new(client.clone(), settings, dialer, metrics.clone()).run().await;
+                return EventLoop::new(client.clone(), settings, dialer, metrics.clone()).run().await;
             }
             Err(error) => {
                 readiness.set(false);

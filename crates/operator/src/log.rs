@@ -1,4 +1,4 @@
-//! The log. A reconcile's lines get their fields from its own value, so no two can be mixed up.
+//! The log. Each reconcile carries its own fields, so the lines of two reconciles cannot be mixed up.
 
 use std::sync::Arc;
 
@@ -26,7 +26,7 @@ pub fn start(format: Format, level: Level) {
     std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
 }
 
-/// One pass of one planner, with the writes and calls that it started.
+/// Logs for one reconcile, and for the writes and calls that it started.
 #[derive(Clone)]
 pub struct Reconcile {
     pub key: Arc<Key>,

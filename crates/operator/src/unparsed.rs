@@ -9,10 +9,11 @@ use kube::{
 };
 use serde::Deserialize;
 
+/// An object that kube's watcher can deliver without parsing more than its metadata.
 #[derive(Clone, Deserialize)]
 #[serde(from = "Document")]
 pub struct Unparsed {
-    /// Only what a watch goes by.
+    /// Only the fields that the watcher reads.
     metadata: ObjectMeta,
     pub document: Document,
 }
@@ -29,7 +30,7 @@ impl From<Document> for Unparsed {
     }
 }
 
-/// Without the text, which may be a Secret's.
+/// Leaves out the text, which may be a Secret's.
 impl fmt::Debug for Unparsed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.metadata.fmt(f)

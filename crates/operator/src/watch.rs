@@ -1,4 +1,4 @@
-//! Watches: our own objects whole, and of everybody else's only the names.
+//! The watches: of whole objects for our own, and of names alone for all others.
 
 use std::{collections::HashMap, fmt::Debug, sync::Arc, time::Duration};
 
@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use tokio::task::JoinSet;
 
 use crate::{
-    controller::{Inbox, Message},
+    inbox::{Inbox, Message, Watch, WatchEvent, WatchRefusal},
     unparsed::Unparsed,
 };
 
@@ -23,51 +23,27 @@ use crate::{
 const PAGE_SIZE: u32 = 100;
 /// For kinds whose objects are small and many.
 const BULK_PAGE_SIZE: u32 = 1000;
-const FIRST_RETRY: Duration = Duration::from_millis(250);
-const LAST_RETRY: Duration = Duration::from_secs(8);
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(250);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(8);
 
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Watch {
-    kind: Kind,
-    source: Source,
-    /// None for all.
-    namespace: Option<Arc<str>>,
-}
-
-pub enum Change {
-    Listing,
-    /// With the object, unless it is someone else's.
-    Seen(Key, u64, Option<Document>),
-    Listed,
-    Deleted(Key, u64),
-    /// The API server answers, and refuses. None once it no longer does.
-    Refused(Option<Obstacle>),
-}
-
-pub struct Obstacle {
-    message: String,
-    /// The kind has no CRD.
-    is_absent: bool,
-}
-
-/// Applies changes to the store. A list replaces what its watch delivered before.
+/// Applies the watches' events to the store. A list replaces what its watch delivered before.
 pub struct Watches {
-    /// For each watch that is listing, what it has not mentioned yet.
+    /// For each watch that is listing, the stored objects that the list has not mentioned yet.
     unconfirmed: HashMap<Watch, HashMap<Key, u64>>,
     never_listed: Vec<Watch>,
-    refused: HashMap<Watch, Obstacle>,
+    refused: HashMap<Watch, WatchRefusal>,
 }
 
 impl Watches {
     pub fn start(client: &Client, settings: &Settings, inbox: &Inbox, tasks: &mut JoinSet<()>) -> Self {
         let mut never_listed = Vec::new();
-        let places = |&kind: &Kind| match &settings.watched_namespaces {
+        let scopes = |&kind: &Kind| match &settings.watched_namespaces {
             names if names.is_empty() || !kind.is_namespaced() => vec![(kind, None)],
             names => names.iter().map(|name| (kind, Some(Arc::from(name.as_str())))).collect(),
         };
         let kinds =
             Kind::ALL.iter().filter(|kind| settings.controllers.iter().any(|family| registry().reads(*family, **kind)));
-        for (kind, namespace) in kinds.flat_map(places) {
+        for (kind, namespace) in kinds.flat_map(scopes) {
             let registration = registry().get(kind);
             let watch = |source| Watch { kind, source, namespace: namespace.clone() };
             let selector = |relation| {
@@ -78,67 +54,78 @@ impl Watches {
                 }
             };
             let whole = |object: Unparsed| Some(object.document);
-            tasks.spawn(follow(client.clone(), watch(Source::Managed), selector("="), inbox.clone(), whole));
+            tasks.spawn(run_watch(client.clone(), watch(Source::Managed), selector("="), inbox.clone(), whole));
             never_listed.push(watch(Source::Managed));
             if registration.cache.watched == Watched::OursAndNamesOfOthers {
-                let outline = |_: PartialObjectMeta<DynamicObject>| None;
-                tasks.spawn(follow(client.clone(), watch(Source::Foreign), selector("!="), inbox.clone(), outline));
+                let name_only = |_: PartialObjectMeta<DynamicObject>| None;
+                tasks.spawn(run_watch(
+                    client.clone(),
+                    watch(Source::Foreign),
+                    selector("!="),
+                    inbox.clone(),
+                    name_only,
+                ));
                 never_listed.push(watch(Source::Foreign));
             }
         }
         Self { unconfirmed: HashMap::new(), never_listed, refused: HashMap::new() }
     }
 
-    /// Whether the store is complete, or knows that it is not.
+    /// Whether every watch has been listed or refused. No controller may run before that.
     pub fn have_started(&self) -> bool {
         self.never_listed.iter().all(|watch| self.refused.contains_key(watch))
     }
 
-    pub fn apply(&mut self, store: &mut Store, watch: Watch, change: Change) {
+    pub fn apply(&mut self, store: &mut Store, watch: Watch, watch_event: WatchEvent) {
         let Watch { kind, source, .. } = watch;
-        let had_started = matches!(change, Change::Listed | Change::Refused(_)).then(|| self.have_started());
-        match change {
-            Change::Listing => {
+        let had_started =
+            matches!(watch_event, WatchEvent::Listed | WatchEvent::Refused(_)).then(|| self.have_started());
+        match watch_event {
+            WatchEvent::Listing => {
                 let mut keys = store.keys(kind, source);
                 keys.retain(|key, _| watch.namespace.as_deref().is_none_or(|namespace| key.namespace == namespace));
                 self.unconfirmed.insert(watch, keys);
             }
-            Change::Seen(key, version, object) => {
-                self.unconfirmed.get_mut(&watch).map(|keys| keys.remove(&key));
+            WatchEvent::Seen(key, version, object) => {
+                if let Some(keys) = self.unconfirmed.get_mut(&watch) {
+                    keys.remove(&key);
+                }
                 match object {
                     Some(object) => store.put_document(kind, &object),
-                    None => store.put_outline(key, version),
+                    None => store.put_name(key, version),
                 }
             }
-            Change::Listed => {
+            WatchEvent::Listed => {
                 for (key, version) in self.unconfirmed.remove(&watch).unwrap_or_default() {
                     store.remove_from_watch(key, version, source);
                 }
                 self.never_listed.retain(|other| *other != watch);
             }
-            Change::Deleted(key, version) => store.remove_from_watch(key, version, source),
-            Change::Refused(Some(obstacle)) => _ = self.refused.insert(watch, obstacle),
-            Change::Refused(None) => _ = self.refused.remove(&watch),
+            WatchEvent::Deleted(key, version) => store.remove_from_watch(key, version, source),
+            WatchEvent::Refused(Some(refusal)) => _ = self.refused.insert(watch, refusal),
+            WatchEvent::Refused(None) => _ = self.refused.remove(&watch),
         }
         let Some(had_started) = had_started else { return };
         if !had_started && self.have_started() {
             tracing::info!("the caches are filled");
         }
-        Family::ALL.into_iter().for_each(|family| store.set_watch_failure(family, self.watch_failure(family)));
+        for family in Family::ALL {
+            store.set_watch_failure(family, self.watch_failure(family));
+        }
     }
 
     fn watch_failure(&self, family: Family) -> Option<WatchFailure> {
         let matters = |watch: &Watch| {
-            let is_absent = self.refused.get(watch).is_some_and(|obstacle| obstacle.is_absent);
+            let is_absent = self.refused.get(watch).is_some_and(|refusal| refusal.is_absent);
             registry().reads(family, watch.kind) && (!is_absent || registry().requires(family, watch.kind))
         };
         let refused = self.refused.iter().filter(|(watch, _)| matters(watch));
-        let (kind, message) = refused.map(|(watch, obstacle)| (watch.kind, &obstacle.message)).min()?;
+        let (kind, message) = refused.map(|(watch, refusal)| (watch.kind, &refusal.message)).min()?;
         Some(WatchFailure { kind, message: message.clone(), is_total: self.never_listed.iter().any(matters) })
     }
 }
 
-async fn follow<K>(client: Client, watch: Watch, selector: String, inbox: Inbox, content: fn(K) -> Option<Document>)
+async fn run_watch<K>(client: Client, watch: Watch, selector: String, inbox: Inbox, content: fn(K) -> Option<Document>)
 where
     K: Resource<DynamicType = ApiResource, Scope = DynamicResourceScope>
         + Clone
@@ -148,11 +135,8 @@ where
         + 'static,
 {
     let kind = watch.kind;
-    let config = watcher::Config::default().labels(&selector).page_size(if registry().get(kind).is_bulk {
-        BULK_PAGE_SIZE
-    } else {
-        PAGE_SIZE
-    });
+    let page_size = if registry().get(kind).is_bulk { BULK_PAGE_SIZE } else { PAGE_SIZE };
+    let config = watcher::Config::default().labels(&selector).page_size(page_size);
     let api = match &watch.namespace {
         Some(namespace) => Api::<K>::namespaced_with(client.clone(), namespace, &kind.resource()),
         None => Api::all_with(client.clone(), &kind.resource()),
@@ -164,32 +148,37 @@ where
         let key = Key { kind, namespace: text(&metadata.namespace), name: text(&metadata.name) };
         (key, text(&metadata.resource_version).parse().unwrap_or_default())
     };
-    let mut pause = FIRST_RETRY;
+    let mut delay = FIRST_RETRY_DELAY;
     let mut failed_at = tokio::time::Instant::now();
     let mut is_refused = false;
     while let Some(event) = events.next().await {
-        let change = match event {
-            Ok(Event::Init) => Change::Listing,
+        let watch_event = match event {
+            Ok(Event::Init) => WatchEvent::Listing,
             Ok(Event::InitApply(object) | Event::Apply(object)) => {
                 let (key, version) = identify(&object);
-                Change::Seen(key, version, content(object))
+                WatchEvent::Seen(key, version, content(object))
             }
-            Ok(Event::InitDone) => Change::Listed,
+            Ok(Event::InitDone) => WatchEvent::Listed,
             Ok(Event::Delete(object)) => {
                 let (key, version) = identify(&object);
-                Change::Deleted(key, version)
+                WatchEvent::Deleted(key, version)
             }
             Err(error) => {
-                let obstacle = refusal(&error);
-                let is_absent = obstacle.as_ref().is_some_and(|obstacle| obstacle.is_absent);
-                match is_absent {
-                    true => tracing::info!("there is no CRD for {}; waiting for one", kind.resource().plural),
-                    false => tracing::warn!("cannot watch {}: {error}", kind.resource().plural),
+                let refusal = refusal_of(&error);
+                let is_absent = refusal.as_ref().is_some_and(|refusal| refusal.is_absent);
+                if is_absent {
+                    tracing::info!("there is no CRD for {}; waiting for one", kind.resource().plural);
+                } else {
+                    tracing::warn!("cannot watch {}: {error}", kind.resource().plural);
                 }
-                pause = if failed_at.elapsed() > 2 * LAST_RETRY { FIRST_RETRY } else { LAST_RETRY.min(2 * pause) };
+                delay = if failed_at.elapsed() > 2 * MAX_RETRY_DELAY {
+                    FIRST_RETRY_DELAY
+                } else {
+                    MAX_RETRY_DELAY.min(2 * delay)
+                };
                 failed_at = tokio::time::Instant::now();
-                if obstacle.is_some() {
-                    inbox.send(Message::Changed(watch.clone(), Change::Refused(obstacle))).await;
+                if refusal.is_some() {
+                    inbox.send(Message::Changed(watch.clone(), WatchEvent::Refused(refusal))).await;
                     // A watch that merely resumes says nothing until something changes, so it starts over with a list.
                     events = watcher::watcher(api.clone(), config.clone()).boxed();
                     is_refused = true;
@@ -197,14 +186,14 @@ where
                 if is_absent {
                     await_crd(&client, kind).await;
                 }
-                tokio::time::sleep(pause).await;
+                tokio::time::sleep(delay).await;
                 continue;
             }
         };
-        let is_whole_again = is_refused && matches!(change, Change::Listed);
-        inbox.send(Message::Changed(watch.clone(), change)).await;
-        if is_whole_again {
-            inbox.send(Message::Changed(watch.clone(), Change::Refused(None))).await;
+        let has_recovered = is_refused && matches!(watch_event, WatchEvent::Listed);
+        inbox.send(Message::Changed(watch.clone(), watch_event)).await;
+        if has_recovered {
+            inbox.send(Message::Changed(watch.clone(), WatchEvent::Refused(None))).await;
             is_refused = false;
         }
     }
@@ -219,7 +208,7 @@ async fn await_crd(client: &Client, kind: Kind) {
     while let Some(Ok(Event::Init | Event::InitDone | Event::Delete(_))) = events.next().await {}
 }
 
-fn refusal(error: &watcher::Error) -> Option<Obstacle> {
+fn refusal_of(error: &watcher::Error) -> Option<WatchRefusal> {
     use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
     let status = match error {
         InitialListFailed(kube::Error::Api(status)) | WatchStartFailed(kube::Error::Api(status)) => status,
@@ -227,5 +216,5 @@ fn refusal(error: &watcher::Error) -> Option<Obstacle> {
         _ => return None,
     };
     matches!(status.code, 403 | 404)
-        .then(|| Obstacle { message: status.message.clone(), is_absent: status.code == 404 })
+        .then(|| WatchRefusal { message: status.message.clone(), is_absent: status.code == 404 })
 }

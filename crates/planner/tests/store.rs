@@ -51,7 +51,7 @@ fn an_object_that_loses_its_label_is_still_known_whichever_watch_speaks_first() 
         if removal_first {
             store.remove(key.clone(), 2, Source::Managed);
         }
-        store.put_outline(key.clone(), 2);
+        store.put_name(key.clone(), 2);
         store.remove(key.clone(), 2, Source::Managed);
         assert_eq!(store.source(&key), Some(Source::Foreign));
     }

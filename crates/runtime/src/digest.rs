@@ -4,15 +4,17 @@ use serde::{Serialize, Serializer};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
+/// Sixteen hexadecimal digits that depend only on the value's JSON form, whatever the order of its keys.
 pub fn digest(value: &impl Serialize) -> String {
     hex::encode(&bytes(value)[..8])
 }
 
+/// The whole SHA-256 hash, of which [`digest`] is the start.
 pub fn bytes(value: &impl Serialize) -> [u8; 32] {
     hash(&ashlar_kinds::json_of(value))
 }
 
-/// The same as [`digest`], without a copy.
+/// The same as [`digest`], for a value that is JSON already and need not be copied.
 pub fn of_json(json: &Value) -> String {
     hex::encode(&hash(json)[..8])
 }
@@ -21,7 +23,7 @@ fn hash(json: &Value) -> [u8; 32] {
     Sha256::digest(serde_json::to_vec(&Sorted(json)).unwrap_or_default()).into()
 }
 
-/// The order of an object's keys depends on how serde_json was built, unless they are sorted.
+/// Serializes objects with sorted keys. Their order would otherwise depend on the features of serde_json.
 struct Sorted<'a>(&'a Value);
 
 impl Serialize for Sorted<'_> {

@@ -1,4 +1,4 @@
-//! What goes into a planner besides the store, and what comes out.
+//! The input of a reconcile besides the store, and its output.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -12,82 +12,86 @@ use jiff::Timestamp;
 use serde_json::Value;
 
 use crate::{
-    Dependency, Event, Settings,
+    Dependency, Event, Refusal, Settings,
     external::{AnyMutation, LastFailure, Subscription},
 };
 
+/// All that a reconcile depends on besides the [`crate::Store`].
 pub struct Input<'a> {
     pub settings: &'a Settings,
     pub now: Timestamp,
+    /// The seed of [`crate::Context::random`]. It is new for each reconcile, and secret.
     pub entropy: [u8; 32],
     pub history: &'a History,
 }
 
-/// What became of one object's earlier plans.
+/// The results of one object's earlier plans. They are held in memory only, so a new operator starts without them.
 #[derive(Default)]
 pub struct History {
+    /// The result of the last write with each target and verb.
     pub writes: HashMap<(Key, Verb), Written>,
     /// The latest outcome of each call that is still asked for.
     pub calls: HashMap<CallId, Answer>,
     /// The calls that the last plan asked for.
-    pub asked: Vec<CallId>,
+    pub requested_calls: Vec<CallId>,
     /// The last mutation of an external server, if it failed.
     pub last_failure: Option<Box<LastFailure>>,
     /// The last plan's [`Plan::first_seen`].
     pub first_seen: HashMap<String, Timestamp>,
 }
 
+/// The result of a write.
 #[derive(Clone, Debug)]
 pub enum Written {
     /// While the object stays at this version, the same write would change nothing, whatever the server made of it.
     Accepted { digest: String, version: u64 },
-    /// `stale` means that the cache was behind, which is worth no report unless it goes on.
-    Refused { message: String, stale: bool, attempts: u32, retry_at: Timestamp },
+    /// The write has failed `attempts` times in a row, and is not sent again before `retry_at`.
+    Refused { refusal: Refusal, attempts: u32, retry_at: Timestamp },
 }
 
-/// Why the API server did not carry out a write.
-#[derive(Clone, Debug)]
-pub struct Refusal {
-    pub message: String,
-    /// The request was made from a picture that is out of date.
-    pub stale: bool,
-}
-
+/// What an agent answered to a call, and when.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Answer {
     pub outcome: Outcome,
     pub at: Timestamp,
 }
 
-/// Writes do not depend on each other: whatever must come after a write waits for a pass that observes it.
+/// What one reconcile has read, and the requests that it asks for.
+///
+/// The writes do not depend on each other. Whatever must follow a write waits for a reconcile that observes it.
 #[derive(Default)]
 pub struct Plan {
+    /// A change to any of these queues the object again.
     pub reads: HashSet<Dependency>,
-    /// Foreign objects that the planner wanted. If there are any, fetch them and plan again.
+    /// Foreign objects that were read and are not in the store. If there are any, fetch them and discard the rest of
+    /// the plan.
     pub unfetched: Vec<Key>,
     pub writes: Vec<Write>,
     /// The writes that were left out because of a [`Written::Accepted`].
-    pub spared: Vec<(Key, Verb)>,
-    /// Each is repeated until it succeeds or is no longer asked for.
+    pub skipped: Vec<(Key, Verb)>,
+    /// Calls to agents. Each is repeated until it succeeds or is no longer asked for.
     pub calls: Vec<(CallId, Call)>,
     /// The agents to stay connected to.
     pub links: Vec<Link>,
-    /// What the controller looked for in an external server, and nobody had before.
+    /// The entities of external servers that the controller observed, and that are not polled yet.
     pub(crate) unpolled: Vec<Subscription>,
     /// A change to an external server. A plan that has one has no writes.
     pub mutation: Option<AnyMutation>,
+    /// When to reconcile the object again even if nothing changes.
     pub wake_at: Option<Timestamp>,
-    /// It waits for more than its own next step.
+    /// The object waits for something other than its own next step.
     pub has_obstacle: bool,
-    /// Since when each state has been seen, for those that no object dates.
+    /// When each state was first seen. See [`crate::Context::first_seen`].
     pub first_seen: HashMap<String, Timestamp>,
 }
 
+/// The kind of request that a [`Write`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
 #[strum(serialize_all = "lowercase")]
 pub enum Verb {
     Create,
-    /// A creation as a dry run. Its result is always a refusal, which is stale if nothing but the name is in the way.
+    /// A creation as a dry run. Its result is always a [`Refusal`], which is stale if the creation would succeed or the
+    /// name is taken.
     #[strum(serialize = "dry-run")]
     DryRun,
     /// Server-side apply.
@@ -106,31 +110,35 @@ pub enum Verb {
     Report,
 }
 
+/// One request to the API server.
 pub struct Write {
     pub key: Key,
     pub verb: Verb,
     pub body: Value,
+    /// The digest of `body`, by which a later reconcile recognises the same write.
     pub digest: String,
-    /// Recorded on the planned object if the write succeeds.
+    /// Recorded on the reconciled object if the write succeeds.
     pub events: Vec<Event>,
 }
 
+/// Names a call to one pod's agent. A call with the same ID is the same call, also in a later plan.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct CallId {
     pub pod_uid: String,
     pub id: String,
 }
 
+/// A connection to the agent in one pod.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Link {
     pub pod_uid: String,
     pub address: SocketAddr,
     /// The name that the agent's certificate must hold.
     pub identity: String,
-    /// The pod was adopted, and has KubeBlocks' agent. That has no certificate.
+    /// The pod was adopted and has KubeBlocks' agent, which has no certificate.
     pub is_kbagent: bool,
-    /// A new container is worth dialling at once.
+    /// When this changes the agent has restarted, and is dialled at once.
     pub container_id: String,
-    /// None while part of it is missing; the agent then keeps what it has.
+    /// None while a part of the configuration is missing. The agent then keeps the one that it has.
     pub configuration: Option<Arc<Configuration>>,
 }

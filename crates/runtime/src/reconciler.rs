@@ -1,4 +1,4 @@
-//! The loop without its input and output, as the operator and the simulator both run it.
+//! The reconcile loop without its input and output, as the operator and the model both run it.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -8,34 +8,44 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
 use crate::{
-    Answer, CallId, Context, Dependency, Document, History, Input, Plan, Priority, Refusal, Registry, Settings, Source,
-    Store, Verb, Watched, WorkQueue, Write, Written, back_off,
+    Answer, CallId, Context, Dependency, Document, History, Input, Plan, Priority, Refusal, RefusalCause, Registry,
+    Settings, Source, Store, Verb, Watched, WorkQueue, Write, Written, back_off,
     digest::digest,
     external::{External, Failure, LastFailure, Listing, Mutation, MutationResult, Poll},
 };
 
-/// With so many in line, an Event for each change to a broker would delay them, and be read by nobody.
+/// With this many objects queued, an Event for each change to an external server would delay them, and go unread.
 const EVENT_BACKLOG_LIMIT: usize = 100;
 
+/// What is kept of one object from one reconcile to the next.
 #[derive(Default)]
-struct Memory {
+struct ObjectState {
     history: History,
     generation: Option<i64>,
-    /// It has had its turn among the unbuilt.
+    /// The object has been taken from the queue at [`Priority::Unbuilt`], so its writes are no longer held back.
     is_admitted: bool,
 }
 
+/// Runs the registered controllers over one [`Store`]. It does no input or output, and reads no clock.
+///
+/// The caller repeats these steps:
+///
+/// 1. Put what the watches and agents report into `store`, and call [`Self::notice_changes`].
+/// 2. Take a key from [`WorkQueue::next`], and call [`Self::plan`].
+/// 3. Carry out the plan. Give each write's result to [`Self::record_write`], and then call [`WorkQueue::finish`].
+///
+/// External servers also need [`Self::polls`], [`Self::polled`] and [`Self::mutated`].
 pub struct Reconciler {
     pub store: Store,
     pub queue: WorkQueue,
     registry: &'static Registry,
     settings: Settings,
-    memories: HashMap<Arc<Key>, Memory>,
+    states: HashMap<Arc<Key>, ObjectState>,
 }
 
 impl Reconciler {
     pub fn new(registry: &'static Registry, settings: Settings) -> Self {
-        Self { store: registry.store(), registry, queue: WorkQueue::default(), settings, memories: HashMap::new() }
+        Self { store: registry.store(), registry, queue: WorkQueue::default(), settings, states: HashMap::new() }
     }
 
     fn needs_reconcile(&self, key: &Key) -> bool {
@@ -44,12 +54,12 @@ impl Reconciler {
             && (registration.needs_reconcile)(&self.store, key, &self.settings)
     }
 
-    /// Wakes whoever the store's latest changes concern.
+    /// Queues each object that has changed since the last call, and each that has read something that has.
     pub fn notice_changes(&mut self) {
         for change in self.store.take_changes() {
             self.queue.wake_readers(&change);
             if let Dependency::Object(key) = change
-                && (self.memories.contains_key(&key) || self.needs_reconcile(&key))
+                && (self.states.contains_key(&key) || self.needs_reconcile(&key))
             {
                 let registration = self.registry.get(key.kind);
                 let object = self.store.object(&key);
@@ -57,7 +67,7 @@ impl Reconciler {
                 if !instance.is_empty() && !registration.is_bulk {
                     self.queue.set_instance(&key, instance);
                 }
-                let is_known = self.memories.contains_key(&key);
+                let is_known = self.states.contains_key(&key);
                 let priority = object.map_or(Priority::Prompt, |object| (registration.priority)(object, is_known));
                 self.queue.wake_as(&key, priority);
             }
@@ -68,7 +78,9 @@ impl Reconciler {
     pub fn polls<E: External>(&mut self, now: Timestamp) -> Vec<Poll<E>> {
         let Some(cache) = self.store.external.get_mut::<E>() else { return Vec::new() };
         let (polls, admitted) = cache.tick(now);
-        admitted.into_iter().for_each(|key| self.queue.wake_first(key));
+        for key in admitted {
+            self.queue.wake_first(key);
+        }
         polls
     }
 
@@ -77,9 +89,11 @@ impl Reconciler {
         self.store.external.entry::<E>().polled(poll, listings, now, self.settings.poll_period);
     }
 
-    /// Plans an object that the schedule gave out. If the plan has objects to fetch, the rest of it is void. If it has
-    /// those or writes, the object is not planned again before [`WorkQueue::finish`]; if it has a mutation, not
-    /// before [`Self::mutated`].
+    /// Reconciles an object that [`WorkQueue::next`] has returned. `answers` are the latest outcomes of its calls.
+    ///
+    /// A plan with [`Plan::unfetched`] objects was made from incomplete input: fetch those, and ignore the rest of it.
+    /// After such a plan, or one with writes, the object is not handed out again before [`WorkQueue::finish`]. After
+    /// one with a mutation, it is not handed out before [`Self::mutated`].
     pub fn plan(
         &mut self,
         key: &Arc<Key>,
@@ -92,7 +106,7 @@ impl Reconciler {
         let registration = self.registry.get(key.kind);
         if !self.needs_reconcile(key) {
             self.set_reads(key, &Plan::default());
-            self.memories.remove(key);
+            self.states.remove(key);
             self.queue.forget(key);
             return Plan::default();
         }
@@ -100,12 +114,12 @@ impl Reconciler {
         if !registration.is_bulk {
             self.queue.set_priority(key, Priority::Prompt);
         }
-        let Memory { history, generation, is_admitted } = self.memories.entry(key.clone()).or_default();
+        let ObjectState { history, generation, is_admitted } = self.states.entry(key.clone()).or_default();
         let current = self.store.object(key).and_then(|object| object.metadata().generation);
         let is_edited = std::mem::replace(generation, current) != current;
         history.writes.retain(|(written, _), result| match result {
             Written::Accepted { version, .. } => self.store.version(written) == Some(*version),
-            // A new spec may be the cure, so it is tried at once.
+            // A new spec may remove the cause, so the write is tried again at once.
             Written::Refused { .. } => !is_edited,
         });
         history.last_failure.take_if(|_| is_edited);
@@ -115,7 +129,7 @@ impl Reconciler {
         (registration.reconcile)(&mut ctx, key);
         let mut plan = ctx.finish();
         *is_admitted |= priority == Priority::Unbuilt;
-        // One that has an obstacle goes ahead, so that it says why at once.
+        // An object that has an obstacle is not held back, so that its status names the obstacle at once.
         if !*is_admitted
             && !plan.has_obstacle
             && plan.unfetched.is_empty()
@@ -125,7 +139,8 @@ impl Reconciler {
             plan.writes.clear();
             self.queue.wake_as(key, Priority::Unbuilt);
         }
-        // Otherwise what the last whole plan read stays, or two objects that are read in turn would evict each other.
+        // An incomplete plan leaves the last dependencies in place. Otherwise two foreign objects that are read one
+        // after the other would evict each other.
         if plan.unfetched.is_empty() {
             history.writes.retain(|(written, verb), result| match result {
                 Written::Refused { retry_at, .. } if *retry_at <= now => {
@@ -133,11 +148,12 @@ impl Reconciler {
                 }
                 Written::Refused { .. } => true,
                 Written::Accepted { .. } => {
-                    !plan.writes.is_empty() || plan.spared.iter().any(|(key, spared)| (key, spared) == (written, verb))
+                    !plan.writes.is_empty()
+                        || plan.skipped.iter().any(|(key, skipped)| (key, skipped) == (written, verb))
                 }
             });
             history.writes.shrink_to_fit();
-            history.asked = plan.calls.iter().map(|(id, _)| id.clone()).collect();
+            history.requested_calls = plan.calls.iter().map(|(id, _)| id.clone()).collect();
             history.first_seen = std::mem::take(&mut plan.first_seen);
             self.set_reads(key, &plan);
             let external = &mut self.store.external;
@@ -153,7 +169,9 @@ impl Reconciler {
             }
         }
         if plan.unfetched.is_empty() && plan.writes.is_empty() && plan.mutation.is_none() {
-            plan.wake_at.into_iter().for_each(|time| self.queue.wake_at(key, time));
+            if let Some(time) = plan.wake_at {
+                self.queue.wake_at(key, time);
+            }
         } else {
             self.queue.begin(key, now);
         }
@@ -161,20 +179,20 @@ impl Reconciler {
     }
 
     fn set_reads(&mut self, key: &Arc<Key>, plan: &Plan) {
-        let is_held = |read: &Dependency| match read {
+        let is_retained = |read: &Dependency| match read {
             Dependency::Object(key) => self.store.source(key) == Some(Source::Foreign),
             read => matches!(read, Dependency::External(..)),
         };
-        for unread in self.queue.readers.set(key, &plan.reads, is_held) {
+        for unread in self.queue.readers.set(key, &plan.reads, is_retained) {
             match unread {
-                Dependency::Object(unread) => self.store.reduce_to_outline(&unread),
+                Dependency::Object(unread) => self.store.drop_content(&unread),
                 Dependency::External(server, id) => self.store.external.forget(server, &id),
                 _ => {}
             }
         }
     }
 
-    /// Takes the result of the mutation that `owner`'s plan asked for.
+    /// Records the result of the mutation that `owner`'s plan asked for, and queues `owner` again.
     pub fn mutated<E: External>(
         &mut self,
         owner: &Arc<Key>,
@@ -184,7 +202,7 @@ impl Reconciler {
     ) {
         let Mutation { server, change, .. } = mutation;
         let failure = result.failure(&change);
-        let last_failure = &mut self.memories.entry(owner.clone()).or_default().history.last_failure;
+        let last_failure = &mut self.states.entry(owner.clone()).or_default().history.last_failure;
         let digest = digest(&change);
         let attempts =
             last_failure.take().filter(|last| last.digest == digest).map_or(1, |last| last.attempts.saturating_add(1));
@@ -200,25 +218,26 @@ impl Reconciler {
         self.queue.finish(owner);
     }
 
-    pub fn remember(&mut self, owner: Arc<Key>, write: Write, result: Result<Value, Refusal>, now: Timestamp) {
-        self.remember_document(owner, write, result.map(|answer| Document::of(&answer)), now);
+    /// As [`Self::record_write`], for an answer that is parsed already.
+    pub fn record_write_json(&mut self, owner: Arc<Key>, write: Write, result: Result<Value, Refusal>, now: Timestamp) {
+        self.record_write(owner, write, result.map(|answer| Document::of(&answer)), now);
     }
 
-    /// The answer to a write goes into the store at once, so the next pass need not wait for the watch.
-    pub fn remember_document(
-        &mut self,
-        owner: Arc<Key>,
-        write: Write,
-        result: Result<Document, Refusal>,
-        now: Timestamp,
-    ) {
-        let writes = &mut self.memories.entry(owner).or_default().history.writes;
+    /// Records the result of a write that `owner`'s plan asked for.
+    ///
+    /// The answer goes into the store at once, so the next reconcile need not wait for the watch.
+    pub fn record_write(&mut self, owner: Arc<Key>, write: Write, result: Result<Document, Refusal>, now: Timestamp) {
+        let writes = &mut self.states.entry(owner).or_default().history.writes;
         let slot = (write.key.clone(), write.verb);
-        let unmade = || Err(Refusal { message: "it was a dry run".into(), stale: true });
-        let written = match result.and_then(|answer| if write.verb == Verb::DryRun { unmade() } else { Ok(answer) }) {
+        let result = match result {
+            Ok(_) if write.verb == Verb::DryRun => Err(Refusal::new(RefusalCause::Stale, "it was a dry run")),
+            result => result,
+        };
+        let written = match result {
             Ok(answer) => {
-                let is_last = if answer.is_terminating { answer.is_free } else { write.verb == Verb::Delete };
-                if is_last {
+                let is_gone =
+                    if answer.is_terminating { answer.is_deletable_at_once } else { write.verb == Verb::Delete };
+                if is_gone {
                     let uid = write.body["preconditions"]["uid"].as_str().unwrap_or(&answer.uid);
                     self.store.remove_object(write.key, uid, answer.version);
                 } else {
@@ -226,18 +245,18 @@ impl Reconciler {
                 }
                 Written::Accepted { digest: write.digest, version: answer.version }
             }
-            Err(Refusal { message, stale }) => {
+            Err(refusal) => {
                 let is_unwatched = write.verb == Verb::Create || self.store.source(&write.key) == Some(Source::Foreign);
                 let watched = self.registry.get(write.key.kind).cache.watched;
-                if stale && watched == Watched::OnlyOurs && is_unwatched {
+                if refusal.is_stale() && watched == Watched::OnlyOurs && is_unwatched {
                     self.store.fetch_when_read(write.key);
                 }
                 let attempts = match writes.get(&slot) {
                     Some(Written::Refused { attempts, .. }) => attempts.saturating_add(1),
                     _ => 1,
                 };
-                let first_pause = SignedDuration::from_millis(if stale { 30 } else { 500 });
-                Written::Refused { message, stale, attempts, retry_at: now + back_off(first_pause, attempts) }
+                let first_delay = SignedDuration::from_millis(if refusal.is_stale() { 30 } else { 500 });
+                Written::Refused { refusal, attempts, retry_at: now + back_off(first_delay, attempts) }
             }
         };
         writes.insert(slot, written);

@@ -10,9 +10,11 @@ pub struct Registration {
     /// The objects are reconciled only while this family of controllers is turned on.
     pub family: Family,
     pub cache: Cache,
+    /// Whether the key is reconciled at all. Once this is false, the runtime forgets the object's history.
     pub needs_reconcile: fn(&Store, &Key, &Settings) -> bool,
+    /// Runs the controller once. The object may be absent or malformed.
     pub reconcile: fn(&mut Context, &Key),
-    /// For an object that has changed. The flag says whether this operator has reconciled it before.
+    /// The priority of an object that has changed. The flag says whether this process has reconciled it before.
     pub priority: fn(&dyn AnyObject, bool) -> Priority,
     /// Whether the object's first writes have to wait at [`Priority::Unbuilt`].
     pub is_unbuilt: fn(&Store, &dyn AnyObject) -> bool,
@@ -27,7 +29,8 @@ pub struct Registration {
 
 /// What an installation and the command line need to know about a kind that Ashlar serves.
 pub struct CustomResource {
-    /// The other controllers run while this CRD is not installed. Helm adds no CRD in an upgrade, so new kinds are so.
+    /// The other controllers run while this CRD is not installed. A new kind needs that: Helm adds no CRD in an
+    /// upgrade.
     pub is_optional: bool,
     pub readiness: Readiness,
     /// The other kinds that the controller needs. The operator's watches and its ClusterRole follow from these.
@@ -68,7 +71,7 @@ pub enum Readiness {
     ReadyOrFailed,
 }
 
-/// The registrations of all kinds.
+/// The registrations of all kinds. Every [`Kind`] has exactly one.
 pub struct Registry(Vec<Registration>);
 
 /// A kind has no registration, or has two.
@@ -77,6 +80,7 @@ pub struct Registry(Vec<Registration>);
 pub struct RegistryError(Kind, usize);
 
 impl Registry {
+    /// Fails unless each kind is registered exactly once.
     pub fn new(mut registrations: Vec<Registration>) -> Result<Self, RegistryError> {
         for &kind in Kind::ALL {
             let count = registrations.iter().filter(|registration| registration.kind == kind).count();

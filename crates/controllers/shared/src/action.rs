@@ -14,7 +14,7 @@ use crate::{kbagent, ordinals::ordinal_of, pods, validate::Invalid};
 const DEFAULT_TIMEOUT_SECONDS: u64 = 30;
 const DEFAULT_PERIOD_SECONDS: u64 = 60;
 
-/// An action as an agent takes it. `spec` resolves the names of ports.
+/// Translates an action into the form that an agent takes. `spec` resolves the names of ports.
 pub fn translate(action: &Action, spec: &PodSpec) -> Result<protocol::Action, Invalid> {
     let port = |text: &str| {
         let named = || spec.containers.iter().find_map(|container| pods::port(container, text));
@@ -63,8 +63,10 @@ pub fn translate(action: &Action, spec: &PodSpec) -> Result<protocol::Action, In
     })
 }
 
+/// As [`translate`], for a probe.
 pub fn translate_probe(probe: &Probe, spec: &PodSpec) -> Result<protocol::Probe, Invalid> {
-    let positive = |number: Option<i32>| number.and_then(|number| u32::try_from(number).ok()).filter(|it| *it > 0);
+    let positive =
+        |number: Option<i32>| number.and_then(|number| u32::try_from(number).ok()).filter(|number| *number > 0);
     Ok(protocol::Probe {
         action: translate(&probe.action, spec)?,
         initial_delay_seconds: positive(probe.initial_delay_seconds).map_or(0, u64::from),
@@ -74,6 +76,7 @@ pub fn translate_probe(probe: &Probe, spec: &PodSpec) -> Result<protocol::Probe,
     })
 }
 
+/// Which pods run the action, and the role or ordinal that they must have.
 pub fn selector(action: &Action) -> (Option<TargetPods>, &str) {
     match &action.exec {
         Some(exec) if action.target_pod_selector.is_none() => (exec.target_pod_selector, &exec.matching_key),
@@ -89,16 +92,17 @@ pub struct Request<'a> {
     /// The InstanceSet whose pods run it.
     pub set: Key,
     pub pods: &'a [&'a Pod],
-    /// The pod that the action is about. It runs there unless the action says otherwise.
+    /// The pod that the action is about. The action runs there unless its selector says otherwise.
     pub subject: Option<&'a str>,
 }
 
 impl<'a> Request<'a> {
+    /// The pods that the action's selector chooses. Never empty.
     pub fn targets(&self) -> Result<Vec<&'a Pod>, Wait> {
         let live = self.pods.iter().copied().filter(|pod| !pod.is_terminating());
         let is_subject = |pod: &Pod| Some(pod.name()) == self.subject;
         let (selector, wanted) = selector(self.action);
-        // `min_by_key` takes the first of equals, so the choice is the same from pass to pass.
+        // `min_by_key` takes the first of equals, so every reconcile makes the same choice.
         let one = |prefer_subject: bool| {
             let running = live.clone().filter(|pod| pods::running_agent(pod).is_some());
             let rank = |pod: &&Pod| (!pods::is_ready(pod), is_subject(pod) != prefer_subject);
@@ -121,27 +125,30 @@ impl<'a> Request<'a> {
         Ok(targets)
     }
 
-    /// Returns when the action succeeded, once it has on every target.
+    /// Asks each target to run the action. Once it has succeeded on all, returns when it last did.
     pub fn run(&self, ctx: &mut Context) -> Result<Timestamp, Wait> {
         self.run_with(ctx, &BTreeMap::new())
     }
 
-    /// The same, once the pods have the files with these digests.
+    /// As [`Self::run`], but each agent first waits until it sees the files with these digests.
     pub fn run_with(&self, ctx: &mut Context, files: &BTreeMap<String, String>) -> Result<Timestamp, Wait> {
-        let targets = self.entrusted(ctx).map_or_else(|| self.targets(), |pod| Ok(vec![pod]))?;
+        let targets = self.current_target(ctx).map_or_else(|| self.targets(), |pod| Ok(vec![pod]))?;
         let results: Vec<_> = targets.into_iter().map(|pod| self.run_on(ctx, pod, files)).collect();
         results.into_iter().try_fold(Timestamp::MIN, |latest, result| Ok(latest.max(result?)))
     }
 
-    /// Where any pod will do, the one that is running the action or has just done so. Choosing afresh whenever a pod
-    /// becomes ready would run it twice at once.
-    fn entrusted(&self, ctx: &Context) -> Option<&'a Pod> {
+    /// For an action that any pod may run, the pod that is running it or has just done so. Choosing afresh whenever a
+    /// pod becomes ready would run the action twice at once.
+    fn current_target(&self, ctx: &Context) -> Option<&'a Pod> {
         let history = ctx.input.history;
-        if history.asked.is_empty() || !matches!(selector(self.action).0, None | Some(TargetPods::Any)) {
+        if history.requested_calls.is_empty() || !matches!(selector(self.action).0, None | Some(TargetPods::Any)) {
             return None;
         }
         let own = self.call_id(ctx);
-        let id = history.asked.iter().find(|id| id.id == own && self.pods.iter().any(|pod| pod.uid() == id.pod_uid))?;
+        let id = history
+            .requested_calls
+            .iter()
+            .find(|id| id.id == own && self.pods.iter().any(|pod| pod.uid() == id.pod_uid))?;
         let is_good = match history.calls.get(id) {
             Some(answer) => matches!(answer.outcome, Outcome::Succeeded(_)),
             None => ctx.agent(&id.pod_uid).is_some_and(|agent| agent.report.is_some()),
@@ -149,7 +156,7 @@ impl<'a> Request<'a> {
         self.pods.iter().copied().find(|pod| is_good && pod.uid() == id.pod_uid && !pod.is_terminating())
     }
 
-    /// The role is left out because a switchover changes it, and is still the same call.
+    /// The role is left out of the ID, because a switchover changes it and must remain the same call.
     fn call_id(&self, ctx: &Context) -> String {
         let parameters: Vec<_> = self.parameters.iter().filter(|(name, _)| *name != "KB_SWITCHOVER_ROLE").collect();
         format!("{}-{}", self.name, ctx.settings().authority.fingerprint(&(self.action, parameters)))

@@ -1,4 +1,5 @@
-//! What KubeBlocks has made. It is left alone until `ashlar adopt` has handed it over, and again if KubeBlocks returns.
+//! Objects that KubeBlocks has made. They are left alone until `ashlar adopt` hands them over, and again if KubeBlocks
+//! returns.
 //!
 //! After that each object waits until its owner has rewritten it. A pod's inputs are recorded when it is first seen,
 //! and those of KubeBlocks' template would make ours look like a change.
@@ -9,14 +10,18 @@ use ashlar_runtime::{Context, Settings};
 
 use crate::lookup;
 
+/// Whether the object is outside the adopted namespaces, while there are any.
 pub fn is_left_to_kubeblocks(settings: &Settings, key: &Key) -> bool {
     let adopted = &settings.adopted_namespaces;
     !adopted.is_empty() && !adopted.contains(&key.namespace) && key.namespace != settings.namespace
 }
 
+/// Why a Cluster, Component or InstanceSet may not be reconciled yet.
 pub fn obstacle(ctx: &Context, key: &Key) -> Option<Wait> {
-    let object =
-        matches!(key.kind, Kind::Cluster | Kind::Component | Kind::InstanceSet).then(|| ctx.get_any(key))??;
+    if !matches!(key.kind, Kind::Cluster | Kind::Component | Kind::InstanceSet) {
+        return None;
+    }
+    let object = ctx.get_any(key)?;
     let parts = match key.kind {
         Kind::Cluster => ctx.list_any(Kind::Component, &lookup::scope(ctx.get(&key.namespace, &key.name)?)),
         _ => ctx.get_any(&Key { kind: Kind::InstanceSet, ..key.clone() }).into_iter().chain([object]).collect(),

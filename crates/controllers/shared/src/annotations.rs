@@ -13,12 +13,13 @@ use serde_json::json;
 use crate::conditions::MISCONFIGURED;
 
 const DOMAIN: &str = "ashlar.dev";
-/// Comparing a key costs its length times the other's.
+/// Longer keys get no suggestion, because a comparison costs the product of the two lengths.
 const LONGEST_TYPO: usize = 64;
 const MAX_LISTED: usize = 8;
-/// How the annotation of an object begins that has not been acted on.
+/// The start of the annotation's value on an object that has never been acted on.
 const REFUSED: &str = "refused: ";
 
+/// A label or annotation that would do nothing.
 pub struct KeyMistake {
     /// `labels` or `annotations`.
     pub list: &'static str,
@@ -26,7 +27,7 @@ pub struct KeyMistake {
     pub message: String,
 }
 
-/// `place` is a kind, or `ComponentSpec`.
+/// The mistakes among these labels and annotations. `place` is the name of a kind, or `ComponentSpec`.
 pub fn key_mistakes(
     place: &str,
     labels: Option<&BTreeMap<String, String>>,
@@ -38,9 +39,9 @@ pub fn key_mistakes(
         ("annotations", "annotation", annotations, annotation::ALL, label::ALL),
     ] {
         for (key, value) in given.into_iter().flatten().filter(|(key, _)| is_meant_for_us(key)) {
-            let fault = match own.iter().find(|it| it.key == key) {
+            let fault = match own.iter().find(|info| info.key == key) {
                 Some(declared) => misplacement(declared, place).or_else(|| bad_value(declared.value_type, value)),
-                None if other.iter().any(|it| it.key == key) => Some(format!("does nothing among the {list}")),
+                None if other.iter().any(|info| info.key == key) => Some(format!("does nothing among the {list}")),
                 None => Some(format!("is not known{}", suggestion(key))),
             };
             let mistake = |fault| KeyMistake { list, key: key.clone(), message: format!("the {noun} {key} {fault}") };
@@ -50,7 +51,7 @@ pub fn key_mistakes(
     found
 }
 
-/// Those of an object's own metadata.
+/// The mistakes in an object's own metadata.
 pub fn mistakes(object: &dyn AnyObject) -> Vec<KeyMistake> {
     let metadata = object.metadata();
     key_mistakes(&object.kind().to_string(), metadata.labels.as_ref(), metadata.annotations.as_ref())
@@ -68,10 +69,10 @@ impl KeyMistake {
 }
 
 fn ours() -> impl Iterator<Item = &'static str> {
-    annotation::ALL.iter().filter_map(|it| it.key.strip_prefix(DOMAIN)?.strip_prefix('/'))
+    annotation::ALL.iter().filter_map(|info| info.key.strip_prefix(DOMAIN)?.strip_prefix('/'))
 }
 
-/// Also one of our names under a domain that is nearly ours.
+/// Whether the key is in our domain, or has one of our names under a domain that is nearly ours.
 fn is_meant_for_us(key: &str) -> bool {
     let Some((domain, name)) = key.split_once('/') else { return false };
     let is_near = || domain.starts_with("ashlar.") || strsim::damerau_levenshtein(domain, DOMAIN) <= 2;
@@ -113,7 +114,10 @@ fn bad_value(value_type: ValueType, value: &str) -> Option<String> {
         ValueType::Number => (value.trim().parse::<u64>().is_ok(), "a whole number"),
         ValueType::Name => (is_name(value), "the name of an object"),
         ValueType::Namespaces => (
-            value.split(',').map(str::trim).all(|it| it.is_empty() || it == "*" || is_name(it)),
+            value
+                .split(',')
+                .map(str::trim)
+                .all(|namespace| namespace.is_empty() || namespace == "*" || is_name(namespace)),
             "namespaces with commas between them, or *",
         ),
         ValueType::Json => (serde_json::from_str::<serde::de::IgnoredAny>(value).is_ok(), "JSON"),
@@ -123,14 +127,20 @@ fn bad_value(value_type: ValueType, value: &str) -> Option<String> {
     (!is_good).then(|| format!("must be {wanted}"))
 }
 
-/// A Cluster has a condition for its mistakes, and an InstanceSet only has copies of its Component's.
+/// The object and the text of its mistakes. None for a Cluster, which has a condition for them, and for an InstanceSet,
+/// which only has copies of its Component's.
 fn subject<'a>(ctx: &Context<'a>, key: &Key) -> Option<(&'a dyn AnyObject, String)> {
-    let is_concerned = !matches!(key.kind, Kind::Cluster | Kind::InstanceSet);
-    let object = is_concerned.then(|| ctx.get_any(key))?.filter(|it| !it.is_terminating())?;
-    Some((object, Vec::from_iter(mistakes(object).into_iter().take(MAX_LISTED).map(|it| it.message)).join("; ")))
+    if matches!(key.kind, Kind::Cluster | Kind::InstanceSet) {
+        return None;
+    }
+    let object = ctx.get_any(key).filter(|object| !object.is_terminating())?;
+    Some((
+        object,
+        Vec::from_iter(mistakes(object).into_iter().take(MAX_LISTED).map(|mistake| mistake.message)).join("; "),
+    ))
 }
 
-/// Keeps a user's new object from being acted on while it has a mistake. Returns whether it does.
+/// Keeps a user's new object from being acted on while it has a mistake. Returns whether the object is refused.
 pub(crate) fn refuse(ctx: &mut Context, key: &Key, report: fn(&mut Context, &Key, Wait)) -> bool {
     // A request fails instead, since others queue behind it. A ComponentParameter is acted on by its Component.
     let is_exempt = matches!(key.kind, Kind::OpsRequest | Kind::ComponentParameter);
@@ -139,11 +149,11 @@ pub(crate) fn refuse(ctx: &mut Context, key: &Key, report: fn(&mut Context, &Key
     };
     let is_users = object.controller().is_none() && object.annotation(annotation::ORIGIN).is_none();
     let is_new = || object.metadata().finalizers.is_none() && object.to_json()["status"].is_null();
-    let was_refused = object.annotation(annotation::MISCONFIGURED).is_some_and(|it| it.starts_with(REFUSED));
+    let was_refused = object.annotation(annotation::MISCONFIGURED).is_some_and(|value| value.starts_with(REFUSED));
     if !(is_users && (was_refused || is_new())) {
         return false;
     }
-    // The mark comes first, because an object with a status would count as one that is in use.
+    // The annotation comes first, because an object with a status would count as one that is in use.
     let event = Event::warning(Reason::InvalidSpec, &text);
     if ctx.annotate(object, annotation::MISCONFIGURED, &format!("{REFUSED}{text}"), Some(event)) {
         report(ctx, key, key.invalid(text).with_remedy(""));
@@ -151,8 +161,8 @@ pub(crate) fn refuse(ctx: &mut Context, key: &Key, report: fn(&mut Context, &Key
     true
 }
 
-/// An object that is in use goes on working. It gets a warning, and an annotation for as long as the mistake lasts.
-pub fn tell(ctx: &mut Context, key: &Key) {
+/// Warns of the mistakes of an object that is in use, with an Event and with an annotation. The object goes on working.
+pub fn warn(ctx: &mut Context, key: &Key) {
     match subject(ctx, key).filter(|_| ctx.is_settled()) {
         Some((object, text)) if !text.is_empty() => {
             ctx.annotate(object, annotation::MISCONFIGURED, &text, Some(Event::warning(MISCONFIGURED, &text)));
@@ -170,7 +180,7 @@ mod tests {
 
     #[test]
     fn every_place_of_a_key_is_a_kind() {
-        for place in annotation::ALL.iter().chain(label::ALL).flat_map(|it| it.kinds) {
+        for place in annotation::ALL.iter().chain(label::ALL).flat_map(|info| info.kinds) {
             assert!(place.parse::<Kind>().is_ok() || ["ComponentSpec", "Topology"].contains(place), "{place}");
         }
     }
@@ -195,7 +205,7 @@ mod tests {
             ("Secret", "ashlar.dev/allowed-namespaces", "a, b", ""),
         ] {
             let found = key_mistakes(place, None, Some(&[(key.to_owned(), value.to_owned())].into()));
-            let message = found.first().map_or("", |it| it.message.as_str());
+            let message = found.first().map_or("", |mistake| mistake.message.as_str());
             assert!(message.contains(words) && message.is_empty() == words.is_empty(), "{key}: {message}");
         }
     }

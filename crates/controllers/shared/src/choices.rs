@@ -1,4 +1,4 @@
-//! What a user has chosen, from all the places where it can be written.
+//! The parameters that a user has set, gathered from all the places where they can be written.
 
 use std::collections::BTreeMap;
 
@@ -17,11 +17,12 @@ use crate::index;
 /// A template's name, and that of a file in it.
 pub type Place = (String, String);
 
+/// One parameter that the user has set or removed.
 #[derive(Clone, PartialEq)]
 pub struct Choice {
-    /// Without one, the schemas say where the key belongs.
+    /// If this is None, the schemas say in which file the key belongs.
     pub place: Option<Place>,
-    /// In place of the definition's.
+    /// If not empty, this replaces the section that the definition names.
     pub section: String,
     pub key: String,
     /// None takes the key out of the file.
@@ -32,8 +33,9 @@ pub struct Choice {
 
 #[derive(Default, PartialEq)]
 pub struct Choices {
-    /// Of two for one key, the later counts.
+    /// Of two values for one key, the later counts.
     pub values: Vec<Choice>,
+    /// Whole files that the user has given.
     pub contents: BTreeMap<Place, String>,
     pub templates: BTreeMap<String, UserTemplate>,
 }
@@ -42,7 +44,8 @@ impl Choices {
     pub fn of(spec: &ComponentParameterSpec) -> Self {
         let mut all = Self::default();
         for details in &spec.config_item_details {
-            all.templates.extend(details.user_config_templates.clone().map(|it| (details.name.clone(), it)));
+            all.templates
+                .extend(details.user_config_templates.clone().map(|template| (details.name.clone(), template)));
             for (file, settings) in &details.config_file_params {
                 let place = (details.name.clone(), file.clone());
                 all.contents.extend(settings.content.clone().map(|content| (place.clone(), content)));
@@ -80,7 +83,7 @@ impl Choices {
 }
 
 impl Choice {
-    /// A block of text in YAML ends with a line break that nobody means.
+    /// Trims the key and the value, because a block of text in YAML ends with a line break that nobody means.
     pub fn new(key: &str, value: Option<&String>) -> Self {
         let value = value.map(|value| value.trim().into());
         Self { place: None, section: String::new(), key: key.trim().into(), value, is_managed: true }
@@ -92,10 +95,11 @@ impl Choice {
     }
 }
 
-/// What a member starts with: from the Cluster's annotation, and from Parameters that are labelled for that.
-pub fn initial(ctx: &Context, cluster: &Cluster, member: &str) -> Result<Option<ParameterInputs>, Wait> {
+/// The parameters that a component starts with: from the Cluster's annotation, and from Parameters with the label for
+/// that.
+pub fn initial(ctx: &Context, cluster: &Cluster, component: &str) -> Result<Option<ParameterInputs>, Wait> {
     let text = cluster.annotation(annotation::INIT_PARAMETERS).filter(|text| !text.trim().is_empty());
-    let mut members: BTreeMap<String, ParameterInputs> =
+    let mut components: BTreeMap<String, ParameterInputs> =
         serde_json::from_str(text.unwrap_or("{}")).map_err(|error| {
             let wait = cluster
                 .key()
@@ -103,10 +107,12 @@ pub fn initial(ctx: &Context, cluster: &Cluster, member: &str) -> Result<Option<
             wait.with_remedy(r#"Write it like {"redis": {"assignments": {"maxclients": "500"}}}."#)
                 .at("metadata.annotations")
         })?;
-    let mut inputs = members.remove(member).unwrap_or_default();
+    let mut inputs = components.remove(component).unwrap_or_default();
     let requests = ctx.list::<Parameter>(&index::cluster(cluster.namespace(), cluster.name()));
-    let requests = requests.into_iter().filter(|it| it.label(label::INIT_PARAMETERS) == "true");
-    for own in requests.flat_map(|it| &it.spec.component_parameters).filter(|it| it.component_name == member) {
+    let requests = requests.into_iter().filter(|request| request.label(label::INIT_PARAMETERS) == "true");
+    for own in
+        requests.flat_map(|request| &request.spec.component_parameters).filter(|spec| spec.component_name == component)
+    {
         inputs.assignments.extend(own.parameters.clone());
         inputs.user_config_templates.extend(own.user_config_templates.clone());
     }

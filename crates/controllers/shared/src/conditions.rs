@@ -1,4 +1,4 @@
-//! Conditions, which show what the waits say.
+//! Builds and reads the conditions of a status.
 
 use ashlar_api::{Phase, Reason, Wait};
 use ashlar_kinds::AnyObject;
@@ -16,6 +16,7 @@ pub const AVAILABLE: &str = "Available";
 
 const SEPARATOR: &str = "\n";
 
+/// A new list of conditions. Each keeps its transition time for as long as its status stays the same.
 pub struct Conditions<'a> {
     old: &'a [Condition],
     generation: Option<i64>,
@@ -38,7 +39,7 @@ impl<'a> Conditions<'a> {
         self.put(name, "Unknown", reason, "");
     }
 
-    /// Leaves it as it was, if it was there.
+    /// Copies the condition from the old list, if it is there.
     pub fn keep(&mut self, name: &str) {
         self.list.extend(find(self.old, name).cloned());
     }
@@ -55,7 +56,7 @@ impl<'a> Conditions<'a> {
         });
     }
 
-    /// True with `reason` if nothing is awaited, and otherwise false with what is.
+    /// Sets the condition to true with `reason` if there is no wait, and otherwise to false with the wait.
     pub fn unless(&mut self, name: &str, reason: &str, wait: Option<&Wait>) {
         match wait {
             None => self.set(name, true, reason, ""),
@@ -63,7 +64,7 @@ impl<'a> Conditions<'a> {
         }
     }
 
-    /// `Ready` and `ProvisioningStarted`, with `Stalled` and `Reconciling` as Flux and kstatus read them.
+    /// Sets `Ready` and `ProvisioningStarted`, with `Stalled` and `Reconciling` as Flux and kstatus read them.
     pub fn set_readiness(&mut self, phase: Phase, waits: &[Wait], ready_reason: &str) {
         let refusal = waits.first().filter(|wait| wait.reason.is_refusal());
         self.unless("ProvisioningStarted", "PreCheckSucceed", refusal);
@@ -77,7 +78,7 @@ impl<'a> Conditions<'a> {
         }
     }
 
-    /// A condition that is present only while it has something to list.
+    /// Sets a condition that is present only while it has something to list.
     pub fn set_list(&mut self, name: &str, items: impl IntoIterator<Item = String>) {
         let items: std::collections::BTreeSet<String> = items.into_iter().collect();
         if !items.is_empty() {

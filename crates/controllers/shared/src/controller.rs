@@ -14,14 +14,16 @@ use crate::{adoption, annotations, index, pause, watch_failure};
 
 /// The controller of one kind that Ashlar serves.
 ///
-/// One line in `ashlar-planner` registers it. That gives the kind a CRD, a watch, a cache, a place in the work queue, its rules in the operator's
-/// ClusterRole, and the test by which `ashlar` waits for an object.
+/// One line in `ashlar-planner` registers it. That gives the kind a CRD, a watch, a cache, a place in the work queue,
+/// its rules in the operator's ClusterRole, and the test by which `ashlar` waits for an object.
 pub trait Controller {
     type Object: Object;
 
+    /// How the status shows that an object is ready.
     const READINESS: Readiness;
     /// The other kinds that the controller reads and writes.
     const USES: &'static [(Kind, Access)] = &[];
+    /// The controller runs only while this family is turned on.
     const FAMILY: Family = Family::Clusters;
     /// See [`CustomResource::is_optional`].
     const IS_CRD_OPTIONAL: bool = false;
@@ -41,7 +43,8 @@ pub trait Controller {
         json!({"phase": "Unavailable", "message": wait.message, "observedGeneration": generation})
     }
 
-    /// Runs in place of [`Self::reconcile`] while a watch fails or KubeBlocks owns the object. The context has the wait.
+    /// Runs in place of [`Self::reconcile`] while a watch fails or KubeBlocks owns the object. The context has the
+    /// wait.
     fn report_standstill<'a>(_ctx: &mut Context<'a>, _object: &'a Self::Object) {}
 
     /// The scopes in which other controllers find the object.
@@ -68,6 +71,7 @@ pub trait Controller {
     }
 }
 
+/// The controller as the runtime takes it. Its reconcile first handles adoption, failed watches, pauses and bad keys.
 pub fn registration<C: Controller>() -> Registration {
     Registration {
         kind: C::Object::KIND,
@@ -117,7 +121,7 @@ fn reconcile<C: Controller>(ctx: &mut Context, key: &Key) {
     }
     if !annotations::refuse(ctx, key, report_refusal::<C>) {
         run::<C>(ctx, key, C::reconcile);
-        annotations::tell(ctx, key);
+        annotations::warn(ctx, key);
     }
 }
 

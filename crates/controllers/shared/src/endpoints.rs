@@ -16,13 +16,15 @@ use k8s_openapi::api::{
 use crate::pods;
 
 const SERVICE_LABEL: &str = "kubernetes.io/service-name";
-/// Far more than an update takes. It is also the first pause between reminders.
-const PATIENCE_SECONDS: i64 = 10;
-/// The pause doubles until it is so many times as long.
-const LONGEST_PAUSE: i64 = 32;
+/// Far more than an update of the endpoints takes. It is also the first interval between reminders.
+const TIMEOUT_SECONDS: i64 = 10;
+/// The interval doubles until it is this many times as long.
+const MAX_INTERVAL_PERIODS: i64 = 32;
 
 type ByLabel<'a> = HashMap<(&'a String, &'a String), Vec<&'a Pod>>;
 
+/// Reports each Service whose endpoints have lacked a ready pod for too long, and annotates it as a reminder.
+///
 /// `scope` holds the pods that the Services select, and the slices, which inherit their Service's labels.
 pub fn follow_up(ctx: &mut Context, scope: &Scope, services: &[&Service]) {
     if services.is_empty() {
@@ -36,14 +38,16 @@ pub fn follow_up(ctx: &mut Context, scope: &Scope, services: &[&Service]) {
     // Kubernetes lists no pod that lacks an address.
     let is_due = |pod: &&Pod| pods::is_ready(pod) && pod.status.as_ref().is_some_and(|status| status.pod_ip.is_some());
     for pod in ctx.list::<Pod>(scope).into_iter().filter(is_due) {
-        pod.metadata.labels.iter().flatten().for_each(|label| ready.entry(label).or_default().push(pod));
+        for label in pod.metadata.labels.iter().flatten() {
+            ready.entry(label).or_default().push(pod);
+        }
     }
     for service in services {
         // A Service with no slice at all is not judged: the operator's watch may be the one that is behind.
         let Some(pod) = slices.get(service.name()).and_then(|own| left_out(service, own, &ready)) else { continue };
         let since = ctx.first_seen(format!("{} lacks {}", service.uid(), pod.uid()));
-        let (last, next) = reminders(ctx.now().duration_since(since).as_secs() / PATIENCE_SECONDS);
-        ctx.has_elapsed(since, next * PATIENCE_SECONDS);
+        let (last, next) = reminders(ctx.now().duration_since(since).as_secs() / TIMEOUT_SECONDS);
+        ctx.has_elapsed(since, next * TIMEOUT_SECONDS);
         if last > 0 {
             ctx.annotate(*service, annotation::RESYNC, &format!("{since:.0}/{last}"), None);
             let message = format!("Kubernetes has not added the ready pod {} to its endpoints", pod.name());
@@ -53,12 +57,12 @@ pub fn follow_up(ctx: &mut Context, scope: &Scope, services: &[&Service]) {
     }
 }
 
-/// When the last reminder was due and when the next is, in periods of [`PATIENCE_SECONDS`].
+/// When the last reminder was due and when the next is, in periods of [`TIMEOUT_SECONDS`].
 fn reminders(periods: i64) -> (i64, i64) {
     let Some(doublings) = periods.checked_ilog2() else { return (0, 1) };
-    let pause = LONGEST_PAUSE.min(1 << doublings);
-    let last = periods - periods % pause;
-    (last, last + pause)
+    let interval = MAX_INTERVAL_PERIODS.min(1 << doublings);
+    let last = periods - periods % interval;
+    (last, last + interval)
 }
 
 fn left_out<'a>(service: &'a Service, slices: &[&EndpointSlice], ready: &ByLabel<'a>) -> Option<&'a Pod> {
@@ -66,9 +70,9 @@ fn left_out<'a>(service: &'a Service, slices: &[&EndpointSlice], ready: &ByLabel
     // With a Service for each pod, its rarest label leaves one pod to look at.
     let candidates = selector.iter().map(|label| ready.get(&label)).min_by_key(|pods| pods.map(Vec::len))??;
     let endpoints = slices.iter().flat_map(|slice| &slice.endpoints);
-    let serving =
-        endpoints.filter(|it| it.conditions.as_ref().is_none_or(|conditions| conditions.ready != Some(false)));
-    let listed: HashSet<&str> = serving.filter_map(|it| it.target_ref.as_ref()?.uid.as_deref()).collect();
+    let serving = endpoints
+        .filter(|endpoint| endpoint.conditions.as_ref().is_none_or(|conditions| conditions.ready != Some(false)));
+    let listed: HashSet<&str> = serving.filter_map(|endpoint| endpoint.target_ref.as_ref()?.uid.as_deref()).collect();
     let is_selected = |pod: &Pod| {
         pod.metadata
             .labels
@@ -81,7 +85,7 @@ fn left_out<'a>(service: &'a Service, slices: &[&EndpointSlice], ready: &ByLabel
 #[cfg(test)]
 mod tests {
     #[test]
-    fn the_pause_between_reminders_doubles_up_to_a_limit() {
+    fn the_interval_between_reminders_doubles_up_to_a_limit() {
         let times = std::iter::successors(Some(0), |periods| Some(super::reminders(*periods).1));
         assert_eq!(Vec::from_iter(times.take(10)), [0, 1, 2, 4, 8, 16, 32, 64, 96, 128]);
         assert_eq!([-3, 3, 100].map(super::reminders), [(0, 1), (2, 4), (96, 128)]);

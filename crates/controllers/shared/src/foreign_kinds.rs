@@ -65,11 +65,11 @@ fn reconcile(ctx: &mut Context, key: &Key) {
     if is_authority(key, ctx.settings()) {
         authority::restore_secret(ctx);
     } else {
-        abandoned::release_if_abandoned(ctx, key);
+        abandoned::remove_finalizers_if_abandoned(ctx, key);
     }
 }
 
-/// A pod is marked as terminating before it goes, so one that leaves the watch unmarked has only lost its labels.
+/// A pod is marked as terminating before it is deleted. One that leaves the watch unmarked has only lost its labels.
 fn is_running_replica(pod: &dyn AnyObject) -> bool {
     !pod.is_terminating() && !pod.label(label::SET).is_empty()
 }

@@ -12,22 +12,22 @@ pub fn cluster_wide() -> Scope {
     Scope::new("cluster-wide", "", "")
 }
 
-/// What belongs to a Cluster, and the requests that are about it.
+/// The objects of a Cluster, and the requests that are about it.
 pub fn cluster(namespace: &str, name: &str) -> Scope {
     Scope::new("cluster", namespace, name)
 }
 
-/// What belongs to a Component. `name` includes the Cluster's.
+/// The objects of a Component. `name` includes the Cluster's.
 pub fn component(namespace: &str, name: &str) -> Scope {
     Scope::new("component", namespace, name)
 }
 
-/// What belongs to an InstanceSet.
+/// The objects of an InstanceSet.
 pub fn instance_set(namespace: &str, name: &str) -> Scope {
     Scope::new("instance set", namespace, name)
 }
 
-/// What the Components of a Cluster of this name left behind when they were deleted by accident.
+/// The objects that the Components of a Cluster of this name left behind when they were deleted by accident.
 pub fn orphans(namespace: &str, cluster: &str) -> Scope {
     Scope::new("orphans", namespace, cluster)
 }

@@ -1,18 +1,19 @@
-//! KubeBlocks' agent, which an adopted pod has until it is next made. It runs only the actions that it was started with.
+//! KubeBlocks' agent, which an adopted pod has until it is recreated. It runs only the actions that it was started
+//! with.
 
 use ashlar_api::{Action, Reason, Wait};
 use ashlar_kinds::AnyObject;
 use ashlar_protocol::{Call, Handler};
-use k8s_openapi::api::core::v1::{Container, Pod};
+use k8s_openapi::api::core::v1::Pod;
 use serde::Deserialize;
 
 use crate::pods;
 
-pub const CONTAINER: &str = "kbagent";
 const ACTIONS_VARIABLE: &str = "KB_AGENT_ACTION";
 
+/// An action that the agent was started with.
 #[derive(Deserialize)]
-struct Offer {
+struct KnownAction {
     name: String,
     exec: Option<Command>,
 }
@@ -24,22 +25,14 @@ struct Command {
     args: Vec<String>,
 }
 
-pub fn container(pod: &Pod) -> Option<&Container> {
-    let spec = pod.spec.as_ref().filter(|spec| pods::agent_container(spec).is_none())?;
-    spec.containers.iter().find(|container| container.name == CONTAINER)
-}
-
-pub fn port(pod: &Pod) -> Option<u16> {
-    pods::port(container(pod)?, "http")
-}
-
-fn offers(pod: &Pod) -> Vec<Offer> {
-    let mut variables = container(pod).into_iter().flat_map(|container| container.env.iter().flatten());
-    let text = variables.rfind(|variable| variable.name == ACTIONS_VARIABLE).and_then(|it| it.value.as_deref());
+fn known_actions(pod: &Pod) -> Vec<KnownAction> {
+    let mut variables = pods::kbagent_container(pod).into_iter().flat_map(|container| container.env.iter().flatten());
+    let text =
+        variables.rfind(|variable| variable.name == ACTIONS_VARIABLE).and_then(|variable| variable.value.as_deref());
     text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
 }
 
-impl Offer {
+impl KnownAction {
     /// What `words` has after this action's command.
     fn arguments<'a>(&self, words: &'a [String]) -> Option<&'a [String]> {
         let exec = self.exec.as_ref().filter(|exec| !exec.command.is_empty())?;
@@ -47,58 +40,64 @@ impl Offer {
     }
 }
 
+/// Whether the pod's agent was started with exactly this action's command.
 pub fn has_command(pod: &Pod, action: &Action) -> bool {
     let words = action.exec.as_ref().map(|exec| [&exec.command[..], &exec.args].concat()).unwrap_or_default();
-    offers(pod).iter().any(|offer| offer.arguments(&words) == Some(&[]))
+    known_actions(pod).iter().any(|known| known.arguments(&words) == Some(&[]))
 }
 
-/// For an adopted pod, the call comes to have the name that its agent knows, and a command of further arguments alone.
+/// Rewrites a call for an adopted pod: it gets the name that the agent knows, and only the further arguments as its
+/// command.
 ///
-/// Actions of shards and configs have other names there, so the command decides. After an upgrade of the definition
-/// none matches, and the pod runs the action of that name that it came with.
+/// KubeBlocks names the actions of shards and configs differently, so the command decides. After an upgrade of the
+/// definition no command matches, and the pod runs the action of the same name that it was started with.
 pub fn adapt(pod: &Pod, mut call: Call) -> Result<Call, Wait> {
-    if container(pod).is_none() {
+    if pods::kbagent_container(pod).is_none() {
         return Ok(call);
     }
     let words = if let Handler::Exec(words) = &call.action.handler { &words[..] } else { &[] };
-    let offers = offers(pod);
-    let fitting = offers.iter().filter_map(|offer| Some((offer, offer.arguments(words)?)));
-    let (offer, arguments) = fitting
-        .min_by_key(|(offer, arguments)| (arguments.len(), offer.name != call.name))
-        .or_else(|| Some((offers.iter().find(|offer| offer.name == call.name)?, &[])))
+    let known_actions = known_actions(pod);
+    let fitting = known_actions.iter().filter_map(|known| Some((known, known.arguments(words)?)));
+    let (known, arguments) = fitting
+        .min_by_key(|(known, arguments)| (arguments.len(), known.name != call.name))
+        .or_else(|| Some((known_actions.iter().find(|known| known.name == call.name)?, &[])))
         .ok_or_else(|| inability(pod, &call.name))?;
-    call.name = offer.name.clone();
+    call.name = known.name.clone();
     call.action.handler = Handler::Exec(arguments.into());
     Ok(call)
 }
 
+/// The wait for an action that the pod's agent cannot run.
 pub fn inability(pod: &Pod, action: &str) -> Wait {
     let wait =
         pod.key().wait(Reason::Unsupported, format!("it still has KubeBlocks' agent, which cannot run {action}"));
     wait.with_remedy("Restart it when it suits you.")
 }
 
+/// Names the pods that still have KubeBlocks' agent, if there are any.
 pub fn notice(pods: &[&Pod]) -> Option<String> {
-    let adopted = Vec::from_iter(pods.iter().filter(|pod| container(pod).is_some()).map(|pod| pod.name()).take(16));
+    let adopted =
+        Vec::from_iter(pods.iter().filter(|pod| pods::kbagent_container(pod).is_some()).map(|pod| pod.name()).take(16));
     (!adopted.is_empty()).then(|| format!("KubeBlocks' agent runs in {} until the next restart", adopted.join(", ")))
 }
 
 #[cfg(test)]
 mod tests {
-    use k8s_openapi::api::core::v1::{EnvVar, PodSpec};
+    use k8s_openapi::api::core::v1::{Container, EnvVar, PodSpec};
     use serde_json::json;
 
     use super::*;
 
     fn adapted(name: &str, command: &str) -> Result<String, Reason> {
-        let offers = json!([
+        let known_actions = json!([
             {"name": "postProvision", "exec": {"command": ["sh", "own"]}},
             {"name": "udf-shardingPostProvision", "exec": {"command": ["sh"], "args": ["shards"]}},
             {"name": "udf-reconfigure-cmpd-conf", "exec": {"command": ["set"]}},
             {"name": "switchover", "http": {"port": "80"}},
         ]);
-        let variable = EnvVar { name: ACTIONS_VARIABLE.into(), value: Some(offers.to_string()), value_from: None };
-        let agent = Container { name: CONTAINER.into(), env: Some(vec![variable]), ..Default::default() };
+        let variable =
+            EnvVar { name: ACTIONS_VARIABLE.into(), value: Some(known_actions.to_string()), value_from: None };
+        let agent = Container { name: pods::KBAGENT_CONTAINER.into(), env: Some(vec![variable]), ..Default::default() };
         let pod = Pod { spec: Some(PodSpec { containers: vec![agent], ..Default::default() }), ..Default::default() };
         let action = json!({"handler": {"exec": Vec::from_iter(command.split(' '))}});
         let call = serde_json::from_value(json!({"id": "1", "name": name, "action": action})).unwrap();

@@ -6,9 +6,12 @@ use ashlar_api::{Component, InstanceSet, InstanceVariation, Ordinals, Wait, name
 use ashlar_kinds::AnyObject;
 use ashlar_runtime::Context;
 
+use crate::validate::Invalid;
+
 /// An InstanceSet's status lists every pod, and must fit in one object.
 pub const MAX_REPLICAS: i32 = 1024;
 
+/// A pod that should exist.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Instance {
     pub name: String,
@@ -27,6 +30,7 @@ struct Numbering<'a> {
     flat: Option<BTreeMap<String, Ordinals>>,
 }
 
+/// The pods that a Component's spec asks for.
 pub fn of_component(ctx: &Context, component: &Component) -> Result<Vec<Instance>, Wait> {
     let settings = &component.spec.settings;
     let ordinals = Numbering {
@@ -40,6 +44,7 @@ pub fn of_component(ctx: &Context, component: &Component) -> Result<Vec<Instance
     ordinals.instances().map_err(|message| component.key().invalid(message).at("replicas"))
 }
 
+/// The pods that an InstanceSet's spec asks for.
 pub fn of_set(set: &InstanceSet) -> Result<Vec<Instance>, Wait> {
     let spec = &set.spec;
     let ordinals = Numbering {
@@ -57,12 +62,13 @@ fn assigned(set: Option<&InstanceSet>) -> BTreeMap<String, Ordinals> {
     set.and_then(|set| set.status.as_ref()).map(|status| status.assigned_ordinals.clone()).unwrap_or_default()
 }
 
+/// The number at the end of a pod's name, or zero.
 pub fn ordinal_of(pod: &str) -> i32 {
     pod.rsplit_once('-').and_then(|(_, ordinal)| ordinal.parse().ok()).unwrap_or_default()
 }
 
 impl Numbering<'_> {
-    fn instances(&self) -> Result<Vec<Instance>, String> {
+    fn instances(&self) -> Result<Vec<Instance>, Invalid> {
         let groups = self.groups()?;
         let offline: BTreeSet<&str> = self.offline.iter().map(String::as_str).collect();
         let reserved: Vec<&Ordinals> = groups.iter().filter_map(|group| group.ordinals).collect();
@@ -90,7 +96,11 @@ impl Numbering<'_> {
         if let Some((group, chosen)) = groups.iter().zip(&chosen).find(|(group, chosen)| chosen.len() < group.replicas)
         {
             let whose = if group.name.is_empty() { "the default" } else { group.name };
-            return Err(format!("template {whose} has {} replicas but {} free ordinals", group.replicas, chosen.len()));
+            return Err(Invalid::new(format!(
+                "template {whose} has {} replicas but {} free ordinals",
+                group.replicas,
+                chosen.len()
+            )));
         }
         let mut all = chosen.concat();
         all.sort_by_key(|instance| (self.flat.is_none().then(|| instance.template.clone()), instance.ordinal));
@@ -98,24 +108,28 @@ impl Numbering<'_> {
     }
 
     /// In the order of their names, so the default template comes first.
-    fn groups(&self) -> Result<Vec<Group<'_>>, String> {
+    fn groups(&self) -> Result<Vec<Group<'_>>, Invalid> {
         if !(0..=MAX_REPLICAS).contains(&self.replicas) {
-            return Err(format!("replicas must be between 0 and {MAX_REPLICAS}"));
+            return Err(Invalid::new(format!("replicas must be between 0 and {MAX_REPLICAS}")));
         }
         let mut groups = Vec::new();
         for template in &self.templates {
             let replicas = usize::try_from(template.replicas.unwrap_or(1));
-            let replicas = replicas.map_err(|_| format!("template {} has negative replicas", template.name))?;
+            let replicas =
+                replicas.map_err(|_| Invalid::new(format!("template {} has negative replicas", template.name)))?;
             groups.push(Group::new(&template.name, replicas, template.ordinals.as_ref()));
         }
         let claimed: usize = groups.iter().map(|group| group.replicas).sum();
         let rest = (self.replicas as usize).checked_sub(claimed).ok_or_else(|| {
-            format!("the instance templates have {claimed} replicas, but there are only {} in all", self.replicas)
+            Invalid::new(format!(
+                "the instance templates have {claimed} replicas, but there are only {} in all",
+                self.replicas
+            ))
         })?;
         groups.push(Group::new("", rest, self.ordinals));
         groups.sort_by_key(|group| group.name);
         match groups.windows(2).find(|pair| pair[0].name == pair[1].name) {
-            Some(pair) => Err(format!("two instance templates are named {:?}", pair[0].name)),
+            Some(pair) => Err(Invalid::new(format!("two instance templates are named {:?}", pair[0].name))),
             None => Ok(groups),
         }
     }
@@ -129,15 +143,20 @@ struct Group<'a> {
 
 impl<'a> Group<'a> {
     fn new(name: &'a str, replicas: usize, ordinals: Option<&'a Ordinals>) -> Self {
-        Self { name, replicas, ordinals: ordinals.filter(|it| !it.discrete.is_empty() || !it.ranges.is_empty()) }
+        Self {
+            name,
+            replicas,
+            ordinals: ordinals.filter(|ordinals| !ordinals.discrete.is_empty() || !ordinals.ranges.is_empty()),
+        }
     }
 }
 
 fn contains(ordinals: &Ordinals, ordinal: i32) -> bool {
-    ordinals.discrete.contains(&ordinal) || ordinals.ranges.iter().any(|it| (it.start..=it.end).contains(&ordinal))
+    ordinals.discrete.contains(&ordinal)
+        || ordinals.ranges.iter().any(|range| (range.start..=range.end).contains(&ordinal))
 }
 
-/// Lazily, since a range may hold billions.
+/// The ordinals in order, each once. The iterator is lazy, since a range may hold billions.
 fn ascending(ordinals: &Ordinals) -> impl Iterator<Item = i32> {
     let single = ordinals.discrete.iter().map(|&ordinal| (ordinal, ordinal));
     let mut ranges: Vec<_> = single.chain(ordinals.ranges.iter().map(|range| (range.start, range.end))).collect();
@@ -170,7 +189,11 @@ mod tests {
         let templates = templates.iter().collect();
         let instances =
             Numbering { base: "db", replicas, ordinals: None, templates, offline: &offline, flat }.instances()?;
-        Ok(instances.iter().map(|it| format!("{}:{}", it.name, it.template)).collect::<Vec<_>>().join(" "))
+        Ok(instances
+            .iter()
+            .map(|instance| format!("{}:{}", instance.name, instance.template))
+            .collect::<Vec<_>>()
+            .join(" "))
     }
 
     #[test]

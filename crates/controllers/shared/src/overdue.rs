@@ -7,7 +7,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 const MAX_EVENTS: usize = 3;
 
-/// A pod that goes from one trouble to the next has been in trouble all along.
+/// Sets when the wait began and whether it is overdue, given the waits of the last status.
+///
+/// The start carries over from any earlier wait for the same object, so a pod that goes from one problem to the next
+/// does not restart the clock.
 pub fn date(ctx: &mut Context, wait: &mut Wait, old: &[Wait]) {
     let earlier = old.iter().filter(|old| old.object == wait.object).max_by_key(|old| old.reason == wait.reason);
     let now = Timestamp::from_second(ctx.now().as_second()).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! The brake: while it is on, a pass reports what it sees, keeps a primary serving, and does nothing else.
+//! Pauses. The reconcile of a paused object reports what it sees, keeps a primary serving, and does nothing else.
 
 use ashlar_api::{
     Reason, Wait,
@@ -8,9 +8,9 @@ use ashlar_api::{
 use ashlar_kinds::{Key, Kind};
 use ashlar_runtime::Context;
 
-/// The brake that is on for this object, if any.
+/// The pause that applies to this object, if any: that of all Clusters, of its own Cluster, or its own.
 pub fn find(ctx: &Context, key: &Key) -> Option<Wait> {
-    let is_on = |holder: &Key| ctx.get_any(holder).is_some_and(|it| it.flag(annotation::PAUSED));
+    let is_on = |holder: &Key| ctx.get_any(holder).is_some_and(|object| object.flag(annotation::PAUSED));
     let everything = Key::new(Kind::ConfigMap, &ctx.settings().namespace, names::PAUSE);
     if is_on(&everything) {
         return Some(
@@ -28,6 +28,7 @@ pub fn find(ctx: &Context, key: &Key) -> Option<Wait> {
     of_cluster(ctx, &Key::new(Kind::Cluster, &key.namespace, name))
 }
 
+/// The pause of this one Cluster, if any.
 pub fn of_cluster(ctx: &Context, cluster: &Key) -> Option<Wait> {
     let remedy = || format!("Run `ashlar resume {} -n {}`.", cluster.name, cluster.namespace);
     ctx.is_paused(cluster).then(|| cluster.wait(Reason::Paused, "it is paused").with_remedy(remedy()))

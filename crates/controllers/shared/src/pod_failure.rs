@@ -13,6 +13,7 @@ pub fn pod_failure(pod: &Pod) -> Option<Wait> {
     refusal.or_else(|| pods::statuses(pod).find_map(|status| container_failure(pod, status)))
 }
 
+/// Why a container keeps crashing or cannot start. None while it may still be starting normally.
 pub fn container_failure(pod: &Pod, status: &ContainerStatus) -> Option<Wait> {
     let key = pod.key();
     let name = &status.name;
@@ -23,8 +24,8 @@ pub fn container_failure(pod: &Pod, status: &ContainerStatus) -> Option<Wait> {
             let wait = key.wait(Reason::OutOfMemory, format!("container {name} ran out of memory"));
             return wait.with_remedy("Raise the memory limit.");
         }
-        let words = end.message.as_deref().map(|message| format!(": {}", message.trim())).unwrap_or_default();
-        key.wait(Reason::CrashLooping, format!("container {name} exits with code {}{words}", end.exit_code))
+        let output = end.message.as_deref().map(|message| format!(": {}", message.trim())).unwrap_or_default();
+        key.wait(Reason::CrashLooping, format!("container {name} exits with code {}{output}", end.exit_code))
             .with_remedy(format!("See `kubectl logs -n {} {} -c {name} --previous`.", pod.namespace(), pod.name()))
     };
     let Some(waiting) = &state.waiting else {
@@ -36,17 +37,14 @@ pub fn container_failure(pod: &Pod, status: &ContainerStatus) -> Option<Wait> {
             .as_ref()
             .or(last_end)
             .filter(|end| end.exit_code != 0 && end.reason.as_deref() != Some("Unknown"));
-        let lived = |end: &&ContainerStateTerminated| {
-            end.finished_at
-                .as_ref()
-                .zip(end.started_at.as_ref())
-                .map(|(end, start)| end.0.as_second() - start.0.as_second())
+        let lifetime_seconds = |end: &&ContainerStateTerminated| {
+            Some(end.finished_at.as_ref()?.0.as_second() - end.started_at.as_ref()?.0.as_second())
         };
         let is_recent = |end: &&ContainerStateTerminated| {
-            end.finished_at.as_ref().is_some_and(|it| it.0 > pods::readiness_since(pod))
+            end.finished_at.as_ref().is_some_and(|time| time.0 > pods::readiness_since(pod))
         };
         return end
-            .filter(|end| is_looping && is_recent(end) && lived(end).is_some_and(|seconds| seconds < 60))
+            .filter(|end| is_looping && is_recent(end) && lifetime_seconds(end).is_some_and(|seconds| seconds < 60))
             .map(crash);
     };
     let message = waiting.message.as_deref().unwrap_or_default();

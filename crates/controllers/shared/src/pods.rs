@@ -1,4 +1,4 @@
-//! Questions about pods that several planners ask.
+//! Reading and editing pods, for all controllers that have them.
 
 use ashlar_api::{Reason, Wait};
 use ashlar_kinds::AnyObject;
@@ -10,16 +10,19 @@ use k8s_openapi::api::core::v1::{
     PodCondition, PodSpec,
 };
 
-use crate::{index, kbagent, ordinals::ordinal_of};
+use crate::{index, ordinals::ordinal_of};
 
-/// In the order of their ordinals.
+/// The name of the container in which KubeBlocks' agent runs.
+pub const KBAGENT_CONTAINER: &str = "kbagent";
+
+/// The pods of an InstanceSet, in the order of their ordinals.
 pub fn of_set<'a>(ctx: &Context<'a>, namespace: &str, set: &str) -> Vec<&'a Pod> {
     let mut pods = ctx.list::<Pod>(&index::instance_set(namespace, set));
     pods.sort_by_key(|pod| ordinal_of(pod.name()));
     pods
 }
 
-/// Init containers first.
+/// All containers, with the init containers first.
 pub fn containers(spec: &PodSpec) -> impl Iterator<Item = &Container> {
     spec.init_containers.iter().flatten().chain(&spec.containers)
 }
@@ -28,17 +31,20 @@ pub fn containers_mut(spec: &mut PodSpec) -> impl Iterator<Item = &mut Container
     spec.init_containers.iter_mut().flatten().chain(&mut spec.containers)
 }
 
-/// The names of the volumes that it mounts, or takes as devices.
+/// The names of the volumes that the container mounts, or takes as devices.
 pub fn used_volumes(container: &Container) -> impl Iterator<Item = &str> {
     let devices = container.volume_devices.iter().flatten().map(|device| device.name.as_str());
     container.volume_mounts.iter().flatten().map(|mount| mount.name.as_str()).chain(devices)
 }
 
 pub fn statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
-    pod.status.iter().flat_map(|it| it.init_container_statuses.iter().chain(&it.container_statuses)).flatten()
+    pod.status
+        .iter()
+        .flat_map(|status| status.init_container_statuses.iter().chain(&status.container_statuses))
+        .flatten()
 }
 
-/// Why a container waits when its image cannot be had.
+/// The reasons for which a container waits when its image cannot be pulled.
 pub const PULL_FAILURES: [&str; 4] = ["ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"];
 
 pub fn lacks_image(pod: &Pod) -> bool {
@@ -50,6 +56,7 @@ pub fn condition<'a>(pod: &'a Pod, name: &str) -> Option<&'a PodCondition> {
     pod.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == name)
 }
 
+/// A terminating pod is never ready.
 pub fn is_ready(pod: &Pod) -> bool {
     !pod.is_terminating() && condition(pod, "Ready").is_some_and(|ready| ready.status == "True")
 }
@@ -60,6 +67,7 @@ pub fn readiness_since(pod: &Pod) -> Timestamp {
     changed.or(pod.metadata.creation_timestamp.as_ref()).map(|time| time.0).unwrap_or_default()
 }
 
+/// The wait for the pod's node, if that is not ready.
 pub fn lost_node(ctx: &Context, pod: &Pod) -> Option<Wait> {
     let node = ctx.get::<Node>("", pod.spec.as_ref()?.node_name.as_ref()?)?;
     let ready = node.status.as_ref()?.conditions.as_ref()?.first().filter(|ready| ready.status != "True")?;
@@ -78,35 +86,46 @@ pub fn runs_agent(container: &Container) -> bool {
 
 /// The image from which the pods of `owner` copy the agent.
 pub fn agent_image(ctx: &Context, owner: &dyn AnyObject) -> Result<String, Wait> {
-    Some(ctx.settings().agent_image.clone()).filter(|image| !image.is_empty()).ok_or_else(|| {
+    let image = &ctx.settings().agent_image;
+    if image.is_empty() {
         let wait =
             owner.key().wait(Reason::Unsupported, "its pods need the agent, and the operator has no image of it");
-        wait.with_remedy("Start the operator with --agent-image.")
-    })
+        return Err(wait.with_remedy("Start the operator with --agent-image."));
+    }
+    Ok(image.clone())
 }
 
 /// Whether the agent runs the engine itself, as in a built-in definition, and does not just serve scripts.
 pub fn has_driver(spec: &PodSpec) -> bool {
-    agent_container(spec).and_then(|it| it.command.as_ref()?.get(1)).is_some_and(|word| word == "run")
+    agent_container(spec).and_then(|container| container.command.as_ref()?.get(1)).is_some_and(|word| word == "run")
 }
 
 pub fn agent_container(spec: &PodSpec) -> Option<&Container> {
     spec.containers.iter().find(|container| runs_agent(container))
 }
 
+/// The container of KubeBlocks' agent, which only an adopted pod has. None if the pod has our agent.
+pub fn kbagent_container(pod: &Pod) -> Option<&Container> {
+    let spec = pod.spec.as_ref().filter(|spec| agent_container(spec).is_none())?;
+    spec.containers.iter().find(|container| container.name == KBAGENT_CONTAINER)
+}
+
 /// The container that runs probes and actions: our agent's, or in an adopted pod KubeBlocks'.
 pub fn action_container(pod: &Pod) -> Option<&Container> {
-    agent_container(pod.spec.as_ref()?).or_else(|| kbagent::container(pod))
+    agent_container(pod.spec.as_ref()?).or_else(|| kbagent_container(pod))
 }
 
+/// The port of the agent in the [`action_container`].
 pub fn action_port(pod: &Pod) -> Option<u16> {
-    agent_port(pod).or_else(|| kbagent::port(pod))
+    agent_port(pod).or_else(|| port(kbagent_container(pod)?, "http"))
 }
 
-/// The status of that container, while it runs.
+/// The status of the [`action_container`], while it runs.
 pub fn running_agent(pod: &Pod) -> Option<&ContainerStatus> {
     let container = action_container(pod)?;
-    statuses(pod).find(|it| it.name == container.name && it.state.as_ref().is_some_and(|state| state.running.is_some()))
+    statuses(pod).find(|status| {
+        status.name == container.name && status.state.as_ref().is_some_and(|state| state.running.is_some())
+    })
 }
 
 pub fn port(container: &Container, name: &str) -> Option<u16> {
@@ -118,16 +137,18 @@ pub fn agent_port(pod: &Pod) -> Option<u16> {
     port(agent_container(pod.spec.as_ref()?)?, AGENT_PORT_NAME)
 }
 
+/// An environment variable with a fixed value.
 pub fn literal(name: &str, value: impl Into<String>) -> EnvVar {
     EnvVar { name: name.into(), value: Some(value.into()), value_from: None }
 }
 
+/// An environment variable that the downward API fills from the pod's field at `path`.
 pub fn field(name: &str, path: &str) -> EnvVar {
     let field_ref = Some(ObjectFieldSelector { api_version: None, field_path: path.into() });
     EnvVar { name: name.into(), value: None, value_from: Some(EnvVarSource { field_ref, ..Default::default() }) }
 }
 
-/// Adds variables at the end. One of a name that is there takes its place, so that those after it can refer to it.
+/// Appends variables. A variable whose name exists replaces it in place, so that later ones can still refer to it.
 pub fn merge_env(container: &mut Container, further: impl IntoIterator<Item = EnvVar>) {
     for variable in further {
         let env = container.env.get_or_insert_default();
@@ -138,13 +159,18 @@ pub fn merge_env(container: &mut Container, further: impl IntoIterator<Item = En
     }
 }
 
-/// Demands this node, on top of whatever else the pod does. It still goes through the scheduler, which binds its claims.
+/// Requires this node, in addition to the pod's other rules. The pod still goes through the scheduler, which binds its
+/// PVCs.
 pub fn pin(spec: &mut PodSpec, node: &str) {
     let affinity = spec.affinity.get_or_insert_default().node_affinity.get_or_insert_default();
     let terms =
         &mut affinity.required_during_scheduling_ignored_during_execution.get_or_insert_default().node_selector_terms;
-    terms.extend(terms.is_empty().then(Default::default));
+    if terms.is_empty() {
+        terms.push(Default::default());
+    }
     let name =
         NodeSelectorRequirement { key: "metadata.name".into(), operator: "In".into(), values: Some(vec![node.into()]) };
-    terms.iter_mut().for_each(|term| term.match_fields.get_or_insert_default().push(name.clone()));
+    for term in terms {
+        term.match_fields.get_or_insert_default().push(name.clone());
+    }
 }

@@ -27,14 +27,16 @@ impl Precondition {
             Self::Immediately => true,
             Self::RuntimeReady => {
                 let set = ctx.get::<InstanceSet>(component.namespace(), component.name());
-                let status = set
-                    .and_then(|set| set.status.as_ref().filter(|it| it.observed_generation == set.metadata.generation));
+                let status = set.and_then(|set| {
+                    set.status.as_ref().filter(|status| status.observed_generation == set.metadata.generation)
+                });
                 status.is_some_and(|status| status.instance_status.iter().all(|pod| pod.ready && pod.up_to_date))
             }
             Self::ComponentReady => is_running(component.status.as_ref().and_then(|status| status.phase)),
             Self::ClusterReady => {
-                let cluster = cluster_of(ctx, component).and_then(|it| ctx.get::<Cluster>(it.namespace(), it.name()));
-                is_running(cluster.and_then(|it| it.status.as_ref()?.phase))
+                let cluster = cluster_of(ctx, component)
+                    .and_then(|cluster| ctx.get::<Cluster>(cluster.namespace(), cluster.name()));
+                is_running(cluster.and_then(|cluster| cluster.status.as_ref()?.phase))
             }
         }
     }
@@ -43,6 +45,6 @@ impl Precondition {
     pub fn check(ctx: &Context, component: &Component, name: &str, action: &Action) -> Result<(), Wait> {
         let precondition = Self::of(action).map_err(|fault| component.key().invalid(format!("{name}: {fault}")))?;
         let wait = || component.key().wait(Reason::Reconciling, format!("{name} waits for {precondition}"));
-        precondition.holds(ctx, component).then_some(()).ok_or_else(wait)
+        if precondition.holds(ctx, component) { Ok(()) } else { Err(wait()) }
     }
 }

@@ -7,7 +7,7 @@ pub fn whole(quantity: &Quantity) -> Option<u64> {
     thousandths(quantity)?.div_ceil(1000).try_into().ok()
 }
 
-/// As precise as Kubernetes keeps it.
+/// The amount in thousandths of a unit, which is as precise as Kubernetes keeps it.
 pub fn thousandths(quantity: &Quantity) -> Option<u128> {
     ashlar_config::quantity::thousandths(&quantity.0)
 }

@@ -17,7 +17,7 @@ pub fn have_changed_for(settings: &Settings, pod: &Pod) -> bool {
     pod.annotation(annotation::REGISTRIES) != settings.registries.stamp().as_deref()
 }
 
-/// The agent's image is given by its final name.
+/// The name under which an image is pulled. The agent's image is given by its final name, and is not mirrored.
 pub fn locate(settings: &Settings, image: &str) -> String {
     if image == settings.agent_image { image.to_owned() } else { settings.registries.locate(image) }
 }

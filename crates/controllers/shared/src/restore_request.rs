@@ -10,13 +10,13 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::EnvVar;
 use serde::{Deserialize, Serialize};
 
-/// In place of a time: all that the archive of a log has.
+/// In place of a time: the latest point that the WAL or binlog archive reaches.
 pub const LATEST: &str = "latest";
 
 /// The condition of a Cluster that records the end of its restore.
 pub const RESTORED: &str = "Restore";
 
-/// A restore, as a Cluster or a request hands it down to a member's pods and claims. Claims keep it as JSON.
+/// A restore, as a Cluster or an OpsRequest hands it down to a component's pods and PVCs. A PVC keeps it as JSON.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct RestoreRequest {
@@ -24,7 +24,7 @@ pub struct RestoreRequest {
     pub name: String,
     pub time: String,
     pub target: String,
-    /// The claim templates that are filled. None are for a shard that the backup has nothing for.
+    /// The volume claim templates that are filled. Empty for a shard that the backup has nothing for.
     pub volumes: Vec<String>,
     /// The pods that were backed up, if each has its own files.
     pub pods: Vec<String>,
@@ -36,8 +36,9 @@ pub struct RestoreRequest {
 }
 
 impl RestoreRequest {
+    /// The request in an object's annotation, if there is one.
     pub fn on(object: &dyn AnyObject) -> Option<Self> {
-        // One that cannot be read still holds its claim, and its Restore says that the Backup is missing.
+        // A request that cannot be parsed still blocks its PVC, and its Restore says that the Backup is missing.
         object.annotation(annotation::RESTORE_REQUEST).map(|text| serde_json::from_str(text).unwrap_or_default())
     }
 
@@ -55,16 +56,17 @@ impl RestoreRequest {
         }
     }
 
-    /// What a claim says once this order has filled it.
+    /// The annotation's value on a PVC that this request has filled.
     pub fn receipt(&self, cluster_uid: &str) -> String {
         format!("{cluster_uid} {}/{} {}", self.namespace, self.name, self.time).trim_end().into()
     }
 
-    pub fn answers(&self, wish: &Self) -> bool {
-        self.name == wish.name
-            && (wish.namespace.is_empty() || self.namespace == wish.namespace)
-            && parse_time(&self.time) == parse_time(&wish.time)
-            && is_latest(&self.time) == is_latest(&wish.time)
+    /// Whether this request is for the Backup and the point in time that `desired` names.
+    pub fn answers(&self, desired: &Self) -> bool {
+        self.name == desired.name
+            && (desired.namespace.is_empty() || self.namespace == desired.namespace)
+            && parse_time(&self.time) == parse_time(&desired.time)
+            && is_latest(&self.time) == is_latest(&desired.time)
     }
 
     pub fn text(&self) -> String {
@@ -76,7 +78,7 @@ pub fn is_latest(time: &str) -> bool {
     time.trim().eq_ignore_ascii_case(LATEST)
 }
 
-/// RFC 3339, or the form that KubeBlocks' command line writes.
+/// Parses RFC 3339, or the form that KubeBlocks' command line writes.
 pub fn parse_time(text: &str) -> Option<Timestamp> {
     text.trim().parse().ok().or_else(|| Timestamp::strptime("%b %d,%Y %H:%M:%S UTC%z", text.trim()).ok())
 }

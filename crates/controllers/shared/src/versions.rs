@@ -14,8 +14,8 @@ use regex::{Regex, RegexBuilder};
 
 use crate::index;
 
-const MAX_KEPT: usize = 256;
-const MAX_KEPT_BYTES: usize = 64 << 10;
+const MAX_CACHED: usize = 256;
+const MAX_CACHED_BYTES: usize = 64 << 10;
 
 /// A prefix of a definition's name, or a regular expression found anywhere in it.
 pub struct Pattern<'a> {
@@ -26,7 +26,7 @@ pub struct Pattern<'a> {
 impl<'a> Pattern<'a> {
     pub fn new(text: &'a str) -> Self {
         let is_regex = text.contains(|c| r"\.+*?()|[]{}^$".contains(c));
-        Self { text, regex: is_regex.then(|| compile_once(text)).flatten() }
+        Self { text, regex: is_regex.then(|| compile_cached(text)).flatten() }
     }
 
     pub fn matches(&self, name: &str) -> bool {
@@ -38,24 +38,25 @@ impl<'a> Pattern<'a> {
     }
 }
 
+/// Compiles a user's expression, with a limit on its size.
 pub fn compile(expression: &str) -> Result<Regex, regex::Error> {
     RegexBuilder::new(expression).size_limit(1 << 20).build()
 }
 
-/// Every pass asks for the same few expressions. Large ones are not kept, so that users cannot fill the memory.
-fn compile_once(expression: &str) -> Option<Arc<Regex>> {
-    thread_local!(static KEPT: RefCell<HashMap<String, Arc<Regex>>> = RefCell::default());
-    KEPT.with_borrow_mut(|kept| {
-        if let Some(regex) = kept.get(expression) {
+/// Every reconcile asks for the same few expressions. Large ones are not cached, so that users cannot fill the memory.
+fn compile_cached(expression: &str) -> Option<Arc<Regex>> {
+    thread_local!(static CACHE: RefCell<HashMap<String, Arc<Regex>>> = RefCell::default());
+    CACHE.with_borrow_mut(|cache| {
+        if let Some(regex) = cache.get(expression) {
             return Some(regex.clone());
         }
-        let Ok(small) = RegexBuilder::new(expression).size_limit(MAX_KEPT_BYTES).build() else {
+        let Ok(small) = RegexBuilder::new(expression).size_limit(MAX_CACHED_BYTES).build() else {
             return compile(expression).ok().map(Arc::new);
         };
-        if kept.len() == MAX_KEPT {
-            kept.clear();
+        if cache.len() == MAX_CACHED {
+            cache.clear();
         }
-        Some(kept.entry(expression.into()).or_insert(small.into()).clone())
+        Some(cache.entry(expression.into()).or_insert(small.into()).clone())
     })
 }
 
@@ -68,6 +69,7 @@ pub fn compare_names(left: &str, right: &str) -> Ordering {
     runs(left).cmp(runs(right))
 }
 
+/// Compares semantic versions, and any others as [`compare_names`] does.
 pub fn compare_versions(left: &str, right: &str) -> Ordering {
     let parse = |text: &str| semver::Version::parse(text.trim_start_matches('v')).ok();
     parse(left).zip(parse(right)).map_or_else(|| compare_names(left, right), |(left, right)| left.cmp(&right))
@@ -100,7 +102,8 @@ pub struct Choice {
     pub version: String,
 }
 
-/// What was chosen before stays for as long as it fits, so that installing a definition upgrades nothing.
+/// Chooses a definition and a version. `pinned` stays for as long as it fits, so installing a definition upgrades
+/// nothing.
 pub fn choose(ctx: &Context, pattern: &str, version: &str, pinned: Option<&Choice>) -> Result<Choice, Wait> {
     let is_kept = |pinned: &&Choice| still_selects(ctx, Kind::ComponentDefinition, pattern, &pinned.definition);
     if let Some(pinned) = pinned.filter(|pinned| version.is_empty() || version == pinned.version).filter(is_kept) {
@@ -116,14 +119,15 @@ pub fn choose(ctx: &Context, pattern: &str, version: &str, pinned: Option<&Choic
     // Stable, so the preferred definition stays last among those that offer a version.
     offers.sort_by(|left, right| compare_versions(&left.version, &right.version));
     let fitting = offers.iter().filter(|offer| version.is_empty() || offer.version == version);
-    let kinship = |offer: &&Choice| pinned.map(|it| (it.version == offer.version, it.definition == offer.definition));
+    let similarity =
+        |offer: &&Choice| pinned.map(|pinned| (pinned.version == offer.version, pinned.definition == offer.definition));
     // A ComponentVersion's prefix can take in a sibling definition, for whose containers it has no images.
     let has_images = |offer: &&Choice| {
         ctx.get("", &offer.definition).is_some_and(|definition| images(ctx, definition, &offer.version).is_ok())
     };
-    let best = fitting.max_by_key(kinship).map(|best| {
+    let best = fitting.max_by_key(similarity).map(|best| {
         let mut equals =
-            offers.iter().filter(|offer| offer.version == best.version && kinship(offer) == kinship(&best));
+            offers.iter().filter(|offer| offer.version == best.version && similarity(offer) == similarity(&best));
         equals.rfind(has_images).unwrap_or(best)
     });
     best.cloned().ok_or_else(|| {
@@ -155,7 +159,7 @@ pub fn images(
     version: &str,
 ) -> Result<BTreeMap<String, String>, Wait> {
     let all = releases(ctx, definition);
-    let mut fitting: Vec<&Release> = all.iter().copied().filter(|it| it.service_version == version).collect();
+    let mut fitting: Vec<&Release> = all.iter().copied().filter(|release| release.service_version == version).collect();
     fitting.sort_by(|left, right| compare_names(&left.name, &right.name));
     let released = fitting.iter().flat_map(|release| &release.images);
     let mut images: BTreeMap<_, _> = released.map(|(name, image)| (name.to_lowercase(), image.clone())).collect();
@@ -195,10 +199,10 @@ mod tests {
 
     #[test]
     fn only_so_many_small_expressions_are_kept_and_a_large_one_still_matches() {
-        let first = compile_once("^a").unwrap();
-        assert!(Arc::ptr_eq(&first, &compile_once("^a").unwrap()));
-        (0..MAX_KEPT).for_each(|number| _ = compile_once(&format!("^{number}")));
-        let large = compile_once(r"^\w{5}$").unwrap();
+        let first = compile_cached("^a").unwrap();
+        assert!(Arc::ptr_eq(&first, &compile_cached("^a").unwrap()));
+        (0..MAX_CACHED).for_each(|number| _ = compile_cached(&format!("^{number}")));
+        let large = compile_cached(r"^\w{5}$").unwrap();
         assert_eq!([&first, &large].map(Arc::strong_count), [1, 1]);
         assert!(large.is_match("redis"));
     }

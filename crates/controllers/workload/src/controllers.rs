@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::instance_set;
 
+/// Runs the pods and PVCs of an InstanceSet.
 pub struct InstanceSetController;
 
 impl Controller for InstanceSetController {
@@ -33,7 +34,7 @@ impl Controller for InstanceSetController {
     ];
 
     fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a InstanceSet) {
-        instance_set::plan(ctx, object);
+        instance_set::reconcile(ctx, object);
     }
 
     fn refusal_status(wait: &Wait, _: Option<i64>) -> Value {

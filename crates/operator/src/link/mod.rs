@@ -7,8 +7,7 @@ use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 use anyhow::{Context, bail, ensure};
 use ashlar_planner::Authority;
 use ashlar_protocol::{
-    Capabilities, Capability, FromAgent, MAX_MESSAGE_BYTES, Outcome, PING_SECONDS, Rejection, Report, ToAgent, VERSION,
-    pod,
+    Capabilities, Capability, FromAgent, MAX_MESSAGE_BYTES, Outcome, PING_SECONDS, Rejection, ToAgent, VERSION, pod,
 };
 use futures::{SinkExt, StreamExt};
 use jiff::Timestamp;
@@ -25,7 +24,7 @@ use tokio::{
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tokio_util::codec::{Framed, LinesCodec};
 
-use crate::controller::{Inbox, Message};
+use crate::inbox::{AgentEvent, Inbox, Origin};
 
 const PING_INTERVAL: Duration = Duration::from_secs(PING_SECONDS);
 /// This can be short, because dialling again costs little and no pod loses its role meanwhile.
@@ -37,34 +36,6 @@ const MAX_RETRY_DELAY: Duration = Duration::from_secs(5);
 #[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]
 pub fn cryptography() -> rustls::crypto::CryptoProvider {
     rustls::crypto::ring::default_provider()
-}
-
-/// What a connection's task tells the controller.
-#[derive(Debug)]
-pub enum AgentEvent {
-    /// The agent has answered. Messages for it go into this channel.
-    Connected(mpsc::UnboundedSender<ToAgent>),
-    Reported(Report),
-    /// The outcome of the call with this id.
-    Finished(String, Outcome),
-    /// The latest configuration is held back because the agent lacks this capability. `None` ends that state.
-    MissingCapability(Option<Capability>),
-    /// The connection has broken or could not be made, for this reason.
-    Lost(String),
-}
-
-/// The source of an event. `serial` tells the tasks for one pod apart: an earlier task's events may still be queued.
-#[derive(Clone)]
-pub struct Origin {
-    pub pod_uid: String,
-    pub serial: u64,
-}
-
-impl Origin {
-    /// Queues an event for the controller.
-    pub async fn notify(&self, inbox: &Inbox, event: AgentEvent) {
-        inbox.send(Message::Heard(self.clone(), event)).await;
-    }
 }
 
 /// Dials agents with the operator's certificate.
@@ -197,7 +168,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> Session<'a, S> {
         self.forward(ToAgent::Rejected(rejection)).await
     }
 
-    /// Sends a message if the agent has the capabilities for it, and otherwise tells the controller why it must wait.
+    /// Sends a message if the agent has the capabilities for it, and otherwise tells the event loop why it must wait.
     async fn forward(&mut self, message: ToAgent) -> anyhow::Result<()> {
         let mut missing = self.capabilities.missing_for(&message);
         match &message {

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use tokio::{io::DuplexStream, task::JoinHandle};
 
 use super::*;
+use crate::inbox::Message;
 
 struct FakeAgent {
     lines: Framed<DuplexStream, LinesCodec>,
@@ -20,11 +21,10 @@ impl FakeAgent {
     /// Opens a session. Without `capabilities`, the greeting is that of the first release.
     async fn connect(capabilities: Option<&[&str]>) -> Self {
         let (operator, agent) = tokio::io::duplex(64 << 10);
-        let (sender, mut inbox) = mpsc::channel(16);
+        let (sender, mut inbox) = Inbox::channel();
         let session = tokio::spawn(async move {
             let origin = Origin { pod_uid: "uid".into(), serial: 1 };
-            let inbox = Inbox(sender);
-            Session::open(operator, &origin, "db.default.agent.ashlar", &inbox).await?.run().await
+            Session::open(operator, &origin, "db.default.agent.ashlar", &sender).await?.run().await
         });
         let mut hello = json!({"type": "hello", "version": 1, "podUid": "uid", "boot": "1"});
         if let Some(capabilities) = capabilities {

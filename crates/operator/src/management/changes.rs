@@ -1,4 +1,4 @@
-//! The requests that declare and delete each kind of thing.
+//! The requests that declare and delete each kind of entity.
 
 use std::collections::BTreeSet;
 
@@ -42,7 +42,9 @@ fn body(id: &EntityId, entity: &Entity) -> Value {
     match entity {
         Entity::Vhost { description, tags, tracing, default_queue_type } => {
             let mut body = json!({"description": description, "tags": joined(tags), "tracing": tracing});
-            default_queue_type.iter().for_each(|name| body["default_queue_type"] = name.as_str().into());
+            if let Some(name) = default_queue_type {
+                body["default_queue_type"] = name.as_str().into();
+            }
             body
         }
         Entity::Limit(value) => json!({"value": value}),
@@ -62,7 +64,9 @@ fn body(id: &EntityId, entity: &Entity) -> Value {
         }
         Entity::Queue { r#type, durable, auto_delete, arguments } => {
             let mut body = json!({"durable": durable, "auto_delete": auto_delete, "arguments": arguments});
-            r#type.iter().for_each(|name| body["arguments"][QUEUE_TYPE] = name.as_str().into());
+            if let Some(name) = r#type {
+                body["arguments"][QUEUE_TYPE] = name.as_str().into();
+            }
             body
         }
         Entity::Binding => {

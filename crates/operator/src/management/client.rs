@@ -19,11 +19,11 @@ use reqwest::{
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::Value;
 
-const CONNECT_TIME: Duration = Duration::from_secs(3);
-const READ_TIME: Duration = Duration::from_secs(15);
-const CHANGE_TIME: Duration = Duration::from_secs(30);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const READ_TIMEOUT: Duration = Duration::from_secs(15);
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(30);
 /// The broker closes a connection that has been idle for a minute.
-const IDLE_TIME: Duration = Duration::from_secs(45);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(45);
 const MAX_ANSWER_BYTES: usize = 128 << 20;
 
 #[derive(Clone)]
@@ -31,18 +31,18 @@ pub struct Client {
     http: reqwest::Client,
     base: String,
     connection: Arc<Connection>,
-    /// The last answer that was not a 404 was the API's.
+    /// The last answer that was not a 404 was a success, so the path prefix is right.
     has_answered: Arc<AtomicBool>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Refusal {
+struct ErrorBody {
     error: String,
     reason: Value,
 }
 
-/// The broker repeats some keys, which only a plain JSON value puts up with.
+/// Parses an item by way of a JSON value, because the broker repeats some keys and a derived parser would fail.
 struct Item<T>(T);
 
 impl<'de, T: DeserializeOwned> Deserialize<'de> for Item<T> {
@@ -52,9 +52,9 @@ impl<'de, T: DeserializeOwned> Deserialize<'de> for Item<T> {
 }
 
 /// Connects to this host whatever the URL names, so that the URL can hold the name in the certificate.
-struct Detour(String);
+struct FixedHost(String);
 
-impl Resolve for Detour {
+impl Resolve for FixedHost {
     fn resolve(&self, _: Name) -> Resolving {
         let host = self.0.clone();
         Box::pin(async move { Ok(Box::new(tokio::net::lookup_host((host, 0)).await?) as Addrs) })
@@ -71,8 +71,8 @@ impl Client {
         let mut url = Url::parse(&connection.url).map_err(|error| unreachable(&error))?;
         let mut builder = reqwest::Client::builder()
             .redirect(redirect::Policy::none())
-            .connect_timeout(CONNECT_TIME)
-            .pool_idle_timeout(IDLE_TIME);
+            .connect_timeout(CONNECT_TIMEOUT)
+            .pool_idle_timeout(IDLE_TIMEOUT);
         if url.scheme() == "http" {
             builder = builder.tls_certs_only([]);
         } else {
@@ -83,7 +83,7 @@ impl Client {
             builder = builder.tls_certs_merge(authorities.map_err(damaged)?.into_iter().chain(public));
             if !connection.server_name.is_empty() {
                 let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']).to_owned();
-                builder = builder.dns_resolver(Detour(host));
+                builder = builder.dns_resolver(FixedHost(host));
                 let invalid = |_| Failure::Unreachable("its TLS server name is not a host name".into());
                 url.set_host(Some(&connection.server_name)).map_err(invalid)?;
             }
@@ -97,7 +97,7 @@ impl Client {
         })
     }
 
-    /// None if the broker has no such thing.
+    /// None if the broker has no such entity.
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, Failure> {
         Ok(self.read(path).await?.map(|Item(item)| item))
     }
@@ -126,15 +126,16 @@ impl Client {
         }
     }
 
-    /// The broker gives the same 404 for a thing that it lacks and for a wrong path prefix.
+    /// The broker gives the same 404 for an entity that it lacks and for a wrong path prefix.
     async fn confirm_path(&self) -> Result<(), Failure> {
         if !self.has_answered.load(Relaxed) {
             self.exchange(Method::GET, "whoami", None).await?;
         }
-        self.has_answered
-            .load(Relaxed)
-            .then_some(())
-            .ok_or_else(|| Failure::Unreachable("it has no management API at this path".into()))
+        if self.has_answered.load(Relaxed) {
+            Ok(())
+        } else {
+            Err(Failure::Unreachable("it has no management API at this path".into()))
+        }
     }
 
     async fn exchange(
@@ -143,13 +144,16 @@ impl Client {
         path: &str,
         body: Option<&Value>,
     ) -> Result<(StatusCode, Vec<u8>), Failure> {
-        let time = if method == Method::GET { READ_TIME } else { CHANGE_TIME };
+        let time = if method == Method::GET { READ_TIMEOUT } else { CHANGE_TIMEOUT };
         let request = self.http.request(method, format!("{}{path}", self.base)).timeout(time);
         let request = request.basic_auth(&self.connection.username, Some(&self.connection.password));
         let request = if let Some(body) = body { request.json(body) } else { request };
-        let failure = |error: reqwest::Error| match error.is_timeout() {
-            true => Failure::Unreachable("no answer in time".into()),
-            false => unreachable(&error.without_url()),
+        let failure = |error: reqwest::Error| {
+            if error.is_timeout() {
+                Failure::Unreachable("no answer in time".into())
+            } else {
+                unreachable(&error.without_url())
+            }
         };
         let answer = request.send().await;
         if !answer.as_ref().is_ok_and(|answer| answer.status() == StatusCode::NOT_FOUND) {
@@ -168,10 +172,10 @@ impl Client {
 
     /// Only the broker's own words are quoted, so nobody can use the operator to read another server's pages.
     fn refusal(&self, status: StatusCode, body: &[u8]) -> Failure {
-        let Refusal { error, reason } = serde_json::from_slice(body).unwrap_or_default();
+        let ErrorBody { error, reason } = serde_json::from_slice(body).unwrap_or_default();
         let reason = reason.as_str().map_or_else(|| reason.to_string(), unescape);
         match status.as_u16() {
-            // With an s, the login is good and lacks a right.
+            // `not_authorised`, spelt with an s, means that the login is good and lacks a right.
             401 if error != "not_authorised" => {
                 let Connection { username, password, .. } = &*self.connection;
                 let hint = if password.ends_with('\n') { ", whose password ends with a line break" } else { "" };
@@ -186,7 +190,7 @@ impl Client {
 
 /// A proxy that has lost its backend gives a 404 that says nothing about the broker.
 fn is_from_broker(body: &[u8]) -> bool {
-    serde_json::from_slice::<Refusal>(body).is_ok_and(|it| !it.error.is_empty() && !it.reason.is_null())
+    serde_json::from_slice::<ErrorBody>(body).is_ok_and(|body| !body.error.is_empty() && !body.reason.is_null())
 }
 
 /// Versions before 4 escape their reasons for HTML.

@@ -1,4 +1,4 @@
-//! Whether a deletion would lose something. What the broker does not tell counts against it.
+//! Checks whether a deletion would lose something. A guard that the broker cannot confirm does not hold.
 
 use ashlar_api::topology::{EntityId, EntityKind};
 use ashlar_planner::broker::{Failure, Guard};
@@ -28,18 +28,20 @@ struct Route {
 }
 
 /// Returns the conditions that the broker can check again in the same step as the deletion.
-pub async fn check(client: &Client, doomed: &EntityId, guards: &[Guard]) -> Result<Vec<&'static str>, Failure> {
+pub async fn check(client: &Client, deleted: &EntityId, guards: &[Guard]) -> Result<Vec<&'static str>, Failure> {
     let mut conditions = Vec::new();
     for guard in guards {
         let (Guard::Empty(id) | Guard::Unused(id) | Guard::Unbound(id)) = guard;
-        let subject = if id == doomed { "it".into() } else { id.to_string() };
+        let subject = if id == deleted { "it".into() } else { id.to_string() };
         let require = |holds: bool, fault: &str| {
-            holds.then_some(()).ok_or_else(|| Failure::Guarded(format!("{subject} {fault}")))
+            if holds { Ok(()) } else { Err(Failure::Guarded(format!("{subject} {fault}"))) }
         };
         match (guard, id.kind) {
             (Guard::Unbound(_), kind) => {
                 require(!is_bound(client, id).await?, "has bindings")?;
-                conditions.extend((kind == EntityKind::Exchange).then_some("if-unused=true"));
+                if kind == EntityKind::Exchange {
+                    conditions.push("if-unused=true");
+                }
             }
             (_, EntityKind::Vhost) => {
                 let queues = format!("queues/{}?disable_stats=true&columns=name", path(&[&id.vhost]));
@@ -54,14 +56,15 @@ pub async fn check(client: &Client, doomed: &EntityId, guards: &[Guard]) -> Resu
                     Guard::Empty(_) => (counts.messages, "messages", "if-empty=true"),
                     _ => (counts.consumers, "consumers", "if-unused=true"),
                 };
-                // Even so the count matters: to `if-empty`, a message that awaits its acknowledgement is none.
-                let is_atomic = id == doomed && counts.r#type == "classic";
-                conditions.extend(is_atomic.then_some(condition));
+                // The count matters even then: `if-empty` ignores messages that await their acknowledgement.
+                let is_atomic = id == deleted && counts.r#type == "classic";
+                if is_atomic {
+                    conditions.push(condition);
+                }
                 require(count.unwrap_or(0) == 0, &format!("has {noun}"))?;
                 require(count.is_some() || is_atomic, &format!("may have {noun}: the broker does not count them"))?;
-                let can_be_looked_into =
-                    counts.r#type != "stream" && counts.arguments["x-single-active-consumer"] != true;
-                if matches!(guard, Guard::Empty(_)) && !is_atomic && can_be_looked_into {
+                let can_peek = counts.r#type != "stream" && counts.arguments["x-single-active-consumer"] != true;
+                if matches!(guard, Guard::Empty(_)) && !is_atomic && can_peek {
                     require(!has_fresh_message(client, id).await?, "has messages")?;
                 }
             }
@@ -80,7 +83,7 @@ async fn counts(client: &Client, queue: &EntityId) -> Result<Option<Counts>, Fai
     Ok(Some(Counts { messages: counts.messages.max(messages), state, ..counts }))
 }
 
-/// Looks for one that came after the last count. It is put back, and so marked as redelivered.
+/// Looks for a message that came after the last count. The message is requeued, and so marked as redelivered.
 async fn has_fresh_message(client: &Client, queue: &EntityId) -> Result<bool, Failure> {
     let peek = json!({"count": 1, "ackmode": "ack_requeue_true", "encoding": "base64", "truncate": 1});
     Ok(client.send(Method::POST, &format!("{}/get", location(queue)), Some(&peek)).await?.trim_ascii() != b"[]")

@@ -16,19 +16,19 @@ use tokio::sync::RwLock;
 
 use self::client::Client;
 
-/// A client for each broker, so that connections are used again. Two generations let unused ones go.
+/// A client for each broker, so that connections are reused. The second map holds those not used since the last sweep.
 #[derive(Default)]
 pub struct Clients([HashMap<ServerId, Management>; 2]);
 
 #[derive(Clone)]
 pub struct Management {
     client: Result<Client, Failure>,
-    /// Held by each change, and by one alone if that [`applies_to_others`].
+    /// Each change holds this lock: exclusively if it [`applies_to_others`], and otherwise shared.
     changes: Arc<RwLock<()>>,
 }
 
 /// RabbitMQ applies a policy or an upstream to what exists when it is set, and reads them just before it stores a new
-/// queue or exchange. One that is declared in between goes without, and nothing shows that.
+/// queue or exchange. A queue or exchange that is declared in between misses it, and nothing shows that.
 fn applies_to_others(change: &Change) -> bool {
     matches!(change.id().kind, EntityKind::Policy | EntityKind::OperatorPolicy | EntityKind::FederationUpstream)
 }
@@ -40,6 +40,7 @@ impl Clients {
         new.entry(broker.id).or_insert_with(make).clone()
     }
 
+    /// Drops the clients that have not been used since the previous call.
     pub fn forget_unused(&mut self) {
         self.0[1] = std::mem::take(&mut self.0[0]);
     }
@@ -54,6 +55,7 @@ impl Management {
         self.client.as_ref().map_err(Failure::clone)
     }
 
+    /// Answers the queries in order, and stops at the first that finds the broker unreachable.
     pub async fn poll(&self, queries: &[Query]) -> Vec<Listing> {
         let mut listings = Vec::new();
         for query in queries {
@@ -75,6 +77,7 @@ impl Management {
         }
     }
 
+    /// Makes the change, and then reads the entity back.
     pub async fn change(&self, change: &Change) -> MutationResult {
         let result = self.make(change).await;
         let observation = match &result {

@@ -1,4 +1,4 @@
-//! Where the broker shows each kind of thing, and how.
+//! Where the management API shows each kind of entity, and how its answers are read.
 
 use ashlar_api::topology::{EntityId, EntityKind, QUEUE_TYPE, Table};
 use ashlar_planner::broker::{Credential, Entity, Failure, Listing, Observation, Query};
@@ -65,7 +65,7 @@ fn collection(kind: EntityKind) -> &'static str {
     }
 }
 
-/// The path of the thing or, for those that [`is_listed`], of the shortest list that has it.
+/// The path of the entity or, for a kind that [`is_listed`], of the shortest list that has it.
 pub fn location(id: &EntityId) -> String {
     use EntityKind::*;
     let EntityId { vhost, name, user, exchange, .. } = id;
@@ -80,6 +80,7 @@ pub fn location(id: &EntityId) -> String {
     format!("{}/{}", collection(id.kind), path(segments))
 }
 
+/// Whether the entities of this kind can be read only as part of a list.
 fn is_listed(kind: EntityKind) -> bool {
     matches!(kind, EntityKind::VhostLimit | EntityKind::UserLimit | EntityKind::TopicPermission | EntityKind::Binding)
 }
@@ -94,10 +95,11 @@ fn options(kind: EntityKind) -> &'static str {
 
 async fn records(client: &Client, id: &EntityId) -> Result<Vec<Record>, Failure> {
     let path = location(id) + options(id.kind);
-    Ok(match is_listed(id.kind) {
-        true => client.list(&path).await?.collect(),
-        false => client.get::<Record>(&path).await?.into_iter().collect(),
-    })
+    if is_listed(id.kind) {
+        Ok(client.list(&path).await?.collect())
+    } else {
+        Ok(client.get::<Record>(&path).await?.into_iter().collect())
+    }
 }
 
 pub async fn list(client: &Client, query: &Query) -> Listing {
@@ -116,8 +118,9 @@ pub async fn one(client: &Client, id: &EntityId) -> Observation {
 /// What the broker calls a binding among those with the same ends. It cannot be worked out from the binding.
 pub async fn properties_key(client: &Client, id: &EntityId) -> Result<Option<String>, Failure> {
     let records = records(client, id).await?;
-    let is_it = |it: &Record| it.routing_key == id.routing_key && it.arguments.canonical() == id.arguments;
-    Ok(records.into_iter().find(is_it).map(|record| record.properties_key))
+    let is_same =
+        |record: &Record| record.routing_key == id.routing_key && record.arguments.canonical() == id.arguments;
+    Ok(records.into_iter().find(is_same).map(|record| record.properties_key))
 }
 
 impl Record {
@@ -138,7 +141,7 @@ impl Record {
             GlobalParameter | FederationUpstream | Shovel => (id, Entity::Parameter(self.value)),
             Vhost => {
                 let default_queue_type =
-                    Some(self.default_queue_type).filter(|it| !matches!(it.as_str(), "" | "undefined"));
+                    Some(self.default_queue_type).filter(|name| !matches!(name.as_str(), "" | "undefined"));
                 (
                     EntityId::vhost(&id.name),
                     Entity::Vhost { description: self.description, tags, tracing, default_queue_type },
@@ -166,7 +169,7 @@ impl Record {
                 self.arguments.0.remove(QUEUE_TYPE);
                 (id, Entity::Queue { r#type: Some(self.r#type), durable, auto_delete, arguments: self.arguments })
             }
-            // Each queue has one from the default exchange, which nobody can declare.
+            // Each queue has a binding from the default exchange, which nobody can declare.
             Binding if self.source.is_empty() => return Vec::new(),
             Binding => {
                 let to_exchange = self.destination_type == "exchange";

@@ -9,8 +9,9 @@ use ashlar_api::{
 use ashlar_planner::{AnyObject, Key, Kind, Store, end_of_certificates, topology_status};
 use k8s_openapi::{api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::Time};
 
+/// The gauges that are computed from objects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Fact {
+pub enum Metric {
     Phase,
     Waits,
     OverdueWaits,
@@ -23,9 +24,9 @@ pub enum Fact {
 }
 
 pub type Labels = Vec<(&'static str, String)>;
-pub type Sample = (Fact, Labels, i64);
+pub type Sample = (Metric, Labels, i64);
 
-impl Fact {
+impl Metric {
     /// The metric's name and its help.
     pub fn description(self) -> (&'static str, &'static str) {
         match self {
@@ -48,7 +49,7 @@ impl Fact {
         }
     }
 
-    /// Of two samples with the same labels.
+    /// Combines the values of two samples that have the same labels.
     pub fn merge(self, one: i64, other: i64) -> i64 {
         match self {
             Self::WaitingSince | Self::CertificateEnd => one.min(other),
@@ -62,23 +63,26 @@ fn seconds(time: &Option<Time>) -> Option<i64> {
     time.as_ref().map(|time| time.0.as_second())
 }
 
+/// The samples of one object. None if it is gone, or contributes none.
 pub fn of(store: &Store, key: &Key) -> Option<Vec<Sample>> {
     let labels = |cluster: &str, more: &[(&'static str, &str)]| {
         let own = [("namespace", key.namespace.as_str()), ("cluster", cluster)];
-        Labels::from_iter(own.iter().chain(more).map(|(name, text)| (*name, plain(text))))
+        Labels::from_iter(own.iter().chain(more).map(|(name, text)| (*name, escape(text))))
     };
     Some(match key.kind {
         Kind::Cluster => {
             let status = store.get::<Cluster>(key)?.status.as_ref()?;
-            let phase = status.phase.map(|it| (Fact::Phase, labels(&key.name, &[("phase", &it.to_string())]), 1));
+            let phase =
+                status.phase.map(|phase| (Metric::Phase, labels(&key.name, &[("phase", &phase.to_string())]), 1));
             let backups = status.conditions.iter().find(|condition| condition.type_ == "Backup");
-            let backups =
-                backups.map(|it| (Fact::BackupsFailing, labels(&key.name, &[]), (it.status != "True").into()));
+            let backups = backups
+                .map(|condition| (Metric::BackupsFailing, labels(&key.name, &[]), (condition.status != "True").into()));
             let mut samples = Vec::from_iter(phase.into_iter().chain(backups));
             for wait in &status.waits {
                 let labels = labels(&key.name, &[("reason", &wait.reason.to_string())]);
-                samples.extend(seconds(&wait.since).map(|since| (Fact::WaitingSince, labels.clone(), since)));
-                samples.extend([(Fact::Waits, labels.clone(), 1), (Fact::OverdueWaits, labels, wait.overdue.into())]);
+                samples.extend(seconds(&wait.since).map(|since| (Metric::WaitingSince, labels.clone(), since)));
+                samples
+                    .extend([(Metric::Waits, labels.clone(), 1), (Metric::OverdueWaits, labels, wait.overdue.into())]);
             }
             samples
         }
@@ -88,7 +92,7 @@ pub fn of(store: &Store, key: &Key) -> Option<Vec<Sample>> {
             let secret = store.get::<Secret>(&Key::new(Kind::Secret, &key.namespace, &names::tls_secret(&key.name)))?;
             let end = secret.data.as_ref()?.values().filter_map(|file| end_of_certificates(&file.0)).min()?;
             let labels = labels(component.label(label::INSTANCE), &[("component", component.label(label::COMPONENT))]);
-            vec![(Fact::CertificateEnd, labels, end.as_second())]
+            vec![(Metric::CertificateEnd, labels, end.as_second())]
         }
         Kind::Backup => {
             let backup = store.get::<Backup>(key)?;
@@ -101,7 +105,7 @@ pub fn of(store: &Store, key: &Key) -> Option<Vec<Sample>> {
                 _ => return None,
             };
             let labels = labels(backup.label(label::INSTANCE), &[("method", &backup.spec.backup_method)]);
-            vec![(Fact::LastBackup, labels, seconds(time)?)]
+            vec![(Metric::LastBackup, labels, seconds(time)?)]
         }
         // Without the object's name: a dead broker would make a series of each of its queues.
         kind if kind.is_topology() => {
@@ -111,13 +115,16 @@ pub fn of(store: &Store, key: &Key) -> Option<Vec<Sample>> {
                 ("kind", kind.to_string()),
                 ("reason", wait.reason.to_string()),
             ];
-            vec![(Fact::TopologyWaits, labels.clone(), 1), (Fact::OverdueTopologyWaits, labels, wait.overdue.into())]
+            vec![
+                (Metric::TopologyWaits, labels.clone(), 1),
+                (Metric::OverdueTopologyWaits, labels, wait.overdue.into()),
+            ]
         }
         _ => return None,
     })
 }
 
-/// Label values are written as they are, and a method's name may hold anything.
-fn plain(text: &str) -> String {
+/// Makes a label value safe. The encoder escapes nothing, and a backup method's name may hold anything.
+fn escape(text: &str) -> String {
     text.replace(['"', '\\', '\n'], "_")
 }

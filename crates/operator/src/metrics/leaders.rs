@@ -9,8 +9,8 @@ use prometheus_client::metrics::{counter::Counter, family::Family};
 
 use super::facts::Labels;
 
-/// A role that moves this soon after the operator asked for that has been handed over.
-const HANDOVER_TIME: SignedDuration = SignedDuration::from_secs(30);
+/// A role that moves this soon after the operator asked for a switchover counts as one.
+const SWITCHOVER_WINDOW: SignedDuration = SignedDuration::from_secs(30);
 
 #[derive(Clone, Default)]
 pub struct Moves {
@@ -21,9 +21,9 @@ pub struct Moves {
 #[derive(Default)]
 pub struct Leaders {
     pub moves: Moves,
-    /// By InstanceSet.
+    /// The last leading pod and the metric labels of each InstanceSet.
     last: HashMap<Key, (String, Labels)>,
-    /// By namespace and pod.
+    /// When a switchover was last requested, by namespace and pod.
     asked: HashMap<(String, String), Timestamp>,
 }
 
@@ -32,10 +32,10 @@ impl Leaders {
         Self { moves, ..Self::default() }
     }
 
-    pub fn note_switchovers(&mut self, planned: &Key, plan: &Plan, now: Timestamp) {
+    pub fn note_switchovers(&mut self, reconciled: &Key, plan: &Plan, now: Timestamp) {
         for pod in plan.calls.iter().filter_map(|(_, call)| call.parameters.get("KB_SWITCHOVER_CURRENT_NAME")) {
-            self.asked.retain(|_, time| now.duration_since(*time) < HANDOVER_TIME);
-            self.asked.insert((planned.namespace.clone(), pod.clone()), now);
+            self.asked.retain(|_, time| now.duration_since(*time) < SWITCHOVER_WINDOW);
+            self.asked.insert((reconciled.namespace.clone(), pod.clone()), now);
         }
     }
 
@@ -48,20 +48,27 @@ impl Leaders {
             }
             return;
         };
-        let mut leaders = set.status.iter().flat_map(|it| &it.instance_status).filter(|it| is_leading(set, &it.role));
+        let mut leaders = set
+            .status
+            .iter()
+            .flat_map(|status| &status.instance_status)
+            .filter(|instance| is_leading(set, &instance.role));
         let (Some(leader), None) = (leaders.next(), leaders.next()) else { return };
         let (last, labels) = self.last.entry(key.clone()).or_insert_with(|| {
             let labels = [("cluster", label::INSTANCE), ("component", label::COMPONENT)];
             let labels = labels.map(|(name, source)| (name, set.label(source).to_owned()));
             let labels = Labels::from_iter([("namespace", key.namespace.clone())].into_iter().chain(labels));
             // A counter that began at 1 would hide the first move from `increase`.
-            [failovers, switchovers].iter().for_each(|family| drop(family.get_or_create(&labels)));
+            for family in [failovers, switchovers] {
+                drop(family.get_or_create(&labels));
+            }
             (leader.pod_name.clone(), labels)
         });
         if *last != leader.pod_name {
             let asked = self.asked.remove(&(key.namespace.clone(), std::mem::replace(last, leader.pod_name.clone())));
-            let was_asked = asked.is_some_and(|time| now.duration_since(time) < HANDOVER_TIME);
-            if was_asked { switchovers } else { failovers }.get_or_create(labels).inc();
+            let was_asked = asked.is_some_and(|time| now.duration_since(time) < SWITCHOVER_WINDOW);
+            let family = if was_asked { switchovers } else { failovers };
+            family.get_or_create(labels).inc();
         }
     }
 }

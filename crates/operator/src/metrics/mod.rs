@@ -25,7 +25,7 @@ use prometheus_client::{
 };
 
 use self::{
-    facts::{Fact, Labels, Sample},
+    facts::{Labels, Metric, Sample},
     leaders::{Leaders, Moves},
 };
 
@@ -43,9 +43,17 @@ pub struct Metrics {
 
 impl Default for Metrics {
     fn default() -> Self {
-        let (samples, moves, leading, writes, due, routine, busy) = Default::default();
         let reconciles = Family::<_, _>::new_with_constructor(|| Histogram::new(exponential_buckets(0.000_25, 4.0, 7)));
-        Self { samples, moves, leading, reconciles, writes, due, routine, busy }
+        Self {
+            samples: Samples::default(),
+            moves: Moves::default(),
+            leading: Gauge::default(),
+            reconciles,
+            writes: Family::default(),
+            due: Gauge::default(),
+            routine: Gauge::default(),
+            busy: Gauge::default(),
+        }
     }
 }
 
@@ -71,7 +79,7 @@ impl Metrics {
     }
 }
 
-/// Each object's, which are merged when they are asked for.
+/// The samples of each object. They are merged when the metrics are scraped.
 #[derive(Clone, Debug, Default)]
 struct Samples(Arc<Mutex<HashMap<Key, Vec<Sample>>>>);
 
@@ -84,16 +92,16 @@ impl Samples {
 impl Collector for Samples {
     fn encode(&self, mut encoder: DescriptorEncoder) -> std::fmt::Result {
         let samples = self.lock();
-        let mut merged = BTreeMap::<Fact, BTreeMap<&Labels, i64>>::new();
-        for (fact, labels, value) in samples.values().flatten() {
-            let series = merged.entry(*fact).or_default().entry(labels);
-            series.and_modify(|held| *held = fact.merge(*held, *value)).or_insert(*value);
+        let mut merged = BTreeMap::<Metric, BTreeMap<&Labels, i64>>::new();
+        for (metric, labels, value) in samples.values().flatten() {
+            let series = merged.entry(*metric).or_default().entry(labels);
+            series.and_modify(|held| *held = metric.merge(*held, *value)).or_insert(*value);
         }
-        for (fact, series) in merged {
-            let (name, help) = fact.description();
-            let mut metric = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+        for (metric, series) in merged {
+            let (name, help) = metric.description();
+            let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
             for (labels, value) in series {
-                ConstGauge::new(value).encode(metric.encode_family(labels)?)?;
+                ConstGauge::new(value).encode(family.encode_family(labels)?)?;
             }
         }
         Ok(())
@@ -119,7 +127,7 @@ impl Collector for Process {
     }
 }
 
-/// Keeps the metrics in step with the objects. They go with it, so an operator that stands by reports none.
+/// Keeps the metrics in step with the objects. Dropping it clears them, so an operator that stands by reports none.
 pub struct Recorder {
     metrics: Metrics,
     leaders: Leaders,
@@ -141,7 +149,7 @@ impl Recorder {
         }
     }
 
-    pub fn planned(&mut self, key: &Key, plan: &Plan, took: Duration, now: Timestamp) {
+    pub fn reconciled(&mut self, key: &Key, plan: &Plan, took: Duration, now: Timestamp) {
         self.metrics.reconciles.get_or_create(&vec![("kind", key.kind.to_string())]).observe(took.as_secs_f64());
         self.leaders.note_switchovers(key, plan, now);
     }

@@ -1,5 +1,7 @@
-//! What the store holds of one object. The typed form is many times the size of the text, so only objects that are in
-//! use have it. The others are compressed, against an earlier object of their kind.
+//! What the store holds of one object.
+//!
+//! The typed form is many times the size of the text, so only objects that are in use have it. The others are
+//! compressed, with an earlier object of their kind as the dictionary.
 
 use std::{
     cell::{Cell, OnceCell},
@@ -12,77 +14,81 @@ use lz4_flex::block::{compress_prepend_size_with_dict, decompress_size_prepended
 
 use crate::Cache;
 
-/// Each compression reads its whole sample.
-const MAX_SAMPLE_BYTES: usize = 8 << 10;
+/// Each compression reads the whole dictionary, so a large one is slow.
+const MAX_DICTIONARY_BYTES: usize = 8 << 10;
 
-pub type Samples = HashMap<Kind, Arc<[u8]>>;
+pub type Dictionaries = HashMap<Kind, Arc<[u8]>>;
 
 pub enum Content {
-    Whole(Whole),
-    /// Someone else's object, of which only the name is held until a planner wants more.
-    Outline,
+    Full(Full),
+    /// An object without our label. Only its name is held until a controller reads it.
+    NameOnly,
+    /// The object does not fit its type. This is the parser's error.
     Malformed(Box<str>),
 }
 
 enum Text {
     Plain(Box<str>),
-    Compressed { bytes: Box<[u8]>, sample: Arc<[u8]> },
+    Compressed { bytes: Box<[u8]>, dictionary: Arc<[u8]> },
 }
 
-pub struct Whole {
+pub struct Full {
     text: Text,
     typed: OnceCell<Option<Arc<dyn AnyObject>>>,
-    /// By the store's clock.
+    /// When the object was last read, by the store's clock.
     pub last_use: Cell<u64>,
-    /// The hash of a wish that the object was found to meet.
-    pub meets: Cell<Option<u64>>,
+    /// The hash of the last desired state that the object was found to satisfy.
+    pub satisfied: Cell<Option<u64>>,
 }
 
 impl Content {
     pub fn new(kind: Kind, cache: &Cache, text: &str, now: u64) -> Self {
         let text: Box<str> = cache.trim.map_or_else(|| text.into(), |trim| trim(text).into());
         match read(kind, cache, &text) {
-            Ok(object) => Self::Whole(Whole {
+            Ok(object) => Self::Full(Full {
                 text: Text::Plain(text),
                 typed: Some(object).into(),
                 last_use: now.into(),
-                meets: None.into(),
+                satisfied: None.into(),
             }),
             Err(error) => Self::Malformed(error.to_string().into()),
         }
     }
 }
 
-impl Whole {
-    /// `on_parse` is called if the typed form has to be made again.
+impl Full {
+    /// The typed form. `on_parse` is called if it had been dropped, and has to be parsed again.
     pub fn typed(&self, kind: Kind, cache: &Cache, on_parse: impl FnOnce()) -> Option<&dyn AnyObject> {
         let parse = || {
             on_parse();
             match &self.text {
                 Text::Plain(text) => read(kind, cache, text).ok(),
-                Text::Compressed { bytes, sample } => {
-                    read(kind, cache, str::from_utf8(&decompress_size_prepended_with_dict(bytes, sample).ok()?).ok()?)
-                        .ok()
-                }
+                Text::Compressed { bytes, dictionary } => read(
+                    kind,
+                    cache,
+                    str::from_utf8(&decompress_size_prepended_with_dict(bytes, dictionary).ok()?).ok()?,
+                )
+                .ok(),
             }
         };
         self.typed.get_or_init(parse).as_deref()
     }
 
-    pub fn shrink(&mut self, kind: Kind, cache: &Cache, samples: &mut Samples) {
+    /// Drops the typed form and compresses the text.
+    pub fn shrink(&mut self, kind: Kind, cache: &Cache, dictionaries: &mut Dictionaries) {
         self.typed.take();
         let Text::Plain(text) = &self.text else { return };
-        // A sample outlives its object, which a password should not.
-        let own = if cache.is_sensitive { &[] } else { &text.as_bytes()[..text.len().min(MAX_SAMPLE_BYTES)] };
-        let sample = samples.entry(kind).or_insert_with(|| own.into()).clone();
-        let bytes = compress_prepend_size_with_dict(text.as_bytes(), &sample).as_slice().into();
-        self.text = Text::Compressed { bytes, sample };
+        // A dictionary outlives the object that it came from, so it must hold no password.
+        let own = if cache.is_sensitive { &[] } else { &text.as_bytes()[..text.len().min(MAX_DICTIONARY_BYTES)] };
+        let dictionary = dictionaries.entry(kind).or_insert_with(|| own.into()).clone();
+        let bytes = compress_prepend_size_with_dict(text.as_bytes(), &dictionary).as_slice().into();
+        self.text = Text::Compressed { bytes, dictionary };
     }
 }
 
 fn read(kind: Kind, cache: &Cache, text: &str) -> serde_json::Result<Arc<dyn AnyObject>> {
     let mut object = kind.read(text)?;
-    // Nothing else has the new object yet.
+    // The object was just parsed, so this is its only reference.
     if let Some(object) = Arc::get_mut(&mut object) {
         (cache.migrate)(object);
     }

@@ -1,4 +1,4 @@
-//! An object as the API server sends it. It stays text, since most that arrive are known already.
+//! Objects as the API server sends them.
 
 use std::ops::Range;
 
@@ -9,17 +9,22 @@ use serde_json::{Value, value::RawValue};
 const MANAGED_FIELDS: &str = "\"managedFields\"";
 const LAST_APPLIED: &str = "\"kubectl.kubernetes.io/last-applied-configuration\"";
 
+/// One object as JSON text, with the metadata that the store needs.
+///
+/// The rest is not parsed, because the store already has most of the versions that arrive.
 #[derive(Clone, Default)]
 pub struct Document {
+    /// Empty for a cluster-wide object.
     pub namespace: String,
     pub name: String,
+    /// The `resourceVersion`, or zero if that is not a number.
     pub version: u64,
     pub(crate) uid: String,
     pub(crate) has_our_label: bool,
     pub(crate) is_terminating: bool,
-    /// Neither a finalizer nor a grace period keeps it.
-    pub(crate) is_free: bool,
-    /// Without the two large fields that no planner reads.
+    /// Neither a finalizer nor a grace period would delay the object's deletion.
+    pub(crate) is_deletable_at_once: bool,
+    /// The JSON without `managedFields` and kubectl's last applied configuration, which are large and never read.
     pub(crate) text: String,
 }
 
@@ -41,13 +46,14 @@ struct Metadata<'a> {
     deletion_grace_period_seconds: Option<i64>,
     finalizers: Option<Vec<IgnoredAny>>,
     #[serde(borrow)]
-    labels: Option<Marks<'a>>,
-    annotations: Option<Marks<'a>>,
+    labels: Option<KnownKeys<'a>>,
+    annotations: Option<KnownKeys<'a>>,
     managed_fields: Option<&'a RawValue>,
 }
 
+/// The one label and the one annotation that matter here.
 #[derive(Deserialize)]
-struct Marks<'a> {
+struct KnownKeys<'a> {
     #[serde(borrow, rename = "app.kubernetes.io/managed-by")]
     manager: Option<&'a RawValue>,
     #[serde(rename = "kubectl.kubernetes.io/last-applied-configuration")]
@@ -55,35 +61,39 @@ struct Marks<'a> {
 }
 
 impl Document {
+    /// Fails if the text is not JSON, or if its metadata has the wrong types.
     pub fn parse(text: &str) -> serde_json::Result<Self> {
         let Head { metadata } = serde_json::from_str(text)?;
-        let last_applied = metadata.annotations.and_then(|it| it.last_applied);
+        let last_applied = metadata.annotations.and_then(|annotations| annotations.last_applied);
         let mut cuts = [(MANAGED_FIELDS, metadata.managed_fields), (LAST_APPLIED, last_applied)]
             .map(|(name, value)| value.and_then(|value| field(text, name, value.get())));
         cuts.sort_by_key(|cut| cut.as_ref().map(|cut| cut.start));
         let mut kept = text.to_owned();
-        cuts.into_iter().flatten().rev().for_each(|cut| kept.replace_range(cut, ""));
-        let manager = metadata.labels.and_then(|it| it.manager).map(|it| it.get().trim_matches('"'));
+        for cut in cuts.into_iter().flatten().rev() {
+            kept.replace_range(cut, "");
+        }
+        let manager = metadata.labels.and_then(|labels| labels.manager).map(|value| value.get().trim_matches('"'));
         Ok(Self {
             namespace: metadata.namespace.unwrap_or_default(),
             name: metadata.name.unwrap_or_default(),
-            version: metadata.resource_version.and_then(|it| it.parse().ok()).unwrap_or_default(),
+            version: metadata.resource_version.and_then(|version| version.parse().ok()).unwrap_or_default(),
             uid: metadata.uid.unwrap_or_default(),
             has_our_label: manager == Some(ashlar_api::keys::label::MANAGER),
             is_terminating: metadata.deletion_timestamp.is_some(),
-            is_free: metadata.finalizers.is_none_or(|it| it.is_empty())
+            is_deletable_at_once: metadata.finalizers.is_none_or(|finalizers| finalizers.is_empty())
                 && metadata.deletion_grace_period_seconds.unwrap_or(0) == 0,
             text: kept,
         })
     }
 
-    /// Metadata that no API server would accept leaves only what names the object, which then reads as malformed.
+    /// Never fails. If the metadata is invalid only the name and version are kept, and the store holds a malformed
+    /// object.
     pub(crate) fn of(json: &Value) -> Self {
         let text = json.to_string();
         Self::parse(&text).unwrap_or_else(|_| {
-            let word = |field: &str| json["metadata"][field].as_str().unwrap_or_default().to_owned();
-            let version = word("resourceVersion").parse().unwrap_or_default();
-            Self { namespace: word("namespace"), name: word("name"), version, text, ..Default::default() }
+            let string = |field: &str| json["metadata"][field].as_str().unwrap_or_default().to_owned();
+            let version = string("resourceVersion").parse().unwrap_or_default();
+            Self { namespace: string("namespace"), name: string("name"), version, text, ..Default::default() }
         })
     }
 
@@ -98,7 +108,7 @@ impl<'de> Deserialize<'de> for Document {
     }
 }
 
-/// Where the field with this `value`, a part of `text`, stands. One comma beside it belongs to it.
+/// The range of the field `name` in `text`, with one comma next to it. `value` must be a slice of `text`.
 fn field(text: &str, name: &str, value: &str) -> Option<Range<usize>> {
     let offset = value.as_ptr().addr().checked_sub(text.as_ptr().addr())?;
     let before = text.get(..offset)?.trim_end().strip_suffix(':')?.trim_end().strip_suffix(name)?;

@@ -1,4 +1,4 @@
-//! The lists by which controllers find objects.
+//! The indexes by which controllers list objects.
 
 use ashlar_kinds::Kind;
 

@@ -1,4 +1,4 @@
-//! Everything that is observed: objects from the API server, what agents report, and what brokers hold.
+//! The cache of all that is observed: Kubernetes objects, the agents' reports and the contents of external servers.
 
 use std::{
     any::Any,
@@ -15,20 +15,21 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::content::{Content, Samples};
+use super::content::{Content, Dictionaries};
 use crate::{
     Cache, Document, Family, Group, Watched,
     external::{AnyId, ExternalCaches, ServerId},
 };
 
-/// Enough for the small Clusters that are being worked on at one time.
+/// How many objects keep their typed form. This is enough for the small Clusters that are reconciled at one time.
 const MAX_TYPED: usize = 320;
-/// What was used within so many stays typed too, however large its Cluster.
+/// An object that was read within this many ticks stays typed beyond [`MAX_TYPED`], so a large Cluster does too.
 const RECENT_TICKS: u64 = 24;
 
-/// Something that a planner looked at.
+/// Something that a reconcile has read. A change to it queues the reader again.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Dependency {
+    /// One object, or its absence.
     Object(Key),
     /// The objects of a group, with their contents.
     Group(Group),
@@ -38,13 +39,13 @@ pub enum Dependency {
     Spec(Key),
     /// Only the specs of a group's objects.
     Specs(Group),
-    /// By the pod's UID.
+    /// The report of the agent in the pod with this UID.
     Agent(String),
     /// Whether the watches work.
     Watches,
     /// Only whether the object has the annotation that pauses it.
     Paused(Key),
-    /// One thing in an external server.
+    /// One entity in an external server.
     External(ServerId, AnyId),
 }
 
@@ -52,6 +53,7 @@ pub enum Dependency {
 #[derive(Clone, Debug, PartialEq)]
 pub struct WatchFailure {
     pub kind: Kind,
+    /// What the API server answered.
     pub message: String,
     /// Some kind was never listed, so what is not in the store may well exist. Otherwise the store is merely stale.
     pub is_total: bool,
@@ -60,10 +62,13 @@ pub struct WatchFailure {
 /// The watch that an object belongs to. An object changes sides when its label does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Source {
+    /// The watch of whole objects: those with our label, or all of a kind that is [`Watched::All`].
     Managed,
+    /// All other objects. They are in no index, and their content is fetched on demand.
     Foreign,
 }
 
+/// What the operator knows of the agent in one pod.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Agent {
     /// None while there is no connection.
@@ -74,7 +79,8 @@ pub struct Agent {
     pub error: String,
     /// When the agent was first dialled, or last lost.
     pub silent_since: Timestamp,
-    /// Grows over all agents each time one changes its role. Zero for a first report, whose age is unknown.
+    /// Orders claims to a role: it is larger for the agent whose role changed later. Zero for a first report, whose
+    /// age is unknown.
     pub claim: u64,
 }
 
@@ -82,11 +88,15 @@ struct Entry {
     version: u64,
     source: Source,
     content: Content,
-    /// The hash of its [spec](crate::Cache::spec), or zero.
+    /// The hash of the object's [spec](crate::Cache::spec), or zero.
     spec: u64,
 }
 
-/// Watches and the answers to writes race, so each change carries its resource version and the newest wins.
+/// The latest known state of every watched object, agent and external server.
+///
+/// Watches and the answers to writes race, so each change carries its resource version. An object never goes back to
+/// an older version, and a late answer does not bring back one that was deleted. Each change is recorded as a
+/// [`Dependency`] until [`Self::take_changes`] is called.
 pub struct Store {
     /// In the order of [`Kind::ALL`].
     caches: Box<[Cache]>,
@@ -94,10 +104,10 @@ pub struct Store {
     groups: HashMap<Group, BTreeSet<Arc<Key>>>,
     /// The objects that have their typed form.
     typed: RefCell<HashSet<Arc<Key>>>,
-    samples: Samples,
+    dictionaries: Dictionaries,
     clock: u64,
     hasher: RandomState,
-    /// Two generations of what was deleted, so that a late answer cannot bring it back.
+    /// The recent deletions and those before them. They keep a late answer from bringing an object back.
     deleted: [HashMap<Key, (u64, Source)>; 2],
     agents: HashMap<String, Agent>,
     pub(crate) watch_failure: [Option<WatchFailure>; Family::ALL.len()],
@@ -112,7 +122,7 @@ impl Store {
             entries: HashMap::new(),
             groups: HashMap::new(),
             typed: RefCell::default(),
-            samples: Samples::new(),
+            dictionaries: Dictionaries::new(),
             clock: 0,
             hasher: RandomState::new(),
             deleted: Default::default(),
@@ -123,31 +133,33 @@ impl Store {
         }
     }
 
+    /// As [`Self::put_document`], for an object that is parsed already.
     pub fn put(&mut self, kind: Kind, json: Value) {
         self.put_document(kind, &Document::of(&json));
     }
 
+    /// Stores the object, unless the store has this version or a newer one.
     pub fn put_document(&mut self, kind: Kind, document: &Document) {
         let key = document.key(kind);
         let version = document.version;
         let cache = self.caches[kind as usize];
         let source =
             if cache.watched == Watched::All || document.has_our_label { Source::Managed } else { Source::Foreign };
-        let held = self.entries.get(&key).filter(|entry| !matches!(entry.content, Content::Outline));
+        let held = self.entries.get(&key).filter(|entry| !matches!(entry.content, Content::NameOnly));
         if held.is_none_or(|entry| entry.version < version) {
             self.tick();
             self.insert(key, version, source, Content::new(kind, &cache, &document.text, self.clock));
         }
     }
 
-    /// Counts a pass or a change, and now and then shrinks the objects that have been idle longest.
+    /// Counts a reconcile or a change, and now and then compresses the objects that have been idle longest.
     pub(crate) fn tick(&mut self) {
         self.clock += 1;
         if !self.clock.is_multiple_of(RECENT_TICKS) || self.typed.get_mut().len() <= MAX_TYPED {
             return;
         }
         let last_use = |key: &Arc<Key>| match self.content(key) {
-            Some(Content::Whole(whole)) => whole.last_use.get(),
+            Some(Content::Full(full)) => full.last_use.get(),
             _ => 0,
         };
         let mut uses = Vec::from_iter(self.typed.borrow().iter().map(|key| (last_use(key), key.clone())));
@@ -155,15 +167,16 @@ impl Store {
         let (oldest, ..) = uses.select_nth_unstable_by_key(surplus, |(time, _)| *time);
         for (_, key) in oldest.iter().filter(|(time, _)| time + RECENT_TICKS < self.clock) {
             self.typed.get_mut().remove(key);
-            if let Some(Entry { content: Content::Whole(whole), .. }) = self.entries.get_mut(key) {
-                whole.shrink(key.kind, &self.caches[key.kind as usize], &mut self.samples);
+            if let Some(Entry { content: Content::Full(full), .. }) = self.entries.get_mut(key) {
+                full.shrink(key.kind, &self.caches[key.kind as usize], &mut self.dictionaries);
             }
         }
     }
 
-    pub fn put_outline(&mut self, key: Key, version: u64) {
+    /// Records that a foreign object exists at this version. Its content is fetched when a controller reads it.
+    pub fn put_name(&mut self, key: Key, version: u64) {
         if self.version(&key) != Some(version) {
-            self.insert(key, version, Source::Foreign, Content::Outline);
+            self.insert(key, version, Source::Foreign, Content::NameOnly);
         }
     }
 
@@ -177,12 +190,14 @@ impl Store {
         let old = self.groups_of(&key);
         let was_paused = self.is_paused(&key);
         let key = self.entries.get_key_value(&key).map_or_else(|| Arc::new(key), |(key, _)| key.clone());
-        let object = if let Content::Whole(whole) = &content {
-            whole.typed(key.kind, &self.caches[key.kind as usize], || ())
+        let object = if let Content::Full(full) = &content {
+            full.typed(key.kind, &self.caches[key.kind as usize], || ())
         } else {
             None
         };
-        self.typed.get_mut().extend(object.map(|_| key.clone()));
+        if object.is_some() {
+            self.typed.get_mut().insert(key.clone());
+        }
         let cache = self.caches[key.kind as usize];
         let spec = object.and_then(cache.spec).map_or(0, |bytes| self.hasher.hash_one(bytes));
         let replaced = self.entries.insert(key.clone(), Entry { version, source, content, spec });
@@ -192,14 +207,14 @@ impl Store {
         let new = self.groups_of(&key);
         let has_new_spec = replaced.map_or(0, |old| old.spec) != spec;
         if has_new_spec {
-            self.note_spec(&key, old.iter().chain(&new));
+            self.record_spec_change(&key, old.iter().chain(&new));
         }
         if has_new_spec || !cache.ignores_status {
-            self.regroup(key, old, new);
+            self.update_groups(key, old, new);
         }
     }
 
-    fn note_spec<'g>(&mut self, key: &Key, groups: impl Iterator<Item = &'g Group>) {
+    fn record_spec_change<'g>(&mut self, key: &Key, groups: impl Iterator<Item = &'g Group>) {
         self.changes.extend(groups.cloned().map(Dependency::Specs).chain([Dependency::Spec(key.clone())]));
     }
 
@@ -210,19 +225,21 @@ impl Store {
         scopes.into_iter().map(|scope| Group { kind: key.kind, scope }).collect()
     }
 
-    /// Removes the object, unless what is held is newer than `version` or has moved to the other watch.
+    /// Removes the object, unless the store has a version newer than `version`, or has it from the other watch.
     pub fn remove(&mut self, key: Key, version: u64, source: Source) {
         self.deleted[0].insert(key.clone(), (version, source));
         if self.entries.get(&key).is_some_and(|entry| entry.version <= version && entry.source == source) {
-            self.changes.extend(self.is_paused(&key).then(|| Dependency::Paused(key.clone())));
+            if self.is_paused(&key) {
+                self.changes.push(Dependency::Paused(key.clone()));
+            }
             let old = self.groups_of(&key);
-            self.note_spec(&key, old.iter());
+            self.record_spec_change(&key, old.iter());
             self.entries.remove(&key);
-            self.regroup(key.into(), old, Vec::new());
+            self.update_groups(key.into(), old, Vec::new());
         }
     }
 
-    /// For an object that a watch reports as deleted, which it also does when the object loses our label.
+    /// Removes an object that a watch reports as deleted. A watch also does so for an object that loses our label.
     pub fn remove_from_watch(&mut self, key: Key, version: u64, source: Source) {
         let may_exist = self.object(&key).is_some_and(self.caches[key.kind as usize].may_have_lost_label);
         self.remove(key.clone(), version, source);
@@ -231,23 +248,26 @@ impl Store {
         }
     }
 
-    /// For an object that may exist outside of every watch. What is held of it may be out of date.
+    /// Has the next reader fetch an object that may exist outside of every watch, and whose content may be out of date.
     pub(crate) fn fetch_when_read(&mut self, key: Key) {
-        self.reduce_to_outline(&key);
-        let outline = Entry { version: 0, source: Source::Foreign, content: Content::Outline, spec: 0 };
-        self.entries.entry(key.into()).or_insert(outline);
+        self.drop_content(&key);
+        let name_only = Entry { version: 0, source: Source::Foreign, content: Content::NameOnly, spec: 0 };
+        self.entries.entry(key.into()).or_insert(name_only);
     }
 
-    /// Removes the object with this UID, whose last version the server may not have told.
+    /// Removes the object if it has this UID. The answer to a deletion may lack the last version, so that is not
+    /// compared.
     pub fn remove_object(&mut self, key: Key, uid: &str, version: u64) {
-        if let Some(entry) = self.entries.get(&key).filter(|_| self.object(&key).is_some_and(|it| it.uid() == uid)) {
+        if let Some(entry) =
+            self.entries.get(&key).filter(|_| self.object(&key).is_some_and(|object| object.uid() == uid))
+        {
             self.remove(key, entry.version.max(version), entry.source);
         }
     }
 
-    fn regroup(&mut self, key: Arc<Key>, old: Vec<Group>, new: Vec<Group>) {
+    fn update_groups(&mut self, key: Arc<Key>, old: Vec<Group>, new: Vec<Group>) {
         for group in old.into_iter().filter(|group| !new.contains(group)) {
-            if self.groups.get_mut(&group).is_some_and(|members| members.remove(&key) && members.is_empty()) {
+            if self.groups.get_mut(&group).is_some_and(|keys| keys.remove(&key) && keys.is_empty()) {
                 self.groups.remove(&group);
             }
             self.changes.extend([Dependency::Names(group.clone()), Dependency::Group(group)]);
@@ -261,14 +281,14 @@ impl Store {
         self.changes.push(Dependency::Object(Arc::unwrap_or_clone(key)));
     }
 
-    /// Drops the contents of a foreign object that no planner reads any more.
-    pub fn reduce_to_outline(&mut self, key: &Key) {
+    /// Keeps only the name of a foreign object. Does nothing to a managed one.
+    pub fn drop_content(&mut self, key: &Key) {
         if let Some(entry) = self.entries.get_mut(key).filter(|entry| entry.source == Source::Foreign) {
-            entry.content = Content::Outline;
+            entry.content = Content::NameOnly;
         }
     }
 
-    /// To be called at intervals longer than any request takes.
+    /// Forgets the deletions from before the previous call. Calls must be further apart than any request takes.
     pub fn forget_old_deletions(&mut self) {
         self.deleted[1] = std::mem::take(&mut self.deleted[0]);
     }
@@ -278,6 +298,7 @@ impl Store {
         self.typed.borrow().len()
     }
 
+    /// The resource version. None if the object is not known to exist.
     pub fn version(&self, key: &Key) -> Option<u64> {
         self.entries.get(key).map(|entry| entry.version)
     }
@@ -286,27 +307,31 @@ impl Store {
         self.entries.get(key).map(|entry| entry.source)
     }
 
-    /// What the watches of one kind and source have delivered, with versions.
+    /// The objects that the watches of one kind and source have delivered, with their versions.
     pub fn keys(&self, kind: Kind, source: Source) -> HashMap<Key, u64> {
         let entries = self.entries.iter().filter(|(key, entry)| key.kind == kind && entry.source == source);
         entries.map(|(key, entry)| (Key::clone(key), entry.version)).collect()
     }
 
+    /// None if the object is absent or malformed, or if only its name is held. No dependency is recorded.
     pub fn object(&self, key: &Key) -> Option<&dyn AnyObject> {
-        let (key, Entry { content: Content::Whole(whole), .. }) = self.entries.get_key_value(key)? else { return None };
-        whole.last_use.set(self.clock);
-        whole.typed(key.kind, &self.caches[key.kind as usize], || _ = self.typed.borrow_mut().insert(key.clone()))
+        let (key, Entry { content: Content::Full(full), .. }) = self.entries.get_key_value(key)? else { return None };
+        full.last_use.set(self.clock);
+        full.typed(key.kind, &self.caches[key.kind as usize], || _ = self.typed.borrow_mut().insert(key.clone()))
     }
 
-    /// Whether the object meets the wish. Once `test` has found that it does, it is not asked again about the same two.
-    pub(crate) fn meets(&self, key: &Key, wish: &impl Serialize, test: impl FnOnce() -> bool) -> bool {
-        let Some(Content::Whole(whole)) = self.content(key) else { return false };
-        let hash = serde_json::to_vec(wish).ok().map(|text| self.hasher.hash_one(text));
-        let is_met = (hash.is_some() && whole.meets.get() == hash) || test();
-        whole.meets.set(if is_met { hash } else { whole.meets.get() });
-        is_met
+    /// Whether the object satisfies `desired`. After `test` has said yes, it is not called again until either changes.
+    pub(crate) fn satisfies(&self, key: &Key, desired: &impl Serialize, test: impl FnOnce() -> bool) -> bool {
+        let Some(Content::Full(full)) = self.content(key) else { return false };
+        let hash = serde_json::to_vec(desired).ok().map(|text| self.hasher.hash_one(text));
+        let is_satisfied = (hash.is_some() && full.satisfied.get() == hash) || test();
+        if is_satisfied {
+            full.satisfied.set(hash);
+        }
+        is_satisfied
     }
 
+    /// As [`Self::object`], with the object's type.
     pub fn get<T: Object>(&self, key: &Key) -> Option<&T> {
         (self.object(key)? as &dyn Any).downcast_ref()
     }
@@ -315,7 +340,7 @@ impl Store {
         self.entries.get(key).map(|entry| &entry.content)
     }
 
-    pub(crate) fn members(&self, group: &Group) -> impl Iterator<Item = &Key> + use<'_> {
+    pub(crate) fn keys_in(&self, group: &Group) -> impl Iterator<Item = &Key> + use<'_> {
         self.groups.get(group).into_iter().flatten().map(Arc::as_ref)
     }
 
@@ -323,6 +348,7 @@ impl Store {
         self.agents.get(pod_uid)
     }
 
+    /// Sets or removes what is known of a pod's agent. Its readers are queued only if that differs.
     pub fn set_agent(&mut self, pod_uid: &str, agent: Option<Agent>) {
         if self.agent(pod_uid) != agent.as_ref() {
             match agent {
@@ -333,6 +359,7 @@ impl Store {
         }
     }
 
+    /// Sets or clears the failure that keeps a family of controllers from seeing all that it reads.
     pub fn set_watch_failure(&mut self, family: Family, watch_failure: Option<WatchFailure>) {
         if self.watch_failure[family as usize] != watch_failure {
             self.watch_failure[family as usize] = watch_failure;

@@ -10,7 +10,8 @@ use crate::{
 };
 
 impl<'a> Context<'a> {
-    /// What the server holds under `id`. None while that is being read or changed; the object is woken afterwards.
+    /// What the server holds under `id`. None while that is being read or changed; the object is queued again
+    /// afterwards.
     pub fn observe<E: External>(&mut self, server: &Server<E>, id: &E::Id) -> Option<&'a Observation<E>> {
         let cached = self.store.external.get::<E>().and_then(|cache| cache.get(server.id, id));
         let (id, observation) = match cached {
@@ -18,9 +19,9 @@ impl<'a> Context<'a> {
             None => {
                 let id = Arc::new(id.clone());
                 let subscription = (server.clone(), id.clone());
-                self.plan.unpolled.push(Box::new(move |caches, is_urgent, first_round| {
+                self.plan.unpolled.push(Box::new(move |caches, is_urgent, first_full_poll| {
                     let (server, id) = subscription;
-                    caches.entry::<E>().subscribe(server, id, is_urgent, first_round);
+                    caches.entry::<E>().subscribe(server, id, is_urgent, first_full_poll);
                 }));
                 (id, None)
             }
@@ -29,7 +30,7 @@ impl<'a> Context<'a> {
         observation
     }
 
-    /// Why this very change failed, if it was the last one that the object asked for.
+    /// Why this change failed, if it is the last one that the object asked for.
     pub fn last_failure<E: External>(&self, server: &Server<E>, change: &Change<E>) -> Option<&'a Failure> {
         let last = self.input.history.last_failure.as_ref()?;
         (last.server == server.id && last.digest == digest(change)).then_some(&last.failure)

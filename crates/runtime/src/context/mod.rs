@@ -1,13 +1,10 @@
-//! One run of one planner: what it reads, and what it decides.
+//! The context of one reconcile: what a controller reads, and what it decides.
 
 mod external;
 mod ownership;
 mod writes;
 
-pub use self::{
-    ownership::terminating,
-    writes::{ALLOW_ESCALATION, ESCALATION_REFUSED, mark_removals},
-};
+pub use self::{ownership::terminating, writes::mark_removals};
 
 use std::{any::Any, cell::RefCell, collections::HashSet};
 
@@ -19,10 +16,15 @@ use crate::{
     Agent, Dependency, Family, Group, Input, Plan, Scope, Settings, Store, WatchFailure, cache::Content, digest,
 };
 
-/// Status stays small and writable whatever an action or an API server had to say.
+/// These limits keep a status small and writable, whatever an action or an API server had to say.
 const MAX_WAITS: usize = 16;
 const MAX_MESSAGE_CHARS: usize = 1000;
 
+/// A controller's only access to the world, for one reconcile of one object.
+///
+/// All reads come from the [`Store`], which does not change during the reconcile. Each is recorded, whether it finds
+/// something or not, and the object is reconciled again when its answer changes. Writes are only collected in the
+/// [`Plan`], so a read never shows a write of the same reconcile.
 pub struct Context<'a> {
     store: &'a Store,
     pub input: &'a Input<'a>,
@@ -32,15 +34,15 @@ pub struct Context<'a> {
     unfetched: RefCell<Vec<Key>>,
     pub plan: Plan,
     waits: Vec<Wait>,
-    /// A write is about to be tried again, so the picture is not worth reporting.
+    /// A write has lost a race and is about to be retried, so the current state is not worth reporting.
     retrying: bool,
-    /// How many of this pass's writes the API server has refused before.
+    /// How many of this reconcile's writes the API server has refused before.
     pub refusals: usize,
-    /// Make what is missing, and leave what exists as it is.
+    /// While this is set, [`Self::ensure`] creates what is missing and leaves owned objects as they are.
     pub repair_only: bool,
     /// While this is set, nothing but status and role labels is written, and no agent is called.
     pub pause: Option<Wait>,
-    /// The Component that waits are noted for.
+    /// The Component for which new waits are recorded.
     pub waiter: String,
 }
 
@@ -84,11 +86,12 @@ impl<'a> Context<'a> {
         self.input.settings
     }
 
+    /// The time at which the reconcile began. It does not advance.
     pub fn now(&self) -> Timestamp {
         self.input.now
     }
 
-    /// Whether `seconds` have gone by since `start`. If not, the object is planned again when they have.
+    /// Whether `seconds` have gone by since `start`. If not, the object is reconciled again when they have.
     pub fn has_elapsed(&mut self, start: Timestamp, seconds: i64) -> bool {
         let end = start.saturating_add(SignedDuration::from_secs(seconds)).unwrap_or(Timestamp::MAX);
         if end > self.now() {
@@ -97,14 +100,16 @@ impl<'a> Context<'a> {
         end <= self.now()
     }
 
-    /// Since when every pass has seen this state. A new operator starts over.
+    /// When the object's reconciles began to name `state` without a gap. This dates a state that no object records.
+    ///
+    /// The time is held in memory, so it starts over when the operator restarts.
     pub fn first_seen(&mut self, state: String) -> Timestamp {
         let since = self.input.history.first_seen.get(&state).copied().unwrap_or(self.now());
         self.plan.first_seen.insert(state, since);
         since
     }
 
-    /// Secret bytes, different for each purpose and pass.
+    /// Secret bytes, different for each purpose and each reconcile.
     pub fn random(&self, purpose: &str) -> [u8; 32] {
         digest::bytes(&(self.input.entropy, purpose))
     }
@@ -113,28 +118,35 @@ impl<'a> Context<'a> {
         self.reads.borrow_mut().insert(dependency);
     }
 
+    /// Whether the object exists, even if it is malformed. This fetches nothing.
     pub fn exists(&self, key: &Key) -> bool {
         self.record(Dependency::Object(key.clone()));
         self.store.content(key).is_some()
     }
 
+    /// None if the object is absent or malformed.
+    ///
+    /// Also None for a foreign object that has not been fetched. The plan is then discarded, and the reconcile is
+    /// repeated with the object, so a controller need not tell the cases apart.
     pub fn get_any(&self, key: &Key) -> Option<&'a dyn AnyObject> {
-        if self.exists(key) && matches!(self.store.content(key), Some(Content::Outline)) {
+        if self.exists(key) && matches!(self.store.content(key), Some(Content::NameOnly)) {
             self.unfetched.borrow_mut().push(key.clone());
         }
         self.store.object(key)
     }
 
+    /// As [`Self::get_any`], with the object's type. `namespace` is empty for a cluster-wide object.
     pub fn get<T: Object>(&self, namespace: &str, name: &str) -> Option<&'a T> {
         (self.get_any(&Key::new(T::KIND, namespace, name))? as &dyn Any).downcast_ref()
     }
 
+    /// As [`Self::get`], with a wait that says why there is no object.
     pub fn require<T: Object>(&self, namespace: &str, name: &str) -> Result<&'a T, Wait> {
         self.get(namespace, name).ok_or_else(|| {
             let key = Key::new(T::KIND, namespace, name);
             match self.store.content(&key) {
                 Some(Content::Malformed(error)) => key.invalid(format!("it cannot be read: {error}")),
-                _ if key.kind.is_namespaced() && !self.sees(namespace) => key
+                _ if key.kind.is_namespaced() && !self.watches(namespace) => key
                     .wait(Reason::MissingObject, "the operator does not watch its namespace")
                     .with_remedy(format!("Add {namespace} to the installation's watchNamespaces.")),
                 _ => key.missing(),
@@ -142,24 +154,25 @@ impl<'a> Context<'a> {
         })
     }
 
-    fn sees(&self, namespace: &str) -> bool {
+    fn watches(&self, namespace: &str) -> bool {
         let watched = &self.settings().watched_namespaces;
         watched.is_empty() || watched.contains(namespace)
     }
 
-    /// In the order of their names.
+    /// The objects in a scope, ordered by namespace and name. Foreign and malformed objects are in no scope.
     pub fn list_any(&self, kind: Kind, scope: &Scope) -> Vec<&'a dyn AnyObject> {
         let group = Group { kind, scope: scope.clone() };
-        let objects = self.store.members(&group).filter_map(|key| self.store.object(key)).collect();
+        let objects = self.store.keys_in(&group).filter_map(|key| self.store.object(key)).collect();
         self.record(Dependency::Group(group));
         objects
     }
 
+    /// As [`Self::list_any`], with the objects' type.
     pub fn list<T: Object>(&self, scope: &Scope) -> Vec<&'a T> {
         self.list_any(T::KIND, scope).into_iter().filter_map(|object| (object as &dyn Any).downcast_ref()).collect()
     }
 
-    /// For a reader of the object's [spec](crate::Cache::spec) alone, whom no other change wakes.
+    /// As [`Self::get`], for a caller that reads only the [spec](crate::Cache::spec). No other change queues it again.
     pub fn get_spec<T: Object>(&self, namespace: &str, name: &str) -> Option<&'a T> {
         let key = Key::new(T::KIND, namespace, name);
         let object = self.store.get(&key);
@@ -170,45 +183,48 @@ impl<'a> Context<'a> {
     /// As [`Self::get_spec`], for all objects in a scope.
     pub fn list_specs<T: Object>(&self, scope: Scope) -> Vec<&'a T> {
         let group = Group { kind: T::KIND, scope };
-        let objects = self.store.members(&group).filter_map(|key| self.store.get(key)).collect();
+        let objects = self.store.keys_in(&group).filter_map(|key| self.store.get(key)).collect();
         self.record(Dependency::Specs(group));
         objects
     }
 
-    /// Wakes the reader only when objects come or go.
+    /// The keys of the objects in a scope. The caller is queued again only when objects come or go.
     pub fn names(&self, kind: Kind, scope: &Scope) -> impl Iterator<Item = &'a Key> + use<'a> {
         let group = Group { kind, scope: scope.clone() };
-        let members = self.store.members(&group);
+        let keys = self.store.keys_in(&group);
         self.record(Dependency::Names(group));
-        members
+        keys
     }
 
+    /// What is known of a pod's agent. None until a plan has asked for a [`crate::Link`] to it.
     pub fn agent(&self, pod_uid: &str) -> Option<&'a Agent> {
         self.record(Dependency::Agent(pod_uid.into()));
         self.store.agent(pod_uid)
     }
 
+    /// Why the store may be incomplete or stale for this family of controllers.
     pub fn watch_failure(&self, family: Family) -> Option<&'a WatchFailure> {
         self.record(Dependency::Watches);
         self.store.watch_failure[family as usize].as_ref()
     }
 
-    /// Does not wake the reader for the object's other changes.
+    /// Whether the object has the annotation that pauses it. Its other changes do not queue the caller.
     pub fn is_paused(&self, key: &Key) -> bool {
         self.record(Dependency::Paused(key.clone()));
         self.store.is_paused(key)
     }
 
+    /// Records something that the object waits for, to be shown in its status. The reconcile goes on.
     pub fn wait(&mut self, wait: Wait) {
         self.waits.push(Wait { component: self.waiter.clone(), ..wait });
     }
 
-    /// Notes the wait, if the result is one, and lets the planner go on with what does not need it.
+    /// Records the wait, if the result is one, so that the controller can go on with whatever does not need the value.
     pub fn attempt<T>(&mut self, result: Result<T, Wait>) -> Option<T> {
         result.map_err(|wait| self.wait(wait)).ok()
     }
 
-    /// The deepest causes first, and each once.
+    /// The waits for a status: the deepest causes first, each once, and limited in number and length.
     pub fn waits(&self) -> Vec<Wait> {
         let mut all: Vec<&Wait> = self.waits.iter().collect();
         all.sort_by_key(|wait| wait.reason.info().depth);

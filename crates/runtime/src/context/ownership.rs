@@ -32,19 +32,21 @@ impl Context<'_> {
     }
 }
 
-/// The wait for an object's deletion to end. It names the finalizers of others that hold the object.
+/// The wait for an object's deletion to end. It names the finalizers of other controllers that delay it.
 pub fn terminating(object: &dyn AnyObject) -> Wait {
     let finalizers = object.metadata().finalizers.iter().flatten().map(String::as_str);
     let others =
         finalizers.filter(|name| !finalizer::ALL.contains(name) && !["orphan", "foregroundDeletion"].contains(name));
     let (built_in, foreign): (Vec<&str>, Vec<&str>) = others.partition(|name| name.contains("kubernetes.io/"));
     let held_by = |names: &[&str]| format!("it is being deleted, and held by {}", names.join(", "));
-    match (built_in.is_empty(), foreign.is_empty() || !object.is_terminating()) {
-        (_, false) => object
+    if !foreign.is_empty() && object.is_terminating() {
+        object
             .key()
             .wait(Reason::ForeignFinalizer, held_by(&foreign))
-            .with_remedy("Check the controller that set it. If that is gone, remove the finalizer."),
-        (false, true) => object.key().wait(Reason::Terminating, held_by(&built_in)),
-        (true, true) => object.key().wait(Reason::Terminating, "it is being deleted"),
+            .with_remedy("Check the controller that set it. If that is gone, remove the finalizer.")
+    } else if !built_in.is_empty() {
+        object.key().wait(Reason::Terminating, held_by(&built_in))
+    } else {
+        object.key().wait(Reason::Terminating, "it is being deleted")
     }
 }

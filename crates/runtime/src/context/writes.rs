@@ -1,4 +1,7 @@
-//! The ways in which a planner changes objects. None of them writes when nothing would change.
+//! The ways in which a controller changes objects.
+//!
+//! Each method only adds a request to the plan. A request that the API server has accepted is not repeated while its
+//! object is unchanged, and one that it has refused becomes a wait until its retry is due.
 
 use ashlar_api::{
     Reason, Wait,
@@ -10,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::Context;
 use crate::{
-    Event, Verb, Write, Written,
+    ALLOW_ESCALATION, Event, Refusal, RefusalCause, Verb, Write, Written,
     digest::{self, digest},
 };
 
@@ -18,39 +21,34 @@ use crate::{
 const QUIET_ATTEMPTS: u32 = 5;
 /// How long ordinary progress may go unreported. It leaves time to pass a cause up to the Cluster within 5 s.
 const UNREPORTED_SECONDS: i64 = 3;
-/// How the API server refuses a role, or a binding, that has more rights than the operator.
-pub const ESCALATION_REFUSED: &str = "is attempting to grant RBAC permissions not currently held";
-pub const ALLOW_ESCALATION: &str = "Set the installation's value addOnRoles to true. In the sandbox, run `ashlar up`.";
 
 impl<'a> Context<'a> {
-    /// Returns false if this very write was accepted before and the object has not changed since.
+    /// Returns false if the same write was accepted before, and the object has not changed since.
     pub(super) fn write(&mut self, key: Key, verb: Verb, body: Value, events: Vec<Event>) -> bool {
         if self.pause.is_some() && verb != Verb::Report {
             return true;
         }
         let digest = digest::of_json(&body);
         let last = self.input.history.writes.get(&(key.clone(), verb));
-        self.refusals += usize::from(matches!(last, Some(Written::Refused { stale: false, .. })));
+        self.refusals += usize::from(matches!(last, Some(Written::Refused { refusal, .. }) if !refusal.is_stale()));
         match last {
             Some(Written::Accepted { digest: last, version })
                 if *last == digest && self.store.version(&key) == Some(*version) =>
             {
-                self.plan.spared.push((key, verb));
+                self.plan.skipped.push((key, verb));
                 return false;
             }
-            Some(Written::Refused { message, stale, attempts, retry_at }) if !self.has_elapsed(*retry_at, 0) => {
-                if *stale && *attempts < QUIET_ATTEMPTS {
+            Some(Written::Refused { refusal, attempts, retry_at }) if !self.has_elapsed(*retry_at, 0) => {
+                if refusal.is_stale() && *attempts < QUIET_ATTEMPTS {
                     self.retrying = true;
                 } else {
-                    let (reason, remedy) = match message.contains("is forbidden: User ") && message.contains(" cannot ")
-                    {
-                        _ if message.contains(ESCALATION_REFUSED) => (Reason::Forbidden, ALLOW_ESCALATION),
-                        true => (Reason::Forbidden, "Restore the operator's ClusterRole."),
-                        false => (Reason::WriteRefused, "Remove the cause. The request is repeated."),
+                    let (reason, remedy) = match refusal.cause {
+                        RefusalCause::Escalation => (Reason::Forbidden, ALLOW_ESCALATION),
+                        RefusalCause::NotAuthorized => (Reason::Forbidden, "Restore the operator's ClusterRole."),
+                        _ => (Reason::WriteRefused, "Remove the cause. The request is repeated."),
                     };
-                    self.wait(
-                        key.wait(reason, format!("the API server refused to {verb} it: {message}")).with_remedy(remedy),
-                    );
+                    let message = format!("the API server refused to {verb} it: {}", refusal.message);
+                    self.wait(key.wait(reason, message).with_remedy(remedy));
                 }
             }
             _ => self.plan.writes.push(Write { key, verb, body, digest, events }),
@@ -58,33 +56,39 @@ impl<'a> Context<'a> {
         true
     }
 
+    /// Creates the object. An object of that name that exists already is never changed.
     pub fn create(&mut self, object: &impl Object, event: Option<Event>) {
         self.write(object.key(), Verb::Create, object.to_json(), event.into_iter().collect());
     }
 
-    /// Asks what the API server would say to this creation. The next pass has the answer.
+    /// Asks what the API server would say to this creation. The next reconcile has the answer in
+    /// [`Self::dry_run_result`].
     pub fn create_dry_run(&mut self, object: &impl Object) {
         self.write(object.key(), Verb::DryRun, object.to_json(), Vec::new());
     }
 
-    /// Whether a creation has just been refused for want of its namespace, and is not yet due to be tried again.
+    /// Whether a creation has just been refused because its namespace does not exist, and is not yet due again.
     pub fn lacks_namespace(&self, key: &Key) -> bool {
-        let absence = format!("namespaces {:?} not found", key.namespace);
         match self.input.history.writes.get(&(key.clone(), Verb::Create)) {
-            Some(Written::Refused { message, retry_at, .. }) => *retry_at > self.now() && message.contains(&absence),
+            Some(Written::Refused { refusal, retry_at, .. }) => {
+                *retry_at > self.now() && refusal.cause == RefusalCause::NamespaceMissing
+            }
             _ => false,
         }
     }
 
-    pub fn dry_run_result(&self, key: &Key) -> Option<crate::Refusal> {
-        let Written::Refused { message, stale, .. } = self.input.history.writes.get(&(key.clone(), Verb::DryRun))?
-        else {
-            return None;
-        };
-        Some(crate::Refusal { message: message.clone(), stale: *stale })
+    /// The answer to [`Self::create_dry_run`], once there is one. See [`Verb::DryRun`].
+    pub fn dry_run_result(&self, key: &Key) -> Option<Refusal> {
+        match self.input.history.writes.get(&(key.clone(), Verb::DryRun))? {
+            Written::Refused { refusal, .. } => Some(refusal.clone()),
+            Written::Accepted { .. } => None,
+        }
     }
 
-    /// Makes the object so. Returns it once it is, and until then the reason why it is not.
+    /// Creates or updates the object by server-side apply. Returns the live object once it has all that `desired` has.
+    ///
+    /// Fields that others have added are kept. An object that [belongs to someone else](Self::check_ownership) is never
+    /// written. Until the object is as desired, the result is the reason why it is not.
     pub fn ensure<T: Object>(&mut self, desired: T) -> Result<&'a T, Wait> {
         let key = desired.key();
         let live = self.get::<T>(&key.namespace, &key.name);
@@ -96,35 +100,39 @@ impl<'a> Context<'a> {
         }
         // The digest notices what we no longer want; the comparison notices what others have changed.
         let mut body = None;
-        let is_so =
-            |live: &&T| self.store.meets(&key, &desired, || covers(&live.to_json(), body.insert(stamped(&desired))));
-        if let Some(live) = live.filter(is_so) {
+        let is_satisfied = |live: &&T| {
+            self.store.satisfies(&key, &desired, || covers(&live.to_json(), body.insert(with_digest(&desired))))
+        };
+        if let Some(live) = live.filter(is_satisfied) {
             return Ok(live);
         }
-        let mut body = body.unwrap_or_else(|| stamped(&desired));
-        live.into_iter().for_each(|live| body["metadata"]["uid"] = live.uid().into());
+        let mut body = body.unwrap_or_else(|| with_digest(&desired));
+        if let Some(live) = live {
+            body["metadata"]["uid"] = live.uid().into();
+        }
         let is_pending = self.write(key.clone(), Verb::Apply, body, Vec::new());
         live.filter(|_| !is_pending).ok_or_else(|| key.wait(Reason::Reconciling, "it is being written"))
     }
 
-    /// Whether [`Self::ensure`] would have nothing of ours to change.
+    /// Whether `desired` is what was last applied. Changes that others have made since do not count.
     pub fn is_applied(&self, desired: &impl Object) -> bool {
         let key = desired.key();
         let applied = self.get_any(&key).and_then(|live| live.annotation(annotation::APPLIED));
-        self.store.meets(&key, desired, || false) || Some(digest(desired).as_str()) == applied
+        self.store.satisfies(&key, desired, || false) || Some(digest(desired).as_str()) == applied
     }
 
-    /// Like [`Self::ensure`], where nothing depends on the result.
+    /// As [`Self::ensure`], where nothing depends on the result. An obstacle is recorded as a wait.
     pub fn apply<T: Object>(&mut self, desired: T) {
         let result = self.ensure(desired);
         self.attempt(result);
     }
 
-    /// Merges `patch` into this very object, and not into a successor of the same name.
+    /// Merges `patch` into this object. The write fails if another object has taken its name.
     pub fn patch(&mut self, object: &dyn AnyObject, patch: Value, event: Option<Event>) {
         self.modify(object, Verb::Patch, patch, event);
     }
 
+    /// As [`Self::patch`], with another kind of patch.
     pub fn modify(&mut self, object: &dyn AnyObject, verb: Verb, mut patch: Value, event: Option<Event>) {
         patch["metadata"]["uid"] = object.uid().into();
         self.write(object.key(), verb, patch, event.into_iter().collect());
@@ -137,14 +145,16 @@ impl<'a> Context<'a> {
     }
 
     /// Changes only what differs, also inside lists, and only if nobody has changed the object since it was read.
-    /// Returns false once the server has shown that it makes nothing more of this.
+    /// Returns false once the API server has accepted this same edit, and the object has not changed since.
     pub fn edit<T: Object>(&mut self, object: &T, edited: &T, event: Event) -> bool {
         let version =
             json!({"op": "replace", "path": "/metadata/resourceVersion", "value": object.metadata().resource_version});
         let changes = json_patch::diff(&object.to_json(), &edited.to_json());
         // The types fill in defaults that the stored object may lack, and `add` also replaces a field.
         let lenient = |mut change: Value| {
-            let is_field = change["path"].as_str().is_some_and(|path| !path.ends_with(|it: char| it.is_ascii_digit()));
+            let is_field = change["path"]
+                .as_str()
+                .is_some_and(|path| !path.ends_with(|character: char| character.is_ascii_digit()));
             if change["op"] == "replace" && is_field {
                 change["op"] = "add".into();
             }
@@ -154,7 +164,7 @@ impl<'a> Context<'a> {
         self.write(object.key(), Verb::Edit, body, vec![event])
     }
 
-    /// Returns whether the annotation is on record.
+    /// Sets an annotation. Returns whether the object has it already, so that a step can wait until it is stored.
     pub fn annotate(&mut self, object: &dyn AnyObject, name: &str, value: &str, event: Option<Event>) -> bool {
         let is_set = object.annotation(name) == Some(value);
         if !is_set {
@@ -163,6 +173,7 @@ impl<'a> Context<'a> {
         is_set
     }
 
+    /// Deletes this object, and never another that has taken its name. Does nothing if it is terminating.
     pub fn delete(&mut self, object: &dyn AnyObject, event: Option<Event>) {
         if !object.is_terminating() {
             let options = json!({"preconditions": {"uid": object.uid()}, "propagationPolicy": "Background"});
@@ -170,21 +181,21 @@ impl<'a> Context<'a> {
         }
     }
 
-    /// For a deletion that is right only as long as the object is as it was seen.
+    /// Deletes the object only if nobody has changed it since it was read.
     pub fn delete_unchanged(&mut self, object: &dyn AnyObject, event: Event) {
         let preconditions = json!({"uid": object.uid(), "resourceVersion": object.metadata().resource_version});
         let options = json!({"preconditions": preconditions, "propagationPolicy": "Background"});
         self.write(object.key(), Verb::Delete, options, vec![event]);
     }
 
-    /// Adds a finalizer. Returns whether it is there.
+    /// Adds a finalizer, unless the object is terminating. Returns whether the object has it already.
     pub fn add_finalizer(&mut self, object: &dyn AnyObject, name: &str) -> bool {
-        let is_held = object.has_finalizer(name);
-        if !is_held && !object.is_terminating() {
+        let is_present = object.has_finalizer(name);
+        if !is_present && !object.is_terminating() {
             let finalizers: Vec<&str> = finalizers(object).chain([name]).collect();
             self.patch_if_unchanged(object, json!({"metadata": {"finalizers": finalizers}}));
         }
-        is_held
+        is_present
     }
 
     /// Removes all of our finalizers.
@@ -192,6 +203,7 @@ impl<'a> Context<'a> {
         self.remove_finalizers(object, &finalizer::ALL);
     }
 
+    /// Removes these finalizers, only if nobody has changed the object since it was read.
     pub fn remove_finalizers(&mut self, object: &dyn AnyObject, names: &[&str]) {
         self.remove_finalizers_with_event(object, names, None);
     }
@@ -204,23 +216,27 @@ impl<'a> Context<'a> {
         }
     }
 
-    /// Gives the object this controller, or none. Returns whether it is so.
+    /// Makes `owner` the object's controller, or leaves it with none. Returns whether that is so already.
     pub fn set_owner(&mut self, object: &dyn AnyObject, owner: Option<&dyn AnyObject>) -> bool {
-        let is_so = object.controller().map(|controller| controller.uid.as_str()) == owner.map(AnyObject::uid);
-        if !is_so {
-            let others = object.metadata().owner_references.iter().flatten().filter(|it| it.controller != Some(true));
+        let is_set = object.controller().map(|controller| controller.uid.as_str()) == owner.map(AnyObject::uid);
+        if !is_set {
+            let others =
+                object.metadata().owner_references.iter().flatten().filter(|owner| owner.controller != Some(true));
             let owners: Vec<_> = others.cloned().chain(owner.map(AnyObject::as_owner)).collect();
             self.patch_if_unchanged(object, json!({"metadata": {"ownerReferences": owners}}));
         }
-        is_so
+        is_set
     }
 
-    /// Whether this pass has found nothing to write so far.
+    /// Whether this reconcile has found nothing to write so far, and waits to retry no write.
     pub fn is_settled(&self) -> bool {
         self.plan.writes.is_empty() && self.plan.mutation.is_none() && !self.retrying
     }
 
-    /// Only a pass that writes nothing else reports, so a status never describes a state that is about to change.
+    /// Replaces the status, if it differs and nobody has changed the object since it was read.
+    ///
+    /// Does nothing unless the reconcile [is settled](Self::is_settled), so a status never describes a state that is
+    /// about to change.
     pub fn report<S>(&mut self, object: &dyn AnyObject, old: Option<&S>, new: &S, events: Vec<Event>)
     where
         S: Serialize + PartialEq,
@@ -230,7 +246,7 @@ impl<'a> Context<'a> {
         }
     }
 
-    /// For a step on the way. If the next comes soon enough, it is never written.
+    /// As [`Self::report`], after a delay of a few seconds. A status that is outdated by then is never written.
     pub fn report_in_time<S>(&mut self, object: &dyn AnyObject, old: Option<&S>, new: &S)
     where
         S: Serialize + PartialEq,
@@ -248,7 +264,7 @@ impl<'a> Context<'a> {
         self.write(key.clone(), Verb::Report, json!({"status": status}), Vec::new());
     }
 
-    /// For another planner's object, whatever else this pass writes.
+    /// As [`Self::report`], whatever else this reconcile writes. This is for an object of another controller.
     pub fn report_now<S>(&mut self, object: &dyn AnyObject, old: Option<&S>, new: &S, events: Vec<Event>)
     where
         S: Serialize + PartialEq,
@@ -261,7 +277,7 @@ impl<'a> Context<'a> {
         }
     }
 
-    /// Stores one field of the status whatever else the pass writes, and only if nobody has changed the object.
+    /// Stores one field of the status whatever else the reconcile writes, and only if nobody has changed the object.
     pub fn report_field<S: Serialize>(
         &mut self,
         object: &dyn AnyObject,
@@ -278,7 +294,7 @@ impl<'a> Context<'a> {
     }
 }
 
-fn stamped(desired: &impl Object) -> Value {
+fn with_digest(desired: &impl Object) -> Value {
     let mut body = desired.to_json();
     body["metadata"]["annotations"][annotation::APPLIED] = digest::of_json(&body).into();
     body

@@ -28,7 +28,7 @@ impl<T: Any + Debug + Eq + Hash + Send + Sync> Id for T {
     }
 }
 
-/// An [`External::Id`].
+/// An [`External::Id`] of any sort of server.
 #[derive(Clone, Debug)]
 pub struct AnyId(Arc<dyn Id>);
 
@@ -56,12 +56,12 @@ impl Hash for AnyId {
     }
 }
 
-/// A [`Mutation`].
+/// A [`Mutation`] for any sort of server.
 pub struct AnyMutation {
     pub(crate) server: ServerId,
     pub(crate) event: Option<Event>,
     id: AnyId,
-    /// Without its event.
+    /// The [`Mutation`], without its event.
     typed: Box<dyn Any + Send>,
 }
 
@@ -80,8 +80,8 @@ impl AnyMutation {
     }
 }
 
-/// Starts the polling of one thing. It takes whether a new or edited object waits for that, and when to read a server
-/// that is new in full.
+/// Starts polling one entity. The arguments say whether a new or edited object waits for it, and when a server that is
+/// new to the cache is first read in full.
 pub(crate) type Subscription = Box<dyn FnOnce(&mut ExternalCaches, bool, Timestamp) + Send>;
 
 /// What the reconciler needs of each cache. A cache ignores the servers and ids of the others.
@@ -144,7 +144,7 @@ impl ExternalCaches {
         if self.get::<E>().is_none() {
             self.0.push(Box::new(Cache::<E>::new()));
         }
-        self.get_mut().expect("it has just been added")
+        self.get_mut().expect("the cache has just been added")
     }
 
     pub(crate) fn forget(&mut self, server: ServerId, id: &AnyId) {

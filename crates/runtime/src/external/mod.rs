@@ -1,6 +1,6 @@
 //! State outside Kubernetes, which cannot be watched and so is polled: what a broker or a database holds.
 //!
-//! A controller [observes](crate::Context::observe) things by id and asks for at most one
+//! A controller [observes](crate::Context::observe) entities by ID and asks for at most one
 //! [change](crate::Context::mutate) in a reconcile. The runtime decides what to read and when, limits the changes under
 //! way on each server, and repeats those that fail. Whoever drives the [`crate::Reconciler`] does the input and output.
 
@@ -23,24 +23,25 @@ pub trait External: Clone + Debug + Send + Sync + 'static {
 
     /// An address with a login. Two logins may see different things, so each has a cache of its own.
     type Connection: Serialize + Send + Sync;
-    /// Things that one request can list together.
+    /// Entities that one request can list together.
     type Collection: Copy + Debug + Ord + Send;
-    /// Names one thing. The ids of a collection must sort next to each other.
+    /// Names one entity. The IDs of a collection must sort next to each other.
     type Id: Clone + Debug + Hash + Ord + Serialize + Send + Sync;
     /// What the server holds under an id.
     type Entity: PartialEq + Serialize + Send;
     /// A condition that the server is asked about just before a deletion.
     type Guard: Serialize + Send;
 
+    /// The collection that lists the entity.
     fn collection(id: &Self::Id) -> Self::Collection;
 
     /// No id of the collection sorts before this one.
     fn first_id(collection: Self::Collection) -> Self::Id;
 
-    /// The first thing in which `held` is not as desired. The text must name no secret.
+    /// The first way in which `held` differs from `desired`, if any. The text must hold no secret.
     fn difference(desired: &Self::Entity, held: &Self::Entity) -> Option<String>;
 
-    /// Whether the change creates or deletes other things too. The server is then read again soon.
+    /// Whether the change creates or deletes other entities too. The server is then read again soon.
     fn has_side_effects(change: &Change<Self>) -> bool;
 }
 
@@ -48,12 +49,13 @@ pub trait External: Clone + Debug + Send + Sync + 'static {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ServerId([u8; 16]);
 
+/// One external server, as one login sees it. Equal connections have the same ID, and so share a cache.
 pub struct Server<E: External> {
     pub id: ServerId,
     pub connection: Arc<E::Connection>,
 }
 
-// A derived one would need the connection itself to be `Clone`.
+// A derived implementation would need the connection itself to be `Clone`.
 impl<E: External> Clone for Server<E> {
     fn clone(&self) -> Self {
         Self { id: self.id, connection: self.connection.clone() }
@@ -70,18 +72,20 @@ impl<E: External> Server<E> {
 /// Why a read or a change failed. The messages hold no secrets, and nothing that differs between attempts.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Failure {
-    /// No request would work.
+    /// No request would work: the server is down, or refuses the login.
     Unreachable(String),
+    /// The server refused this request.
     Refused(String),
     /// A [guard](External::Guard) does not hold.
     Guarded(String),
-    /// The server said yes, and holds something else.
+    /// The server accepted the change, but holds something else.
     NotTaken(String),
 }
 
 /// What the server holds under an id, if anything.
 pub type Observation<E> = Result<Option<<E as External>::Entity>, Failure>;
 
+/// One read: of a whole collection, or of one entity.
 #[derive(Clone, Debug)]
 pub enum Query<E: External> {
     All(E::Collection),
@@ -92,16 +96,20 @@ pub enum Query<E: External> {
 pub struct Poll<E: External> {
     pub server: Server<E>,
     pub queries: Vec<Query<E>>,
+    /// The cache's clock when the poll began.
     begun: u64,
 }
 
 /// The answer to a [`Query`]. It may hold more than was asked for.
 pub type Listing<E> = Result<Vec<(<E as External>::Id, <E as External>::Entity)>, Failure>;
 
+/// A change to one entity. It may be repeated, so making it twice must do no harm.
 #[derive(Serialize)]
 #[serde(bound = "")]
 pub enum Change<E: External> {
+    /// Creates the entity, or updates it.
     Put(E::Id, E::Entity),
+    /// Deletes the entity if all guards hold.
     Delete(E::Id, Vec<E::Guard>),
 }
 
@@ -120,9 +128,10 @@ pub struct Mutation<E: External> {
     pub event: Option<Event>,
 }
 
+/// What became of a [`Mutation`].
 pub struct MutationResult<E: External> {
     pub result: Result<(), Failure>,
-    /// Read afterwards, whatever the result.
+    /// The entity as it was read afterwards, whatever the result.
     pub observation: Observation<E>,
 }
 
@@ -145,7 +154,7 @@ impl<E: External> MutationResult<E> {
 /// An object's last mutation, which failed.
 pub struct LastFailure {
     pub(crate) server: ServerId,
-    /// Of the change.
+    /// The digest of the change.
     pub(crate) digest: String,
     pub(crate) failure: Failure,
     pub(crate) attempts: u32,

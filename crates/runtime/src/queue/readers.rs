@@ -1,6 +1,7 @@
-//! Who has read what.
+//! Which objects depend on what.
 //!
-//! A fleet has millions of such pairs, so a dependency is held as its hash. A collision costs one needless pass.
+//! A large installation has millions of such pairs, so a dependency is held as its hash. A collision costs one needless
+//! reconcile.
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -15,12 +16,12 @@ use crate::Dependency;
 #[derive(Default)]
 pub struct Readers {
     hasher: RandomState,
-    /// In the order of the keys, so that a simulation can be replayed. None only ever starts a range.
+    /// Ordered by key, so that a simulation can be replayed. None is never stored: it is only the start of a range.
     pairs: BTreeSet<(u64, Option<Arc<Key>>)>,
-    /// Sorted.
+    /// Each object's dependencies, sorted.
     reads: HashMap<Arc<Key>, Box<[u64]>>,
-    /// Those for which something is kept as long as they have a reader.
-    held: HashMap<u64, Dependency>,
+    /// The dependencies for which the store keeps something as long as they have a reader.
+    retained: HashMap<u64, Dependency>,
 }
 
 impl Readers {
@@ -32,21 +33,21 @@ impl Readers {
         self.pairs.range((hash, None)..).take_while(move |(other, _)| *other == hash).flat_map(|(_, key)| key)
     }
 
-    /// Replaces what the object depends on. Returns those that were held, and that nobody reads any more.
+    /// Replaces what the object depends on. Returns the retained dependencies that have lost their last reader.
     pub fn set(
         &mut self,
         key: &Arc<Key>,
         reads: &HashSet<Dependency>,
-        is_held: impl Fn(&Dependency) -> bool,
+        is_retained: impl Fn(&Dependency) -> bool,
     ) -> Vec<Dependency> {
-        let note = |read: &Dependency| {
+        let hash_of = |read: &Dependency| {
             let hash = self.hasher.hash_one(read);
-            if is_held(read) {
-                self.held.entry(hash).or_insert_with(|| read.clone());
+            if is_retained(read) {
+                self.retained.entry(hash).or_insert_with(|| read.clone());
             }
             hash
         };
-        let mut new: Box<[u64]> = reads.iter().map(note).collect();
+        let mut new: Box<[u64]> = reads.iter().map(hash_of).collect();
         new.sort_unstable();
         let old = self.reads.remove(key).unwrap_or_default();
         let mut unread = Vec::new();
@@ -55,10 +56,12 @@ impl Readers {
         for hash in old.iter().filter(|hash| new.binary_search(hash).is_err()) {
             self.pairs.remove(&(*hash, Some(key.clone())));
             if self.of_hash(*hash).next().is_none() {
-                unread.extend(self.held.remove(hash));
+                unread.extend(self.retained.remove(hash));
             }
         }
-        self.reads.extend((!new.is_empty()).then(|| (key.clone(), new)));
+        if !new.is_empty() {
+            self.reads.insert(key.clone(), new);
+        }
         unread
     }
 }

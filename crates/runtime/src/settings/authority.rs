@@ -1,4 +1,4 @@
-//! The certificate authority by which the operator and the agents know each other.
+//! The certificate authority by which the operator and the agents authenticate each other.
 
 use jiff::{Timestamp, tz::TimeZone};
 use rcgen::{
@@ -8,6 +8,7 @@ use rcgen::{
 use crate::digest;
 
 const AUTHORITY_YEARS: i16 = 100;
+/// How long a certificate from [`Authority::issue`] is valid, at least.
 pub const CERTIFICATE_YEARS: i16 = 10;
 
 /// What precedes the 32 bytes of an Ed25519 key in PKCS #8.
@@ -20,6 +21,7 @@ pub struct Certificate {
     pub key: String,
 }
 
+/// Signs the certificates of the operator and the agents. Its key also keys the digests of passwords.
 #[derive(Clone)]
 pub struct Authority(Certificate);
 
@@ -30,6 +32,7 @@ impl From<Certificate> for Authority {
 }
 
 impl Authority {
+    /// A new authority, whose key follows from `seed` alone.
     pub fn generate(seed: [u8; 32], now: Timestamp) -> Result<Self, rcgen::Error> {
         let mut parameters = parameters("Ashlar agents", now, AUTHORITY_YEARS);
         let key = key_pair(seed)?;
@@ -43,11 +46,12 @@ impl Authority {
         &self.0
     }
 
+    /// The certificate that both ends trust, as PEM.
     pub fn certificate(&self) -> &str {
         &self.0.certificate
     }
 
-    /// A certificate for both ends of a connection.
+    /// A certificate for the DNS name `identity`, valid for a server and for a client.
     pub fn issue(&self, identity: &str, seed: [u8; 32], now: Timestamp) -> Result<Certificate, rcgen::Error> {
         let issuer = Issuer::from_ca_cert_pem(&self.0.certificate, KeyPair::from_pem(&self.0.key)?)?;
         let mut parameters = parameters("Ashlar", now, CERTIFICATE_YEARS);
@@ -57,12 +61,12 @@ impl Authority {
         Ok(Certificate { certificate: parameters.signed_by(&key, &issuer)?.pem(), key: key.serialize_pem() })
     }
 
-    /// A digest that may stand in the open, because guesses at `secret` cannot be tested without the key.
+    /// A digest that may be stored in public, because guesses at `secret` cannot be tested without the authority's key.
     pub fn fingerprint(&self, secret: &impl serde::Serialize) -> String {
         digest::digest(&(&self.0.key, secret))
     }
 
-    /// A secret key for one purpose, which tells nothing of the authority's own.
+    /// A secret key for one purpose, which reveals nothing of the authority's own key.
     pub fn derive_key(&self, purpose: &impl serde::Serialize) -> String {
         hex::encode(digest::bytes(&("key", &self.0.key, purpose)))
     }

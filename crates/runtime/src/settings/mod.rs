@@ -9,7 +9,7 @@ use jiff::SignedDuration;
 
 pub use self::{
     authority::{Authority, CERTIFICATE_YEARS, Certificate},
-    registries::{Mirror, Registries},
+    registries::{InvalidMirror, Mirror, Registries},
 };
 
 /// The default of [`Settings::poll_period`]. It leaves time to repair drift within 30 s.
@@ -27,21 +27,25 @@ impl Family {
     pub const ALL: [Self; 2] = [Self::Clusters, Self::Topology];
 }
 
+/// The operator's options. They do not change while a [`crate::Reconciler`] lives.
 pub struct Settings {
     /// Where the operator keeps its own objects.
     pub namespace: String,
     /// The image from which pods copy the agent.
     pub agent_image: String,
+    /// The DNS suffix of Services, such as `cluster.local`.
     pub cluster_domain: String,
     pub authority: Authority,
+    /// The families that are turned on.
     pub controllers: Vec<Family>,
     /// How often each external server is read, to find drift.
     pub poll_period: SignedDuration,
     /// Reach a RabbitmqCluster without TLS, where it allows that.
     pub prefers_plain_http: bool,
     pub registries: Registries,
-    /// The operator's own is among them. Empty for all.
+    /// The namespaces that are watched, including the operator's own. Empty for all.
     pub watched_namespaces: BTreeSet<String>,
-    /// If there are any, KubeBlocks runs the others, and reports on all that is cluster-wide.
+    /// If not empty, KubeBlocks runs the Clusters of all other namespaces, and writes the status of cluster-wide
+    /// objects.
     pub adopted_namespaces: BTreeSet<String>,
 }

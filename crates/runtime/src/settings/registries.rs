@@ -1,4 +1,4 @@
-//! Where pods get their images. This is applied as each pod is made, so changing it restarts nothing that runs.
+//! Where pods get their images. The settings apply when a pod is created, so a change restarts no pod.
 
 use std::{fmt, str::FromStr};
 
@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use crate::digest::digest;
 
+/// The registry mirrors and pull secrets that every new pod gets.
 #[derive(Clone, Default, PartialEq, Serialize)]
 pub struct Registries {
     pub mirrors: Vec<Mirror>,
@@ -13,45 +14,55 @@ pub struct Registries {
     pub pull_secrets: Vec<String>,
 }
 
-/// Each side is a registry's host, with or without a path.
+/// Has images under `source` pulled from `target`. Each is a registry's host, with or without a path.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Mirror {
     source: String,
-    copy: String,
+    // Pods record a digest of this name.
+    #[serde(rename = "copy")]
+    target: String,
+}
+
+/// Why a text is not a [`Mirror`].
+#[derive(Debug, thiserror::Error)]
+pub enum InvalidMirror {
+    #[error("a mirror is written SOURCE=MIRROR")]
+    Syntax,
+    #[error("{0:?} is not a registry, such as docker.io or mirror.example:5000/hub")]
+    Registry(String),
 }
 
 impl FromStr for Mirror {
-    type Err = String;
+    type Err = InvalidMirror;
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let (source, copy) = text.split_once('=').ok_or("a mirror is written SOURCE=MIRROR")?;
-        let place = |text: &str| {
+    fn from_str(text: &str) -> Result<Self, InvalidMirror> {
+        let (source, target) = text.split_once('=').ok_or(InvalidMirror::Syntax)?;
+        let registry = |text: &str| {
             let text = text.trim_end_matches('/');
             let is_part =
                 |part: &str| !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || ".-_:".contains(c));
             let is_valid = text.split('/').all(is_part) && text.split('/').next().is_some_and(is_host);
-            let fault = || format!("{text:?} is not a registry, such as docker.io or mirror.example:5000/hub");
-            is_valid.then(|| text.to_owned()).ok_or_else(fault)
+            if is_valid { Ok(text.to_owned()) } else { Err(InvalidMirror::Registry(text.into())) }
         };
-        Ok(Self { source: place(source)?, copy: place(copy)? })
+        Ok(Self { source: registry(source)?, target: registry(target)? })
     }
 }
 
 impl fmt::Display for Mirror {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}={}", self.source, self.copy)
+        write!(f, "{}={}", self.source, self.target)
     }
 }
 
 impl Registries {
-    /// The name under which `image` is pulled. One that already names a mirror stays as it is.
+    /// The name under which `image` is pulled. The longest source wins, and an image that names a mirror is unchanged.
     pub fn locate(&self, image: &str) -> String {
-        let whole = whole_name(image);
-        let below = |place: &str| whole.strip_prefix(place).filter(|rest| rest.starts_with('/'));
-        let is_copy = self.mirrors.iter().any(|mirror| below(&mirror.copy).is_some());
+        let full = full_name(image);
+        let below = |registry: &str| full.strip_prefix(registry).filter(|rest| rest.starts_with('/'));
+        let is_mirrored = self.mirrors.iter().any(|mirror| below(&mirror.target).is_some());
         let matches = self.mirrors.iter().filter_map(|mirror| Some((mirror, below(&mirror.source)?)));
         match matches.min_by_key(|(_, rest)| rest.len()) {
-            Some((mirror, rest)) if !is_copy => format!("{}{rest}", mirror.copy),
+            Some((mirror, rest)) if !is_mirrored => format!("{}{rest}", mirror.target),
             _ => image.to_owned(),
         }
     }
@@ -66,8 +77,8 @@ fn is_host(part: &str) -> bool {
     part.contains(['.', ':']) || part == "localhost"
 }
 
-/// As a container runtime completes it: `redis:8` is `docker.io/library/redis:8`.
-fn whole_name(image: &str) -> String {
+/// The name as a container runtime completes it: `redis:8` is `docker.io/library/redis:8`.
+fn full_name(image: &str) -> String {
     let (host, path) = image.split_once('/').filter(|(first, _)| is_host(first)).unwrap_or(("docker.io", image));
     let folder = if host == "docker.io" && !path.contains('/') { "library/" } else { "" };
     format!("{host}/{folder}{path}")
@@ -80,7 +91,8 @@ mod tests {
     #[test]
     fn the_longest_source_wins_and_no_image_is_mirrored_twice() {
         let mirrors = ["docker.io=m.example/hub/", "docker.io/valkey=docker.io/ours", "localhost=m.example:5000"];
-        let registries = Registries { mirrors: mirrors.map(|it| it.parse().unwrap()).into(), pull_secrets: vec![] };
+        let registries =
+            Registries { mirrors: mirrors.map(|mirror| mirror.parse().unwrap()).into(), pull_secrets: vec![] };
         for (image, wanted) in [
             ("redis:8.4", "m.example/hub/library/redis:8.4"),
             ("docker.io/redis@sha256:ab", "m.example/hub/library/redis@sha256:ab"),

@@ -41,7 +41,7 @@ pub fn share(
             ]),
             annotations: Labels::new(),
             is_retained: wish.component.settings.leaves_volumes(),
-            order: order.cloned(),
+            restore_request: order.cloned(),
         };
         if !account.settings.is_some_and(|settings| settings.disabled) {
             let kept = keep(ctx, &account);

@@ -28,7 +28,7 @@ fn all<'a>(subject: &Subject<'a>) -> Vec<Account<'a>> {
         labels: subject.all_labels(),
         annotations: subject.all_annotations(),
         is_retained: subject.settings.leaves_volumes(),
-        order: RestoreRequest::on(subject.object),
+        restore_request: RestoreRequest::on(subject.object),
     };
     let mut accounts: Vec<Account> = subject.defined.system_accounts.iter().map(account).collect();
     accounts.sort_by_key(|account| &account.definition.name);

@@ -98,7 +98,7 @@ pub fn provide(ctx: &mut Context, subject: &Subject) -> Result<Files, Wait> {
                 .at("issuer"));
         }
         let mut metadata = subject.child(&name);
-        metadata.annotations.get_or_insert_default().insert(annotation::CERTIFICATE.into(), bundle.edition.clone());
+        metadata.annotations.get_or_insert_default().insert(annotation::CERTIFICATE.into(), bundle.fingerprint.clone());
         ctx.ensure(bundle.secret(metadata, keys))
     });
     let secret = stored.or_else(|wait| live.ok_or(wait.clone()).inspect(|_| ctx.wait(wait)))?;

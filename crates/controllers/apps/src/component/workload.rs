@@ -10,7 +10,7 @@ use ashlar_api::{
 };
 use ashlar_kinds::{AnyObject, Labels, labels};
 use ashlar_runtime::Context;
-use ashlar_shared::{kbagent, pods, versions};
+use ashlar_shared::{pods, versions};
 use k8s_openapi::{api::core::v1::PodSpec, apimachinery::pkg::apis::meta::v1::LabelSelector};
 use serde_json::json;
 
@@ -144,7 +144,7 @@ fn images(ctx: &Context, subject: &Subject) -> Result<BTreeMap<String, String>, 
     let running: BTreeMap<_, _> = running.filter_map(|it| Some((it.name.clone(), it.image.clone()?))).collect();
     // KubeBlocks' template does not say which image our agent is to run in.
     if pods::containers(&subject.defined.runtime).all(|container| running.contains_key(&container.name))
-        && !running.contains_key(kbagent::CONTAINER)
+        && !running.contains_key(pods::KBAGENT_CONTAINER)
     {
         return Ok(running);
     }

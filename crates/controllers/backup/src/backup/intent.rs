@@ -9,13 +9,13 @@ use ashlar_api::{
     keys::{finalizer, label},
 };
 use ashlar_kinds::AnyObject;
-use ashlar_runtime::Context;
+use ashlar_runtime::{Context, RefusalCause};
 use serde_json::json;
 
 use super::{Step, Subject};
 
-/// What the API server says of a namespace, and of a CRD.
-const ENDINGS: [&str; 2] = ["because it is being terminated", "custom resource definition is terminating"];
+/// What the API server says of a CRD that is being deleted. Its answer has no code of its own.
+const CRD_ENDING: &str = "custom resource definition is terminating";
 /// A quota is checked last.
 const QUOTA: &str = "exceeded quota";
 /// Argo CD takes the label with the Cluster's name for its own, so it could prune even a Backup that it never made.
@@ -61,8 +61,12 @@ impl Subject<'_, '_> {
         let mut twin = Backup::new(self.backup.name(), self.backup.spec.clone());
         twin.metadata.namespace.clone_from(&self.backup.metadata.namespace);
         match self.ctx.dry_run_result(&twin.key()) {
-            Some(refusal) if ENDINGS.iter().any(|words| refusal.message.contains(words)) => Ok(true),
-            Some(refusal) if refusal.stale || refusal.message.contains(QUOTA) || may_guess => Ok(false),
+            Some(refusal)
+                if refusal.cause == RefusalCause::NamespaceTerminating || refusal.message.contains(CRD_ENDING) =>
+            {
+                Ok(true)
+            }
+            Some(refusal) if refusal.is_stale() || refusal.message.contains(QUOTA) || may_guess => Ok(false),
             _ => {
                 self.ctx.create_dry_run(&twin);
                 let message = "the API server is being asked whether its namespace is being deleted";

@@ -1,7 +1,7 @@
 //! The Secrets of accounts, for one Component or shared by shards.
 //!
 //! A generated password exists nowhere else, so its Secret has a finalizer. When someone deletes it, a copy is
-//! saved before it is let go, and the Secret is made again from the copy.
+//! saved before the finalizer is removed, and the Secret is created again from the copy.
 
 pub mod backed_up;
 mod password;
@@ -21,6 +21,7 @@ pub const USERNAME: &str = "username";
 pub const PASSWORD: &str = "password";
 const SAVED: &str = "-saved";
 
+/// The value under `key`, if it is there and is UTF-8.
 pub fn text<'a>(secret: &'a Secret, key: &str) -> Option<&'a str> {
     str::from_utf8(&secret.data.as_ref()?.get(key)?.0).ok()
 }
@@ -34,7 +35,7 @@ pub fn missing_key(object: &dyn AnyObject, key: &str) -> Wait {
     wait.with_remedy("Add the key, or correct what refers to it.")
 }
 
-/// Reads a Secret on behalf of an object in `reader`'s namespace.
+/// Reads a Secret for an object in the namespace `reader`. A Secret of another namespace must [allow](allows) that.
 pub fn borrow<'a>(ctx: &Context<'a>, reader: &str, namespace: &str, name: &str) -> Result<&'a Secret, Wait> {
     if namespace.is_empty() || namespace == reader {
         return ctx.require(reader, name);
@@ -44,6 +45,7 @@ pub fn borrow<'a>(ctx: &Context<'a>, reader: &str, namespace: &str, name: &str) 
     secret.ok_or_else(|| not_allowed(&Key::new(Kind::Secret, namespace, name), reader))
 }
 
+/// Whether the object's annotation lets objects in the namespace `reader` use it.
 pub fn allows(object: &dyn AnyObject, reader: &str) -> bool {
     let allowed = object.annotation(annotation::ALLOWED_NAMESPACES).unwrap_or_default();
     allowed.split(',').map(str::trim).any(|allowed| allowed == reader || allowed == "*")
@@ -54,11 +56,12 @@ pub fn not_allowed(key: &Key, reader: &str) -> Wait {
         .with_remedy(format!("Annotate it with {}={reader}.", annotation::ALLOWED_NAMESPACES))
 }
 
-/// For annotations on the Secret itself, which only those who can read the password see.
+/// A digest of a password. It may be stored only on the Secret itself, whose readers know the password anyway.
 pub fn revision(secret: &dyn AnyObject, password: &str) -> String {
     digest(&(secret.namespace(), secret.name(), password))
 }
 
+/// One account of a definition, and the Secret that is to hold its password.
 pub struct Account<'a> {
     pub definition: &'a SystemAccount,
     pub settings: Option<&'a AccountOverride>,
@@ -66,40 +69,45 @@ pub struct Account<'a> {
     pub secret: String,
     pub labels: Labels,
     pub annotations: Labels,
-    /// Its volumes outlive the owner, so the Secret has none that a cascading deletion could follow.
+    /// The volumes outlive `owner`, so the Secret gets no owner reference that a cascading deletion could follow.
     pub is_retained: bool,
-    /// Its engine is being restored.
-    pub order: Option<RestoreRequest>,
+    /// Set while the engine is being restored. The account may then inherit its password from the Backup.
+    pub restore_request: Option<RestoreRequest>,
 }
 
 impl Account<'_> {
     /// The password that the user gives, if there is a `secretRef`.
     pub fn given<'p>(&self, ctx: &Context<'p>) -> Result<Option<&'p str>, Wait> {
-        let Some((settings, source)) = self.settings.and_then(|it| Some((it, it.secret_ref.as_ref()?))) else {
+        let Some((settings, source)) =
+            self.settings.and_then(|settings| Some((settings, settings.secret_ref.as_ref()?)))
+        else {
             return Ok(None);
         };
         let secret = borrow(ctx, self.owner.namespace(), &source.namespace, &source.name)?;
         let wanted = &settings.secret_ref_revision;
         if let Some(held) =
-            secret.annotation(annotation::SECRET_REVISION).filter(|it| !wanted.is_empty() && it != wanted)
+            secret.annotation(annotation::SECRET_REVISION).filter(|revision| !wanted.is_empty() && revision != wanted)
         {
             let message = format!("its revision is {held}, but account {} asks for {wanted}", settings.name);
             let remedy = "Set secretRefRevision to the Secret's, or leave it out to follow the Secret.";
             return Err(secret.key().wait(Reason::RevisionMismatch, message).with_remedy(remedy));
         }
         let password = require_text(secret, if source.password.is_empty() { PASSWORD } else { &source.password })?;
-        let fault = match password {
-            "" => "is empty".to_owned(),
-            _ if password.contains(char::is_control) => "holds a line break or another control character".into(),
-            _ if password.len() > password::MAX_BYTES => format!("is longer than {} bytes", password::MAX_BYTES),
-            _ => return Ok(Some(password)),
+        let fault = if password.is_empty() {
+            "is empty".to_owned()
+        } else if password.contains(char::is_control) {
+            "holds a line break or another control character".into()
+        } else if password.len() > password::MAX_BYTES {
+            format!("is longer than {} bytes", password::MAX_BYTES)
+        } else {
+            return Ok(Some(password));
         };
         let wait =
             secret.key().wait(Reason::InvalidSpec, format!("the password for account {} {fault}", settings.name));
         Err(wait.with_remedy("Correct the Secret. `echo` adds a line break; `printf` does not."))
     }
 
-    /// Returns the account's Secret once it is in order.
+    /// Creates, repairs or restores the account's Secret. Returns it once it holds a password.
     pub fn keep<'p>(&self, ctx: &mut Context<'p>) -> Result<&'p Secret, Wait> {
         let namespace = self.owner.namespace();
         let saved_name = format!("{}{SAVED}", self.secret);
@@ -114,16 +122,18 @@ impl Account<'_> {
             (Some(live), None) if live.is_terminating() => ctx.create(&copy(live, &saved_name), None),
             (Some(live), Some(_)) if live.is_terminating() => ctx.remove_our_finalizers(live),
             (Some(live), saved) => {
-                // One that the user made in advance, under the very name, is meant to be used.
+                // A Secret without an owner was made in advance by the user, and is meant to be used.
                 if live.controller().is_some() {
                     ctx.check_ownership(live, Some(&self.owner.as_owner()))?;
                 }
-                saved.into_iter().for_each(|saved| deletion::discard(ctx, saved));
+                if let Some(saved) = saved {
+                    deletion::discard(ctx, saved);
+                }
                 require_text(live, PASSWORD)?;
                 if ctx.set_owner(live, Some(self.owner).filter(|_| !self.is_retained))
                     && ctx.add_finalizer(live, finalizer::COMPONENT)
                 {
-                    self.mend(ctx, live);
+                    self.repair_metadata(ctx, live);
                 }
                 return Ok(live);
             }
@@ -152,11 +162,12 @@ impl Account<'_> {
 
     fn first_secret(&self, ctx: &Context) -> Result<Secret, Wait> {
         let given = self.given(ctx)?.map(String::from);
-        let order = self.order.as_ref().filter(|it| it.inherits_passwords);
-        let inherited = order.map_or(Ok(None), |order| inherited_password(ctx, order, &self.definition.name));
-        let inherited = inherited.or_else(|lack| given.clone().map(Some).ok_or(lack))?;
+        let restore_request = self.restore_request.as_ref().filter(|request| request.inherits_passwords);
+        let inherited = restore_request
+            .map_or(Ok(None), |restore_request| inherited_password(ctx, restore_request, &self.definition.name));
+        let inherited = inherited.or_else(|missing| given.clone().map(Some).ok_or(missing))?;
         let mut metadata = self.metadata(&self.secret);
-        if inherited.is_some() && order.is_some_and(|order| !order.volumes.is_empty()) {
+        if inherited.is_some() && restore_request.is_some_and(|restore_request| !restore_request.volumes.is_empty()) {
             metadata.annotations.get_or_insert_default().insert(annotation::ACCOUNT_PROVISIONED.into(), "true".into());
         }
         let password = match inherited.or(given) {
@@ -174,7 +185,7 @@ impl Account<'_> {
         Ok(Secret { metadata, data: Some(data.into()), ..Default::default() })
     }
 
-    fn mend(&self, ctx: &mut Context, live: &Secret) {
+    fn repair_metadata(&self, ctx: &mut Context, live: &Secret) {
         let wanted = self.metadata(&self.secret);
         let is_labelled = wanted.labels.iter().flatten().all(|(name, value)| live.label(name) == value);
         let is_annotated = self.annotations.iter().all(|(name, value)| live.annotation(name) == Some(value));
@@ -198,7 +209,8 @@ pub fn store_password(ctx: &mut Context, secret: &Secret, password: &str, revisi
     }
 }
 
-/// Lets an object go with its owner. The accounts of volumes that stay also stay: the data is no use without them.
+/// Deletes an object of an owner that is going. If the volumes stay their accounts do too: the data is no use without
+/// them.
 pub fn dispose(ctx: &mut Context, object: &dyn AnyObject, volumes_stay: bool) {
     if !volumes_stay || object.kind() != Kind::Secret || object.label(label::ACCOUNT).is_empty() {
         deletion::discard(ctx, object);

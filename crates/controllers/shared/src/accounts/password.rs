@@ -3,25 +3,29 @@
 use ashlar_api::{LetterCase, PasswordConfig};
 use ashlar_runtime::digest;
 
+use crate::validate::Invalid;
+
 pub const MAX_BYTES: usize = 64;
 
 const LOWER: &str = "abcdefghijklmnopqrstuvwxyz";
 const UPPER: &str = "ABCDEFGHIJKLMNOPQRSTUVWXYZ";
 
-/// `entropy` is unused when the policy has a seed.
-pub fn generate(policy: &PasswordConfig, entropy: [u8; 32]) -> Result<String, String> {
+/// A password that meets the policy. `entropy` is unused when the policy has a seed.
+pub fn generate(policy: &PasswordConfig, entropy: [u8; 32]) -> Result<String, Invalid> {
     let count = |given: Option<i32>, default| usize::try_from(given.unwrap_or(default)).unwrap_or(usize::MAX);
     let length = count(policy.length.filter(|length| *length != 0), 16);
     if length > MAX_BYTES {
-        return Err(format!("a password's length must be between 1 and {MAX_BYTES}"));
+        return Err(Invalid::new(format!("a password's length must be between 1 and {MAX_BYTES}")));
     }
     let digits = count(policy.num_digits, 4);
     let symbols = count(policy.num_symbols, 0);
     let letters = length.checked_sub(digits.saturating_add(symbols));
-    let letters = letters.ok_or(format!("{digits} digits and {symbols} symbols do not fit a password of {length}"))?;
+    let letters = letters.ok_or_else(|| {
+        Invalid::new(format!("{digits} digits and {symbols} symbols do not fit a password of {length}"))
+    })?;
     let symbol_set = if policy.symbol_characters.is_empty() { "!@#&*" } else { &policy.symbol_characters };
     if !symbol_set.bytes().all(|byte| byte.is_ascii_graphic()) {
-        return Err("symbolCharacters must be visible ASCII characters".into());
+        return Err(Invalid::new("symbolCharacters must be visible ASCII characters"));
     }
 
     let seed = if policy.seed.is_empty() { entropy } else { digest::bytes(&policy.seed) };

@@ -1,4 +1,4 @@
-//! Making certificates. Keys are P-256, which every client takes, and follow from the pass's entropy alone.
+//! Issues certificates. Keys are P-256, which every client takes, and follow from the reconcile's entropy alone.
 
 use ashlar_runtime::{Certificate, digest};
 use jiff::{SignedDuration, Timestamp};
@@ -12,7 +12,7 @@ use rcgen::{
 };
 
 const AUTHORITY_LIFETIME: SignedDuration = SignedDuration::from_hours(100 * 365 * 24);
-/// For clocks that are behind.
+/// A certificate is valid from this long ago, for the sake of clocks that are behind.
 const BACKDATING: SignedDuration = SignedDuration::from_hours(24);
 
 struct Key {
@@ -25,7 +25,7 @@ impl Key {
         Self { public: secret.verifying_key().to_encoded_point(false).as_bytes().into(), secret }
     }
 
-    /// One seed in four billion is too large, and the next pass has another.
+    /// Fails for one seed in four billion, which is too large. The next reconcile has another.
     fn from_seed(seed: [u8; 32]) -> Result<Self, Error> {
         SigningKey::from_slice(&seed).map(Self::new).map_err(|_| Error::KeyGenerationUnavailable)
     }
@@ -63,7 +63,7 @@ pub fn authority(seed: [u8; 32], now: Timestamp) -> Result<Certificate, Error> {
     key.certified(parameters.self_signed(&key)?)
 }
 
-/// For both ends of a connection. `names` are DNS names and IP addresses.
+/// A certificate for a server and for a client. `names` are DNS names and IP addresses.
 pub fn leaf(
     authority: &Certificate,
     subject: &str,

@@ -1,4 +1,4 @@
-//! Certificates for clients and between members. One authority signs all of a Cluster's, so its members and shards
+//! Certificates for clients and between replicas. One authority signs all of a Cluster's, so its components and shards
 //! trust each other, and clients need not change when a certificate does.
 
 mod issue;
@@ -24,16 +24,17 @@ use crate::accounts;
 
 pub use self::provided::{end_of_certificates, is_signed, read as provided};
 
-/// The keys of the authorities, the certificate and its key.
+/// The keys in a Secret for the authorities, the certificate and the private key.
 pub const USUAL_KEYS: [&str; 3] = ["ca.crt", "tls.crt", "tls.key"];
 const YEAR: SignedDuration = SignedDuration::from_hours(365 * 24);
 const SHORTEST_LIFETIME: SignedDuration = SignedDuration::from_mins(1);
 
+/// A certificate with its key, and the authorities that its holder trusts.
 pub struct Bundle {
     pub authorities: String,
     pub leaf: Certificate,
-    /// Changes when pods must not go on with the last one, and so not for a further name.
-    pub edition: String,
+    /// Changes when pods must stop using the previous certificate. A further name alone does not change it.
+    pub fingerprint: String,
     annotations: Labels,
 }
 
@@ -46,6 +47,7 @@ impl Bundle {
     }
 }
 
+/// Whether the operator issues the certificates, and not the user.
 pub fn is_ours(issuer: Option<&Issuer>) -> bool {
     issuer.is_none_or(|issuer| issuer.name == "KubeBlocks" || (issuer.name.is_empty() && issuer.secret_ref.is_none()))
 }
@@ -54,7 +56,8 @@ pub fn is_authority(object: &dyn AnyObject) -> bool {
     object.kind() == Kind::Secret && object.name() == names::tls_authority(object.label(label::INSTANCE))
 }
 
-/// Its key exists nowhere else, so a finalizer keeps it, deleted or not, for as long as the Cluster lives.
+/// The Cluster's authority. Its key exists nowhere else, so a finalizer keeps the Secret for as long as the Cluster
+/// lives.
 fn authority(ctx: &mut Context, cluster: &Cluster) -> Result<Certificate, Wait> {
     let key = Key::new(Kind::Secret, cluster.namespace(), &names::tls_authority(cluster.name()));
     if let Some(live) = ctx.get::<Secret>(&key.namespace, &key.name) {
@@ -70,7 +73,7 @@ fn authority(ctx: &mut Context, cluster: &Cluster) -> Result<Certificate, Wait> 
         cluster.child(&key.name, labels([(label::MANAGED_BY, label::MANAGER), (label::INSTANCE, cluster.name())]));
     metadata.finalizers = Some(vec![finalizer::COMPONENT.into()]);
     let bundle =
-        Bundle { authorities: leaf.certificate.clone(), leaf, edition: String::new(), annotations: Labels::new() };
+        Bundle { authorities: leaf.certificate.clone(), leaf, fingerprint: String::new(), annotations: Labels::new() };
     ctx.create(&bundle.secret(metadata, USUAL_KEYS), None);
     Err(key.wait(Reason::Reconciling, "it is being created"))
 }
@@ -84,15 +87,16 @@ fn lifetime(cluster: &Cluster) -> Result<SignedDuration, Wait> {
     })
 }
 
-/// Clients and running members trust the authority that KubeBlocks made, whose key is gone. So its certificate stays.
+/// The certificate of an adopted Secret. It stays, because clients and pods trust KubeBlocks' authority, whose key is
+/// gone.
 fn adopted(live: &Secret, keys: [&str; 3]) -> Option<Bundle> {
-    let edition = live.annotation(annotation::ADOPTED)?.into();
+    let fingerprint = live.annotation(annotation::ADOPTED)?.into();
     let [authorities, certificate, key] = keys.map(|key| accounts::text(live, key).map(String::from));
     let leaf = Certificate { certificate: certificate?, key: key? };
-    Some(Bundle { authorities: authorities.unwrap_or_default(), leaf, edition, annotations: Labels::new() })
+    Some(Bundle { authorities: authorities.unwrap_or_default(), leaf, fingerprint, annotations: Labels::new() })
 }
 
-/// What the Secret `name` is to hold: what it does, until two thirds of that certificate's life are over.
+/// What the Secret `name` is to hold. Its certificate stays until two thirds of its life are over, or `names` change.
 pub fn issued(
     ctx: &mut Context,
     cluster: &Cluster,
@@ -123,19 +127,20 @@ pub fn issued(
     })?;
     let annotations =
         labels([(annotation::RENEW_AT, &renew_at.to_string()), (annotation::CERTIFIED_NAMES, &names_digest)]);
-    Ok(Bundle { authorities: authority.certificate, leaf, edition: digest(&renew_at), annotations })
+    Ok(Bundle { authorities: authority.certificate, leaf, fingerprint: digest(&renew_at), annotations })
 }
 
-/// The names under which clients reach these Services, and the Cluster's own that may lead to `member`.
+/// The names under which clients reach these Services, and the Cluster's own that may lead to `component`.
 ///
 /// The wildcards cover Services that come later, for an engine that reads its certificate only when it starts.
-pub fn service_names(ctx: &Context, cluster: &Cluster, member: &str, services: Vec<String>) -> BTreeSet<String> {
+pub fn service_names(ctx: &Context, cluster: &Cluster, component: &str, services: Vec<String>) -> BTreeSet<String> {
     let namespace = cluster.namespace();
     let domain = &ctx.settings().cluster_domain;
-    let own = cluster.spec.services.iter().filter(|it| ["", member].contains(&it.component_selector.as_str()));
+    let own =
+        cluster.spec.services.iter().filter(|service| ["", component].contains(&service.component_selector.as_str()));
     let mut all = BTreeSet::from(["localhost", "127.0.0.1", "::1"].map(String::from));
     all.extend([format!("*.{namespace}.svc"), format!("*.{namespace}.svc.{domain}")]);
-    for service in own.map(|it| names::join(cluster.name(), &it.service_name)).chain(services) {
+    for service in own.map(|service| names::join(cluster.name(), &service.service_name)).chain(services) {
         all.extend(addresses(ctx, namespace, &service));
         all.extend(qualified(ctx, namespace, &service).into_iter().chain([service]));
     }
@@ -143,17 +148,19 @@ pub fn service_names(ctx: &Context, cluster: &Cluster, member: &str, services: V
     all
 }
 
+/// The three longer DNS names of a Service or a pod.
 pub fn qualified(ctx: &Context, namespace: &str, name: &str) -> [String; 3] {
     ["", ".svc", &format!(".svc.{}", ctx.settings().cluster_domain)].map(|end| format!("{name}.{namespace}{end}"))
 }
 
-/// Those of a load balancer.
+/// The addresses of a Service's load balancer.
 pub fn addresses(ctx: &Context, namespace: &str, service: &str) -> Vec<String> {
-    let status = ctx.get::<Service>(namespace, service).and_then(|it| it.status.as_ref()?.load_balancer.as_ref());
+    let status =
+        ctx.get::<Service>(namespace, service).and_then(|service| service.status.as_ref()?.load_balancer.as_ref());
     status
         .iter()
-        .flat_map(|it| it.ingress.iter().flatten())
-        .flat_map(|it| it.ip.iter().chain(&it.hostname))
+        .flat_map(|balancer| balancer.ingress.iter().flatten())
+        .flat_map(|ingress| ingress.ip.iter().chain(&ingress.hostname))
         .cloned()
         .collect()
 }

@@ -1,4 +1,4 @@
-//! A user's own certificate. One that could not serve never replaces one that does.
+//! Certificates that the user provides. One that could not serve never replaces one that does.
 
 use ashlar_api::{IssuerSecret, Wait};
 use ashlar_kinds::AnyObject;
@@ -15,12 +15,13 @@ use rustls::{
 use super::Bundle;
 use crate::accounts;
 
+/// Reads the user's Secret. Fails unless the certificate is valid now, fits its key and is signed by an authority.
 pub fn read(ctx: &mut Context, reader: &str, source: &IssuerSecret) -> Result<Bundle, Wait> {
     let secret = accounts::borrow(ctx, reader, &source.namespace, &source.name)?;
     let invalid = |fault: String| secret.key().invalid(fault).with_remedy("Correct the Secret.");
-    // Not every engine takes what an editor on Windows leaves behind.
+    // Not every engine accepts the byte order mark and the line ends of an editor on Windows.
     let text =
-        |key| accounts::require_text(secret, key).map(|it| it.trim_start_matches('\u{feff}').replace("\r\n", "\n"));
+        |key| accounts::require_text(secret, key).map(|pem| pem.trim_start_matches('\u{feff}').replace("\r\n", "\n"));
     let authorities = text(&source.ca)?;
     let certificate = text(&source.cert)?;
     let key = text(&source.key)?;
@@ -48,8 +49,8 @@ pub fn read(ctx: &mut Context, reader: &str, source: &IssuerSecret) -> Result<Bu
     if !is_signed(&certificate, &authorities) {
         return Err(invalid(format!("{} is not signed by {}, or lacks an intermediate", source.cert, source.ca)));
     }
-    let edition = digest(&(&authorities, &certificate));
-    Ok(Bundle { authorities, leaf: Certificate { certificate, key }, edition, annotations: Default::default() })
+    let fingerprint = digest(&(&authorities, &certificate));
+    Ok(Bundle { authorities, leaf: Certificate { certificate, key }, fingerprint, annotations: Default::default() })
 }
 
 /// When the first certificate of a PEM file expires.

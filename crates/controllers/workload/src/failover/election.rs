@@ -1,118 +1,130 @@
-//! Choosing a primary. Every member is detached first, so the positions that are compared no longer move, and the
+//! Choosing a primary. Every replica is detached first, so the positions that are compared no longer move, and the
 //! last primary can have no commit acknowledged any more.
 
 use ashlar_api::{Durability, FailoverRecord as Record, FailoverStage as Stage, ReplicaRecord};
 use ashlar_protocol::failover::{Link, Position, State};
 
-use super::{Contact, Decision, Member, News, View, leading, link, revised, term};
+use super::{Contact, Decision, ReplicaView, Transition, View, link, primary_status, revised, term};
 
 pub fn begin(record: &Record) -> Record {
     Record { epoch: record.epoch.saturating_add(1), stage: Stage::Electing, ..revised(record) }
 }
 
-fn force(record: &Record, member: &Member) -> Record {
-    Record { successor: member.name.into(), forced: true, ..begin(record) }
+fn force(record: &Record, replica: &ReplicaView) -> Record {
+    Record { successor: replica.name.into(), forced: true, ..begin(record) }
 }
 
-/// The user's demand, or a new start where there is nothing to lose. No empty member wins while another has data.
-pub fn by_force(record: &Record, view: &View) -> Option<Record> {
-    let is_all_empty = view.standings().all(|standing| !standing.has_data);
-    let may_win = |member: &&Member| member.standing().is_some_and(|standing| standing.has_data || is_all_empty);
-    let has_founder = record.forced && view.member(&record.successor).is_some();
+/// An election with a given winner: one that the user demands, or a bootstrap where there is nothing to lose.
+///
+/// No empty replica wins while another has data.
+pub fn forced_election(record: &Record, view: &View) -> Option<Record> {
+    let is_all_empty = view.statuses().all(|status| !status.has_data);
+    let may_win = |replica: &&ReplicaView| replica.status().is_some_and(|status| status.has_data || is_all_empty);
+    let is_bootstrapping = record.forced && view.replica(&record.successor).is_some();
     let is_new = (record.primary.is_none() || !view.is_durable) && is_all_empty && silent(view).is_empty();
-    let founder = view.members.iter().find(|member| is_new && !has_founder && member.is_wanted);
-    let demanded = view.members.iter().filter(may_win).find(|member| member.forced_in == Some(record.epoch));
-    demanded.or(founder).map(|member| force(record, member))
+    let first = view.replicas.iter().find(|replica| is_new && !is_bootstrapping && replica.is_wanted);
+    let demanded = view.replicas.iter().filter(may_win).find(|replica| replica.forced_in == Some(record.epoch));
+    demanded.or(first).map(|replica| force(record, replica))
 }
 
 fn silent(view: &View) -> Vec<String> {
-    view.members.iter().filter(|member| member.standing().is_none()).map(|member| member.name.into()).collect()
+    view.replicas.iter().filter(|replica| replica.status().is_none()).map(|replica| replica.name.into()).collect()
 }
 
-/// For a new set, and for one whose record is lost. Any member may know more than the rest, so all must speak.
-pub fn from_nothing(outdated: Option<&Record>, view: &View) -> Decision {
+/// Makes a record for a new set, or for one whose record is lost. Any replica may know more than the rest, so all must
+/// report.
+pub fn without_record(outdated: Option<&Record>, view: &View) -> Decision {
     let silent = silent(view);
-    let Some(newest) = view.standings().map(|it| it.term).chain(outdated.map(term)).max().filter(|_| silent.is_empty())
+    let Some(newest) =
+        view.statuses().map(|status| status.term).chain(outdated.map(term)).max().filter(|_| silent.is_empty())
     else {
         return Decision::Await(silent);
     };
-    let last = view.standings().filter_map(|standing| standing.last_primary.as_ref()).max();
-    let primary = last.map(|reign| match view.member(&reign.primary) {
-        Some(member) => member.seat(),
-        None => ReplicaRecord { pod: reign.primary.clone(), ..Default::default() },
+    let last = view.statuses().filter_map(|status| status.last_primary.as_ref()).max();
+    let primary = last.map(|last_primary| match view.replica(&last_primary.primary) {
+        Some(replica) => replica.entry(),
+        None => ReplicaRecord { pod: last_primary.primary.clone(), ..Default::default() },
     });
     let mut record = begin(&Record { epoch: newest.epoch, revision: newest.revision, primary, ..Default::default() });
-    let holder = view.holder(record.primary.as_ref());
-    if holder.is_some_and(|standing| standing.term.epoch == newest.epoch && leading(standing).is_some()) {
-        let is_in_step = |it: &&Member| {
-            it.standing().is_some_and(|it| it.term.epoch == newest.epoch && link(it) == Some(Link::InSync))
+    let primary = view.status_of(record.primary.as_ref());
+    if primary.is_some_and(|status| status.term.epoch == newest.epoch && primary_status(status).is_some()) {
+        let is_in_sync = |replica: &&ReplicaView| {
+            replica
+                .status()
+                .is_some_and(|status| status.term.epoch == newest.epoch && link(status) == Some(Link::InSync))
         };
-        record.standbys = view.members.iter().filter(is_in_step).map(Member::seat).collect();
-        (record.stage, record.synchronous) = (Stage::Serving, view.is_synchronous_with(!record.standbys.is_empty()));
+        record.standbys = view.replicas.iter().filter(is_in_sync).map(ReplicaView::entry).collect();
+        record.stage = Stage::Serving;
+        record.synchronous = view.is_synchronous_with(!record.standbys.is_empty());
     }
-    Decision::Store(by_force(&record, view).filter(|_| record.primary.is_none()).unwrap_or(record), None)
+    Decision::Store(forced_election(&record, view).filter(|_| record.primary.is_none()).unwrap_or(record), None)
 }
 
-/// Why an election without the primary could not end. It is not begun then, so that the primary can just come back.
+/// Why an election without the primary could not end. None is begun then, so that the primary can simply come back.
 pub fn obstacle(record: &Record, view: &View) -> Option<Decision> {
-    let is_able = |seat: &&ReplicaRecord| view.holder(Some(seat)).is_some_and(|standing| link(standing).is_some());
+    let is_able = |entry: &&ReplicaRecord| view.status_of(Some(entry)).is_some_and(|status| link(status).is_some());
     let (able, unable): (Vec<&ReplicaRecord>, Vec<&ReplicaRecord>) = record.standbys.iter().partition(is_able);
-    match (record.standbys_in_sync && unable.is_empty()) || (may_lose(record, view) && !able.is_empty()) {
-        true => None,
-        false => Some(blocked(record, unable)),
+    if (record.standbys_in_sync && unable.is_empty()) || (may_lose(record, view) && !able.is_empty()) {
+        None
+    } else {
+        Some(blocked(record, unable))
     }
 }
 
+/// Whether the user has accepted that a failover may lose writes.
 fn may_lose(record: &Record, view: &View) -> bool {
     view.durability == Durability::Asynchronous && !record.synchronous
 }
 
 fn blocked(record: &Record, lacking: Vec<&ReplicaRecord>) -> Decision {
     let needed = record.primary.iter().chain(lacking.into_iter().filter(|_| record.standbys_in_sync));
-    Decision::Blocked(needed.map(|seat| seat.pod.clone()).collect())
+    Decision::Blocked(needed.map(|entry| entry.pod.clone()).collect())
 }
 
-fn position<'a>(record: &Record, view: &View<'a>, seat: &ReplicaRecord) -> Option<&'a Position> {
-    match &view.holder(Some(seat)).filter(|standing| standing.term.epoch == record.epoch)?.state {
+fn position<'a>(record: &Record, view: &View<'a>, entry: &ReplicaRecord) -> Option<&'a Position> {
+    match &view.status_of(Some(entry)).filter(|status| status.term.epoch == record.epoch)?.state {
         State::Detached(position) => position.as_ref(),
         _ => None,
     }
 }
 
 pub fn decide(record: &Record, view: &View) -> Decision {
-    let position = |seat: &ReplicaRecord| position(record, view, seat);
-    let is_coming = |seat: &&ReplicaRecord| {
-        let is_dialled = view.member(&seat.pod).is_some_and(|member| member.contact == Contact::Dialling);
-        position(seat).is_none() && (is_dialled || view.holder(Some(seat)).is_some_and(|it| it.state != State::Down))
+    let position = |entry: &ReplicaRecord| position(record, view, entry);
+    let is_coming = |entry: &&ReplicaRecord| {
+        let is_dialled = view.replica(&entry.pod).is_some_and(|replica| replica.contact == Contact::Dialling);
+        position(entry).is_none()
+            && (is_dialled || view.status_of(Some(entry)).is_some_and(|status| status.state != State::Down))
     };
     let awaiting =
-        |seats: Vec<&ReplicaRecord>| Decision::Await(seats.into_iter().map(|seat| seat.pod.clone()).collect());
-    if let Some(member) = view.member(&record.successor).filter(|_| record.forced) {
-        let seat = member.seat();
-        return position(&seat).map_or_else(|| awaiting(vec![&seat]), |_| elect(record, view, &seat));
+        |entries: Vec<&ReplicaRecord>| Decision::Await(entries.into_iter().map(|entry| entry.pod.clone()).collect());
+    if let Some(replica) = view.replica(&record.successor).filter(|_| record.forced) {
+        let entry = replica.entry();
+        return position(&entry).map_or_else(|| awaiting(vec![&entry]), |_| elect(record, view, &entry));
     }
-    // Without standbys the record was made from nothing, and an order of the lost one may still let any member lead.
-    let is_fenced = |member: &&Member| member.standing().is_some_and(|standing| standing.term.epoch == record.epoch);
-    let unfenced: Vec<String> = view.members.iter().filter(|it| !is_fenced(it)).map(|it| it.name.into()).collect();
+    // A record without standbys replaces a lost one, whose roles may still make any replica the primary.
+    let is_fenced = |replica: &&ReplicaView| replica.status().is_some_and(|status| status.term.epoch == record.epoch);
+    let unfenced: Vec<String> =
+        view.replicas.iter().filter(|replica| !is_fenced(replica)).map(|replica| replica.name.into()).collect();
     if record.standbys.is_empty() && !unfenced.is_empty() {
         return Decision::Await(unfenced);
     }
-    let everyone: Vec<ReplicaRecord> = view.members.iter().map(Member::seat).collect();
+    let everyone: Vec<ReplicaRecord> = view.replicas.iter().map(ReplicaView::entry).collect();
     let Some(primary) = &record.primary else {
         // Data that no agent has seen in service, as from another operator.
-        let holders: Vec<&ReplicaRecord> = everyone.iter().filter(|seat| !seat.data_id.is_empty()).collect();
-        let lacking: Vec<&ReplicaRecord> = holders.iter().copied().filter(|seat| position(seat).is_none()).collect();
+        let holders: Vec<&ReplicaRecord> = everyone.iter().filter(|entry| !entry.data_id.is_empty()).collect();
+        let lacking: Vec<&ReplicaRecord> = holders.iter().copied().filter(|entry| position(entry).is_none()).collect();
         return if lacking.is_empty() { choose(record, view, &holders, &holders) } else { awaiting(lacking) };
     };
     let standbys: Vec<&ReplicaRecord> = record.standbys.iter().collect();
     let (present, lacking): (Vec<&ReplicaRecord>, Vec<&ReplicaRecord>) =
-        standbys.iter().partition(|seat| position(seat).is_some());
+        standbys.iter().partition(|entry| position(entry).is_some());
     let candidates = [&present[..], &[primary]].concat();
     let coming: Vec<&ReplicaRecord> = standbys.iter().copied().chain([primary]).filter(is_coming).collect();
-    // A primary that fell silent may look alive for a while yet. One that handed over, or has its new orders, is.
-    let is_alive =
-        !record.successor.is_empty() || view.holder(Some(primary)).is_some_and(|it| it.term.epoch == record.epoch);
-    let is_worth_waiting = |seat: &&ReplicaRecord| *seat != primary || is_alive;
+    // A primary that fell silent may look alive for a while yet. One that switched over, or has the new epoch, is
+    // alive.
+    let is_alive = !record.successor.is_empty()
+        || view.status_of(Some(primary)).is_some_and(|status| status.term.epoch == record.epoch);
+    let is_worth_waiting = |entry: &&ReplicaRecord| *entry != primary || is_alive;
     if record.standbys_in_sync && lacking.is_empty() {
         choose(record, view, &candidates, &standbys)
     } else if coming.iter().any(is_worth_waiting) {
@@ -128,38 +140,43 @@ pub fn decide(record: &Record, view: &View) -> Decision {
     }
 }
 
-/// The winner has all that the witnesses have.
+/// Elects a candidate that has all that the witnesses have.
 fn choose(record: &Record, view: &View, candidates: &[&ReplicaRecord], witnesses: &[&ReplicaRecord]) -> Decision {
-    let position = |seat: &ReplicaRecord| position(record, view, seat);
-    let has_all = |seat: &&&ReplicaRecord| {
-        position(seat).is_some_and(|own| witnesses.iter().all(|it| position(it).is_some_and(|it| own.contains(it))))
+    let position = |entry: &ReplicaRecord| position(record, view, entry);
+    let has_all = |entry: &&&ReplicaRecord| {
+        position(entry).is_some_and(|own| {
+            witnesses.iter().all(|witness| position(witness).is_some_and(|other| own.contains(other)))
+        })
     };
-    let rank = |seat: &&&ReplicaRecord| {
-        let is_staying = view.member(&seat.pod).is_some_and(|member| member.is_wanted && !member.is_going());
-        (!is_staying, seat.pod != record.successor, Some(**seat) == record.primary.as_ref())
+    let rank = |entry: &&&ReplicaRecord| {
+        let is_staying =
+            view.replica(&entry.pod).is_some_and(|replica| replica.is_wanted && !replica.is_shutting_down());
+        (!is_staying, entry.pod != record.successor, Some(**entry) == record.primary.as_ref())
     };
     match candidates.iter().filter(has_all).min_by_key(rank) {
         Some(winner) => elect(record, view, winner),
-        None => Decision::Blocked(witnesses.iter().map(|seat| seat.pod.clone()).collect()),
+        None => Decision::Blocked(witnesses.iter().map(|entry| entry.pod.clone()).collect()),
     }
 }
 
 fn elect(record: &Record, view: &View, winner: &ReplicaRecord) -> Decision {
-    let position = |seat: &ReplicaRecord| position(record, view, seat);
+    let position = |entry: &ReplicaRecord| position(record, view, entry);
     let is_behind =
-        |seat: &&ReplicaRecord| position(winner).zip(position(seat)).is_some_and(|(own, other)| own.contains(other));
-    // A primary that has handed over has nothing that the winner lacks, and need not be waited for.
-    let has_yielded =
-        |seat: &&ReplicaRecord| !record.forced && !record.successor.is_empty() && view.holder(Some(seat)).is_some();
-    let former = record.primary.iter().filter(|seat| is_behind(seat) || has_yielded(seat));
-    let is_staying =
-        |seat: &&ReplicaRecord| view.member(&seat.pod).is_some_and(|member| member.is_wanted && !member.is_going());
+        |entry: &&ReplicaRecord| position(winner).zip(position(entry)).is_some_and(|(own, other)| own.contains(other));
+    // A primary that has switched over has nothing that the winner lacks, and need not be waited for.
+    let has_switched_over = |entry: &&ReplicaRecord| {
+        !record.forced && !record.successor.is_empty() && view.status_of(Some(entry)).is_some()
+    };
+    let former = record.primary.iter().filter(|entry| is_behind(entry) || has_switched_over(entry));
+    let is_staying = |entry: &&ReplicaRecord| {
+        view.replica(&entry.pod).is_some_and(|replica| replica.is_wanted && !replica.is_shutting_down())
+    };
     let others = record.standbys.iter().filter(is_behind).chain(former).filter(is_staying);
-    let seated = |seat: &ReplicaRecord| ReplicaRecord { leaving: false, ..seat.clone() };
-    let standbys: Vec<ReplicaRecord> = others.filter(|seat| seat.pod != winner.pod).map(seated).collect();
+    let as_staying = |entry: &ReplicaRecord| ReplicaRecord { leaving: false, ..entry.clone() };
+    let standbys: Vec<ReplicaRecord> = others.filter(|entry| entry.pod != winner.pod).map(as_staying).collect();
     let next = Record {
         stage: Stage::Serving,
-        primary: Some(seated(winner)),
+        primary: Some(as_staying(winner)),
         synchronous: view.is_synchronous_with(!standbys.is_empty()),
         standbys,
         standbys_in_sync: false,
@@ -167,5 +184,5 @@ fn elect(record: &Record, view: &View, winner: &ReplicaRecord) -> Decision {
         forced: false,
         ..revised(record)
     };
-    Decision::Store(next, Some(News::Elected))
+    Decision::Store(next, Some(Transition::Elected))
 }

@@ -1,7 +1,9 @@
-//! Who leads an engine that has no consensus of its own. `docs/failover.md` has the rules and their reasons.
+//! Chooses the primary of an engine that has no consensus of its own. `docs/failover.md` has the rules and their
+//! reasons.
 //!
-//! [`decide`] gives the next record, and [`orders`] what a stored record means for each member. Safety rests on no
-//! clock. While there is a record it rests on no report being fresh: one counts only for the term and copy that it names.
+//! [`decide`] gives the next record, and [`desired_roles`] what a stored record means for each replica. Safety rests on
+//! no clock. While there is a record it rests on no report being fresh either: a report counts only for the term and
+//! the data ID that it names.
 
 mod election;
 mod serving;
@@ -14,7 +16,7 @@ use ashlar_runtime::digest::digest;
 
 /// What the operator knows of one set's pods.
 pub struct View<'a> {
-    pub members: Vec<Member<'a>>,
+    pub replicas: Vec<ReplicaView<'a>>,
     pub durability: Durability,
     /// Whether data outlives a pod. If not, nobody expects it to.
     pub is_durable: bool,
@@ -22,55 +24,64 @@ pub struct View<'a> {
     pub is_settled: bool,
 }
 
-pub struct Member<'a> {
+/// What the operator knows of one replica. Its pod need not exist.
+pub struct ReplicaView<'a> {
     pub name: &'a str,
     pub address: &'a str,
     pub contact: Contact<'a>,
+    /// The spec asks for this replica.
     pub is_wanted: bool,
-    /// It has been ready at some time.
+    /// The replica has been ready at some time.
     pub has_joined: bool,
     pub is_terminating: bool,
-    /// The epoch in which the user wants it promoted at any cost.
+    /// The epoch in which the user wants the replica promoted at any cost.
     pub forced_in: Option<i64>,
 }
 
+/// The state of the connection to a replica's agent.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Contact<'a> {
-    Heard(&'a ReplicaStatus),
-    /// Too early to tell.
+    Reported(&'a ReplicaStatus),
+    /// No attempt to connect has failed yet, so it is too early to tell.
     Dialling,
     Lost,
 }
 
 #[derive(Debug, PartialEq)]
 pub enum Decision {
+    /// The record stays as it is.
     Keep,
-    /// With what people should be told of it.
-    Store(Record, Option<News>),
-    /// The members that must speak before an election can begin or end.
+    /// The record is replaced. The transition is what an Event should report.
+    Store(Record, Option<Transition>),
+    /// These replicas must report before an election can begin or end.
     Await(Vec<String>),
-    /// Acknowledged writes may be on no member but these, which are silent or have lost their data.
+    /// Acknowledged writes may be only on these replicas, which are silent or have lost their data.
     Blocked(Vec<String>),
 }
 
+/// A change that users should hear of.
 #[derive(Debug, PartialEq)]
-pub enum News {
+pub enum Transition {
+    /// An election begins, for this reason.
     Failover(&'static str),
     Elected,
-    Alone,
-    Covered,
+    /// The primary has lost its last standby, and commits without one.
+    CommitsAlone,
+    /// A standby can take over without losing a write.
+    StandbysInSync,
 }
 
+/// The next step, given the stored record and the replicas' reports.
 pub fn decide(record: Option<&Record>, view: &View) -> Decision {
     let Some(record) = record.filter(|record| is_current(record, view)) else {
-        return election::from_nothing(record, view);
+        return election::without_record(record, view);
     };
-    if let Some(forced) = election::by_force(record, view) {
-        return Decision::Store(forced, Some(News::Failover("a pod is annotated to be promoted")));
+    if let Some(forced) = election::forced_election(record, view) {
+        return Decision::Store(forced, Some(Transition::Failover("a pod is annotated to be promoted")));
     }
     match record.stage {
         Stage::Serving => serving::decide(record, view),
-        Stage::SwitchingOver => match view.holder(record.primary.as_ref()) {
+        Stage::SwitchingOver => match view.status_of(record.primary.as_ref()) {
             Some(primary) if primary.term != term(record) => Decision::Keep,
             Some(primary) if !matches!(primary.state, State::Demoted | State::Down) => Decision::Keep,
             _ => Decision::Store(election::begin(record), None),
@@ -79,63 +90,65 @@ pub fn decide(record: Option<&Record>, view: &View) -> Decision {
     }
 }
 
-/// A record that is behind its members was restored from somewhere. If only the cache is, the write will fail.
+/// A record that is behind its replicas was restored from somewhere. If only the cache is behind, the write will fail.
 fn is_current(record: &Record, view: &View) -> bool {
-    // The last orders of a record that was lost may arrive after a new one was made from what the members knew.
-    let is_unheard_of = |reign: &LastPrimary| {
+    // The last roles of a lost record may arrive after a new record was made from what the replicas knew.
+    let is_unheard_of = |last_primary: &LastPrimary| {
         record.stage == Stage::Electing
-            && reign.epoch.saturating_add(1) == record.epoch
-            && record.primary.as_ref().is_none_or(|seat| seat.pod != reign.primary)
+            && last_primary.epoch.saturating_add(1) == record.epoch
+            && record.primary.as_ref().is_none_or(|entry| entry.pod != last_primary.primary)
     };
-    view.standings().all(|it| it.term <= term(record) && !it.last_primary.as_ref().is_some_and(is_unheard_of))
+    view.statuses()
+        .all(|status| status.term <= term(record) && !status.last_primary.as_ref().is_some_and(is_unheard_of))
 }
 
-/// In the order of the members.
-pub fn orders(record: &Record, view: &View) -> Vec<DesiredRole> {
+/// The role that the record gives to each replica, in the order of [`View::replicas`].
+pub fn desired_roles(record: &Record, view: &View) -> Vec<DesiredRole> {
     let primary = record.primary.clone().unwrap_or_default();
     let challenge = challenge(record, view);
-    let address = |pod: &str| view.member(pod).map_or("", |member| member.address).to_owned();
-    // A new volume remembers no term, and would take an outdated order to found a second database.
-    let may_found = record.forced && is_current(record, view);
-    let part = |member: &Member| match (record.stage, member.name == primary.pod) {
-        (Stage::Electing, _) => Role::Detached { bootstrap: may_found && record.successor == member.name },
+    let address = |pod: &str| view.replica(pod).map_or("", |replica| replica.address).to_owned();
+    // A new volume remembers no term, so it would obey an outdated role and bootstrap a second database.
+    let may_bootstrap = record.forced && is_current(record, view);
+    let role_of = |replica: &ReplicaView| match (record.stage, replica.name == primary.pod) {
+        (Stage::Electing, _) => Role::Detached { bootstrap: may_bootstrap && record.successor == replica.name },
         (Stage::SwitchingOver, true) => Role::SwitchOver { address: address(&record.successor) },
         (Stage::Serving, true) => Role::Primary {
             data_id: primary.data_id.clone(),
-            commits: match record.synchronous {
-                true => Commits::Synchronous(staying(record).map(|seat| seat.data_id.clone()).collect()),
-                false => Commits::Local,
+            commits: if record.synchronous {
+                Commits::Synchronous(staying(record).map(|entry| entry.data_id.clone()).collect())
+            } else {
+                Commits::Local
             },
         },
         (_, false) => Role::Replica {
             primary: primary.pod.clone(),
             address: address(&primary.pod),
-            standby: staying(record).find(|seat| seat.pod == member.name).map(|seat| seat.data_id.clone()),
+            standby: staying(record).find(|entry| entry.pod == replica.name).map(|entry| entry.data_id.clone()),
             synchronous: record.synchronous,
         },
     };
     let term = term(record);
-    let is_sole = view.members.len() == 1;
-    view.members
+    let is_only_replica = view.replicas.len() == 1;
+    view.replicas
         .iter()
-        .map(|it| DesiredRole { term, role: part(it), challenge: challenge.clone(), is_only_replica: is_sole })
+        .map(|replica| DesiredRole { term, role: role_of(replica), challenge: challenge.clone(), is_only_replica })
         .collect()
 }
 
-/// Empty while all is well. Its echo proves that the primary has heard and answered since the trouble began.
+/// Empty while all is well. An answer to it shows that the primary has been responsive since the trouble began.
 fn challenge(record: &Record, view: &View) -> String {
-    let seats = || record.primary.iter().chain(&record.standbys);
-    let is_well = |seat: &ReplicaRecord| {
-        view.member(&seat.pod).is_some_and(|member| !member.is_going())
-            && view.holder(Some(seat)).is_some_and(|standing| match &standing.state {
-                State::Primary(leading) => leading.missing.is_empty(),
-                _ => link(standing).is_some_and(Link::is_up),
+    let entries = || record.primary.iter().chain(&record.standbys);
+    let is_well = |entry: &ReplicaRecord| {
+        view.replica(&entry.pod).is_some_and(|replica| !replica.is_shutting_down())
+            && view.status_of(Some(entry)).is_some_and(|status| match &status.state {
+                State::Primary(primary_status) => primary_status.missing.is_empty(),
+                _ => link(status).is_some_and(Link::is_up),
             })
     };
-    if record.stage != Stage::Serving || seats().all(is_well) {
+    if record.stage != Stage::Serving || entries().all(is_well) {
         return String::new();
     }
-    let changes = seats().map(|seat| view.holder(Some(seat)).map(|standing| standing.changes));
+    let changes = entries().map(|entry| view.status_of(Some(entry)).map(|status| status.changes));
     digest(&(record.revision, changes.collect::<Vec<_>>()))
 }
 
@@ -147,40 +160,43 @@ fn revised(record: &Record) -> Record {
     Record { revision: record.revision.saturating_add(1), ..record.clone() }
 }
 
+/// The standbys that are not being removed.
 pub fn staying(record: &Record) -> impl Iterator<Item = &ReplicaRecord> {
-    record.standbys.iter().filter(|seat| !seat.leaving)
+    record.standbys.iter().filter(|entry| !entry.leaving)
 }
 
-fn link(standing: &ReplicaStatus) -> Option<Link> {
-    if let State::Replicating { link, .. } = standing.state { Some(link) } else { None }
+fn link(status: &ReplicaStatus) -> Option<Link> {
+    if let State::Replicating { link, .. } = status.state { Some(link) } else { None }
 }
 
-fn leading(standing: &ReplicaStatus) -> Option<&PrimaryStatus> {
-    if let State::Primary(leading) = &standing.state { Some(leading) } else { None }
+fn primary_status(status: &ReplicaStatus) -> Option<&PrimaryStatus> {
+    if let State::Primary(primary_status) = &status.state { Some(primary_status) } else { None }
 }
 
 impl<'a> View<'a> {
-    fn member(&self, name: &str) -> Option<&Member<'a>> {
-        self.members.iter().find(|member| member.name == name)
+    fn replica(&self, name: &str) -> Option<&ReplicaView<'a>> {
+        self.replicas.iter().find(|replica| replica.name == name)
     }
 
-    fn standings(&self) -> impl Iterator<Item = &'a ReplicaStatus> {
-        self.members.iter().filter_map(Member::standing)
+    fn statuses(&self) -> impl Iterator<Item = &'a ReplicaStatus> {
+        self.replicas.iter().filter_map(ReplicaView::status)
     }
 
-    /// What the seat's pod says, if it still has the seat's copy.
-    fn holder(&self, seat: Option<&ReplicaRecord>) -> Option<&'a ReplicaStatus> {
-        let seat = seat?;
-        self.member(&seat.pod)?.standing().filter(|standing| standing.data_id == seat.data_id && standing.has_data)
+    /// The status of the entry's pod, if that still has the entry's data.
+    fn status_of(&self, entry: Option<&ReplicaRecord>) -> Option<&'a ReplicaStatus> {
+        let entry = entry?;
+        self.replica(&entry.pod)?.status().filter(|status| status.data_id == entry.data_id && status.has_data)
     }
 
-    fn has_lost_data(&self, seat: &ReplicaRecord) -> bool {
-        self.member(&seat.pod).is_some_and(|member| member.standing().is_some()) && self.holder(Some(seat)).is_none()
+    fn has_lost_data(&self, entry: &ReplicaRecord) -> bool {
+        self.replica(&entry.pod).is_some_and(|replica| replica.status().is_some())
+            && self.status_of(Some(entry)).is_none()
     }
 
-    /// A replica that is still making its first copy is not missed yet, or scaling out would stop writes.
+    /// Whether commits must wait for a standby. A replica that is still cloning does not count, or scaling out would
+    /// stop writes.
     fn demands_standby(&self) -> bool {
-        let joined = self.members.iter().filter(|member| member.is_wanted && member.has_joined);
+        let joined = self.replicas.iter().filter(|replica| replica.is_wanted && replica.has_joined);
         self.durability == Durability::Required && joined.count() > 1
     }
 
@@ -189,17 +205,18 @@ impl<'a> View<'a> {
     }
 }
 
-impl<'a> Member<'a> {
-    pub fn standing(&self) -> Option<&'a ReplicaStatus> {
-        if let Contact::Heard(standing) = self.contact { Some(standing) } else { None }
+impl<'a> ReplicaView<'a> {
+    pub fn status(&self) -> Option<&'a ReplicaStatus> {
+        if let Contact::Reported(status) = self.contact { Some(status) } else { None }
     }
 
-    fn is_going(&self) -> bool {
-        self.is_terminating || self.standing().is_some_and(|standing| standing.is_stopping)
+    fn is_shutting_down(&self) -> bool {
+        self.is_terminating || self.status().is_some_and(|status| status.is_stopping)
     }
 
-    fn seat(&self) -> ReplicaRecord {
-        let copy = self.standing().filter(|it| it.has_data).map(|it| it.data_id.clone()).unwrap_or_default();
-        ReplicaRecord { pod: self.name.into(), data_id: copy, leaving: false }
+    fn entry(&self) -> ReplicaRecord {
+        let data_id =
+            self.status().filter(|status| status.has_data).map(|status| status.data_id.clone()).unwrap_or_default();
+        ReplicaRecord { pod: self.name.into(), data_id, leaving: false }
     }
 }

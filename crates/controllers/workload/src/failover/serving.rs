@@ -1,147 +1,181 @@
-//! While there is a primary: whether it has failed or is to hand over, and who its standbys are.
+//! Decisions while there is a primary: whether it has failed or is to switch over, and which replicas are its standbys.
 
 use ashlar_api::{Durability, FailoverRecord as Record, FailoverStage as Stage, ReplicaRecord};
 use ashlar_protocol::failover::{Link, PrimaryStatus, ReplicaStatus, State};
 
-use super::{Contact, Decision, Member, News, View, challenge, election, leading, link, revised, staying, term};
+use super::{
+    Contact, Decision, ReplicaView, Transition, View, challenge, election, link, primary_status, revised, staying, term,
+};
 
 pub fn decide(record: &Record, view: &View) -> Decision {
-    let seat = record.primary.clone().unwrap_or_default();
-    let standing = view.holder(Some(&seat));
+    let entry = record.primary.clone().unwrap_or_default();
+    let status = view.status_of(Some(&entry));
     let challenge = challenge(record, view);
-    let has_answered =
-        challenge.is_empty() || standing.is_some_and(|standing| standing.answered_challenge == challenge);
-    if let Some(cause) = failure(record, view, &seat) {
+    let has_answered = challenge.is_empty() || status.is_some_and(|status| status.answered_challenge == challenge);
+    if let Some(cause) = failure(record, view, &entry) {
         return match election::obstacle(record, view) {
-            None => Decision::Store(election::begin(record), Some(News::Failover(cause))),
-            // One that is heard is being started again, and says so itself.
-            Some(_) if standing.is_some() => Decision::Keep,
+            None => Decision::Store(election::begin(record), Some(Transition::Failover(cause))),
+            // A primary whose agent reports is being restarted, and has a wait of its own.
+            Some(_) if status.is_some() => Decision::Keep,
             Some(obstacle) => obstacle,
         };
     }
-    let current = standing.filter(|standing| standing.term == term(record));
-    let Some((primary, leading)) = view.member(&seat.pod).zip(current.and_then(leading)) else {
+    let current = status.filter(|status| status.term == term(record));
+    let Some((primary, primary_status)) = view.replica(&entry.pod).zip(current.and_then(primary_status)) else {
         return Decision::Keep;
     };
-    if let Some(successor) = successor(record, view, primary, leading) {
+    if let Some(successor) = successor(record, view, primary, primary_status) {
         return Decision::Store(
             Record { stage: Stage::SwitchingOver, successor: successor.into(), ..revised(record) },
             None,
         );
     }
-    let next = reseat(record, view, leading, has_answered && !primary.is_going());
-    let news = match (record.synchronous && !next.synchronous, !record.standbys_in_sync && next.standbys_in_sync) {
-        (true, _) if view.durability != Durability::Asynchronous => Some(News::Alone),
-        (_, true) => Some(News::Covered),
-        _ => None,
+    let next = update_standbys(record, view, primary_status, has_answered && !primary.is_shutting_down());
+    let was_last_standby_lost = record.synchronous && !next.synchronous && view.durability != Durability::Asynchronous;
+    let transition = if was_last_standby_lost {
+        Some(Transition::CommitsAlone)
+    } else if !record.standbys_in_sync && next.standbys_in_sync {
+        Some(Transition::StandbysInSync)
+    } else {
+        None
     };
-    if next == *record { Decision::Keep } else { Decision::Store(next, news) }
+    if next == *record { Decision::Keep } else { Decision::Store(next, transition) }
 }
 
-/// Silence alone is none: the replicas must have lost the primary too.
-fn failure(record: &Record, view: &View, seat: &ReplicaRecord) -> Option<&'static str> {
-    // A report under earlier orders may be older than what another operator has seen, and made this record from.
-    let is_current = |it: &ReplicaStatus| it.term == term(record);
-    let own_link = |it: &ReplicaStatus| link(it).map(|link| if is_current(it) { link } else { Link::CatchingUp });
-    let links = || record.standbys.iter().filter_map(|seat| view.holder(Some(seat)).and_then(own_link));
+/// Why the primary counts as failed. Its silence alone is no failure: the standbys must have lost it too.
+fn failure(record: &Record, view: &View, entry: &ReplicaRecord) -> Option<&'static str> {
+    // A report from an earlier term may be older than what another operator saw when it wrote this record.
+    let is_current = |status: &ReplicaStatus| status.term == term(record);
+    let own_link =
+        |status: &ReplicaStatus| link(status).map(|link| if is_current(status) { link } else { Link::CatchingUp });
+    let links = || record.standbys.iter().filter_map(|entry| view.status_of(Some(entry)).and_then(own_link));
     let is_lost = links().next().is_some() && links().all(|link| link == Link::Lost);
     // Where a failover may lose writes, a quick restart is given its chance.
-    let is_cut =
-        if record.standbys_in_sync { links().all(|link| !link.is_up()) } else { links().all(|it| it == Link::Lost) };
-    match view.member(&seat.pod).map_or(Contact::Lost, |member| member.contact) {
-        // One whose volume cannot be written accepts no orders.
-        Contact::Heard(it) if view.has_lost_data(seat) => {
-            (is_current(it) || it.state == State::Down).then_some("it has lost its data")
+    let is_cut = if record.standbys_in_sync {
+        links().all(|link| !link.is_up())
+    } else {
+        links().all(|link| link == Link::Lost)
+    };
+    match view.replica(&entry.pod).map_or(Contact::Lost, |replica| replica.contact) {
+        // A replica whose volume cannot be written accepts no new term.
+        Contact::Reported(status) if view.has_lost_data(entry) => {
+            (is_current(status) || status.state == State::Down).then_some("it has lost its data")
         }
-        Contact::Heard(ReplicaStatus { state: State::Down, .. }) => {
+        Contact::Reported(ReplicaStatus { state: State::Down, .. }) => {
             (record.standbys_in_sync || is_cut).then_some("its engine is down")
         }
-        Contact::Heard(ReplicaStatus { state: State::Starting, .. }) => {
+        Contact::Reported(ReplicaStatus { state: State::Starting, .. }) => {
             (record.standbys_in_sync && is_lost).then_some("it restarts")
         }
-        // The challenge went out when the links broke. It may have changed since, so any echo will do.
-        Contact::Heard(ReplicaStatus { state: State::Primary(_), answered_challenge: echo, .. }) => {
-            (is_lost && echo.is_empty() && view.is_settled).then_some("it is silent")
+        // The challenge went out when the links broke. It may have changed since, so any answer will do.
+        Contact::Reported(ReplicaStatus { state: State::Primary(_), answered_challenge: answer, .. }) => {
+            (is_lost && answer.is_empty() && view.is_settled).then_some("it is silent")
         }
-        // Only one that leads echoes, and one that was just elected may not have said yet that it is starting.
-        Contact::Heard(_) | Contact::Dialling => None,
+        // Only a primary answers a challenge, and a replica that was just elected may not have reported yet that it is
+        // starting.
+        Contact::Reported(_) | Contact::Dialling => None,
         Contact::Lost => is_cut.then_some("it cannot be reached"),
     }
 }
 
-fn successor<'a>(record: &Record, view: &View<'a>, primary: &Member, leading: &PrimaryStatus) -> Option<&'a str> {
-    let wish = if primary.is_going() { "" } else { leading.switchover_to.as_deref()? };
+/// The standby to switch over to, if the primary has asked for that or is shutting down.
+fn successor<'a>(
+    record: &Record,
+    view: &View<'a>,
+    primary: &ReplicaView,
+    primary_status: &PrimaryStatus,
+) -> Option<&'a str> {
+    let requested = if primary.is_shutting_down() { "" } else { primary_status.switchover_to.as_deref()? };
     if record.synchronous && !record.standbys_in_sync {
         return None;
     }
-    let lag = |seat: &ReplicaRecord| match view.holder(Some(seat))?.state {
+    let lag = |entry: &ReplicaRecord| match view.status_of(Some(entry))?.state {
         State::Replicating { link, lag_seconds } if link.is_up() => Some(lag_seconds),
         _ => None,
     };
-    let able = staying(record).filter_map(|seat| Some((view.member(&seat.pod)?, lag(seat)?)));
-    // Writes pause until the successor has applied everything, so one that lags will do only if there is no choice.
-    let fit =
-        able.filter(|(it, lag)| !it.is_going() && [it.name, ""].contains(&wish) && (*lag == 0 || primary.is_going()));
-    fit.min_by_key(|(member, lag)| (!member.is_wanted, *lag)).map(|(member, _)| member.name)
+    let able = staying(record).filter_map(|entry| Some((view.replica(&entry.pod)?, lag(entry)?)));
+    // Writes pause until the successor has applied everything, so a standby that lags will do only if there is no
+    // choice.
+    let fit = able.filter(|(standby, lag)| {
+        !standby.is_shutting_down()
+            && [standby.name, ""].contains(&requested)
+            && (*lag == 0 || primary.is_shutting_down())
+    });
+    fit.min_by_key(|(replica, lag)| (!replica.is_wanted, *lag)).map(|(replica, _)| replica.name)
 }
 
-/// `may_shrink` keeps a primary that is itself failing from being left as the only one that can be elected.
-fn reseat(record: &Record, view: &View, leading: &PrimaryStatus, may_shrink: bool) -> Record {
+/// The record with its standbys brought up to date.
+///
+/// Standbys are removed only if `may_shrink`, so that a failing primary is not left as the only one that can be
+/// elected.
+fn update_standbys(record: &Record, view: &View, primary_status: &PrimaryStatus, may_shrink: bool) -> Record {
     let mut next = record.clone();
-    if leading.is_confirmed && record.synchronous && staying(record).next().is_some() {
-        next.standbys.retain(|seat| !seat.leaving);
-        // One that handed over was seated unseen. If it has writes of its own, no winner could have all that it has.
-        let fits = |it: &ReplicaStatus| it.term.epoch == record.epoch && link(it).is_some_and(Link::is_up);
-        next.standbys_in_sync |= staying(record).all(|seat| view.holder(Some(seat)).is_some_and(fits));
+    if primary_status.is_confirmed && record.synchronous && staying(record).next().is_some() {
+        next.standbys.retain(|entry| !entry.leaving);
+        // A former primary became a standby unchecked. If it has writes of its own, no winner could have all that it
+        // has.
+        let fits = |status: &ReplicaStatus| status.term.epoch == record.epoch && link(status).is_some_and(Link::is_up);
+        next.standbys_in_sync |= staying(record).all(|entry| view.status_of(Some(entry)).is_some_and(fits));
     }
-    for member in &view.members {
-        let is_in_step = |it: &ReplicaStatus| it.term.epoch == record.epoch && link(it) == Some(Link::InSync);
-        let is_fit = member.standing().is_some_and(is_in_step) && member.is_wanted && !member.is_going();
-        if is_fit && next.standbys.iter().chain(&next.primary).all(|seat| seat.pod != member.name) {
-            next.standbys.push(member.seat());
+    for replica in &view.replicas {
+        let is_in_sync =
+            |status: &ReplicaStatus| status.term.epoch == record.epoch && link(status) == Some(Link::InSync);
+        let is_fit = replica.status().is_some_and(is_in_sync) && replica.is_wanted && !replica.is_shutting_down();
+        if is_fit && next.standbys.iter().chain(&next.primary).all(|entry| entry.pod != replica.name) {
+            next.standbys.push(replica.entry());
         }
     }
     if may_shrink {
-        let is_failing = |seat: &ReplicaRecord| is_failing(record, view, leading, seat);
-        let is_heard =
-            |seat: &ReplicaRecord| view.member(&seat.pod).is_some_and(|member| member.contact != Contact::Lost);
-        let has_other = staying(&next).any(|seat| !is_failing(seat) && is_heard(seat));
-        let is_missed = |seat: &ReplicaRecord| {
-            view.demands_standby() && !view.has_lost_data(seat) && view.member(&seat.pod).is_some_and(|it| it.is_wanted)
+        let is_failing = |entry: &ReplicaRecord| is_failing(record, view, primary_status, entry);
+        let is_reachable =
+            |entry: &ReplicaRecord| view.replica(&entry.pod).is_some_and(|replica| replica.contact != Contact::Lost);
+        let has_other = staying(&next).any(|entry| !is_failing(entry) && is_reachable(entry));
+        let is_required = |entry: &ReplicaRecord| {
+            view.demands_standby()
+                && !view.has_lost_data(entry)
+                && view.replica(&entry.pod).is_some_and(|replica| replica.is_wanted)
         };
-        let is_surplus = |seat: &ReplicaRecord| view.member(&seat.pod).is_some_and(|member| !member.is_wanted);
-        let is_relieved = staying(&next).any(|seat| !is_failing(seat) && is_heard(seat) && !is_surplus(seat))
-            || view.members.iter().all(|it| !it.is_wanted || next.primary.iter().any(|seat| seat.pod == it.name));
-        for seat in &mut next.standbys {
-            // Its volume is about to be deleted, which must wait until it cannot have the only copy of a write.
-            seat.leaving |= is_relieved && is_surplus(seat);
-            // One that only the operator has lost would block an election, but is better than none.
-            seat.leaving |=
-                if has_other { is_failing(seat) || !is_heard(seat) } else { is_failing(seat) && !is_missed(seat) };
+        let is_surplus = |entry: &ReplicaRecord| view.replica(&entry.pod).is_some_and(|replica| !replica.is_wanted);
+        let has_replacement = staying(&next)
+            .any(|entry| !is_failing(entry) && is_reachable(entry) && !is_surplus(entry))
+            || view
+                .replicas
+                .iter()
+                .all(|replica| !replica.is_wanted || next.primary.iter().any(|entry| entry.pod == replica.name));
+        for entry in &mut next.standbys {
+            // A surplus standby's volume is about to be deleted, which must wait until it cannot have the only copy of
+            // a write.
+            entry.leaving |= has_replacement && is_surplus(entry);
+            // A standby that only the operator has lost would block an election, but is better than none.
+            entry.leaving |= if has_other {
+                is_failing(entry) || !is_reachable(entry)
+            } else {
+                is_failing(entry) && !is_required(entry)
+            };
         }
     }
     let has_standby = staying(&next).next().is_some();
     next.synchronous = view.is_synchronous_with(has_standby);
     next.standbys_in_sync &= next.synchronous && has_standby;
-    // What it has acknowledged matters only while the standbys are relied on.
-    let covered = next.standbys_in_sync;
-    next.standbys.retain(|seat| covered || !seat.leaving);
-    let has_new_orders = next.synchronous != record.synchronous || !staying(&next).eq(staying(record));
+    // What a leaving standby has acknowledged matters only while the standbys are relied on.
+    let are_in_sync = next.standbys_in_sync;
+    next.standbys.retain(|entry| are_in_sync || !entry.leaving);
+    let has_new_roles = next.synchronous != record.synchronous || !staying(&next).eq(staying(record));
     // A standby may connect anew to acknowledge. What it reported meanwhile must not count once it can take over.
-    if has_new_orders || (next.standbys_in_sync && !record.standbys_in_sync) { revised(&next) } else { next }
+    if has_new_roles || (next.standbys_in_sync && !record.standbys_in_sync) { revised(&next) } else { next }
 }
 
-fn is_failing(record: &Record, view: &View, leading: &PrimaryStatus, seat: &ReplicaRecord) -> bool {
-    let Some(member) = view.member(&seat.pod) else { return true };
-    let is_missing = leading.missing.contains(&seat.data_id);
-    member.is_going()
-        || view.has_lost_data(seat)
-        || leading.overdue.contains(&seat.data_id)
-        || match member.contact {
-            Contact::Heard(standing) if !record.synchronous => {
-                link(standing) == Some(Link::Lost) || standing.state == State::Down
+fn is_failing(record: &Record, view: &View, primary_status: &PrimaryStatus, entry: &ReplicaRecord) -> bool {
+    let Some(replica) = view.replica(&entry.pod) else { return true };
+    let is_missing = primary_status.missing.contains(&entry.data_id);
+    replica.is_shutting_down()
+        || view.has_lost_data(entry)
+        || primary_status.overdue.contains(&entry.data_id)
+        || match replica.contact {
+            Contact::Reported(status) if !record.synchronous => {
+                link(status) == Some(Link::Lost) || status.state == State::Down
             }
-            Contact::Heard(standing) => standing.state == State::Down,
+            Contact::Reported(status) => status.state == State::Down,
             Contact::Dialling => false,
             Contact::Lost => is_missing,
         }

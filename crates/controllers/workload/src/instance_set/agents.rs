@@ -1,4 +1,4 @@
-//! The agents in a set's pods: their certificate, their place in the pod, and what they are told.
+//! The agents in a set's pods: their certificate, their place in the pod, and their configuration.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -106,18 +106,24 @@ pub fn lacking_protections(ctx: &Context, set: &Set) -> Vec<String> {
     let name = set.object.annotation(label::APP_COMPONENT).filter(|_| !old.is_empty());
     let definition = name.and_then(|name| ctx.get::<ComponentDefinition>("", name));
     let notice = |newer: &AgentRevision| {
-        let pods: Vec<&str> = old.iter().filter(|(_, it)| *it < newer.revision).map(|(pod, _)| *pod).take(16).collect();
+        let pods: Vec<&str> =
+            old.iter().filter(|(_, revision)| *revision < newer.revision).map(|(pod, _)| *pod).take(16).collect();
         let pods = Some(pods.join(", ")).filter(|pods| !pods.is_empty())?;
         Some(format!("Until the next restart, the older agent in {pods} lacks {}", newer.protections))
     };
-    definition.into_iter().flat_map(|it| &it.spec.agent_revisions).filter_map(notice).collect()
+    definition.into_iter().flat_map(|definition| &definition.spec.agent_revisions).filter_map(notice).collect()
 }
 
 fn configuration(ctx: &Context, set: &Set, container: &Container) -> Result<Configuration, Wait> {
     let object = set.object;
     let env_name = names::env_config_map(set.object.name());
     let mut vars = Labels::new();
-    if container.env_from.iter().flatten().any(|it| it.config_map_ref.as_ref().is_some_and(|it| it.name == env_name)) {
+    if container
+        .env_from
+        .iter()
+        .flatten()
+        .any(|source| source.config_map_ref.as_ref().is_some_and(|reference| reference.name == env_name))
+    {
         vars = ctx.require::<ConfigMap>(object.namespace(), &env_name)?.data.clone().unwrap_or_default();
     }
     // As in the container, what the user sets explicitly wins.
@@ -128,7 +134,7 @@ fn configuration(ctx: &Context, set: &Set, container: &Container) -> Result<Conf
     let invalid = |fault: Invalid| object.key().invalid(format!("an action cannot run: {fault}"));
     let probe =
         |probe: Option<_>| probe.map(|probe| action::translate_probe(&probe, spec).map_err(invalid)).transpose();
-    let member = |replica: &Replica| ashlar_protocol::Replica {
+    let peer = |replica: &Replica| ashlar_protocol::Replica {
         name: replica.name().into(),
         fqdn: set.fqdn(ctx, replica.name()),
     };
@@ -136,7 +142,7 @@ fn configuration(ctx: &Context, set: &Set, container: &Container) -> Result<Conf
         vars,
         credentials: set.credentials.clone()?,
         accounts: super::passwords::of_accounts(ctx, object),
-        replicas: set.wanted().map(member).collect(),
+        replicas: set.wanted().map(peer).collect(),
         durable: set.is_durable(),
         provisioned: object.annotation(annotation::POST_PROVISION_DONE).is_some(),
         archived: ashlar_backup::backup::is_archived(ctx, object),
@@ -174,7 +180,7 @@ pub fn inject(ctx: &Context, set: &Set, replica: &Replica, spec: &mut PodSpec) -
     pods::merge_env(container, variables);
     pods::merge_env(
         container,
-        metrics.iter().map(|it| pods::literal(env::METRICS_PORT, it.container_port.to_string())),
+        metrics.iter().map(|port| pods::literal(env::METRICS_PORT, port.container_port.to_string())),
     );
     container.ports.get_or_insert_default().extend(metrics);
 
@@ -213,7 +219,7 @@ pub fn inject(ctx: &Context, set: &Set, replica: &Replica, spec: &mut PodSpec) -
     Ok(())
 }
 
-/// None where something else may want the port: an exporter of the user's, or another pod on the node's network.
+/// The port for metrics. None where something else may want it: an exporter of the user's, or another pod on the node's network.
 fn metrics_port(set: &Set, spec: &PodSpec) -> Option<ContainerPort> {
     let number = u16::try_from(set.object.spec.metrics_port?).ok()?;
     let name = Some(pod::METRICS_PORT_NAME.into());
@@ -223,16 +229,19 @@ fn metrics_port(set: &Set, spec: &PodSpec) -> Option<ContainerPort> {
     (!is_taken && spec.host_network != Some(true)).then_some(port)
 }
 
-/// A pod that is added to an engine with dataDump and dataLoad starts with a copy of a member's data.
+/// A pod that is added to an engine with dataDump and dataLoad starts with a copy of another replica's data.
 fn load_task(ctx: &Context, set: &Set, replica: &Replica, spec: &PodSpec) -> Result<Option<LoadTask>, Wait> {
     let agent = set.object.spec.agent.as_ref().filter(|_| replica.recorded() == Some(Membership::Pending));
     let Some((dump, load)) = agent.and_then(|agent| agent.data_dump.as_ref().zip(agent.data_load.as_ref())) else {
         return Ok(None);
     };
-    let members = set.replicas.iter().filter(|it| it.recorded() == Some(Membership::Member) && it.health.is_available);
-    let (adopted, members): (Vec<_>, Vec<_>) =
-        members.filter_map(|member| member.pod).partition(|pod| kbagent::container(pod).is_some());
-    let targets = Request { pods: &members, ..set.request("dataDump", dump, replica, Labels::new()) }.targets();
+    let sources = set
+        .replicas
+        .iter()
+        .filter(|replica| replica.recorded() == Some(Membership::Member) && replica.health.is_available);
+    let (adopted, sources): (Vec<_>, Vec<_>) =
+        sources.filter_map(|replica| replica.pod).partition(|pod| pods::kbagent_container(pod).is_some());
+    let targets = Request { pods: &sources, ..set.request("dataDump", dump, replica, Labels::new()) }.targets();
     let targets = targets.map_err(|wait| adopted.first().map_or(wait, |pod| kbagent::inability(pod, "dataDump")))?;
     let source =
         targets.first().and_then(|pod| Some(format!("{}:{}", set.fqdn(ctx, pod.name()), pods::agent_port(pod)?)));

@@ -29,6 +29,7 @@ pub fn name(set: &Set, template: &SetClaimTemplate, pod: &str) -> String {
     }
 }
 
+/// Whether the retention policy keeps the PVCs when the set is deleted.
 pub fn outlive_set(set: &InstanceSet) -> bool {
     let policy = set.spec.persistent_volume_claim_retention_policy.as_ref();
     policy.is_some_and(|policy| policy.when_deleted == Some(Retention::Retain))
@@ -39,19 +40,20 @@ fn owner(set: &InstanceSet) -> Option<&dyn AnyObject> {
     (!outlive_set(set) && !set.spec.protect_claims).then_some(set)
 }
 
-/// The claims that are the set's, or could be.
+/// The PVCs that the set owns, or could adopt.
 pub fn of_set<'a>(ctx: &Context<'a>, set: &InstanceSet) -> Vec<&'a Claim> {
     let mut claims = ctx.list::<Claim>(&scope(set));
     claims.retain(|claim| claim.controller().is_none() || claim.is_owned_by(set));
     claims
 }
 
-/// What an earlier set of the same Cluster said of the claim's pod.
+/// The membership that an earlier set of the same Cluster recorded for the PVC's pod.
 pub fn former_membership(set: &InstanceSet, claim: &Claim) -> Option<Membership> {
     let is_own = claim.annotation(annotation::ORPHAN_OF) == set.annotation(annotation::CLUSTER_UID);
     serde_json::from_value(claim.annotation(annotation::MEMBERSHIP).filter(|_| is_own)?.into()).ok()
 }
 
+/// For each of the replica's volume claim templates: the template, the PVC's name, and the PVC if it exists.
 pub fn of_replica<'s, 'a>(
     ctx: &Context<'a>,
     set: &'s Set,
@@ -73,7 +75,7 @@ fn check_unused(ctx: &Context, set: &InstanceSet, claim: &Claim) -> Result<(), W
     Err(wait.with_remedy("Use another persistentVolumeClaimName, or none."))
 }
 
-/// Creates what a pod lacks. Returns whether it has all its claims.
+/// Creates the PVCs that a replica lacks. Returns whether it has all of them.
 pub fn provide(ctx: &mut Context, set: &Set, replica: &Replica) -> bool {
     let mut is_provided = true;
     for (template, name, live) in of_replica(ctx, set, replica) {
@@ -87,16 +89,25 @@ pub fn provide(ctx: &mut Context, set: &Set, replica: &Replica) -> bool {
                 claim.metadata = set.object.child(&name, claim_labels(set, replica, template));
                 claim.metadata.owner_references.take_if(|_| owner(set.object).is_none());
                 claim.metadata.annotations = template.metadata.as_ref().map(|metadata| metadata.annotations.clone());
-                restoration::order(ctx, set, replica).map_or_else(Some, |order| {
-                    let order = order.filter(|order| order.volumes.iter().any(|volume| volume == claim_name(template)));
-                    let mark = order.map(|order| (annotation::RESTORE_REQUEST.into(), order.text()));
-                    claim.metadata.annotations.iter_mut().for_each(|all| all.extend(mark.clone()));
-                    ctx.create(&claim, None);
-                    Some(claim.key().wait(Reason::Reconciling, "it is being created"))
-                })
+                match restoration::request(ctx, set, replica) {
+                    Ok(request) => {
+                        if let Some(request) = request
+                            && request.volumes.iter().any(|volume| volume == claim_name(template))
+                            && let Some(annotations) = &mut claim.metadata.annotations
+                        {
+                            annotations.insert(annotation::RESTORE_REQUEST.into(), request.text());
+                        }
+                        ctx.create(&claim, None);
+                        Some(claim.key().wait(Reason::Reconciling, "it is being created"))
+                    }
+                    Err(wait) => Some(wait),
+                }
             }
         };
-        is_provided &= ctx.attempt(obstacle.map_or(Ok(()), Err)).is_some();
+        if let Some(wait) = obstacle {
+            ctx.wait(wait);
+            is_provided = false;
+        }
     }
     is_provided
 }
@@ -117,15 +128,15 @@ pub fn maintain(ctx: &mut Context, set: &Set) {
     for claim in of_set(ctx, set.object) {
         if ctx.set_owner(claim, owner(set.object)) && claim.annotation(annotation::ORPHAN_OF).is_some() && is_on_record
         {
-            let words =
+            let annotations =
                 json!({annotation::ORPHAN_OF: null, annotation::MEMBERSHIP: null, annotation::SHARD_STATE: null});
-            ctx.patch(claim, json!({"metadata": {"annotations": words}}), None);
+            ctx.patch(claim, json!({"metadata": {"annotations": annotations}}), None);
         }
     }
     for replica in set.wanted() {
         for (template, _, live) in of_replica(ctx, set, replica) {
             let is_free = |claim: &Claim| claim.controller().is_none() && check_unused(ctx, set.object, claim).is_ok();
-            let Some(claim) = live.filter(|it| it.is_owned_by(set.object) || is_free(it)) else { continue };
+            let Some(claim) = live.filter(|claim| claim.is_owned_by(set.object) || is_free(claim)) else { continue };
             let labels = claim_labels(set, replica, template);
             if claim.is_terminating() {
                 let remedy = replica
@@ -154,7 +165,7 @@ fn resize(ctx: &mut Context, claim: &Claim, wanted: &Quantity, is_stopped: bool)
     if wanted_bytes <= actual {
         return;
     }
-    // Also downwards, which is the way back from a size that the provider refused.
+    // The request may also shrink, which is the way back from a size that the provider refused.
     if wanted_bytes != requested {
         ctx.patch(claim, json!({"spec": {"resources": {"requests": {STORAGE: wanted}}}}), None);
     }
@@ -171,8 +182,8 @@ fn resize(ctx: &mut Context, claim: &Claim, wanted: &Quantity, is_stopped: bool)
 /// is merely not bound yet.
 pub fn obstacle(ctx: &Context, set: &Set, replica: &Replica, is_refused: bool) -> Option<Wait> {
     of_replica(ctx, set, replica).into_iter().find_map(|(_, _, claim)| {
-        let claim =
-            claim.filter(|claim| claim.status.as_ref().is_none_or(|it| it.phase.as_deref() != Some("Bound")))?;
+        let claim = claim
+            .filter(|claim| claim.status.as_ref().is_none_or(|status| status.phase.as_deref() != Some("Bound")))?;
         let Some(name) = claim.spec.as_ref()?.storage_class_name.as_deref() else {
             let classes = ctx.list::<StorageClass>(&index::cluster_wide());
             let has_default = classes.iter().any(|class| class.annotation(DEFAULT_CLASS) == Some("true"));

@@ -1,4 +1,4 @@
-//! Making the pods that are missing.
+//! Creates the pods that are missing.
 
 use std::collections::BTreeMap;
 
@@ -17,9 +17,10 @@ use super::{
 };
 use crate::instance_set::placement::target_node;
 
-/// A pass creates at most so many objects, or as many as the set has pods. So it finds out early if all are refused.
+/// A reconcile creates at most this many objects, or as many as the set has pods. So it finds out early if all are
+/// refused.
 const FIRST_BATCH: usize = 8;
-/// While so many creations for one template are refused, its other pods are not tried.
+/// While this many creations for one template are refused, its other pods are not tried.
 const MAX_REFUSALS: usize = 3;
 
 pub fn create_missing(ctx: &mut Context, set: &Set) {
@@ -31,10 +32,10 @@ pub fn create_missing(ctx: &mut Context, set: &Set) {
     let mut refusals = BTreeMap::<&str, usize>::new();
     for replica in &set.replicas {
         let is_new = matches!(replica.recorded(), Some(Membership::Founding | Membership::Pending));
-        // A member comes back whatever the others do: they may be waiting for it. One that is to leave comes back
-        // too, since it may hold the only copy of something.
-        let is_member = matches!(replica.recorded(), Some(Membership::Member | Membership::Joining));
-        let is_due = if replica.wanted { is_new || is_member } else { is_member && set.wanted().next().is_some() };
+        // A replica that has joined comes back whatever the others do: they may be waiting for it. One that is to leave
+        // comes back too, since it may hold the only copy of something.
+        let has_joined = matches!(replica.recorded(), Some(Membership::Member | Membership::Joining));
+        let is_due = if replica.wanted { is_new || has_joined } else { has_joined && set.wanted().next().is_some() };
         if let Some(template) = set.template(replica).filter(|_| is_due && replica.pod.is_none()) {
             match starting.last().filter(|_| is_new && (is_ordered || starting.len() >= width)) {
                 Some(last) => {
@@ -64,9 +65,9 @@ fn create(ctx: &mut Context, set: &Set, replica: &Replica, template: &Template) 
     let Some(pod) = ctx.attempt(pod).filter(|_| is_provided) else { return };
     let filled = restoration::await_data(ctx, set, replica);
     if ctx.attempt(filled).is_some() {
-        // The first pods are no news.
-        let is_news = replica.recorded() != Some(Membership::Founding);
-        create_pod(ctx, pod, is_news.then(|| Event::normal("Created", format!("created pod {}", replica.name()))));
+        // The first pods of a set are not worth an Event each.
+        let has_event = replica.recorded() != Some(Membership::Founding);
+        create_pod(ctx, pod, has_event.then(|| Event::normal("Created", format!("created pod {}", replica.name()))));
     }
 }
 
@@ -102,7 +103,7 @@ fn build(ctx: &Context, set: &Set, replica: &Replica, template: &Template) -> Re
             ..Default::default()
         });
     }
-    // So that status can quote the last lines of a container that crashes.
+    // This lets the status quote the last lines of a container that crashes.
     for container in pods::containers_mut(&mut spec) {
         container.termination_message_policy.get_or_insert("FallbackToLogsOnError".into());
     }
@@ -111,7 +112,9 @@ fn build(ctx: &Context, set: &Set, replica: &Replica, template: &Template) -> Re
         pods::pin(&mut spec, node);
     }
     agents::inject(ctx, set, replica, &mut spec)?;
-    missing_input(ctx, set, &spec).map_or(Ok(()), Err)?;
+    if let Some(wait) = missing_input(ctx, set, &spec) {
+        return Err(wait);
+    }
     set.credentials.as_ref().map_err(Wait::clone)?;
 
     let mut metadata = set.object.child(replica.name(), pod_labels(replica, template));
@@ -127,17 +130,27 @@ pub fn missing_input(ctx: &Context, set: &Set, spec: &PodSpec) -> Option<Wait> {
     let mut needs: Vec<(Kind, &String, Option<bool>)> = Vec::new();
     needs.extend(spec.service_account_name.iter().map(|name| (Kind::ServiceAccount, name, None)));
     for volume in spec.volumes.iter().flatten() {
-        needs.extend(volume.config_map.iter().map(|it| (Kind::ConfigMap, &it.name, it.optional)));
-        needs.extend(volume.secret.iter().filter_map(|it| Some((Kind::Secret, it.secret_name.as_ref()?, it.optional))));
+        needs.extend(volume.config_map.iter().map(|source| (Kind::ConfigMap, &source.name, source.optional)));
+        needs.extend(
+            volume
+                .secret
+                .iter()
+                .filter_map(|source| Some((Kind::Secret, source.secret_name.as_ref()?, source.optional))),
+        );
     }
     for container in pods::containers(spec) {
         for source in container.env_from.iter().flatten() {
-            needs.extend(source.config_map_ref.iter().map(|it| (Kind::ConfigMap, &it.name, it.optional)));
-            needs.extend(source.secret_ref.iter().map(|it| (Kind::Secret, &it.name, it.optional)));
+            needs.extend(
+                source.config_map_ref.iter().map(|reference| (Kind::ConfigMap, &reference.name, reference.optional)),
+            );
+            needs.extend(source.secret_ref.iter().map(|reference| (Kind::Secret, &reference.name, reference.optional)));
         }
         for source in container.env.iter().flatten().filter_map(|variable| variable.value_from.as_ref()) {
-            needs.extend(source.config_map_key_ref.iter().map(|it| (Kind::ConfigMap, &it.name, it.optional)));
-            needs.extend(source.secret_key_ref.iter().map(|it| (Kind::Secret, &it.name, it.optional)));
+            needs.extend(
+                source.config_map_key_ref.iter().map(|selector| (Kind::ConfigMap, &selector.name, selector.optional)),
+            );
+            needs
+                .extend(source.secret_key_ref.iter().map(|selector| (Kind::Secret, &selector.name, selector.optional)));
         }
     }
     let required = needs.into_iter().filter(|(.., optional)| *optional != Some(true));

@@ -14,7 +14,7 @@ const SILENCE_SECONDS: i64 = 15;
 /// The same, once an attempt to reach it has failed.
 const FAILURE_SECONDS: i64 = 4;
 /// How long a pod may be unready before nothing waits for it to recover.
-const PATIENCE_SECONDS: i64 = 120;
+const UNREADY_TIMEOUT_SECONDS: i64 = 120;
 /// How long past its grace period a pod may linger before its node is suspected.
 const LINGER_SECONDS: i64 = 30;
 
@@ -22,16 +22,21 @@ const LINGER_SECONDS: i64 = 30;
 pub struct Health {
     /// Ready, with a role if there are roles, and with nothing awaited by the engine.
     pub is_available: bool,
-    /// Its agent has not spoken yet, so `is_available` is what the status said. Nothing is disrupted on that.
+    /// The agent has not reported yet, so `is_available` is what the status said. No pod is disrupted on that
+    /// assumption.
     pub is_assumed: bool,
     /// Not serving, and not about to.
     pub is_broken: bool,
+    /// The pod's wait is a failure, such as a crash loop.
     pub has_failed: bool,
 }
 
+/// Sets each replica's health, and records a wait for each pod that is not available.
 pub fn assess(ctx: &mut Context, set: &mut Set) {
     let all: Vec<Health> = set.replicas.iter().map(|replica| assess_one(ctx, set, replica)).collect();
-    set.replicas.iter_mut().zip(all).for_each(|(replica, health)| replica.health = health);
+    for (replica, health) in set.replicas.iter_mut().zip(all) {
+        replica.health = health;
+    }
 }
 
 fn assess_one(ctx: &mut Context, set: &Set, replica: &Replica) -> Health {
@@ -39,15 +44,17 @@ fn assess_one(ctx: &mut Context, set: &Set, replica: &Replica) -> Health {
     let agent = ctx.agent(pod.uid());
     let report = agent.and_then(|agent| agent.report.as_ref());
     let has_agent = pods::action_port(pod).is_some();
-    let is_unheard = has_agent && report.is_none();
-    let patience = |agent: &Agent| if agent.error.is_empty() { SILENCE_SECONDS } else { FAILURE_SECONDS };
-    let is_assumed = is_unheard && !agent.is_some_and(|agent| ctx.has_elapsed(agent.silent_since, patience(agent)));
+    let is_silent = has_agent && report.is_none();
+    let timeout = |agent: &Agent| if agent.error.is_empty() { SILENCE_SECONDS } else { FAILURE_SECONDS };
+    let is_assumed = is_silent && !agent.is_some_and(|agent| ctx.has_elapsed(agent.silent_since, timeout(agent)));
     let key = pod.key();
     let min_ready = set.object.spec.min_ready_seconds.unwrap_or(0).into();
 
     let wait = if pod.is_terminating() {
         Some(lingering(ctx, pod))
-    } else if let Some(lost) = (is_unheard || !pods::is_ready(pod)).then(|| pods::lost_node(ctx, pod)).flatten() {
+    } else if (is_silent || !pods::is_ready(pod))
+        && let Some(lost) = pods::lost_node(ctx, pod)
+    {
         Some(lost)
     } else if let Some(obstacle) = obstacle(ctx, set, replica, pod) {
         Some(obstacle)
@@ -60,7 +67,7 @@ fn assess_one(ctx: &mut Context, set: &Set, replica: &Replica) -> Health {
     } else if is_assumed {
         let was_available = replica.record.is_some_and(|record| record.available);
         (!was_available).then(|| key.wait(Reason::PodStarting, "its agent has not reported yet"))
-    } else if is_unheard {
+    } else if is_silent {
         let cause = agent.map_or("", |agent| &agent.error);
         let port = pods::action_port(pod).unwrap_or_default();
         let wait = key.wait(Reason::AgentUnreachable, format!("its agent does not answer: {cause}"));
@@ -75,15 +82,15 @@ fn assess_one(ctx: &mut Context, set: &Set, replica: &Replica) -> Health {
 
     let has_failed = wait.as_ref().is_some_and(|wait| wait.reason.is_failure());
     let cannot_start =
-        wait.as_ref().is_some_and(|it| matches!(it.reason, Reason::Unschedulable | Reason::VolumeNotBound));
+        wait.as_ref().is_some_and(|wait| matches!(wait.reason, Reason::Unschedulable | Reason::VolumeNotBound));
     let is_broken = !pods::is_ready(pod)
         && !pod.is_terminating()
         && wait.as_ref().is_none_or(|wait| wait.reason != Reason::NodeLost)
-        && (has_failed || cannot_start || ctx.has_elapsed(pods::readiness_since(pod), PATIENCE_SECONDS));
+        && (has_failed || cannot_start || ctx.has_elapsed(pods::readiness_since(pod), UNREADY_TIMEOUT_SECONDS));
     let health = Health { is_available: wait.is_none(), is_assumed, is_broken, has_failed };
     // A pod that is on its way out has no need to be well.
     if let Some(wait) = wait.filter(|_| pod.is_terminating() || (replica.wanted && !set.is_stopped())) {
-        ctx.wait(Wait { message: mask(set, wait.message), ..wait });
+        ctx.wait(Wait { message: redact(set, wait.message), ..wait });
     }
     health
 }
@@ -113,12 +120,13 @@ fn why_no_role(set: &Set, report: Option<&Report>) -> String {
     }
 }
 
-/// A crashed container's last words may hold anything.
-fn mask(set: &Set, message: String) -> String {
+/// Removes the set's passwords from a message, which may quote the output of a crashed container.
+fn redact(set: &Set, message: String) -> String {
     let secrets = set.credentials.iter().flatten().filter(|(name, value)| value.len() >= 4 && !name.contains("USER"));
     secrets.fold(message, |message, (_, value)| message.replace(value, "***"))
 }
 
+/// The wait for a terminating pod. It points to the node once the pod has outlasted its grace period.
 pub fn lingering(ctx: &mut Context, pod: &Pod) -> Wait {
     if let Some(lost) = pods::lost_node(ctx, pod) {
         return lost;
@@ -137,7 +145,9 @@ pub fn lingering(ctx: &mut Context, pod: &Pod) -> Wait {
 /// What keeps a pod's containers from running.
 fn obstacle(ctx: &Context, set: &Set, replica: &Replica, pod: &Pod) -> Option<Wait> {
     let key = pod.key();
-    if let Some(status) = pod.status.as_ref().filter(|it| matches!(it.phase.as_deref(), Some("Failed" | "Succeeded"))) {
+    if let Some(status) =
+        pod.status.as_ref().filter(|status| matches!(status.phase.as_deref(), Some("Failed" | "Succeeded")))
+    {
         let cause = status.message.as_deref().or(status.reason.as_deref());
         return Some(key.wait(Reason::PodFailed, cause.unwrap_or("its containers have ended")));
     }

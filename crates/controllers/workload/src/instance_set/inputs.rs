@@ -16,19 +16,19 @@ use super::template::{Template, claim_name};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Inputs {
-    /// All that cannot change in place.
+    /// Everything that cannot change in place.
     pub spec: String,
-    /// The same without CPU and memory, which may.
+    /// As `spec`, without CPU and memory, which a resize can change.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub shape: String,
     pub images: String,
     pub files: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub credentials: String,
-    /// Digests of credentials compare only when the same authority keyed them.
+    /// Names the authority that keyed `credentials`. Digests under different keys cannot be compared.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub key: String,
-    /// The ServiceAccount, whose tokens die with it.
+    /// The ServiceAccount, whose tokens become invalid when it is deleted.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub token: String,
     /// The containers that an update in place is replacing.
@@ -66,7 +66,7 @@ impl Inputs {
         digest(&(&self.spec, &self.files))
     }
 
-    /// `Images` only if nothing else has changed.
+    /// The most disruptive difference from `old`. It is `Images` only if nothing else has changed.
     pub fn change_since(&self, old: &Self) -> Option<Change> {
         let differs = |new: &str, old: &str| !new.is_empty() && !old.is_empty() && new != old;
         [
@@ -80,7 +80,7 @@ impl Inputs {
         .find_map(|(change, holds)| holds.then_some(change))
     }
 
-    /// `old`, with what it does not know taken from now, so that the next change is noticed.
+    /// `old` with its unknown fields taken from `self`, so that the next change to them is noticed.
     pub fn complete(&self, old: &Self) -> Self {
         let known = |old: &String, new: &String| if old.is_empty() { new } else { old }.clone();
         let keyed = if self.key == old.key || self.key.is_empty() { old } else { self };
@@ -97,11 +97,13 @@ impl Inputs {
     }
 }
 
+/// The values of the set's `credentialVars`.
 pub fn credentials(ctx: &Context, set: &InstanceSet) -> Result<BTreeMap<String, String>, Wait> {
     let first = set.spec.template.spec.iter().flat_map(|spec| spec.containers.first());
     let mut values = BTreeMap::new();
-    for variable in
-        first.flat_map(|it| it.env.iter().flatten()).filter(|it| set.spec.credential_vars.contains(&it.name))
+    for variable in first
+        .flat_map(|container| container.env.iter().flatten())
+        .filter(|variable| set.spec.credential_vars.contains(&variable.name))
     {
         if let Some(source) = variable.value_from.as_ref().and_then(|source| source.secret_key_ref.as_ref()) {
             let secret = ctx.get::<Secret>(set.namespace(), &source.name);
@@ -112,12 +114,13 @@ pub fn credentials(ctx: &Context, set: &InstanceSet) -> Result<BTreeMap<String, 
     Ok(values)
 }
 
-/// Ours are named after the set, and come by themselves once what holds them up is mended.
+/// The wait for an object that pods need. Ours are named after the set, and appear without the user's help.
 pub fn absence(set: &InstanceSet, key: &Key) -> Wait {
     let is_ours = key.name.trim_start_matches("kb-").starts_with(set.name());
     if is_ours { key.wait(Reason::MissingValue, "it does not exist yet, and pods need it") } else { key.missing() }
 }
 
+/// The inputs of a pod that is created now, for each instance template.
 pub fn by_template<'a>(
     ctx: &Context,
     set: &InstanceSet,

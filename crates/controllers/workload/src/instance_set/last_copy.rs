@@ -1,4 +1,5 @@
-//! Pods whose data ends with them: the claim was deleted and lives on only while the pod does, or the data is on no claim.
+//! Pods whose data ends with them: the claim was deleted and lives on only while the pod does, or the data is on no
+//! claim.
 //!
 //! The operator deletes such a pod only while another has the same data. A user who deletes it gives the data up.
 
@@ -13,7 +14,7 @@ use super::{Replica, Set, claims, membership, roles};
 /// Why the replica's data would go with its pod.
 fn cause<'a>(ctx: &Context, set: &Set, replica: &Replica<'a>) -> Option<(&'a Pod, String)> {
     let has_served = matches!(replica.recorded(), Some(Membership::Member | Membership::Leaving));
-    let pod = replica.pod.filter(|pod| has_served && !pod.is_terminating() && !membership::is_excused(replica))?;
+    let pod = replica.pod.filter(|pod| has_served && !pod.is_terminating() && !membership::skips_actions(replica))?;
     let spec = pod.spec.as_ref()?;
     let is_used = |volume: &str| {
         pods::containers(spec).any(|container| {
@@ -22,7 +23,8 @@ fn cause<'a>(ctx: &Context, set: &Set, replica: &Replica<'a>) -> Option<(&'a Pod
         })
     };
     let volumes = spec.volumes.iter().flatten();
-    let claims = volumes.filter_map(|it| Some((&it.name, &it.persistent_volume_claim.as_ref()?.claim_name)));
+    let claims =
+        volumes.filter_map(|volume| Some((&volume.name, &volume.persistent_volume_claim.as_ref()?.claim_name)));
     let (used, unused): (Vec<_>, Vec<_>) = claims.partition(|(volume, _)| is_used(volume));
     let is_deleted = |name: &str| ctx.get::<Claim>(pod.namespace(), name).is_some_and(AnyObject::is_terminating);
     // A cache may be meant to live in memory alone. A database whose commits are synchronous is not.
@@ -37,7 +39,7 @@ fn cause<'a>(ctx: &Context, set: &Set, replica: &Replica<'a>) -> Option<(&'a Pod
     Some((pod, cause))
 }
 
-/// Whether every pod is a copy of the one that leads. Otherwise each may hold data of its own.
+/// Whether every pod is a copy of the leader. Otherwise each may hold data of its own.
 fn is_replicated(set: &Set) -> bool {
     set.object.spec.roles.iter().any(|role| roles::is_leading(set.object, &role.name))
 }
@@ -92,7 +94,7 @@ pub fn allow_replacement(ctx: &Context, set: &Set, replica: &Replica, pod: &Pod)
 
 /// Succeeds unless the replica that is to be removed has the last volume that would outlive its pod.
 pub fn allow_removal(ctx: &Context, set: &Set, replica: &Replica) -> Result<(), Wait> {
-    if replica.pod.is_none() || membership::is_excused(replica) || cause(ctx, set, replica).is_some() {
+    if replica.pod.is_none() || membership::skips_actions(replica) || cause(ctx, set, replica).is_some() {
         return Ok(());
     }
     let causes: Option<Vec<_>> = set.wanted().map(|other| cause(ctx, set, other)).collect();
@@ -102,7 +104,7 @@ pub fn allow_removal(ctx: &Context, set: &Set, replica: &Replica) -> Result<(), 
     }
 }
 
-/// Whether the set is to stop, and that would lose data. Says so if it would.
+/// Whether the set is to stop, and that would lose data. If so, a wait is recorded.
 pub fn holds_stop(ctx: &mut Context, set: &Set) -> bool {
     if set.object.spec.stop != Some(true) {
         return false;
@@ -113,7 +115,11 @@ pub fn holds_stop(ctx: &mut Context, set: &Set) -> bool {
     if set.replicas.iter().any(|replica| leads(replica) && cause(ctx, set, replica).is_none()) {
         return false;
     }
-    let first = set.replicas.iter().filter_map(|it| Some((leads(it), cause(ctx, set, it)?))).min_by_key(|it| it.0);
+    let first = set
+        .replicas
+        .iter()
+        .filter_map(|replica| Some((leads(replica), cause(ctx, set, replica)?)))
+        .min_by_key(|(is_leader, _)| *is_leader);
     let Some((_, (pod, cause))) = first else { return false };
     ctx.wait(wait(set, pod, "it is not stopped", &cause));
     true

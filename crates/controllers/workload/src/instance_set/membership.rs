@@ -1,4 +1,4 @@
-//! Members joining and leaving. Each step is recorded in the status before the next is taken.
+//! Replicas joining and leaving the engine. Each step is recorded in the status before the next is taken.
 
 use ashlar_api::{
     Action, Membership, Reason, Retention, Wait,
@@ -10,40 +10,44 @@ use ashlar_shared::{deletion, pods};
 
 use super::{Replica, Set, claims, failover, last_copy, update};
 
-/// Returns whether the membership is at rest, so that pods may be updated.
+/// Takes the next step for each replica. Returns whether none is left to remove, so that pods may be updated.
 pub fn advance(ctx: &mut Context, set: &mut Set) -> bool {
-    // A founder may serve for a moment before that is on record.
-    let serves = |it: &Replica| it.membership == Some(Membership::Founding) && it.pod.is_some_and(pods::is_ready);
-    let is_founded = set.replicas.iter().any(|it| it.membership == Some(Membership::Member) || serves(it));
+    // One of the first replicas may serve for a moment before that is on record.
+    let serves =
+        |replica: &Replica| replica.membership == Some(Membership::Founding) && replica.pod.is_some_and(pods::is_ready);
+    let is_bootstrapped =
+        set.replicas.iter().any(|replica| replica.membership == Some(Membership::Member) || serves(replica));
     // The engine is asked for one change at a time, and gets its new members before it loses old ones.
     let joiner = set.wanted().find(|replica| replica.recorded() == Some(Membership::Joining));
-    let next_joiner =
-        set.wanted().find(|it| joiner.is_none() && it.recorded() == Some(Membership::Pending) && can_join(set, it));
-    let is_growing =
-        set.wanted().any(|it| matches!(it.recorded(), None | Some(Membership::Pending | Membership::Joining)));
+    let next_joiner = set
+        .wanted()
+        .find(|replica| joiner.is_none() && replica.recorded() == Some(Membership::Pending) && can_join(set, replica));
+    let is_growing = set
+        .wanted()
+        .any(|replica| matches!(replica.recorded(), None | Some(Membership::Pending | Membership::Joining)));
     let surplus = set.replicas.iter().filter(|replica| !replica.wanted && replica.recorded() != Some(Membership::Left));
     let leaver =
         surplus.max_by_key(|replica| (replica.recorded() == Some(Membership::Leaving), replica.instance.ordinal));
 
     let next = |ctx: &mut Context, replica: &Replica| -> Result<Option<Membership>, Wait> {
         use Membership::*;
-        let is_turn = |chosen: Option<&Replica>| chosen.is_some_and(|chosen| chosen.name() == replica.name());
+        let is_chosen = |chosen: Option<&Replica>| chosen.is_some_and(|chosen| chosen.name() == replica.name());
         let is_ready = replica.pod.is_some_and(pods::is_ready);
         Ok(Some(match (replica.recorded(), replica.wanted) {
             (Some(Left), _) => return remove(ctx, set, replica).map(|()| None),
             (None, _) if replica.membership.is_some() => return Ok(replica.membership),
             (None, false) => return Ok(None),
-            (None, true) if is_founded => Pending,
+            (None, true) if is_bootstrapped => Pending,
             (None, true) => Founding,
             (Some(Founding), _) if is_ready => Member,
-            (Some(Founding | Pending), false) => failover::release(ctx, set, replica).map(|()| Left)?,
-            (Some(Pending), true) if is_turn(next_joiner) => Joining,
-            (Some(Joining), true) if is_turn(joiner) => join(ctx, set, replica).map(|()| Member)?,
+            (Some(Founding | Pending), false) => failover::allow_removal(ctx, set, replica).map(|()| Left)?,
+            (Some(Pending), true) if is_chosen(next_joiner) => Joining,
+            (Some(Joining), true) if is_chosen(joiner) => join(ctx, set, replica).map(|()| Member)?,
             (Some(Leaving), true) => Joining,
-            (Some(Member | Joining), false) if is_turn(leaver) && !is_growing => {
+            (Some(Member | Joining), false) if is_chosen(leaver) && !is_growing => {
                 prepare_to_leave(ctx, set, replica).map(|()| Leaving)?
             }
-            (Some(Leaving), false) if is_turn(leaver) => leave(ctx, set, replica).map(|()| Left)?,
+            (Some(Leaving), false) if is_chosen(leaver) => leave(ctx, set, replica).map(|()| Left)?,
             (Some(unchanged), _) => unchanged,
         }))
     };
@@ -52,7 +56,8 @@ pub fn advance(ctx: &mut Context, set: &mut Set) -> bool {
         replica.membership = ctx.attempt(step).unwrap_or(replica.membership);
     }
 
-    let unsettled = set.replicas.iter().filter(|it| !it.wanted || it.membership != Some(Membership::Member));
+    let unsettled =
+        set.replicas.iter().filter(|replica| !replica.wanted || replica.membership != Some(Membership::Member));
     for replica in unsettled.filter(|replica| replica.membership.is_some()) {
         let message = if replica.wanted { "it has not joined yet" } else { "it is to be removed" };
         ctx.wait(set.key(Kind::Pod, replica.name()).wait(Reason::Reconciling, message));
@@ -70,7 +75,7 @@ fn can_join(set: &Set, replica: &Replica) -> bool {
 
 fn join(ctx: &mut Context, set: &Set, replica: &Replica) -> Result<(), Wait> {
     let action = set.object.spec.agent.as_ref().and_then(|agent| agent.member_join.as_ref());
-    announce(ctx, set, replica, "memberJoin", action, "KB_JOIN_MEMBER_POD")
+    run_member_action(ctx, set, replica, "memberJoin", action, "KB_JOIN_MEMBER_POD")
 }
 
 fn prepare_to_leave(ctx: &mut Context, set: &Set, replica: &Replica) -> Result<(), Wait> {
@@ -82,7 +87,7 @@ fn prepare_to_leave(ctx: &mut Context, set: &Set, replica: &Replica) -> Result<(
         return Ok(());
     }
     let has_actions = update::switchover_action(set.object).is_some() || leave_action(set).is_some();
-    if has_actions && !is_excused(replica) && !replica.pod.is_some_and(pods::is_ready) {
+    if has_actions && !skips_actions(replica) && !replica.pod.is_some_and(pods::is_ready) {
         let key = set.key(Kind::Pod, replica.name());
         return Err(key.wait(Reason::PodStarting, "it is to be removed, once it is ready to hand over"));
     }
@@ -94,17 +99,18 @@ fn leave_action<'a>(set: &Set<'a>) -> Option<&'a Action> {
 }
 
 fn leave(ctx: &mut Context, set: &Set, replica: &Replica) -> Result<(), Wait> {
-    failover::release(ctx, set, replica)?;
+    failover::allow_removal(ctx, set, replica)?;
     // When all members go, there is nothing to leave.
     let action = leave_action(set).filter(|_| set.wanted().next().is_some());
-    announce(ctx, set, replica, "memberLeave", action, "KB_LEAVE_MEMBER_POD")
+    run_member_action(ctx, set, replica, "memberLeave", action, "KB_LEAVE_MEMBER_POD")
 }
 
-pub fn is_excused(replica: &Replica) -> bool {
+/// Whether the user has annotated the pod to go ahead without its actions.
+pub fn skips_actions(replica: &Replica) -> bool {
     replica.pod.is_some_and(|pod| pod.flag(annotation::SKIP_ACTIONS))
 }
 
-fn announce(
+fn run_member_action(
     ctx: &mut Context,
     set: &Set,
     replica: &Replica,
@@ -112,7 +118,7 @@ fn announce(
     action: Option<&Action>,
     prefix: &str,
 ) -> Result<(), Wait> {
-    let Some(action) = action.filter(|_| !is_excused(replica)) else { return Ok(()) };
+    let Some(action) = action.filter(|_| !skips_actions(replica)) else { return Ok(()) };
     let fqdn = set.fqdn(ctx, replica.name());
     let parameters = labels([(&format!("{prefix}_NAME"), replica.name()), (&format!("{prefix}_FQDN"), &fqdn)]);
     set.request(name, action, replica, parameters).run(ctx).map(drop)

@@ -2,6 +2,7 @@
 
 mod agents;
 mod claims;
+mod concurrent_updates;
 mod creation;
 mod eviction;
 mod failover;
@@ -16,7 +17,6 @@ mod reload;
 mod resize;
 mod restoration;
 mod roles;
-mod rollouts;
 mod status;
 mod teardown;
 mod template;
@@ -52,13 +52,13 @@ struct Set<'a> {
     object: &'a InstanceSet,
     /// The pods that exist, wanted or not.
     pods: Vec<&'a Pod>,
-    /// Those that are wanted come first, in their order.
+    /// The wanted replicas come first, in their order.
     replicas: Vec<Replica<'a>>,
-    /// By name; the default one's is empty.
+    /// The instance templates by name. The default template's name is empty.
     templates: BTreeMap<&'a str, Template>,
     /// The values of `credentialVars`.
     credentials: Result<BTreeMap<String, String>, Wait>,
-    /// A stop would lose data, so the set is looked after as one that runs.
+    /// A stop would lose data, so the set is reconciled as one that runs.
     is_stop_held: bool,
 }
 
@@ -78,9 +78,9 @@ struct Replica<'a> {
     reload: reload::Need,
 }
 
-pub fn plan<'a>(ctx: &mut Context<'a>, object: &'a InstanceSet) {
+pub fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a InstanceSet) {
     if object.is_terminating() {
-        return teardown::plan(ctx, object);
+        return teardown::reconcile(ctx, object);
     }
     if !ctx.add_finalizer(object, finalizer::INSTANCE_SET) {
         return status::report_waits(ctx, object);
@@ -94,22 +94,24 @@ pub fn plan<'a>(ctx: &mut Context<'a>, object: &'a InstanceSet) {
     failover::advance(ctx, &set);
     roles::label(ctx, &mut set);
     network::headless_service(ctx, &set);
-    eviction::keep_budgets(ctx, &set);
+    eviction::apply_budgets(ctx, &set);
     agents::certificate(ctx, &set);
     health::assess(ctx, &mut set);
     claims::maintain(ctx, &set);
     if ctx.pause.is_some() {
-        // The status is also the record of who joins and leaves, and that must stand still too.
+        // The status also records which replicas join and leave, and a pause must stop that too.
     } else if set.is_stopped() {
         teardown::stop(ctx, &set);
     } else {
         creation::create_missing(ctx, &set);
-        update::mend(ctx, &set);
+        update::repair(ctx, &set);
         let is_at_rest = membership::advance(ctx, &mut set);
-        // A switchover that fails may be what an update is to mend.
-        let handover = if is_at_rest { eviction::evacuate(ctx, &set).err() } else { None };
-        let is_free = handover.as_ref().is_none_or(|wait| wait.reason == Reason::ActionFailed);
-        handover.into_iter().for_each(|wait| ctx.wait(wait));
+        // A switchover that fails may be what an update is to fix.
+        let switchover = if is_at_rest { eviction::evacuate(ctx, &set).err() } else { None };
+        let is_free = switchover.as_ref().is_none_or(|wait| wait.reason == Reason::ActionFailed);
+        if let Some(wait) = switchover {
+            ctx.wait(wait);
+        }
         if reload::advance(ctx, &set) && is_at_rest && is_free {
             update::roll(ctx, &set);
         }
@@ -123,10 +125,12 @@ impl<'a> Set<'a> {
         pods.retain(|pod| pod.controller().is_none() || pod.is_owned_by(object));
         pods.extend(unlabelled_pods(ctx, object, &wanted, &pods));
         let records = object.status.iter().flat_map(|status| &status.instance_status);
-        let mut records: BTreeMap<&str, &InstanceStatus> = records.map(|it| (it.pod_name.as_str(), it)).collect();
+        let mut records: BTreeMap<&str, &InstanceStatus> =
+            records.map(|record| (record.pod_name.as_str(), record)).collect();
         let mut existing: BTreeMap<&str, &Pod> = pods.iter().map(|pod| (pod.name(), *pod)).collect();
 
-        let mut surplus: BTreeMap<&str, &str> = records.iter().map(|(name, it)| (*name, &*it.template_name)).collect();
+        let mut surplus: BTreeMap<&str, &str> =
+            records.iter().map(|(name, record)| (*name, &*record.template_name)).collect();
         surplus.extend(existing.iter().map(|(name, pod)| (*name, pod.label(label::SET_TEMPLATE))));
         let mut inherited = BTreeMap::new();
         for claim in claims::of_set(ctx, object).into_iter().filter(|_| records.is_empty()) {
@@ -135,7 +139,9 @@ impl<'a> Set<'a> {
                 surplus.insert(claim.label(label::POD), claim.label(label::INSTANCE_TEMPLATE));
             }
         }
-        wanted.iter().for_each(|instance| _ = surplus.remove(instance.name.as_str()));
+        for instance in &wanted {
+            surplus.remove(instance.name.as_str());
+        }
         let surplus = surplus.into_iter().map(|(name, template)| {
             (Instance { name: name.into(), template: template.into(), ordinal: ordinals::ordinal_of(name) }, false)
         });
@@ -147,7 +153,7 @@ impl<'a> Set<'a> {
             let name = instance.name.as_str();
             let record = records.remove(name);
             let pod = existing.remove(name);
-            // The pod of an earlier set is a member, unless that set has left other word.
+            // The pod of an earlier set has joined, unless that set has recorded otherwise on its PVC.
             let presumed = inherited.get(name).copied().or(pod.map(|_| Membership::Member));
             Replica {
                 wanted,
@@ -170,9 +176,9 @@ impl<'a> Set<'a> {
 
     /// Whether a pod keeps its data when it is replaced.
     fn is_durable(&self) -> bool {
-        let mounts_a_claim = |it: &Template| {
-            let mut used = pods::containers(&it.spec).flat_map(pods::used_volumes);
-            used.any(|name| it.claims.iter().any(|claim| template::claim_name(claim) == name))
+        let mounts_a_claim = |template: &Template| {
+            let mut used = pods::containers(&template.spec).flat_map(pods::used_volumes);
+            used.any(|name| template.claims.iter().any(|claim| template::claim_name(claim) == name))
         };
         self.wanted().all(|replica| self.template(replica).is_some_and(mounts_a_claim))
     }
@@ -227,13 +233,15 @@ impl Replica<'_> {
 
 /// The set's pods that have lost the labels by which they are listed. They get them back.
 fn unlabelled_pods<'a>(ctx: &mut Context<'a>, set: &InstanceSet, wanted: &[Instance], listed: &[&Pod]) -> Vec<&'a Pod> {
-    let records = set.status.iter().flat_map(|status| &status.instance_status).map(|it| it.pod_name.as_str());
-    let mut absent: BTreeSet<&str> = wanted.iter().map(|it| it.name.as_str()).chain(records).collect();
-    listed.iter().for_each(|pod| _ = absent.remove(pod.name()));
+    let records = set.status.iter().flat_map(|status| &status.instance_status).map(|record| record.pod_name.as_str());
+    let mut absent: BTreeSet<&str> = wanted.iter().map(|instance| instance.name.as_str()).chain(records).collect();
+    for pod in listed {
+        absent.remove(pod.name());
+    }
     let found = absent.into_iter().filter_map(|name| ctx.get::<Pod>(set.namespace(), name));
     let own: Vec<&Pod> = found.filter(|pod| pod.is_owned_by(set)).collect();
     for pod in &own {
-        // Not a merge patch, since the planner may have one of those for the pod too.
+        // A plan has one write for each object and verb, and this reconcile may have a merge patch for the pod too.
         let event = Event::warning("Relabelled", format!("pod {} had lost its labels, and got them back", pod.name()));
         ctx.modify(*pod, Verb::Update, json!({"metadata": {"labels": own_labels(set)}}), Some(event));
     }

@@ -4,12 +4,12 @@ use ashlar_api::names;
 use ashlar_kinds::AnyObject;
 use ashlar_protocol::pod::{AGENT_PORT_NAME, HEALTH_PORT_NAME};
 use ashlar_runtime::Context;
-use ashlar_shared::{kbagent, service};
+use ashlar_shared::{pods, service};
 use k8s_openapi::api::core::v1::{ServicePort, ServiceSpec};
 
 use super::{Set, own_labels};
 
-/// An annotation of the set whose name ends so is meant for the Service.
+/// An annotation of the set with this suffix is copied to the Service, without the suffix.
 const ANNOTATION_SUFFIX: &str = ".headless.its";
 
 pub fn headless_service(ctx: &mut Context, set: &Set) {
@@ -18,7 +18,7 @@ pub fn headless_service(ctx: &mut Context, set: &Set) {
         return;
     }
     let containers = object.spec.template.spec.iter().flat_map(|spec| &spec.containers);
-    let containers = containers.chain(set.pods.iter().find_map(|pod| kbagent::container(pod)));
+    let containers = containers.chain(set.pods.iter().find_map(|pod| pods::kbagent_container(pod)));
     let mut ports: Vec<ServicePort> = Vec::new();
     for port in containers.flat_map(|container| container.ports.iter().flatten()) {
         let number = port.container_port;

@@ -15,7 +15,7 @@ use ashlar_shared::{
 };
 use k8s_openapi::api::core::v1::Secret;
 
-/// By account, for those that the engine has been given. Only the drivers whose failovers the operator decides read them.
+/// The passwords that the engine has been given, by account. Empty unless the operator decides the engine's failovers.
 pub fn of_accounts(ctx: &Context, set: &InstanceSet) -> BTreeMap<String, String> {
     if set.spec.agent.as_ref().is_none_or(|agent| agent.failover.is_none()) {
         return BTreeMap::new();
@@ -24,7 +24,7 @@ pub fn of_accounts(ctx: &Context, set: &InstanceSet) -> BTreeMap<String, String>
         let account = secret.label(label::ACCOUNT);
         let is_applied = [annotation::APPLIED_PASSWORD, annotation::ACCOUNT_PROVISIONED]
             .iter()
-            .any(|it| secret.annotation(it).is_some());
+            .any(|name| secret.annotation(name).is_some());
         let password = accounts::text(secret, PASSWORD)?;
         (is_applied && secret.name() == names::account_secret(set.name(), account))
             .then(|| (account.into(), password.into()))

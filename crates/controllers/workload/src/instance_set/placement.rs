@@ -9,13 +9,16 @@ use ashlar_kinds::AnyObject;
 use ashlar_runtime::Context;
 use ashlar_shared::index;
 
-/// Where a request wants a pod that is about to be made.
+/// The node that a running RebuildInstance request has chosen for this pod, if any.
 pub fn target_node<'a>(ctx: &Context<'a>, set: &InstanceSet, pod: &str) -> Option<&'a str> {
     let requests = ctx.list::<OpsRequest>(&index::cluster(set.namespace(), set.label(label::INSTANCE)));
-    let rebuilds = requests.into_iter().filter(|it| it.spec.r#type == OpsType::RebuildInstance);
-    let running = rebuilds.filter(|it| matches!(it.phase(), OpsPhase::Creating | OpsPhase::Running));
-    let mut details =
-        running.flat_map(|it| &it.status).flat_map(|it| it.components.values()).flat_map(|it| &it.progress_details);
-    let detail = details.find(|it| it.object_key.strip_prefix("Pod/") == Some(pod) && !it.target_node.is_empty())?;
+    let rebuilds = requests.into_iter().filter(|request| request.spec.r#type == OpsType::RebuildInstance);
+    let running = rebuilds.filter(|request| matches!(request.phase(), OpsPhase::Creating | OpsPhase::Running));
+    let mut details = running
+        .flat_map(|request| &request.status)
+        .flat_map(|status| status.components.values())
+        .flat_map(|component| &component.progress_details);
+    let detail =
+        details.find(|detail| detail.object_key.strip_prefix("Pod/") == Some(pod) && !detail.target_node.is_empty())?;
     Some(&detail.target_node)
 }

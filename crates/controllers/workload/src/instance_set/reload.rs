@@ -1,6 +1,6 @@
-//! Telling running engines of new settings, one pod at a time and the leader last.
+//! Gives running engines new settings, one pod at a time and the leader last.
 //!
-//! Each pod records what its engine has been told. A step is on record before it is taken, and is then taken to its
+//! Each pod records the settings that its engine has. A step is on record before it is taken, and is then taken to its
 //! end whatever the spec says by then, so the record is never wrong.
 
 use std::{cmp::Reverse, collections::BTreeMap};
@@ -23,21 +23,22 @@ use super::{Replica, Set, roles};
 const RETRY_SECONDS: i64 = 15;
 /// How long a refusal holds up other updates: enough for the last good files to return.
 const HOLD_SECONDS: i64 = 30;
-/// No file can have this name.
-const HASH: &str = "/";
+/// The key under which a config's own hash is recorded. No file can have this name.
+const HASH_KEY: &str = "/";
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 struct Record {
-    /// By config: its parameters, or for one without any, the digests of its files.
-    told: BTreeMap<String, Labels>,
+    /// What the engine has of each config: its parameters or, if it has none, the digests of its files.
+    #[serde(rename = "told")]
+    applied: BTreeMap<String, Labels>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pending: Option<Step>,
     #[serde(skip_serializing_if = "Option::is_none")]
     refusal: Option<Refusal>,
 }
 
-/// One parameter, or all files.
+/// One reload: of one parameter, or of all files of a config.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Step {
     config: String,
@@ -67,7 +68,7 @@ fn configs(set: &InstanceSet) -> impl Iterator<Item = &InstanceConfig> {
 fn wanted(config: &InstanceConfig) -> Labels {
     match &config.dynamic {
         Some(dynamic) => dynamic.values.clone(),
-        None => config.files.clone().into_iter().chain([(HASH.into(), config.config_hash.clone())]).collect(),
+        None => config.files.clone().into_iter().chain([(HASH_KEY.into(), config.config_hash.clone())]).collect(),
     }
 }
 
@@ -75,19 +76,20 @@ impl Record {
     /// Files that a pod has no record of count as known, so that a new action does not run for nothing.
     fn of(set: &InstanceSet, pod: &Pod) -> Self {
         let mut record = if is_newly_adopted(pod) { Self::first(set) } else { Self::written(pod) };
-        record.told.retain(|name, told| {
-            configs(set).any(|it| it.name == *name && it.dynamic.is_none() == told.contains_key(HASH))
+        record.applied.retain(|name, applied| {
+            configs(set)
+                .any(|config| config.name == *name && config.dynamic.is_none() == applied.contains_key(HASH_KEY))
         });
         record.pending.take_if(|step| configs(set).all(|config| config.name != step.config));
         for config in configs(set).filter(|config| config.dynamic.is_none()) {
-            record.told.entry(config.name.clone()).or_insert_with(|| wanted(config));
+            record.applied.entry(config.name.clone()).or_insert_with(|| wanted(config));
         }
         record
     }
 
     fn first(set: &InstanceSet) -> Self {
-        let told = configs(set).map(|config| (config.name.clone(), wanted(config)));
-        Self { told: told.filter(|(_, told)| !told.is_empty()).collect(), ..Default::default() }
+        let applied = configs(set).map(|config| (config.name.clone(), wanted(config)));
+        Self { applied: applied.filter(|(_, applied)| !applied.is_empty()).collect(), ..Default::default() }
     }
 
     fn written(pod: &Pod) -> Self {
@@ -101,22 +103,22 @@ impl Record {
     fn need(&self, set: &InstanceSet) -> Need {
         let mut need = Need::Nothing;
         for config in configs(set) {
-            let told = self.told.get(&config.name).cloned().unwrap_or_default();
+            let applied = self.applied.get(&config.name).cloned().unwrap_or_default();
             let mut wanted = wanted(config);
             let step = |values| Need::Reload(Step { config: config.name.clone(), values });
             let Some(dynamic) = &config.dynamic else {
-                if told != wanted {
+                if applied != wanted {
                     return step(wanted);
                 }
                 continue;
             };
-            for key in told.keys().filter(|key| !dynamic.values.contains_key(*key)) {
+            for key in applied.keys().filter(|key| !dynamic.values.contains_key(*key)) {
                 match dynamic.defaults.get(key) {
                     Some(default) => _ = wanted.insert(key.clone(), default.clone()),
                     None => need = Need::Restart,
                 }
             }
-            if let Some(change) = wanted.into_iter().find(|(key, value)| told.get(key) != Some(value)) {
+            if let Some(change) = wanted.into_iter().find(|(key, value)| applied.get(key) != Some(value)) {
                 return step([change].into());
             }
         }
@@ -124,12 +126,12 @@ impl Record {
     }
 }
 
-/// What a pod that is made now reads from its files.
+/// The record of a pod that is created now, whose engine reads the current files.
 pub fn first_record(set: &InstanceSet) -> Option<String> {
     Record::first(set).text()
 }
 
-/// Its engine has the settings that are in force, since only a Cluster at rest is adopted.
+/// Such a pod's engine has the current settings, since only a Cluster at rest is adopted.
 pub fn is_newly_adopted(pod: &Pod) -> bool {
     pod.annotation(annotation::INPUTS).is_none()
 }
@@ -137,17 +139,25 @@ pub fn is_newly_adopted(pod: &Pod) -> bool {
 pub fn need(set: &InstanceSet, pod: &Pod) -> Need {
     // A pod that mounts another ConfigMap will never see the files, and is out of date anyway.
     let source = |spec: Option<&'_ PodSpec>, volume: &str| {
-        spec?.volumes.iter().flatten().find(|it| it.name == volume)?.config_map.as_ref().map(|it| it.name.clone())
+        spec?
+            .volumes
+            .iter()
+            .flatten()
+            .find(|mounted| mounted.name == volume)?
+            .config_map
+            .as_ref()
+            .map(|source| source.name.clone())
     };
-    let is_elsewhere = |it: &InstanceConfig| {
-        source(pod.spec.as_ref(), &it.volume_name) != source(set.spec.template.spec.as_ref(), &it.volume_name)
+    let is_elsewhere = |config: &InstanceConfig| {
+        source(pod.spec.as_ref(), &config.volume_name) != source(set.spec.template.spec.as_ref(), &config.volume_name)
     };
     if configs(set).next().is_none() || configs(set).any(is_elsewhere) {
         return Need::Nothing;
     }
     let record = Record::of(set, pod);
     let is_unable = |step: &Step| {
-        let action = configs(set).find(|config| config.name == step.config).and_then(|it| it.reconfigure.as_ref());
+        let action =
+            configs(set).find(|config| config.name == step.config).and_then(|config| config.reconfigure.as_ref());
         pods::agent_port(pod).is_none() && !action.is_some_and(|action| kbagent::has_command(pod, action))
     };
     match record.pending.clone().map_or_else(|| record.need(set), Need::Reload) {
@@ -158,20 +168,21 @@ pub fn need(set: &InstanceSet, pod: &Pod) -> Need {
 
 /// Returns whether pods may be recreated. Reloads come first, since a value that is refused then costs no restart.
 pub fn advance(ctx: &mut Context, set: &Set) -> bool {
-    let mut order: Vec<(&Replica, &Pod)> = set.wanted().filter_map(|it| Some((it, it.pod?))).collect();
+    let mut order: Vec<(&Replica, &Pod)> = set.wanted().filter_map(|replica| Some((replica, replica.pod?))).collect();
     order.retain(|(_, pod)| !pod.is_terminating());
-    order.sort_by_key(|(it, _)| (roles::priority(set.object, &it.role), Reverse(it.instance.ordinal)));
+    order.sort_by_key(|(replica, _)| (roles::priority(set.object, &replica.role), Reverse(replica.instance.ordinal)));
     let mut is_free = true;
     for (replica, pod) in order {
         let mut record = Record::of(set.object, pod);
         let step = if let Need::Reload(step) = &replica.reload { Some(step) } else { None };
         record.refusal.take_if(|refusal| Some(&refusal.step) != step);
         let mut event = None;
-        // A pod that does not serve has a wait of its own, and is told when it does.
-        let is_heard = || ctx.agent(pod.uid()).is_some_and(|agent| agent.report.is_some());
-        if let Some(step) = step.filter(|_| is_free && pods::is_ready(pod) && (is_heard() || replica.health.is_assumed))
+        // A pod that does not serve has a wait of its own, and is reloaded when it does.
+        let has_reported = || ctx.agent(pod.uid()).is_some_and(|agent| agent.report.is_some());
+        if let Some(step) =
+            step.filter(|_| is_free && pods::is_ready(pod) && (has_reported() || replica.health.is_assumed))
         {
-            let result = take(ctx, set, replica, pod, step, &mut record);
+            let result = take_step(ctx, set, replica, pod, step, &mut record);
             event =
                 ctx.attempt(result).map(|what| Event::normal("Reloaded", format!("gave pod {} {what}", pod.name())));
             is_free = record.refusal.as_ref().is_some_and(|refusal| ctx.has_elapsed(refusal.first, HOLD_SECONDS));
@@ -184,8 +195,8 @@ pub fn advance(ctx: &mut Context, set: &Set) -> bool {
     is_free
 }
 
-/// Succeeds with what the engine has been told.
-fn take(
+/// Once the step is complete, returns a description of what the engine was given.
+fn take_step(
     ctx: &mut Context,
     set: &Set,
     replica: &Replica,
@@ -200,18 +211,18 @@ fn take(
         let wait = pod.key().wait(Reason::ParameterRejected, format!("it does not take {what}: {}", refusal.message));
         wait.with_remedy("Correct the setting. The action is repeated.")
     };
-    let standing = record.refusal.as_ref().map(refused);
+    let earlier_refusal = record.refusal.as_ref().map(refused);
     if record.pending.is_none() {
         if record.refusal.as_ref().is_none_or(|refusal| ctx.has_elapsed(refusal.last, RETRY_SECONDS)) {
             record.pending = Some(step.clone());
         }
-        return Err(standing.unwrap_or_else(|| pod.key().wait(Reason::Updating, format!("it is to get {what}"))));
+        return Err(earlier_refusal.unwrap_or_else(|| pod.key().wait(Reason::Updating, format!("it is to get {what}"))));
     }
-    let told = record.told.get(&config.name).cloned().unwrap_or_default();
-    match run(ctx, set, replica, pod, &config, &told, step) {
+    let applied = record.applied.get(&config.name).cloned().unwrap_or_default();
+    match run(ctx, set, replica, pod, &config, &applied, step) {
         Ok(()) => {
-            let kept = if config.dynamic.is_some() { told } else { Labels::new() };
-            record.told.insert(config.name, kept.into_iter().chain(step.values.clone()).collect());
+            let kept = if config.dynamic.is_some() { applied } else { Labels::new() };
+            record.applied.insert(config.name, kept.into_iter().chain(step.values.clone()).collect());
             record.pending = None;
             record.refusal = None;
             Ok(what)
@@ -219,12 +230,12 @@ fn take(
         Err(wait) if matches!(wait.reason, Reason::ActionFailed | Reason::InvalidSpec) => {
             // A repetition that succeeded now would change the engine behind the record's back.
             ctx.plan.calls.retain(|(id, call)| id.pod_uid != pod.uid() || call.name != "reconfigure");
-            let first = record.refusal.as_ref().map_or(ctx.now(), |it| it.first);
+            let first = record.refusal.as_ref().map_or(ctx.now(), |refusal| refusal.first);
             let last = ctx.now();
             record.pending = None;
             Err(refused(record.refusal.insert(Refusal { step: step.clone(), message: wait.message, first, last })))
         }
-        Err(wait) => Err(standing.unwrap_or(wait)),
+        Err(wait) => Err(earlier_refusal.unwrap_or(wait)),
     }
 }
 
@@ -234,7 +245,7 @@ fn run(
     replica: &Replica,
     pod: &Pod,
     config: &InstanceConfig,
-    told: &Labels,
+    applied: &Labels,
     step: &Step,
 ) -> Result<(), Wait> {
     let defined = config.reconfigure.clone().unwrap_or_default();
@@ -248,22 +259,28 @@ fn run(
         parameters.extend(labels([(env::PARAMETER_NAME, name), (env::PARAMETER_VALUE, value)]));
         rows = vec![vec![name.clone(), value.clone()]];
     } else {
-        let only_in =
-            |one: &Labels, other: &Labels| Vec::from_iter(one.keys().filter(|it| !other.contains_key(*it)).cloned());
-        let updated =
-            step.values.iter().filter(|(name, sum)| *name != HASH && told.get(*name).is_some_and(|old| old != *sum));
+        let only_in = |one: &Labels, other: &Labels| {
+            Vec::from_iter(one.keys().filter(|name| !other.contains_key(*name)).cloned())
+        };
+        let updated = step
+            .values
+            .iter()
+            .filter(|(name, sum)| *name != HASH_KEY && applied.get(*name).is_some_and(|old| old != *sum));
         let updated = updated.map(|(name, sum)| format!("{}:{sum}", path(name).unwrap_or(name.clone())));
         parameters.extend(labels([
-            ("KB_CONFIG_FILES_CREATED", &only_in(&step.values, told).join(",")),
-            ("KB_CONFIG_FILES_REMOVED", &only_in(told, &step.values).join(",")),
+            ("KB_CONFIG_FILES_CREATED", &only_in(&step.values, applied).join(",")),
+            ("KB_CONFIG_FILES_REMOVED", &only_in(applied, &step.values).join(",")),
             ("KB_CONFIG_FILES_UPDATED", &Vec::from_iter(updated).join(",")),
         ]));
-        rows.extend(rows.is_empty().then(Vec::new));
+        if rows.is_empty() {
+            rows.push(Vec::new());
+        }
     }
     let files: Labels = config.files.iter().filter_map(|(name, sum)| Some((path(name)?, sum.clone()))).collect();
     rows.into_iter().try_for_each(|row| {
         let mut action = Action { target_pod_selector: Some(TargetPods::All), ..defined.clone() };
-        let program = action.exec.iter_mut().filter(|exec| exec.command.first().is_some_and(|it| it != AGENT_PATH));
+        let program =
+            action.exec.iter_mut().filter(|exec| exec.command.first().is_some_and(|program| program != AGENT_PATH));
         program.for_each(|exec| exec.args.extend(row.clone()));
         let request = Request { pods: &[pod], ..set.request("reconfigure", &action, replica, parameters.clone()) };
         request.run_with(ctx, &files).map(drop)
@@ -273,7 +290,7 @@ fn run(
 /// Where the agent sees a file. None if that is nowhere, or in a mount that is never refreshed.
 fn mounted_path(pod: &Pod, config: &InstanceConfig, file: &str) -> Option<String> {
     let mut mounts = pods::action_container(pod)?.volume_mounts.iter().flatten();
-    let mount =
-        mounts.find(|it| it.name == config.volume_name && it.sub_path.is_none() && it.sub_path_expr.is_none())?;
+    let mount = mounts
+        .find(|mount| mount.name == config.volume_name && mount.sub_path.is_none() && mount.sub_path_expr.is_none())?;
     Some(format!("{}/{file}", mount.mount_path.trim_end_matches('/')))
 }

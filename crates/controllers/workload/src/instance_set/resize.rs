@@ -19,11 +19,11 @@ use super::{Replica, Set, inputs::Inputs, reload::Need};
 /// Stands for a digest, and equals none.
 const NO_DIGEST: &str = "-";
 
-/// By names such as `limits.cpu`, with a limit standing in for a request that is not given.
+/// CPU and memory under names such as `limits.cpu`. A limit stands in for a request that is not given.
 fn amounts(resources: Option<&ResourceRequirements>) -> BTreeMap<String, Option<u128>> {
     let ResourceRequirements { limits, requests, .. } = resources.cloned().unwrap_or_default();
     let sides = [("limits", &limits), ("requests", &limits), ("requests", &requests)];
-    let all = sides.into_iter().flat_map(|(side, given)| given.iter().flatten().map(move |it| (side, it)));
+    let all = sides.into_iter().flat_map(|(side, given)| given.iter().flatten().map(move |amount| (side, amount)));
     let resizable = all.filter(|(_, (name, _))| ["cpu", "memory"].contains(&name.as_str()));
     resizable.map(|(side, (name, amount))| (format!("{side}.{name}"), quantity::thousandths(amount))).collect()
 }
@@ -31,9 +31,12 @@ fn amounts(resources: Option<&ResourceRequirements>) -> BTreeMap<String, Option<
 /// Each container as it is wanted, and as it is.
 fn pairs<'s>(set: &'s Set, replica: &Replica, pod: &'s Pod) -> impl Iterator<Item = (&'s Container, &'s Container)> {
     let wanted = set.template(replica).into_iter().flat_map(|template| &template.spec.containers);
-    wanted.filter_map(|wanted| Some((wanted, pod.spec.as_ref()?.containers.iter().find(|it| it.name == wanted.name)?)))
+    wanted.filter_map(|wanted| {
+        Some((wanted, pod.spec.as_ref()?.containers.iter().find(|container| container.name == wanted.name)?))
+    })
 }
 
+/// Whether the pod's only change is more CPU or memory, of the kinds that the engine can take while it runs.
 pub fn is_possible(set: &Set, replica: &Replica, pod: &Pod) -> bool {
     let old = Inputs::of(pod);
     let allowed = &set.object.spec.resizable;
@@ -44,11 +47,11 @@ pub fn is_possible(set: &Set, replica: &Replica, pod: &Pod) -> bool {
     let fits = |(wanted, live): (&Container, &Container)| {
         let new = amounts(wanted.resources.as_ref());
         let old = amounts(live.resources.as_ref());
-        // A pod's class of service is fixed.
-        let is_guaranteed = |it: &BTreeMap<String, _>| {
+        // A pod's QoS class cannot change.
+        let is_guaranteed = |amounts: &BTreeMap<String, _>| {
             ["cpu", "memory"]
                 .iter()
-                .all(|name| it.get(&format!("limits.{name}")) == it.get(&format!("requests.{name}")))
+                .all(|name| amounts.get(&format!("limits.{name}")) == amounts.get(&format!("requests.{name}")))
         };
         new.keys().eq(old.keys())
             && is_guaranteed(&new) == is_guaranteed(&old)
@@ -60,7 +63,7 @@ pub fn is_possible(set: &Set, replica: &Replica, pod: &Pod) -> bool {
     is_all && !allowed.is_empty() && pairs(set, replica, pod).all(fits)
 }
 
-/// If the API server or the node cannot do it, the pod is marked so that it is recreated.
+/// Takes the next step of a resize. If the API server or the node cannot do it, the pod is marked to be recreated.
 pub fn advance(ctx: &mut Context, set: &Set, replica: &Replica, pod: &Pod) -> Result<(), Wait> {
     let old = Inputs::of(pod);
     let differs =
@@ -72,7 +75,8 @@ pub fn advance(ctx: &mut Context, set: &Set, replica: &Replica, pod: &Pod) -> Re
         json!({"name": wanted.name, "resources": {"limits": limits.clone().unwrap_or_default(), "requests": requests}})
     }).collect();
     let lags = pairs(set, replica, pod).any(|(wanted, _)| {
-        let held = pods::statuses(pod).find(|it| it.name == wanted.name).and_then(|it| it.resources.as_ref());
+        let held =
+            pods::statuses(pod).find(|status| status.name == wanted.name).and_then(|status| status.resources.as_ref());
         held.is_some_and(|held| differs(wanted, Some(held)))
     });
     let holds = |name| pods::condition(pod, name).filter(|condition| condition.status == "True");
@@ -81,7 +85,7 @@ pub fn advance(ctx: &mut Context, set: &Set, replica: &Replica, pod: &Pod) -> Re
         Some(Written::Accepted { .. }) => !changed.is_empty(),
         None => false,
     };
-    let has_failed = holds("PodResizeInProgress").is_some_and(|it| it.reason.as_deref() == Some("Error"));
+    let has_failed = holds("PodResizeInProgress").is_some_and(|condition| condition.reason.as_deref() == Some("Error"));
     let (inputs, event) = if is_refused || has_failed || holds("PodResizePending").is_some() {
         (Inputs { shape: NO_DIGEST.into(), spec: NO_DIGEST.into(), ..old }, None)
     } else if changed.is_empty() && !lags {

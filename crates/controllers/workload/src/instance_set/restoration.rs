@@ -1,4 +1,5 @@
-//! Claims that are to be filled from a backup. Each is created with its order, and no pod gets one that still has it.
+//! PVCs that are to be filled from a backup. Each is created with a restore request, and no pod starts on one that
+//! still has it.
 
 use ashlar_api::{
     Membership, Reason, SchedulingPolicy, TemplateMetadata, Wait,
@@ -21,29 +22,31 @@ use serde_json::json;
 use super::{Replica, Set, claims, own_labels, scope, template::claim_name};
 use crate::instance_set::placement::target_node;
 
-/// What a claim that is made now for this pod is to be filled from.
-pub fn order(ctx: &Context, set: &Set, replica: &Replica) -> Result<Option<RestoreRequest>, Wait> {
-    let Some(mut order) = RestoreRequest::on(set.object).filter(|_| replica.recorded() == Some(Membership::Founding))
+/// What a PVC that is created now for this replica is to be filled from.
+pub fn request(ctx: &Context, set: &Set, replica: &Replica) -> Result<Option<RestoreRequest>, Wait> {
+    let Some(mut request) = RestoreRequest::on(set.object).filter(|_| replica.recorded() == Some(Membership::Founding))
     else {
         return seed(ctx, set.object, replica.name());
     };
     let index = set.wanted().position(|other| other.name() == replica.name()).unwrap_or(usize::MAX);
-    let is_meant = if order.is_for_first_pod { index == 0 } else { order.pods.is_empty() || index < order.pods.len() };
-    order.pods = Vec::from_iter(order.pods.get(index).cloned());
-    Ok(is_meant.then_some(order))
+    let is_meant =
+        if request.is_for_first_pod { index == 0 } else { request.pods.is_empty() || index < request.pods.len() };
+    request.pods = Vec::from_iter(request.pods.get(index).cloned());
+    Ok(is_meant.then_some(request))
 }
 
-/// Succeeds once the pod may start. Those that are to copy from the first wait for that, or they would found a database.
+/// Succeeds once the pod may start. A pod that is to clone the first waits for its restore, or it would bootstrap a
+/// database.
 pub fn await_data(ctx: &mut Context, set: &Set, replica: &Replica) -> Result<(), Wait> {
     fill(ctx, set, replica)?;
     check_receipts(ctx, set, replica)?;
     let copies =
-        RestoreRequest::on(set.object).is_some_and(|order| order.is_for_first_pod && !order.volumes.is_empty());
+        RestoreRequest::on(set.object).is_some_and(|request| request.is_for_first_pod && !request.volumes.is_empty());
     let first = set.wanted().next().filter(|first| copies && first.recorded() == Some(Membership::Founding));
     match first.filter(|first| {
         claims::of_replica(ctx, set, first)
             .iter()
-            .any(|(.., live)| live.is_none_or(|it| RestoreRequest::on(it).is_some()))
+            .any(|(.., live)| live.is_none_or(|claim| RestoreRequest::on(claim).is_some()))
     }) {
         Some(first) => Err(set
             .key(ashlar_kinds::Kind::Pod, replica.name())
@@ -52,47 +55,52 @@ pub fn await_data(ctx: &mut Context, set: &Set, replica: &Replica) -> Result<(),
     }
 }
 
-fn receipt(set: &Set, order: &RestoreRequest) -> String {
-    order.receipt(set.object.annotation(annotation::CLUSTER_UID).unwrap_or_default())
+fn receipt(set: &Set, request: &RestoreRequest) -> String {
+    request.receipt(set.object.annotation(annotation::CLUSTER_UID).unwrap_or_default())
 }
 
-/// A claim that was there already has been given no order.
+/// Fails for a PVC that existed before the restore, and so was never given the request.
 fn check_receipts(ctx: &Context, set: &Set, replica: &Replica) -> Result<(), Wait> {
     if RestoreRequest::on(set.object).is_none() || replica.recorded() != Some(Membership::Founding) {
         return Ok(());
     }
-    let Some(order) = order(ctx, set, replica)? else { return Ok(()) };
+    let Some(request) = request(ctx, set, replica)? else { return Ok(()) };
     let mut all = claims::of_replica(ctx, set, replica);
-    all.retain(|(template, ..)| order.volumes.iter().any(|volume| volume == claim_name(template)));
-    let is_filled = |claim: &&Claim| claim.annotation(annotation::RESTORED_FROM) == Some(&receipt(set, &order));
+    all.retain(|(template, ..)| request.volumes.iter().any(|volume| volume == claim_name(template)));
+    let is_filled = |claim: &&Claim| claim.annotation(annotation::RESTORED_FROM) == Some(&receipt(set, &request));
     all.into_iter().filter_map(|(.., live)| live).find(|claim| !is_filled(claim)).map_or(Ok(()), |claim| {
         let wait = claim.key().wait(Reason::NameTaken, "it was not made for this restore, and is not restored over");
         Err(wait.with_remedy("Delete it, give the Cluster other claims, or remove the request to restore."))
     })
 }
 
+/// Runs a Restore for the replica's PVCs that have a request. Succeeds once none has.
 fn fill(ctx: &mut Context, set: &Set, replica: &Replica) -> Result<(), Wait> {
     let all = Vec::from_iter(claims::of_replica(ctx, set, replica).into_iter().filter_map(|(.., live)| live));
-    let Some((marked, order)) = all.iter().find_map(|claim| Some((*claim, RestoreRequest::on(*claim)?))) else {
+    let Some((marked, request)) = all.iter().find_map(|claim| Some((*claim, RestoreRequest::on(*claim)?))) else {
         return Ok(());
     };
     let own = Vec::from_iter(
-        all.iter().copied().filter(|it| order.volumes.iter().any(|name| name == it.label(label::CLAIM_TEMPLATE))),
+        all.iter()
+            .copied()
+            .filter(|claim| request.volumes.iter().any(|name| name == claim.label(label::CLAIM_TEMPLATE))),
     );
     // The user has asked for another backup or time.
-    if let Some(newer) = self::order(ctx, set, replica)
+    if let Some(newer) = self::request(ctx, set, replica)
         .ok()
         .flatten()
-        .filter(|newer| *newer != order && RestoreRequest::on(set.object).is_some())
+        .filter(|newer| *newer != request && RestoreRequest::on(set.object).is_some())
     {
-        own.iter().for_each(|claim| _ = ctx.annotate(*claim, annotation::RESTORE_REQUEST, &newer.text(), None));
-        return Err(marked.key().wait(Reason::Reconciling, "it is being given a new order"));
+        for claim in &own {
+            ctx.annotate(*claim, annotation::RESTORE_REQUEST, &newer.text(), None);
+        }
+        return Err(marked.key().wait(Reason::Reconciling, "it is being given a new restore request"));
     }
     let uids = Vec::from_iter(own.iter().map(|claim| claim.uid()));
-    let name = format!("{}-restore-{:.8}", truncate(replica.name(), 63), digest(&(uids, &order)));
+    let name = format!("{}-restore-{:.8}", truncate(replica.name(), 63), digest(&(uids, &request)));
     let mut restores = ctx.list::<Restore>(&scope(set.object));
     restores.retain(|restore| restore.label(label::POD) == replica.name());
-    if let Some(earlier) = restores.iter().find(|it| it.name() != name || it.is_terminating()) {
+    if let Some(earlier) = restores.iter().find(|restore| restore.name() != name || restore.is_terminating()) {
         ctx.delete(*earlier, None);
         return Err(deletion::terminating(*earlier));
     }
@@ -101,7 +109,7 @@ fn fill(ctx: &mut Context, set: &Set, replica: &Replica) -> Result<(), Wait> {
         own_labels.extend(labels([(label::POD, replica.name()), (label::INSTANCE, set.object.label(label::INSTANCE))]));
         let restore = Restore {
             metadata: set.object.child(&name, own_labels),
-            spec: spec(ctx, set, replica, &order, &own),
+            spec: spec(ctx, set, replica, &request, &own),
             status: None,
         };
         ctx.create(&restore, None);
@@ -109,17 +117,19 @@ fn fill(ctx: &mut Context, set: &Set, replica: &Replica) -> Result<(), Wait> {
     };
     if restore.phase() == RestorePhase::Completed {
         for claim in all.into_iter().filter(|claim| RestoreRequest::on(*claim).is_some()) {
-            let event = Event::normal("Restored", format!("filled claim {} from Backup {}", claim.name(), order.name));
-            let marks = json!({annotation::RESTORE_REQUEST: null, annotation::RESTORED_FROM: receipt(set, &order)});
-            ctx.patch(claim, json!({"metadata": {"annotations": marks}}), Some(event));
+            let event =
+                Event::normal("Restored", format!("filled claim {} from Backup {}", claim.name(), request.name));
+            let annotations =
+                json!({annotation::RESTORE_REQUEST: null, annotation::RESTORED_FROM: receipt(set, &request)});
+            ctx.patch(claim, json!({"metadata": {"annotations": annotations}}), Some(event));
         }
     }
     let wait = restore.status.as_ref().and_then(|status| status.waits.first().cloned());
     Err(wait.unwrap_or(restore.key().wait(Reason::Reconciling, "it is between two steps")))
 }
 
-fn spec(ctx: &Context, set: &Set, replica: &Replica, order: &RestoreRequest, claims: &[&Claim]) -> RestoreSpec {
-    let wish = |claim: &&Claim| RestoredClaim {
+fn spec(ctx: &Context, set: &Set, replica: &Replica, request: &RestoreRequest, claims: &[&Claim]) -> RestoreSpec {
+    let restored_claim = |claim: &&Claim| RestoredClaim {
         metadata: TemplateMetadata { name: claim.name().into(), ..Default::default() },
         volume: VolumeUse { volume_source: claim.label(label::CLAIM_TEMPLATE).into(), ..Default::default() },
         volume_claim_spec: claim.spec.clone().unwrap_or_default(),
@@ -129,19 +139,22 @@ fn spec(ctx: &Context, set: &Set, replica: &Replica, order: &RestoreRequest, cla
         source_of_one_to_many: Some(SourcePod { target_pod_name: pod.clone() }),
     };
     let config = PrepareData {
-        volume_claims: claims.iter().map(wish).collect(),
-        required_policy_for_all_pod_selection: order.pods.first().map(pairing),
+        volume_claims: claims.iter().map(restored_claim).collect(),
+        required_policy_for_all_pod_selection: request.pods.first().map(pairing),
         scheduling_spec: Some(placement(ctx, set, replica)),
         ..Default::default()
     };
-    RestoreSpec { prepare_data_config: Some(config), ..order.restore_spec() }
+    RestoreSpec { prepare_data_config: Some(config), ..request.restore_spec() }
 }
 
-/// The worker decides where a local volume is, so it must go where the pod may. It lacks the labels that the pod's
-/// rules select by, so where those keep pods apart, it keeps apart from the set's pods and from their workers.
+/// The restore's worker decides where a local volume is, so it must run where the pod may. The worker lacks the labels
+/// that the pod's rules select by, so where those keep pods apart, it keeps apart from the set's pods and their
+/// workers.
 fn placement(ctx: &Context, set: &Set, replica: &Replica) -> SchedulingPolicy {
     let mut spec = set.template(replica).map(|template| template.spec.clone()).unwrap_or_default();
-    target_node(ctx, set.object, replica.name()).into_iter().for_each(|node| pods::pin(&mut spec, node));
+    if let Some(node) = target_node(ctx, set.object, replica.name()) {
+        pods::pin(&mut spec, node);
+    }
     if let Some(apart) = spec.affinity.as_mut().and_then(|affinity| affinity.pod_anti_affinity.as_mut()) {
         let required = apart.required_during_scheduling_ignored_during_execution.take().unwrap_or_default();
         let term = |topology_key: &String, name| PodAffinityTerm {
@@ -153,7 +166,7 @@ fn placement(ctx: &Context, set: &Set, replica: &Replica) -> SchedulingPolicy {
             ..Default::default()
         };
         let terms =
-            required.iter().flat_map(|it| [label::SET, RESTORE_TARGET].map(|name| term(&it.topology_key, name)));
+            required.iter().flat_map(|rule| [label::SET, RESTORE_TARGET].map(|name| term(&rule.topology_key, name)));
         apart.required_during_scheduling_ignored_during_execution = Some(terms.collect());
     }
     SchedulingPolicy {

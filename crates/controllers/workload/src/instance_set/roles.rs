@@ -1,4 +1,5 @@
-//! Role labels. A role goes on a reported failure or a successor's claim, never on silence.
+//! Role labels. A pod loses its role when its probe fails or a successor claims the role, and never because it is
+//! silent.
 
 use ashlar_api::{
     InstanceSet, Role,
@@ -14,7 +15,7 @@ use super::Set;
 struct Claim<'a> {
     role: &'a Role,
     version: Option<u64>,
-    /// The better claim to an exclusive role is greater: spoken over silent, then newer, then the label's holder.
+    /// Greater for the better claim to an exclusive role: reported over silent, then newer, then the label's holder.
     strength: (bool, u64, bool),
 }
 
@@ -33,6 +34,7 @@ fn claim<'a>(ctx: &Context, roles: &'a [Role], pod: &Pod) -> Option<Claim<'a>> {
     Some(Claim { role, version, strength: (true, agent.claim, pod.label(label::ROLE) == role.name) })
 }
 
+/// Sets each replica's role from its agent's report, and labels its pod. At most one pod gets an exclusive role.
 pub fn label(ctx: &mut Context, set: &mut Set) {
     let roles = &set.object.spec.roles;
     if roles.is_empty() {
@@ -44,7 +46,9 @@ pub fn label(ctx: &mut Context, set: &mut Set) {
         let mut claimants: Vec<_> = claimants.collect();
         claimants.sort_by_key(|claim| claim.as_ref().map(|claim| (claim.version, claim.strength)));
         claimants.pop();
-        claimants.into_iter().for_each(|loser| *loser = None);
+        for loser in claimants {
+            *loser = None;
+        }
     }
 
     let mut changes = Vec::new();
@@ -60,7 +64,7 @@ pub fn label(ctx: &mut Context, set: &mut Set) {
     }
     // The old holder loses an exclusive label before the new one gets it.
     changes.sort_by_key(|(role, ..)| role.is_some_and(|role| role.is_exclusive));
-    // Services find the primary by these labels, so they follow a failover under the brake too.
+    // Services find the primary by these labels, so they follow a failover during a pause too.
     let pause = ctx.pause.take();
     for (role, version, pod) in changes {
         let name = role.map(|role| &role.name);
@@ -72,6 +76,7 @@ pub fn label(ctx: &mut Context, set: &mut Set) {
     ctx.pause = pause;
 }
 
+/// The role's `updatePriority`. Pods with a lower one are updated first.
 pub fn priority(set: &InstanceSet, role: &str) -> i32 {
     set.spec.roles.iter().find(|known| known.name == role).and_then(|role| role.update_priority).unwrap_or(0)
 }

@@ -1,4 +1,4 @@
-//! An InstanceSet's status, which is also its record of members and ordinals.
+//! An InstanceSet's status, which is also its record of memberships and ordinals.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +15,7 @@ use ashlar_shared::{
 
 use super::{Replica, Set, agents, eviction, failover, inputs::Inputs, reload::Need, update};
 
-/// For a pass that did not look at the pods.
+/// Reports only the waits, for a reconcile that did not look at the pods.
 pub fn report_waits(ctx: &mut Context, set: &InstanceSet) {
     let old = set.status.clone().unwrap_or_default();
     let new = InstanceSetStatus { waits: ctx.waits(), observed_generation: set.metadata.generation, ..old };
@@ -28,24 +28,25 @@ pub fn report(ctx: &mut Context, set: &Set) {
             ctx.wait(set.key(Kind::Pod, replica.name()).wait(Reason::Reconciling, "it is being created"));
         }
     }
-    if !ctx.is_settled() || failover::is_in_a_hurry(ctx, set) {
+    if !ctx.is_settled() || failover::is_changing_primary(ctx, set) {
         return;
     }
     let object = set.object;
     let waits = ctx.waits();
     let old = object.status.as_ref();
-    let known = set.replicas.iter().filter(|it| it.wanted || it.pod.is_some() || it.membership.is_some());
+    let known =
+        set.replicas.iter().filter(|replica| replica.wanted || replica.pod.is_some() || replica.membership.is_some());
     let instances: Vec<InstanceStatus> = known.map(|replica| instance(set, replica)).collect();
     let totals = tally("", instances.iter());
 
     let mut conditions = Conditions::new(ctx, object, old.map_or(&[], |old| &old.conditions));
-    let active = || instances.iter().filter(|it| it.desired_state == Some(DesiredState::Active));
+    let active = || instances.iter().filter(|instance| instance.desired_state == Some(DesiredState::Active));
     let names = |test: fn(&InstanceStatus) -> bool| -> Vec<&str> {
         active().filter(|instance| test(instance)).map(|instance| instance.pod_name.as_str()).take(64).collect()
     };
     for (name, lacking, reasons) in [
-        ("InstanceReady", names(|it| !it.ready), ["Ready", "NotReady"]),
-        ("InstanceAvailable", names(|it| !it.available), ["Available", "NotAvailable"]),
+        ("InstanceReady", names(|instance| !instance.ready), ["Ready", "NotReady"]),
+        ("InstanceAvailable", names(|instance| !instance.available), ["Available", "NotAvailable"]),
     ] {
         let message = if lacking.is_empty() { String::new() } else { json_of(&lacking).to_string() };
         conditions.set(name, lacking.is_empty(), reasons[usize::from(!lacking.is_empty())], message);
@@ -60,7 +61,7 @@ pub fn report(ctx: &mut Context, set: &Set) {
     conditions.set_list(NOTICE, notices(ctx, set));
 
     let role = |name: &str| object.spec.roles.iter().find(|role| role.name == name).cloned();
-    let members = instances.iter().filter(|instance| instance.ready && !instance.role.is_empty());
+    let with_role = instances.iter().filter(|instance| instance.ready && !instance.role.is_empty());
     let templates = object.spec.instances.iter().map(|template| &template.variation.name);
     let update_revision = set.wanted().next().map(|replica| replica.inputs.revision()).unwrap_or_default();
     let is_updated = active().all(|instance| instance.up_to_date);
@@ -72,12 +73,14 @@ pub fn report(ctx: &mut Context, set: &Set) {
         current_revision: old.filter(|_| !is_updated).map_or(&update_revision, |old| &old.current_revision).clone(),
         failover: old.and_then(|old| old.failover.clone()),
         replication: failover::status(ctx, set),
-        members_status: members.map(|it| RoleStatus { pod_name: it.pod_name.clone(), role: role(&it.role) }).collect(),
+        members_status: with_role
+            .map(|instance| RoleStatus { pod_name: instance.pod_name.clone(), role: role(&instance.role) })
+            .collect(),
         observed_generation: object.metadata.generation,
         ready_replicas: totals.ready_replicas,
         replicas: totals.replicas.unwrap_or_default(),
         templates_status: templates
-            .map(|name| tally(name, instances.iter().filter(|it| it.template_name == *name)))
+            .map(|name| tally(name, instances.iter().filter(|instance| instance.template_name == *name)))
             .collect(),
         update_revision,
         updated_replicas: totals.updated_replicas,
@@ -92,14 +95,16 @@ pub fn report(ctx: &mut Context, set: &Set) {
     }
 }
 
-/// Whether its first pods are on their way, with nothing unusual about them.
+/// Whether the set's first pods are on their way, with nothing unusual about them.
 fn is_starting_up(set: &Set, waits: &[Wait]) -> bool {
     use Reason::*;
-    set.replicas.iter().all(|it| it.wanted && matches!(it.recorded(), Some(Membership::Founding | Membership::Member)))
-        && set.replicas.iter().any(|it| it.membership == Some(Membership::Founding))
+    set.replicas
+        .iter()
+        .all(|replica| replica.wanted && matches!(replica.recorded(), Some(Membership::Founding | Membership::Member)))
+        && set.replicas.iter().any(|replica| replica.membership == Some(Membership::Founding))
         && waits
             .iter()
-            .all(|it| matches!(it.reason, Reconciling | Predecessor | VolumePending | PodStarting | PodNotReady))
+            .all(|wait| matches!(wait.reason, Reconciling | Predecessor | VolumePending | PodStarting | PodNotReady))
 }
 
 fn instance(set: &Set, replica: &Replica) -> InstanceStatus {
@@ -134,7 +139,8 @@ fn instance(set: &Set, replica: &Replica) -> InstanceStatus {
 
 fn tally<'a>(name: &str, instances: impl Iterator<Item = &'a InstanceStatus> + Clone) -> TemplateStatus {
     let present = instances.filter(|instance| instance.current_state != Some(Presence::Absent));
-    let count = |test: fn(&InstanceStatus) -> bool| present.clone().filter(|it| test(it)).count().try_into().ok();
+    let count =
+        |test: fn(&InstanceStatus) -> bool| present.clone().filter(|instance| test(instance)).count().try_into().ok();
     TemplateStatus {
         name: name.into(),
         available_replicas: count(|instance| instance.available),
@@ -160,11 +166,14 @@ fn notices(ctx: &Context, set: &Set) -> Vec<String> {
     notices.extend(agents::lacking_protections(ctx, set));
     notices.extend(kbagent::notice(&set.pods));
     // What comes from a template is the Component's to report.
-    let is_copy =
-        |key: &str| set.templates.values().any(|it| it.annotations.contains_key(key) || it.labels.contains_key(key));
+    let is_copy = |key: &str| {
+        set.templates
+            .values()
+            .any(|template| template.annotations.contains_key(key) || template.labels.contains_key(key))
+    };
     for pod in &set.pods {
-        let own = ashlar_shared::annotations::mistakes(*pod).into_iter().filter(|it| !is_copy(&it.key));
-        notices.extend(own.map(|it| format!("On pod {}, {}", pod.name(), it.message)));
+        let own = ashlar_shared::annotations::mistakes(*pod).into_iter().filter(|mistake| !is_copy(&mistake.key));
+        notices.extend(own.map(|mistake| format!("On pod {}, {}", pod.name(), mistake.message)));
     }
     if set.replicas.iter().any(|replica| replica.health.is_assumed) {
         notices.extend(set.object.status.iter().flat_map(|old| conditions::listed(&old.conditions, NOTICE)));

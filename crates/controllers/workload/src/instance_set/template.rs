@@ -18,6 +18,7 @@ pub struct Template {
     pub claims: Vec<SetClaimTemplate>,
 }
 
+/// The set's templates by name. The default template's name is empty.
 pub fn all(set: &InstanceSet) -> BTreeMap<&str, Template> {
     let metadata = set.spec.template.metadata.clone().unwrap_or_default();
     let mut labels = metadata.labels;
@@ -28,7 +29,8 @@ pub fn all(set: &InstanceSet) -> BTreeMap<&str, Template> {
         spec: set.spec.template.spec.clone().unwrap_or_default(),
         claims: set.spec.volume_claim_templates.clone(),
     };
-    let named = set.spec.instances.iter().map(|it| (it.variation.name.as_str(), vary(default.clone(), it)));
+    let named =
+        set.spec.instances.iter().map(|instance| (instance.variation.name.as_str(), vary(default.clone(), instance)));
     named.chain([("", default.clone())]).collect()
 }
 
@@ -44,8 +46,12 @@ fn vary(mut template: Template, instance: &SetInstanceTemplate) -> Template {
         pods::merge_env(first, variation.env.clone());
         if let Some(ResourceRequirements { limits, requests, .. }) = variation.resources.clone() {
             let resources = first.resources.get_or_insert_default();
-            limits.into_iter().for_each(|limits| resources.limits.get_or_insert_default().extend(limits));
-            requests.into_iter().for_each(|requests| resources.requests.get_or_insert_default().extend(requests));
+            if let Some(limits) = limits {
+                resources.limits.get_or_insert_default().extend(limits);
+            }
+            if let Some(requests) = requests {
+                resources.requests.get_or_insert_default().extend(requests);
+            }
         }
     }
     for container in pods::containers_mut(&mut template.spec) {
@@ -53,12 +59,16 @@ fn vary(mut template: Template, instance: &SetInstanceTemplate) -> Template {
     }
     if let Some(policy) = &variation.scheduling_policy {
         let spec = &mut template.spec;
-        (spec.affinity, spec.node_name, spec.node_selector) = Default::default();
-        (spec.scheduler_name, spec.tolerations, spec.topology_spread_constraints) = Default::default();
+        spec.affinity = None;
+        spec.node_name = None;
+        spec.node_selector = None;
+        spec.scheduler_name = None;
+        spec.tolerations = None;
+        spec.topology_spread_constraints = None;
         schedule(spec, policy);
     }
     let own = &instance.volume_claim_templates;
-    template.claims.retain(|claim| own.iter().all(|it| claim_name(it) != claim_name(claim)));
+    template.claims.retain(|claim| own.iter().all(|other| claim_name(other) != claim_name(claim)));
     template.claims.extend(own.iter().cloned());
     template
 }

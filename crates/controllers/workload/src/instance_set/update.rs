@@ -14,42 +14,43 @@ use k8s_openapi::api::core::v1::Pod;
 use serde_json::json;
 
 use super::{
-    Replica, Set, creation, failover,
+    Replica, Set, concurrent_updates, creation, failover,
     inputs::{Change, Inputs},
     last_copy, membership,
     reload::{self, Need},
-    resize, roles, rollouts,
+    resize, roles,
 };
 
 /// How long the role may take to move after a switchover has succeeded.
-const HANDOVER_SECONDS: i64 = 30;
+const SWITCHOVER_TIMEOUT_SECONDS: i64 = 30;
 
+/// Why the replica's pod is out of date, if it is.
 pub fn change(replica: &Replica) -> Option<Change> {
     let change = replica.inputs.change_since(&Inputs::of(replica.pod?));
     if replica.reload == Need::Restart {
-        change.filter(|it| *it != Change::Images).or(Some(Change::Parameters))
+        change.filter(|change| *change != Change::Images).or(Some(Change::Parameters))
     } else {
         change
     }
 }
 
-/// What disturbs no pod that serves: owners, labels and annotations, and the replacement of pods that are lost.
-pub fn mend(ctx: &mut Context, set: &Set) {
+/// Makes the changes that disturb no serving pod: owners, labels and annotations, and the replacement of broken pods.
+pub fn repair(ctx: &mut Context, set: &Set) {
     let is_automatic = !is_manual(set);
     for replica in &set.replicas {
         let Some(pod) = replica.pod.filter(|pod| !pod.is_terminating()) else { continue };
         let has_ended =
-            pod.status.as_ref().is_some_and(|it| matches!(it.phase.as_deref(), Some("Failed" | "Succeeded")));
+            pod.status.as_ref().is_some_and(|status| matches!(status.phase.as_deref(), Some("Failed" | "Succeeded")));
         // An agent that has not reported yet, as after a restart of the operator, may be in the middle of a copy.
-        let is_unheard = set.object.spec.agent.as_ref().is_some_and(|agent| agent.failover.is_some())
+        let is_silent = set.object.spec.agent.as_ref().is_some_and(|agent| agent.failover.is_some())
             && replica.health.is_assumed
             && pods::running_agent(pod).is_some();
         let is_lost =
-            (replica.health.is_broken || !has_been_ready(pod)) && !is_unheard && !failover::is_copying(ctx, pod);
+            (replica.health.is_broken || !has_been_ready(pod)) && !is_silent && !failover::is_copying(ctx, pod);
         if !ctx.set_owner(pod, Some(set.object)) {
             continue;
         } else if has_ended {
-            // The pause keeps a node that rejects the pod from causing a loop, and lets status show why it did.
+            // The delay keeps a node that rejects the pod from causing a loop, and lets the status show why it did.
             let created = pod.metadata.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default();
             if let Err(wait) = last_copy::allow_replacement(ctx, set, replica, pod) {
                 ctx.wait(wait);
@@ -60,7 +61,7 @@ pub fn mend(ctx: &mut Context, set: &Set) {
                 );
             }
         } else if let Some(change) = change(replica).filter(|_| is_automatic && replica.wanted && is_lost) {
-            // If it has become ready meanwhile, it may lead, and must take its turn.
+            // If the pod has become ready meanwhile it may be the leader, and must be updated in role order.
             match last_copy::allow_restart(ctx, set, replica) {
                 Ok(()) => ctx.delete_unchanged(pod, recreation(pod, change)),
                 Err(wait) => ctx.wait(wait),
@@ -91,8 +92,8 @@ fn relabel(ctx: &mut Context, set: &Set, replica: &Replica, pod: &Pod) {
         annotations.remove(annotation::RESTART);
     }
     annotations.insert(annotation::INPUTS.into(), replica.inputs.complete(&Inputs::of(pod)).text());
-    let told = reload::is_newly_adopted(pod).then(|| reload::first_record(set.object)).flatten();
-    annotations.extend(told.map(|told| (annotation::RELOADS.into(), told)));
+    let record = reload::is_newly_adopted(pod).then(|| reload::first_record(set.object)).flatten();
+    annotations.extend(record.map(|record| (annotation::RELOADS.into(), record)));
     let held = |name: &String| pod.metadata.labels.as_ref().and_then(|labels| labels.get(name));
     labels.retain(|name, value| held(name) != Some(value));
     annotations.retain(|name, value| pod.annotation(name) != Some(value));
@@ -103,20 +104,24 @@ fn relabel(ctx: &mut Context, set: &Set, replica: &Replica, pod: &Pod) {
 
 fn is_manual(set: &Set) -> bool {
     let strategy = set.object.spec.instance_update_strategy.as_ref();
-    set.object.spec.paused || strategy.is_some_and(|it| it.r#type == Some(InstanceUpdateType::OnDelete))
+    set.object.spec.paused || strategy.is_some_and(|strategy| strategy.r#type == Some(InstanceUpdateType::OnDelete))
 }
 
+/// Updates as many outdated pods as the strategy allows, with the leader last.
 pub fn roll(ctx: &mut Context, set: &Set) {
     let spec = &set.object.spec;
-    let mut outdated: Vec<(&Replica, &Pod, Change)> =
-        set.wanted().filter_map(|it| Some((it, it.pod.filter(|pod| !pod.is_terminating())?, change(it)?))).collect();
-    outdated.sort_by_key(|(it, ..)| {
-        (it.health.is_available, roles::priority(set.object, &it.role), Reverse(it.instance.ordinal))
+    let mut outdated: Vec<(&Replica, &Pod, Change)> = set
+        .wanted()
+        .filter_map(|replica| Some((replica, replica.pod.filter(|pod| !pod.is_terminating())?, change(replica)?)))
+        .collect();
+    outdated.sort_by_key(|(replica, ..)| {
+        (replica.health.is_available, roles::priority(set.object, &replica.role), Reverse(replica.instance.ordinal))
     });
     let Some(&(first, first_pod, first_change)) = outdated.first() else { return };
     let pending = |reason, why: &str| first_pod.key().wait(reason, format!("{first_change}, and {why}"));
 
-    let rolling = spec.instance_update_strategy.as_ref().and_then(|it| it.rolling_update.clone()).unwrap_or_default();
+    let rolling =
+        spec.instance_update_strategy.as_ref().and_then(|strategy| strategy.rolling_update.clone()).unwrap_or_default();
     let updated = set.wanted().count() - outdated.len();
     let allowed = set.scaled(rolling.replicas.as_ref()).map_or(usize::MAX, |limit| limit.saturating_sub(updated));
     if is_manual(set) || allowed == 0 {
@@ -126,15 +131,16 @@ pub fn roll(ctx: &mut Context, set: &Set) {
 
     let is_serial = !spec.roles.is_empty() && spec.member_update_strategy != Some(UpdateStrategy::Parallel);
     let width = if is_serial { 1 } else { set.scaled(rolling.max_unavailable.as_ref()).unwrap_or(1).max(1) };
-    // Pods that are ready but not whole may be waiting for this very update, so outdated ones hold nothing up.
-    let is_down = |it: &&Replica| {
-        let awaits_update = !first.health.is_available && it.pod.is_some_and(pods::is_ready) && change(it).is_some();
-        let is_joining = it.recorded() != Some(Membership::Member) && it.name() != first.name();
-        it.health.is_assumed || is_joining || !(it.health.is_available || awaits_update)
+    // A pod that is ready but not available may be waiting for this very update, so an outdated one holds nothing up.
+    let is_down = |replica: &&Replica| {
+        let awaits_update =
+            !first.health.is_available && replica.pod.is_some_and(pods::is_ready) && change(replica).is_some();
+        let is_joining = replica.recorded() != Some(Membership::Member) && replica.name() != first.name();
+        replica.health.is_assumed || is_joining || !(replica.health.is_available || awaits_update)
     };
     let down: Vec<&Replica> = set.wanted().filter(is_down).collect();
     let room = width.saturating_sub(down.len()).min(allowed);
-    if let Some(other) = down.iter().min_by_key(|it| it.name() == first.name()).filter(|_| room == 0) {
+    if let Some(other) = down.iter().min_by_key(|replica| replica.name() == first.name()).filter(|_| room == 0) {
         let other = if other.name() == first.name() { "it" } else { other.name() };
         return ctx.wait(pending(Reason::Updating, &format!("it is updated once {other} is available")));
     }
@@ -155,7 +161,7 @@ fn policy(set: &Set, replica: &Replica, pod: &Pod) -> Option<PodUpdatePolicy> {
 
 fn update(ctx: &mut Context, set: &Set, replica: &Replica, pod: &Pod, change: Change) -> Result<(), Wait> {
     if change == Change::Spec && resize::is_possible(set, replica, pod) {
-        rollouts::admit(ctx, set)?;
+        concurrent_updates::admit(ctx, set)?;
         return resize::advance(ctx, set, replica, pod);
     }
     let policy = policy(set, replica, pod);
@@ -167,7 +173,7 @@ fn update(ctx: &mut Context, set: &Set, replica: &Replica, pod: &Pod, change: Ch
     if !is_in_place {
         last_copy::allow_restart(ctx, set, replica)?;
     }
-    rollouts::admit(ctx, set)?;
+    concurrent_updates::admit(ctx, set)?;
     hand_over(ctx, set, replica)?;
     if is_in_place {
         replace_images(ctx, set, replica, pod);
@@ -184,7 +190,9 @@ fn recreation(pod: &Pod, change: Change) -> Event {
 fn replace_images(ctx: &mut Context, set: &Set, replica: &Replica, pod: &Pod) {
     let live = |name: &str| pod.spec.iter().flat_map(|spec| &spec.containers).find(|container| container.name == name);
     let wanted = set.template(replica).into_iter().flat_map(|template| &template.spec.containers);
-    let wanted = wanted.map(|it| (&it.name, it.image.as_ref().map(|image| registries::locate(ctx.settings(), image))));
+    let wanted = wanted.map(|container| {
+        (&container.name, container.image.as_ref().map(|image| registries::locate(ctx.settings(), image)))
+    });
     let changed: Vec<_> = wanted.filter(|(name, image)| live(name).is_some_and(|live| live.image != *image)).collect();
     let replaced = pods::statuses(pod).filter(|status| changed.iter().any(|(name, _)| **name == status.name));
     let replacing = replaced.filter_map(|status| status.container_id.clone()).collect();
@@ -203,11 +211,11 @@ pub fn switchover_action(set: &InstanceSet) -> Option<&Action> {
     spec.lifecycle_actions.as_ref().and_then(|actions| actions.switchover.as_ref()).or(older)
 }
 
-/// Runs the switchover action. Returns when it succeeded.
+/// Runs the switchover action. Once it has succeeded, returns when it did.
 pub fn switch(ctx: &mut Context, set: &Set, replica: &Replica, successor: Option<&Replica>) -> Result<Timestamp, Wait> {
     let Some(action) = switchover_action(set.object) else { return Ok(Timestamp::MIN) };
     let mut parameters = labels([("KB_SWITCHOVER_ROLE", &replica.role)]);
-    for (part, pod) in [("CURRENT", replica)].into_iter().chain(successor.map(|it| ("CANDIDATE", it))) {
+    for (part, pod) in [("CURRENT", replica)].into_iter().chain(successor.map(|successor| ("CANDIDATE", successor))) {
         parameters.insert(format!("KB_SWITCHOVER_{part}_NAME"), pod.name().into());
         parameters.insert(format!("KB_SWITCHOVER_{part}_FQDN"), set.fqdn(ctx, pod.name()));
     }
@@ -216,7 +224,7 @@ pub fn switch(ctx: &mut Context, set: &Set, replica: &Replica, successor: Option
 
 /// Succeeds once the engine has agreed to lose the pod, and its role has moved.
 pub fn hand_over(ctx: &mut Context, set: &Set, replica: &Replica) -> Result<(), Wait> {
-    if switchover_action(set.object).is_none() || set.replicas.len() == 1 || membership::is_excused(replica) {
+    if switchover_action(set.object).is_none() || set.replicas.len() == 1 || membership::skips_actions(replica) {
         return Ok(());
     }
     let succeeded = switch(ctx, set, replica, None).map_err(|wait| {
@@ -230,8 +238,8 @@ pub fn hand_over(ctx: &mut Context, set: &Set, replica: &Replica) -> Result<(), 
     })?;
     let has_leading_role = set.object.spec.roles.iter().any(|role| roles::is_leading(set.object, &role.name));
     let has_successor =
-        set.replicas.iter().any(|it| it.name() != replica.name() && roles::is_leading(set.object, &it.role));
-    if has_leading_role && !has_successor && !ctx.has_elapsed(succeeded, HANDOVER_SECONDS) {
+        set.replicas.iter().any(|other| other.name() != replica.name() && roles::is_leading(set.object, &other.role));
+    if has_leading_role && !has_successor && !ctx.has_elapsed(succeeded, SWITCHOVER_TIMEOUT_SECONDS) {
         let message = "switchover has run, and no other pod has taken the leading role yet";
         return Err(set.key(ashlar_kinds::Kind::Pod, replica.name()).wait(Reason::ActionRunning, message));
     }

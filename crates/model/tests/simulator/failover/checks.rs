@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use ashlar_api::{Durability, FailoverRecord as Record, FailoverStage as Stage, ReplicaRecord};
-use ashlar_planner::failover::{self, Decision, News};
+use ashlar_planner::failover::{self, Decision, Transition};
 
 use super::{NAMES, Run, Weather, member::Pod};
 
@@ -38,17 +38,21 @@ impl Run {
         Ok(())
     }
 
-    pub fn check_store(&self, new: &Record, news: Option<&News>, members: &[String]) -> Result<()> {
-        let is_failover = matches!(news, Some(News::Failover(_))) && !new.forced;
+    pub fn check_store(&self, new: &Record, transition: Option<&Transition>, members: &[String]) -> Result<()> {
+        let is_failover = matches!(transition, Some(Transition::Failover(_))) && !new.forced;
         let is_calm = matches!(self.weather, Weather::Blind | Weather::Lagging);
-        ensure!(!is_failover || !is_calm, "a primary that works is replaced: {news:?}");
+        ensure!(!is_failover || !is_calm, "a primary that works is replaced: {transition:?}");
         let has_data = |pod: &Pod| pod.exists && !pod.has_left && !pod.volume.log.is_empty();
         // A scale-out after the decision may bring back a retained volume, which nobody could ask.
         let is_other = |name: &str| name != new.successor && members.iter().any(|member| member == name);
         let is_passed_over = NAMES.iter().zip(&self.pods).any(|(name, pod)| is_other(name) && has_data(pod));
         ensure!(!(new.forced && self.is_strict && is_passed_over), "it starts empty beside a copy");
         // One that has lost its volume since it reported cannot lead, and does no harm.
-        let winner = new.primary.as_ref().filter(|_| news == Some(&News::Elected)).and_then(|seat| self.holder(seat));
+        let winner = new
+            .primary
+            .as_ref()
+            .filter(|_| transition == Some(&Transition::Elected))
+            .and_then(|seat| self.holder(seat));
         match winner.and_then(|winner| Some((NAMES[winner], self.lacks(winner)?))) {
             Some((name, id)) => bail!("{name} is elected without write {id}"),
             None => Ok(()),

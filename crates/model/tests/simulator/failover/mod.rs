@@ -9,7 +9,7 @@ use std::fmt::Arguments;
 
 use anyhow::Result;
 use ashlar_api::{Durability, FailoverRecord as Record};
-use ashlar_planner::failover::{self, Contact, Decision, Member, News, View};
+use ashlar_planner::failover::{self, Contact, Decision, ReplicaView, Transition, View};
 use ashlar_protocol::failover::{DesiredRole, ReplicaStatus};
 use fastrand::Rng;
 
@@ -45,7 +45,7 @@ struct Operator {
     version: u32,
     record: Option<Record>,
     /// Under way to the API server, with the version that it is to replace.
-    write: Option<(u32, Record, Option<News>)>,
+    write: Option<(u32, Record, Option<Transition>)>,
     /// The members of the set when that write was planned.
     members: Vec<String>,
     standings: [Option<ReplicaStatus>; 4],
@@ -325,11 +325,11 @@ impl Run {
         is_dialling: [bool; 4],
         is_settled: bool,
     ) -> View<'a> {
-        let member = |(index, pod): (usize, &Pod)| Member {
+        let member = |(index, pod): (usize, &Pod)| ReplicaView {
             name: NAMES[index],
             address: NAMES[index],
             contact: match &standings[index] {
-                Some(standing) => Contact::Heard(standing),
+                Some(standing) => Contact::Reported(standing),
                 None if is_dialling[index] => Contact::Dialling,
                 None => Contact::Lost,
             },
@@ -339,7 +339,7 @@ impl Run {
             forced_in: pod.forced_in,
         };
         let members = self.pods.iter().enumerate().filter(|(index, pod)| pod.exists || *index < self.replicas);
-        View { members: members.map(member).collect(), durability: self.durability, is_durable: true, is_settled }
+        View { replicas: members.map(member).collect(), durability: self.durability, is_durable: true, is_settled }
     }
 
     fn plan(&mut self, index: usize) {
@@ -351,25 +351,25 @@ impl Run {
         operator.passes += 1;
         let view = self.view(&operator.standings, operator.is_dialling, operator.passes > SETTLED_AFTER);
         for (member, orders) in
-            view.members.iter().zip(operator.record.iter().flat_map(|it| failover::orders(it, &view)))
+            view.replicas.iter().zip(operator.record.iter().flat_map(|it| failover::desired_roles(it, &view)))
         {
             let pod = NAMES.iter().position(|name| *name == member.name).expect("it is one of ours");
             operator.orders[pod].get_or_insert(orders);
         }
-        if let Decision::Store(new, news) = failover::decide(operator.record.as_ref(), &view)
+        if let Decision::Store(new, transition) = failover::decide(operator.record.as_ref(), &view)
             && operator.write.is_none()
         {
-            operator.members = view.members.iter().map(|member| member.name.into()).collect();
-            operator.write = Some((operator.version, new, news));
+            operator.members = view.replicas.iter().map(|member| member.name.into()).collect();
+            operator.write = Some((operator.version, new, transition));
         }
         self.operators[index] = operator;
     }
 
     fn store(&mut self, index: usize) -> Result<()> {
         let write = self.operators[index].write.take();
-        let Some((_, new, news)) = write.filter(|(version, ..)| *version == self.version) else { return Ok(()) };
-        self.tell(format_args!("operator {index} stores {new:?} {news:?}"));
-        self.check_store(&new, news.as_ref(), &self.operators[index].members)?;
+        let Some((_, new, transition)) = write.filter(|(version, ..)| *version == self.version) else { return Ok(()) };
+        self.tell(format_args!("operator {index} stores {new:?} {transition:?}"));
+        self.check_store(&new, transition.as_ref(), &self.operators[index].members)?;
         (self.record, self.version) = (Some(new), self.version + 1);
         Ok(())
     }

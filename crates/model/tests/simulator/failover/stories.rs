@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use ashlar_api::Durability;
-use ashlar_planner::failover::{self, Decision, News};
+use ashlar_planner::failover::{self, Decision, Transition};
 use ashlar_protocol::failover::{Link, ReplicaStatus, State};
 
 use super::{Pod, Run, Weather};
@@ -91,7 +91,7 @@ fn a_report_from_before_the_record_replaces_no_primary() -> Result<()> {
                 change(report);
                 report.term.revision -= age;
                 let decision = failover::decide(run.record.as_ref(), &run.view(&standings, [false; 4], true));
-                let is_replaced = matches!(decision, Decision::Store(_, Some(News::Failover(_))));
+                let is_replaced = matches!(decision, Decision::Store(_, Some(Transition::Failover(_))));
                 ensure!(is_replaced == (age == 0), "{standings:?} lead to {decision:?}");
             }
         }

@@ -1,7 +1,8 @@
 //! The limit on how many Clusters of one definition are updated at once, so that one bad change cannot break them all.
 //!
 //! A set starts only once it has entered itself in one ConfigMap, by compare-and-swap. An entry counts for as long as
-//! its set's status shows work, so nothing needs releasing, and nobody reads the ConfigMap while at rest.
+//! its set's status shows work, so no entry needs to be released, and no set reads the ConfigMap while it is up to
+//! date.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -21,15 +22,15 @@ use serde_json::json;
 use super::Set;
 
 const DEFAULT_LIMIT: usize = 5;
-/// One Cluster may fail for reasons of its own.
+/// Updates halt when this many Clusters have failed. One may fail for reasons of its own.
 const HALTING_FAILURES: usize = 2;
 /// An update that began this much before another became due belongs to another change, and does not hold that up.
-const KINSHIP: SignedDuration = SignedDuration::from_mins(10);
+const SAME_CHANGE_WINDOW: SignedDuration = SignedDuration::from_mins(10);
 
 #[derive(Serialize, Deserialize)]
 struct Entry {
     uid: String,
-    /// A digest of what its pods are to become.
+    /// A digest of what the set's pods are to become.
     target: String,
     since: Timestamp,
 }
@@ -49,8 +50,9 @@ pub fn admit(ctx: &mut Context, set: &Set) -> Result<(), Wait> {
     let object = set.object;
     let namespace = &ctx.settings().namespace;
     let name = object.annotation(label::APP_COMPONENT).unwrap_or_default();
-    let given =
-        ctx.get::<ComponentDefinition>("", name).and_then(|it| it.annotation(annotation::MAX_CONCURRENT_UPDATES));
+    let given = ctx
+        .get::<ComponentDefinition>("", name)
+        .and_then(|definition| definition.annotation(annotation::MAX_CONCURRENT_UPDATES));
     let limit = given.and_then(|text| text.trim().parse().ok()).unwrap_or(DEFAULT_LIMIT).max(1);
     let users = ctx.names(Kind::Component, &index::users_of(Kind::ComponentDefinition, name));
     let cluster = ctx.get::<Cluster>(object.namespace(), object.label(label::INSTANCE));
@@ -70,7 +72,7 @@ pub fn admit(ctx: &mut Context, set: &Set) -> Result<(), Wait> {
         let entry = serde_json::from_str::<Entry>(text).ok().zip(holder);
         match entry.filter(|(entry, holder)| entry.uid == holder.uid() && has_work(holder)) {
             Some((entry, _)) if *id == own && entry.target == target => return Ok(()),
-            // Its own entry is from an earlier change.
+            // The set's own entry is from an earlier change.
             Some(_) if *id == own => {}
             Some((entry, holder)) if holder.annotation(label::APP_COMPONENT) == Some(name) => {
                 holders.push((entry, holder))
@@ -83,25 +85,23 @@ pub fn admit(ctx: &mut Context, set: &Set) -> Result<(), Wait> {
     let mut wait = key.wait(Reason::UpdateQueued, "");
     overdue::date(ctx, &mut wait, object.status.as_ref().map_or(&[], |status| &status.waits));
     let due = wait.since.as_ref().map_or(ctx.now(), |since| since.0);
-    holders.retain(|(entry, _)| entry.since >= due - KINSHIP);
+    holders.retain(|(entry, _)| entry.since >= due - SAME_CHANGE_WINDOW);
     let clusters = |test: fn(&InstanceSet) -> bool| -> BTreeSet<String> {
         holders.iter().filter(|(_, holder)| test(holder)).map(|(_, holder)| cluster_of(holder)).collect()
     };
     let busy = clusters(|_| true);
-    let failed = clusters(|it| it.status.iter().flat_map(|it| &it.instance_status).any(|pod| pod.failed));
+    let failed =
+        clusters(|holder| holder.status.iter().flat_map(|status| &status.instance_status).any(|pod| pod.failed));
     let list = |clusters: &BTreeSet<String>| Vec::from_iter(clusters.iter().take(8).cloned()).join(", ");
     let escape = format!("annotate this Cluster with {}=true", annotation::URGENT);
     if !busy.contains(&cluster_of(object)) && (failed.len() >= HALTING_FAILURES || busy.len() >= limit) {
-        (wait.message, wait.remedy) = match failed.len() >= HALTING_FAILURES.min(limit) {
-            true => (
-                format!("its updates have halted, because {} failed", list(&failed)),
-                format!("Mend those, or {escape}."),
-            ),
-            false => (
-                format!("{} of its Clusters are updated first: {}", busy.len(), list(&busy)),
-                format!("Wait, or {escape}."),
-            ),
-        };
+        if failed.len() >= HALTING_FAILURES.min(limit) {
+            wait.message = format!("its updates have halted, because {} failed", list(&failed));
+            wait.remedy = format!("Repair those, or {escape}.");
+        } else {
+            wait.message = format!("{} of its Clusters are updated first: {}", busy.len(), list(&busy));
+            wait.remedy = format!("Wait, or {escape}.");
+        }
         return Err(wait);
     }
     // Others judge the entry by this set's status, so that must show the work first.

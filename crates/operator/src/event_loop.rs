@@ -1,60 +1,32 @@
-//! The one task that owns the store, and runs the planners over it.
+//! The event loop: the one task that owns the store, and runs the controllers over it.
 
 use std::{
     convert::Infallible,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
     time::{Duration, Instant},
 };
 
-use ashlar_planner::{
-    Document, Key, Reconciler, Refusal, Settings, Source, Write,
-    broker::{Listing, Mutation, MutationResult, Poll, RabbitMq},
-    external::AnyMutation,
-};
+use ashlar_planner::{Key, Reconciler, Settings, Source, broker::RabbitMq, external::AnyMutation};
 use jiff::{SignedDuration, Timestamp};
 use kube::Client;
 use tokio::{sync::mpsc, task::JoinSet};
 
 use crate::{
     agents::Agents,
-    executor::{Executor, REQUEST_TIME},
-    link::{AgentEvent, Dialer, Origin},
+    executor::{Executor, REQUEST_TIMEOUT},
+    inbox::{Inbox, Message},
+    link::Dialer,
     log::Reconcile,
     management::Clients,
     metrics::{Metrics, Recorder},
-    watch::{Change, Watch, Watches},
+    watch::Watches,
 };
 
-const INBOX_SIZE: usize = 256;
 /// How many objects may have requests to the API server under way. Each broker has a limit of its own.
 const MAX_BUSY: usize = 16;
 
-/// Messages are handled in the order in which they were sent. A list therefore never removes an object whose creation
-/// was answered after the list began.
-pub enum Message {
-    Changed(Watch, Change),
-    Heard(Origin, AgentEvent),
-    /// Someone else's object, or that the one of this version is gone.
-    Fetched(Key, u64, Option<Document>),
-    Wrote(Arc<Key>, Box<Write>, Result<Document, Refusal>),
-    Finished(Arc<Key>),
-    Polled(Poll, Vec<Listing>),
-    Mutated(Arc<Key>, Box<(Mutation, MutationResult)>),
-}
-
-#[derive(Clone)]
-pub struct Inbox(pub mpsc::Sender<Message>);
-
-impl Inbox {
-    pub async fn send(&self, message: Message) {
-        // The senders end with the controller.
-        let _ = self.0.send(message).await;
-    }
-}
-
-pub struct Controller {
-    core: Reconciler,
+pub struct EventLoop {
+    reconciler: Reconciler,
     watches: Watches,
     agents: Agents,
     brokers: Clients,
@@ -65,53 +37,48 @@ pub struct Controller {
     tasks: JoinSet<()>,
 }
 
-impl Controller {
+impl EventLoop {
     pub fn new(client: Client, settings: Settings, dialer: Dialer, metrics: Metrics) -> Self {
-        let (sender, messages) = mpsc::channel(INBOX_SIZE);
-        let inbox = Inbox(sender);
+        let (inbox, messages) = Inbox::channel();
         let mut tasks = JoinSet::new();
         let watches = Watches::start(&client, &settings, &inbox, &mut tasks);
         let agents = Agents::new(dialer, inbox.clone());
         let executor = Executor { client, inbox };
-        let core = ashlar_planner::reconciler(settings);
+        let reconciler = ashlar_planner::reconciler(settings);
         let recorder = Recorder::new(metrics);
-        Self { core, watches, agents, brokers: Clients::default(), executor, recorder, busy: 0, messages, tasks }
+        Self { reconciler, watches, agents, brokers: Clients::default(), executor, recorder, busy: 0, messages, tasks }
     }
 
-    /// Dropping the future ends all that it started.
+    /// Runs until the future is dropped, which ends every task that it started.
     pub async fn run(mut self) -> Infallible {
-        let mut chores = tokio::time::interval(4 * REQUEST_TIME);
+        let mut maintenance = tokio::time::interval(4 * REQUEST_TIMEOUT);
         loop {
             for _ in 0..self.messages.len() {
-                self.messages.try_recv().into_iter().for_each(|message| self.handle(message));
+                if let Ok(message) = self.messages.try_recv() {
+                    self.handle(message);
+                }
             }
             while self.tasks.try_join_next().is_some() {}
-            self.core.notice_changes();
-            self.recorder.set_backlog(self.core.queue.backlog(), self.busy);
+            self.reconciler.notice_changes();
+            self.recorder.set_backlog(self.reconciler.queue.backlog(), self.busy);
             let now = Timestamp::now();
-            let may_plan = self.watches.have_started() && self.busy < MAX_BUSY;
-            for poll in self.core.polls::<RabbitMq>(now) {
+            let may_reconcile = self.watches.have_started() && self.busy < MAX_BUSY;
+            for poll in self.reconciler.polls::<RabbitMq>(now) {
                 self.tasks.spawn(self.executor.clone().poll(self.brokers.get(&poll.server), poll));
             }
-            if let Some(key) = may_plan.then(|| self.core.queue.next(now)).flatten() {
+            if may_reconcile && let Some(key) = self.reconciler.queue.next(now) {
                 self.reconcile(Reconcile::new(key), now);
                 tokio::task::yield_now().await;
                 continue;
             }
-            let alarm = self
-                .core
-                .queue
-                .next_alarm()
-                .filter(|_| may_plan)
-                .into_iter()
-                .chain(self.core.store.external.next_alarm())
-                .min();
+            let queue_alarm = self.reconciler.queue.next_alarm().filter(|_| may_reconcile);
+            let alarm = queue_alarm.into_iter().chain(self.reconciler.store.external.next_alarm()).min();
             let pause = alarm.map_or(Duration::MAX, |alarm| alarm.duration_since(now).unsigned_abs());
             tokio::select! {
                 Some(message) = self.messages.recv() => self.handle(message),
                 () = tokio::time::sleep(pause) => {}
-                _ = chores.tick() => {
-                    self.core.store.forget_old_deletions();
+                _ = maintenance.tick() => {
+                    self.reconciler.store.forget_old_deletions();
                     self.brokers.forget_unused();
                 }
             }
@@ -119,7 +86,7 @@ impl Controller {
     }
 
     fn handle(&mut self, message: Message) {
-        let Reconciler { store, queue, .. } = &mut self.core;
+        let Reconciler { store, queue, .. } = &mut self.reconciler;
         match message {
             Message::Changed(watch, change) => self.watches.apply(store, watch, change),
             Message::Heard(origin, event) => {
@@ -129,29 +96,32 @@ impl Controller {
             Message::Fetched(key, version, None) => store.remove(key, version, Source::Foreign),
             Message::Wrote(owner, write, result) => {
                 self.recorder.wrote(write.key.kind, result.is_ok());
-                self.core.remember_document(owner, *write, result, Timestamp::now());
+                self.reconciler.record_write(owner, *write, result, Timestamp::now());
             }
             Message::Finished(key) => {
                 self.busy -= 1;
                 queue.finish(&key);
             }
-            Message::Polled(poll, listings) => self.core.polled(poll, listings, Timestamp::now()),
-            Message::Mutated(owner, trip) => self.core.mutated(&owner, trip.0, trip.1, Timestamp::now()),
+            Message::Polled(poll, listings) => self.reconciler.polled(poll, listings, Timestamp::now()),
+            Message::Mutated(owner, mutated) => {
+                let (mutation, result) = *mutated;
+                self.reconciler.mutated(&owner, mutation, result, Timestamp::now());
+            }
         }
     }
 
     fn reconcile(&mut self, reconcile: Reconcile, now: Timestamp) {
         let key = reconcile.key.clone();
-        self.recorder.update(&self.core.store, &key, now);
+        self.recorder.update(&self.reconciler.store, &key, now);
         let answers = self.agents.answers(&key);
         let began = Instant::now();
-        let plan = catch_unwind(AssertUnwindSafe(|| self.core.plan(&key, now, crate::entropy(), answers)));
-        let Reconciler { store, queue, .. } = &mut self.core;
+        let plan = catch_unwind(AssertUnwindSafe(|| self.reconciler.plan(&key, now, crate::entropy(), answers)));
+        let Reconciler { store, queue, .. } = &mut self.reconciler;
         let Ok(plan) = plan else {
-            reconcile.error(format_args!("the planner has crashed, which is a bug; it runs again in a minute"));
+            reconcile.error(format_args!("the controller has crashed, which is a bug; it runs again in a minute"));
             return queue.wake_at(&key, now + SignedDuration::from_mins(1));
         };
-        self.recorder.planned(&key, &plan, began.elapsed(), now);
+        self.recorder.reconciled(&key, &plan, began.elapsed(), now);
         if !plan.unfetched.is_empty() {
             let versioned = |key: Key| (key.clone(), store.version(&key).unwrap_or_default());
             self.tasks
@@ -160,7 +130,9 @@ impl Controller {
             return;
         }
         self.agents.set_links(store, &key, plan.links).iter().for_each(|asker| queue.wake(asker));
-        self.agents.set_calls(&reconcile, plan.calls, now).into_iter().for_each(|time| queue.wake_at(&key, time));
+        if let Some(time) = self.agents.set_calls(&reconcile, plan.calls, now) {
+            queue.wake_at(&key, time);
+        }
         let uid = || store.object(&key).map(|object| object.uid().to_owned()).unwrap_or_default();
         if let Some(Ok(mutation)) = plan.mutation.map(AnyMutation::downcast::<RabbitMq>) {
             self.tasks.spawn(self.executor.clone().mutate(
