@@ -95,7 +95,7 @@ impl Values {
 
     pub fn registries(&self) -> Result<Registries> {
         let mirrors = self.registry_mirrors.iter().map(|(source, mirror)| format!("{source}={mirror}").parse());
-        let mirrors: Result<Vec<Mirror>, String> = mirrors.collect();
+        let mirrors: Result<Vec<Mirror>, _> = mirrors.collect();
         let mirrors = mirrors.map_err(|error| anyhow!("in registryMirrors, {error}"))?;
         Ok(Registries { mirrors, pull_secrets: self.image_pull_secrets.clone() })
     }

@@ -13,14 +13,11 @@ use ashlar_shared::{Controller, controller::registration, foreign_kinds};
 use ashlar_workload as workload;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 
-pub use ashlar_apps::cluster::pod_count;
-pub use ashlar_backup::backup::{moment::Moment, snapshot::restored_cluster};
+pub use ashlar_apps::pod_count;
+pub use ashlar_backup::{RecordedCluster, restored_cluster};
 pub use ashlar_kinds::{AnyObject, Key, Kind, Object};
-pub use ashlar_operations::operations::queues_behind;
-pub use ashlar_rabbitmq::{
-    broker,
-    topology::{declared_by, topology_status},
-};
+pub use ashlar_operations::queues_behind;
+pub use ashlar_rabbitmq::{broker, declared_by, topology_status};
 pub use ashlar_runtime::*;
 pub use ashlar_shared::{
     annotations::key_mistakes,

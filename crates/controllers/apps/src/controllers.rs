@@ -18,6 +18,7 @@ use serde_json::{Value, json};
 
 use crate::{cluster, component, definitions, parameters};
 
+/// Creates a Cluster's Components, Services and backup policies, and reports their combined status.
 pub struct ClusterController;
 
 impl Controller for ClusterController {
@@ -57,7 +58,7 @@ impl Controller for ClusterController {
     ];
 
     fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a Cluster) {
-        cluster::plan(ctx, object);
+        cluster::reconcile(ctx, object);
     }
 
     fn refusal_status(wait: &Wait, _: Option<i64>) -> Value {
@@ -68,9 +69,11 @@ impl Controller for ClusterController {
         cluster::report_standstill(ctx, object);
     }
 
-    /// Each shard reads its Cluster. If the whole status woke it, one pod's change would cost the square of the shards.
+    /// Each shard reads its Cluster. If every change of the status woke them all, the work would be quadratic in
+    /// shards.
     fn spec(object: &Cluster) -> Option<Vec<u8>> {
-        // Components also read what the status records: the generation, their definition, and whether they were created.
+        // Components also read what the status records: the generation, their definition, and whether they were
+        // created.
         let record = object.status.as_ref().map(|status| {
             let shardings = status.shardings.iter().map(|(name, sharding)| (name, &sharding.common));
             let components = status.components.iter().chain(shardings);
@@ -86,6 +89,7 @@ impl Controller for ClusterController {
     }
 }
 
+/// Creates a Component's InstanceSet and the objects that its pods need.
 pub struct ComponentController;
 
 impl Controller for ComponentController {
@@ -116,7 +120,7 @@ impl Controller for ComponentController {
     ];
 
     fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a Component) {
-        component::plan(ctx, object);
+        component::reconcile(ctx, object);
     }
 
     fn refusal_status(wait: &Wait, _: Option<i64>) -> Value {
@@ -133,7 +137,7 @@ impl Controller for ComponentController {
         priority_by_status(object, is_known, status)
     }
 
-    /// A Component of a new Cluster that has nothing to show yet.
+    /// Whether the Component belongs to a Cluster that is being created, and has no status yet.
     fn is_unbuilt(store: &Store, object: &Component) -> bool {
         if object.status.is_some() || object.is_terminating() {
             return false;
@@ -143,6 +147,7 @@ impl Controller for ComponentController {
     }
 }
 
+/// Validates a ClusterDefinition, and keeps it while a Cluster uses it.
 pub struct ClusterDefinitionController;
 
 impl Controller for ClusterDefinitionController {
@@ -156,6 +161,7 @@ impl Controller for ClusterDefinitionController {
     }
 }
 
+/// Validates a ComponentDefinition, creates its ClusterRole, and keeps it while a Component uses it.
 pub struct ComponentDefinitionController;
 
 impl Controller for ComponentDefinitionController {
@@ -171,6 +177,7 @@ impl Controller for ComponentDefinitionController {
     }
 }
 
+/// Validates a ComponentVersion, and lists its service versions in its status.
 pub struct ComponentVersionController;
 
 impl Controller for ComponentVersionController {
@@ -183,6 +190,7 @@ impl Controller for ComponentVersionController {
     }
 }
 
+/// Validates a ShardingDefinition, and keeps it while a shard uses it.
 pub struct ShardingDefinitionController;
 
 impl Controller for ShardingDefinitionController {
@@ -196,6 +204,7 @@ impl Controller for ShardingDefinitionController {
     }
 }
 
+/// Validates a SidecarDefinition, and lists the ComponentDefinitions that it matches.
 pub struct SidecarDefinitionController;
 
 impl Controller for SidecarDefinitionController {
@@ -206,10 +215,11 @@ impl Controller for SidecarDefinitionController {
     const IS_CRD_OPTIONAL: bool = true;
 
     fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a SidecarDefinition) {
-        definitions::sidecar::plan(ctx, object);
+        definitions::sidecar::reconcile(ctx, object);
     }
 }
 
+/// Validates a ServiceDescriptor.
 pub struct ServiceDescriptorController;
 
 impl Controller for ServiceDescriptorController {
@@ -222,6 +232,7 @@ impl Controller for ServiceDescriptorController {
     }
 }
 
+/// Validates an OpsDefinition.
 pub struct OpsDefinitionController;
 
 impl Controller for OpsDefinitionController {
@@ -234,6 +245,7 @@ impl Controller for OpsDefinitionController {
     }
 }
 
+/// Validates a ParametersDefinition and its schema.
 pub struct ParametersDefinitionController;
 
 impl Controller for ParametersDefinitionController {
@@ -246,6 +258,7 @@ impl Controller for ParametersDefinitionController {
     }
 }
 
+/// Validates a ParamConfigRenderer.
 pub struct ParamConfigRendererController;
 
 impl Controller for ParamConfigRendererController {
@@ -259,7 +272,7 @@ impl Controller for ParamConfigRendererController {
     }
 }
 
-/// A Component applies its ComponentParameter. This controller reports on those that no Component takes.
+/// Reports on a ComponentParameter that has no Component. The Component's controller applies all others.
 pub struct ComponentParameterController;
 
 impl Controller for ComponentParameterController {
@@ -269,7 +282,7 @@ impl Controller for ComponentParameterController {
     const USES: &'static [(Kind, Access)] = &[(Kind::Component, Access::Read)];
 
     fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a ComponentParameter) {
-        parameters::plan_unclaimed(ctx, object);
+        parameters::report_missing_component(ctx, object);
     }
 
     fn refusal_status(wait: &Wait, _: Option<i64>) -> Value {
@@ -277,6 +290,7 @@ impl Controller for ComponentParameterController {
     }
 }
 
+/// Writes a Parameter's values into ComponentParameters, and reports whether the pods accept them.
 pub struct ParameterController;
 
 impl Controller for ParameterController {
@@ -293,7 +307,7 @@ impl Controller for ParameterController {
     ];
 
     fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a Parameter) {
-        parameters::plan_request(ctx, object);
+        parameters::reconcile_request(ctx, object);
     }
 
     fn refusal_status(wait: &Wait, _: Option<i64>) -> Value {

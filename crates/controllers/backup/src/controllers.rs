@@ -13,7 +13,7 @@ use ashlar_runtime::{Access, Context, Readiness, Scope};
 use ashlar_shared::{Controller, index};
 use serde_json::{Value, json};
 
-use crate::{backup, scopes};
+use crate::{backup, definitions, repository, restore, schedule, scopes};
 
 pub struct BackupController;
 
@@ -38,7 +38,7 @@ impl Controller for BackupController {
     ];
 
     fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a Backup) {
-        backup::plan(ctx, object);
+        backup::reconcile(ctx, object);
     }
 
     fn refusal_status(wait: &Wait, _: Option<i64>) -> Value {
@@ -77,7 +77,7 @@ impl Controller for RestoreController {
     ];
 
     fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a Restore) {
-        backup::restore::plan(ctx, object);
+        restore::reconcile(ctx, object);
     }
 
     fn refusal_status(wait: &Wait, _: Option<i64>) -> Value {
@@ -110,7 +110,7 @@ impl Controller for BackupRepoController {
     ];
 
     fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a BackupRepo) {
-        backup::repository::plan(ctx, object);
+        repository::reconcile(ctx, object);
     }
 
     fn refusal_status(wait: &Wait, _: Option<i64>) -> Value {
@@ -132,7 +132,7 @@ impl Controller for BackupScheduleController {
     ];
 
     fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a BackupSchedule) {
-        backup::schedule::plan(ctx, object);
+        schedule::reconcile(ctx, object);
     }
 
     /// Release 0.1.0 kept `spec.merged` in an annotation, as a pair.
@@ -157,7 +157,7 @@ impl Controller for BackupPolicyController {
     const USES: &'static [(Kind, Access)] = &[(Kind::ActionSet, Access::Read)];
 
     fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a BackupPolicy) {
-        backup::definitions::policy(ctx, object);
+        definitions::reconcile_policy(ctx, object);
     }
 }
 
@@ -170,7 +170,7 @@ impl Controller for BackupPolicyTemplateController {
     const USES: &'static [(Kind, Access)] = &[(Kind::ActionSet, Access::Read)];
 
     fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a BackupPolicyTemplate) {
-        backup::definitions::template(ctx, object);
+        definitions::reconcile_template(ctx, object);
     }
 }
 
@@ -182,7 +182,7 @@ impl Controller for ActionSetController {
     const READINESS: Readiness = Readiness::Exists;
 
     fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a ActionSet) {
-        backup::definitions::action_set(ctx, object);
+        definitions::reconcile_action_set(ctx, object);
     }
 }
 
@@ -194,7 +194,7 @@ impl Controller for StorageProviderController {
     const READINESS: Readiness = Readiness::Exists;
 
     fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a StorageProvider) {
-        backup::repository::provider(ctx, object);
+        repository::reconcile_provider(ctx, object);
     }
 
     fn refusal_status(wait: &Wait, _: Option<i64>) -> Value {

@@ -6,7 +6,7 @@ use ashlar_runtime::{Access, Context, Readiness, Scope};
 use ashlar_shared::{Controller, index};
 use serde_json::{Value, json};
 
-use crate::{operations, rollout};
+use crate::{ops_request, rollout};
 
 pub struct OpsRequestController;
 
@@ -34,7 +34,7 @@ impl Controller for OpsRequestController {
     ];
 
     fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a OpsRequest) {
-        operations::plan(ctx, object);
+        ops_request::reconcile(ctx, object);
     }
 
     fn refusal_status(wait: &Wait, _: Option<i64>) -> Value {
@@ -61,7 +61,7 @@ impl Controller for RolloutController {
     const IS_CRD_OPTIONAL: bool = true;
 
     fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a Rollout) {
-        rollout::plan(ctx, object);
+        rollout::reconcile(ctx, object);
     }
 
     fn refusal_status(wait: &Wait, _: Option<i64>) -> Value {

@@ -1,7 +1,11 @@
 //! The controllers of OpsRequests and Rollouts.
+//!
+//! Both edit a Cluster's spec and follow the effect; the controllers of the Cluster and its children do the work.
+//! [`queues_behind`] lets a client predict whether a new request has to wait.
 
 mod controllers;
-pub mod operations;
+mod gitops;
+mod ops_request;
 mod rollout;
 
-pub use self::controllers::*;
+pub use self::{controllers::*, ops_request::queues_behind};

@@ -37,7 +37,7 @@ impl<T: Object> Controller for TopologyController<T> {
 
     fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a T) {
         if let Some(resource) = Resource::of(object) {
-            topology::plan(ctx, resource);
+            topology::reconcile(ctx, resource);
         }
     }
 
@@ -50,7 +50,7 @@ impl<T: Object> Controller for TopologyController<T> {
         Resource::of(object).map(|resource| resource.scopes()).unwrap_or_default()
     }
 
-    /// Objects that were ready go last, so a restart of the operator delays no new one.
+    /// Objects that were ready go last, so that a restart of the operator does not delay new ones.
     fn priority(object: &T, _: bool) -> Priority {
         if Resource::of(object).is_some_and(|resource| resource.is_current()) {
             Priority::Routine

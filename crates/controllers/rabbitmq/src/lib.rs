@@ -1,7 +1,13 @@
 //! The controllers of RabbitMQ's queues, users and other topology.
+//!
+//! The controllers do no I/O. [`broker`] has the types in which they ask for polls and changes, which the operator
+//! carries out through the management API.
 
 pub mod broker;
 mod controllers;
-pub mod topology;
+mod topology;
 
-pub use self::controllers::*;
+pub use self::{
+    controllers::*,
+    topology::{declared_by, topology_status},
+};

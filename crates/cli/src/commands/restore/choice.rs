@@ -8,7 +8,7 @@ use ashlar_api::backup::{Backup, BackupPhase};
 use ashlar_api::keys::{annotation, label};
 use ashlar_client::status::history::{Window, is_continuous, windows};
 use ashlar_client::text::age;
-use ashlar_planner::{AnyObject, LATEST, Moment};
+use ashlar_planner::{AnyObject, LATEST, RecordedCluster};
 use jiff::{SignedDuration, Timestamp};
 
 /// Status rounds the end of an archive down and that of a full backup up, to whole seconds.
@@ -106,10 +106,10 @@ impl<'a> Choice<'a> {
         bases
     }
 
-    pub fn recovery_point(&self, all: &'a [Backup]) -> Moment<'a> {
+    pub fn recovery_point(&self, all: &'a [Backup]) -> RecordedCluster<'a> {
         match self.time.filter(|_| is_continuous(self.backup)) {
-            Some(time) => Moment::in_log(self.backup, self.bases(all).pop(), time, self.is_latest),
-            None => Moment::of(self.backup),
+            Some(time) => RecordedCluster::at_time(self.backup, self.bases(all).pop(), time, self.is_latest),
+            None => RecordedCluster::of(self.backup),
         }
     }
 
@@ -186,7 +186,8 @@ pub fn newest<'a>(all: &'a [Backup], title: &str) -> Result<Choice<'a>> {
     choices.sort_by_key(Choice::rank);
     let by_cluster =
         BTreeMap::from_iter(choices.iter().map(|choice| (choice.backup.label(label::BACKUP_CLUSTER_UID), choice)));
-    let was_restored = |choice: &Choice| Moment::of(choice.backup).record.is_some_and(|record| record.was_restored);
+    let was_restored =
+        |choice: &Choice| RecordedCluster::of(choice.backup).record.is_some_and(|record| record.was_restored);
     match (choices.last(), all.iter().filter(|backup| is_bad(backup)).max_by_key(|backup| end(backup))) {
         // A Cluster that was recreated under the same name starts empty, and yet its first backup is the newest.
         (Some(newest), _) if by_cluster.len() > 1 && !was_restored(newest) => {

@@ -14,37 +14,38 @@ use ashlar_shared::{
     tls,
 };
 
-use super::{Member, Members, layout::Wish, scope, teardown};
+use super::{ComponentGroup, ComponentGroups, layout::DesiredComponent, scope, teardown};
 
-/// Keeps the shared Secrets. Returns the accounts as each shard is to have them.
+/// Writes the shared Secrets. Returns the account overrides that point each shard to them.
 pub fn share(
     ctx: &mut Context,
     cluster: &Cluster,
-    wish: &Wish,
+    desired: &DesiredComponent,
     sharding: &ShardingDefinition,
     definition: &ComponentDefinition,
-    order: Option<&RestoreRequest>,
+    request: Option<&RestoreRequest>,
 ) -> Vec<AccountOverride> {
-    let given = &wish.component.settings.system_accounts;
+    let given = &desired.component.settings.system_accounts;
     let mut result = given.clone();
-    let is_shared = |name: &str| sharding.spec.system_accounts.iter().any(|it| it.shared && it.name == name);
+    let is_shared =
+        |name: &str| sharding.spec.system_accounts.iter().any(|account| account.shared && account.name == name);
     for definition in definition.spec.system_accounts.iter().filter(|account| is_shared(&account.name)) {
         let account = Account {
             definition,
             settings: given.iter().find(|account| account.name == definition.name),
             owner: cluster,
-            secret: names::shared_account_secret(cluster.name(), &wish.name, &definition.name),
+            secret: names::shared_account_secret(cluster.name(), &desired.name, &definition.name),
             labels: labels([
                 (label::MANAGED_BY, label::MANAGER),
                 (label::INSTANCE, cluster.name()),
-                (label::SHARDING, &wish.name),
+                (label::SHARDING, &desired.name),
             ]),
             annotations: Labels::new(),
-            is_retained: wish.component.settings.leaves_volumes(),
-            restore_request: order.cloned(),
+            is_retained: desired.component.settings.leaves_volumes(),
+            restore_request: request.cloned(),
         };
         if !account.settings.is_some_and(|settings| settings.disabled) {
-            let kept = keep(ctx, &account);
+            let kept = ensure_secret(ctx, &account);
             ctx.attempt(kept.map_err(|wait| wait.at("systemAccounts")));
             let secret_ref = Some(PasswordSecret { name: account.secret, ..Default::default() });
             result.retain(|account| account.name != definition.name);
@@ -54,17 +55,22 @@ pub fn share(
     result
 }
 
-/// Each shard has a certificate of its own. This one is for clients, who cannot know the shards' names.
-pub fn share_certificate(ctx: &mut Context, cluster: &Cluster, wish: &Wish, sharding: &ShardingDefinition) {
-    let name = names::shared_tls_secret(cluster.name(), &wish.name);
+/// Writes the sharding's certificate, for clients that cannot know the shards' names. Each shard also has its own.
+pub fn share_certificate(
+    ctx: &mut Context,
+    cluster: &Cluster,
+    desired: &DesiredComponent,
+    sharding: &ShardingDefinition,
+) {
+    let name = names::shared_tls_secret(cluster.name(), &desired.name);
     let is_shared = sharding.spec.tls.as_ref().is_some_and(|tls| tls.shared);
-    if is_shared && wish.component.tls && tls::is_ours(wish.component.issuer.as_ref()) {
+    if is_shared && desired.component.tls && tls::is_ours(desired.component.issuer.as_ref()) {
         let own = labels([
             (label::MANAGED_BY, label::MANAGER),
             (label::INSTANCE, cluster.name()),
-            (label::SHARDING, &wish.name),
+            (label::SHARDING, &desired.name),
         ]);
-        let names = tls::service_names(ctx, cluster, &wish.name, Vec::new());
+        let names = tls::service_names(ctx, cluster, &desired.name, Vec::new());
         let bundle = tls::issued(ctx, cluster, &name, tls::USUAL_KEYS, names);
         if let Some(bundle) = ctx.attempt(bundle) {
             ctx.apply(bundle.secret(cluster.child(&name, own), tls::USUAL_KEYS));
@@ -77,24 +83,31 @@ pub fn share_certificate(ctx: &mut Context, cluster: &Cluster, wish: &Wish, shar
     }
 }
 
-fn keep(ctx: &mut Context, account: &Account) -> Result<(), Wait> {
+fn ensure_secret(ctx: &mut Context, account: &Account) -> Result<(), Wait> {
     let secret = account.keep(ctx)?;
     let password = account.given(ctx)?.unwrap_or(accounts::require_text(secret, PASSWORD)?);
     accounts::store_password(ctx, secret, password, annotation::SECRET_REVISION);
     Ok(())
 }
 
-/// Removes the Secrets of members that are gone. Returns whether none is left to remove.
-pub fn prune(ctx: &mut Context, cluster: &Cluster, members: &Members) -> bool {
+/// Deletes the Secrets of components that are gone. Returns whether none is left to delete.
+pub fn prune(ctx: &mut Context, cluster: &Cluster, groups: &ComponentGroups) -> bool {
     let mut secrets = deletion::owned(ctx, cluster, &scope(cluster), &[Kind::Secret]);
-    let is_gone = |member: &Member| !member.is_wanted && member.live.is_empty();
-    secrets.retain(|it| match tls::is_authority(*it) {
-        true => members.values().all(is_gone),
-        false => members.get(it.label(label::SHARDING)).is_none_or(is_gone),
+    let is_gone = |group: &ComponentGroup| !group.is_wanted && group.live.is_empty();
+    secrets.retain(|secret| {
+        if tls::is_authority(*secret) {
+            groups.values().all(is_gone)
+        } else {
+            groups.get(secret.label(label::SHARDING)).is_none_or(is_gone)
+        }
     });
     for secret in &secrets {
         let sharding = secret.label(label::SHARDING);
-        accounts::dispose(ctx, *secret, teardown::settings(cluster, sharding).is_some_and(|it| it.leaves_volumes()));
+        accounts::dispose(
+            ctx,
+            *secret,
+            teardown::settings(cluster, sharding).is_some_and(|settings| settings.leaves_volumes()),
+        );
         ctx.wait(deletion::terminating(*secret));
     }
     secrets.is_empty()

@@ -1,4 +1,4 @@
-//! Each member's BackupPolicy, from its engine's template, and what becomes of Backups when their Cluster goes.
+//! Each component's BackupPolicy, made from its engine's template, and the deletion of Backups with their Cluster.
 
 use ashlar_api::{
     Cluster, Component,
@@ -10,7 +10,7 @@ use ashlar_api::{
     names,
     operations::KeySelector,
 };
-use ashlar_backup::backup;
+use ashlar_backup as backup;
 use ashlar_kinds::{AnyObject, Kind, labels};
 use ashlar_runtime::Context;
 use ashlar_shared::{index, lookup, pods::literal, truncate::truncate, versions::Pattern};
@@ -19,37 +19,38 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta},
 };
 
-use super::{Member, Members, full_name, is_retired, schedules::keep_schedule, scope};
+use super::{ComponentGroup, ComponentGroups, full_name, is_retired, schedules::ensure_schedule, scope};
 
 const MAX_NAME: usize = 63;
 
-/// As upstream has it: one that is too long ends in its FNV-1a hash.
-fn name(cluster: &Cluster, member: &str, suffix: &str) -> String {
-    let whole = format!("{}-backup-{suffix}", full_name(cluster, member));
+/// The name that KubeBlocks gives the object. A name that is too long is truncated, and ends in its FNV-1a hash.
+fn name(cluster: &Cluster, component: &str, suffix: &str) -> String {
+    let whole = format!("{}-backup-{suffix}", full_name(cluster, component));
     let hash = whole.bytes().fold(0x811c_9dc5_u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193));
     if whole.len() <= MAX_NAME { whole } else { format!("{}-{hash:08x}", truncate(&whole, MAX_NAME - 9)) }
 }
 
-pub fn template_of<'a>(ctx: &Context<'a>, member: &Member) -> Option<&'a BackupPolicyTemplate> {
-    let definition = &member.live.first()?.spec.comp_def;
-    let matches =
-        |it: &&BackupPolicyTemplate| it.status.as_ref().is_some_and(|it| it.matched_comp_defs.contains(definition));
+pub fn template_of<'a>(ctx: &Context<'a>, group: &ComponentGroup) -> Option<&'a BackupPolicyTemplate> {
+    let definition = &group.live.first()?.spec.comp_def;
+    let matches = |template: &&BackupPolicyTemplate| {
+        template.status.as_ref().is_some_and(|status| status.matched_comp_defs.contains(definition))
+    };
     ctx.list::<BackupPolicyTemplate>(&index::cluster_wide()).into_iter().find(matches)
 }
 
-pub fn provide(ctx: &mut Context, cluster: &Cluster, members: &Members) {
+pub fn ensure(ctx: &mut Context, cluster: &Cluster, groups: &ComponentGroups) {
     let mut wanted = Vec::new();
-    for (member_name, member) in members.iter().filter(|(_, member)| member.is_wanted) {
-        let [policy, schedule] = ["policy", "schedule"].map(|suffix| name(cluster, member_name, suffix));
-        if let Some(template) = template_of(ctx, member) {
-            let subject = if member.is_sharding { label::SHARDING } else { label::COMPONENT };
+    for (group_name, group) in groups.iter().filter(|(_, group)| group.is_wanted) {
+        let [policy, schedule] = ["policy", "schedule"].map(|suffix| name(cluster, group_name, suffix));
+        if let Some(template) = template_of(ctx, group) {
+            let name_label = if group.is_sharding { label::SHARDING } else { label::COMPONENT };
             let own = labels([
                 (label::MANAGED_BY, label::MANAGER),
                 (label::INSTANCE, cluster.name()),
-                (subject, member_name),
+                (name_label, group_name),
             ]);
-            keep_policy(ctx, cluster, member, template, cluster.child(&policy, own.clone()));
-            keep_schedule(ctx, cluster, template, &policy, cluster.child(&schedule, own));
+            ensure_policy(ctx, cluster, group, template, cluster.child(&policy, own.clone()));
+            ensure_schedule(ctx, cluster, template, &policy, cluster.child(&schedule, own));
         }
         wanted.extend([policy, schedule]);
     }
@@ -62,24 +63,26 @@ pub fn provide(ctx: &mut Context, cluster: &Cluster, members: &Members) {
     }
 }
 
+/// Whether the user has opted the object out of updates from its template.
 pub fn is_unsynced(object: &dyn AnyObject) -> bool {
     object.flag(annotation::UNSYNCED)
 }
 
-/// What is left out here, such as `encryptionConfig`, is the user's to set.
-fn keep_policy(
+/// Writes the BackupPolicy. Fields that are left out here, such as `encryptionConfig`, are the user's to set.
+fn ensure_policy(
     ctx: &mut Context,
     cluster: &Cluster,
-    member: &Member,
+    group: &ComponentGroup,
     template: &BackupPolicyTemplate,
     mut metadata: ObjectMeta,
 ) {
     let live = ctx.get::<BackupPolicy>(cluster.namespace(), metadata.name.as_deref().unwrap_or_default());
-    let components = Vec::from_iter(member.live.iter().copied().filter(|it| !is_retired(it)));
+    let components = Vec::from_iter(group.live.iter().copied().filter(|component| !is_retired(component)));
     let Some(first) = components.first().filter(|_| !live.is_some_and(|live| is_unsynced(live))) else { return };
-    let targets = |wish: &TargetTemplate| {
-        let all = Vec::from_iter(components.iter().map(|component| target(component, wish, member.is_sharding)));
-        if member.is_sharding { (None, all) } else { (all.into_iter().next(), Vec::new()) }
+    let targets = |target_template: &TargetTemplate| {
+        let all =
+            Vec::from_iter(components.iter().map(|component| target(component, target_template, group.is_sharding)));
+        if group.is_sharding { (None, all) } else { (all.into_iter().next(), Vec::new()) }
     };
     let common = template.spec.target.clone().unwrap_or_default();
     let backup_methods = template.spec.backup_methods.iter().map(|method| {
@@ -115,56 +118,63 @@ fn keep_policy(
     ctx.apply(BackupPolicy { metadata, spec, status: None });
 }
 
-fn target(component: &Component, wish: &TargetTemplate, is_shard: bool) -> BackupTarget {
+fn target(component: &Component, target_template: &TargetTemplate, is_shard: bool) -> BackupTarget {
     let selector = |role: &str| {
         let own = |name| (name, component.label(name));
         let mut all = labels([(label::MANAGED_BY, label::MANAGER), own(label::INSTANCE), own(label::COMPONENT)]);
-        all.extend(
-            (component.spec.settings.replicas > 1 && !role.is_empty()).then(|| (label::ROLE.into(), role.into())),
-        );
+        if component.spec.settings.replicas > 1 && !role.is_empty() {
+            all.insert(label::ROLE.into(), role.into());
+        }
         all
     };
-    let fallback = LabelSelector { match_labels: Some(selector(&wish.fallback_role)), match_expressions: None };
+    let fallback =
+        LabelSelector { match_labels: Some(selector(&target_template.fallback_role)), match_expressions: None };
     let login = ConnectionCredential {
-        secret_name: names::account_secret(component.name(), &wish.account),
+        secret_name: names::account_secret(component.name(), &target_template.account),
         username_key: "username".into(),
         password_key: "password".into(),
         ..Default::default()
     };
     BackupTarget {
         name: if is_shard { component.label(label::COMPONENT).into() } else { String::new() },
-        connection_credential: (!wish.account.is_empty()).then_some(login),
-        container_port: wish.container_port.clone(),
+        connection_credential: (!target_template.account.is_empty()).then_some(login),
+        container_port: target_template.container_port.clone(),
         pod_selector: Some(TargetSelector {
-            match_labels: selector(&wish.role),
-            fallback_label_selector: (!wish.fallback_role.is_empty()).then_some(fallback),
-            strategy: wish.strategy,
-            use_parent_selected_pods: wish.use_parent_selected_pods,
+            match_labels: selector(&target_template.role),
+            fallback_label_selector: (!target_template.fallback_role.is_empty()).then_some(fallback),
+            strategy: target_template.strategy,
+            use_parent_selected_pods: target_template.use_parent_selected_pods,
             ..Default::default()
         }),
         ..Default::default()
     }
 }
 
-/// The very version wins over a prefix or a regular expression.
+/// The variable's value for a service version. An exact match wins over a prefix or a regular expression.
 fn mapped(variable: &MappedVar, version: &str) -> EnvVar {
     let find = |fits: &dyn Fn(&str) -> bool| {
         let mut mappings = variable.value_from.iter().flat_map(|source| &source.version_mapping);
-        mappings.find(|it| it.service_versions.iter().any(|it| fits(it))).map(|it| &it.mapped_value)
+        mappings
+            .find(|mapping| mapping.service_versions.iter().any(|known| fits(known)))
+            .map(|mapping| &mapping.mapped_value)
     };
     let value = find(&|known| known == version).or_else(|| find(&|known| Pattern::new(known).matches(version)));
     literal(&variable.name, value.unwrap_or(&variable.value))
 }
 
-/// Returns whether the Cluster may go. Its Backups' files are removed afterwards, without it.
+/// Deletes the Backups that go with the Cluster. Returns whether the Cluster may go; their files are removed
+/// afterwards.
 pub fn wipe(ctx: &mut Context, cluster: &Cluster) -> bool {
     let mut backups = ctx.list::<Backup>(&scope(cluster));
     // In a namespace that is being deleted, a Backup learns only from its Cluster that its files are to go.
-    backups.retain(|it| backup::is_wiped_with(it, cluster) && (!it.is_terminating() || backup::is_undecided(it)));
+    backups.retain(|candidate| {
+        backup::is_wiped_with(candidate, cluster)
+            && (!candidate.is_terminating() || backup::is_file_deletion_undecided(candidate))
+    });
     for backup in &backups {
         ctx.delete(*backup, None);
         ctx.wait(ashlar_shared::deletion::terminating(*backup));
     }
-    let open_log = backup::open_log(ctx, cluster);
+    let open_log = backup::unfinished_archive(ctx, cluster);
     ctx.attempt(open_log.map_or(Ok(()), Err)).is_some() && backups.is_empty()
 }

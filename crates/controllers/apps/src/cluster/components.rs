@@ -1,4 +1,4 @@
-//! The Component that a member or a shard asks for, and when it is written.
+//! Builds and writes the Component of a component or a shard.
 
 use ashlar_api::{
     Cluster, ClusterComponent, Component, ComponentService, ComponentSpec, ServiceOverride, TlsConfig, Wait,
@@ -12,62 +12,69 @@ use ashlar_shared::{
 };
 use k8s_openapi::api::core::v1::ServiceSpec;
 
-use super::{Member, admission, full_name, is_retired, layout::Wish};
+use super::{ComponentGroup, admission, full_name, is_retired, layout::DesiredComponent};
 
-/// What the topology's orders have against writing a member now.
-pub struct Turn {
+/// The waits that the topology's orders put before creating and before updating a Component.
+pub struct OrderWaits {
     pub creation: Option<Wait>,
     pub update: Option<Wait>,
 }
 
-/// Returns whether the member's Component is as it should be.
-pub fn provide(
+/// Writes the Component of a component that is not a sharding. Returns whether it has its desired spec.
+pub fn ensure(
     ctx: &mut Context,
     cluster: &Cluster,
-    wish: &Wish,
-    turn: &Turn,
-    member: &mut Member,
+    desired: &DesiredComponent,
+    order_waits: &OrderWaits,
+    group: &mut ComponentGroup,
 ) -> Result<bool, Wait> {
-    let pinned = member.live.first().map(|live| choice_of(live)).or(recorded_choice(member));
-    let choice = choose(ctx, cluster, &wish.name, &wish.component, pinned.as_ref())?;
-    record_choice(member, &choice);
-    let mut desired = build(cluster, &wish.name, &wish.component, choice);
-    member.pass_order(&mut desired);
-    desired.spec.sidecars.clone_from(&member.sidecars);
-    if admission::admit(ctx, cluster, member, std::slice::from_ref(&desired)) {
-        return Ok(apply(ctx, desired, turn, member));
+    let pinned = group.live.first().map(|live| choice_of(live)).or(recorded_choice(group));
+    let choice = choose(ctx, cluster, &desired.name, &desired.component, pinned.as_ref())?;
+    record_choice(group, &choice);
+    let mut built = build(cluster, &desired.name, &desired.component, choice);
+    group.assign_restore_request(&mut built);
+    built.spec.sidecars.clone_from(&group.sidecars);
+    if admission::admit(ctx, cluster, group, std::slice::from_ref(&built)) {
+        return Ok(apply(ctx, built, order_waits, group));
     }
-    if let Some(held) = admission::held_back(member, desired) {
-        apply(ctx, held, turn, member);
+    if let Some(held) = admission::with_live_spec(group, built) {
+        apply(ctx, held, order_waits, group);
     }
     Ok(false)
 }
 
+/// The definition and version that a Component has.
 pub fn choice_of(component: &Component) -> Choice {
     Choice { definition: component.spec.comp_def.clone(), version: component.spec.settings.service_version.clone() }
 }
 
-/// The choice outlives a Component that is deleted by accident.
-pub fn recorded_choice(member: &Member) -> Option<Choice> {
-    let record = Some(member.record()).filter(|record| record.phase.is_some() && !record.comp_def.is_empty())?;
+/// The definition and version in the Cluster's status, which outlive a Component that is deleted by accident.
+pub fn recorded_choice(group: &ComponentGroup) -> Option<Choice> {
+    let record = Some(group.record()).filter(|record| record.phase.is_some() && !record.comp_def.is_empty())?;
     Some(Choice { definition: record.comp_def.clone(), version: record.service_version.clone() })
 }
 
-/// What a member runs on, or would if it were made now.
-pub fn foresee(ctx: &Context, cluster: &Cluster, wish: &Wish, member: Option<&Member>) -> Result<Choice, Wait> {
-    let spec = match &wish.sharding {
-        Some(spec) => super::sharding::rehearse(ctx, cluster, wish, spec, member)?,
-        None => wish.component.clone(),
+/// The definition and version that a component has, or would get if it were created now.
+pub fn predict_choice(
+    ctx: &Context,
+    cluster: &Cluster,
+    desired: &DesiredComponent,
+    group: Option<&ComponentGroup>,
+) -> Result<Choice, Wait> {
+    let spec = match &desired.sharding {
+        Some(spec) => super::sharding::dry_run(ctx, cluster, desired, spec, group)?,
+        None => desired.component.clone(),
     };
-    let pinned = member.and_then(|member| member.live.first()).map(|live| choice_of(live));
-    choose(ctx, cluster, &wish.name, &spec, pinned.as_ref())
+    let pinned = group.and_then(|group| group.live.first()).map(|live| choice_of(live));
+    choose(ctx, cluster, &desired.name, &spec, pinned.as_ref())
 }
 
-pub fn record_choice(member: &mut Member, choice: &Choice) {
-    member.status.common.comp_def.clone_from(&choice.definition);
-    member.status.common.service_version.clone_from(&choice.version);
+pub fn record_choice(group: &mut ComponentGroup, choice: &Choice) {
+    group.status.common.comp_def.clone_from(&choice.definition);
+    group.status.common.service_version.clone_from(&choice.version);
 }
 
+/// Resolves the spec's definition and version. `pinned` is kept for as long as the spec selects it.
 pub fn choose(
     ctx: &Context,
     cluster: &Cluster,
@@ -83,8 +90,8 @@ pub fn choose(
     choice.map_err(|wait| Wait { message: format!("{} (for {name})", wait.message), ..wait })
 }
 
-pub fn build(cluster: &Cluster, name: &str, wish: &ClusterComponent, choice: Choice) -> Component {
-    let mut settings = wish.settings.clone();
+pub fn build(cluster: &Cluster, name: &str, entry: &ClusterComponent, choice: Choice) -> Component {
+    let mut settings = entry.settings.clone();
     settings.service_version = choice.version;
     settings.scheduling_policy = settings.scheduling_policy.or_else(|| cluster.spec.scheduling_policy.clone());
     let labels = labels([
@@ -98,45 +105,45 @@ pub fn build(cluster: &Cluster, name: &str, wish: &ClusterComponent, choice: Cho
         comp_def: choice.definition,
         settings,
         runtime_class_name: cluster.spec.runtime_class_name.clone(),
-        services: wish.services.iter().map(service).collect(),
+        services: entry.services.iter().map(service).collect(),
         termination_policy: Some(cluster.spec.termination_policy),
-        tls_config: wish.tls.then(|| TlsConfig { enable: true, issuer: wish.issuer.clone() }),
+        tls_config: entry.tls.then(|| TlsConfig { enable: true, issuer: entry.issuer.clone() }),
         ..Default::default()
     };
-    let marks = [
+    let annotations = [
         (annotation::CLUSTER_UID, Some(cluster.uid())),
         (annotation::HOST_NETWORK, cluster.annotation(annotation::HOST_NETWORK)),
     ];
     let mut metadata = cluster.child(&full_name(cluster, name), labels);
     metadata.annotations =
-        Some(marks.into_iter().filter_map(|(key, value)| Some((key.into(), value?.into()))).collect());
+        Some(annotations.into_iter().filter_map(|(key, value)| Some((key.into(), value?.into()))).collect());
     metadata.finalizers = Some(vec![finalizer::COMPONENT.into()]);
     Component { metadata, spec, status: None }
 }
 
-fn service(wish: &ServiceOverride) -> ComponentService {
+fn service(overrides: &ServiceOverride) -> ComponentService {
     ComponentService {
-        name: wish.name.clone(),
-        annotations: wish.annotations.clone(),
-        pod_service: wish.pod_service,
-        spec: wish.service_type.map(|kind| ServiceSpec { type_: Some(kind.to_string()), ..Default::default() }),
+        name: overrides.name.clone(),
+        annotations: overrides.annotations.clone(),
+        pod_service: overrides.pod_service,
+        spec: overrides.service_type.map(|kind| ServiceSpec { type_: Some(kind.to_string()), ..Default::default() }),
         ..Default::default()
     }
 }
 
-/// Writes the Component if it is the member's turn. Returns whether it is as it should be.
-pub fn apply(ctx: &mut Context, desired: Component, turn: &Turn, member: &Member) -> bool {
-    let obstacle = match member.live.iter().find(|live| live.name() == desired.name()) {
-        // One that was let go cannot be called back. Its successor follows when it is gone.
+/// Writes the Component unless the topology's order makes it wait. Returns whether it has its desired spec.
+pub fn apply(ctx: &mut Context, desired: Component, order_waits: &OrderWaits, group: &ComponentGroup) -> bool {
+    let blocker = match group.live.iter().find(|live| live.name() == desired.name()) {
+        // A deliberate deletion cannot be undone, so the Component is recreated once it is gone.
         Some(live) if is_retired(live) => {
             deletion::retire(ctx, *live);
             Some(deletion::terminating(*live))
         }
-        Some(live) if live.controller().is_some() && !ctx.is_applied(&desired) => turn.update.clone(),
+        Some(live) if live.controller().is_some() && !ctx.is_applied(&desired) => order_waits.update.clone(),
         Some(_) => None,
-        // A member that has had its turn comes back at once.
-        None => turn.creation.clone().filter(|_| member.record().phase.is_none()),
+        // A component that has existed before is recreated at once, whatever the order.
+        None => order_waits.creation.clone().filter(|_| group.record().phase.is_none()),
     };
-    let applied = obstacle.map_or_else(|| ctx.ensure(desired).map(drop), Err);
+    let applied = blocker.map_or_else(|| ctx.ensure(desired).map(drop), Err);
     ctx.attempt(applied).is_some()
 }

@@ -1,4 +1,4 @@
-//! Members that wait for each other, within one Cluster or across several.
+//! Finds components that wait for each other, within one Cluster or across several.
 
 use std::collections::BTreeSet;
 
@@ -6,13 +6,13 @@ use ashlar_api::{Cluster, Reason, Wait, names};
 use ashlar_kinds::AnyObject;
 use ashlar_runtime::Context;
 
-/// Two members that start together each miss the other for a moment.
+/// How long a cycle must last to be reported. Two components that start together briefly wait for each other.
 const SETTLING_SECONDS: i64 = 2;
 
 /// A Cluster, and one of its waits.
 type Link<'a> = (&'a Cluster, &'a Wait);
 
-/// `waits` are the Cluster's own, as they are about to be reported.
+/// A wait that describes a cycle, if there is one. `waits` are the Cluster's own, as they are about to be reported.
 pub fn find<'a>(ctx: &mut Context<'a>, cluster: &'a Cluster, waits: &[Wait]) -> Option<Wait> {
     waits.iter().filter(|wait| is_link(wait)).find_map(|first| {
         let mut path = vec![(cluster, first)];
@@ -30,7 +30,7 @@ pub fn find<'a>(ctx: &mut Context<'a>, cluster: &'a Cluster, waits: &[Wait]) -> 
     })
 }
 
-/// Whether the wait is for something that only a member that gets further can give.
+/// Whether the wait can end only when another component makes progress.
 fn is_link(wait: &Wait) -> bool {
     match (wait.reason, wait.object.kind.as_str()) {
         (Reason::MissingObject, "Component" | "Secret") | (Reason::RoleUnknown, "Component") => true,
@@ -39,12 +39,12 @@ fn is_link(wait: &Wait) -> bool {
     }
 }
 
-/// Whether `wait` is for something of the member that `other` holds up.
+/// Whether `wait` is for an object of the component that `other` blocks.
 fn leads_to(wait: &Wait, (cluster, other): Link) -> bool {
     let rest = wait.object.name.strip_prefix(&other.component).filter(|_| !other.component.is_empty());
     cluster.namespace() == wait.object.namespace
         && match wait.object.kind.as_str() {
-            // Users name their own Secrets after the member that reads them.
+            // Users name their own Secrets after the component that reads them, so only account Secrets count here.
             "Secret" if wait.component == other.component => rest.is_some_and(|rest| rest.starts_with("-account-")),
             "Secret" => rest.is_some_and(|rest| rest.starts_with('-')),
             _ => rest == Some(""),

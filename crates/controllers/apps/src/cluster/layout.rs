@@ -1,4 +1,4 @@
-//! Which members a Cluster has, and in which order they come, change and go.
+//! A Cluster's desired components and shardings, and the order in which they are created, updated and deleted.
 
 use std::collections::BTreeSet;
 
@@ -7,20 +7,21 @@ use ashlar_kinds::{AnyObject, Key, Kind};
 use ashlar_runtime::Context;
 use ashlar_shared::{index, validate};
 
-use super::{Members, full_name};
+use super::{ComponentGroups, full_name};
 
-const MAX_MEMBERS: usize = 128;
+const MAX_COMPONENTS: usize = 128;
 const MAX_NAME: usize = 63;
 
+/// The Cluster's spec, completed from its topology.
 pub struct Layout<'a> {
     pub topology: Option<&'a Topology>,
-    pub wishes: Vec<Wish>,
+    pub components: Vec<DesiredComponent>,
 }
 
-/// A member as the user and the topology ask for it, with the topology's definitions filled in.
-pub struct Wish {
+/// A component or sharding as the user and the topology specify it, with the topology's definitions filled in.
+pub struct DesiredComponent {
     pub name: String,
-    /// For a sharding, its template.
+    /// The component's spec, or the sharding's template.
     pub component: ClusterComponent,
     pub sharding: Option<ClusterSharding>,
 }
@@ -28,21 +29,21 @@ pub struct Wish {
 impl<'a> Layout<'a> {
     pub fn of(ctx: &Context<'a>, cluster: &Cluster) -> Result<Self, Wait> {
         let topology = topology(ctx, cluster)?;
-        let components = cluster.spec.component_specs.iter().cloned().map(Wish::component);
-        let mut wishes: Vec<Wish> =
-            components.chain(cluster.spec.shardings.iter().cloned().map(Wish::sharding)).collect();
-        check_names(cluster, &wishes)?;
+        let components = cluster.spec.component_specs.iter().cloned().map(DesiredComponent::component);
+        let mut entries: Vec<DesiredComponent> =
+            components.chain(cluster.spec.shardings.iter().cloned().map(DesiredComponent::sharding)).collect();
+        check_names(cluster, &entries)?;
         if let Some(topology) = topology {
-            complete(cluster, &mut wishes, topology)?;
+            complete(cluster, &mut entries, topology)?;
         }
-        if wishes.is_empty() {
+        if entries.is_empty() {
             return Err(cluster.key().invalid("it has no clusterDef, no componentSpecs and no shardings").at("spec"));
         }
-        Ok(Self { topology, wishes })
+        Ok(Self { topology, components: entries })
     }
 }
 
-impl Wish {
+impl DesiredComponent {
     fn component(component: ClusterComponent) -> Self {
         Self { name: component.name.clone(), component, sharding: None }
     }
@@ -56,6 +57,7 @@ impl Wish {
     }
 }
 
+/// The topology that the Cluster selects. None if it has no `clusterDef`.
 pub fn topology<'a>(ctx: &Context<'a>, cluster: &Cluster) -> Result<Option<&'a Topology>, Wait> {
     let name = &cluster.spec.cluster_def;
     let wanted = &cluster.spec.topology;
@@ -73,7 +75,8 @@ pub fn topology<'a>(ctx: &Context<'a>, cluster: &Cluster) -> Result<Option<&'a T
     })?;
     validate::usable(definition, definition.status.as_ref().map(|status| &status.common))?;
     let topologies = &definition.spec.topologies;
-    let found = topologies.iter().find(|it| if wanted.is_empty() { it.default } else { it.name == *wanted });
+    let found =
+        topologies.iter().find(|topology| if wanted.is_empty() { topology.default } else { topology.name == *wanted });
     found.map(Some).ok_or_else(|| {
         let which = if wanted.is_empty() { "default topology".to_owned() } else { format!("topology {wanted}") };
         let known: Vec<&str> = topologies.iter().map(|topology| topology.name.as_str()).collect();
@@ -82,70 +85,88 @@ pub fn topology<'a>(ctx: &Context<'a>, cluster: &Cluster) -> Result<Option<&'a T
     })
 }
 
-/// Where the user names a member, if at all. Of two with one name, the later.
+/// The field that holds a component's name: the last one if there are several, and the Cluster's name if there is none.
 fn name_field(cluster: &Cluster, name: &str) -> String {
-    let component =
-        cluster.spec.component_specs.iter().rposition(|it| it.name == name).map(|index| ("componentSpecs", index));
-    let sharding = cluster.spec.shardings.iter().rposition(|it| it.name == name).map(|index| ("shardings", index));
+    let component = cluster
+        .spec
+        .component_specs
+        .iter()
+        .rposition(|component| component.name == name)
+        .map(|index| ("componentSpecs", index));
+    let sharding =
+        cluster.spec.shardings.iter().rposition(|sharding| sharding.name == name).map(|index| ("shardings", index));
     sharding.or(component).map_or("metadata.name".into(), |(list, index)| format!("spec.{list}[{index}].name"))
 }
 
+/// Whether Kubernetes accepts this as the name of a Service.
 pub fn is_service_name(name: &str) -> bool {
     let is_plain = name.bytes().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == b'-');
     is_plain && name.len() <= MAX_NAME && name.starts_with(|c: char| c.is_ascii_lowercase()) && !name.ends_with('-')
 }
 
-fn check_names(cluster: &Cluster, wishes: &[Wish]) -> Result<(), Wait> {
-    if wishes.len() > MAX_MEMBERS {
-        return Err(cluster.key().invalid(format!("it has more than {MAX_MEMBERS} members")).at("spec"));
+fn check_names(cluster: &Cluster, entries: &[DesiredComponent]) -> Result<(), Wait> {
+    if entries.len() > MAX_COMPONENTS {
+        return Err(cluster.key().invalid(format!("it has more than {MAX_COMPONENTS} components")).at("spec"));
     }
-    let members = wishes.iter().map(|wish| wish.name.as_str());
+    let mut names = entries.iter().map(|desired| desired.name.as_str());
     let mut seen = BTreeSet::new();
     let invalid = |name, fault| Err(cluster.key().invalid(fault).at(name_field(cluster, name)));
-    if let Some(name) = [cluster.name()].into_iter().chain(members.clone()).find(|name| !is_service_name(name)) {
+    if let Some(name) = [cluster.name()].into_iter().chain(names.clone()).find(|name| !is_service_name(name)) {
         let rule = "start with a letter and hold at most 63 small letters, digits and dashes";
         return invalid(name, format!("the name {name:?} becomes part of Services' names, so it must {rule}"));
     }
-    members
-        .into_iter()
-        .find(|name| !seen.insert(*name))
-        .map_or(Ok(()), |name| invalid(name, format!("two members are named {name}")))
+    match names.find(|name| !seen.insert(*name)) {
+        Some(name) => invalid(name, format!("two components are named {name}")),
+        None => Ok(()),
+    }
 }
 
-/// The topology's name for a member.
-fn place<'a>(topology: &'a Topology, name: &str) -> Option<&'a str> {
-    let mut all = topology.components.iter().map(|it| &it.name).chain(topology.shardings.iter().map(|it| &it.name));
-    let templates = topology.components.iter().filter(|it| it.template && name.starts_with(&it.name));
-    all.find(|known| *known == name).or(templates.map(|it| &it.name).max_by_key(|it| it.len())).map(String::as_str)
+/// The topology's entry for a component: the one of its name, or else the longest template that is a prefix of it.
+fn topology_name<'a>(topology: &'a Topology, name: &str) -> Option<&'a str> {
+    let mut all = topology
+        .components
+        .iter()
+        .map(|component| &component.name)
+        .chain(topology.shardings.iter().map(|sharding| &sharding.name));
+    let templates =
+        topology.components.iter().filter(|component| component.template && name.starts_with(&component.name));
+    all.find(|known| *known == name)
+        .or(templates.map(|component| &component.name).max_by_key(|prefix| prefix.len()))
+        .map(String::as_str)
 }
 
-/// Members that the user leaves out are added without replicas, which most definitions refuse by name.
-fn complete(cluster: &Cluster, wishes: &mut Vec<Wish>, topology: &Topology) -> Result<(), Wait> {
-    let given: BTreeSet<String> = wishes.iter().map(|wish| wish.name.clone()).collect();
-    let components = topology.components.iter().filter(|it| !it.template && !given.contains(&it.name));
-    wishes
-        .extend(components.map(|it| Wish::component(ClusterComponent { name: it.name.clone(), ..Default::default() })));
-    let shardings = topology.shardings.iter().filter(|it| !given.contains(&it.name));
-    wishes.extend(shardings.map(|it| Wish::sharding(ClusterSharding { name: it.name.clone(), ..Default::default() })));
+/// Fills in the topology's definitions, and adds the components that the user left out. Those have no replicas, which
+/// most definitions reject with a message that names the component.
+fn complete(cluster: &Cluster, entries: &mut Vec<DesiredComponent>, topology: &Topology) -> Result<(), Wait> {
+    let given: BTreeSet<String> = entries.iter().map(|desired| desired.name.clone()).collect();
+    let components =
+        topology.components.iter().filter(|component| !component.template && !given.contains(&component.name));
+    entries.extend(components.map(|component| {
+        DesiredComponent::component(ClusterComponent { name: component.name.clone(), ..Default::default() })
+    }));
+    let shardings = topology.shardings.iter().filter(|sharding| !given.contains(&sharding.name));
+    entries.extend(shardings.map(|sharding| {
+        DesiredComponent::sharding(ClusterSharding { name: sharding.name.clone(), ..Default::default() })
+    }));
 
-    for wish in wishes {
-        let place = place(topology, &wish.name);
-        let (kind, own, known): (_, _, Vec<_>) = match &mut wish.sharding {
-            Some(it) => (
+    for desired in entries {
+        let topology_name = topology_name(topology, &desired.name);
+        let (kind, own, known): (_, _, Vec<_>) = match &mut desired.sharding {
+            Some(sharding) => (
                 "sharding",
-                &mut it.sharding_def,
-                topology.shardings.iter().map(|it| (&*it.name, &it.sharding_def)).collect(),
+                &mut sharding.sharding_def,
+                topology.shardings.iter().map(|sharding| (&*sharding.name, &sharding.sharding_def)).collect(),
             ),
             None => (
                 "component",
-                &mut wish.component.component_def,
-                topology.components.iter().map(|it| (&*it.name, &it.comp_def)).collect(),
+                &mut desired.component.component_def,
+                topology.components.iter().map(|component| (&*component.name, &component.comp_def)).collect(),
             ),
         };
-        let Some((_, pattern)) = known.iter().find(|(name, _)| Some(*name) == place) else {
+        let Some((_, pattern)) = known.iter().find(|(name, _)| Some(*name) == topology_name) else {
             let names: Vec<&str> = known.iter().map(|(name, _)| *name).collect();
-            let message = format!("topology {} has no {kind} named {}; it has {names:?}", topology.name, wish.name);
-            return Err(cluster.key().invalid(message).at(name_field(cluster, &wish.name)));
+            let message = format!("topology {} has no {kind} named {}; it has {names:?}", topology.name, desired.name);
+            return Err(cluster.key().invalid(message).at(name_field(cluster, &desired.name)));
         };
         if own.is_empty() {
             own.clone_from(pattern);
@@ -154,46 +175,48 @@ fn complete(cluster: &Cluster, wishes: &mut Vec<Wish>, topology: &Topology) -> R
     Ok(())
 }
 
+/// One of the three orders that a topology can define.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Order {
+pub enum TopologyOrder {
     Provision,
     Update,
     Terminate,
 }
 
-impl Order {
-    pub fn stage(self, topology: Option<&Topology>, member: &str) -> Option<usize> {
+impl TopologyOrder {
+    /// The position of a component's stage in this order.
+    pub fn stage(self, topology: Option<&Topology>, component: &str) -> Option<usize> {
         let orders = topology?.orders.as_ref()?;
-        let place = place(topology?, member)?;
+        let topology_name = topology_name(topology?, component)?;
         let stages = match self {
             Self::Provision => &orders.provision,
             Self::Update => &orders.update,
             Self::Terminate => &orders.terminate,
         };
-        stages.iter().position(|stage| stage.split(',').any(|name| name.trim() == place))
+        stages.iter().position(|stage| stage.split(',').any(|name| name.trim() == topology_name))
     }
 
-    /// The member of the stage before that `member` has to wait for.
-    pub fn obstacle(
+    /// The wait for a component of the previous stage, if `component` has to wait for one.
+    pub fn blocker(
         self,
         cluster: &Cluster,
         topology: Option<&Topology>,
-        member: &str,
-        members: &Members,
+        component: &str,
+        groups: &ComponentGroups,
     ) -> Option<Wait> {
-        let before = self.stage(topology, member)?.checked_sub(1)?;
-        let mut earlier = members.iter().filter(|(name, _)| self.stage(topology, name) == Some(before));
+        let before = self.stage(topology, component)?.checked_sub(1)?;
+        let mut earlier = groups.iter().filter(|(name, _)| self.stage(topology, name) == Some(before));
         let (name, _) = earlier.find(|(_, other)| match self {
-            Self::Provision => other.is_wanted && !other.is_at_rest(),
+            Self::Provision => other.is_wanted && !other.is_steady(),
             Self::Update => {
-                other.is_wanted && !other.live.is_empty() && !(other.is_at_rest() && other.is_applied == Some(true))
+                other.is_wanted && !other.live.is_empty() && !(other.is_steady() && other.is_applied == Some(true))
             }
             Self::Terminate => !other.is_wanted && !other.live.is_empty(),
         })?;
         let message = match self {
-            Self::Provision => format!("{member} is created once it runs"),
-            Self::Update => format!("{member} is updated after it"),
-            Self::Terminate => format!("{member} is deleted once it is gone"),
+            Self::Provision => format!("{component} is created once it runs"),
+            Self::Update => format!("{component} is updated after it"),
+            Self::Terminate => format!("{component} is deleted once it is gone"),
         };
         Some(
             Key::new(Kind::Component, cluster.namespace(), &full_name(cluster, name))

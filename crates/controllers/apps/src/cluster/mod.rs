@@ -1,4 +1,4 @@
-//! Cluster: from a topology and a user's members to Components, in their order.
+//! The Cluster controller: from a topology, componentSpecs and shardings to Components, in the topology's order.
 
 mod accounts;
 mod admission;
@@ -8,7 +8,7 @@ mod cycles;
 mod layout;
 mod post_ready;
 mod removal;
-mod restoration;
+mod restore_requests;
 mod schedules;
 mod services;
 mod shard_actions;
@@ -32,109 +32,121 @@ use ashlar_runtime::{Context, Scope};
 use ashlar_shared::{deletion, index, restore_request::RestoreRequest};
 use serde_json::json;
 
-use self::layout::{Layout, Order, Wish};
+use self::layout::{DesiredComponent, Layout, TopologyOrder};
 use crate::restore::{self, Progress};
 
 pub use self::{layout::is_service_name, size::pod_count, status::report_standstill};
 
-/// A component or a sharding, as it is.
+/// The Components behind one name in a Cluster's spec: one for a component, or one for each shard of a sharding.
 #[derive(Default)]
-struct Member<'a> {
+struct ComponentGroup<'a> {
     is_sharding: bool,
+    /// False if the group is being removed.
     is_wanted: bool,
+    /// The Components that exist.
     live: Vec<&'a Component>,
-    /// What the status is to say. A component uses only `member`.
+    /// The status to report. A component uses only `common`.
     status: ShardingStatus,
-    /// Whether its Components have the spec that they should. None if that spec cannot be worked out.
+    /// Whether the Components have their desired spec. None if that spec cannot be worked out.
     is_applied: Option<bool>,
-    /// While it is being restored, one for each target of the backup.
-    orders: Vec<RestoreRequest>,
-    /// The targets that this pass has given to its Components.
-    given: Vec<String>,
+    /// During a restore, one request for each target of the backup.
+    restore_requests: Vec<RestoreRequest>,
+    /// The backup's targets that this reconcile has assigned to Components.
+    assigned_targets: Vec<String>,
     sidecars: Vec<Sidecar>,
-    /// Set if it would grow, and the Cluster would then have too many pods.
+    /// Set if the group would grow, and the Cluster would then have too many pods.
     too_large: Option<Wait>,
 }
 
-type Members<'a> = BTreeMap<String, Member<'a>>;
+/// A Cluster's components and shardings, by name.
+type ComponentGroups<'a> = BTreeMap<String, ComponentGroup<'a>>;
 
-pub fn plan<'a>(ctx: &mut Context<'a>, cluster: &'a Cluster) {
-    let mut members = observe(ctx, cluster);
+pub fn reconcile<'a>(ctx: &mut Context<'a>, cluster: &'a Cluster) {
+    let mut groups = observe(ctx, cluster);
     let mut restored = restore::progress(cluster);
     if !deletion::lives_on(cluster) {
-        teardown::plan(ctx, cluster, &mut members);
-    } else if keep(ctx, cluster) {
-        let layout = Layout::of(ctx, cluster).and_then(|it| removal::check(ctx, cluster, &it, &members).map(|()| it));
-        let layout = layout.and_then(|it| admission::check(ctx, cluster, &it, &members).map(|()| it));
-        let layout = layout.and_then(|it| Ok((restoration::assign(ctx, cluster, &it, &mut members)?, it)));
+        teardown::reconcile(ctx, cluster, &mut groups);
+    } else if prepare(ctx, cluster) {
+        let layout = Layout::of(ctx, cluster).and_then(|layout| {
+            removal::check(ctx, cluster, &layout, &groups)?;
+            admission::check(ctx, cluster, &layout, &groups)?;
+            let progress = restore_requests::assign(ctx, cluster, &layout, &mut groups)?;
+            Ok((progress, layout))
+        });
         if let Some((progress, layout)) = ctx.attempt(layout) {
-            provide(ctx, cluster, &layout, &mut members);
-            let is_done = progress == Progress::Going && post_ready::finish(ctx, cluster, &members);
+            ensure(ctx, cluster, &layout, &mut groups);
+            let is_done = progress == Progress::Running && post_ready::finish(ctx, cluster, &groups);
             restored = if is_done { Progress::Done } else { progress };
-        } else if !restoration::is_under_way(cluster, &members) && restored == Progress::Going {
+        } else if !restore_requests::is_in_progress(cluster, &groups) && restored == Progress::Running {
             restored = Progress::TooLate;
         }
     }
-    status::report(ctx, cluster, members, restored);
+    status::report(ctx, cluster, groups, restored);
 }
 
-/// What would be refused in these members, if the Cluster had this spec. It changes nothing.
-pub fn rehearse(ctx: &Context, cluster: &Cluster, names: &[&str]) -> Result<(), Wait> {
-    let members = observe(ctx, cluster);
+/// Validates the named components and shardings as if the Cluster had this spec. Writes nothing.
+pub fn dry_run(ctx: &Context, cluster: &Cluster, names: &[&str]) -> Result<(), Wait> {
+    let groups = observe(ctx, cluster);
     if let Some(excess) = size::excess(ctx, cluster)
         && names.iter().any(|name| excess.growing.contains(*name))
     {
         return Err(excess.wait);
     }
-    for wish in Layout::of(ctx, cluster)?.wishes.iter().filter(|wish| names.contains(&wish.name.as_str())) {
-        let live = members.get(&wish.name).and_then(|member| member.live.first());
+    for desired in Layout::of(ctx, cluster)?.components.iter().filter(|desired| names.contains(&desired.name.as_str()))
+    {
+        let live = groups.get(&desired.name).and_then(|group| group.live.first());
         let pinned = live.map(|live| components::choice_of(live));
-        let spec = match &wish.sharding {
-            Some(spec) => sharding::rehearse(ctx, cluster, wish, spec, members.get(&wish.name))?,
-            None => wish.component.clone(),
+        let spec = match &desired.sharding {
+            Some(spec) => sharding::dry_run(ctx, cluster, desired, spec, groups.get(&desired.name))?,
+            None => desired.component.clone(),
         };
-        let choice = components::choose(ctx, cluster, &wish.name, &spec, pinned.as_ref())?;
-        let name = live.map_or(wish.name.as_str(), |live| live.label(label::COMPONENT));
-        let mut desired = components::build(cluster, name, &spec, choice);
-        crate::component::rehearse(ctx, &desired)?;
-        if let Some(member) = members.get(&wish.name) {
-            desired.spec.sidecars = live.map(|live| live.spec.sidecars.clone()).unwrap_or_default();
-            admission::objections(ctx, cluster, member, &desired).into_iter().next().map_or(Ok(()), Err)?;
+        let choice = components::choose(ctx, cluster, &desired.name, &spec, pinned.as_ref())?;
+        let name = live.map_or(desired.name.as_str(), |live| live.label(label::COMPONENT));
+        let mut built = components::build(cluster, name, &spec, choice);
+        crate::component::dry_run(ctx, &built)?;
+        if let Some(group) = groups.get(&desired.name) {
+            built.spec.sidecars = live.map(|live| live.spec.sidecars.clone()).unwrap_or_default();
+            if let Some(wait) = admission::rejections(ctx, cluster, group, &built).into_iter().next() {
+                return Err(wait);
+            }
         }
     }
     Ok(())
 }
 
-fn observe<'a>(ctx: &Context<'a>, cluster: &Cluster) -> Members<'a> {
-    let mut members = Members::new();
+/// Groups the Cluster's existing Components, and adds what its status records of each group.
+fn observe<'a>(ctx: &Context<'a>, cluster: &Cluster) -> ComponentGroups<'a> {
+    let mut groups = ComponentGroups::new();
     for component in ctx.list::<Component>(&scope(cluster)) {
         if component.controller().is_none() || component.is_owned_by(cluster) {
             let sharding = Some(component.label(label::SHARDING)).filter(|name| !name.is_empty());
-            let member = members.entry(sharding.unwrap_or(component.label(label::COMPONENT)).into()).or_default();
-            member.is_sharding = sharding.is_some();
-            member.live.push(component);
+            let group = groups.entry(sharding.unwrap_or(component.label(label::COMPONENT)).into()).or_default();
+            group.is_sharding = sharding.is_some();
+            group.live.push(component);
         }
     }
     if let Some(old) = &cluster.status {
         for (name, status) in &old.components {
-            members.entry(name.clone()).or_default().status.common = status.clone();
+            groups.entry(name.clone()).or_default().status.common = status.clone();
         }
         for (name, status) in &old.shardings {
-            let member = members.entry(name.clone()).or_default();
-            member.status = status.clone();
-            member.is_sharding = true;
+            let group = groups.entry(name.clone()).or_default();
+            group.status = status.clone();
+            group.is_sharding = true;
         }
     }
-    members.values_mut().for_each(|member| member.is_wanted = true);
-    members
+    for group in groups.values_mut() {
+        group.is_wanted = true;
+    }
+    groups
 }
 
-/// Holds on to the Cluster. Returns whether it is safe to make things for it.
-fn keep(ctx: &mut Context, cluster: &Cluster) -> bool {
+/// Adds the Cluster's finalizer and label. Returns whether it is safe to create objects for the Cluster.
+fn prepare(ctx: &mut Context, cluster: &Cluster) -> bool {
     if cluster.is_terminating() {
         let wait = cluster.key().wait(Reason::DeletionBlocked, "it was deleted, but its policy is DoNotTerminate");
         ctx.wait(wait.with_remedy("It keeps running until terminationPolicy is Delete or WipeOut."));
-        // With this finalizer, the garbage collector would delete the Components as fast as they come back.
+        // With this finalizer, the garbage collector would delete the Components as fast as they are recreated.
         ctx.remove_finalizers(cluster, &["foregroundDeletion"]);
     }
     if !ctx.add_finalizer(cluster, finalizer::CLUSTER) {
@@ -147,53 +159,53 @@ fn keep(ctx: &mut Context, cluster: &Cluster) -> bool {
     true
 }
 
-fn provide<'a>(ctx: &mut Context<'a>, cluster: &'a Cluster, layout: &Layout<'a>, members: &mut Members<'a>) {
-    for (name, member) in members.iter_mut() {
-        member.is_wanted = layout.wishes.iter().any(|wish| wish.name == *name);
+fn ensure<'a>(ctx: &mut Context<'a>, cluster: &'a Cluster, layout: &Layout<'a>, groups: &mut ComponentGroups<'a>) {
+    for (name, group) in groups.iter_mut() {
+        group.is_wanted = layout.components.iter().any(|desired| desired.name == *name);
     }
-    teardown::remove_unwanted(ctx, cluster, layout.topology, members);
-    for wish in &layout.wishes {
-        members.entry(wish.name.clone()).or_default().is_wanted = true;
+    teardown::remove_unwanted(ctx, cluster, layout.topology, groups);
+    for desired in &layout.components {
+        groups.entry(desired.name.clone()).or_default().is_wanted = true;
     }
     if let Some(excess) = size::excess(ctx, cluster) {
-        for (_, member) in members.iter_mut().filter(|(name, _)| excess.growing.contains(*name)) {
-            member.too_large = Some(excess.wait.clone());
+        for (_, group) in groups.iter_mut().filter(|(name, _)| excess.growing.contains(*name)) {
+            group.too_large = Some(excess.wait.clone());
         }
     }
-    sidecars::assign(ctx, cluster, layout, members);
-    // A member's turn depends on whether those before it have their new spec, so they go first.
-    let mut wishes: Vec<&Wish> = layout.wishes.iter().collect();
-    wishes.sort_by_key(|wish| Order::Update.stage(layout.topology, &wish.name));
-    for wish in wishes {
-        let turn = components::Turn {
-            creation: Order::Provision.obstacle(cluster, layout.topology, &wish.name, members),
-            update: Order::Update.obstacle(cluster, layout.topology, &wish.name, members),
+    sidecars::assign(ctx, cluster, layout, groups);
+    // Whether a component may be updated depends on the earlier stages, so those are reconciled first.
+    let mut in_order: Vec<&DesiredComponent> = layout.components.iter().collect();
+    in_order.sort_by_key(|desired| TopologyOrder::Update.stage(layout.topology, &desired.name));
+    for desired in in_order {
+        let order_waits = components::OrderWaits {
+            creation: TopologyOrder::Provision.blocker(cluster, layout.topology, &desired.name, groups),
+            update: TopologyOrder::Update.blocker(cluster, layout.topology, &desired.name, groups),
         };
-        let Some(member) = members.get_mut(&wish.name) else { continue };
-        ctx.waiter = full_name(cluster, &wish.name);
-        let result = if !member.live.is_empty() && member.is_sharding != wish.sharding.is_some() {
-            let message = format!("{} cannot change between a component and a sharding", wish.name);
-            Err(cluster.key().invalid(message).with_remedy("Give the new member another name."))
-        } else if let Some(spec) = &wish.sharding {
-            member.is_sharding = true;
-            sharding::provide(ctx, cluster, wish, spec, &turn, member)
+        let Some(group) = groups.get_mut(&desired.name) else { continue };
+        ctx.waiter = full_name(cluster, &desired.name);
+        let result = if !group.live.is_empty() && group.is_sharding != desired.sharding.is_some() {
+            let message = format!("{} cannot change between a component and a sharding", desired.name);
+            Err(cluster.key().invalid(message).with_remedy("Give the new component or sharding another name."))
+        } else if let Some(spec) = &desired.sharding {
+            group.is_sharding = true;
+            sharding::ensure(ctx, cluster, desired, spec, &order_waits, group)
         } else {
-            member.is_sharding = false;
-            components::provide(ctx, cluster, wish, &turn, member)
+            group.is_sharding = false;
+            components::ensure(ctx, cluster, desired, &order_waits, group)
         };
-        member.is_applied = ctx.attempt(result);
+        group.is_applied = ctx.attempt(result);
     }
     ctx.waiter.clear();
-    services::provide(ctx, cluster, members);
-    backups::provide(ctx, cluster, members);
-    accounts::prune(ctx, cluster, members);
-    teardown::drop_leftovers(ctx, cluster, members);
+    services::ensure(ctx, cluster, groups);
+    backups::ensure(ctx, cluster, groups);
+    accounts::prune(ctx, cluster, groups);
+    teardown::delete_leftovers(ctx, cluster, groups);
 }
 
-impl Member<'_> {
-    /// Whether it runs, or has stopped, as its Components ask.
-    fn is_at_rest(&self) -> bool {
-        !self.live.is_empty() && self.live.iter().all(|component| is_at_rest(component))
+impl ComponentGroup<'_> {
+    /// Whether every Component is running or stopped, as its spec asks.
+    fn is_steady(&self) -> bool {
+        !self.live.is_empty() && self.live.iter().all(|component| is_steady(component))
     }
 
     fn record(&self) -> &ClusterComponentStatus {
@@ -201,15 +213,16 @@ impl Member<'_> {
     }
 }
 
-/// The phase of a Component that has taken in its latest spec.
+/// The Component's phase, if its status describes its current generation.
 fn current_phase(component: &Component) -> Option<Phase> {
     component.status.as_ref().filter(|status| status.observed_generation == component.metadata.generation)?.phase
 }
 
-fn is_at_rest(component: &Component) -> bool {
+fn is_steady(component: &Component) -> bool {
     matches!(current_phase(component), Some(Phase::Running | Phase::Stopped)) && !component.is_terminating()
 }
 
+/// Whether the Cluster has deleted the Component on purpose.
 fn is_retired(component: &Component) -> bool {
     component.annotation(annotation::RETIRED).is_some()
 }
@@ -222,6 +235,7 @@ fn orphans(cluster: &Cluster) -> Scope {
     index::orphans(cluster.namespace(), cluster.name())
 }
 
-fn full_name(cluster: &Cluster, member: &str) -> String {
-    names::join(cluster.name(), member)
+/// The object name of the Component for a component or shard.
+fn full_name(cluster: &Cluster, name: &str) -> String {
+    names::join(cluster.name(), name)
 }

@@ -1,4 +1,4 @@
-//! The end of a restore: the steps that need running pods.
+//! The last part of a restore: the `postReady` steps, which need running pods.
 
 use ashlar_api::{
     Cluster, Component, ComponentDefinition, Phase, Reason, Wait,
@@ -9,28 +9,28 @@ use ashlar_api::{
     keys::label,
     names,
 };
-use ashlar_backup::backup::{Stop, restore::Source};
+use ashlar_backup::{Source, Stop};
 use ashlar_kinds::{AnyObject, Labels, labels};
 use ashlar_runtime::Context;
 use ashlar_shared::restore_request::RestoreRequest;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
-use super::{Member, Members, current_phase};
+use super::{ComponentGroup, ComponentGroups, current_phase};
 
-/// Returns whether all is restored.
-pub fn finish(ctx: &mut Context, cluster: &Cluster, members: &Members) -> bool {
-    let is_up = |member: &Member| {
-        member.is_applied == Some(true)
-            && !member.live.is_empty()
-            && member.live.iter().all(|it| current_phase(it) == Some(Phase::Running))
+/// Runs the steps once every Component is running. Returns whether the restore is complete.
+pub fn finish(ctx: &mut Context, cluster: &Cluster, groups: &ComponentGroups) -> bool {
+    let is_up = |group: &ComponentGroup| {
+        group.is_applied == Some(true)
+            && !group.live.is_empty()
+            && group.live.iter().all(|component| current_phase(component) == Some(Phase::Running))
     };
-    if !members.values().filter(|member| member.is_wanted).all(is_up) {
+    if !groups.values().filter(|group| group.is_wanted).all(is_up) {
         return false;
     }
     let mut is_done = true;
-    for component in members.values().flat_map(|member| &member.live) {
-        if let Some(order) = RestoreRequest::on(*component).filter(|order| order.has_later_steps) {
-            let result = run_later_steps(ctx, cluster, component, &order);
+    for component in groups.values().flat_map(|group| &group.live) {
+        if let Some(request) = RestoreRequest::on(*component).filter(|request| request.has_later_steps) {
+            let result = run_later_steps(ctx, cluster, component, &request);
             is_done &= ctx.attempt(result).is_some();
         }
     }
@@ -41,33 +41,36 @@ fn run_later_steps(
     ctx: &mut Context,
     cluster: &Cluster,
     component: &Component,
-    order: &RestoreRequest,
+    request: &RestoreRequest,
 ) -> Result<(), Wait> {
-    let name = format!("{}-post-ready-{:.8}", component.name(), ashlar_runtime::digest::digest(order));
+    let name = format!("{}-post-ready-{:.8}", component.name(), ashlar_runtime::digest::digest(request));
     if let Some(restore) = ctx.get::<Restore>(cluster.namespace(), &name) {
         ctx.check_ownership(restore, Some(&cluster.as_owner()))?;
-        return match restore.status.as_ref().and_then(|status| status.waits.first()) {
-            _ if restore.phase() == RestorePhase::Completed => Ok(()),
-            wait => Err(wait.cloned().unwrap_or(restore.key().wait(Reason::Reconciling, "it is starting"))),
-        };
+        if restore.phase() == RestorePhase::Completed {
+            return Ok(());
+        }
+        let wait = restore.status.as_ref().and_then(|status| status.waits.first());
+        return Err(wait.cloned().unwrap_or(restore.key().wait(Reason::Reconciling, "it is starting")));
     }
-    let source =
-        Source::find(ctx, cluster.namespace(), &order.namespace, &order.name, &order.time).map_err(Stop::into_wait)?;
-    let backed_up = &source.top.target(&order.target).map_err(Stop::into_wait)?.target;
+    let source = Source::find(ctx, cluster.namespace(), &request.namespace, &request.name, &request.time)
+        .map_err(Stop::into_wait)?;
+    let backed_up = &source.top.target(&request.target).map_err(Stop::into_wait)?.target;
     let all: Labels =
         labels([(label::INSTANCE, cluster.name()), (label::COMPONENT, component.label(label::COMPONENT))]);
     let roles = &ctx.require::<ComponentDefinition>("", &component.spec.comp_def)?.spec.roles;
     let mut writable = all.clone();
-    let leader = roles.iter().max_by_key(|role| role.update_priority).filter(|_| order.pods.is_empty());
-    writable.extend(leader.map(|role| (label::ROLE.into(), role.name.clone())));
+    let leader = roles.iter().max_by_key(|role| role.update_priority).filter(|_| request.pods.is_empty());
+    if let Some(role) = leader {
+        writable.insert(label::ROLE.into(), role.name.clone());
+    }
     let strategy = backed_up.pod_selector.as_ref().and_then(|selector| selector.strategy);
     let volume_mounts = source
         .top
         .status
         .backup_method
         .iter()
-        .flat_map(|it| &it.basics.target_volumes)
-        .flat_map(|it| it.volume_mounts.clone())
+        .flat_map(|method| &method.basics.target_volumes)
+        .flat_map(|volumes| volumes.volume_mounts.clone())
         .collect();
     let own_login = |login: &ConnectionCredential| {
         let account = login.secret_name.rsplit_once("-account-")?.1;
@@ -89,7 +92,7 @@ fn run_later_steps(
         }),
         readiness_probe: None,
     };
-    let spec = RestoreSpec { ready_config: Some(ready_config), ..order.restore_spec() };
+    let spec = RestoreSpec { ready_config: Some(ready_config), ..request.restore_spec() };
     let own = labels([(label::MANAGED_BY, label::MANAGER), (label::INSTANCE, cluster.name())]);
     let restore = Restore { metadata: cluster.child(&name, own), spec, status: None };
     ctx.create(&restore, None);

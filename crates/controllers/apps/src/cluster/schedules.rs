@@ -1,4 +1,4 @@
-//! Each member's BackupSchedule, from its engine's template and the Cluster's `spec.backup`.
+//! Each component's BackupSchedule, made from its engine's template and the Cluster's `spec.backup`.
 
 use ashlar_api::{
     Cluster, ClusterBackup, Reason, Wait,
@@ -7,22 +7,24 @@ use ashlar_api::{
     },
     keys::annotation,
 };
-use ashlar_backup::backup::definitions::is_supported;
+use ashlar_backup::is_method_supported;
 use ashlar_kinds::{AnyObject, json_of};
 use ashlar_runtime::{Context, mark_removals};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::json;
 
 use super::{
-    Members,
+    ComponentGroups,
     backups::{is_unsynced, template_of},
     scope,
 };
 
 const DEFAULT_CRON: &str = "0 18 * * *";
 const DEFAULT_RETENTION: &str = "7d";
-/// Users edit it, so `spec.backup` is merged into it only when that has changed.
-pub fn keep_schedule(
+
+/// Writes the BackupSchedule. Users edit it too, so `spec.backup` is merged into it only when `spec.backup` has
+/// changed.
+pub fn ensure_schedule(
     ctx: &mut Context,
     cluster: &Cluster,
     template: &BackupPolicyTemplate,
@@ -31,13 +33,21 @@ pub fn keep_schedule(
 ) {
     let live = ctx.get::<BackupSchedule>(cluster.namespace(), metadata.name.as_deref().unwrap_or_default());
     let mut spec = live
-        .map_or(BackupScheduleSpec { backup_policy_name: policy.into(), ..Default::default() }, |it| it.spec.clone());
+        .map_or(BackupScheduleSpec { backup_policy_name: policy.into(), ..Default::default() }, |live| {
+            live.spec.clone()
+        });
     for entry in &template.spec.schedules {
-        spec.schedules.extend(spec.schedules.iter().all(|held| held.title() != entry.title()).then(|| entry.clone()));
+        if spec.schedules.iter().all(|existing| existing.title() != entry.title()) {
+            spec.schedules.push(entry.clone());
+        }
     }
     let verifies = cluster.flag(annotation::VERIFY);
-    // A log restores nothing without a full backup under it.
-    let backup = cluster.spec.backup.clone().map(|it| ClusterBackup { enabled: it.enabled || it.pitr_enabled, ..it });
+    // Point-in-time recovery needs a full backup to start from.
+    let backup = cluster
+        .spec
+        .backup
+        .clone()
+        .map(|backup| ClusterBackup { enabled: backup.enabled || backup.pitr_enabled, ..backup });
     let desired = Some(MergedBackup { backup: backup.clone(), verify: verifies });
     if spec.merged != desired {
         if let Some(MergedBackup { backup: Some(earlier), verify: verified }) =
@@ -46,9 +56,13 @@ pub fn keep_schedule(
             let off =
                 ClusterBackup { enabled: false, pitr_enabled: false, incremental_backup_enabled: false, ..earlier };
             merge(ctx, &mut spec, template, &off, verified.then_some(false));
-            spec.starting_deadline_minutes.take_if(|_| off.starting_deadline_minutes.is_some());
+            if off.starting_deadline_minutes.is_some() {
+                spec.starting_deadline_minutes = None;
+            }
         }
-        backup.iter().for_each(|backup| merge(ctx, &mut spec, template, backup, verifies.then_some(true)));
+        if let Some(backup) = &backup {
+            merge(ctx, &mut spec, template, backup, verifies.then_some(true));
+        }
     }
     match live {
         Some(live) if is_unsynced(live) || live.spec == spec => {}
@@ -66,19 +80,22 @@ pub fn keep_schedule(
     }
 }
 
-/// The methods that `spec.backup` means in this template: the full one, its increments and its log.
+/// The template's methods that `spec.backup` selects: the full, the incremental and the continuous one.
 fn methods<'t>(ctx: &Context, template: &'t BackupPolicyTemplate, backup: &ClusterBackup) -> [Option<&'t str>; 3] {
-    let all = || template.spec.backup_methods.iter().map(|it| &it.basics).filter(|it| is_supported(it));
-    let is_log =
+    let all = || {
+        template.spec.backup_methods.iter().map(|method| &method.basics).filter(|method| is_method_supported(method))
+    };
+    let is_continuous =
         |set: &str| ctx.get::<ActionSet>("", set).is_some_and(|set| set.spec.backup_type == BackupType::Continuous);
-    let full = all().find(|it| it.name == backup.method);
-    let increment = all().find(|it| it.compatible_method == backup.method);
-    let log =
-        all().find(|it| is_log(&it.action_set_name) && [&it.name, ""].contains(&backup.continuous_method.as_str()));
-    [full, increment, log].map(|method| full.and(method).map(|it| it.name.as_str()))
+    let full = all().find(|method| method.name == backup.method);
+    let increment = all().find(|method| method.compatible_method == backup.method);
+    let continuous = all().find(|method| {
+        is_continuous(&method.action_set_name) && [&method.name, ""].contains(&backup.continuous_method.as_str())
+    });
+    [full, increment, continuous].map(|method| full.and(method).map(|method| method.name.as_str()))
 }
 
-/// What the Cluster does not say stays as the schedule has it.
+/// Merges `spec.backup` into the schedule. Fields that the Cluster leaves empty keep their values.
 fn merge(
     ctx: &Context,
     spec: &mut BackupScheduleSpec,
@@ -86,12 +103,12 @@ fn merge(
     backup: &ClusterBackup,
     verifies: Option<bool>,
 ) {
-    let wishes = [
+    let requested = [
         (backup.enabled, backup.cron_expression.as_str(), verifies),
         (backup.incremental_backup_enabled, &backup.incremental_cron_expression, None),
         (backup.pitr_enabled, "", None),
     ];
-    for (method, (is_on, cron, verify)) in methods(ctx, template, backup).into_iter().zip(wishes) {
+    for (method, (is_on, cron, verify)) in methods(ctx, template, backup).into_iter().zip(requested) {
         let Some(method) = method else { continue };
         if is_on && spec.schedules.iter().all(|entry| entry.backup_method != method) {
             let cron_expression = DEFAULT_CRON.into();
@@ -104,40 +121,48 @@ fn merge(
             });
         }
         if let Some(entry) = spec.schedules.iter_mut().find(|entry| entry.backup_method == method) {
-            (entry.enabled, entry.verify) = (Some(is_on), verify.unwrap_or(entry.verify));
-            for (field, given) in
-                [(&mut entry.cron_expression, cron), (&mut entry.retention_period, &backup.retention_period)]
-            {
-                *field = if given.is_empty() { std::mem::take(field) } else { given.into() };
+            entry.enabled = Some(is_on);
+            entry.verify = verify.unwrap_or(entry.verify);
+            if !cron.is_empty() {
+                entry.cron_expression = cron.into();
+            }
+            if !backup.retention_period.is_empty() {
+                entry.retention_period.clone_from(&backup.retention_period);
             }
         }
         spec.starting_deadline_minutes = backup.starting_deadline_minutes.or(spec.starting_deadline_minutes);
     }
 }
 
-/// What keeps the backups that are asked for from being made. None if none are asked for.
-pub fn obstacle(ctx: &Context, cluster: &Cluster, members: &Members) -> Option<Result<(), Wait>> {
-    let backup =
-        cluster.spec.backup.as_ref().filter(|it| it.enabled || it.pitr_enabled || it.incremental_backup_enabled);
+/// Whether the requested backups can be made. None if no backups are requested.
+pub fn check(ctx: &Context, cluster: &Cluster, groups: &ComponentGroups) -> Option<Result<(), Wait>> {
+    let backup = cluster
+        .spec
+        .backup
+        .as_ref()
+        .filter(|backup| backup.enabled || backup.pitr_enabled || backup.incremental_backup_enabled);
     let mut schedules = ctx.list::<BackupSchedule>(&scope(cluster));
-    schedules.retain(|it| it.spec.schedules.iter().any(|entry| entry.enabled == Some(true)));
-    if let Some(backup) = backup.filter(|_| members.values().all(|member| !member.live.is_empty())) {
-        let templates = Vec::from_iter(members.values().filter_map(|member| template_of(ctx, member)));
-        let wishes = [
+    schedules.retain(|schedule| schedule.spec.schedules.iter().any(|entry| entry.enabled == Some(true)));
+    if let Some(backup) = backup.filter(|_| groups.values().all(|group| !group.live.is_empty())) {
+        let templates = Vec::from_iter(groups.values().filter_map(|group| template_of(ctx, group)));
+        let requested = [
             ("method", true),
             ("incremental method", backup.incremental_backup_enabled),
             ("continuous method", backup.pitr_enabled),
         ];
-        let is_met = |place: usize| templates.iter().any(|template| methods(ctx, template, backup)[place].is_some());
+        let is_met = |index: usize| templates.iter().any(|template| methods(ctx, template, backup)[index].is_some());
         if let Some((_, (what, _))) =
-            wishes.into_iter().enumerate().find(|(place, (_, is_on))| *is_on && !is_met(*place))
+            requested.into_iter().enumerate().find(|(index, (_, is_on))| *is_on && !is_met(*index))
         {
-            let known = templates.iter().flat_map(|it| &it.spec.backup_methods).filter(|it| is_supported(&it.basics));
-            let known = Vec::from_iter(known.map(|it| it.basics.name.as_str()));
-            let message = format!("no member has the {what} that spec.backup asks for; the methods are {known:?}");
+            let known = templates
+                .iter()
+                .flat_map(|template| &template.spec.backup_methods)
+                .filter(|method| is_method_supported(&method.basics));
+            let known = Vec::from_iter(known.map(|method| method.basics.name.as_str()));
+            let message = format!("no component has the {what} that spec.backup asks for; the methods are {known:?}");
             return Some(Err(cluster.key().wait(Reason::Unsupported, message)));
         }
     }
-    let wait = schedules.iter().flat_map(|it| &it.status).flat_map(|it| &it.waits).next();
+    let wait = schedules.iter().flat_map(|schedule| &schedule.status).flat_map(|status| &status.waits).next();
     (!schedules.is_empty()).then(|| wait.cloned().map_or(Ok(()), Err))
 }

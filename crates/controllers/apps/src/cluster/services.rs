@@ -1,4 +1,4 @@
-//! A Cluster's own Services, which select a member and perhaps a role.
+//! A Cluster's own Services, which can select a component and a role.
 
 use ashlar_api::{Cluster, ClusterService, ComponentDefinition, Wait, keys::label, names};
 use ashlar_kinds::{AnyObject, Kind, Labels, labels};
@@ -6,9 +6,9 @@ use ashlar_runtime::Context;
 use ashlar_shared::{deletion, endpoints, service};
 use k8s_openapi::api::core::v1::Service;
 
-use super::{Members, scope};
+use super::{ComponentGroups, scope};
 
-pub fn provide(ctx: &mut Context, cluster: &Cluster, members: &Members) {
+pub fn ensure(ctx: &mut Context, cluster: &Cluster, groups: &ComponentGroups) {
     let mut wanted = Vec::new();
     for (index, declared) in cluster.spec.services.iter().enumerate() {
         let name = names::join(cluster.name(), &declared.service_name);
@@ -16,7 +16,7 @@ pub fn provide(ctx: &mut Context, cluster: &Cluster, members: &Members) {
         let selector = if wanted.contains(&name) {
             Err(cluster.key().invalid(format!("two services would be named {name}; give each a serviceName")))
         } else {
-            selector(ctx, cluster, declared, members)
+            selector(ctx, cluster, declared, groups)
         };
         if let Some(mut selector) = ctx.attempt(selector.map_err(|wait| wait.at(format!("spec.services[{index}]")))) {
             selector.extend(own.clone());
@@ -35,10 +35,16 @@ pub fn provide(ctx: &mut Context, cluster: &Cluster, members: &Members) {
     endpoints::follow_up(ctx, &scope(cluster), &services);
 }
 
-fn selector(ctx: &Context, cluster: &Cluster, declared: &ClusterService, members: &Members) -> Result<Labels, Wait> {
+fn selector(
+    ctx: &Context,
+    cluster: &Cluster,
+    declared: &ClusterService,
+    groups: &ComponentGroups,
+) -> Result<Labels, Wait> {
     let invalid = |fault: String| cluster.key().invalid(format!("service {}: {fault}", declared.name));
     let spec = declared.spec.as_ref();
-    let needs_ports = spec.is_none_or(|it| it.cluster_ip.as_deref() != Some("None") && it.external_name.is_none());
+    let needs_ports =
+        spec.is_none_or(|spec| spec.cluster_ip.as_deref() != Some("None") && spec.external_name.is_none());
     if needs_ports && spec.and_then(|spec| spec.ports.as_ref()).is_none_or(Vec::is_empty) {
         return Err(invalid("its spec has no ports".into()));
     }
@@ -52,12 +58,13 @@ fn selector(ctx: &Context, cluster: &Cluster, declared: &ClusterService, members
             Err(invalid("a roleSelector needs a componentSelector".into()))
         };
     }
-    let member = members.get(target).filter(|member| member.is_wanted);
-    let member = member.ok_or_else(|| invalid(format!("the Cluster has no member named {target}")))?;
-    selector.insert(if member.is_sharding { label::SHARDING } else { label::COMPONENT }.into(), target.clone());
+    let group = groups.get(target).filter(|group| group.is_wanted);
+    let group = group.ok_or_else(|| invalid(format!("the Cluster has no component named {target}")))?;
+    selector.insert(if group.is_sharding { label::SHARDING } else { label::COMPONENT }.into(), target.clone());
     if !role.is_empty() {
-        // While the member's definition is unknown, its own wait says so.
-        let roles = ctx.get::<ComponentDefinition>("", &member.record().comp_def).map(|it| &it.spec.roles);
+        // If the component's definition is unknown, the component reports that itself.
+        let roles =
+            ctx.get::<ComponentDefinition>("", &group.record().comp_def).map(|definition| &definition.spec.roles);
         let known = roles.map(|roles| roles.iter().find(|known| known.name.eq_ignore_ascii_case(role)).ok_or(roles));
         let known = known.transpose().map_err(|roles| {
             let names: Vec<&str> = roles.iter().map(|role| role.name.as_str()).collect();

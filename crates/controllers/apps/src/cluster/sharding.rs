@@ -1,4 +1,4 @@
-//! A sharding's Components.
+//! Builds and writes the Components of a sharding.
 
 use ashlar_api::{
     Cluster, ClusterComponent, ClusterSharding, Component, ComponentDefinition, Phase, Reason, ShardTemplate,
@@ -11,102 +11,109 @@ use ashlar_shared::{deletion, validate, versions};
 use k8s_openapi::{api::core::v1::PodAffinityTerm, apimachinery::pkg::apis::meta::v1::LabelSelector};
 
 use super::{
-    Member, accounts, admission,
-    components::{self, Turn},
-    current_phase, is_at_rest, is_retired,
-    layout::Wish,
+    ComponentGroup, accounts, admission,
+    components::{self, OrderWaits},
+    current_phase, is_retired, is_steady,
+    layout::DesiredComponent,
     shard_actions,
     shards::{self, MAX_SHARDS, Shard, State},
     teardown,
 };
 
-/// Returns whether the sharding has the shards that it should, each as it should be.
-pub fn provide<'a>(
+/// Returns whether the sharding has its desired shards, each with its desired spec.
+pub fn ensure<'a>(
     ctx: &mut Context<'a>,
     cluster: &Cluster,
-    wish: &Wish,
+    desired: &DesiredComponent,
     spec: &ClusterSharding,
-    turn: &Turn,
-    member: &mut Member<'a>,
+    order_waits: &OrderWaits,
+    group: &mut ComponentGroup<'a>,
 ) -> Result<bool, Wait> {
     let definition =
-        definition(ctx, &spec.sharding_def, &member.status.sharding_def).map_err(|wait| wait.at("shardingDef"))?;
-    member.status.sharding_def = definition.map(|it| it.name().to_owned()).unwrap_or_default();
+        definition(ctx, &spec.sharding_def, &group.status.sharding_def).map_err(|wait| wait.at("shardingDef"))?;
+    group.status.sharding_def = definition.map(|definition| definition.name().to_owned()).unwrap_or_default();
     check_count(cluster, spec, definition)?;
-    member.status.bootstrapped |= member.live.iter().any(|live| current_phase(live) == Some(Phase::Running));
-    let mut shards = shards::assign(ctx, cluster, spec, member)?;
+    group.status.bootstrapped |= group.live.iter().any(|live| current_phase(live) == Some(Phase::Running));
+    let mut shards = shards::assign(ctx, cluster, spec, group)?;
 
-    let mut common = wish.component.clone();
-    let pinned = shards.iter().filter(|it| it.template.is_empty()).find_map(|it| it.live).map(components::choice_of);
-    let pinned = pinned.or(components::recorded_choice(member));
+    let mut common = desired.component.clone();
+    let pinned =
+        shards.iter().filter(|shard| shard.template.is_empty()).find_map(|shard| shard.live).map(components::choice_of);
+    let pinned = pinned.or(components::recorded_choice(group));
     let choice =
-        components::choose(ctx, cluster, &wish.name, &with_pattern(common.clone(), definition), pinned.as_ref())?;
-    components::record_choice(member, &choice);
+        components::choose(ctx, cluster, &desired.name, &with_pattern(common.clone(), definition), pinned.as_ref())?;
+    components::record_choice(group, &choice);
     if let Some(definition) = definition {
         let engine = ctx.require::<ComponentDefinition>("", &choice.definition)?;
         common.settings.system_accounts =
-            accounts::share(ctx, cluster, wish, definition, engine, member.orders.first());
-        accounts::share_certificate(ctx, cluster, wish, definition);
+            accounts::share(ctx, cluster, desired, definition, engine, group.restore_requests.first());
+        accounts::share_certificate(ctx, cluster, desired, definition);
     }
 
-    let mut desired = Vec::new();
+    let mut built = Vec::new();
     for shard in &shards {
-        let sibling = || shards.iter().filter(|it| it.template == shard.template).find_map(|it| it.live);
+        let sibling = || shards.iter().filter(|other| other.template == shard.template).find_map(|other| other.live);
         let pinned = shard.live.or_else(sibling).map_or(choice.clone(), components::choice_of);
         let mut component = build(ctx, cluster, spec, &common, shard, &pinned, definition)?;
-        component.spec.sidecars.clone_from(&member.sidecars);
-        desired.push(component);
+        component.spec.sidecars.clone_from(&group.sidecars);
+        built.push(component);
     }
-    let is_admitted = admission::admit(ctx, cluster, member, &desired);
-    // Shards come and go as an update does, and never while the sharding is told to stop.
-    let is_free = is_admitted && turn.update.is_none() && !common.settings.is_stopped();
-    let mut is_applied = shard_actions::advance(ctx, cluster, &mut shards, is_free) && is_admitted;
-    is_applied &= shard_actions::post_provision(ctx, definition, &shards, &mut member.status);
+    let is_admitted = admission::admit(ctx, cluster, group, &built);
+    // Adding and removing shards follows the order of updates, and never happens while the sharding is stopped.
+    let may_start = is_admitted && order_waits.update.is_none() && !common.settings.is_stopped();
+    let mut is_applied = shard_actions::advance(ctx, cluster, &mut shards, may_start) && is_admitted;
+    is_applied &= shard_actions::post_provision(ctx, definition, &shards, &mut group.status);
 
-    let is_serial = definition.is_some_and(|it| it.spec.update_strategy == Some(UpdateStrategy::Serial));
-    let mut busy = member.live.iter().find(|live| is_serial && !is_at_rest(live)).map(|live| live.name().to_owned());
-    for (shard, component) in shards.iter().zip(desired) {
+    let is_serial =
+        definition.is_some_and(|definition| definition.spec.update_strategy == Some(UpdateStrategy::Serial));
+    let mut busy = group.live.iter().find(|live| is_serial && !is_steady(live)).map(|live| live.name().to_owned());
+    for (shard, component) in shards.iter().zip(built) {
         if let Some(live) = shard.live.filter(|_| !shard.is_wanted && shard.state == State::Due) {
-            teardown::retire(ctx, cluster, &wish.name, live);
+            teardown::retire(ctx, cluster, &desired.name, live);
             continue;
         }
-        let component = if is_admitted { Some(component) } else { admission::held_back(member, component) };
+        let component = if is_admitted { Some(component) } else { admission::with_live_spec(group, component) };
         let Some(mut component) = component else { continue };
-        member.pass_order(&mut component);
-        let state = (shard.state != State::Active).then(|| (annotation::SHARD_STATE.into(), shard.state.to_string()));
-        component.metadata.annotations.get_or_insert_default().extend(state);
-        let is_changed = shard.live.is_some_and(|live| is_at_rest(live) && live.spec != component.spec);
+        group.assign_restore_request(&mut component);
+        if shard.state != State::Active {
+            let annotations = component.metadata.annotations.get_or_insert_default();
+            annotations.insert(annotation::SHARD_STATE.into(), shard.state.to_string());
+        }
+        let is_changed = shard.live.is_some_and(|live| is_steady(live) && live.spec != component.spec);
         let queued = busy.as_ref().filter(|_| is_changed);
         let queued =
             queued.map(|other| component.key().wait(Reason::Predecessor, format!("it is updated once {other} is")));
-        busy = busy.or((is_serial && is_changed).then(|| component.name().to_owned()));
-        let turn = Turn { creation: turn.creation.clone(), update: turn.update.clone().or(queued) };
-        is_applied &= components::apply(ctx, component, &turn, member);
+        if busy.is_none() && is_serial && is_changed {
+            busy = Some(component.name().to_owned());
+        }
+        let order_waits =
+            OrderWaits { creation: order_waits.creation.clone(), update: order_waits.update.clone().or(queued) };
+        is_applied &= components::apply(ctx, component, &order_waits, group);
     }
-    for live in member.live.iter().filter(|live| is_retired(live)) {
+    for live in group.live.iter().filter(|live| is_retired(live)) {
         deletion::retire(ctx, *live);
         ctx.wait(deletion::terminating(*live));
         is_applied = false;
     }
-    member.status.bootstrapped |= shards.iter().all(|shard| shard.live.is_some());
+    group.status.bootstrapped |= shards.iter().all(|shard| shard.live.is_some());
     Ok(is_applied)
 }
 
-/// Checks the number of shards, and returns what each would be made from.
-pub fn rehearse(
+/// Checks the number of shards, and returns the spec that each shard would be built from.
+pub fn dry_run(
     ctx: &Context,
     cluster: &Cluster,
-    wish: &Wish,
+    desired: &DesiredComponent,
     spec: &ClusterSharding,
-    member: Option<&Member>,
+    group: Option<&ComponentGroup>,
 ) -> Result<ClusterComponent, Wait> {
-    let definition = definition(ctx, &spec.sharding_def, member.map_or("", |it| &it.status.sharding_def))?;
+    let definition = definition(ctx, &spec.sharding_def, group.map_or("", |group| &group.status.sharding_def))?;
     check_count(cluster, spec, definition)?;
     shards::counts(spec).map_err(|fault| cluster.key().invalid(format!("sharding {}: {fault}", spec.name)))?;
-    Ok(with_pattern(wish.component.clone(), definition))
+    Ok(with_pattern(desired.component.clone(), definition))
 }
 
-/// The definition that was chosen stays for as long as the pattern selects it.
+/// The ShardingDefinition that the pattern selects. `pinned` is kept for as long as the pattern selects it.
 fn definition<'a>(ctx: &Context<'a>, pattern: &str, pinned: &str) -> Result<Option<&'a ShardingDefinition>, Wait> {
     let found: Option<&ShardingDefinition> = match pattern {
         "" => None,
@@ -115,14 +122,17 @@ fn definition<'a>(ctx: &Context<'a>, pattern: &str, pinned: &str) -> Result<Opti
         }
         _ => versions::candidates(ctx, pattern)?.pop(),
     };
-    found.map(|it| validate::usable(it, it.status.as_ref()).map(|()| it)).transpose()
+    found.map(|definition| validate::usable(definition, definition.status.as_ref()).map(|()| definition)).transpose()
 }
 
 fn check_count(cluster: &Cluster, spec: &ClusterSharding, definition: Option<&ShardingDefinition>) -> Result<(), Wait> {
-    let limit = definition.and_then(|it| it.spec.shards_limit.as_ref());
+    let limit = definition.and_then(|definition| definition.spec.shards_limit.as_ref());
     let (min, max) = limit.map_or((1, MAX_SHARDS), |limit| (limit.min_shards.max(1), limit.max_shards.min(MAX_SHARDS)));
+    if (min..=max).contains(&spec.shards) {
+        return Ok(());
+    }
     let message = format!("sharding {} has {} shards, and may have {min} to {max}", spec.name, spec.shards);
-    (min..=max).contains(&spec.shards).then_some(()).ok_or_else(|| cluster.key().invalid(message).at("shards"))
+    Err(cluster.key().invalid(message).at("shards"))
 }
 
 fn with_pattern(mut component: ClusterComponent, definition: Option<&ShardingDefinition>) -> ClusterComponent {
@@ -145,13 +155,14 @@ fn build(
     let own_pattern = template.map_or("", |template| &template.sharding_def);
     let own_pin = shard.live.map_or("", |live| live.label(label::SHARDING_DEFINITION));
     let definition = definition(ctx, own_pattern, own_pin)?.or(common_definition);
-    let mut wish = with_pattern(template.map_or(common.clone(), |template| vary(common.clone(), template)), definition);
-    spread(&mut wish, cluster, &spec.name, &shard.name);
+    let mut shard_spec =
+        with_pattern(template.map_or(common.clone(), |template| apply_template(common.clone(), template)), definition);
+    set_affinity(&mut shard_spec, cluster, &spec.name, &shard.name);
 
-    let choice = components::choose(ctx, cluster, &shard.name, &wish, Some(pinned))?;
-    let mut component = components::build(cluster, &shard.name, &wish, choice);
+    let choice = components::choose(ctx, cluster, &shard.name, &shard_spec, Some(pinned))?;
+    let mut component = components::build(cluster, &shard.name, &shard_spec, choice);
     component.spec.custom_actions = definition.map(shard_actions::custom).unwrap_or_default();
-    // A shard whose template was removed leaves as it is.
+    // A shard whose template was removed keeps its spec until it is deleted.
     if let Some(live) = shard.live.filter(|_| template.is_none() && !shard.template.is_empty()) {
         component.spec = live.spec.clone();
         component.spec.settings.stop = common.settings.stop;
@@ -159,20 +170,21 @@ fn build(
     let own = labels([
         (label::SHARDING, &spec.name),
         (label::SHARD_TEMPLATE, &shard.template),
-        (label::SHARDING_DEFINITION, definition.map_or("", |it| it.name())),
+        (label::SHARDING_DEFINITION, definition.map_or("", |definition| definition.name())),
     ]);
     component.metadata.labels.get_or_insert_default().extend(own.into_iter().filter(|(_, value)| !value.is_empty()));
     Ok(component)
 }
 
-fn vary(mut wish: ClusterComponent, template: &ShardTemplate) -> ClusterComponent {
+/// Overrides the sharding's spec with the fields that a shard template sets.
+fn apply_template(mut shard_spec: ClusterComponent, template: &ShardTemplate) -> ClusterComponent {
     fn replace<T: Clone + Default + PartialEq>(field: &mut T, given: &T) {
         if *given != T::default() {
             field.clone_from(given);
         }
     }
-    let settings = &mut wish.settings;
-    replace(&mut wish.component_def, &template.comp_def);
+    let settings = &mut shard_spec.settings;
+    replace(&mut shard_spec.component_def, &template.comp_def);
     replace(&mut settings.annotations, &template.annotations);
     replace(&mut settings.env, &template.env);
     replace(&mut settings.instances, &template.instances);
@@ -184,40 +196,48 @@ fn vary(mut wish: ClusterComponent, template: &ShardTemplate) -> ClusterComponen
     replace(&mut settings.volume_claim_templates, &template.volume_claim_templates);
     settings.flat_instance_ordinal = template.flat_instance_ordinal.unwrap_or(settings.flat_instance_ordinal);
     settings.replicas = template.replicas.unwrap_or(settings.replicas);
-    wish
+    shard_spec
 }
 
-/// Users cannot know a shard's name in advance, so an empty component name in an affinity term stands for it.
-fn spread(wish: &mut ClusterComponent, cluster: &Cluster, sharding: &str, shard: &str) {
+/// Sets a shard's pod affinity. Users cannot know a shard's name in advance, so an empty component name in a term
+/// stands for it.
+fn set_affinity(shard_spec: &mut ClusterComponent, cluster: &Cluster, sharding: &str, shard: &str) {
     let mut policy =
-        wish.settings.scheduling_policy.clone().or(cluster.spec.scheduling_policy.clone()).unwrap_or_default();
+        shard_spec.settings.scheduling_policy.clone().or(cluster.spec.scheduling_policy.clone()).unwrap_or_default();
     let mut terms: Vec<&mut PodAffinityTerm> = Vec::new();
     if let Some(affinity) = &mut policy.affinity {
-        let together = affinity.pod_affinity.iter_mut().map(|it| {
+        let together = affinity.pod_affinity.iter_mut().map(|affinity| {
             (
-                &mut it.required_during_scheduling_ignored_during_execution,
-                &mut it.preferred_during_scheduling_ignored_during_execution,
+                &mut affinity.required_during_scheduling_ignored_during_execution,
+                &mut affinity.preferred_during_scheduling_ignored_during_execution,
             )
         });
-        let apart = affinity.pod_anti_affinity.iter_mut().map(|it| {
+        let apart = affinity.pod_anti_affinity.iter_mut().map(|affinity| {
             (
-                &mut it.required_during_scheduling_ignored_during_execution,
-                &mut it.preferred_during_scheduling_ignored_during_execution,
+                &mut affinity.required_during_scheduling_ignored_during_execution,
+                &mut affinity.preferred_during_scheduling_ignored_during_execution,
             )
         });
         for (required, preferred) in together.chain(apart) {
             terms.extend(
-                required.iter_mut().flatten().chain(preferred.iter_mut().flatten().map(|it| &mut it.pod_affinity_term)),
+                required
+                    .iter_mut()
+                    .flatten()
+                    .chain(preferred.iter_mut().flatten().map(|weighted| &mut weighted.pod_affinity_term)),
             );
         }
     }
     let values = terms
         .into_iter()
         .filter_map(|term| term.label_selector.as_mut()?.match_labels.as_mut()?.get_mut(label::COMPONENT));
-    let filled = values.filter(|value| value.is_empty()).map(|value| value.push_str(shard)).count();
+    let mut has_placeholder = false;
+    for value in values.filter(|value| value.is_empty()) {
+        value.push_str(shard);
+        has_placeholder = true;
+    }
 
     let mut listed = cluster.annotation(annotation::SHARD_ANTI_AFFINITY).unwrap_or_default().split(',');
-    if filled == 0 {
+    if !has_placeholder {
         if !listed.any(|name| name.trim() == sharding) {
             return;
         }
@@ -229,5 +249,5 @@ fn spread(wish: &mut ClusterComponent, cluster: &Cluster, sharding: &str, shard:
             ..Default::default()
         });
     }
-    wish.settings.scheduling_policy = Some(policy);
+    shard_spec.settings.scheduling_policy = Some(policy);
 }

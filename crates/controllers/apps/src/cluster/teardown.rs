@@ -1,4 +1,4 @@
-//! Removing members, and the whole Cluster.
+//! Deleting components, and the whole Cluster.
 
 use std::collections::BTreeMap;
 
@@ -16,50 +16,50 @@ use ashlar_workload::instance_set;
 use serde_json::json;
 
 use super::{
-    Members, accounts, backups, full_name,
-    layout::{self, Order},
+    ComponentGroups, accounts, backups, full_name,
+    layout::{self, TopologyOrder},
     orphans, scope, shard_actions,
 };
 
-pub fn plan(ctx: &mut Context, cluster: &Cluster, members: &mut Members) {
+pub fn reconcile(ctx: &mut Context, cluster: &Cluster, groups: &mut ComponentGroups) {
     if cluster.has_finalizer("orphan") {
         return deletion::orphan(ctx, cluster, &scope(cluster), &[Kind::Component, Kind::Service, Kind::Secret]);
     }
-    for member in members.values_mut() {
-        member.is_wanted = false;
-        member.live.retain(|component| component.is_owned_by(cluster));
+    for group in groups.values_mut() {
+        group.is_wanted = false;
+        group.live.retain(|component| component.is_owned_by(cluster));
     }
     // A topology that is lost or broken must not keep a Cluster from being deleted.
-    remove_unwanted(ctx, cluster, layout::topology(ctx, cluster).unwrap_or_default(), members);
-    if members.values().any(|member| !member.live.is_empty()) {
+    remove_unwanted(ctx, cluster, layout::topology(ctx, cluster).unwrap_or_default(), groups);
+    if groups.values().any(|group| !group.live.is_empty()) {
         return;
     }
     let mut rest = deletion::owned(ctx, cluster, &scope(cluster), &[Kind::Service]);
-    let are_strays_gone = sweep(ctx, cluster, &mut rest);
+    let are_orphans_gone = sweep(ctx, cluster, &mut rest);
     for object in &rest {
         deletion::discard(ctx, *object);
         ctx.wait(deletion::terminating(*object));
     }
-    if accounts::prune(ctx, cluster, members) && rest.is_empty() && are_strays_gone && backups::wipe(ctx, cluster) {
+    if accounts::prune(ctx, cluster, groups) && rest.is_empty() && are_orphans_gone && backups::wipe(ctx, cluster) {
         ctx.remove_our_finalizers(cluster);
         ctx.wait(deletion::terminating(cluster));
     }
 }
 
-/// Deals with what Components left behind when they were deleted by accident, if their successors never came. Returns
-/// whether their workloads are gone, and adds the accessories of those to `rest`.
+/// Deletes the objects of Components that were deleted by accident and never recreated. Returns whether their workloads
+/// are gone. Once a workload is gone, its Secrets, ConfigMaps and the like are added to `rest`.
 fn sweep<'a>(ctx: &mut Context<'a>, cluster: &Cluster, rest: &mut Vec<&'a dyn AnyObject>) -> bool {
-    let mut strays: BTreeMap<String, Vec<&dyn AnyObject>> = BTreeMap::new();
+    let mut orphaned: BTreeMap<String, Vec<&dyn AnyObject>> = BTreeMap::new();
     for kind in [Kind::InstanceSet, Kind::Pod, Kind::PersistentVolumeClaim].into_iter().chain(ACCESSORIES) {
         for object in
-            ctx.list_any(kind, &scope(cluster)).into_iter().filter(|it| !it.label(label::COMPONENT).is_empty())
+            ctx.list_any(kind, &scope(cluster)).into_iter().filter(|object| !object.label(label::COMPONENT).is_empty())
         {
-            strays.entry(full_name(cluster, object.label(label::COMPONENT))).or_default().push(object);
+            orphaned.entry(full_name(cluster, object.label(label::COMPONENT))).or_default().push(object);
         }
     }
-    strays.retain(|name, _| !ctx.exists(&Key::new(Kind::Component, cluster.namespace(), name)));
+    orphaned.retain(|name, _| !ctx.exists(&Key::new(Kind::Component, cluster.namespace(), name)));
     let mut are_gone = true;
-    for (name, objects) in strays {
+    for (name, objects) in orphaned {
         let of_kind = |kind| objects.iter().copied().find(|object| object.kind() == kind);
         if let Some(set) = of_kind(Kind::InstanceSet) {
             if set.annotation(annotation::CLUSTER_UID) == Some(cluster.uid()) {
@@ -70,23 +70,24 @@ fn sweep<'a>(ctx: &mut Context<'a>, cluster: &Cluster, rest: &mut Vec<&'a dyn An
             continue;
         }
         let claim = of_kind(Kind::PersistentVolumeClaim);
-        let member = claim.and_then(|it| {
-            settings(cluster, it.label(label::SHARDING)).or(settings(cluster, it.label(label::COMPONENT)))
+        let retention = claim.and_then(|claim| {
+            settings(cluster, claim.label(label::SHARDING)).or(settings(cluster, claim.label(label::COMPONENT)))
         });
         if instance_set::sweep(
             ctx,
             cluster.namespace(),
             &name,
             cluster.uid(),
-            member.is_none_or(|it| it.leaves_volumes()),
+            retention.is_none_or(|settings| settings.leaves_volumes()),
         ) {
-            // Volumes that stay keep their accounts.
-            let is_loose = |it: &&dyn AnyObject| ACCESSORIES.contains(&it.kind()) && it.controller().is_none();
+            // Retained volumes keep their account Secrets.
+            let is_unowned =
+                |object: &&dyn AnyObject| ACCESSORIES.contains(&object.kind()) && object.controller().is_none();
             rest.extend(
                 objects
                     .into_iter()
-                    .filter(is_loose)
-                    .filter(|it| claim.is_none() || it.label(label::ACCOUNT).is_empty()),
+                    .filter(is_unowned)
+                    .filter(|object| claim.is_none() || object.label(label::ACCOUNT).is_empty()),
             );
         } else {
             are_gone = false;
@@ -95,51 +96,63 @@ fn sweep<'a>(ctx: &mut Context<'a>, cluster: &Cluster, rest: &mut Vec<&'a dyn An
     are_gone
 }
 
-/// A Component that was deleted by accident, before it had a workload, leaves its accessories to a successor. They go
-/// if none is wanted any more. An account that is alone was retained on purpose.
-pub fn drop_leftovers(ctx: &mut Context, cluster: &Cluster, members: &Members) {
-    if !ctx.is_settled() || members.values().any(|member| member.is_wanted && member.is_applied != Some(true)) {
+/// Deletes the objects of a Component that was deleted by accident before it had a workload, if the Component is no
+/// longer wanted. An account Secret with no other object beside it was retained on purpose, and stays.
+pub fn delete_leftovers(ctx: &mut Context, cluster: &Cluster, groups: &ComponentGroups) {
+    if !ctx.is_settled() || groups.values().any(|group| group.is_wanted && group.is_applied != Some(true)) {
         return;
     }
-    let mut loose: BTreeMap<&str, Vec<&dyn AnyObject>> = BTreeMap::new();
+    let mut unowned: BTreeMap<&str, Vec<&dyn AnyObject>> = BTreeMap::new();
     for object in ACCESSORIES.into_iter().flat_map(|kind| ctx.list_any(kind, &orphans(cluster))) {
         if object.annotation(annotation::ORPHAN_OF) == Some(cluster.uid()) && object.controller().is_none() {
-            loose.entry(object.label(label::COMPONENT)).or_default().push(object);
+            unowned.entry(object.label(label::COMPONENT)).or_default().push(object);
         }
     }
-    for (member, objects) in loose {
-        let own = index::component(cluster.namespace(), &full_name(cluster, member));
+    for (name, objects) in unowned {
+        let own = index::component(cluster.namespace(), &full_name(cluster, name));
         let (accounts, rest): (Vec<_>, Vec<_>) =
-            objects.into_iter().partition(|it| !it.label(label::ACCOUNT).is_empty());
+            objects.into_iter().partition(|object| !object.label(label::ACCOUNT).is_empty());
         let users = [Kind::Component, Kind::InstanceSet, Kind::Pod, Kind::PersistentVolumeClaim];
         if !rest.is_empty() && users.into_iter().all(|kind| ctx.names(kind, &own).next().is_none()) {
             let first = if accounts.is_empty() { rest } else { accounts };
-            first.into_iter().for_each(|it| deletion::discard(ctx, it));
+            for object in first {
+                deletion::discard(ctx, object);
+            }
         }
     }
 }
 
-pub fn remove_unwanted(ctx: &mut Context, cluster: &Cluster, topology: Option<&Topology>, members: &mut Members) {
-    let names: Vec<String> = members.iter().filter(|(_, it)| !it.is_wanted).map(|(name, _)| name.clone()).collect();
+/// Deletes the Components of unwanted groups, in the topology's order.
+pub fn remove_unwanted(
+    ctx: &mut Context,
+    cluster: &Cluster,
+    topology: Option<&Topology>,
+    groups: &mut ComponentGroups,
+) {
+    let names: Vec<String> =
+        groups.iter().filter(|(_, group)| !group.is_wanted).map(|(name, _)| name.clone()).collect();
     for name in names {
-        let obstacle = Order::Terminate.obstacle(cluster, topology, &name, members);
-        let Some(member) = members.get_mut(&name) else { continue };
-        member.live.retain(|component| component.is_owned_by(cluster));
-        if member.live.is_empty() {
+        let blocker = TopologyOrder::Terminate.blocker(cluster, topology, &name, groups);
+        let Some(group) = groups.get_mut(&name) else { continue };
+        group.live.retain(|component| component.is_owned_by(cluster));
+        if group.live.is_empty() {
             continue;
         }
         ctx.waiter = full_name(cluster, &name);
-        let prepared = obstacle.map_or_else(|| shard_actions::pre_terminate(ctx, cluster, member), Err);
+        let prepared = blocker.map_or_else(|| shard_actions::pre_terminate(ctx, cluster, group), Err);
         if ctx.attempt(prepared).is_some() {
-            member.live.iter().for_each(|component| retire(ctx, cluster, &name, component));
+            for component in &group.live {
+                retire(ctx, cluster, &name, component);
+            }
         }
     }
     ctx.waiter.clear();
 }
 
-/// A change of what becomes of the volumes counts, even if it came together with the deletion.
-pub fn retire(ctx: &mut Context, cluster: &Cluster, member: &str, component: &Component) {
-    let retention = settings(cluster, member).unwrap_or(&component.spec.settings).retention();
+/// Deletes a Component. It first gets the Cluster's current retention and termination policies, in case those changed
+/// together with the deletion.
+pub fn retire(ctx: &mut Context, cluster: &Cluster, name: &str, component: &Component) {
+    let retention = settings(cluster, name).unwrap_or(&component.spec.settings).retention();
     let policy = cluster.spec.termination_policy;
     if component.spec.settings.retention() == retention && component.spec.termination_policy == Some(policy) {
         deletion::retire(ctx, component);
@@ -150,9 +163,9 @@ pub fn retire(ctx: &mut Context, cluster: &Cluster, member: &str, component: &Co
     ctx.wait(deletion::terminating(component));
 }
 
-/// What the spec says of a member, however invalid the rest of it is.
-pub fn settings<'a>(cluster: &'a Cluster, member: &str) -> Option<&'a ComponentSettings> {
-    let component = cluster.spec.component_specs.iter().find(|it| it.name == member);
-    let sharding = || cluster.spec.shardings.iter().find(|it| it.name == member)?.template.as_ref();
+/// The settings of a component or sharding, even if the rest of the spec is invalid.
+pub fn settings<'a>(cluster: &'a Cluster, name: &str) -> Option<&'a ComponentSettings> {
+    let component = cluster.spec.component_specs.iter().find(|component| component.name == name);
+    let sharding = || cluster.spec.shardings.iter().find(|sharding| sharding.name == name)?.template.as_ref();
     component.or_else(sharding).map(|spec| &spec.settings)
 }

@@ -1,5 +1,5 @@
-//! A Component's accounts. An account's Secret holds the password that the engine has; a `secretRef` holds the one
-//! that it should have. The engine is told first, and the Secret follows.
+//! A Component's accounts. An account's Secret holds the engine's current password, and a `secretRef` holds the desired
+//! one. A new password is set in the engine first, and stored in the Secret afterwards.
 
 use ashlar_api::{
     Reason, SystemAccount, Wait,
@@ -17,20 +17,20 @@ use ashlar_shared::{
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::json;
 
-use super::{Subject, actions};
+use super::{ResolvedComponent, actions};
 
-fn all<'a>(subject: &Subject<'a>) -> Vec<Account<'a>> {
+fn all<'a>(resolved: &ResolvedComponent<'a>) -> Vec<Account<'a>> {
     let account = |definition: &'a SystemAccount| Account {
         definition,
-        settings: subject.settings.system_accounts.iter().find(|account| account.name == definition.name),
-        owner: subject.object,
-        secret: names::account_secret(subject.name(), &definition.name),
-        labels: subject.all_labels(),
-        annotations: subject.all_annotations(),
-        is_retained: subject.settings.leaves_volumes(),
-        restore_request: RestoreRequest::on(subject.object),
+        settings: resolved.settings.system_accounts.iter().find(|account| account.name == definition.name),
+        owner: resolved.object,
+        secret: names::account_secret(resolved.name(), &definition.name),
+        labels: resolved.all_labels(),
+        annotations: resolved.all_annotations(),
+        is_retained: resolved.settings.leaves_volumes(),
+        restore_request: RestoreRequest::on(resolved.object),
     };
-    let mut accounts: Vec<Account> = subject.defined.system_accounts.iter().map(account).collect();
+    let mut accounts: Vec<Account> = resolved.defined.system_accounts.iter().map(account).collect();
     accounts.sort_by_key(|account| &account.definition.name);
     accounts
 }
@@ -39,31 +39,33 @@ fn is_disabled(account: &Account) -> bool {
     account.settings.is_some_and(|settings| settings.disabled)
 }
 
-pub fn provide(ctx: &mut Context, subject: &Subject) {
-    for account in all(subject).iter().filter(|account| !is_disabled(account)) {
+pub fn ensure(ctx: &mut Context, resolved: &ResolvedComponent) {
+    for account in all(resolved).iter().filter(|account| !is_disabled(account)) {
         let kept = account.keep(ctx);
         ctx.attempt(kept.map_err(|wait| wait.at("systemAccounts")));
     }
 }
 
 /// Runs the statements that are due, one at a time.
-pub fn provision(ctx: &mut Context, subject: &Subject) {
-    let record = subject.set.and_then(|set| set.status.as_ref()?.failover.as_ref());
-    let founding = record.filter(|record| record.bootstrap_epoch > 0).map(|record| record.bootstrap_epoch.to_string());
+pub fn provision(ctx: &mut Context, resolved: &ResolvedComponent) {
+    let record = resolved.set.and_then(|set| set.status.as_ref()?.failover.as_ref());
+    let bootstrap_epoch =
+        record.filter(|record| record.bootstrap_epoch > 0).map(|record| record.bootstrap_epoch.to_string());
     let mut is_busy = false;
-    for account in all(subject) {
-        let secret = ctx.get::<Secret>(subject.namespace(), &account.secret);
+    for account in all(resolved) {
+        let secret = ctx.get::<Secret>(resolved.namespace(), &account.secret);
         let Some(secret) = secret.filter(|secret| secret.label(label::ACCOUNT) == account.definition.name) else {
             continue;
         };
         let run = |ctx: &mut Context, statement: &str, password: &str| {
-            let is_turn = !std::mem::replace(&mut is_busy, true);
-            run_statement(ctx, subject, &account, statement, password, is_turn)
+            let may_run = !is_busy;
+            is_busy = true;
+            run_statement(ctx, resolved, &account, statement, password, may_run)
         };
         let result = if is_disabled(&account) {
-            withdraw(ctx, &account, secret, run)
+            drop_account(ctx, &account, secret, run)
         } else {
-            follow(ctx, &account, secret, founding.as_deref(), run)
+            sync_account(ctx, &account, secret, bootstrap_epoch.as_deref(), run)
         };
         ctx.attempt(result);
     }
@@ -73,27 +75,28 @@ fn is_provisioned(account: &Account, secret: &Secret) -> bool {
     account.definition.init_account || secret.annotation(annotation::ACCOUNT_PROVISIONED) == Some("true")
 }
 
-fn follow(
+/// Creates the account in the engine, or updates its password.
+fn sync_account(
     ctx: &mut Context,
     account: &Account,
     secret: &Secret,
-    founding: Option<&str>,
+    bootstrap_epoch: Option<&str>,
     mut run: impl FnMut(&mut Context, &str, &str) -> Result<(), Wait>,
 ) -> Result<(), Wait> {
     let statements = account.definition.statement.clone().unwrap_or_default();
-    let held = accounts::require_text(secret, PASSWORD)?;
-    // A database that has started empty again lacks the accounts that it had.
-    let is_lost = founding.is_some() && secret.annotation(annotation::PROVISIONED_IN) != founding;
+    let current = accounts::require_text(secret, PASSWORD)?;
+    // A database that was bootstrapped again has lost its accounts.
+    let is_lost = bootstrap_epoch.is_some() && secret.annotation(annotation::PROVISIONED_IN) != bootstrap_epoch;
     if !is_provisioned(account, secret) || (is_lost && !account.definition.init_account) {
-        run(ctx, &statements.create, held)?;
-        let applied = accounts::revision(secret, held);
-        let annotations = json!({annotation::ACCOUNT_PROVISIONED: "true", annotation::APPLIED_PASSWORD: applied, annotation::PROVISIONED_IN: founding});
+        run(ctx, &statements.create, current)?;
+        let applied = accounts::revision(secret, current);
+        let annotations = json!({annotation::ACCOUNT_PROVISIONED: "true", annotation::APPLIED_PASSWORD: applied, annotation::PROVISIONED_IN: bootstrap_epoch});
         ctx.patch(secret, json!({"metadata": {"annotations": annotations}}), None);
         return Ok(());
     }
-    let wanted = account.given(ctx)?.unwrap_or(held);
+    let wanted = account.given(ctx)?.unwrap_or(current);
     let applied =
-        secret.annotation(annotation::APPLIED_PASSWORD).map_or(accounts::revision(secret, held), String::from);
+        secret.annotation(annotation::APPLIED_PASSWORD).map_or(accounts::revision(secret, current), String::from);
     if applied != accounts::revision(secret, wanted) && !statements.update.is_empty() {
         run(ctx, &statements.update, wanted)?;
     } else if applied != accounts::revision(secret, wanted) && !account.definition.init_account {
@@ -104,20 +107,26 @@ fn follow(
         return Err(secret.key().wait(Reason::Unsupported, message).with_remedy("Put the old password back."));
     }
     // Without a statement, the engine reads the password from the Secret: by reloading, or when its pods are recreated.
-    if wanted != held || !statements.update.is_empty() {
+    if wanted != current || !statements.update.is_empty() {
         accounts::store_password(ctx, secret, wanted, annotation::APPLIED_PASSWORD);
     }
     Ok(())
 }
 
-fn withdraw(
+/// Drops a disabled account from the engine, and deletes its Secret.
+fn drop_account(
     ctx: &mut Context,
     account: &Account,
     secret: &Secret,
     mut run: impl FnMut(&mut Context, &str, &str) -> Result<(), Wait>,
 ) -> Result<(), Wait> {
     if is_provisioned(account, secret) {
-        let statement = account.definition.statement.as_ref().map(|it| &it.delete).filter(|it| !it.is_empty());
+        let statement = account
+            .definition
+            .statement
+            .as_ref()
+            .map(|statements| &statements.delete)
+            .filter(|statement| !statement.is_empty());
         let message =
             format!("account {} is disabled, and its definition has no delete statement", account.definition.name);
         run(ctx, statement.ok_or_else(|| account.owner.key().invalid(message))?, "")?;
@@ -128,20 +137,20 @@ fn withdraw(
 
 fn run_statement(
     ctx: &mut Context,
-    subject: &Subject,
+    resolved: &ResolvedComponent,
     account: &Account,
     statement: &str,
     password: &str,
-    is_turn: bool,
+    may_run: bool,
 ) -> Result<(), Wait> {
     let name = &account.definition.name;
-    let action = subject.defined.lifecycle_actions.as_ref().and_then(|actions| actions.account_provision.as_ref());
-    let action = action.ok_or_else(|| subject.invalid(format!("account {name} needs the accountProvision action")))?;
-    if !is_turn || !Precondition::RuntimeReady.holds(ctx, subject.object) {
-        return Err(subject.object.key().wait(Reason::Reconciling, format!("account {name} waits for its turn")));
+    let action = resolved.defined.lifecycle_actions.as_ref().and_then(|actions| actions.account_provision.as_ref());
+    let action = action.ok_or_else(|| resolved.invalid(format!("account {name} needs the accountProvision action")))?;
+    if !may_run || !Precondition::RuntimeReady.holds(ctx, resolved.object) {
+        return Err(resolved.object.key().wait(Reason::Reconciling, format!("account {name} waits for its turn")));
     }
     let parameters =
         labels([("KB_ACCOUNT_NAME", name), ("KB_ACCOUNT_PASSWORD", password), ("KB_ACCOUNT_STATEMENT", statement)]);
-    let result = actions::run(ctx, subject.object, "accountProvision", action, parameters);
+    let result = actions::run(ctx, resolved.object, "accountProvision", action, parameters);
     result.map_err(|wait| Wait { message: format!("account {name}: {}", wait.message), ..wait })
 }

@@ -1,12 +1,13 @@
-//! Actions that concern a whole Component.
+//! Lifecycle actions that run for a whole Component, such as postProvision.
 
 use ashlar_api::{Action, Component, InstanceSet, Wait, keys::annotation::POST_PROVISION_DONE};
 use ashlar_kinds::{AnyObject, Key, Kind, Labels};
 use ashlar_runtime::{Context, Event};
 use ashlar_shared::{action::Request, pods, precondition::Precondition};
 
-use super::Subject;
+use super::ResolvedComponent;
 
+/// Runs an action in the Component's pods. Succeeds once the action has.
 pub fn run(
     ctx: &mut Context,
     component: &Component,
@@ -24,18 +25,19 @@ pub fn provisioned<'a>(component: &'a Component, set: Option<&'a InstanceSet>) -
     component.annotation(POST_PROVISION_DONE).or(set.and_then(|set| set.annotation(POST_PROVISION_DONE)))
 }
 
-pub fn post_provision(ctx: &mut Context, subject: &Subject) {
-    let Some(action) = subject.defined.lifecycle_actions.as_ref().and_then(|it| it.post_provision.as_ref()) else {
+pub fn post_provision(ctx: &mut Context, resolved: &ResolvedComponent) {
+    let Some(action) = resolved.defined.lifecycle_actions.as_ref().and_then(|actions| actions.post_provision.as_ref())
+    else {
         return;
     };
-    if let Some(time) = provisioned(subject.object, subject.set) {
-        ctx.annotate(subject.object, POST_PROVISION_DONE, time, None);
-    } else if subject.set.is_some() && !subject.settings.is_stopped() {
-        let result = Precondition::check(ctx, subject.object, "postProvision", action)
-            .and_then(|()| run(ctx, subject.object, "postProvision", action, Labels::new()));
+    if let Some(time) = provisioned(resolved.object, resolved.set) {
+        ctx.annotate(resolved.object, POST_PROVISION_DONE, time, None);
+    } else if resolved.set.is_some() && !resolved.settings.is_stopped() {
+        let result = Precondition::check(ctx, resolved.object, "postProvision", action)
+            .and_then(|()| run(ctx, resolved.object, "postProvision", action, Labels::new()));
         if ctx.attempt(result).is_some() {
             let event = Event::normal("Provisioned", "postProvision succeeded");
-            ctx.annotate(subject.object, POST_PROVISION_DONE, &format!("{:.0}", ctx.now()), Some(event));
+            ctx.annotate(resolved.object, POST_PROVISION_DONE, &format!("{:.0}", ctx.now()), Some(event));
         }
     }
 }

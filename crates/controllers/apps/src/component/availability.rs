@@ -10,7 +10,7 @@ use ashlar_runtime::Context;
 use ashlar_shared::pods;
 
 /// Why the Component is not available, as a reason and a message.
-pub fn obstacle(
+pub fn unavailability(
     ctx: &Context,
     component: &Component,
     defined: &ComponentDefinitionSpec,
@@ -40,7 +40,7 @@ pub fn obstacle(
     (!has_role).then(|| ("RoleCheckFail", format!("no ready pod is {}", rule.with_role)))
 }
 
-/// All the parts that are given must hold.
+/// Whether `own` holds, and all of `and`, one of `or` if it has any, and not `not`.
 fn combine<T>(own: &T, and: &[T], or: &[T], not: &Option<T>, holds: impl Fn(&T) -> bool) -> bool {
     holds(own) && and.iter().all(&holds) && (or.is_empty() || or.iter().any(&holds)) && !not.iter().any(&holds)
 }
@@ -65,7 +65,7 @@ fn replica_passes(test: &ReplicaTest, result: &ProbeResult) -> bool {
     let text_passes = |test: &Option<TextTest>, text: &str| {
         test.as_ref().is_none_or(|TextTest { contains, equal_to }| {
             contains.as_ref().is_none_or(|part| text.contains(part))
-                && equal_to.as_ref().is_none_or(|it| text.trim() == it)
+                && equal_to.as_ref().is_none_or(|expected| text.trim() == expected)
         })
     };
     combine(&test.own, &test.and, &test.or, &test.not, |ResultTest { stderr, stdout, succeed }| {
@@ -82,7 +82,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_silent_replica_counts_only_for_a_strict_test() {
+    fn a_replica_without_a_result_counts_only_for_a_strict_test() {
         let result = |stdout: &str| ProbeResult { succeeded: true, stdout: stdout.into(), stderr: String::new() };
         let leader = result("leader\n");
         let follower = result("follower");

@@ -1,4 +1,4 @@
-//! Ports on the host's network. One ConfigMap records them all, and changes only by compare-and-swap.
+//! Ports on the host's network. One ConfigMap records all allocations, and changes only by compare-and-swap.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -16,15 +16,16 @@ use ashlar_shared::pods;
 use k8s_openapi::{api::core::v1::ConfigMap, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use serde_json::json;
 
-use super::{Subject, pod};
+use super::{ResolvedComponent, pod};
 
 const RECORD: &str = "kubeblocks-host-ports";
 const RANGE: RangeInclusive<u16> = 55000..=59999;
 
-/// By the names of the container and the port.
+/// Port numbers, keyed by the names of the container and the port.
 pub type Ports = BTreeMap<(String, String), u16>;
 
-pub fn is_on(component: &Component, defined: &ComponentDefinitionSpec) -> bool {
+/// Whether the Component's pods use the host's network.
+pub fn is_enabled(component: &Component, defined: &ComponentDefinitionSpec) -> bool {
     let mut annotated = component.annotation(annotation::HOST_NETWORK).unwrap_or_default().split(',').map(str::trim);
     let names = [component.label(label::COMPONENT), component.label(label::SHARDING)];
     defined.host_network.is_some()
@@ -45,7 +46,7 @@ fn record<'a>(ctx: &Context<'a>) -> Option<&'a ConfigMap> {
     ctx.get(&ctx.settings().namespace, RECORD)
 }
 
-/// A number that the user chose, or the one on record.
+/// The port number that the user chose, or else the allocated one.
 pub fn get(ctx: &Context, component: &Component, container: &str, port: &str) -> Result<u16, Wait> {
     let mut chosen = component.spec.settings.network.iter().flat_map(|network| &network.host_ports);
     let chosen = chosen.find(|chosen| chosen.name == port).and_then(|chosen| chosen.port.try_into().ok());
@@ -53,45 +54,53 @@ pub fn get(ctx: &Context, component: &Component, container: &str, port: &str) ->
     chosen.or_else(recorded).ok_or_else(|| component.key().wait(Reason::Reconciling, "its host ports are being chosen"))
 }
 
-pub fn allocate(ctx: &mut Context, subject: &Subject) -> Result<Ports, Wait> {
-    if !is_on(subject.object, subject.defined) {
+/// Returns the Component's host ports, and allocates those that it lacks.
+pub fn allocate(ctx: &mut Context, resolved: &ResolvedComponent) -> Result<Ports, Wait> {
+    if !is_enabled(resolved.object, resolved.defined) {
         return Ok(Ports::new());
     }
-    let listed = subject.defined.host_network.iter().flat_map(|network| &network.container_ports);
+    let listed = resolved.defined.host_network.iter().flat_map(|network| &network.container_ports);
     let mut needs: Vec<(&str, &str)> =
-        listed.flat_map(|it| it.ports.iter().map(|port| (&*it.container, &**port))).collect();
-    if let Some(agent) = pod::agent_container_name(subject) {
+        listed.flat_map(|entry| entry.ports.iter().map(|port| (&*entry.container, &**port))).collect();
+    if let Some(agent) = pod::agent_container_name(resolved) {
         needs.extend([(agent, AGENT_PORT_NAME), (agent, HEALTH_PORT_NAME)]);
     }
-    let unmet = needs.iter().filter(|(container, port)| get(ctx, subject.object, container, port).is_err());
-    let unmet: Vec<(&str, &str)> = unmet.copied().collect();
-    if !unmet.is_empty() {
-        extend_record(ctx, subject, &unmet)?;
+    let missing = needs.iter().filter(|(container, port)| get(ctx, resolved.object, container, port).is_err());
+    let missing: Vec<(&str, &str)> = missing.copied().collect();
+    if !missing.is_empty() {
+        extend_record(ctx, resolved, &missing)?;
     }
     let number = |(container, port): (&str, &str)| {
-        Ok(((container.into(), port.into()), get(ctx, subject.object, container, port)?))
+        Ok(((container.into(), port.into()), get(ctx, resolved.object, container, port)?))
     };
     needs.into_iter().map(number).collect()
 }
 
-fn extend_record(ctx: &mut Context, subject: &Subject, needs: &[(&str, &str)]) -> Result<(), Wait> {
+fn extend_record(ctx: &mut Context, resolved: &ResolvedComponent, needs: &[(&str, &str)]) -> Result<(), Wait> {
     let live = record(ctx);
     let namespace = &ctx.settings().namespace;
-    let mut taken: BTreeSet<u16> =
-        live.iter().flat_map(|it| it.data.iter().flatten()).filter_map(|(_, it)| it.parse().ok()).collect();
-    let running = subject.set.and_then(|set| set.spec.template.spec.as_ref());
+    let mut taken: BTreeSet<u16> = live
+        .iter()
+        .flat_map(|record| record.data.iter().flatten())
+        .filter_map(|(_, number)| number.parse().ok())
+        .collect();
+    let running = resolved.set.and_then(|set| set.spec.template.spec.as_ref());
     let mut added = Labels::new();
     for (container, port) in needs {
         // If the record was deleted, pods keep the ports that they have.
-        let held = running.and_then(|spec| pods::port(spec.containers.iter().find(|it| it.name == *container)?, port));
-        let number =
-            held.into_iter().filter(|held| RANGE.contains(held)).chain(RANGE).find(|number| taken.insert(*number));
+        let current = running
+            .and_then(|spec| pods::port(spec.containers.iter().find(|candidate| candidate.name == *container)?, port));
+        let number = current
+            .into_iter()
+            .filter(|current| RANGE.contains(current))
+            .chain(RANGE)
+            .find(|number| taken.insert(*number));
         let number = number.ok_or_else(|| {
             let wait =
                 Key::new(Kind::ConfigMap, namespace, RECORD).wait(Reason::Unschedulable, "every host port is taken");
             wait.with_remedy("Delete a Cluster that uses the host's network, or choose ports in network.hostPorts.")
         })?;
-        added.insert(entry(subject.object, container, port), number.to_string());
+        added.insert(entry(resolved.object, container, port), number.to_string());
     }
     match live {
         Some(live) => ctx.patch_if_unchanged(live, json!({"data": added})),
@@ -109,6 +118,7 @@ fn extend_record(ctx: &mut Context, subject: &Subject, needs: &[(&str, &str)]) -
     Ok(())
 }
 
+/// Frees the Component's ports.
 pub fn release(ctx: &mut Context, component: &Component) {
     let Some(live) = record(ctx) else { return };
     let entries = live.data.iter().flatten().filter(|(entry, _)| entry.starts_with(&prefix(component)));

@@ -1,4 +1,4 @@
-//! Component: from a definition and a user's settings to an InstanceSet and all that its pods need.
+//! The Component controller: from a definition and a user's settings to an InstanceSet and the objects its pods need.
 
 mod accounts;
 mod actions;
@@ -38,86 +38,98 @@ use k8s_openapi::{api::core::v1::Volume, apimachinery::pkg::apis::meta::v1::Obje
 
 pub use self::actions::run as run_action;
 
-/// A Component with what it is made from.
-struct Subject<'a> {
+/// A Component with the definitions that it names, and the related objects that exist.
+struct ResolvedComponent<'a> {
     object: &'a Component,
     settings: &'a ComponentSettings,
     definition: &'a ComponentDefinition,
+    /// The spec of `definition`.
     defined: &'a ComponentDefinitionSpec,
     sidecars: Vec<&'a SidecarDefinition>,
     cluster: Option<&'a Cluster>,
     set: Option<&'a InstanceSet>,
+    /// The pods that the spec asks for.
     instances: Vec<Instance>,
 }
 
-pub fn plan<'a>(ctx: &mut Context<'a>, object: &'a Component) {
+pub fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a Component) {
     if object.is_terminating() {
-        teardown::plan(ctx, object);
+        teardown::reconcile(ctx, object);
         return status::report(ctx, object, false);
     }
-    let subject = ctx.add_finalizer(object, finalizer::COMPONENT).then(|| Subject::observe(ctx, object));
-    let subject = subject.and_then(|subject| ctx.attempt(subject));
-    if subject.is_none() {
-        tls::keep_valid(ctx, object);
+    let resolved = if ctx.add_finalizer(object, finalizer::COMPONENT) {
+        let observed = ResolvedComponent::observe(ctx, object);
+        ctx.attempt(observed)
+    } else {
+        None
+    };
+    if resolved.is_none() {
+        tls::renew_certificate(ctx, object);
     }
-    let mut course = None;
-    let spec = subject.as_ref().and_then(|subject| provide(ctx, subject, &mut course));
-    let is_applied = workload::apply(ctx, object, subject.as_ref().zip(spec));
-    if let Some(subject) = subject.filter(|_| !ctx.repair_only) {
-        actions::post_provision(ctx, &subject);
-        accounts::provision(ctx, &subject);
-        course.into_iter().for_each(|course| parameters::report(ctx, &subject, course, is_applied));
+    let mut change = None;
+    let spec = resolved.as_ref().and_then(|resolved| ensure(ctx, resolved, &mut change));
+    let is_applied = workload::apply(ctx, object, resolved.as_ref().zip(spec));
+    if let Some(resolved) = resolved.filter(|_| !ctx.repair_only) {
+        actions::post_provision(ctx, &resolved);
+        accounts::provision(ctx, &resolved);
+        if let Some(change) = change {
+            parameters::report(ctx, &resolved, change, is_applied);
+        }
     }
     status::report(ctx, object, is_applied);
 }
 
-/// What would be refused in a Component that is not written yet.
-pub fn rehearse<'a>(ctx: &Context<'a>, object: &'a Component) -> Result<(), Wait> {
-    let subject = Subject::of(ctx, object)?;
-    validate::usable(subject.definition, subject.definition.status.as_ref().map(|status| &status.common))?;
-    checks::check(ctx, &subject)
+/// Validates a Component that has not been written yet.
+pub fn dry_run<'a>(ctx: &Context<'a>, object: &'a Component) -> Result<(), Wait> {
+    let resolved = ResolvedComponent::of(ctx, object)?;
+    validate::usable(resolved.definition, resolved.definition.status.as_ref().map(|status| &status.common))?;
+    checks::check(ctx, &resolved)
 }
 
-/// What the data that exists has against a Component that is not written yet. Other faults are the Component's to report.
+/// Checks that the existing data survives a Component that has not been written yet. Ignores all other faults, which
+/// the Component reports itself.
 pub fn check_data<'a>(ctx: &Context<'a>, object: &'a Component) -> Result<(), Wait> {
-    let Ok(subject) = Subject::of(ctx, object) else { return Ok(()) };
-    upgrades::check(ctx, &subject)?;
-    volumes::check(&subject)?;
-    volumes::check_scale_in(&subject)
+    let Ok(resolved) = ResolvedComponent::of(ctx, object) else { return Ok(()) };
+    upgrades::check(ctx, &resolved)?;
+    volumes::check(&resolved)?;
+    volumes::check_scale_in(&resolved)
 }
 
+/// Recreates the missing objects that a Component's pods need, and changes nothing else.
 fn repair<'a>(ctx: &mut Context<'a>, object: &'a Component) {
     ctx.repair_only = true;
-    if let Ok(subject) = Subject::observe(ctx, object) {
-        provide(ctx, &subject, &mut None);
+    if let Ok(resolved) = ResolvedComponent::observe(ctx, object) {
+        ensure(ctx, &resolved, &mut None);
     }
 }
 
-/// Makes what pods need, each part whatever becomes of the others. Returns the workload once its inputs are in place.
-fn provide<'a>(
+/// Creates the objects that the pods need, carrying on past a failure where it can. Returns the InstanceSet's spec
+/// once all of its inputs are stored.
+fn ensure<'a>(
     ctx: &mut Context<'a>,
-    subject: &Subject<'a>,
-    course: &mut Option<parameters::Course<'a>>,
+    resolved: &ResolvedComponent<'a>,
+    change: &mut Option<parameters::ParameterChange<'a>>,
 ) -> Option<ashlar_api::InstanceSetSpec> {
-    rbac::provide(ctx, subject);
-    accounts::provide(ctx, subject);
-    services::provide(ctx, subject);
-    let certificate = tls::provide(ctx, subject);
+    rbac::ensure(ctx, resolved);
+    accounts::ensure(ctx, resolved);
+    services::ensure(ctx, resolved);
+    let certificate = tls::ensure(ctx, resolved);
     let certificate = ctx.attempt(certificate);
-    let ports = host_ports::allocate(ctx, subject);
+    let ports = host_ports::allocate(ctx, resolved);
     let ports = ctx.attempt(ports)?;
-    let vars = vars::resolve(ctx, subject);
+    let vars = vars::resolve(ctx, resolved);
     let vars = ctx.attempt(vars)?;
-    let is_stored = vars.store(ctx, subject);
-    let inputs = rendering::Inputs { subject, vars: &vars, ports: &ports };
-    let (mut files, certificate) = files::provide(ctx, subject, &inputs, course).zip(certificate)?;
+    let is_stored = vars.store(ctx, resolved);
+    let inputs = rendering::Inputs { resolved, vars: &vars, ports: &ports };
+    let mut files = files::ensure(ctx, resolved, &inputs, change)?;
+    let certificate = certificate?;
     files.configs.extend(certificate.configs);
     files.annotations.extend(certificate.annotations);
-    let spec = workload::build(ctx, subject, &vars, &files, &ports);
+    let spec = workload::build(ctx, resolved, &vars, &files, &ports);
     ctx.attempt(spec).filter(|_| is_stored && !ctx.repair_only)
 }
 
-impl<'a> Subject<'a> {
+impl<'a> ResolvedComponent<'a> {
     fn of(ctx: &Context<'a>, object: &'a Component) -> Result<Self, Wait> {
         let definition = ctx.require::<ComponentDefinition>("", &object.spec.comp_def)?;
         Ok(Self {
@@ -129,7 +141,7 @@ impl<'a> Subject<'a> {
                 .spec
                 .sidecars
                 .iter()
-                .map(|it| ctx.require("", &it.sidecar_def))
+                .map(|sidecar| ctx.require("", &sidecar.sidecar_def))
                 .collect::<Result<_, _>>()?,
             cluster: cluster_of(ctx, object),
             set: ctx.get(object.namespace(), object.name()),
@@ -137,24 +149,31 @@ impl<'a> Subject<'a> {
         })
     }
 
+    /// Resolves and validates a Component. If its definition is not usable, an existing workload is only repaired.
     fn observe(ctx: &mut Context<'a>, object: &'a Component) -> Result<Self, Wait> {
-        let subject = Self::of(ctx, object)?;
-        let definition = subject.definition;
+        let resolved = Self::of(ctx, object)?;
+        let definition = resolved.definition;
         let usable = validate::usable(definition, definition.status.as_ref().map(|status| &status.common));
-        let is_usable = |it: &&SidecarDefinition| validate::usable(*it, it.status.as_ref().map(|it| &it.common));
-        if let Err(wait) = usable.and_then(|()| subject.sidecars.iter().try_for_each(is_usable)) {
-            subject.set.ok_or(wait.clone())?;
+        let is_usable = |sidecar: &&SidecarDefinition| {
+            validate::usable(*sidecar, sidecar.status.as_ref().map(|status| &status.common))
+        };
+        if let Err(wait) = usable.and_then(|()| resolved.sidecars.iter().try_for_each(is_usable)) {
+            if resolved.set.is_none() {
+                return Err(wait);
+            }
             ctx.wait(wait);
             ctx.repair_only = true;
         }
-        checks::check(ctx, &subject)?;
-        // A Cluster reports once it has created all that it can. Before that, optional vars would miss siblings.
-        let is_current =
-            |it: &&Cluster| it.status.as_ref().is_some_and(|s| s.observed_generation == it.metadata.generation);
-        if let Some(cluster) = subject.cluster.filter(|cluster| subject.set.is_none() && !is_current(cluster)) {
-            return Err(cluster.key().wait(Reason::Reconciling, "its members are being created"));
+        checks::check(ctx, &resolved)?;
+        // A Cluster writes its status once it has created all the Components that it can. Until then, an optional var
+        // would miss the siblings that do not exist yet.
+        let is_current = |cluster: &&Cluster| {
+            cluster.status.as_ref().is_some_and(|status| status.observed_generation == cluster.metadata.generation)
+        };
+        if let Some(cluster) = resolved.cluster.filter(|cluster| resolved.set.is_none() && !is_current(cluster)) {
+            return Err(cluster.key().wait(Reason::Reconciling, "its components are being created"));
         }
-        Ok(subject)
+        Ok(resolved)
     }
 
     fn name(&self) -> &'a str {
@@ -165,23 +184,24 @@ impl<'a> Subject<'a> {
         self.object.namespace()
     }
 
-    /// The definition's, then its sidecars'.
+    /// The vars of the definition, then those of the sidecars.
     fn vars(&self) -> impl Iterator<Item = &'a Var> {
-        self.defined.vars.iter().chain(self.sidecars.iter().flat_map(|it| &it.spec.vars))
+        self.defined.vars.iter().chain(self.sidecars.iter().flat_map(|sidecar| &sidecar.spec.vars))
     }
 
-    /// The InstanceSet's status, if that is about its present spec.
+    /// The InstanceSet's status, if it describes the InstanceSet's current generation.
     fn workload(&self) -> Option<&'a InstanceSetStatus> {
         let set = self.set?;
         set.status.as_ref().filter(|status| status.observed_generation == set.metadata.generation)
     }
 
     /// Whether any pod has ever served.
-    fn has_members(&self) -> bool {
+    fn has_served(&self) -> bool {
         let mut records = self.set.iter().flat_map(|set| &set.status).flat_map(|status| &status.instance_status);
         records.any(|record| record.membership == Some(Membership::Member))
     }
 
+    /// The volumes in the InstanceSet's current pod template.
     fn mounted(&self) -> impl Iterator<Item = &'a Volume> + use<'a> {
         self.set.into_iter().flat_map(|set| &set.spec.template.spec).flat_map(|spec| spec.volumes.iter().flatten())
     }

@@ -8,43 +8,44 @@ use k8s_openapi::api::{
     rbac::v1::{self, RoleBinding, RoleRef},
 };
 
-use super::Subject;
+use super::ResolvedComponent;
 
-fn is_users_own(subject: &Subject) -> bool {
-    !subject.settings.service_account_name.is_empty()
+fn is_user_provided(resolved: &ResolvedComponent) -> bool {
+    !resolved.settings.service_account_name.is_empty()
 }
 
-pub fn account_name(subject: &Subject) -> String {
-    if is_users_own(subject) {
-        subject.settings.service_account_name.clone()
+pub fn account_name(resolved: &ResolvedComponent) -> String {
+    if is_user_provided(resolved) {
+        resolved.settings.service_account_name.clone()
     } else {
-        names::service_account(subject.name())
+        names::service_account(resolved.name())
     }
 }
 
-/// Whether the pods have a token that opens anything.
-pub fn uses_token(subject: &Subject) -> bool {
-    subject.defined.runtime.automount_service_account_token != Some(false)
-        && (is_users_own(subject) || !subject.defined.policy_rules.is_empty())
+/// Whether the pods mount a ServiceAccount token that may have permissions.
+pub fn uses_token(resolved: &ResolvedComponent) -> bool {
+    resolved.defined.runtime.automount_service_account_token != Some(false)
+        && (is_user_provided(resolved) || !resolved.defined.policy_rules.is_empty())
 }
 
-fn lack(subject: &Subject, role: &str) -> Wait {
+/// The wait for a ClusterRole that does not exist.
+fn missing_role(resolved: &ResolvedComponent, role: &str) -> Wait {
     let key = Key::new(Kind::ClusterRole, "", role);
-    let remark = subject.definition.status.as_ref().map_or("", |status| &status.common.message);
-    match remark.contains(ESCALATION_REFUSED) {
-        true => key
-            .wait(Reason::Forbidden, "the definition's policyRules ask for rights that the operator may not grant")
-            .with_remedy(ALLOW_ESCALATION),
-        false => key.wait(Reason::Reconciling, "it is being created"),
+    let remark = resolved.definition.status.as_ref().map_or("", |status| &status.common.message);
+    if remark.contains(ESCALATION_REFUSED) {
+        key.wait(Reason::Forbidden, "the definition's policyRules ask for rights that the operator may not grant")
+            .with_remedy(ALLOW_ESCALATION)
+    } else {
+        key.wait(Reason::Reconciling, "it is being created")
     }
 }
 
-pub fn provide(ctx: &mut Context, subject: &Subject) {
-    let namespace = subject.namespace();
-    let name = account_name(subject);
+pub fn ensure(ctx: &mut Context, resolved: &ResolvedComponent) {
+    let namespace = resolved.namespace();
+    let name = account_name(resolved);
     let key = Key::new(Kind::ServiceAccount, namespace, &name);
-    if !is_users_own(subject) {
-        ctx.apply(ServiceAccount { metadata: subject.child(&name), ..Default::default() });
+    if !is_user_provided(resolved) {
+        ctx.apply(ServiceAccount { metadata: resolved.child(&name), ..Default::default() });
     } else if !ctx.exists(&key) {
         ctx.wait(
             key.missing()
@@ -53,19 +54,21 @@ pub fn provide(ctx: &mut Context, subject: &Subject) {
         );
     }
 
-    let role = names::cluster_role(subject.definition.name());
+    let role = names::cluster_role(resolved.definition.name());
     // Several Components may share the user's account, so each has a binding of its own name.
-    let binding = names::service_account(subject.name());
-    let is_wanted = !subject.defined.policy_rules.is_empty();
-    match ctx.get::<RoleBinding>(namespace, &binding).filter(|live| live.is_owned_by(subject.object)) {
+    let binding = names::service_account(resolved.name());
+    let is_wanted = !resolved.defined.policy_rules.is_empty();
+    match ctx.get::<RoleBinding>(namespace, &binding).filter(|live| live.is_owned_by(resolved.object)) {
         // The role of a binding cannot be changed.
         Some(live) if is_wanted && (&*live.role_ref.kind, &live.role_ref.name) != ("ClusterRole", &role) => {
             ctx.delete(live, None)
         }
         // The API server would say only that the role is not found.
-        None if is_wanted && !ctx.exists(&Key::new(Kind::ClusterRole, "", &role)) => ctx.wait(lack(subject, &role)),
+        None if is_wanted && !ctx.exists(&Key::new(Kind::ClusterRole, "", &role)) => {
+            ctx.wait(missing_role(resolved, &role))
+        }
         _ if is_wanted => ctx.apply(RoleBinding {
-            metadata: subject.child(&binding),
+            metadata: resolved.child(&binding),
             role_ref: RoleRef { api_group: "rbac.authorization.k8s.io".into(), kind: "ClusterRole".into(), name: role },
             subjects: Some(vec![v1::Subject {
                 kind: "ServiceAccount".into(),

@@ -1,4 +1,4 @@
-//! From a config or script template to its files, before parameters go in.
+//! Renders a config or script template into files, before parameters are merged in.
 
 use ashlar_api::{Action, Component, ConfigOverride, FileTemplate, Reason, Wait, keys::label, names};
 use ashlar_kinds::{AnyObject, Labels, json_of};
@@ -8,9 +8,9 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Subject, files::Files, host_ports::Ports, pod, vars::Vars};
+use super::{ResolvedComponent, files::Files, host_ports::Ports, pod, vars::Vars};
 
-/// One of a definition's templates, with what the Cluster says about it.
+/// One of a definition's templates, with the Cluster's override of it.
 #[derive(Clone, Copy)]
 pub struct Template<'a> {
     pub defined: &'a FileTemplate,
@@ -18,16 +18,16 @@ pub struct Template<'a> {
     pub is_config: bool,
 }
 
-/// What templates see.
+/// The data that templates are rendered with.
 pub struct Inputs<'s> {
-    pub subject: &'s Subject<'s>,
+    pub resolved: &'s ResolvedComponent<'s>,
     pub vars: &'s Vars,
     pub ports: &'s Ports,
 }
 
 impl<'a> Template<'a> {
-    pub fn all(subject: &Subject<'a>) -> impl Iterator<Item = Self> + use<'a> {
-        let settings = subject.settings;
+    pub fn all(resolved: &ResolvedComponent<'a>) -> impl Iterator<Item = Self> + use<'a> {
+        let settings = resolved.settings;
         let config = move |defined: &'a FileTemplate| Self {
             defined,
             own: settings.configs.iter().find(|own| own.name == defined.name),
@@ -37,8 +37,12 @@ impl<'a> Template<'a> {
         let files = move |configs: &'a [FileTemplate], scripts: &'a [FileTemplate]| {
             configs.iter().map(config).chain(scripts.iter().map(script))
         };
-        let added = subject.sidecars.clone().into_iter().flat_map(move |it| files(&it.spec.configs, &it.spec.scripts));
-        files(&subject.defined.configs, &subject.defined.scripts).chain(added)
+        let added = resolved
+            .sidecars
+            .clone()
+            .into_iter()
+            .flat_map(move |sidecar| files(&sidecar.spec.configs, &sidecar.spec.scripts));
+        files(&resolved.defined.configs, &resolved.defined.scripts).chain(added)
     }
 
     pub fn name(self) -> &'a str {
@@ -49,34 +53,41 @@ impl<'a> Template<'a> {
         self.own.and_then(|own| own.external_managed).or(self.defined.external_managed) == Some(true)
     }
 
-    /// Whether the user's ConfigMap is mounted as it is.
-    pub fn is_given(self) -> bool {
+    /// Whether the user's ConfigMap is mounted directly, without rendering.
+    pub fn is_mounted_directly(self) -> bool {
         self.is_external() && self.own.is_some_and(|own| own.config_map.is_some())
     }
 
-    pub fn source<'p>(self, ctx: &Context<'p>, subject: &Subject) -> Result<&'p ConfigMap, Wait> {
+    pub fn source<'p>(self, ctx: &Context<'p>, resolved: &ResolvedComponent) -> Result<&'p ConfigMap, Wait> {
         match self.own.and_then(|own| own.config_map.as_ref()) {
-            Some(own) => ctx.require(subject.namespace(), &own.name),
+            Some(own) => ctx.require(resolved.namespace(), &own.name),
             None => ctx.require(self.defined.template_namespace(), &self.defined.template),
         }
     }
 
-    /// The Cluster's, else the template's, else the definition's.
-    pub fn reconfigure(self, subject: &Subject) -> Option<Action> {
+    /// The reconfigure action: the Cluster's, else the template's, else the definition's.
+    pub fn reconfigure(self, resolved: &ResolvedComponent) -> Option<Action> {
+        if !self.is_config {
+            return None;
+        }
         let own = match self.own.map(|own| (&own.reconfigure, &own.reconfigure_action)) {
-            _ if !self.is_config => return None,
             Some((Some(Value::Bool(false)), _)) => return None,
             Some((Some(action @ Value::Object(_)), _)) => Action::deserialize(action).ok(),
             Some((_, action)) => action.clone(),
             None => None,
         };
-        let common = || subject.defined.lifecycle_actions.as_ref()?.reconfigure.clone();
+        let common = || resolved.defined.lifecycle_actions.as_ref()?.reconfigure.clone();
         own.or_else(|| self.defined.reconfigure.clone()).or_else(common)
     }
 
     pub fn render(self, ctx: &Context, inputs: &Inputs, source: &ConfigMap) -> Result<Labels, Wait> {
         let mut vars: Labels = inputs.vars.literals.clone();
-        vars.extend(self.defined.variables.iter().filter_map(|it| Some((it.name.clone(), it.default_value.clone()?))));
+        vars.extend(
+            self.defined
+                .variables
+                .iter()
+                .filter_map(|variable| Some((variable.name.clone(), variable.default_value.clone()?))),
+        );
         vars.extend(self.own.into_iter().flat_map(|own| own.variables.clone()));
         let objects = self.is_external().then(|| objects(ctx, inputs, &vars));
         let render = |(name, text): (&String, &String)| {
@@ -91,28 +102,31 @@ impl<'a> Template<'a> {
     }
 }
 
-/// The Cluster has no status and no version here, or files that print it would change for ever.
-fn objects(ctx: &Context, Inputs { subject, vars, ports }: &Inputs, own: &Labels) -> Value {
-    let mut spec = pod::build(subject, vars, &Files::default(), ports, &Labels::new());
+/// The objects that an externally managed template can read. The Cluster's status and resourceVersion are left out,
+/// because a file that prints them would never stop changing.
+fn objects(ctx: &Context, Inputs { resolved, vars, ports }: &Inputs, own: &Labels) -> Value {
+    let mut spec = pod::build(resolved, vars, &Files::default(), ports, &Labels::new());
     for container in pods::containers_mut(&mut spec) {
-        let own = container.env.replace(vars.literals.iter().map(|(name, it)| pods::literal(name, it)).collect());
+        let own = container.env.replace(vars.literals.iter().map(|(name, value)| pods::literal(name, value)).collect());
         pods::merge_env(container, own.unwrap_or_default());
     }
-    let settings = subject.settings;
+    let settings = resolved.settings;
     let mut data = json_of(own);
-    let claims =
-        settings.volume_claim_templates.iter().map(|it| json!({"metadata": {"name": it.name}, "spec": it.spec}));
+    let claims = settings
+        .volume_claim_templates
+        .iter()
+        .map(|claim| json!({"metadata": {"name": claim.name}, "spec": claim.spec}));
     data["component"] = json!({
-        "name": subject.object.label(label::COMPONENT),
-        "fullCompName": subject.name(),
-        "clusterName": subject.object.label(label::INSTANCE),
-        "namespace": subject.namespace(),
+        "name": resolved.object.label(label::COMPONENT),
+        "fullCompName": resolved.name(),
+        "clusterName": resolved.object.label(label::INSTANCE),
+        "namespace": resolved.namespace(),
         "replicas": settings.replicas,
         "serviceVersion": settings.service_version,
         "resources": settings.resources,
         "volumeClaimTemplates": Vec::from_iter(claims),
     });
-    data["cluster"] = json!(subject.cluster.map(|cluster| {
+    data["cluster"] = json!(resolved.cluster.map(|cluster| {
         let labels = cluster.metadata.labels.clone();
         let annotations = cluster.metadata.annotations.clone();
         let metadata = json!({
@@ -124,11 +138,14 @@ fn objects(ctx: &Context, Inputs { subject, vars, ports }: &Inputs, own: &Labels
         });
         let mut spec = json_of(&cluster.spec);
         // KubeBlocks writes what it has chosen into the spec, and templates read it there.
-        for member in spec["componentSpecs"].as_array_mut().into_iter().flatten() {
-            let name = names::join(cluster.name(), member["name"].as_str().unwrap_or_default());
-            let chosen = ctx.get::<Component>(cluster.namespace(), &name).map(|it| it.spec.clone()).unwrap_or_default();
-            member["componentDef"] = chosen.comp_def.into();
-            member["serviceVersion"] = chosen.settings.service_version.into();
+        for entry in spec["componentSpecs"].as_array_mut().into_iter().flatten() {
+            let name = names::join(cluster.name(), entry["name"].as_str().unwrap_or_default());
+            let chosen = ctx
+                .get::<Component>(cluster.namespace(), &name)
+                .map(|component| component.spec.clone())
+                .unwrap_or_default();
+            entry["componentDef"] = chosen.comp_def.into();
+            entry["serviceVersion"] = chosen.settings.service_version.into();
         }
         json!({"metadata": metadata, "spec": spec})
     }));

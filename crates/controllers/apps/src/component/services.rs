@@ -7,9 +7,9 @@ use ashlar_kinds::{AnyObject, Kind, labels};
 use ashlar_runtime::Context;
 use ashlar_shared::{deletion, endpoints, index, service};
 
-use super::{Subject, base_labels, scope};
+use super::{ResolvedComponent, base_labels, scope};
 
-/// The definition's Services that this Component has, with the user's changes.
+/// The Services that the definition declares for this Component, with the user's overrides.
 pub fn declared(component: &Component, defined: &ComponentDefinitionSpec) -> Vec<ComponentService> {
     let changed = |service: &ComponentService| {
         let mut service = service.clone();
@@ -25,7 +25,7 @@ pub fn declared(component: &Component, defined: &ComponentDefinitionSpec) -> Vec
     defined.services.iter().map(changed).filter(|service| !service.disable_auto_provision).collect()
 }
 
-/// The names of a declared Service's objects, each with its pod if there is one for each.
+/// The object names of a declared Service. A per-pod Service has one for each pod, paired with the pod's name.
 pub fn names<P>(component: &Component, service: &ComponentService, pods: P) -> Vec<(String, Option<String>)>
 where
     P: IntoIterator<Item = String>,
@@ -38,36 +38,39 @@ where
     pods.into_iter().map(of_pod).collect()
 }
 
-pub fn provide(ctx: &mut Context, subject: &Subject) {
+pub fn ensure(ctx: &mut Context, resolved: &ResolvedComponent) {
     // A pod that is leaving keeps its address until it has left.
-    let recorded = subject.set.iter().flat_map(|set| &set.status).flat_map(|status| &status.instance_status);
-    let pods = subject.instances.iter().map(|instance| &instance.name).chain(recorded.map(|pod| &pod.pod_name));
+    let recorded = resolved.set.iter().flat_map(|set| &set.status).flat_map(|status| &status.instance_status);
+    let pods = resolved.instances.iter().map(|instance| &instance.name).chain(recorded.map(|pod| &pod.pod_name));
     let pods: BTreeSet<String> = pods.cloned().collect();
 
     let mut wanted = BTreeSet::new();
-    for declared in declared(subject.object, subject.defined) {
-        for (name, pod) in names(subject.object, &declared, pods.clone()) {
-            let mut selector = base_labels(subject.object);
+    for declared in declared(resolved.object, resolved.defined) {
+        for (name, pod) in names(resolved.object, &declared, pods.clone()) {
+            let mut selector = base_labels(resolved.object);
             selector.extend(labels([(label::RELEASE_PHASE, "stable")]));
             let role =
-                subject.defined.roles.iter().find(|role| role.name.eq_ignore_ascii_case(&declared.role_selector));
+                resolved.defined.roles.iter().find(|role| role.name.eq_ignore_ascii_case(&declared.role_selector));
             let target = pod.map(|pod| (label::POD, pod)).or(role.map(|role| (label::ROLE, role.name.clone())));
             selector.extend(target.map(|(name, value)| (name.into(), value)));
-            let annotations = subject.all_annotations().into_iter().chain(declared.annotations.clone()).collect();
-            let metadata = subject.object.child(&name, subject.all_labels());
+            let annotations = resolved.all_annotations().into_iter().chain(declared.annotations.clone()).collect();
+            let metadata = resolved.object.child(&name, resolved.all_labels());
             ctx.apply(service::build(metadata, &annotations, declared.spec.clone().unwrap_or_default(), selector));
             wanted.insert(name);
         }
     }
-    for live in deletion::owned(ctx, subject.object, &scope(subject.object), &[Kind::Service]) {
+    for live in deletion::owned(ctx, resolved.object, &scope(resolved.object), &[Kind::Service]) {
         if !wanted.contains(live.name()) && !ctx.repair_only {
             ctx.delete(live, None);
         }
     }
-    // The headless Service is the InstanceSet's. Until a pod has served, reading the pods would only cost passes.
-    let of_set = index::instance_set(subject.object.namespace(), subject.object.name());
-    for scope in [scope(subject.object), of_set].into_iter().filter(|_| subject.has_members()) {
-        let services = ctx.list(&scope);
-        endpoints::follow_up(ctx, &scope, &services);
+    // The InstanceSet owns the headless Service. Until a pod has served, reading the pods would only cause more
+    // reconciles.
+    let of_set = index::instance_set(resolved.object.namespace(), resolved.object.name());
+    if resolved.has_served() {
+        for scope in [scope(resolved.object), of_set] {
+            let services = ctx.list(&scope);
+            endpoints::follow_up(ctx, &scope, &services);
+        }
     }
 }

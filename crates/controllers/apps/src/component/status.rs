@@ -10,12 +10,12 @@ use ashlar_shared::{
 
 use super::{availability, checks, mistakes};
 
-/// `is_applied` says whether the InstanceSet's spec is all that the Component asks for.
+/// Writes the status. `is_applied` says whether the InstanceSet has everything that the Component asks for.
 pub fn report(ctx: &mut Context, component: &Component, is_applied: bool) {
     let old = component.status.clone().unwrap_or_default();
     let set = ctx.get::<InstanceSet>(component.namespace(), component.name()).filter(|set| set.is_owned_by(component));
     let workload =
-        set.and_then(|set| set.status.as_ref().filter(|it| it.observed_generation == set.metadata.generation));
+        set.and_then(|set| set.status.as_ref().filter(|status| status.observed_generation == set.metadata.generation));
     match (set, workload) {
         (_, Some(workload)) => workload.waits.iter().for_each(|wait| ctx.wait(wait.clone())),
         (Some(set), None) => ctx.wait(set.key().wait(Reason::Reconciling, "its new spec is being applied")),
@@ -26,23 +26,27 @@ pub fn report(ctx: &mut Context, component: &Component, is_applied: bool) {
     }
     let waits = ctx.waits();
 
-    // What ran before an obstacle appeared is still running.
+    // A Component that was running stays `Running` when its unchanged spec can no longer be applied.
     let was_running = old.phase == Some(Phase::Running) && old.observed_generation == component.metadata.generation;
-    let is_well = workload.is_some_and(|workload| workload.waits.is_empty());
-    let phase = match old.phase {
-        _ if component.is_terminating() => Phase::Deleting,
-        _ if component.spec.settings.is_stopped() => {
-            if set.is_none() || workload.is_some_and(|workload| workload.replicas == 0) {
-                Phase::Stopped
-            } else {
-                Phase::Stopping
-            }
+    let is_healthy = workload.is_some_and(|workload| workload.waits.is_empty());
+    let phase = if component.is_terminating() {
+        Phase::Deleting
+    } else if component.spec.settings.is_stopped() {
+        if set.is_none() || workload.is_some_and(|workload| workload.replicas == 0) {
+            Phase::Stopped
+        } else {
+            Phase::Stopping
         }
-        _ if is_well && (is_applied || was_running) => Phase::Running,
-        _ if waits.iter().any(|wait| wait.reason.is_failure()) => Phase::Failed,
-        None | Some(Phase::Creating) => Phase::Creating,
-        Some(Phase::Stopped | Phase::Stopping | Phase::Starting) => Phase::Starting,
-        Some(_) => Phase::Updating,
+    } else if is_healthy && (is_applied || was_running) {
+        Phase::Running
+    } else if waits.iter().any(|wait| wait.reason.is_failure()) {
+        Phase::Failed
+    } else {
+        match old.phase {
+            None | Some(Phase::Creating) => Phase::Creating,
+            Some(Phase::Stopped | Phase::Stopping | Phase::Starting) => Phase::Starting,
+            Some(_) => Phase::Updating,
+        }
     };
 
     let mut conditions = Conditions::new(ctx, component, &old.conditions);
@@ -57,22 +61,22 @@ pub fn report(ctx: &mut Context, component: &Component, is_applied: bool) {
     conditions.set("Progressing", is_progressing, if is_progressing { "WorkloadNotUpdated" } else { "Completed" }, "");
     let definition = ctx.get::<ComponentDefinition>("", &component.spec.comp_def);
     if let Some(definition) = definition {
-        let obstacle = availability::obstacle(ctx, component, &definition.spec, workload, phase);
-        let (reason, message) = obstacle.unwrap_or((AVAILABLE, String::new()));
+        let unavailability = availability::unavailability(ctx, component, &definition.spec, workload, phase);
+        let (reason, message) = unavailability.unwrap_or((AVAILABLE, String::new()));
         conditions.set(AVAILABLE, reason == AVAILABLE, reason, message);
         conditions.set_list(FIELDS_IGNORED, checks::ignored_fields(component, &definition.spec));
     }
-    let noticed = set.and_then(|set| set.status.as_ref());
-    let notices = noticed.iter().flat_map(|status| conditions::listed(&status.conditions, NOTICE));
-    let deleted = definition.filter(|it| it.is_terminating()).map(|it| {
+    let set_status = set.and_then(|set| set.status.as_ref());
+    let notices = set_status.iter().flat_map(|status| conditions::listed(&status.conditions, NOTICE));
+    let deleted = definition.filter(|definition| definition.is_terminating()).map(|definition| {
         format!(
             "{} was deleted, and goes with its last Cluster. Install it again after that, or its backups cannot be \
              restored. `ashlar install` and `ashlar up` install the built-in ones.",
-            it.key()
+            definition.key()
         )
     });
-    let unkept = definition.and_then(|it| mistakes::notice(component, it));
-    conditions.set_list(NOTICE, notices.chain(unkept).chain(deleted));
+    let ephemeral = definition.and_then(|definition| mistakes::notice(component, definition));
+    conditions.set_list(NOTICE, notices.chain(ephemeral).chain(deleted));
     conditions.set_list(MISCONFIGURED, mistakes::of(ctx, component).iter().map(conditions::item));
 
     let failures = waits.iter().filter(|wait| wait.reason.is_failure());
@@ -83,7 +87,7 @@ pub fn report(ctx: &mut Context, component: &Component, is_applied: bool) {
             .collect(),
         observed_generation: component.metadata.generation,
         phase: Some(phase),
-        replication: noticed.and_then(|status| status.replication.clone()),
+        replication: set_status.and_then(|status| status.replication.clone()),
         waits,
     };
     if phase == Phase::Creating && new.waits.iter().all(|wait| wait.reason == Reason::Reconciling) {

@@ -12,18 +12,19 @@ use ashlar_workload::instance_set;
 
 use super::{actions, host_ports, scope, workload};
 
-pub fn plan<'a>(ctx: &mut Context<'a>, component: &'a Component) {
+pub fn reconcile<'a>(ctx: &mut Context<'a>, component: &'a Component) {
     if deletion::leaves_orphans(ctx, component) {
         return deletion::orphan(ctx, component, &scope(component), &[&[Kind::InstanceSet], &ACCESSORIES[..]].concat());
     }
     let set = ctx.get::<InstanceSet>(component.namespace(), component.name());
     if let Some(set) = set.filter(|set| set.controller().is_none() || set.is_owned_by(component)) {
         let prepared = pre_terminate(ctx, component, set);
-        // The action needs its pods' inputs. The garbage collector of a deletion in the foreground would fight this.
+        // The action needs the pods' ConfigMaps and Secrets. In a foreground deletion, the garbage collector would
+        // delete them again as fast as they are repaired.
         if prepared.is_err() && !component.has_finalizer("foregroundDeletion") {
             super::repair(ctx, component);
         }
-        if ctx.attempt(prepared) == Some(true) && workload::pass_on_essentials(ctx, component, set) {
+        if ctx.attempt(prepared) == Some(true) && workload::sync_stop_and_retention(ctx, component, set) {
             deletion::retire(ctx, set);
         }
         return;
@@ -44,27 +45,31 @@ pub fn plan<'a>(ctx: &mut Context<'a>, component: &'a Component) {
     }
 }
 
-/// Returns whether the action is behind us.
+/// Runs preTerminate. Returns whether it is recorded as done or skipped.
 fn pre_terminate(ctx: &mut Context, component: &Component, set: &InstanceSet) -> Result<bool, Wait> {
     let definition = ctx.get::<ComponentDefinition>("", &component.spec.comp_def);
-    let action = definition.and_then(|it| it.spec.lifecycle_actions.as_ref()?.pre_terminate.as_ref());
+    let action = definition.and_then(|definition| definition.spec.lifecycle_actions.as_ref()?.pre_terminate.as_ref());
     let is_skipped = |object: &dyn AnyObject| object.flag(annotation::SKIP_PRE_TERMINATE);
-    let is_skipped = is_skipped(component) || super::cluster_of(ctx, component).is_some_and(|it| is_skipped(it));
+    let is_skipped =
+        is_skipped(component) || super::cluster_of(ctx, component).is_some_and(|cluster| is_skipped(cluster));
     let Some(action) = action.filter(|_| !is_skipped && component.annotation(annotation::PRE_TERMINATE_DONE).is_none())
     else {
         return Ok(true);
     };
-    let has_served =
-        set.status.iter().flat_map(|it| &it.instance_status).any(|it| it.membership == Some(Membership::Member));
+    let has_served = set
+        .status
+        .iter()
+        .flat_map(|status| &status.instance_status)
+        .any(|instance| instance.membership == Some(Membership::Member));
     let pods = pods::of_set(ctx, component.namespace(), component.name());
     let event = if has_served && pods.iter().any(|pod| !pod.is_terminating() && pods::running_agent(pod).is_some()) {
         actions::run(ctx, component, "preTerminate", action, Labels::new()).map_err(|wait| {
-            let escape = format!(
+            let hint = format!(
                 "To delete regardless, annotate {} with {}=true.",
                 component.key(),
                 annotation::SKIP_PRE_TERMINATE
             );
-            Wait { remedy: format!("{} {escape}", wait.remedy).trim().into(), ..wait }
+            Wait { remedy: format!("{} {hint}", wait.remedy).trim().into(), ..wait }
         })?;
         Event::normal("PreTerminated", "preTerminate succeeded")
     } else {

@@ -1,4 +1,4 @@
-//! Checking a ComponentDefinition, and keeping its ClusterRole.
+//! Validation of a ComponentDefinition, and the ClusterRole for its pods.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -31,7 +31,6 @@ pub fn component_definition(ctx: &mut Context, definition: &ComponentDefinition)
     let accepted = definition.status.as_ref().map(|status| status.accepted.clone()).unwrap_or_default();
     let current = digests(&definition.spec);
     let verdict = upgrade_paths(definition)
-        .map_err(Invalid::new)
         .and(check(&definition.spec))
         .and_then(|()| check_unchanged(ctx, definition, &accepted, &current));
 
@@ -53,6 +52,7 @@ pub fn component_definition(ctx: &mut Context, definition: &ComponentDefinition)
     ctx.report(definition, definition.status.as_ref(), &new, Vec::new());
 }
 
+/// A digest of each field that must not change while the definition is in use.
 fn digests(spec: &ComponentDefinitionSpec) -> BTreeMap<String, String> {
     let json = json_of(spec);
     let fields = json.as_object().into_iter().flatten().filter(|(name, _)| !MUTABLE.contains(&name.as_str()));
@@ -96,12 +96,14 @@ fn check(spec: &ComponentDefinitionSpec) -> Result<(), Invalid> {
         let is_known = role.is_empty() || spec.roles.iter().any(|known| known.name.eq_ignore_ascii_case(role));
         require(is_known, || format!("service {} selects the unknown role {role}", service.name))?;
     }
-    for accepted in spec.service_ref_declarations.iter().flat_map(|it| &it.service_ref_declaration_specs) {
+    for accepted in
+        spec.service_ref_declarations.iter().flat_map(|declaration| &declaration.service_ref_declaration_specs)
+    {
         let version = &accepted.service_version;
         require(versions::compile(version).is_ok(), || format!("{version:?} is not a regular expression"))?;
     }
-    let is_sound = spec.replicas_limit.as_ref().is_none_or(|limit| limit.min_replicas <= limit.max_replicas);
-    require(is_sound, || "minReplicas is above maxReplicas".into())?;
+    let is_ordered = spec.replicas_limit.as_ref().is_none_or(|limit| limit.min_replicas <= limit.max_replicas);
+    require(is_ordered, || "minReplicas is above maxReplicas".into())?;
     check_actions(spec)
 }
 
@@ -129,7 +131,8 @@ fn check_actions(spec: &ComponentDefinitionSpec) -> Result<(), Invalid> {
 /// For each series of versions, the series that it can be upgraded to.
 pub type UpgradePaths = BTreeMap<String, Vec<String>>;
 
-pub fn upgrade_paths(definition: &dyn AnyObject) -> Result<Option<UpgradePaths>, String> {
+/// Reads the definition's annotation of upgrade paths. None if it has no such annotation.
+pub fn upgrade_paths(definition: &dyn AnyObject) -> Result<Option<UpgradePaths>, Invalid> {
     let paths = definition.annotation(annotation::UPGRADE_PATHS).map(serde_json::from_str).transpose();
-    paths.map_err(|error| format!("the annotation {} cannot be read: {error}", annotation::UPGRADE_PATHS))
+    paths.map_err(|error| Invalid::new(format!("the annotation {} cannot be read: {error}", annotation::UPGRADE_PATHS)))
 }

@@ -1,7 +1,8 @@
-//! Definitions are checked once, here, and Clusters use only those that passed.
+//! Validation of definitions. Each is checked once, and Clusters use only those that passed.
 
 mod component;
-mod day_two;
+mod operation;
+mod parameters;
 pub mod sidecar;
 
 use std::collections::BTreeSet;
@@ -19,13 +20,15 @@ use ashlar_shared::{
 };
 
 pub use component::{component_definition, upgrade_paths};
-pub use day_two::{ops_definition, parameters_definition, renderer};
+pub use operation::ops_definition;
+pub use parameters::{parameters_definition, renderer};
 
+/// The first object of the kind `user` that uses the definition.
 fn first_user<'a>(ctx: &Context<'a>, definition: &dyn AnyObject, user: Kind) -> Option<&'a Key> {
     ctx.names(user, &index::users_of(definition.kind(), definition.name())).next()
 }
 
-/// Keeps a definition for as long as something uses it. Returns what its deletion waits for.
+/// Keeps a finalizer on a definition while anything uses it. Returns a message if that blocks its deletion.
 fn protect(ctx: &mut Context, definition: &dyn AnyObject, finalizer: &str, user: Kind) -> String {
     if !definition.is_terminating() {
         ctx.add_finalizer(definition, finalizer);
@@ -43,11 +46,9 @@ pub fn cluster_definition(ctx: &mut Context, definition: &ClusterDefinition) {
     let defaults = topologies.iter().filter(|topology| topology.default).count();
     let verdict = distinct("topologies", topologies.iter().map(|topology| &topology.name))
         .and(require(defaults <= 1, || "only one topology can be the default".into()))
-        .and(
-            topologies
-                .iter()
-                .try_for_each(|it| check_topology(it).map_err(|fault| Invalid::new(format!("{}: {fault}", it.name)))),
-        );
+        .and(topologies.iter().try_for_each(|topology| {
+            check_topology(topology).map_err(|fault| Invalid::new(format!("{}: {fault}", topology.name)))
+        }));
     let names: BTreeSet<&str> = topologies.iter().map(|topology| topology.name.as_str()).collect();
     let new = ClusterDefinitionStatus {
         common: status(definition, verdict, remark),
@@ -57,14 +58,15 @@ pub fn cluster_definition(ctx: &mut Context, definition: &ClusterDefinition) {
 }
 
 fn check_topology(topology: &Topology) -> Result<(), Invalid> {
-    let members = topology.components.iter().map(|it| &it.name).chain(topology.shardings.iter().map(|it| &it.name));
-    distinct("members", members.clone())?;
-    let members: BTreeSet<&str> = members.map(String::as_str).collect();
+    let components = topology.components.iter().map(|component| &component.name);
+    let names = components.chain(topology.shardings.iter().map(|sharding| &sharding.name));
+    distinct("components", names.clone())?;
+    let names: BTreeSet<&str> = names.map(String::as_str).collect();
     let orders = topology.orders.iter().flat_map(|orders| [&orders.provision, &orders.update, &orders.terminate]);
     for order in orders.filter(|order| !order.is_empty()) {
         let listed: Vec<&str> = order.iter().flat_map(|stage| stage.split(',')).map(str::trim).collect();
-        let is_whole = listed.len() == members.len() && BTreeSet::from_iter(listed) == members;
-        require(is_whole, || format!("the order {order:?} must name each of {members:?} once"))?;
+        let is_complete = listed.len() == names.len() && BTreeSet::from_iter(listed) == names;
+        require(is_complete, || format!("the order {order:?} must name each of {names:?} once"))?;
     }
     Ok(())
 }
@@ -73,7 +75,9 @@ pub fn component_version(ctx: &mut Context, versions: &ComponentVersion) {
     let releases = &versions.spec.releases;
     let mut named = versions.spec.compatibility_rules.iter().flat_map(|rule| &rule.releases);
     let verdict = distinct("releases", releases.iter().map(|release| &release.name)).and(named.try_for_each(|name| {
-        require(releases.iter().any(|it| it.name == *name), || format!("a rule names the unknown release {name}"))
+        require(releases.iter().any(|release| release.name == *name), || {
+            format!("a rule names the unknown release {name}")
+        })
     }));
     let mut offered: Vec<&str> = releases.iter().map(|release| release.service_version.as_str()).collect();
     offered.sort_by(|left, right| versions::compare_versions(right, left));
@@ -88,9 +92,9 @@ pub fn component_version(ctx: &mut Context, versions: &ComponentVersion) {
 pub fn sharding_definition(ctx: &mut Context, definition: &ShardingDefinition) {
     let remark = protect(ctx, definition, finalizer::SHARDING_DEFINITION, Kind::Component);
     let spec = &definition.spec;
-    let is_sound = spec.shards_limit.as_ref().is_none_or(|limit| limit.min_shards <= limit.max_shards);
+    let is_ordered = spec.shards_limit.as_ref().is_none_or(|limit| limit.min_shards <= limit.max_shards);
     let verdict = distinct("accounts", spec.system_accounts.iter().map(|account| &account.name))
-        .and(require(is_sound, || "minShards is above maxShards".into()))
+        .and(require(is_ordered, || "minShards is above maxShards".into()))
         .and(require(!spec.template.comp_def.is_empty(), || "template.compDef is empty".into()));
     ctx.report(definition, definition.status.as_ref(), &status(definition, verdict, remark), Vec::new());
 }

@@ -1,4 +1,4 @@
-//! Checking a SidecarDefinition, and which ComponentDefinitions it concerns.
+//! Validation of a SidecarDefinition, and matching it against ComponentDefinitions.
 
 use ashlar_api::{SidecarDefinition, SidecarDefinitionSpec, SidecarDefinitionStatus};
 use ashlar_kinds::Kind;
@@ -7,24 +7,27 @@ use ashlar_shared::{index, versions::Pattern};
 
 use super::{Invalid, distinct, require, status};
 
+/// Whether a component of this ComponentDefinition brings the sidecar into its Cluster.
 pub fn is_owner(spec: &SidecarDefinitionSpec, definition: &str) -> bool {
     Pattern::new(&spec.owner).matches_without_prefix(definition)
 }
 
+/// Whether the pods of this ComponentDefinition run the sidecar.
 pub fn selects(spec: &SidecarDefinitionSpec, definition: &str) -> bool {
     spec.selectors.iter().any(|selector| Pattern::new(selector).matches_without_prefix(definition))
 }
 
-pub fn plan(ctx: &mut Context, definition: &SidecarDefinition) {
+pub fn reconcile(ctx: &mut Context, definition: &SidecarDefinition) {
     let spec = &definition.spec;
     let all = Vec::from_iter(ctx.names(Kind::ComponentDefinition, &index::cluster_wide()).map(|key| key.name.as_str()));
-    let those = |test: &dyn Fn(&str) -> bool| Vec::from_iter(all.iter().copied().filter(|it| test(it))).join(",");
-    let both = those(&|name| is_owner(spec, name) && selects(spec, name));
+    let matching =
+        |test: &dyn Fn(&str) -> bool| Vec::from_iter(all.iter().copied().filter(|name| test(name))).join(",");
+    let both = matching(&|name| is_owner(spec, name) && selects(spec, name));
     let verdict = check(spec).and(require(both.is_empty(), || format!("{both} is both owner and selected")));
-    let owners = those(&|name| is_owner(spec, name));
-    let selectors = those(&|name| selects(spec, name));
-    let idle = [("owner", &owners), ("selectors", &selectors)].into_iter().find(|(_, matched)| matched.is_empty());
-    let remark = idle.map(|(field, _)| format!("no ComponentDefinition has the name in {field}, or matches it"));
+    let owners = matching(&|name| is_owner(spec, name));
+    let selectors = matching(&|name| selects(spec, name));
+    let unmatched = [("owner", &owners), ("selectors", &selectors)].into_iter().find(|(_, matched)| matched.is_empty());
+    let remark = unmatched.map(|(field, _)| format!("no ComponentDefinition has the name in {field}, or matches it"));
     let new =
         SidecarDefinitionStatus { common: status(definition, verdict, remark.unwrap_or_default()), owners, selectors };
     ctx.report(definition, definition.status.as_ref(), &new, Vec::new());

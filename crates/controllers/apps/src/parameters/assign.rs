@@ -1,4 +1,4 @@
-//! One change to the ComponentParameters of a member, as an OpsRequest or a Parameter asks for it.
+//! One change to the ComponentParameters of a component or sharding, as an OpsRequest or a Parameter requests it.
 
 use std::collections::BTreeMap;
 
@@ -12,22 +12,27 @@ use ashlar_api::{
 use ashlar_kinds::{AnyObject, Key, Kind};
 use ashlar_runtime::{Context, Event};
 
-use super::{Catalog, Choices};
+use super::{Catalog, Choices, ParameterError};
 
+/// New parameter values and templates for one component or sharding.
 pub struct Assignment<'a> {
-    /// The member's one, or its shards.
+    /// The one Component of a component, or all shards of a sharding.
     pub components: Vec<&'a Component>,
-    /// None takes the key out of the file.
+    /// The new values by key. None removes the key from the file.
     pub values: BTreeMap<String, Option<String>>,
+    /// The user's replacements for config templates, by the template's name.
     pub templates: BTreeMap<String, UserTemplate>,
 }
 
-pub enum Verdict {
+/// The state of an [`Assignment`] that has been written.
+pub enum AssignmentStatus {
+    /// Every pod runs with the new values.
     Finished,
-    Underway(Wait),
-    /// With what the engine, or the schema, had against it.
-    Refused(String),
-    /// Someone has written something else meanwhile.
+    /// The values have not reached every pod yet.
+    InProgress(Wait),
+    /// The engine or the schema rejected the values, with this message.
+    Rejected(String),
+    /// A later request or edit has changed the same keys.
     Overridden,
 }
 
@@ -48,20 +53,20 @@ impl<'a> Assignment<'a> {
         self.components.iter().map(object).collect()
     }
 
-    /// `spec` with what `source` has for this change's keys.
-    fn carry(&self, source: &ParameterInputs, spec: &ComponentParameterSpec) -> ComponentParameterSpec {
+    /// Returns `spec` with the values that `source` has for this assignment's keys and templates.
+    fn with_values_from(&self, source: &ParameterInputs, spec: &ComponentParameterSpec) -> ComponentParameterSpec {
         let mut inputs = spec.desired.clone().unwrap_or_default();
         let is_own = |key: &String| self.values.contains_key(key);
         inputs.assignments.retain(|key, _| !is_own(key));
         inputs.assignments.extend(source.assignments.clone().into_iter().filter(|(key, _)| is_own(key)));
         inputs.updates.retain(|update| !is_own(&update.key) || source.updates.contains(update));
-        let lacking = source.updates.iter().filter(|it| is_own(&it.key) && !inputs.updates.contains(it));
+        let lacking = source.updates.iter().filter(|update| is_own(&update.key) && !inputs.updates.contains(update));
         inputs.updates.extend(lacking.cloned().collect::<Vec<_>>());
         for name in self.templates.keys() {
             inputs.user_config_templates.remove(name);
-            inputs
-                .user_config_templates
-                .extend(source.user_config_templates.get(name).map(|it| (name.clone(), it.clone())));
+            if let Some(template) = source.user_config_templates.get(name) {
+                inputs.user_config_templates.insert(name.clone(), template.clone());
+            }
         }
         let is_worth_writing = spec.desired.is_some() || inputs != ParameterInputs::default();
         ComponentParameterSpec { desired: is_worth_writing.then_some(inputs), ..spec.clone() }
@@ -75,74 +80,85 @@ impl<'a> Assignment<'a> {
                 None => own.updates.push(ParameterUpdate { key, r#type: UpdateType::Remove, value: None }),
             }
         }
-        self.carry(&own, spec)
+        self.with_values_from(&own, spec)
     }
 
-    /// What can be refused without rendering a file.
-    pub fn check(&self, ctx: &Context<'a>) -> Result<(), String> {
+    /// Runs the checks that need no rendered file.
+    pub fn check(&self, ctx: &Context<'a>) -> Result<(), ParameterError> {
         for component in &self.components {
-            let engine =
-                ctx.require::<ComponentDefinition>("", &component.spec.comp_def).map_err(|it| it.to_string())?;
+            let engine = ctx
+                .require::<ComponentDefinition>("", &component.spec.comp_def)
+                .map_err(|wait| ParameterError::MissingDefinition(Box::new(wait)))?;
             let object = ctx.get::<ComponentParameter>(component.namespace(), component.name());
-            let spec = object.map(|it| it.spec.clone()).unwrap_or_default();
+            let spec = object.map(|object| object.spec.clone()).unwrap_or_default();
             let good = object.and_then(last_good);
             Catalog::of(ctx, engine).check(good.map(Choices::of).as_ref(), &Choices::of(&self.added_to(&spec)))?;
         }
         Ok(())
     }
 
-    /// Succeeds once every ComponentParameter has the change.
+    /// Writes the change. Succeeds once every ComponentParameter has it.
     pub fn write(&self, ctx: &mut Context<'a>) -> Result<(), Wait> {
-        let objects = self.objects(ctx)?;
-        let pending = objects.iter().filter(|object| change(ctx, object, self.added_to(&object.spec))).last();
-        pending.map_or(Ok(()), |object| Err(object.key().wait(Reason::Reconciling, "it is being written")))
+        let mut result = Ok(());
+        for object in self.objects(ctx)? {
+            if change(ctx, object, self.added_to(&object.spec)) {
+                result = Err(object.key().wait(Reason::Reconciling, "it is being written"));
+            }
+        }
+        result
     }
 
-    /// The worst of several.
-    pub fn verdict_of(ctx: &Context<'a>, all: &[Self]) -> Verdict {
-        let gravity = |verdict: &Verdict| match verdict {
-            Verdict::Finished => 0,
-            Verdict::Underway(_) => 1,
-            Verdict::Overridden => 2,
-            Verdict::Refused(_) => 3,
+    /// The worst status among several assignments.
+    pub fn combined_status(ctx: &Context<'a>, all: &[Self]) -> AssignmentStatus {
+        let severity = |status: &AssignmentStatus| match status {
+            AssignmentStatus::Finished => 0,
+            AssignmentStatus::InProgress(_) => 1,
+            AssignmentStatus::Overridden => 2,
+            AssignmentStatus::Rejected(_) => 3,
         };
-        all.iter().map(|it| it.verdict(ctx)).max_by_key(gravity).unwrap_or(Verdict::Finished)
+        all.iter().map(|assignment| assignment.status(ctx)).max_by_key(severity).unwrap_or(AssignmentStatus::Finished)
     }
 
-    pub fn verdict(&self, ctx: &Context<'a>) -> Verdict {
+    fn status(&self, ctx: &Context<'a>) -> AssignmentStatus {
         let objects = match self.objects(ctx) {
             Ok(objects) => objects,
-            Err(wait) => return Verdict::Underway(wait),
+            Err(wait) => return AssignmentStatus::InProgress(wait),
         };
-        let message =
-            |object: &ComponentParameter| object.status.as_ref().map(|it| it.message.clone()).unwrap_or_default();
+        let message = |object: &ComponentParameter| {
+            object.status.as_ref().map(|status| status.message.clone()).unwrap_or_default()
+        };
         if objects.iter().any(|object| self.added_to(&object.spec) != object.spec) {
-            Verdict::Overridden
-        } else if let Some(failed) = objects.iter().find(|it| phase(it).is_some_and(ParameterPhase::is_failure)) {
-            Verdict::Refused(message(failed))
-        } else if let Some(unseen) = objects.iter().find(|it| phase(it).is_none()) {
-            Verdict::Underway(unseen.key().wait(Reason::Reconciling, "its new spec is being applied"))
-        } else if let Some(busy) = objects.iter().find(|it| phase(it) != Some(ParameterPhase::Finished)) {
-            Verdict::Underway(busy.key().wait(Reason::Updating, "its pods are taking the new settings"))
+            AssignmentStatus::Overridden
+        } else if let Some(failed) = objects.iter().find(|object| phase(object).is_some_and(ParameterPhase::is_failure))
+        {
+            AssignmentStatus::Rejected(message(failed))
+        } else if let Some(unseen) = objects.iter().find(|object| phase(object).is_none()) {
+            AssignmentStatus::InProgress(unseen.key().wait(Reason::Reconciling, "its new spec is being applied"))
+        } else if let Some(busy) = objects.iter().find(|object| phase(object) != Some(ParameterPhase::Finished)) {
+            AssignmentStatus::InProgress(busy.key().wait(Reason::Updating, "its pods are taking the new settings"))
         } else {
-            Verdict::Finished
+            AssignmentStatus::Finished
         }
     }
 
-    /// Takes a refused change out again, so that it does not spoil the next. Returns whether that is done.
+    /// Reverts a rejected change, so that the next change does not fail because of it. Returns whether that is done.
     ///
-    /// One that has refused it is the only witness of what was before, so it comes last.
-    pub fn take_back(&self, ctx: &mut Context<'a>) -> bool {
+    /// Only a ComponentParameter that rejected the change still records the earlier values, so it is reverted last.
+    pub fn revert(&self, ctx: &mut Context<'a>) -> bool {
         let mut objects = self.objects(ctx).unwrap_or_default();
-        let failed = objects.iter().position(|it| phase(it).is_some_and(ParameterPhase::is_failure));
-        let Some(witness) = failed.map(|index| objects.remove(index)) else { return true };
-        let before = last_good(witness).and_then(|spec| spec.desired.clone()).unwrap_or_default();
-        let mut undo = |object: &ComponentParameter| change(ctx, object, self.carry(&before, &object.spec));
-        objects.into_iter().filter(|object| undo(object)).count() == 0 && !undo(witness)
+        let failed = objects.iter().position(|object| phase(object).is_some_and(ParameterPhase::is_failure));
+        let Some(rejecting) = failed.map(|index| objects.remove(index)) else { return true };
+        let before = last_good(rejecting).and_then(|spec| spec.desired.clone()).unwrap_or_default();
+        let mut undo = |object: &ComponentParameter| change(ctx, object, self.with_values_from(&before, &object.spec));
+        let mut is_pending = false;
+        for object in objects {
+            is_pending |= undo(object);
+        }
+        !is_pending && !undo(rejecting)
     }
 }
 
-/// Returns whether a write is needed.
+/// Writes `spec` if it differs from the object's. Returns whether a write is needed.
 fn change(ctx: &mut Context, object: &ComponentParameter, spec: ComponentParameterSpec) -> bool {
     let event = Event::normal("Applied", format!("changed the spec of {}", object.key()));
     spec != object.spec && ctx.edit(object, &ComponentParameter { spec, ..object.clone() }, event)

@@ -1,10 +1,11 @@
-//! Parameters: which files a definition lets users set, what they have chosen, and how a request adds to that.
+//! Engine parameters: the files that a definition lets users set, the values they set, and requests to change those.
 //!
-//! A ComponentParameter is the one record of a Component's settings. The Component's planner merges it into the files,
-//! and the InstanceSet's takes them to the pods.
+//! A ComponentParameter is the only record of a Component's settings. The Component's controller merges it into the
+//! config files, and the InstanceSet's controller applies those to the pods.
 
 mod assign;
 mod catalog;
+mod error;
 mod request;
 
 use ashlar_api::parameters::{ComponentParameter, ComponentParameterStatus, ParameterPhase};
@@ -13,13 +14,14 @@ use ashlar_runtime::Context;
 use ashlar_shared::choices::Choices;
 
 pub use self::{
-    assign::{Assignment, Verdict},
+    assign::{Assignment, AssignmentStatus},
     catalog::{Catalog, Merged, format, schema},
-    request::plan as plan_request,
+    error::ParameterError,
+    request::reconcile as reconcile_request,
 };
 
-/// While there is a Component, that reports.
-pub fn plan_unclaimed(ctx: &mut Context, object: &ComponentParameter) {
+/// Reports that a ComponentParameter has no Component. If it has one, the Component's controller writes its status.
+pub fn report_missing_component(ctx: &mut Context, object: &ComponentParameter) {
     let component = Key::new(Kind::Component, object.namespace(), object.name());
     if !ctx.exists(&component) {
         let new = ComponentParameterStatus {

@@ -1,4 +1,4 @@
-//! How far the restore of a new Cluster has come, which the Cluster and its Components both need to know.
+//! The progress of a new Cluster's restore, which the Cluster and its Components both read.
 
 pub mod requests;
 
@@ -7,7 +7,7 @@ use ashlar_api::{
     keys::annotation,
     parameters::{ComponentParameterSpec, ParameterInputs},
 };
-use ashlar_backup::backup::{Stop, restore::Source};
+use ashlar_backup::{Source, Stop};
 use ashlar_kinds::AnyObject;
 use ashlar_runtime::Context;
 use ashlar_shared::{
@@ -18,21 +18,23 @@ use ashlar_shared::{
 
 use self::requests::{Request, requests};
 
-/// Whether it is made from a backup, and so may have the mistakes of the Cluster that was backed up.
+/// Whether the Cluster is created from a backup. If so, it may repeat mistakes of the Cluster that was backed up.
 pub fn is_restored(cluster: &Cluster) -> bool {
     cluster.spec.restore.is_some() || cluster.annotation(annotation::RESTORE).is_some()
 }
 
+/// The state of a Cluster's restore.
 #[derive(Clone, Default, PartialEq)]
 pub enum Progress {
     #[default]
-    NotAsked,
-    Going,
+    NotRequested,
+    Running,
     Done,
-    /// The request came when the member was there already.
+    /// The restore was requested after the Cluster's Components had been created.
     TooLate,
 }
 
+/// The status of the Cluster's `Restore` condition, if it has one.
 pub fn recorded(cluster: &Cluster) -> Option<&str> {
     conditions::find(&cluster.status.as_ref()?.conditions, RESTORED).map(|condition| condition.status.as_str())
 }
@@ -40,34 +42,34 @@ pub fn recorded(cluster: &Cluster) -> Option<&str> {
 pub fn progress(cluster: &Cluster) -> Progress {
     match recorded(cluster) {
         Some("True") => Progress::Done,
-        _ if cluster.spec.restore.is_none() && cluster.annotation(annotation::RESTORE).is_none() => Progress::NotAsked,
-        Some("False") => Progress::TooLate,
-        _ => Progress::Going,
+        Some("False") if is_restored(cluster) => Progress::TooLate,
+        _ if is_restored(cluster) => Progress::Running,
+        _ => Progress::NotRequested,
     }
 }
 
-/// The parameters that a Component starts with, if its Cluster is being restored. `own` are those that it asks for.
+/// The parameters that a Component starts with, if its Cluster is being restored. `own` are those in the new spec.
 pub fn restored_parameters(
     ctx: &Context,
     cluster: &Cluster,
     component: &Component,
     own: Option<&ParameterInputs>,
 ) -> Result<Option<ComponentParameterSpec>, Wait> {
-    if progress(cluster) != Progress::Going {
+    if progress(cluster) != Progress::Running {
         return Ok(None);
     }
-    let order = RestoreRequest::on(component);
+    let assigned = RestoreRequest::on(component);
     let name = lookup::name_of(component);
-    for Request { wish, .. } in requests(cluster)? {
-        let source = Source::find(ctx, cluster.namespace(), &wish.namespace, &wish.name, &wish.time);
-        let found = match &order {
-            Some(order) if order.answers(&wish) => {
-                let moment = source.map_err(Stop::into_wait)?.moment();
+    for Request { requested, .. } in requests(cluster)? {
+        let source = Source::find(ctx, cluster.namespace(), &requested.namespace, &requested.name, &requested.time);
+        let found = match &assigned {
+            Some(assigned) if assigned.answers(&requested) => {
+                let moment = source.map_err(Stop::into_wait)?.recorded_cluster();
                 moment.parameters(lookup::name_of(moment.backup), cluster.name(), own)
             }
             Some(_) => None,
             // One without data, such as a proxy, takes those of its namesake.
-            None => source.ok().map(|source| source.moment()).and_then(|moment| {
+            None => source.ok().map(|source| source.recorded_cluster()).and_then(|moment| {
                 let original = moment.cluster().ok()?;
                 let is_alike = lookup::spec(&original, name).ok()?.component_def == component.spec.comp_def;
                 moment.parameters(name, cluster.name(), own).filter(|_| is_alike)

@@ -1,4 +1,4 @@
-//! The two ways in which a Cluster asks to be restored.
+//! Reading a Cluster's request for a restore, from `spec.restore` or from the restore annotation.
 
 use std::collections::BTreeMap;
 
@@ -11,13 +11,14 @@ use serde_json::Value;
 
 const RESERVED: &str = "dataprotection.kubeblocks.io/";
 
+/// A request to restore one component or sharding.
 pub struct Request {
-    /// None if the backup is to say.
-    pub member: Option<String>,
-    pub wish: RestoreRequest,
+    /// The component's name. None if it is to be inferred from the backup.
+    pub component: Option<String>,
+    pub requested: RestoreRequest,
 }
 
-/// One member's entry in the annotation. KubeBlocks' own tools write the lists as JSON within a string.
+/// One component's entry in the annotation. KubeBlocks' own tools write the lists as JSON within a string.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 struct Entry {
@@ -29,14 +30,17 @@ struct Entry {
 }
 
 fn list<T: serde::de::DeserializeOwned>(value: &Value) -> serde_json::Result<Vec<T>> {
+    if value.is_null() {
+        return Ok(Vec::new());
+    }
     match value.as_str().map(str::trim) {
-        _ if value.is_null() => Ok(Vec::new()),
         Some("") => Ok(Vec::new()),
         Some(text) => serde_json::from_str(text),
         None => serde_json::from_value(value.clone()),
     }
 }
 
+/// The Cluster's requests. `spec.restore` takes precedence over the annotation.
 pub fn requests(cluster: &Cluster) -> Result<Vec<Request>, Wait> {
     if let Some(restore) = &cluster.spec.restore {
         let invalid = |fault: String| cluster.key().invalid(fault).at("spec.restore");
@@ -48,7 +52,7 @@ pub fn requests(cluster: &Cluster) -> Result<Vec<Request>, Wait> {
         let env: Vec<EnvVar> = list(&given("restore-env").into())
             .map_err(|error| invalid(format!("restore-env is no list of variables: {error}")))?;
         let own = restore.parameters.iter().filter(|(name, _)| !name.starts_with(RESERVED));
-        let wish = RestoreRequest {
+        let requested = RestoreRequest {
             namespace: source.namespace.clone(),
             name: source.name.clone(),
             time: restore.pitr.clone(),
@@ -58,13 +62,13 @@ pub fn requests(cluster: &Cluster) -> Result<Vec<Request>, Wait> {
             env,
             ..Default::default()
         };
-        return Ok(vec![Request { member: None, wish }]);
+        return Ok(vec![Request { component: None, requested }]);
     }
     let Some(text) = cluster.annotation(annotation::RESTORE) else { return Ok(Vec::new()) };
-    let request = |(member, entry): (String, Entry)| {
+    let parse_entry = |(component, entry): (String, Entry)| {
         let env = list(&entry.restore_env)?;
         let parameters = list(&entry.restore_parameters)?;
-        let wish = RestoreRequest {
+        let requested = RestoreRequest {
             namespace: entry.namespace,
             name: entry.name,
             time: entry.restore_time,
@@ -72,17 +76,18 @@ pub fn requests(cluster: &Cluster) -> Result<Vec<Request>, Wait> {
             parameters,
             ..Default::default()
         };
-        Ok(Request { member: Some(member), wish })
+        Ok(Request { component: Some(component), requested })
     };
-    let all =
-        serde_json::from_str::<BTreeMap<String, Entry>>(text).and_then(|all| all.into_iter().map(request).collect());
+    let parsed: serde_json::Result<Vec<Request>> = serde_json::from_str::<BTreeMap<String, Entry>>(text)
+        .and_then(|entries| entries.into_iter().map(parse_entry).collect());
     let invalid = |fault: String| {
         cluster.key().invalid(format!("its annotation {} {fault}", annotation::RESTORE)).at("metadata.annotations")
     };
-    match all
-        .map_err(|error| invalid(format!("is not JSON of the form {{\"MEMBER\": {{\"name\": \"BACKUP\"}}}}: {error}")))
-    {
-        Ok(all) if Vec::is_empty(&all) => Err(invalid("names no member".into())),
-        all => all,
+    let all = parsed.map_err(|error| {
+        invalid(format!("is not JSON of the form {{\"COMPONENT\": {{\"name\": \"BACKUP\"}}}}: {error}"))
+    })?;
+    if all.is_empty() {
+        return Err(invalid("names no component".into()));
     }
+    Ok(all)
 }

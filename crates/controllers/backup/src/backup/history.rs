@@ -9,31 +9,30 @@ use ashlar_api::{
     Cluster, Component, Phase, Reason,
     backup::{BackupPhase, ClusterRecord},
     keys::{annotation, label},
-    parameters::{ComponentParameter, ComponentParameterSpec, UserTemplate},
+    parameters::{ComponentParameter, ComponentParameterSpec},
 };
 use ashlar_kinds::{AnyObject, json_of};
 use ashlar_runtime::Context;
 use ashlar_shared::{accounts, choices::Choices, conditions, lookup, restore_request::RESTORED};
 use k8s_openapi::api::core::v1::ConfigMap;
 
-use super::{Step, Subject, is_log, snapshot, whole};
+use super::BackupContext;
+use crate::{
+    catalog::is_continuous,
+    cluster_spec::{
+        self,
+        recorded::{template_key, templates},
+    },
+    step::Step,
+    time::floor_to_second,
+};
 
 /// The description of a Backup must fit into its worker's Secret, which holds 1 MiB.
 const MAX_HISTORY_BYTES: usize = 384 << 10;
 const MAX_TEMPLATE_BYTES: usize = 256 << 10;
 
-pub fn templates(spec: &mut ComponentParameterSpec) -> impl Iterator<Item = &mut UserTemplate> {
-    let by_file = spec.config_item_details.iter_mut().flat_map(|it| &mut it.user_config_templates);
-    let inputs = spec.initial.iter_mut().chain(&mut spec.desired);
-    by_file.chain(inputs.flat_map(|it| it.user_config_templates.values_mut()))
-}
-
-/// The key of a ConfigMap in a record. One that names no namespace is in `own`.
-pub fn template_key(own: &str, namespace: &str, name: &str) -> String {
-    format!("{}/{name}", if namespace.is_empty() { own } else { namespace })
-}
-
-/// Those that all pods have taken. Of shards, the first one's. What is missing for a moment stays as in `last`.
+/// The parameters that all pods have applied, by component. A sharding has those of its first shard. A
+/// ComponentParameter that is briefly missing keeps its value from `last`.
 fn parameters(ctx: &Context, cluster: &Cluster, last: &ClusterRecord) -> BTreeMap<String, ComponentParameterSpec> {
     let mut all = last.parameters.clone();
     for component in ctx.list_specs::<Component>(lookup::scope(cluster)).into_iter().rev() {
@@ -47,7 +46,8 @@ fn parameters(ctx: &Context, cluster: &Cluster, last: &ClusterRecord) -> BTreeMa
     all
 }
 
-/// A template that is too large or not text is left out, and a restored Cluster then names the original.
+/// The contents of the user's templates. One that is too large or binary is left out, and a restored Cluster then
+/// refers to the original ConfigMap.
 fn config_maps(
     ctx: &Context,
     cluster: &Cluster,
@@ -56,30 +56,34 @@ fn config_maps(
 ) -> BTreeMap<String, BTreeMap<String, String>> {
     let own = cluster.namespace();
     let mut copy = cluster.clone();
-    let configs = snapshot::all_members(&mut copy).flat_map(|(_, member)| member.settings.configs.clone());
-    let mut keys = Vec::from_iter(configs.filter_map(|it| Some(template_key(own, "", &it.config_map?.name))));
+    let configs = cluster_spec::components_mut(&mut copy).flat_map(|(_, component)| component.settings.configs.clone());
+    let mut keys = Vec::from_iter(configs.filter_map(|config| Some(template_key(own, "", &config.config_map?.name))));
     keys.extend(
-        parameters.values_mut().flat_map(templates).map(|it| template_key(own, &it.namespace, &it.template_ref)),
+        parameters
+            .values_mut()
+            .flat_map(templates)
+            .map(|template| template_key(own, &template.namespace, &template.template_ref)),
     );
     let mut all = BTreeMap::new();
-    let mut room = MAX_TEMPLATE_BYTES;
+    let mut remaining_bytes = MAX_TEMPLATE_BYTES;
     for key in keys {
         let found = key.split_once('/').and_then(|(namespace, name)| ctx.get::<ConfigMap>(namespace, name));
-        let files = match found.filter(|it| it.namespace() == own || accounts::allows(*it, own)) {
+        let files = match found.filter(|config_map| config_map.namespace() == own || accounts::allows(*config_map, own))
+        {
             Some(found) => found.data.as_ref().filter(|_| found.binary_data.is_none()),
             None => last.config_maps.get(&key),
         };
         let Some(files) = files.filter(|_| !all.contains_key(&key)) else { continue };
-        if let Some(rest) = room.checked_sub(json_of(files).to_string().len()) {
-            room = rest;
+        if let Some(rest) = remaining_bytes.checked_sub(json_of(files).to_string().len()) {
+            remaining_bytes = rest;
             all.insert(key, files.clone());
         }
     }
     all
 }
 
-/// Whether its pods run what its spec says. A spec that was refused, or that no node has room for, restores nothing.
-fn has_arrived(cluster: &Cluster) -> bool {
+/// Whether the pods run what the spec says. A refused or unschedulable spec is not recorded: it could not be restored.
+fn runs_its_spec(cluster: &Cluster) -> bool {
     cluster.status.as_ref().is_some_and(|status| {
         status.phase == Some(Phase::Running)
             && status.observed_generation == cluster.metadata.generation
@@ -87,23 +91,24 @@ fn has_arrived(cluster: &Cluster) -> bool {
     })
 }
 
-impl Subject<'_, '_> {
-    /// Succeeds once the present settings are on record.
+impl BackupContext<'_, '_> {
+    /// Succeeds once the Cluster's current settings are recorded in status.
     pub(super) fn record_cluster(&mut self) -> Step {
         let backup = self.backup;
         let history = &mut self.status.cluster_history;
         let is_being_made = backup.phase() == BackupPhase::Running
             && backup.annotation(annotation::ORIGIN).is_none()
             && !backup.is_terminating();
-        if !is_being_made || self.ctx.pause.is_some() || !(is_log(backup) || history.is_empty()) {
+        if !is_being_made || self.ctx.pause.is_some() || !(is_continuous(backup) || history.is_empty()) {
             return Ok(());
         }
         let cluster = self.ctx.get::<Cluster>(backup.namespace(), backup.label(label::INSTANCE));
         // A Cluster that is being deleted loses its ComponentParameters, which is no change of its settings.
-        let cluster = cluster.filter(|it| it.uid() == backup.label(label::BACKUP_CLUSTER_UID) && !it.is_terminating());
+        let cluster = cluster
+            .filter(|cluster| cluster.uid() == backup.label(label::BACKUP_CLUSTER_UID) && !cluster.is_terminating());
         let Some(cluster) = cluster else { return Ok(()) };
         let last = history.last().cloned().unwrap_or_default();
-        let text = match has_arrived(cluster).then(|| snapshot::of(cluster)) {
+        let text = match runs_its_spec(cluster).then(|| cluster_spec::serialize(cluster)) {
             Some(text) if backup.annotation(annotation::CLUSTER_SNAPSHOT) == Some(&text) => String::new(),
             Some(text) => text,
             None => last.cluster.clone(),
@@ -120,7 +125,7 @@ impl Subject<'_, '_> {
         if history.last() == Some(&record) {
             return Ok(());
         }
-        history.push(ClusterRecord { since: whole(self.ctx.now()), ..record });
+        history.push(ClusterRecord { since: floor_to_second(self.ctx.now()), ..record });
         let start = self.status.time_range.as_ref().and_then(|range| range.start.clone());
         while history.len() > 1
             && (history[1].since <= start || json_of(&*history).to_string().len() > MAX_HISTORY_BYTES)

@@ -1,6 +1,6 @@
-//! The passwords that an add-on's data was backed up with. A built-in engine needs none: its restore sets new ones.
+//! Saves the passwords that an add-on's data was backed up with. A built-in engine's restore sets new ones instead.
 //!
-//! They are in a Secret beside the Backup, and in the repository only under the backup's own passphrase.
+//! The passwords are in a Secret beside the Backup. The repository has them only if the backup is encrypted.
 
 use ashlar_api::{
     Wait,
@@ -20,10 +20,13 @@ use k8s_openapi::{
     api::core::v1::{Pod, Secret},
 };
 
-use super::{
-    Step, Subject, action_set, definitions, part,
-    repository::Access,
-    worker::{REPORTER, chore},
+use super::BackupContext;
+use crate::{
+    catalog::{action_set, paths},
+    definitions,
+    step::Step,
+    storage::Access,
+    worker::{DEFAULT_IDENTITY, agent_task},
 };
 
 fn secret(backup: &Backup, passwords: Labels) -> Secret {
@@ -40,7 +43,7 @@ pub fn save(ctx: &mut Context, backup: &Backup, set: &ActionSet) -> Result<(), W
     for target in backup.status.iter().flat_map(|status| status.all_targets()) {
         let pod = target.selected_target_pods.iter().find_map(|name| ctx.get::<Pod>(backup.namespace(), name));
         let scope = index::component(backup.namespace(), pod.map_or("", |pod| pod.label(label::SET)));
-        for secret in ctx.list::<Secret>(&scope).into_iter().filter(|it| !it.label(label::ACCOUNT).is_empty()) {
+        for secret in ctx.list::<Secret>(&scope).into_iter().filter(|secret| !secret.label(label::ACCOUNT).is_empty()) {
             let key = format!("{}.{}", target.target.name, secret.label(label::ACCOUNT));
             passwords.extend(accounts::text(secret, accounts::PASSWORD).map(|password| (key, password.into())));
         }
@@ -48,28 +51,29 @@ pub fn save(ctx: &mut Context, backup: &Backup, set: &ActionSet) -> Result<(), W
     ctx.ensure(secret(backup, passwords)).map(drop)
 }
 
-impl<'a> Subject<'_, 'a> {
-    /// For a Backup that was imported.
+impl<'a> BackupContext<'_, 'a> {
+    /// Recreates the Secret of an imported Backup from the repository.
     pub(super) fn recover_passwords(&mut self) -> Step {
         let backup = self.backup;
-        let crew = self.crew();
+        let workers = self.workers();
         let Some(status) = backup.status.as_ref().filter(|_| backup.annotation(annotation::ORIGIN).is_some()) else {
             return Ok(());
         };
-        let encryption = status.encryption_config.as_ref().map(|it| (backup.namespace(), it));
+        let encryption = status.encryption_config.as_ref().map(|encryption| (backup.namespace(), encryption));
         if encryption.is_none()
             || definitions::is_built_in(action_set(self.ctx, backup)?)
             || saved(self.ctx, backup).is_some()
         {
-            return Ok(crew.dismiss(self.ctx, |_| false)?);
+            return Ok(workers.delete_except(self.ctx, |_| false)?);
         }
         let build = |ctx: &mut Context<'a>, name: &str| {
-            let mut worker = chore("accounts", part::paths(backup, status, ""));
+            let mut worker = agent_task("accounts", paths::env(backup, status, ""));
             worker.encryption = encryption;
-            worker.identity = Some(REPORTER.into());
-            worker.build(ctx, &Access::ready(ctx, &status.backup_repo_name)?, crew.namespace, name)
+            worker.identity = Some(DEFAULT_IDENTITY.into());
+            worker.build(ctx, &Access::ready(ctx, &status.backup_repo_name)?, workers.namespace, name)
         };
-        let report = crew.post(self.ctx, &crew.name("accounts", &()), (REPORTER, Labels::new()), build)?;
+        let report =
+            workers.keep_running(self.ctx, &workers.name("accounts", &()), (DEFAULT_IDENTITY, Labels::new()), build)?;
         if let Some(WorkerReport::Accounts(passwords)) = report.worker_report.as_deref() {
             self.ctx.ensure(secret(backup, passwords.clone()))?;
         }

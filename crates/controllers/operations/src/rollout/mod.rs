@@ -1,15 +1,14 @@
-//! Rollout: edits its Cluster's spec, one step each time the member has come to rest.
+//! The Rollout controller. It edits its Cluster's spec one step at a time, each time that the component is Running again.
 //!
-//! How far it has come is read from that spec, so a step is never taken twice. The status holds only what the spec has
-//! forgotten: the member as it was, the times, and which pods were taken offline.
+//! Progress is read from that spec, so no step is taken twice. The status holds only what the spec no longer shows: the
+//! component as it was, the times, and which pods were taken offline.
 
-mod member;
+mod component;
 mod templates;
 
 use ashlar_api::{
     Cluster, Reason, Rollout, RolloutComponent, RolloutProgress, RolloutState, RolloutStatus, Wait, keys::label,
 };
-use ashlar_apps::cluster;
 use ashlar_kinds::AnyObject;
 use ashlar_runtime::{Context, Event};
 use ashlar_shared::{
@@ -18,10 +17,10 @@ use ashlar_shared::{
 };
 use serde_json::json;
 
-use self::member::{Course, Next};
-use crate::operations;
+use self::component::{ComponentRollout, Next};
+use crate::gitops;
 
-pub fn plan<'a>(ctx: &mut Context<'a>, rollout: &'a Rollout) {
+pub fn reconcile<'a>(ctx: &mut Context<'a>, rollout: &'a Rollout) {
     let cluster = ctx.require::<Cluster>(rollout.namespace(), &rollout.spec.cluster_name);
     if rollout.state() == RolloutState::Succeed || rollout.is_terminating() {
         if let Some(cluster) = cluster.ok().filter(|cluster| cluster.label(label::ROLLOUT) == rollout.name()) {
@@ -30,79 +29,84 @@ pub fn plan<'a>(ctx: &mut Context<'a>, rollout: &'a Rollout) {
         return;
     }
     let mut status = rollout.status.clone().unwrap_or_default();
-    let keeper = cluster.as_ref().ok().and_then(|cluster| operations::keeper(*cluster));
+    let gitops_tool = cluster.as_ref().ok().and_then(|cluster| gitops::tool(*cluster));
     let outcome = cluster.and_then(|cluster| advance(ctx, rollout, cluster, &mut status));
     let is_done = ctx.attempt(outcome) == Some(true);
-    report(ctx, rollout, status, is_done, keeper);
+    report(ctx, rollout, status, is_done, gitops_tool);
 }
 
-/// Returns whether all members are done.
+/// Returns whether all components are done.
 fn advance<'a>(
     ctx: &mut Context<'a>,
     rollout: &Rollout,
     cluster: &'a Cluster,
     status: &mut RolloutStatus,
 ) -> Result<bool, Wait> {
-    pause::of_cluster(ctx, &cluster.key()).or(ctx.pause.clone()).map_or(Ok(()), Err)?;
+    if let Some(wait) = pause::of_cluster(ctx, &cluster.key()).or(ctx.pause.clone()) {
+        return Err(wait);
+    }
     if !deletion::lives_on(cluster) {
         return Err(deletion::terminating(cluster));
     }
     let spec = &rollout.spec;
-    let wishes = || spec.components.iter().chain(&spec.shardings);
-    validate::distinct("members", wishes().map(|wish| &wish.name)).map_err(|it| rollout.key().invalid(it))?;
-    let course = |wish| Course::new(rollout, cluster, wish);
-    let courses = wishes().map(course).collect::<Result<Vec<_>, _>>()?;
-    if courses.is_empty() {
-        return Err(rollout.key().invalid("it names no member"));
+    let entries = || spec.components.iter().chain(&spec.shardings);
+    validate::distinct("components", entries().map(|entry| &entry.name))
+        .map_err(|error| rollout.key().invalid(error))?;
+    let components =
+        entries().map(|entry| ComponentRollout::new(rollout, cluster, entry)).collect::<Result<Vec<_>, _>>()?;
+    if components.is_empty() {
+        return Err(rollout.key().invalid("it names no component"));
     }
-    courses.iter().try_for_each(|course| course.check(ctx))?;
-    take_turn(ctx, rollout, cluster)?;
+    components.iter().try_for_each(|component| component.check(ctx))?;
+    lock_cluster(ctx, rollout, cluster)?;
 
     let mut edited = cluster.clone();
-    let mut deeds = Vec::new();
+    let mut edits = Vec::new();
     let mut is_done = true;
-    for course in &courses {
-        let records = if course.is_sharding() { &mut status.shardings } else { &mut status.components };
-        let next = step(ctx, course, records, &mut edited);
+    for component in &components {
+        let records = if component.is_sharding() { &mut status.shardings } else { &mut status.components };
+        let next = step(ctx, component, records, &mut edited);
         let next = ctx.attempt(next);
         is_done &= next == Some(Next::Done);
-        if let Some(Next::Edit(deed)) = next {
-            deeds.push(deed);
+        if let Some(Next::Edit(edit)) = next {
+            edits.push(edit);
         }
     }
-    // What a step relies on is on record before it is taken.
-    let is_on_record = rollout
+    // A step is taken only after the status that it relies on has been written.
+    let is_recorded = rollout
         .status
         .as_ref()
         .is_some_and(|old| (&old.components, &old.shardings) == (&status.components, &status.shardings));
-    if !deeds.is_empty() && is_on_record {
-        let names = Vec::from_iter(wishes().map(|wish: &RolloutComponent| wish.name.as_str()));
-        cluster::rehearse(ctx, &edited, &names)?;
-        ctx.edit(cluster, &edited, Event::normal("Rolling", deeds.join("; ")));
+    if !edits.is_empty() && is_recorded {
+        let names = Vec::from_iter(entries().map(|entry: &RolloutComponent| entry.name.as_str()));
+        ashlar_apps::dry_run(ctx, &edited, &names)?;
+        ctx.edit(cluster, &edited, Event::normal("Rolling", edits.join("; ")));
     }
     Ok(is_done)
 }
 
 fn step(
     ctx: &mut Context,
-    course: &Course,
+    component: &ComponentRollout,
     records: &mut Vec<RolloutProgress>,
     edited: &mut Cluster,
 ) -> Result<Next, Wait> {
-    course.await_rest(ctx)?;
-    match records.iter_mut().find(|record| record.name == course.name()) {
-        Some(record) => course.next(ctx, record, edited),
+    component.await_running(ctx)?;
+    match records.iter_mut().find(|record| record.name == component.name()) {
+        Some(record) => component.next(ctx, record, edited),
         None => {
-            records.push(course.first_record());
+            records.push(component.first_record());
             Ok(Next::Record)
         }
     }
 }
 
-/// The label counts only while the Rollout that it names is under way, so deleting that frees the Cluster.
-fn take_turn(ctx: &mut Context, rollout: &Rollout, cluster: &Cluster) -> Result<(), Wait> {
+/// Labels the Cluster, so that only one Rollout changes it at a time. The label counts only while the Rollout that it
+/// names is under way, so deleting that Rollout frees the Cluster.
+fn lock_cluster(ctx: &mut Context, rollout: &Rollout, cluster: &Cluster) -> Result<(), Wait> {
     let holder = ctx.get::<Rollout>(rollout.namespace(), cluster.label(label::ROLLOUT));
-    match holder.filter(|it| it.state() != RolloutState::Succeed && it.spec.cluster_name == cluster.name()) {
+    match holder.filter(|holder| holder.state() != RolloutState::Succeed && holder.spec.cluster_name == cluster.name())
+    {
         Some(holder) if holder.name() == rollout.name() => Ok(()),
         Some(holder) => Err(holder.key().wait(Reason::Predecessor, "it is rolling out the same Cluster")),
         None => {
@@ -112,10 +116,12 @@ fn take_turn(ctx: &mut Context, rollout: &Rollout, cluster: &Cluster) -> Result<
     }
 }
 
-/// `Error` is no end: the Rollout goes on once the cause is removed.
-fn report(ctx: &mut Context, rollout: &Rollout, mut status: RolloutStatus, is_done: bool, keeper: Option<&str>) {
+/// The state `Error` is not final: the Rollout continues once the cause is removed.
+fn report(ctx: &mut Context, rollout: &Rollout, mut status: RolloutStatus, is_done: bool, gitops_tool: Option<&str>) {
     let old = std::mem::replace(&mut status.waits, ctx.waits());
-    status.waits.iter_mut().for_each(|wait| overdue::date(ctx, wait, &old));
+    for wait in &mut status.waits {
+        overdue::date(ctx, wait, &old);
+    }
     let state = match status.waits.first() {
         None if is_done => RolloutState::Succeed,
         Some(wait) if wait.reason.is_refusal() => RolloutState::Error,
@@ -125,7 +131,7 @@ fn report(ctx: &mut Context, rollout: &Rollout, mut status: RolloutStatus, is_do
     status.message = status.waits.first().map(ToString::to_string).unwrap_or_default();
     let mut conditions = Conditions::new(ctx, rollout, &status.conditions);
     conditions.set("Ready", state == RolloutState::Succeed, state, &status.message);
-    conditions.set_list(NOTICE, keeper.map(operations::keeper_notice));
+    conditions.set_list(NOTICE, gitops_tool.map(gitops::notice));
     status.conditions = conditions.list;
     status.observed_generation = rollout.metadata.generation;
     let change =

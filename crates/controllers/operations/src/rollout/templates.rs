@@ -1,4 +1,4 @@
-//! The instance templates that a Rollout's new pods belong to: one for each that had old pods, named after both.
+//! The instance templates of a Rollout's new pods: one for each template of old pods, named after it and the Rollout.
 
 use ashlar_api::{
     ClusterComponent, InstanceTemplate, Rollout, RolloutComponent, SchedulingPolicy, keys::annotation::MADE_BY_ROLLOUT,
@@ -7,7 +7,7 @@ use ashlar_kinds::AnyObject;
 use ashlar_runtime::digest::digest;
 
 pub struct Templates<'a> {
-    wish: &'a RolloutComponent,
+    desired: &'a RolloutComponent,
     suffix: String,
 }
 
@@ -16,16 +16,18 @@ fn replicas(template: &InstanceTemplate) -> i32 {
 }
 
 impl<'a> Templates<'a> {
-    pub fn of(rollout: &Rollout, wish: &'a RolloutComponent) -> Self {
-        Self { wish, suffix: format!("{:.8}", digest(&rollout.uid())) }
+    pub fn of(rollout: &Rollout, desired: &'a RolloutComponent) -> Self {
+        Self { desired, suffix: format!("{:.8}", digest(&rollout.uid())) }
     }
 
+    /// Whether this Rollout created the template of this name.
     pub fn is_own(&self, name: &str) -> bool {
         name.rsplit('-').next() == Some(&self.suffix)
     }
 
     fn count(&self, spec: &ClusterComponent, test: fn(&InstanceTemplate) -> bool) -> i32 {
-        let own = spec.settings.instances.iter().filter(|it| self.is_own(&it.variation.name) && test(it));
+        let own =
+            spec.settings.instances.iter().filter(|template| self.is_own(&template.variation.name) && test(template));
         own.map(replicas).fold(0, i32::saturating_add)
     }
 
@@ -37,7 +39,7 @@ impl<'a> Templates<'a> {
         self.count(spec, |template| template.canary)
     }
 
-    /// Adds pods that are like those of the template `old`, but for what the Rollout changes.
+    /// Adds `count` pods that are like those of the template `old`, with the Rollout's changes.
     pub fn grow(
         &self,
         spec: &mut ClusterComponent,
@@ -47,24 +49,27 @@ impl<'a> Templates<'a> {
         canary: bool,
     ) {
         let settings = &mut spec.settings;
-        (settings.flat_instance_ordinal, settings.replicas) = (true, settings.replicas + count);
-        let mut new = settings.instances.iter().find(|it| it.variation.name == old).cloned().unwrap_or_default();
-        // The name does not grow from one Rollout to the next.
+        settings.flat_instance_ordinal = true;
+        settings.replicas += count;
+        let mut new =
+            settings.instances.iter().find(|template| template.variation.name == old).cloned().unwrap_or_default();
+        // An earlier Rollout's suffix is replaced, so that the name does not grow each time.
         let is_from_rollout = new.variation.annotations.contains_key(MADE_BY_ROLLOUT);
-        let stem = if is_from_rollout { old.rsplit_once('-').map_or("", |(stem, _)| stem) } else { old };
-        let name = if stem.is_empty() { self.suffix.clone() } else { format!("{stem}-{}", self.suffix) };
-        if let Some(own) = settings.instances.iter_mut().find(|it| it.variation.name == name) {
+        let base = if is_from_rollout { old.rsplit_once('-').map_or("", |(base, _)| base) } else { old };
+        let name = if base.is_empty() { self.suffix.clone() } else { format!("{base}-{}", self.suffix) };
+        if let Some(own) = settings.instances.iter_mut().find(|template| template.variation.name == name) {
             own.variation.replicas = Some(replicas(own) + count);
             return;
         }
-        let given = |wished: &String, held: String| if wished.is_empty() { held } else { wished.clone() };
-        new.comp_def = given(&self.wish.comp_def, new.comp_def);
-        new.service_version = given(&self.wish.service_version, new.service_version);
+        let given =
+            |requested: &String, current: String| if requested.is_empty() { current } else { requested.clone() };
+        new.comp_def = given(&self.desired.comp_def, new.comp_def);
+        new.service_version = given(&self.desired.service_version, new.service_version);
         new.canary = canary;
-        let marks = self.wish.instance_meta.clone().and_then(|it| it.canary).unwrap_or_default();
+        let metadata = self.desired.instance_meta.clone().and_then(|meta| meta.canary).unwrap_or_default();
         let variation = &mut new.variation;
-        variation.labels.extend(marks.labels);
-        variation.annotations.extend(marks.annotations.into_iter().chain([(MADE_BY_ROLLOUT.into(), "yes".into())]));
+        variation.labels.extend(metadata.labels);
+        variation.annotations.extend(metadata.annotations.into_iter().chain([(MADE_BY_ROLLOUT.into(), "yes".into())]));
         variation.scheduling_policy = policy.clone().or(variation.scheduling_policy.take());
         variation.name = name;
         variation.replicas = Some(count);
@@ -73,21 +78,27 @@ impl<'a> Templates<'a> {
     }
 
     pub fn promote(&self, spec: &mut ClusterComponent) {
-        spec.settings.instances.iter_mut().for_each(|it| it.canary &= !self.is_own(&it.variation.name));
+        for template in &mut spec.settings.instances {
+            if self.is_own(&template.variation.name) {
+                template.canary = false;
+            }
+        }
     }
 
-    /// Once the member has the version itself, its pods follow it in later upgrades. Emptied templates go.
+    /// Removes the version from this Rollout's templates, so that their pods follow the component in later upgrades.
+    /// Also removes the templates of Rollouts that have no pods left.
     pub fn unpin(&self, spec: &mut ClusterComponent) {
         let templates = &mut spec.settings.instances;
-        for own in templates.iter_mut().filter(|it| self.is_own(&it.variation.name)) {
-            if own.comp_def == self.wish.comp_def {
+        for own in templates.iter_mut().filter(|template| self.is_own(&template.variation.name)) {
+            if own.comp_def == self.desired.comp_def {
                 own.comp_def.clear();
             }
-            if own.service_version == self.wish.service_version {
+            if own.service_version == self.desired.service_version {
                 own.service_version.clear();
             }
         }
-        templates.retain(|it| replicas(it) > 0 || !it.variation.annotations.contains_key(MADE_BY_ROLLOUT));
+        templates
+            .retain(|template| replicas(template) > 0 || !template.variation.annotations.contains_key(MADE_BY_ROLLOUT));
     }
 }
 
@@ -96,7 +107,7 @@ pub fn shrink(spec: &mut ClusterComponent, template: &str, pods: &[String]) {
     let settings = &mut spec.settings;
     settings.replicas -= 1;
     settings.offline_instances.extend_from_slice(pods);
-    for old in settings.instances.iter_mut().filter(|it| it.variation.name == template) {
+    for old in settings.instances.iter_mut().filter(|instance| instance.variation.name == template) {
         old.variation.replicas = Some(replicas(old) - 1);
     }
 }

@@ -1,4 +1,4 @@
-//! The things that a broker holds, and when one is as it is wanted.
+//! The entities that a broker holds, and how one differs from its desired state.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +12,7 @@ pub const SHA512: &str = "rabbit_password_hashing_sha512";
 const SHA256: &str = "rabbit_password_hashing_sha256";
 const SALT_BYTES: usize = 4;
 
-/// In one that is wanted, `None` stands for whatever the broker chooses.
+/// A vhost, user, queue or the like. In a desired entity, `None` means whatever the broker chooses.
 #[derive(Clone, PartialEq, Serialize)]
 pub enum Entity {
     Vhost {
@@ -51,14 +51,14 @@ pub enum Entity {
         arguments: Table,
     },
     Binding,
-    /// It may hold passwords.
+    /// A runtime parameter, such as a shovel. It may contain passwords.
     Parameter(Value),
 }
 
 #[derive(Clone, PartialEq, Serialize)]
 pub enum Credential {
     Password(String),
-    /// An empty hash lets nobody in by password.
+    /// An empty hash disables login by password.
     Hash {
         algorithm: String,
         hash: String,
@@ -66,7 +66,7 @@ pub enum Credential {
 }
 
 impl Credential {
-    /// The form that the broker stores, by [`SHA512`].
+    /// The salted hash that the broker stores, with the algorithm [`SHA512`].
     pub fn hash(&self, salt: [u8; SALT_BYTES]) -> String {
         match self {
             Self::Password(password) => salted::<Sha512>(&salt, password),
@@ -74,10 +74,10 @@ impl Credential {
         }
     }
 
-    fn is_met_by(&self, held: &Self) -> bool {
-        let (Self::Password(password), Self::Hash { algorithm, hash }) = (self, held) else {
-            let is_passwordless = |it: &Self| matches!(it, Self::Hash { hash, .. } if hash.is_empty());
-            return self == held || (is_passwordless(self) && is_passwordless(held));
+    fn matches(&self, actual: &Self) -> bool {
+        let (Self::Password(password), Self::Hash { algorithm, hash }) = (self, actual) else {
+            let is_passwordless = |credential: &Self| matches!(credential, Self::Hash { hash, .. } if hash.is_empty());
+            return self == actual || (is_passwordless(self) && is_passwordless(actual));
         };
         let bytes = BASE64_STANDARD.decode(hash).unwrap_or_default();
         match (algorithm.as_str(), bytes.get(..SALT_BYTES)) {
@@ -93,72 +93,88 @@ fn salted<D: Digest>(salt: &[u8], password: &str) -> String {
 }
 
 impl Entity {
-    /// The first thing that `held` has otherwise. It names no secret.
-    pub fn difference(&self, held: &Self) -> Option<String> {
+    /// Describes the first way in which `actual` differs from this entity. The text contains no secret.
+    pub fn difference(&self, actual: &Self) -> Option<String> {
         use Entity::*;
-        match (self, held) {
+        match (self, actual) {
             (
                 Vhost { tags, tracing, default_queue_type, .. },
-                Vhost { tags: held_tags, tracing: held_tracing, default_queue_type: held_type, .. },
-            ) => compare("tags", tags, held_tags)
-                .or(compare("tracing", tracing, held_tracing))
-                .or(default_queue_type.as_ref().and(compare("default queue type", default_queue_type, held_type))),
-            (User { tags, credential }, User { tags: held_tags, credential: held }) => {
-                compare("tags", tags, held_tags).or((!credential.is_met_by(held)).then(|| "another password".into()))
+                Vhost { tags: actual_tags, tracing: actual_tracing, default_queue_type: actual_type, .. },
+            ) => compare("tags", tags, actual_tags)
+                .or(compare("tracing", tracing, actual_tracing))
+                .or(default_queue_type.as_ref().and(compare("default queue type", default_queue_type, actual_type))),
+            (User { tags, credential }, User { tags: actual_tags, credential: actual }) => {
+                compare("tags", tags, actual_tags).or((!credential.matches(actual)).then(|| "another password".into()))
             }
             (
                 Exchange { r#type, durable, auto_delete, arguments },
-                Exchange { r#type: held_type, durable: held_durable, auto_delete: held_auto, arguments: held },
-            ) => compare("type", r#type, held_type)
-                .or(compare("durable", durable, held_durable))
-                .or(compare("autoDelete", auto_delete, held_auto))
-                .or(compare_tables("argument", arguments, held)),
+                Exchange {
+                    r#type: actual_type,
+                    durable: actual_durable,
+                    auto_delete: actual_auto_delete,
+                    arguments: actual,
+                },
+            ) => compare("type", r#type, actual_type)
+                .or(compare("durable", durable, actual_durable))
+                .or(compare("autoDelete", auto_delete, actual_auto_delete))
+                .or(compare_tables("argument", arguments, actual)),
             (
                 Queue { r#type, durable, auto_delete, arguments },
-                Queue { r#type: held_type, durable: held_durable, auto_delete: held_auto, arguments: held },
-            ) => (r#type.as_ref().and(compare("type", r#type, held_type)))
-                .or(compare("durable", durable, held_durable))
-                .or(compare("autoDelete", auto_delete, held_auto))
-                .or(compare_tables("argument", arguments, held)),
+                Queue {
+                    r#type: actual_type,
+                    durable: actual_durable,
+                    auto_delete: actual_auto_delete,
+                    arguments: actual,
+                },
+            ) => (r#type.as_ref().and(compare("type", r#type, actual_type)))
+                .or(compare("durable", durable, actual_durable))
+                .or(compare("autoDelete", auto_delete, actual_auto_delete))
+                .or(compare_tables("argument", arguments, actual)),
             (
                 Policy { pattern, apply_to, priority, definition },
-                Policy { pattern: held_pattern, apply_to: held_target, priority: held_priority, definition: held },
-            ) => compare("pattern", pattern, held_pattern)
-                .or(compare("applyTo", apply_to, held_target))
-                .or(compare("priority", priority, held_priority))
-                .or(compare_tables("definition", definition, held)),
-            (Parameter(Value::Object(wanted)), Parameter(Value::Object(held))) => {
-                let mut names = wanted.keys().chain(held.keys());
-                let differing = names.find(|name| !is_same(&setting(wanted.get(*name)), &setting(held.get(*name))));
+                Policy {
+                    pattern: actual_pattern,
+                    apply_to: actual_target,
+                    priority: actual_priority,
+                    definition: actual,
+                },
+            ) => compare("pattern", pattern, actual_pattern)
+                .or(compare("applyTo", apply_to, actual_target))
+                .or(compare("priority", priority, actual_priority))
+                .or(compare_tables("definition", definition, actual)),
+            (Parameter(Value::Object(wanted)), Parameter(Value::Object(actual))) => {
+                let mut names = wanted.keys().chain(actual.keys());
+                let differing = names.find(|name| !is_same(&setting(wanted.get(*name)), &setting(actual.get(*name))));
                 differing.map(|name| format!("another {name}"))
             }
-            _ => (self != held).then(|| "other settings".into()),
+            _ => (self != actual).then(|| "other settings".into()),
         }
     }
 }
 
-fn compare<T: PartialEq + Serialize>(name: &str, wanted: &T, held: &T) -> Option<String> {
+fn compare<T: PartialEq + Serialize>(name: &str, wanted: &T, actual: &T) -> Option<String> {
     let shown = ashlar_kinds::json_of;
-    (wanted != held).then(|| format!("{name} {}, not {}", shown(held), shown(wanted)))
+    (wanted != actual).then(|| format!("{name} {}, not {}", shown(actual), shown(wanted)))
 }
 
-fn compare_tables(noun: &str, Table(wanted): &Table, Table(held): &Table) -> Option<String> {
-    wanted.keys().chain(held.keys()).find_map(|name| match (wanted.get(name), held.get(name)) {
-        (Some(wanted), Some(held)) if is_same(wanted, held) => None,
-        (Some(wanted), Some(held)) => Some(format!("{noun} {name} {held}, not {wanted}")),
+fn compare_tables(noun: &str, Table(wanted): &Table, Table(actual): &Table) -> Option<String> {
+    wanted.keys().chain(actual.keys()).find_map(|name| match (wanted.get(name), actual.get(name)) {
+        (Some(wanted), Some(actual)) if is_same(wanted, actual) => None,
+        (Some(wanted), Some(actual)) => Some(format!("{noun} {name} {actual}, not {wanted}")),
         (Some(_), None) => Some(format!("no {noun} {name}")),
         (None, _) => Some(format!("the further {noun} {name}")),
     })
 }
 
-/// Erlang has one form for an empty list and an empty table.
+/// Compares values, treating an empty list and an empty table as equal, because Erlang has one form for both.
 fn is_same(one: &Value, other: &Value) -> bool {
     match (one, other) {
         (Value::Object(one), Value::Object(other)) => {
-            one.len() == other.len() && one.iter().all(|(name, it)| other.get(name).is_some_and(|its| is_same(it, its)))
+            one.len() == other.len()
+                && one.iter().all(|(name, left)| other.get(name).is_some_and(|right| is_same(left, right)))
         }
         (Value::Array(one), Value::Array(other)) => {
-            one.len() == other.len() && one.iter().zip(other).all(|(it, its)| is_same(it, its))
+            one.len() == other.len() && one.iter().zip(other).all(|(left, right)| is_same(left, right))
         }
         (Value::Object(table), Value::Array(list)) | (Value::Array(list), Value::Object(table)) => {
             table.is_empty() && list.is_empty()
@@ -167,7 +183,7 @@ fn is_same(one: &Value, other: &Value) -> bool {
     }
 }
 
-/// Clients differ in whether they send zeros, and in whether they send a single URI as a list.
+/// Normalises a setting, because clients differ in whether they send zeros, and a single URI as a list.
 fn setting(value: Option<&Value>) -> Value {
     match value {
         None => Value::Null,
@@ -187,22 +203,22 @@ mod tests {
     #[test]
     fn a_password_is_recognised_in_a_hash_with_any_salt() {
         // The example in RabbitMQ's guide to passwords.
-        let held = Credential::Hash {
+        let actual = Credential::Hash {
             algorithm: SHA256.into(),
             hash: "kI3GCqW5JLMJa4iX1lo7X4D6XbYqlLgxIs30+P6tENUV2POR".into(),
         };
-        assert!(Credential::Password("test12".into()).is_met_by(&held));
-        assert!(!Credential::Password("test13".into()).is_met_by(&held));
+        assert!(Credential::Password("test12".into()).matches(&actual));
+        assert!(!Credential::Password("test13".into()).matches(&actual));
 
         let wanted = Credential::Password("p@ss wörd".into());
-        assert!(wanted.is_met_by(&Credential::Hash { algorithm: SHA512.into(), hash: wanted.hash([1, 2, 3, 4]) }));
-        assert!(!wanted.is_met_by(&Credential::Hash { algorithm: SHA512.into(), hash: String::new() }));
+        assert!(wanted.matches(&Credential::Hash { algorithm: SHA512.into(), hash: wanted.hash([1, 2, 3, 4]) }));
+        assert!(!wanted.matches(&Credential::Hash { algorithm: SHA512.into(), hash: String::new() }));
     }
 
     #[test]
-    fn parameters_differ_only_in_what_matters_and_their_values_are_not_told() {
+    fn parameters_differ_only_in_what_matters_and_their_values_are_not_shown() {
         let wanted = Entity::Parameter(json!({"uri": ["amqp://u:secret@a"], "args": {"x": {}}}));
-        let difference = |held| wanted.difference(&Entity::Parameter(held));
+        let difference = |actual| wanted.difference(&Entity::Parameter(actual));
         assert_eq!(difference(json!({"uri": "amqp://u:secret@a", "args": {"x": []}, "trust-user-id": false})), None);
         assert_eq!(difference(json!({"uri": "amqp://u:other@a", "args": {"x": []}})).unwrap(), "another uri");
         assert_eq!(

@@ -1,4 +1,4 @@
-//! RabbitMQ brokers as controllers see them: what they hold, and what can be asked of them.
+//! RabbitMQ brokers as controllers see them: the entities that they hold, and the changes that can be requested.
 
 mod entity;
 
@@ -39,15 +39,15 @@ impl External for RabbitMq {
         EntityId::new(kind, "", "")
     }
 
-    fn difference(desired: &Entity, held: &Entity) -> Option<String> {
-        desired.difference(held)
+    fn difference(desired: &Entity, actual: &Entity) -> Option<String> {
+        desired.difference(actual)
     }
 
     fn has_side_effects(change: &Change) -> bool {
         match change {
             // A new vhost comes with exchanges.
             Change::Put(id, _) => id.kind == EntityKind::Vhost,
-            // The broker drops what depends on a deleted thing.
+            // The broker also deletes whatever depends on a deleted entity.
             Change::Delete(id, _) => {
                 matches!(id.kind, EntityKind::Vhost | EntityKind::User | EntityKind::Exchange | EntityKind::Queue)
             }
@@ -55,20 +55,20 @@ impl External for RabbitMq {
     }
 }
 
-/// One way into a broker. Two logins may see different things, so each has its own picture.
+/// An address and login of a broker. Two logins may see different entities, so each is cached separately.
 #[derive(Clone, Default, Serialize)]
 pub struct Connection {
-    /// What precedes `/api/`. It holds no credentials.
+    /// The URL up to `/api/`, without credentials.
     pub url: String,
     pub username: String,
     pub password: String,
-    /// PEM, trusted besides the system's roots.
+    /// CA certificates in PEM, trusted besides the system's roots.
     pub authorities: String,
     /// The name that the certificate must hold, if that is not the URL's.
     pub server_name: String,
 }
 
-/// Checked with the broker just before a deletion. It holds for a thing that does not exist.
+/// A condition that is checked with the broker just before a deletion. An entity that does not exist meets it.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub enum Guard {
     /// A queue without messages, or a vhost without queues.

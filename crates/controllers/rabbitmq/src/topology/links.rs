@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::{
     Session,
-    reference::{entry, line, vault_refusal},
+    reference::{secret_value, trimmed_value, vault_refusal},
 };
 
 fn secret<'a>(session: &Session<'_, 'a>, name: &LocalName) -> Result<&'a Secret, Wait> {
@@ -23,7 +23,7 @@ fn list(text: &str) -> Value {
     text.split(',').map(str::trim).filter(|item| !item.is_empty()).collect()
 }
 
-/// A zero means "not set".
+/// The settings with the broker's kebab-case names. Zeros and empty tables mean "not set", and are left out.
 fn parameter(settings: &impl Serialize) -> Value {
     let settings = json_of(settings);
     let given = settings.as_object().into_iter().flatten().filter(|(_, value)| **value != 0 && **value != json!({}));
@@ -32,15 +32,15 @@ fn parameter(settings: &impl Serialize) -> Value {
 
 pub fn federation(session: &Session, spec: &FederationSpec) -> Result<Value, Wait> {
     let mut value = parameter(&spec.settings);
-    value["uri"] = list(line(secret(session, &spec.uri_secret)?, "uri")?);
+    value["uri"] = list(trimmed_value(secret(session, &spec.uri_secret)?, "uri")?);
     Ok(value)
 }
 
 pub fn shovel(session: &Session, spec: &ShovelSpec) -> Result<Value, Wait> {
     let mut value = parameter(&spec.settings);
     let secret = secret(session, &spec.uri_secret)?;
-    value["src-uri"] = list(line(secret, "srcUri")?);
-    value["dest-uri"] = list(line(secret, "destUri")?);
+    value["src-uri"] = list(trimmed_value(secret, "srcUri")?);
+    value["dest-uri"] = list(trimmed_value(secret, "destUri")?);
     for (name, text) in
         [("delete-after", &spec.settings.delete_after), ("src-delete-after", &spec.settings.src_delete_after)]
     {
@@ -51,9 +51,11 @@ pub fn shovel(session: &Session, spec: &ShovelSpec) -> Result<Value, Wait> {
     Ok(value)
 }
 
-/// Whether the shovel removes itself when it has done its work.
-pub fn ends(spec: &ShovelSpec) -> bool {
-    [&spec.settings.delete_after, &spec.settings.src_delete_after].iter().any(|it| !matches!(it.as_str(), "" | "never"))
+/// Whether the shovel deletes itself when it has finished.
+pub fn deletes_itself(spec: &ShovelSpec) -> bool {
+    [&spec.settings.delete_after, &spec.settings.src_delete_after]
+        .iter()
+        .any(|setting| !matches!(setting.as_str(), "" | "never"))
 }
 
 pub fn schema_replication(session: &Session, spec: &SchemaReplicationSpec) -> Result<Value, Wait> {
@@ -62,8 +64,8 @@ pub fn schema_replication(session: &Session, spec: &SchemaReplicationSpec) -> Re
     }
     let missing = || session.resource.invalid("upstreamSecret", "it needs upstreamSecret");
     let secret = secret(session, spec.upstream_secret.as_ref().ok_or_else(missing)?)?;
-    let endpoints = if spec.endpoints.is_empty() { line(secret, "endpoints")? } else { &spec.endpoints };
+    let endpoints = if spec.endpoints.is_empty() { trimmed_value(secret, "endpoints")? } else { &spec.endpoints };
     Ok(
-        json!({"username": line(secret, "username")?, "password": entry(secret, "password")?, "endpoints": list(endpoints)}),
+        json!({"username": trimmed_value(secret, "username")?, "password": secret_value(secret, "password")?, "endpoints": list(endpoints)}),
     )
 }

@@ -1,9 +1,10 @@
-//! The planners of the `rabbitmq.com` kinds.
+//! Reconciles the `rabbitmq.com` kinds that declare something in a broker.
 //!
-//! Each object is planned by itself, against the picture of its broker in the [ledger](crate::broker::Ledger). A pass
-//! makes at most one change, and only once the broker holds what that needs, so the order of dependencies follows.
+//! Each object is compared by itself with the cached state of its broker. A reconcile makes at most one change, and
+//! only once the broker has that change's prerequisites, so entities are created in dependency order.
 
 mod declare;
+mod desired;
 mod links;
 mod peers;
 mod reference;
@@ -13,7 +14,6 @@ mod session;
 mod status;
 mod super_stream;
 mod users;
-mod wishes;
 
 use ashlar_api::{
     Wait,
@@ -27,11 +27,11 @@ use self::{resource::Spec, session::Session};
 
 pub use self::resource::Resource;
 
-/// Why a pass ends before its object is as it should be.
+/// Why a reconcile ends before the broker has what the object declares.
 enum Halt {
     /// The broker has not answered yet, so there is nothing new to report.
     Reading,
-    /// A write or a change has been asked for.
+    /// A write to Kubernetes or a change in the broker has been planned.
     Acting,
     Wait(Wait),
 }
@@ -44,27 +44,27 @@ impl From<Wait> for Halt {
 
 type Step<T = ()> = Result<T, Halt>;
 
-pub(crate) fn plan<'a>(ctx: &mut Context<'a>, resource: Resource<'a>) {
+pub(crate) fn reconcile<'a>(ctx: &mut Context<'a>, resource: Resource<'a>) {
     let mut status = resource.status.cloned().unwrap_or_default();
     ctx.pause = pause::find(ctx, &resource.object.key());
     let outcome = if let Some(wait) = watch_failure::total(ctx, Family::Topology) {
         Err(wait.into())
     } else if resource.object.is_terminating() {
-        removal::plan(ctx, resource, &mut status)
+        removal::reconcile(ctx, resource, &mut status)
     } else if let Spec::SuperStream(spec) = resource.spec {
-        super_stream::plan(ctx, resource, spec, &mut status)
+        super_stream::reconcile(ctx, resource, spec, &mut status)
     } else {
-        declare::plan(ctx, resource, &mut status)
+        declare::reconcile(ctx, resource, &mut status)
     };
     status::report(ctx, resource, status, outcome);
 }
 
-/// None for an object that has none yet, or is of another kind.
+/// The status of a topology object. None if it has no status yet, or is of another kind.
 pub fn topology_status(object: &dyn AnyObject) -> Option<&TopologyStatus> {
     Resource::of(object)?.status
 }
 
-/// What an object asks its broker to hold, as far as the object alone tells.
+/// The entities that an object declares, as far as they follow from the object alone.
 pub fn declared_by(object: &dyn AnyObject) -> Vec<EntityId> {
-    Resource::of(object).map(|resource| resource.claims()).unwrap_or_default()
+    Resource::of(object).map(|resource| resource.declared_ids()).unwrap_or_default()
 }

@@ -1,4 +1,4 @@
-//! From `rabbitmqClusterReference` to an address and a login.
+//! Resolves `rabbitmqClusterReference` to an address and a login.
 
 use ashlar_api::{
     Cluster, Reason, Wait,
@@ -22,7 +22,7 @@ const AUTHORITIES: &str = "ca.crt";
 /// The account that a Cluster's broker is managed with.
 const ADMINISTRATOR: &str = "root";
 
-/// The object that the reference leads to, and the way into its broker.
+/// The object that the reference names, and the connection to its broker.
 pub fn resolve(ctx: &Context, resource: Resource) -> Result<(Key, Broker), Wait> {
     let reference = resource.reference;
     let own = resource.object.namespace();
@@ -40,9 +40,9 @@ pub fn resolve(ctx: &Context, resource: Resource) -> Result<(Key, Broker), Wait>
 
 fn connect(ctx: &Context, key: &Key, reader: &str) -> Result<Connection, Wait> {
     let target = ctx.get_any(key);
-    let allowed = target.and_then(|it| it.annotation(annotation::TOPOLOGY_NAMESPACES)).unwrap_or_default();
-    if key.namespace != reader && !allowed.split(',').map(str::trim).any(|it| it == reader || it == "*") {
-        // One answer whatever exists there, so that nobody learns what another namespace has.
+    let allowed = target.and_then(|target| target.annotation(annotation::TOPOLOGY_NAMESPACES)).unwrap_or_default();
+    if key.namespace != reader && !allowed.split(',').map(str::trim).any(|name| name == reader || name == "*") {
+        // The message is the same whether or not the object exists, so that it reveals nothing about another namespace.
         let shown = if key.kind == Kind::Secret { key.clone() } else { Key { kind: Kind::Cluster, ..key.clone() } };
         return Err(shown
             .wait(Reason::NotAllowed, format!("it does not exist, or does not allow namespace {reader} to use it"))
@@ -58,36 +58,36 @@ fn connect(ctx: &Context, key: &Key, reader: &str) -> Result<Connection, Wait> {
         }
         _ => from_cluster(ctx, ctx.require(namespace, name)?),
     }?;
-    let server_name = target.and_then(|it| it.annotation(annotation::TLS_SERVER_NAME)).unwrap_or_default();
+    let server_name = target.and_then(|target| target.annotation(annotation::TLS_SERVER_NAME)).unwrap_or_default();
     Ok(Connection { server_name: server_name.trim().into(), ..connection })
 }
 
-/// The text of a key, which may be empty.
-pub fn entry<'a>(secret: &'a Secret, name: &str) -> Result<&'a str, Wait> {
+/// The text of a Secret's key, which may be empty.
+pub fn secret_value<'a>(secret: &'a Secret, name: &str) -> Result<&'a str, Wait> {
     text(secret, name).ok_or_else(|| {
         secret.key().wait(Reason::MissingKey, format!("it has no key {name}")).with_remedy("Add the key.")
     })
 }
 
-/// The same without the white space that editors and `echo` add, and not empty.
-pub fn line<'a>(secret: &'a Secret, name: &str) -> Result<&'a str, Wait> {
+/// The text of a Secret's key without the white space that editors and `echo` add. It must not be empty.
+pub fn trimmed_value<'a>(secret: &'a Secret, name: &str) -> Result<&'a str, Wait> {
     let empty = || secret.key().wait(Reason::MissingKey, format!("its key {name} is empty")).with_remedy("Fill it in.");
-    Some(entry(secret, name)?.trim_matches(|it: char| it.is_whitespace() || it == '\u{feff}'))
-        .filter(|it| !it.is_empty())
+    Some(secret_value(secret, name)?.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}'))
+        .filter(|text| !text.is_empty())
         .ok_or_else(empty)
 }
 
-pub fn vault_refusal(holder: &dyn AnyObject, remedy: &str) -> Wait {
-    holder
+pub fn vault_refusal(source: &dyn AnyObject, remedy: &str) -> Wait {
+    source
         .key()
         .wait(Reason::Unsupported, "its credentials are in Vault, which Ashlar cannot read yet")
         .with_remedy(remedy)
 }
 
-/// A URI may hold a password, so it is never quoted.
-fn parse(holder: &dyn AnyObject, uri: &str) -> Result<Connection, Wait> {
+/// Error messages never quote the URI, because it may contain a password.
+fn parse(source: &dyn AnyObject, uri: &str) -> Result<Connection, Wait> {
     let invalid =
-        |message: String| holder.key().invalid(message).with_remedy("Give a URI such as https://broker:15671.");
+        |message: String| source.key().invalid(message).with_remedy("Give a URI such as https://broker:15671.");
     let uri = if uri.contains("://") { uri.trim().to_owned() } else { format!("http://{}", uri.trim()) };
     let mut url = Url::parse(&uri).map_err(|error| invalid(format!("its URI cannot be read: {error}")))?;
     // What follows a slash or question mark in a password would be taken for a path.
@@ -98,32 +98,34 @@ fn parse(holder: &dyn AnyObject, uri: &str) -> Result<Connection, Wait> {
     let decode = |part| percent_decode_str(part).decode_utf8_lossy().into_owned();
     let username = decode(url.username());
     let password = decode(url.password().unwrap_or_default());
-    let _ = (url.set_username(""), url.set_password(None));
+    // These fail only for a URL without a host, and an HTTP URL has one.
+    let _ = url.set_username("");
+    let _ = url.set_password(None);
     Ok(Connection { url: url.as_str().trim_end_matches('/').into(), username, password, ..Default::default() })
 }
 
 fn with_login(connection: Connection, secret: &Secret) -> Result<Connection, Wait> {
     Ok(Connection {
-        username: line(secret, "username")?.into(),
-        password: entry(secret, "password")?.into(),
+        username: trimmed_value(secret, "username")?.into(),
+        password: secret_value(secret, "password")?.into(),
         ..connection
     })
 }
 
 fn from_secret(secret: &Secret) -> Result<Connection, Wait> {
     let authorities = text(secret, AUTHORITIES).unwrap_or_default().into();
-    let connection = Connection { authorities, ..parse(secret, line(secret, "uri")?)? };
+    let connection = Connection { authorities, ..parse(secret, trimmed_value(secret, "uri")?)? };
     let has_own_login = !connection.username.is_empty() && text(secret, "username").is_none();
     if has_own_login { Ok(connection) } else { with_login(connection, secret) }
 }
 
-fn check_running(cluster: &dyn AnyObject, is_ending: bool, has_no_replicas: bool) -> Result<(), Wait> {
-    match (is_ending, has_no_replicas) {
-        (_, true) => {
-            Err(cluster.key().wait(Reason::BrokerStopped, "it is stopped, or has no replicas").with_remedy("Start it."))
-        }
-        (true, _) => Err(cluster.key().wait(Reason::BrokerStopped, "it is being deleted")),
-        _ => Ok(()),
+fn check_running(cluster: &dyn AnyObject, is_terminating: bool, has_no_replicas: bool) -> Result<(), Wait> {
+    if has_no_replicas {
+        Err(cluster.key().wait(Reason::BrokerStopped, "it is stopped, or has no replicas").with_remedy("Start it."))
+    } else if is_terminating {
+        Err(cluster.key().wait(Reason::BrokerStopped, "it is being deleted"))
+    } else {
+        Ok(())
     }
 }
 
@@ -145,7 +147,7 @@ fn address(
     let (scheme, name) = if is_tls { ("https", TLS_PORT) } else { ("http", PLAIN_PORT) };
     let port = port(service, name)
         .ok_or_else(|| service.key().wait(Reason::MissingValue, format!("it has no port named {name}")))?;
-    // RabbitMQ's own operator leaves the domain out, so that is the name in its users' certificates.
+    // RabbitMQ's own operator omits the cluster domain, so its users' certificates have the name without it.
     let domain =
         if cluster.kind() == Kind::Cluster { format!(".{}", ctx.settings().cluster_domain) } else { String::new() };
     parse(cluster, &format!("{scheme}://{}.{}.svc{domain}:{port}{prefix}", service.name(), service.namespace()))
@@ -171,17 +173,20 @@ fn from_rabbitmq_cluster(ctx: &Context, cluster: &RabbitmqCluster) -> Result<Con
 
     let tls = spec.tls.clone().unwrap_or_default();
     let has_tls = !tls.secret_name.is_empty()
-        || vault.and_then(|it| it.tls.as_ref()).is_some_and(|it| !it.pki_issuer_path.is_empty());
+        || vault.and_then(|vault| vault.tls.as_ref()).is_some_and(|tls| !tls.pki_issuer_path.is_empty());
     let is_tls = has_tls && (tls.is_required || !ctx.settings().prefers_plain_http);
-    let settings =
-        spec.rabbitmq.iter().flat_map(|it| it.additional_config.lines()).filter_map(|line| line.split_once('='));
+    let settings = spec
+        .rabbitmq
+        .iter()
+        .flat_map(|rabbitmq| rabbitmq.additional_config.lines())
+        .filter_map(|line| line.split_once('='));
     let prefix = settings.rev().find(|(name, _)| name.trim() == "management.path_prefix");
     let prefix =
         prefix.and_then(|(_, value)| value.split('#').next()).unwrap_or_default().trim().trim_matches(['"', '\'']);
     let connection = address(ctx, cluster, ctx.require(namespace, service)?, is_tls, prefix)?;
 
-    let holders = [&tls.ca_secret_name, &tls.secret_name].into_iter().filter(|name| !name.is_empty());
-    let authorities: Vec<&str> = holders.filter_map(|name| text(ctx.get(namespace, name)?, AUTHORITIES)).collect();
+    let secret_names = [&tls.ca_secret_name, &tls.secret_name].into_iter().filter(|name| !name.is_empty());
+    let authorities: Vec<&str> = secret_names.filter_map(|name| text(ctx.get(namespace, name)?, AUTHORITIES)).collect();
     with_login(Connection { authorities: authorities.join("\n"), ..connection }, ctx.require(namespace, secret)?)
 }
 
@@ -191,18 +196,18 @@ fn from_cluster(ctx: &Context, cluster: &Cluster) -> Result<Connection, Wait> {
     let services = ctx.list::<Service>(&scope).into_iter();
     let is_headless = |service: &&Service| service.name().ends_with("-headless");
     let service = services
-        .filter(|it| port(it, PLAIN_PORT).is_some() && !it.label(label::COMPONENT).is_empty())
+        .filter(|service| port(service, PLAIN_PORT).is_some() && !service.label(label::COMPONENT).is_empty())
         .min_by_key(is_headless);
     let component = service.map_or("", |service| service.label(label::COMPONENT));
     let spec = cluster.spec.component_specs.iter().find(|spec| spec.name == component);
-    let is_empty = spec.is_some_and(|it| it.settings.stop == Some(true) || it.settings.replicas == 0);
+    let is_empty = spec.is_some_and(|spec| spec.settings.stop == Some(true) || spec.settings.replicas == 0);
     check_running(cluster, !deletion::lives_on(cluster), is_empty)?;
     let missing =
         || cluster.key().wait(Reason::MissingValue, format!("it has no Service with a port named {PLAIN_PORT}"));
     let service = service.ok_or_else(missing)?;
     let certificate = names::tls_secret(&names::join(cluster.name(), component));
     let is_tls =
-        spec.is_some_and(|it| it.tls) && port(service, TLS_PORT).is_some() && !ctx.settings().prefers_plain_http;
+        spec.is_some_and(|spec| spec.tls) && port(service, TLS_PORT).is_some() && !ctx.settings().prefers_plain_http;
     let authorities = is_tls.then(|| text(ctx.get(cluster.namespace(), &certificate)?, AUTHORITIES)).flatten();
     let connection = address(ctx, cluster, service, authorities.is_some(), "")?;
     let connection = Connection { authorities: authorities.unwrap_or_default().into(), ..connection };

@@ -1,4 +1,4 @@
-//! An object of any topology kind, and what it says by itself.
+//! A common view of every topology kind, and what follows from such an object alone.
 
 use std::any::Any;
 
@@ -16,6 +16,7 @@ const SCHEMA_PARAMETER: &str = "schema_definition_sync_upstream";
 /// AMQP's short strings.
 const MAX_NAME_BYTES: usize = 255;
 
+/// An object of any topology kind.
 #[derive(Clone, Copy)]
 pub struct Resource<'a> {
     pub object: &'a dyn AnyObject,
@@ -50,7 +51,7 @@ specs! {
 }
 
 impl<'a> Resource<'a> {
-    /// Whether its spec has been Ready.
+    /// Whether the current spec has been Ready.
     pub fn is_current(&self) -> bool {
         let generation = self.object.metadata().generation;
         !self.object.is_terminating() && self.status.is_some_and(|status| status.observed_generation == generation)
@@ -60,69 +61,71 @@ impl<'a> Resource<'a> {
         finalizer::topology(&self.object.kind().resource().plural)
     }
 
-    /// The two ways in which a permission names its user.
+    /// A permission's `user` and `userReference`. None for other kinds.
     pub fn grantee(&self) -> Option<(&'a str, Option<&'a LocalName>)> {
         match self.spec {
-            Spec::Permission(it) => Some((&it.user, it.user_reference.as_ref())),
-            Spec::TopicPermission(it) => Some((&it.user, it.user_reference.as_ref())),
+            Spec::Permission(spec) => Some((&spec.user, spec.user_reference.as_ref())),
+            Spec::TopicPermission(spec) => Some((&spec.user, spec.user_reference.as_ref())),
             _ => None,
         }
     }
 
-    /// Whether an edit can give it another id, so that its status must remember the old one.
-    pub fn can_move(&self) -> bool {
+    /// Whether an edit can change the entity's ID, so that the status must remember the old one.
+    pub fn can_change_id(&self) -> bool {
         matches!(self.spec, Spec::Binding(_) | Spec::User(_)) || self.grantee().is_some()
     }
 
-    /// None for a SuperStream, which is only its children.
+    /// The ID of the declared entity. None for a SuperStream, which declares entities only through its children.
     pub fn id(&self, user: &str) -> Option<EntityId> {
         let new = EntityId::new;
         let user = user.to_owned();
         Some(match self.spec {
-            Spec::Vhost(it) => EntityId::vhost(&it.name),
+            Spec::Vhost(spec) => EntityId::vhost(&spec.name),
             Spec::User(_) => EntityId::user(&user),
-            Spec::Permission(it) => EntityId { user, ..new(EntityKind::Permission, &it.vhost, "") },
-            Spec::TopicPermission(it) => EntityId {
+            Spec::Permission(spec) => EntityId { user, ..new(EntityKind::Permission, &spec.vhost, "") },
+            Spec::TopicPermission(spec) => EntityId {
                 user,
-                exchange: it.permissions.exchange.clone(),
-                ..new(EntityKind::TopicPermission, &it.vhost, "")
+                exchange: spec.permissions.exchange.clone(),
+                ..new(EntityKind::TopicPermission, &spec.vhost, "")
             },
-            Spec::Policy(it) => new(EntityKind::Policy, &it.vhost, &it.name),
-            Spec::OperatorPolicy(it) => new(EntityKind::OperatorPolicy, &it.vhost, &it.name),
-            Spec::Exchange(it) => new(EntityKind::Exchange, &it.vhost, &it.name),
-            Spec::Queue(it) => new(EntityKind::Queue, &it.vhost, &it.name),
-            Spec::Binding(it) => EntityId {
-                exchange: it.source.clone(),
-                to_exchange: it.destination_type == Some(DestinationType::Exchange),
-                routing_key: it.routing_key.clone(),
-                arguments: it.arguments.as_ref().map(Table::canonical).unwrap_or_default(),
-                ..new(EntityKind::Binding, &it.vhost, &it.destination)
+            Spec::Policy(spec) => new(EntityKind::Policy, &spec.vhost, &spec.name),
+            Spec::OperatorPolicy(spec) => new(EntityKind::OperatorPolicy, &spec.vhost, &spec.name),
+            Spec::Exchange(spec) => new(EntityKind::Exchange, &spec.vhost, &spec.name),
+            Spec::Queue(spec) => new(EntityKind::Queue, &spec.vhost, &spec.name),
+            Spec::Binding(spec) => EntityId {
+                exchange: spec.source.clone(),
+                to_exchange: spec.destination_type == Some(DestinationType::Exchange),
+                routing_key: spec.routing_key.clone(),
+                arguments: spec.arguments.as_ref().map(Table::canonical).unwrap_or_default(),
+                ..new(EntityKind::Binding, &spec.vhost, &spec.destination)
             },
-            Spec::Federation(it) => new(EntityKind::FederationUpstream, &it.vhost, &it.name),
-            Spec::Shovel(it) => new(EntityKind::Shovel, &it.vhost, &it.name),
+            Spec::Federation(spec) => new(EntityKind::FederationUpstream, &spec.vhost, &spec.name),
+            Spec::Shovel(spec) => new(EntityKind::Shovel, &spec.vhost, &spec.name),
             Spec::SchemaReplication(_) => new(EntityKind::GlobalParameter, "", SCHEMA_PARAMETER),
             Spec::SuperStream(_) => return None,
         })
     }
 
-    /// What it declares. Where that depends on a Secret or a User, what it has declared so far.
-    pub fn claims(&self) -> Vec<EntityId> {
+    /// The IDs that the object declares. Where they depend on a Secret or a User, those that it has declared so far.
+    pub fn declared_ids(&self) -> Vec<EntityId> {
         let recorded = || self.status.map(|status| status.declared.clone()).unwrap_or_default();
         match (self.spec, self.grantee()) {
-            (Spec::User(_), _) => match self.status.filter(|it| it.declared.is_empty() && !it.username.is_empty()) {
-                Some(status) => vec![EntityId::user(&status.username)],
-                None => recorded(),
-            },
+            (Spec::User(_), _) => {
+                match self.status.filter(|status| status.declared.is_empty() && !status.username.is_empty()) {
+                    Some(status) => vec![EntityId::user(&status.username)],
+                    None => recorded(),
+                }
+            }
             (_, Some(("", _))) => recorded(),
             (_, grantee) => self.id(grantee.map_or("", |(user, _)| user)).into_iter().collect(),
         }
     }
 
-    /// Whether two objects that declare the same thing are sure to want it the same way.
+    /// Whether two objects that declare the same entity are certain to want the same settings.
     pub fn agrees_with(&self, other: Resource) -> bool {
         let [own, theirs] = [self.object, other.object].map(|object| {
             let mut spec = object.to_json()["spec"].take();
-            let beside_the_point = [
+            let ignored = [
                 "rabbitmqClusterReference",
                 "deletionPolicy",
                 "deleteIfEmpty",
@@ -130,9 +133,9 @@ impl<'a> Resource<'a> {
                 "user",
                 "userReference",
             ];
-            spec.as_object_mut()
-                .into_iter()
-                .for_each(|spec| spec.retain(|name, _| !beside_the_point.contains(&name.as_str())));
+            if let Some(fields) = spec.as_object_mut() {
+                fields.retain(|name, _| !ignored.contains(&name.as_str()));
+            }
             spec
         });
         match self.spec {
@@ -147,10 +150,10 @@ impl<'a> Resource<'a> {
 
     pub fn is_retained(&self) -> bool {
         let policy = match self.spec {
-            Spec::Vhost(it) => it.deletion_policy,
-            Spec::Queue(it) => it.deletion_policy,
-            Spec::Federation(it) => it.deletion_policy,
-            Spec::Shovel(it) => it.deletion_policy,
+            Spec::Vhost(spec) => spec.deletion_policy,
+            Spec::Queue(spec) => spec.deletion_policy,
+            Spec::Federation(spec) => spec.deletion_policy,
+            Spec::Shovel(spec) => spec.deletion_policy,
             _ => DeletionPolicy::Delete,
         };
         policy == DeletionPolicy::Retain
@@ -164,23 +167,24 @@ impl<'a> Resource<'a> {
 
     pub fn scopes(&self) -> Vec<Scope> {
         let vhost = if let Spec::Queue(queue) = self.spec { Some(in_vhost(&queue.vhost)) } else { None };
-        self.claims().iter().map(declaring).chain(vhost).collect()
+        self.declared_ids().iter().map(declaring).chain(vhost).collect()
     }
 
-    /// Whether an earlier Queue has left its messages in this object's care.
-    pub fn is_marked(&self) -> bool {
+    /// Whether a deleted Queue has left messages that this object's deletion must not destroy.
+    pub fn has_retained_queues(&self) -> bool {
         self.object.annotation(annotation::RETAINED_QUEUES).is_some()
     }
 
     pub fn protects_messages(&self) -> bool {
-        matches!(self.spec, Spec::Queue(_)) && (self.is_retained() || self.is_marked() || !self.guards().is_empty())
+        matches!(self.spec, Spec::Queue(_))
+            && (self.is_retained() || self.has_retained_queues() || !self.guards().is_empty())
     }
 
     pub fn invalid(&self, field: &str, message: impl Into<String>) -> Wait {
         self.object.key().invalid(message).at(format!("spec.{field}"))
     }
 
-    /// A name that the management API can address. It drops `.` and `..` from a path, however they are written.
+    /// Refuses a name that the management API cannot address. It drops `.` and `..` from a path, however they are encoded.
     pub fn check_name(&self, field: &str, name: &str) -> Result<(), Wait> {
         match name {
             "" => Err(self.invalid(field, format!("{field} is empty"))),
@@ -195,56 +199,74 @@ impl<'a> Resource<'a> {
         }
     }
 
-    /// What would be refused whatever the broker holds.
+    /// Refuses a spec that is invalid whatever the broker holds.
     pub fn check(&self) -> Result<(), Wait> {
         let require =
             |holds: bool, field, message: &str| if holds { Ok(()) } else { Err(self.invalid(field, message)) };
-        let is_clear = self.reference.name.is_empty() == self.reference.connection_secret.is_some();
-        require(is_clear, "rabbitmqClusterReference", "it needs exactly one of name and connectionSecret")?;
+        let is_unambiguous = self.reference.name.is_empty() == self.reference.connection_secret.is_some();
+        require(is_unambiguous, "rabbitmqClusterReference", "it needs exactly one of name and connectionSecret")?;
         if let Some((user, reference)) = self.grantee() {
             require(user.is_empty() == reference.is_some(), "user", "it needs exactly one of user and userReference")?;
-            reference.map_or_else(|| self.check_name("user", user), |_| Ok(()))?;
+            if reference.is_none() {
+                self.check_name("user", user)?;
+            }
         }
         let names: &[(&str, &String)] = match self.spec {
-            Spec::Vhost(it) => &[("name", &it.name)],
+            Spec::Vhost(spec) => &[("name", &spec.name)],
             Spec::Permission(PermissionSpec { vhost, .. }) | Spec::SuperStream(SuperStreamSpec { vhost, .. }) => {
                 &[("vhost", vhost)]
             }
-            Spec::TopicPermission(it) => &[("vhost", &it.vhost), ("permissions.exchange", &it.permissions.exchange)],
+            Spec::TopicPermission(spec) => {
+                &[("vhost", &spec.vhost), ("permissions.exchange", &spec.permissions.exchange)]
+            }
             Spec::Policy(PolicySpec { name, vhost, .. })
             | Spec::OperatorPolicy(OperatorPolicySpec { name, vhost, .. })
             | Spec::Exchange(ExchangeSpec { name, vhost, .. })
             | Spec::Queue(QueueSpec { name, vhost, .. })
             | Spec::Federation(FederationSpec { name, vhost, .. })
             | Spec::Shovel(ShovelSpec { name, vhost, .. }) => &[("name", name), ("vhost", vhost)],
-            Spec::Binding(it) => &[("vhost", &it.vhost), ("source", &it.source), ("destination", &it.destination)],
+            Spec::Binding(spec) => {
+                &[("vhost", &spec.vhost), ("source", &spec.source), ("destination", &spec.destination)]
+            }
             Spec::User(_) | Spec::SchemaReplication(_) => &[],
         };
         names.iter().try_for_each(|(field, name)| self.check_name(field, name))?;
         match self.spec {
-            Spec::Queue(it) if matches!(queue_type(it).as_deref(), Some("quorum" | "stream")) => {
-                require(it.durable != Some(false), "durable", "a quorum queue or stream must be durable")?;
-                require(!it.auto_delete, "autoDelete", "a quorum queue or stream cannot delete itself")
+            Spec::Queue(spec) if matches!(queue_type(spec).as_deref(), Some("quorum" | "stream")) => {
+                require(spec.durable != Some(false), "durable", "a quorum queue or stream must be durable")?;
+                require(!spec.auto_delete, "autoDelete", "a quorum queue or stream cannot delete itself")
             }
-            Spec::Binding(it) => {
-                require(it.destination_type.is_some(), "destinationType", "destinationType must be queue or exchange")?;
-                require(it.routing_key.len() <= MAX_NAME_BYTES, "routingKey", "routingKey has more than 255 bytes")
+            Spec::Binding(spec) => {
+                require(
+                    spec.destination_type.is_some(),
+                    "destinationType",
+                    "destinationType must be queue or exchange",
+                )?;
+                require(spec.routing_key.len() <= MAX_NAME_BYTES, "routingKey", "routingKey has more than 255 bytes")
             }
             Spec::Policy(PolicySpec { definition, .. })
             | Spec::OperatorPolicy(OperatorPolicySpec { definition, .. }) => {
                 require(!definition.0.is_empty(), "definition", "definition is empty")
             }
-            Spec::Shovel(ShovelSpec { settings: it, .. }) => {
+            Spec::Shovel(ShovelSpec { settings, .. }) => {
                 let is_addressed = |protocol, address: &str| protocol != Some(Protocol::Amqp10) || !address.is_empty();
-                require(is_addressed(it.src_protocol, &it.src_address), "srcProtocol", "amqp10 needs srcAddress")?;
-                require(is_addressed(it.dest_protocol, &it.dest_address), "destProtocol", "amqp10 needs destAddress")
+                require(
+                    is_addressed(settings.src_protocol, &settings.src_address),
+                    "srcProtocol",
+                    "amqp10 needs srcAddress",
+                )?;
+                require(
+                    is_addressed(settings.dest_protocol, &settings.dest_address),
+                    "destProtocol",
+                    "amqp10 needs destAddress",
+                )
             }
             _ => Ok(()),
         }
     }
 }
 
-/// The objects that declare this thing, in whichever broker.
+/// The objects that declare this entity, in whichever broker.
 pub fn declaring(id: &EntityId) -> Scope {
     Scope::new("declares", "", &digest(id))
 }

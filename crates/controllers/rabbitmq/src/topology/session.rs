@@ -1,4 +1,4 @@
-//! One pass over an object whose broker is known.
+//! One reconcile of an object whose broker has been resolved.
 
 use ashlar_api::{
     Reason, Wait,
@@ -11,10 +11,10 @@ use ashlar_shared::pause;
 use super::{Halt, Resource, Step, reference};
 use crate::broker::{Broker, Change, Entity, Failure};
 
-/// Stands for the id of a broker that does not tell it to this login.
+/// The placeholder for the ID of a broker that does not show it to this login.
 pub const UNKNOWN_BROKER: &str = "unknown";
 
-/// The global parameter in which a broker keeps an id that it drew when it first started.
+/// The global parameter that holds the random ID which a broker generated at its first start.
 pub fn cluster_id() -> EntityId {
     EntityId::new(EntityKind::GlobalParameter, "", "internal_cluster_id")
 }
@@ -41,12 +41,13 @@ impl<'s, 'a> Session<'s, 'a> {
         Ok(Self { ctx, resource, status, target, broker })
     }
 
-    pub fn held(&mut self, id: &EntityId) -> Step<Option<&'a Entity>> {
-        let sighting = self.ctx.observe(&self.broker, id).ok_or(Halt::Reading)?;
-        sighting.as_ref().map(Option::as_ref).map_err(|failure| self.explain(id, failure).into())
+    /// The entity as the broker has it. Halts until a poll has read it.
+    pub fn actual(&mut self, id: &EntityId) -> Step<Option<&'a Entity>> {
+        let observation = self.ctx.observe(&self.broker, id).ok_or(Halt::Reading)?;
+        observation.as_ref().map(Option::as_ref).map_err(|failure| self.explain(id, failure).into())
     }
 
-    /// Empty if the broker does not tell.
+    /// The broker's ID. Empty if the broker does not show it.
     pub fn cluster_id(&mut self, broker: &Broker) -> Step<&'a str> {
         match self.ctx.observe(broker, &cluster_id()) {
             None => Err(Halt::Reading),
@@ -55,7 +56,7 @@ impl<'s, 'a> Session<'s, 'a> {
         }
     }
 
-    /// Ends the pass: the next one sees what came of it.
+    /// Requests a change and ends the reconcile. The next reconcile sees the result.
     pub fn change(&mut self, change: Change, event: Option<Event>) -> Halt {
         let id = change.id().clone();
         match self.ctx.mutate(&self.broker, change, event) {
@@ -64,7 +65,7 @@ impl<'s, 'a> Session<'s, 'a> {
         }
     }
 
-    /// Whether the operator would lock itself out without it.
+    /// Whether the entity is the operator's own user or one of its permissions.
     pub fn is_own_access(&self, id: &EntityId) -> bool {
         matches!(id.kind, EntityKind::User | EntityKind::Permission) && id.user == self.broker.connection.username
     }
@@ -75,17 +76,18 @@ impl<'s, 'a> Session<'s, 'a> {
                 .target
                 .wait(Reason::BrokerUnreachable, format!("{}: {cause}", self.broker.connection.url))
                 .with_remedy("Check the broker, its address and its credentials."),
-            Failure::Refused(cause) => about(id, Reason::BrokerRefused, format!("the broker refuses: {cause}"))
+            Failure::Refused(cause) => entity_wait(id, Reason::BrokerRefused, format!("the broker refuses: {cause}"))
                 .with_remedy("Remove the cause. The request is repeated."),
-            Failure::Guarded(cause) => about(id, Reason::DeletionBlocked, cause)
+            Failure::Guarded(cause) => entity_wait(id, Reason::DeletionBlocked, cause)
                 .with_remedy("Drain the queue, or take deleteIfEmpty and deleteIfUnused off its Queue."),
             Failure::NotTaken(cause) => {
-                about(id, Reason::BrokerDiffers, cause).with_remedy("Declare it as the broker has it.")
+                entity_wait(id, Reason::BrokerDiffers, cause).with_remedy("Declare it as the broker has it.")
             }
         }
     }
 }
 
-pub fn about(id: &EntityId, reason: Reason, message: impl Into<String>) -> Wait {
+/// A wait whose subject is an entity in the broker.
+pub fn entity_wait(id: &EntityId, reason: Reason, message: impl Into<String>) -> Wait {
     Wait { reason, object: id.object_name(), message: message.into(), ..Default::default() }
 }

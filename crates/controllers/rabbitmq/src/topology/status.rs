@@ -16,13 +16,19 @@ pub fn report(ctx: &mut Context, resource: Resource, mut status: TopologyStatus,
     let is_done = outcome.is_ok();
     match outcome {
         Err(Halt::Wait(wait)) => ctx.wait(wait),
-        // The brake shows only where it holds something back.
-        Err(Halt::Acting) => ctx.pause.clone().into_iter().for_each(|wait| ctx.wait(wait)),
+        // A pause is reported only when it holds back a change.
+        Err(Halt::Acting) => {
+            if let Some(wait) = ctx.pause.clone() {
+                ctx.wait(wait);
+            }
+        }
         Err(Halt::Reading) | Ok(()) => {}
     }
     let old = std::mem::take(&mut status.waits);
     let mut waits = ctx.waits();
-    waits.iter_mut().for_each(|wait| overdue::date(ctx, wait, &old));
+    for wait in &mut waits {
+        overdue::date(ctx, wait, &old);
+    }
     match waits.first() {
         Some(wait) => set(ctx, &mut status, READY, false, "FailedCreateOrUpdate", wait.to_string()),
         None if !is_done => return,
@@ -41,8 +47,10 @@ pub fn report(ctx: &mut Context, resource: Resource, mut status: TopologyStatus,
 }
 
 fn event_reason(resource: Resource, wait: Option<&Wait>) -> &'static str {
+    if resource.object.is_terminating() {
+        return "FailedDelete";
+    }
     match wait {
-        _ if resource.object.is_terminating() => "FailedDelete",
         Some(Wait { reason: Reason::BrokerStopped, .. }) => "ClusterScaledToZero",
         Some(wait) if wait.field == "spec.rabbitmqClusterReference" => "FailedCreateOrUpdate",
         _ => "FailedDeclare",

@@ -11,7 +11,7 @@ use super::{Halt, Resource, Step};
 const ORDER: &str = "x-stream-partition-order";
 const MAX_LABEL_BYTES: usize = 63;
 
-pub fn plan(ctx: &mut Context, resource: Resource, spec: &SuperStreamSpec, status: &mut TopologyStatus) -> Step {
+pub fn reconcile(ctx: &mut Context, resource: Resource, spec: &SuperStreamSpec, status: &mut TopologyStatus) -> Step {
     resource.check()?;
     let stream = resource.object;
     let keys = routing_keys(resource, spec, status)?;
@@ -23,7 +23,9 @@ pub fn plan(ctx: &mut Context, resource: Resource, spec: &SuperStreamSpec, statu
     }
     let metadata = |suffix: String, key: Option<&str>| {
         let mut own = labels([(label::MANAGED_BY, label::MANAGER), (label::SUPER_STREAM, name)]);
-        own.extend(key.map(|key| (label::SUPER_STREAM_KEY.into(), key.into())));
+        if let Some(key) = key {
+            own.insert(label::SUPER_STREAM_KEY.into(), key.into());
+        }
         own.retain(|_, value| is_label_value(value));
         stream.child(&format!("{name}-{suffix}"), own)
     };
@@ -38,7 +40,7 @@ pub fn plan(ctx: &mut Context, resource: Resource, spec: &SuperStreamSpec, statu
         rabbitmq_cluster_reference: rabbitmq_cluster_reference(),
         ..Default::default()
     };
-    keep(ctx, Exchange { metadata: metadata("exchange".into(), None), spec: exchange, status: None });
+    ensure_child(ctx, Exchange { metadata: metadata("exchange".into(), None), spec: exchange, status: None });
     status.partitions = keys.iter().map(|key| format!("{name}-{key}")).collect();
     for (index, (key, partition)) in keys.iter().zip(&status.partitions).enumerate() {
         let queue = QueueSpec {
@@ -58,8 +60,14 @@ pub fn plan(ctx: &mut Context, resource: Resource, spec: &SuperStreamSpec, statu
             vhost: vhost(),
             rabbitmq_cluster_reference: rabbitmq_cluster_reference(),
         };
-        keep(ctx, Queue { metadata: metadata(format!("partition-{index}"), Some(key)), spec: queue, status: None });
-        keep(ctx, Binding { metadata: metadata(format!("binding-{index}"), Some(key)), spec: binding, status: None });
+        ensure_child(
+            ctx,
+            Queue { metadata: metadata(format!("partition-{index}"), Some(key)), spec: queue, status: None },
+        );
+        ensure_child(
+            ctx,
+            Binding { metadata: metadata(format!("binding-{index}"), Some(key)), spec: binding, status: None },
+        );
     }
     match ctx.waits().first() {
         None => Ok(()),
@@ -87,15 +95,15 @@ fn routing_keys(resource: Resource, spec: &SuperStreamSpec, status: &TopologySta
     Err(resource.invalid(field, fault).into())
 }
 
-/// Children that exist are left as they are, since users give them guards and a deletionPolicy.
-fn keep<T: Object>(ctx: &mut Context, child: T) {
+/// Creates a child, but leaves an existing one as it is, because users add guards and a deletionPolicy to children.
+fn ensure_child<T: Object>(ctx: &mut Context, child: T) {
     let live = ctx.get::<T>(child.namespace(), child.name());
     let Some(live) = live.and_then(|live| Resource::of(live)) else {
         ctx.create(&child, None);
         return ctx.wait(child.key().wait(Reason::Reconciling, "it is being written"));
     };
     let is_ready = live.is_current() && live.status.is_some_and(|status| status.holds(super::status::READY));
-    match (ctx.check_ownership(live.object, child.controller()), live.status.and_then(|it| it.waits.first())) {
+    match (ctx.check_ownership(live.object, child.controller()), live.status.and_then(|status| status.waits.first())) {
         (Err(wait), _) => ctx.wait(wait),
         (_, Some(wait)) => ctx.wait(wait.clone()),
         _ if !is_ready => ctx.wait(child.key().wait(Reason::Reconciling, "it is being declared")),
@@ -104,9 +112,9 @@ fn keep<T: Object>(ctx: &mut Context, child: T) {
 }
 
 fn is_label_value(text: &str) -> bool {
-    let is_edge = |it: char| it.is_ascii_alphanumeric();
+    let is_edge = |c: char| c.is_ascii_alphanumeric();
     text.len() <= MAX_LABEL_BYTES
         && text.starts_with(is_edge)
         && text.ends_with(is_edge)
-        && text.chars().all(|it| is_edge(it) || "-_.".contains(it))
+        && text.chars().all(|c| is_edge(c) || "-_.".contains(c))
 }

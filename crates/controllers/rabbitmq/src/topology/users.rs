@@ -18,13 +18,13 @@ use serde_json::json;
 
 use super::{
     Halt, Session, Step,
-    reference::{entry, line},
+    reference::{secret_value, trimmed_value},
 };
 use crate::broker::{Credential, SHA512};
 
 const RANDOM_BYTES: usize = 24;
 
-/// Blocking an owner's deletion takes a permission that OpenShift does not give.
+/// Does not block the owner's deletion, because that needs a permission which OpenShift does not grant.
 fn as_owner(object: &dyn AnyObject) -> OwnerReference {
     OwnerReference { block_owner_deletion: Some(false), ..object.as_owner() }
 }
@@ -35,16 +35,16 @@ pub fn credentials(session: &mut Session, spec: &UserSpec) -> Step<(String, Cred
         None => generated(session, None)?,
         Some(LocalName { name }) => {
             let imported: &Secret = session.ctx.require(session.resource.object.namespace(), name).map_err(at_field)?;
-            let username = line(imported, "username").map_err(at_field)?;
-            let is_whole = text(imported, "passwordHash").or(text(imported, "password")).is_some();
-            if is_whole { imported } else { generated(session, Some(username))? }
+            let username = trimmed_value(imported, "username").map_err(at_field)?;
+            let has_password = text(imported, "passwordHash").or(text(imported, "password")).is_some();
+            if has_password { imported } else { generated(session, Some(username))? }
         }
     };
     let credential = match text(secret, "passwordHash") {
         Some(hash) => Credential::Hash { algorithm: SHA512.into(), hash: hash.split_whitespace().collect() },
-        None => Credential::Password(entry(secret, "password")?.into()),
+        None => Credential::Password(secret_value(secret, "password")?.into()),
     };
-    let username = line(secret, "username")?;
+    let username = trimmed_value(secret, "username")?;
     session
         .resource
         .check_name("username", username)
@@ -53,15 +53,16 @@ pub fn credentials(session: &mut Session, spec: &UserSpec) -> Step<(String, Cred
     Ok((username.into(), credential))
 }
 
-/// What the Secret holds is never overwritten, except by a username that is imported.
+/// The User's generated Secret. Its contents are never overwritten, except by an imported username.
 fn generated<'a>(session: &mut Session<'_, 'a>, imported: Option<&str>) -> Step<&'a Secret> {
     let ctx = &mut *session.ctx;
     let user = session.resource.object;
     let status = &*session.status;
     let name = names::user_secret(user.name());
     let random = |purpose| BASE64_URL_SAFE.encode(&ctx.random(purpose)[..RANDOM_BYTES]);
-    // A lost Secret costs a new password, but the user keeps its name, and with it what was granted by hand.
-    let was_generated = status.credentials.as_ref().is_some_and(|it| it.name == name) && !status.username.is_empty();
+    // If the Secret is lost, the user gets a new password but keeps its name, and so its manually granted permissions.
+    let was_generated =
+        status.credentials.as_ref().is_some_and(|credentials| credentials.name == name) && !status.username.is_empty();
     let username =
         imported.or(was_generated.then_some(&status.username)).map_or_else(|| random("username"), Into::into);
     let data = [("username", username), ("password", random("password"))];
@@ -83,7 +84,7 @@ fn generated<'a>(session: &mut Session<'_, 'a>, imported: Option<&str>) -> Step<
             .into());
     }
     let is_due = |(key, value): &&(&str, String)| match *key {
-        "username" => line(secret, key).map_or(true, |held| imported.is_some() && held != value),
+        "username" => trimmed_value(secret, key).map_or(true, |current| imported.is_some() && current != value),
         _ => text(secret, key).or(text(secret, "passwordHash")).is_none(),
     };
     let due: serde_json::Map<_, _> = data
@@ -98,19 +99,19 @@ fn generated<'a>(session: &mut Session<'_, 'a>, imported: Option<&str>) -> Step<
     Err(Halt::Acting)
 }
 
-/// The name that a permission is for. Its User becomes its owner, so that they go together.
+/// The username that a permission is for. A referenced User becomes the permission's owner, so both are deleted together.
 pub fn grantee(session: &mut Session) -> Step<String> {
     let ctx = &mut *session.ctx;
     let object = session.resource.object;
     let (name, reference) = session.resource.grantee().unwrap_or_default();
     let user: Option<&User> = reference
-        .map(|it| ctx.require(object.namespace(), &it.name))
+        .map(|reference| ctx.require(object.namespace(), &reference.name))
         .transpose()
         .map_err(|wait| wait.at("spec.userReference"))?;
-    let holder = object.controller();
-    let is_ours_to_set = session.resource.grantee().is_some() && holder.is_none_or(|holder| holder.kind == "User");
-    if is_ours_to_set && holder.map(|holder| holder.uid.as_str()) != user.map(AnyObject::uid) {
-        let others = object.metadata().owner_references.iter().flatten().filter(|it| it.controller != Some(true));
+    let owner = object.controller();
+    let is_ours_to_set = session.resource.grantee().is_some() && owner.is_none_or(|owner| owner.kind == "User");
+    if is_ours_to_set && owner.map(|owner| owner.uid.as_str()) != user.map(AnyObject::uid) {
+        let others = object.metadata().owner_references.iter().flatten().filter(|owner| owner.controller != Some(true));
         let owners: Vec<_> = others.cloned().chain(user.map(|user| as_owner(user))).collect();
         ctx.patch_if_unchanged(object, json!({"metadata": {"ownerReferences": owners}}));
         return Err(Halt::Acting);

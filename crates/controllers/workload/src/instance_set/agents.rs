@@ -145,7 +145,7 @@ fn configuration(ctx: &Context, set: &Set, container: &Container) -> Result<Conf
         replicas: set.wanted().map(peer).collect(),
         durable: set.is_durable(),
         provisioned: object.annotation(annotation::POST_PROVISION_DONE).is_some(),
-        archived: ashlar_backup::backup::is_archived(ctx, object),
+        archived: ashlar_backup::is_archived(ctx, object),
         role_probe: probe(agent.role_probe)?,
         available_probe: probe(agent.available_probe)?,
         data_dump: agent.data_dump.map(|dump| action::translate(&dump, spec).map_err(invalid)).transpose()?,

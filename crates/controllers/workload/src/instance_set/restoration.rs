@@ -9,7 +9,7 @@ use ashlar_api::{
         label::{self, RESTORE_TARGET},
     },
 };
-use ashlar_backup::backup::restore::replica::seed;
+use ashlar_backup::replica_restore_request;
 use ashlar_kinds::{AnyObject, labels};
 use ashlar_runtime::{Context, Event, digest::digest};
 use ashlar_shared::{deletion, pods, restore_request::RestoreRequest, truncate::truncate};
@@ -26,7 +26,7 @@ use crate::instance_set::placement::target_node;
 pub fn request(ctx: &Context, set: &Set, replica: &Replica) -> Result<Option<RestoreRequest>, Wait> {
     let Some(mut request) = RestoreRequest::on(set.object).filter(|_| replica.recorded() == Some(Membership::Founding))
     else {
-        return seed(ctx, set.object, replica.name());
+        return replica_restore_request(ctx, set.object, replica.name());
     };
     let index = set.wanted().position(|other| other.name() == replica.name()).unwrap_or(usize::MAX);
     let is_meant =

@@ -1,4 +1,4 @@
-//! A definition's vars: sources first, then expressions, then `$(NAME)`.
+//! Resolves a definition's vars: sources first, then expressions, then `$(NAME)` references.
 
 mod references;
 mod siblings;
@@ -15,7 +15,7 @@ use k8s_openapi::{
     api::core::v1::{ConfigMap, EnvVar, EnvVarSource, Secret, SecretKeySelector},
 };
 
-use super::Subject;
+use super::ResolvedComponent;
 
 /// Expansion may not grow a value beyond what a ConfigMap holds.
 const MAX_VALUE_BYTES: usize = 1 << 20;
@@ -25,51 +25,57 @@ enum Value {
     Text(String),
     /// The name of a Secret in the Component's namespace, and a key.
     Secret(String, String),
-    /// A credential that is spelt out, and must still stay out of ConfigMaps.
+    /// A literal credential, which must stay out of ConfigMaps.
     Private(String),
 }
 
-enum Miss {
+/// Why a var has no value.
+enum Unresolved {
     /// The var is optional, and is left out.
     Tolerated,
     /// There is no such object, which `optional: true` tolerates.
     Object(Wait),
+    /// The Component has to wait, even if the var is optional.
     Blocked(Wait),
 }
 
-impl From<Wait> for Miss {
+impl From<Wait> for Unresolved {
     fn from(wait: Wait) -> Self {
         Self::Blocked(wait)
     }
 }
 
-type Found = Result<Value, Miss>;
+type Resolution = Result<Value, Unresolved>;
 
-/// A value, or what its absence means.
-fn needed(need: Option<Need>, value: Option<Value>, absence: impl FnOnce() -> Wait) -> Found {
-    value.ok_or_else(|| if need == Some(Need::Optional) { Miss::Tolerated } else { Miss::Blocked(absence()) })
+/// Returns the value. A missing value is tolerated if `need` is optional, and otherwise blocks with `absence`.
+fn needed(need: Option<Need>, value: Option<Value>, absence: impl FnOnce() -> Wait) -> Resolution {
+    value.ok_or_else(
+        || if need == Some(Need::Optional) { Unresolved::Tolerated } else { Unresolved::Blocked(absence()) },
+    )
 }
 
+/// The resolved vars, sorted by where they are stored.
 #[derive(Default)]
 pub struct Vars {
-    /// What file templates see.
+    /// The values that file templates can read.
     pub literals: Labels,
-    /// What goes into the env ConfigMap.
+    /// The content of the env ConfigMap.
     shared: Labels,
+    /// The content of the vars Secret.
     private: Labels,
-    /// What goes into each container, credentials first so that the kubelet can expand them in the rest.
+    /// The env of each container. Credentials come first, so that the kubelet can expand them in the rest.
     pub inline: Vec<EnvVar>,
     pub credential_names: Vec<String>,
 }
 
-pub fn resolve(ctx: &Context, subject: &Subject) -> Result<Vars, Wait> {
+pub fn resolve(ctx: &Context, resolved: &ResolvedComponent) -> Result<Vars, Wait> {
     let mut values: BTreeMap<String, Value> = BTreeMap::new();
-    // What comes from elsewhere is text, whatever it holds. Only the definition's own words are expanded.
+    // Only text that the definition wrote is expanded. A value from any other source is used literally.
     let mut written = Vec::new();
-    for var in subject.vars() {
+    for var in resolved.vars() {
         match &var.value_from {
             Some(source) => {
-                values.extend(sources::read(ctx, subject, &var.name, source).map_err(|wait| match wait.reason {
+                values.extend(sources::read(ctx, resolved, &var.name, source).map_err(|wait| match wait.reason {
                     Reason::Reconciling => wait,
                     _ => Wait { message: format!("{} (var {})", wait.message, var.name), ..wait },
                 })?)
@@ -80,7 +86,7 @@ pub fn resolve(ctx: &Context, subject: &Subject) -> Result<Vars, Wait> {
             written.push(&var.name);
         }
     }
-    evaluate_expressions(subject, &mut values)?;
+    evaluate_expressions(resolved, &mut values)?;
 
     let mut vars = Vars::default();
     let mut deferred = Vec::new();
@@ -96,11 +102,11 @@ pub fn resolve(ctx: &Context, subject: &Subject) -> Result<Vars, Wait> {
             Value::Secret(secret, key) => vars.add_credential(name, secret, key),
             Value::Private(text) => {
                 vars.private.insert(name.clone(), text.clone());
-                vars.add_credential(name, &names::vars_secret(subject.name()), name);
+                vars.add_credential(name, &names::vars_secret(resolved.name()), name);
             }
             Value::Text(text) => {
                 let text = if is_written { expand(text, &values) } else { Some(text.clone()) };
-                let text = text.ok_or_else(|| subject.invalid(format!("var {name} grows beyond 1 MiB")))?;
+                let text = text.ok_or_else(|| resolved.invalid(format!("var {name} grows beyond 1 MiB")))?;
                 if is_written && text.contains("$(") {
                     deferred.push(pods::literal(name, &text));
                 } else {
@@ -114,16 +120,16 @@ pub fn resolve(ctx: &Context, subject: &Subject) -> Result<Vars, Wait> {
     Ok(vars)
 }
 
-fn evaluate_expressions(subject: &Subject, values: &mut BTreeMap<String, Value>) -> Result<(), Wait> {
+fn evaluate_expressions(resolved: &ResolvedComponent, values: &mut BTreeMap<String, Value>) -> Result<(), Wait> {
     let as_data = |(name, value): (&String, &Value)| match value {
         Value::Text(text) => Some((name.replace('-', "_"), text.clone())),
         _ => None,
     };
     let mut data: Labels = values.iter().filter_map(as_data).collect();
-    for (name, expression) in subject.vars().filter_map(|var| Some((&var.name, var.expression.as_ref()?))) {
+    for (name, expression) in resolved.vars().filter_map(|var| Some((&var.name, var.expression.as_ref()?))) {
         if values.get(name).is_none_or(|value| matches!(value, Value::Text(_))) {
             let result = ashlar_config::render(&format!("of var {name}"), expression, &data).map_err(|error| {
-                subject
+                resolved
                     .definition
                     .key()
                     .wait(Reason::TemplateFailed, error.to_string())
@@ -136,7 +142,8 @@ fn evaluate_expressions(subject: &Subject, values: &mut BTreeMap<String, Value>)
     Ok(())
 }
 
-/// One pass over `$(NAME)`. `$$(NAME)` loses a `$`, and what is unknown or secret is left for the kubelet.
+/// Expands `$(NAME)` once, without recursion. `$$(NAME)` loses a `$`, and unknown or secret names are left for the
+/// kubelet. None if the result is too large.
 fn expand(text: &str, values: &BTreeMap<String, Value>) -> Option<String> {
     let mut result = String::new();
     let mut rest = text;
@@ -163,14 +170,14 @@ impl Vars {
         self.credential_names.push(name.into());
     }
 
-    /// Returns whether the ConfigMap, and the Secret if one is needed, hold these vars.
-    pub fn store(&self, ctx: &mut Context, subject: &Subject) -> bool {
-        let metadata = subject.child(&names::env_config_map(subject.name()));
+    /// Writes the env ConfigMap, and the Secret if one is needed. Returns whether they hold these vars.
+    pub fn store(&self, ctx: &mut Context, resolved: &ResolvedComponent) -> bool {
+        let metadata = resolved.child(&names::env_config_map(resolved.name()));
         let mut stored =
             ctx.ensure(ConfigMap { metadata, data: Some(self.shared.clone()), ..Default::default() }).map(drop);
         if !self.private.is_empty() {
             let data = self.private.iter().map(|(name, text)| (name.clone(), ByteString(text.clone().into())));
-            let metadata = subject.child(&names::vars_secret(subject.name()));
+            let metadata = resolved.child(&names::vars_secret(resolved.name()));
             stored = ctx.ensure(Secret { metadata, data: Some(data.collect()), ..Default::default() }).and(stored);
         }
         ctx.attempt(stored).is_some()

@@ -1,7 +1,7 @@
-//! `serviceRefs`: what a Component borrows from another Cluster, or from a ServiceDescriptor.
+//! Vars from `serviceRefs`, which point to another Cluster or to a ServiceDescriptor.
 
 use ashlar_api::{
-    Cluster, ClusterSelector, Component, DescriptorValue, KeyVar, Need, Reason, ServiceDescriptor, ServiceRef,
+    Cluster, ClusterSelector, Component, DescriptorValue, KeyVar, Need, Reason, ServiceDescriptor,
     ServiceRefDeclaration, ServiceRefVar, ServiceSelector, Wait, names,
 };
 use ashlar_kinds::{AnyObject, Key, Kind};
@@ -13,8 +13,8 @@ use ashlar_shared::{
 use k8s_openapi::api::core::v1::{Secret, Service};
 
 use super::{
-    Found, Miss, Subject, Value, needed,
-    sources::{self, Endpoints, find_port, lacks, text},
+    Resolution, ResolvedComponent, Unresolved, Value, needed,
+    sources::{self, Endpoints, find_port, missing_value, text},
 };
 
 #[derive(Clone, Copy, PartialEq, strum::Display)]
@@ -29,7 +29,7 @@ enum Field {
     Password,
 }
 
-pub fn read(ctx: &Context, subject: &Subject, var: &ServiceRefVar) -> Found {
+pub fn read(ctx: &Context, resolved: &ResolvedComponent, var: &ServiceRefVar) -> Resolution {
     let fields = [
         (Field::Endpoint, var.endpoint),
         (Field::Host, var.host),
@@ -39,41 +39,45 @@ pub fn read(ctx: &Context, subject: &Subject, var: &ServiceRefVar) -> Found {
         (Field::Password, var.password),
     ];
     let (field, need): (Field, Need) =
-        fields.into_iter().find_map(|(field, need)| Some((field, need?))).ok_or(Miss::Tolerated)?;
+        fields.into_iter().find_map(|(field, need)| Some((field, need?))).ok_or(Unresolved::Tolerated)?;
     let name = &var.referent.name;
-    let declaration = subject.defined.service_ref_declarations.iter().find(|declaration| declaration.name == *name);
-    let Some((declaration, reference)) =
-        declaration.zip(subject.settings.service_refs.iter().find(|it| it.name == *name))
-    else {
-        let wait =
-            subject.invalid(format!("it has no serviceRef {name}")).with_remedy("Add it to the member's serviceRefs.");
-        return Err(if declaration.is_some_and(|it| !it.optional) { Miss::Blocked(wait) } else { Miss::Object(wait) });
+    let declaration = resolved.defined.service_ref_declarations.iter().find(|declaration| declaration.name == *name);
+    let reference = resolved.settings.service_refs.iter().find(|reference| reference.name == *name);
+    let (Some(declaration), Some(reference)) = (declaration, reference) else {
+        let wait = resolved
+            .invalid(format!("it has no serviceRef {name}"))
+            .with_remedy("Add it to the component's serviceRefs.");
+        return Err(if declaration.is_some_and(|declaration| !declaration.optional) {
+            Unresolved::Blocked(wait)
+        } else {
+            Unresolved::Object(wait)
+        });
     };
-    let namespace = if reference.namespace.is_empty() { subject.namespace() } else { &reference.namespace };
-    let value = match (&reference.cluster_service_selector, reference) {
-        (Some(selector), _) => from_cluster(ctx, subject, namespace, selector, field),
-        (None, ServiceRef { service_descriptor, .. }) if !service_descriptor.is_empty() => {
-            from_descriptor(ctx, subject, declaration, ctx.require(namespace, service_descriptor)?, field)
-        }
-        _ => Err(subject
-            .invalid(format!("serviceRef {name} needs a clusterServiceSelector or a serviceDescriptor"))
-            .into()),
+    let namespace = if reference.namespace.is_empty() { resolved.namespace() } else { &reference.namespace };
+    let value = if let Some(selector) = &reference.cluster_service_selector {
+        from_cluster(ctx, resolved, namespace, selector, field)
+    } else if !reference.service_descriptor.is_empty() {
+        from_descriptor(ctx, resolved, declaration, ctx.require(namespace, &reference.service_descriptor)?, field)
+    } else {
+        Err(resolved.invalid(format!("serviceRef {name} needs a clusterServiceSelector or a serviceDescriptor")).into())
     };
-    // What the user refers to is awaited, even by an optional var.
-    let value = value.map_err(|miss| if let Miss::Object(wait) = miss { Miss::Blocked(wait) } else { miss })?;
-    needed(Some(need), value, || subject.invalid(format!("serviceRef {name} gives no {field}")))
+    // Even an optional var waits for an object that the user has named.
+    let value = value.map_err(|unresolved| {
+        if let Unresolved::Object(wait) = unresolved { Unresolved::Blocked(wait) } else { unresolved }
+    })?;
+    needed(Some(need), value, || resolved.invalid(format!("serviceRef {name} gives no {field}")))
 }
 
 fn from_cluster(
     ctx: &Context,
-    subject: &Subject,
+    resolved: &ResolvedComponent,
     namespace: &str,
     selector: &ClusterSelector,
     field: Field,
-) -> Result<Option<Value>, Miss> {
+) -> Result<Option<Value>, Unresolved> {
     let cluster = ctx.require::<Cluster>(namespace, &selector.cluster)?;
     let component = |short: &str| ctx.require::<Component>(namespace, &names::join(cluster.name(), short));
-    let is_local = namespace == subject.namespace();
+    let is_local = namespace == resolved.namespace();
     match field {
         Field::Username | Field::Password => {
             let Some(credential) = &selector.credential else { return Ok(None) };
@@ -84,14 +88,14 @@ fn from_cluster(
                 sources::account(ctx, component(&credential.component)?, &credential.name, key)?;
                 names::account_secret(&names::join(cluster.name(), &credential.component), &credential.name)
             };
-            Ok(Some(credential_from(ctx, subject, namespace, &secret, key)?))
+            Ok(Some(credential_from(ctx, resolved, namespace, &secret, key)?))
         }
         Field::PodFqdns => {
             let Some(pods) = &selector.pod_fqdns else { return Ok(None) };
             let role = Some(pods.role.as_str()).filter(|role| !role.is_empty());
             let component = component(&pods.component)?;
             let names = sources::pod_names(ctx, component, role, true)?;
-            Ok(Some(names.ok_or_else(|| sources::lacks_role(component, &pods.role))?))
+            Ok(Some(names.ok_or_else(|| sources::missing_role(component, &pods.role))?))
         }
         Field::Endpoint | Field::Host | Field::Port => {
             let Some(wanted) = &selector.service else { return Ok(None) };
@@ -100,13 +104,13 @@ fn from_cluster(
                 short => Endpoints::of(ctx, component(short)?, &wanted.service)?,
             };
             let domain = &ctx.settings().cluster_domain;
-            let host = |it: &Service| {
-                if is_local { it.name().into() } else { format!("{}.{namespace}.svc.{domain}", it.name()) }
+            let host = |service: &Service| {
+                if is_local { service.name().into() } else { format!("{}.{namespace}.svc.{domain}", service.name()) }
             };
             let port = |service: &Service| {
                 let port = find_port(service, &wanted.port).map(|port| port.port.to_string());
                 port.ok_or_else(|| {
-                    lacks(service, &format!("port {:?}", wanted.port)).with_remedy("Correct the serviceRef.")
+                    missing_value(service, &format!("port {:?}", wanted.port)).with_remedy("Correct the serviceRef.")
                 })
             };
             let part = |service: &&Service| match field {
@@ -119,11 +123,12 @@ fn from_cluster(
     }
 }
 
-/// By its `name`, or else by its `serviceName`.
+/// Finds a Cluster's Service by its `name`, or else by its `serviceName`.
 fn cluster_service<'a>(ctx: &Context<'a>, cluster: &Cluster, wanted: &ServiceSelector) -> Result<&'a Service, Wait> {
     let services = || cluster.spec.services.iter();
-    let found =
-        services().find(|it| it.name == wanted.service).or(services().find(|it| it.service_name == wanted.service));
+    let found = services()
+        .find(|service| service.name == wanted.service)
+        .or(services().find(|service| service.service_name == wanted.service));
     let Some(found) = found else {
         let known: Vec<&str> = services().map(|service| service.name.as_str()).collect();
         let wait = cluster
@@ -135,11 +140,17 @@ fn cluster_service<'a>(ctx: &Context<'a>, cluster: &Cluster, wanted: &ServiceSel
     ctx.get(&key.namespace, &key.name).ok_or_else(|| key.wait(Reason::MissingObject, "its Cluster has not made it yet"))
 }
 
-/// Pods cannot refer to another namespace's Secret, so what they may borrow from there is copied.
-fn credential_from(ctx: &Context, subject: &Subject, namespace: &str, secret: &str, key: &str) -> Result<Value, Wait> {
-    let source: &Secret = accounts::borrow(ctx, subject.namespace(), namespace, secret)?;
+/// Reads a credential. Pods cannot refer to another namespace's Secret, so a value from there is copied.
+fn credential_from(
+    ctx: &Context,
+    resolved: &ResolvedComponent,
+    namespace: &str,
+    secret: &str,
+    key: &str,
+) -> Result<Value, Wait> {
+    let source: &Secret = accounts::borrow(ctx, resolved.namespace(), namespace, secret)?;
     let value = accounts::require_text(source, key)?;
-    Ok(if namespace == subject.namespace() {
+    Ok(if namespace == resolved.namespace() {
         Value::Secret(secret.into(), key.into())
     } else {
         Value::Private(value.into())
@@ -148,11 +159,11 @@ fn credential_from(ctx: &Context, subject: &Subject, namespace: &str, secret: &s
 
 fn from_descriptor(
     ctx: &Context,
-    subject: &Subject,
+    resolved: &ResolvedComponent,
     declaration: &ServiceRefDeclaration,
     descriptor: &ServiceDescriptor,
     field: Field,
-) -> Result<Option<Value>, Miss> {
+) -> Result<Option<Value>, Unresolved> {
     validate::usable(descriptor, descriptor.status.as_ref())?;
     let spec = &descriptor.spec;
     let namespace = descriptor.namespace();
@@ -177,14 +188,14 @@ fn from_descriptor(
     let Some(given) = given else { return Ok(None) };
     let source = given.value_from.clone().unwrap_or_default();
     let is_credential = matches!(field, Field::Username | Field::Password);
-    let is_readable = namespace == subject.namespace() || accounts::allows(descriptor, subject.namespace());
+    let is_readable = namespace == resolved.namespace() || accounts::allows(descriptor, resolved.namespace());
     let value = match (source.secret_key_ref, source.config_map_key_ref) {
-        (Some(it), _) => credential_from(ctx, subject, namespace, &it.name, &it.key)?,
+        (Some(secret), _) => credential_from(ctx, resolved, namespace, &secret.name, &secret.key)?,
         _ if !is_readable && (is_credential || given.value_from.is_some()) => {
-            return Err(accounts::not_allowed(&descriptor.key(), subject.namespace()).into());
+            return Err(accounts::not_allowed(&descriptor.key(), resolved.namespace()).into());
         }
-        (_, Some(it)) => {
-            sources::config_map_key(ctx, namespace, &KeyVar { name: it.name, key: it.key, optional: false })?
+        (_, Some(map)) => {
+            sources::config_map_key(ctx, namespace, &KeyVar { name: map.name, key: map.key, optional: false })?
         }
         _ => text(&given.value),
     };

@@ -1,4 +1,4 @@
-//! Which Components a var reads, and how their values are put together.
+//! Selects the Components that a var reads, and combines their values.
 
 use ashlar_api::{
     Cluster, Component, ComponentDefinition, ComponentDefinitionSpec, MultipleOption, MultipleStrategy, Reason,
@@ -8,8 +8,9 @@ use ashlar_kinds::{AnyObject, Key, Kind};
 use ashlar_runtime::Context;
 use ashlar_shared::{index, versions::Pattern};
 
-use super::{Found, Miss, Subject, Value};
+use super::{Resolution, ResolvedComponent, Unresolved, Value};
 
+/// The spec of the Component's definition.
 pub fn defined<'a>(ctx: &Context<'a>, component: &Component) -> Result<&'a ComponentDefinitionSpec, Wait> {
     Ok(&ctx.require::<ComponentDefinition>("", &component.spec.comp_def)?.spec)
 }
@@ -17,75 +18,82 @@ pub fn defined<'a>(ctx: &Context<'a>, component: &Component) -> Result<&'a Compo
 /// Reads each Component that `referent` selects. Returns the vars that result.
 pub fn read(
     ctx: &Context,
-    subject: &Subject,
+    resolved: &ResolvedComponent,
     name: &str,
     referent: &Referent,
-    read_one: impl Fn(&Component) -> Found,
+    read_one: impl Fn(&Component) -> Resolution,
 ) -> Result<Vec<(String, Value)>, Wait> {
-    let components = select(ctx, subject, referent)?;
+    let components = select(ctx, resolved, referent)?;
     let mut values = Vec::new();
     for component in &components {
-        if let Some(value) = settle(read_one(component), referent.optional)? {
+        if let Some(value) = tolerate(read_one(component), referent.optional)? {
             values.push((component.label(label::COMPONENT), value));
         }
     }
     match &referent.multiple_cluster_object_option {
         Some(option) if components.len() > 1 && !values.is_empty() => combine(name, option, values)
-            .ok_or_else(|| subject.invalid("credentials cannot be combined into one value")),
+            .ok_or_else(|| resolved.invalid("credentials cannot be combined into one value")),
         _ => Ok(values.into_iter().map(|(_, value)| (name.to_owned(), value)).collect()),
     }
 }
 
-pub fn settle(found: Found, is_optional: bool) -> Result<Option<Value>, Wait> {
+/// Turns a tolerated miss into None, and any other miss into a wait.
+pub fn tolerate(found: Resolution, is_optional: bool) -> Result<Option<Value>, Wait> {
     match found {
         Ok(value) => Ok(Some(value)),
-        Err(Miss::Tolerated) => Ok(None),
-        Err(Miss::Object(_)) if is_optional => Ok(None),
-        Err(Miss::Object(wait) | Miss::Blocked(wait)) => Err(wait),
+        Err(Unresolved::Tolerated) => Ok(None),
+        Err(Unresolved::Object(_)) if is_optional => Ok(None),
+        Err(Unresolved::Object(wait) | Unresolved::Blocked(wait)) => Err(wait),
     }
 }
 
-fn select<'a>(ctx: &Context<'a>, subject: &Subject<'a>, referent: &Referent) -> Result<Vec<&'a Component>, Wait> {
+fn select<'a>(
+    ctx: &Context<'a>,
+    resolved: &ResolvedComponent<'a>,
+    referent: &Referent,
+) -> Result<Vec<&'a Component>, Wait> {
     let pattern = Pattern::new(&referent.comp_def);
     let option = referent.multiple_cluster_object_option.as_ref();
-    if referent.comp_def.is_empty() || (option.is_none() && pattern.matches(subject.definition.name())) {
-        return Ok(vec![subject.object]);
+    if referent.comp_def.is_empty() || (option.is_none() && pattern.matches(resolved.definition.name())) {
+        return Ok(vec![resolved.object]);
     }
     let mut found =
-        ctx.list_specs::<Component>(index::cluster(subject.namespace(), subject.object.label(label::INSTANCE)));
-    // One that is deleted by accident is about to come back, and its pods run on meanwhile.
-    let is_retired = |it: &Component| it.is_terminating() && !ashlar_shared::deletion::leaves_orphans(ctx, it);
+        ctx.list_specs::<Component>(index::cluster(resolved.namespace(), resolved.object.label(label::INSTANCE)));
+    // A Component that was deleted by accident still counts: it is about to be recreated, and its pods keep running.
+    let is_retired =
+        |component: &Component| component.is_terminating() && !ashlar_shared::deletion::leaves_orphans(ctx, component);
     found.retain(|component| pattern.matches(&component.spec.comp_def) && !is_retired(component));
 
-    let expected = subject.cluster.map_or(0, |cluster| expected(cluster, &pattern));
+    let expected = resolved.cluster.map_or(0, |cluster| expected(cluster, &pattern));
     let is_all_required = option.is_some_and(|option| option.require_all_component_objects);
     if found.len() < expected && is_all_required {
         let message = format!("it needs all {expected} Components of {}, and {} exist", referent.comp_def, found.len());
-        return Err(subject.object.key().wait(Reason::Predecessor, message));
+        return Err(resolved.object.key().wait(Reason::Predecessor, message));
     }
-    // Pods that were made with a sibling's vars are not recreated for the moment in which that sibling is missing.
+    // Waiting here keeps pods from being recreated with other vars while a sibling is briefly missing.
     if found.len() < expected
-        && subject.set.is_some()
-        && subject.cluster.is_some_and(|it| has_been_created(it, &pattern))
+        && resolved.set.is_some()
+        && resolved.cluster.is_some_and(|cluster| has_been_created(cluster, &pattern))
     {
-        return Err(subject.object.key().wait(Reason::Reconciling, "a Component that it reads is being created"));
+        return Err(resolved.object.key().wait(Reason::Reconciling, "a Component that it reads is being created"));
     }
     match (found.len(), option) {
         (0, _) if !referent.optional => {
-            let members = subject.cluster.iter().flat_map(|it| &it.status).flat_map(|status| &status.components);
-            if let Some((name, _)) = members.into_iter().find(|(_, member)| pattern.matches(&member.comp_def)) {
-                let name = names::join(subject.object.label(label::INSTANCE), name);
-                return Err(Key::new(Kind::Component, subject.namespace(), &name)
+            let statuses =
+                resolved.cluster.iter().flat_map(|cluster| &cluster.status).flat_map(|status| &status.components);
+            if let Some((name, _)) = statuses.into_iter().find(|(_, component)| pattern.matches(&component.comp_def)) {
+                let name = names::join(resolved.object.label(label::INSTANCE), name);
+                return Err(Key::new(Kind::Component, resolved.namespace(), &name)
                     .wait(Reason::Predecessor, "it has not been created yet"));
             }
             let message = format!("no Component of the Cluster has the definition {}", referent.comp_def);
-            Err(subject
+            Err(resolved
                 .object
                 .key()
                 .wait(Reason::MissingObject, message)
-                .with_remedy("Add such a member to the Cluster."))
+                .with_remedy("Add such a component to the Cluster."))
         }
-        (2.., None) => Err(subject.invalid(format!(
+        (2.., None) => Err(resolved.invalid(format!(
             "{} matches several Components, and needs multipleClusterObjectOption",
             referent.comp_def
         ))),
@@ -96,17 +104,19 @@ fn select<'a>(ctx: &Context<'a>, subject: &Subject<'a>, referent: &Referent) -> 
 /// How many Components the Cluster should have of the definitions that match.
 fn expected(cluster: &Cluster, pattern: &Pattern) -> usize {
     let Some(status) = &cluster.status else { return 0 };
-    let members = status.components.values().filter(|member| pattern.matches(&member.comp_def)).count();
-    let matches = |name: &String| status.shardings.get(name).is_some_and(|it| pattern.matches(&it.common.comp_def));
+    let statuses = status.components.values().filter(|component| pattern.matches(&component.comp_def)).count();
+    let matches =
+        |name: &String| status.shardings.get(name).is_some_and(|sharding| pattern.matches(&sharding.common.comp_def));
     let shardings = cluster.spec.shardings.iter().filter(|sharding| matches(&sharding.name));
-    members + shardings.map(|sharding| usize::try_from(sharding.shards).unwrap_or_default()).sum::<usize>()
+    statuses + shardings.map(|sharding| usize::try_from(sharding.shards).unwrap_or_default()).sum::<usize>()
 }
 
-/// Whether the members that match are past their turn in the topology's order.
+/// Whether every matching component has been created before, and so does not wait for the topology's order.
 fn has_been_created(cluster: &Cluster, pattern: &Pattern) -> bool {
-    let members =
-        cluster.status.iter().flat_map(|it| it.components.values().chain(it.shardings.values().map(|it| &it.common)));
-    members.filter(|member| pattern.matches(&member.comp_def)).all(|member| member.phase.is_some())
+    let statuses = cluster.status.iter().flat_map(|status| {
+        status.components.values().chain(status.shardings.values().map(|sharding| &sharding.common))
+    });
+    statuses.filter(|component| pattern.matches(&component.comp_def)).all(|component| component.phase.is_some())
 }
 
 fn combine(name: &str, option: &MultipleOption, values: Vec<(&str, Value)>) -> Option<Vec<(String, Value)>> {

@@ -15,19 +15,24 @@ use ashlar_shared::{
 };
 use k8s_openapi::api::core::v1::{ConfigMap, Secret, Service};
 
-use super::{Found, Miss, Subject, Value, needed, references, siblings};
+use super::{Resolution, ResolvedComponent, Unresolved, Value, needed, references, siblings};
 use crate::component::{host_ports, services};
 
-pub fn read(ctx: &Context, subject: &Subject, name: &str, source: &VarSource) -> Result<Vec<(String, Value)>, Wait> {
-    let one = |found: Found, is_optional| {
-        Ok(siblings::settle(found, is_optional)?.map(|it| (name.into(), it)).into_iter().collect())
+pub fn read(
+    ctx: &Context,
+    resolved: &ResolvedComponent,
+    name: &str,
+    source: &VarSource,
+) -> Result<Vec<(String, Value)>, Wait> {
+    let one = |found: Resolution, is_optional| {
+        Ok(siblings::tolerate(found, is_optional)?.map(|value| (name.into(), value)).into_iter().collect())
     };
     let each =
-        |referent, read_one: &dyn Fn(&Component) -> Found| siblings::read(ctx, subject, name, referent, read_one);
+        |referent, read_one: &dyn Fn(&Component) -> Resolution| siblings::read(ctx, resolved, name, referent, read_one);
     if let Some(var) = &source.config_map_key_ref {
-        one(config_map_key(ctx, subject.namespace(), var), var.optional)
+        one(config_map_key(ctx, resolved.namespace(), var), var.optional)
     } else if let Some(var) = &source.secret_key_ref {
-        one(secret_key(ctx, subject.namespace(), var), var.optional)
+        one(secret_key(ctx, resolved.namespace(), var), var.optional)
     } else if let Some(var) = &source.host_network_var_ref {
         each(&var.referent, &|component| host_port(ctx, component, var))
     } else if let Some(var) = &source.service_var_ref {
@@ -37,16 +42,16 @@ pub fn read(ctx: &Context, subject: &Subject, name: &str, source: &VarSource) ->
     } else if let Some(var) = &source.tls_var_ref {
         each(&var.referent, &|component| {
             let is_on = component.spec.tls_config.as_ref().is_some_and(|tls| tls.enable);
-            needed(var.enabled, is_on.then(|| text("true")), || lacks(component, "TLS"))
+            needed(var.enabled, is_on.then(|| text("true")), || missing_value(component, "TLS"))
         })
     } else if let Some(var) = &source.service_ref_var_ref {
-        one(references::read(ctx, subject, var), var.referent.optional).map_err(|wait: Wait| wait.at("serviceRefs"))
+        one(references::read(ctx, resolved, var), var.referent.optional).map_err(|wait: Wait| wait.at("serviceRefs"))
     } else if let Some(var) = &source.resource_var_ref {
         each(&var.referent, &|component| resource(component, var))
     } else if let Some(var) = &source.component_var_ref {
-        each(&var.referent, &|component| component_fact(ctx, subject, component, var))
+        each(&var.referent, &|component| component_value(ctx, resolved, component, var))
     } else if let Some(var) = &source.cluster_var_ref {
-        one(cluster_fact(subject.object, var), false)
+        one(cluster_value(resolved.object, var), false)
     } else {
         Ok(Vec::new())
     }
@@ -56,50 +61,56 @@ pub fn text(value: impl ToString) -> Value {
     Value::Text(value.to_string())
 }
 
-pub fn lacks(object: &dyn AnyObject, what: &str) -> Wait {
+/// The wait for a value that the object does not have.
+pub fn missing_value(object: &dyn AnyObject, what: &str) -> Wait {
     object.key().wait(Reason::MissingValue, format!("it has no {what}"))
 }
 
-pub fn lacks_role(component: &Component, role: &str) -> Wait {
+pub fn missing_role(component: &Component, role: &str) -> Wait {
     component.key().wait(Reason::RoleUnknown, format!("it has no pod with the role {role}"))
 }
 
-pub fn config_map_key(ctx: &Context, namespace: &str, var: &KeyVar) -> Found {
-    let map = ctx.require::<ConfigMap>(namespace, &var.name).map_err(Miss::Object)?;
+pub fn config_map_key(ctx: &Context, namespace: &str, var: &KeyVar) -> Resolution {
+    let map = ctx.require::<ConfigMap>(namespace, &var.name).map_err(Unresolved::Object)?;
     let value = map.data.as_ref().and_then(|data| data.get(&var.key));
-    value.map(text).ok_or_else(|| Miss::Object(accounts::missing_key(map, &var.key)))
+    value.map(text).ok_or_else(|| Unresolved::Object(accounts::missing_key(map, &var.key)))
 }
 
-fn secret_key(ctx: &Context, namespace: &str, var: &KeyVar) -> Found {
-    let secret = ctx.require::<Secret>(namespace, &var.name).map_err(Miss::Object)?;
-    accounts::require_text(secret, &var.key).map_err(Miss::Object)?;
+fn secret_key(ctx: &Context, namespace: &str, var: &KeyVar) -> Resolution {
+    let secret = ctx.require::<Secret>(namespace, &var.name).map_err(Unresolved::Object)?;
+    accounts::require_text(secret, &var.key).map_err(Unresolved::Object)?;
     Ok(Value::Secret(var.name.clone(), var.key.clone()))
 }
 
-fn host_port(ctx: &Context, component: &Component, var: &HostNetworkVar) -> Found {
+fn host_port(ctx: &Context, component: &Component, var: &HostNetworkVar) -> Resolution {
     let defined = siblings::defined(ctx, component)?;
-    if !host_ports::is_on(component, defined) {
-        return Err(Miss::Object(lacks(component, "host network")));
+    if !host_ports::is_enabled(component, defined) {
+        return Err(Unresolved::Object(missing_value(component, "host network")));
     }
-    let (container, port) =
-        var.container.as_ref().and_then(|it| Some((&it.name, it.port.as_ref()?))).ok_or(Miss::Tolerated)?;
+    let (container, port) = var
+        .container
+        .as_ref()
+        .and_then(|container| Some((&container.name, container.port.as_ref()?)))
+        .ok_or(Unresolved::Tolerated)?;
     let mut listed = defined.host_network.iter().flat_map(|network| &network.container_ports);
     let is_listed = listed.any(|listed| listed.container == *container && listed.ports.contains(&port.name));
     let number = is_listed.then(|| host_ports::get(ctx, component, container, &port.name)).transpose()?;
-    needed(port.option, number.map(text), || lacks(component, &format!("host port {}", port.name)))
+    needed(port.option, number.map(text), || missing_value(component, &format!("host port {}", port.name)))
 }
 
-fn credential(ctx: &Context, component: &Component, var: &CredentialVar) -> Found {
-    let key = if var.username.is_some() { USERNAME } else { var.password.map(|_| PASSWORD).ok_or(Miss::Tolerated)? };
+fn credential(ctx: &Context, component: &Component, var: &CredentialVar) -> Resolution {
+    let key =
+        if var.username.is_some() { USERNAME } else { var.password.map(|_| PASSWORD).ok_or(Unresolved::Tolerated)? };
     account(ctx, component, &var.referent.name, key)
 }
 
-/// The Secret need not exist yet: pods wait for it.
-pub fn account(ctx: &Context, component: &Component, name: &str, key: &str) -> Found {
+/// A reference to a key of an account's Secret. The Secret need not exist yet, because pods wait for it.
+pub fn account(ctx: &Context, component: &Component, name: &str, key: &str) -> Resolution {
     let is_defined = siblings::defined(ctx, component)?.system_accounts.iter().any(|account| account.name == name);
-    let is_disabled = component.spec.settings.system_accounts.iter().any(|it| it.name == name && it.disabled);
+    let is_disabled =
+        component.spec.settings.system_accounts.iter().any(|account| account.name == name && account.disabled);
     if !is_defined || is_disabled {
-        return Err(Miss::Object(lacks(component, &format!("account {name}"))));
+        return Err(Unresolved::Object(missing_value(component, &format!("account {name}"))));
     }
     Ok(Value::Secret(names::account_secret(component.name(), name), key.into()))
 }
@@ -112,16 +123,19 @@ pub struct Endpoints<'a> {
 
 impl<'a> Endpoints<'a> {
     /// `name` is the Service's `name` or `serviceName` in the definition.
-    pub fn of(ctx: &Context<'a>, component: &Component, name: &str) -> Result<Self, Miss> {
+    pub fn of(ctx: &Context<'a>, component: &Component, name: &str) -> Result<Self, Unresolved> {
         let declared = services::declared(component, siblings::defined(ctx, component)?);
-        let found = declared.iter().find(|it| it.name == name).or(declared.iter().find(|it| it.service_name == name));
+        let found = declared
+            .iter()
+            .find(|service| service.name == name)
+            .or(declared.iter().find(|service| service.service_name == name));
         let names = match found {
             Some(service) => {
                 let pods = ordinals::of_component(ctx, component)?.into_iter().map(|instance| instance.name);
                 services::names(component, service, pods).into_iter().map(|(name, _)| name).collect()
             }
             None if name == "headless" => vec![names::headless_service(component.name())],
-            None => return Err(Miss::Object(lacks(component, &format!("Service {name:?}")))),
+            None => return Err(Unresolved::Object(missing_value(component, &format!("Service {name:?}")))),
         };
         let live = |name: &String| {
             let key = Key::new(Kind::Service, component.namespace(), name);
@@ -132,7 +146,8 @@ impl<'a> Endpoints<'a> {
         Ok(Self { services, is_per_pod: found.is_some_and(|service| service.pod_service == Some(true)) })
     }
 
-    /// All or nothing. With one Service for each pod, each value follows its Service's name.
+    /// Joins the value of each Service, or returns None if any lacks it. Per-pod values are prefixed with the Service's
+    /// name.
     pub fn values(&self, value: impl Fn(&Service) -> Option<String>) -> Option<Value> {
         let labelled = |service: &&Service| {
             Some(if self.is_per_pod { format!("{}:{}", service.name(), value(service)?) } else { value(service)? })
@@ -141,18 +156,18 @@ impl<'a> Endpoints<'a> {
     }
 
     fn absence(&self, component: &Component, what: &str) -> Wait {
-        lacks(self.services.first().map_or(component, |service| *service as &dyn AnyObject), what)
+        missing_value(self.services.first().map_or(component, |service| *service as &dyn AnyObject), what)
     }
 }
 
-/// A sole port matches if it has no name, or none is asked for.
+/// Finds a port by name. A Service's only port also matches if it has no name, or if `name` is empty.
 pub fn find_port<'a>(service: &'a Service, name: &str) -> Option<&'a k8s_openapi::api::core::v1::ServicePort> {
     let ports = service.spec.as_ref()?.ports.as_deref()?;
     let sole = ports.first().filter(|port| ports.len() == 1 && (name.is_empty() || port.name.is_none()));
     ports.iter().find(|port| port.name.as_deref() == Some(name)).or(sole)
 }
 
-fn service(ctx: &Context, component: &Component, var: &ServiceVar) -> Found {
+fn service(ctx: &Context, component: &Component, var: &ServiceVar) -> Resolution {
     // The headless Service comes with the InstanceSet, which waits for the vars, so it cannot be waited for.
     if var.referent.name == "headless" && var.host.is_some() && var.service_type.is_none() {
         return Ok(text(names::headless_service(component.name())));
@@ -162,7 +177,7 @@ fn service(ctx: &Context, component: &Component, var: &ServiceVar) -> Found {
     {
         let containers = &siblings::defined(ctx, component)?.runtime.containers;
         let number = containers.iter().find_map(|container| ashlar_shared::pods::port(container, &port.name));
-        return needed(port.option, number.map(text), || lacks(component, &format!("port {:?}", port.name)));
+        return needed(port.option, number.map(text), || missing_value(component, &format!("port {:?}", port.name)));
     }
     let endpoints = Endpoints::of(ctx, component, &var.referent.name)?;
     let kind =
@@ -180,14 +195,14 @@ fn service(ctx: &Context, component: &Component, var: &ServiceVar) -> Found {
             |service: &Service| find_port(service, name).map(|port| port.node_port.unwrap_or(port.port).to_string());
         needed(*option, endpoints.values(number), || endpoints.absence(component, &format!("port {name:?}")))
     } else {
-        let need = var.load_balancer.ok_or(Miss::Tolerated)?;
+        let need = var.load_balancer.ok_or(Unresolved::Tolerated)?;
         needed(Some(need), endpoints.values(ingress), || {
             endpoints.absence(component, "address from a load balancer yet")
         })
     }
 }
 
-fn resource(component: &Component, var: &ResourceVar) -> Found {
+fn resource(component: &Component, var: &ResourceVar) -> Resolution {
     let settings = &component.spec.settings;
     let resources = settings.resources.clone().unwrap_or_default();
     let fields = [
@@ -200,19 +215,19 @@ fn resource(component: &Component, var: &ResourceVar) -> Found {
         (Some((_, amounts, name)), _) => amounts.as_ref().and_then(|amounts| amounts.get(name)),
         (None, Some(NamedNeed { name, option })) => {
             let Some(claim) = settings.volume_claim_templates.iter().find(|claim| claim.name == *name) else {
-                return needed(*option, None, || lacks(component, &format!("volumeClaimTemplate {name}")));
+                return needed(*option, None, || missing_value(component, &format!("volumeClaimTemplate {name}")));
             };
             claim.spec.as_ref().and_then(|spec| spec.resources.as_ref()?.requests.as_ref()?.get("storage"))
         }
-        (None, None) => return Err(Miss::Tolerated),
+        (None, None) => return Err(Unresolved::Tolerated),
     };
-    let number = amount.map_or(Ok(0), |it| {
-        quantity::whole(it).ok_or_else(|| component.key().invalid(format!("{:?} is no quantity", it.0)))
+    let number = amount.map_or(Ok(0), |amount| {
+        quantity::whole(amount).ok_or_else(|| component.key().invalid(format!("{:?} is no quantity", amount.0)))
     })?;
     Ok(text(number))
 }
 
-/// The pods that are wanted, or those that have one of `roles` now.
+/// The names of the desired pods, or of those that have one of `roles` now. None if no pod has such a role.
 pub fn pod_names(
     ctx: &Context,
     component: &Component,
@@ -224,8 +239,9 @@ pub fn pod_names(
         Some(roles) => {
             let set = ctx.get::<InstanceSet>(component.namespace(), component.name());
             let pods = set.iter().flat_map(|set| &set.status).flat_map(|status| &status.instance_status);
-            let has_role =
-                |role: &str| !role.is_empty() && roles.split(',').any(|it| it.trim().eq_ignore_ascii_case(role));
+            let has_role = |role: &str| {
+                !role.is_empty() && roles.split(',').any(|wanted| wanted.trim().eq_ignore_ascii_case(role))
+            };
             pods.filter(|pod| has_role(&pod.role)).map(|pod| pod.pod_name.clone()).collect()
         }
     };
@@ -235,13 +251,18 @@ pub fn pod_names(
     Ok((roles.is_none() || !names.is_empty()).then(|| text(names.join(","))))
 }
 
-fn component_fact(ctx: &Context, subject: &Subject, component: &Component, var: &ComponentVar) -> Found {
+fn component_value(
+    ctx: &Context,
+    resolved: &ResolvedComponent,
+    component: &Component,
+    var: &ComponentVar,
+) -> Resolution {
     let settings = &component.spec.settings;
     let pods = |need, role: Option<&str>, is_qualified| {
-        // Its own pods get their roles only once they have their vars.
-        let is_awaited = need != Some(Need::Optional) && component.name() != subject.name();
+        // A Component must not wait for its own pods' roles, because the pods need their vars to start.
+        let is_awaited = need != Some(Need::Optional) && component.name() != resolved.name();
         let names = pod_names(ctx, component, role, is_qualified)?.or((!is_awaited).then(|| text("")));
-        needed(need, names, || lacks_role(component, role.unwrap_or_default()))
+        needed(need, names, || missing_role(component, role.unwrap_or_default()))
     };
     match var {
         ComponentVar { component_name: Some(_), .. } => Ok(text(component.name())),
@@ -249,18 +270,18 @@ fn component_fact(ctx: &Context, subject: &Subject, component: &Component, var: 
         ComponentVar { replicas: Some(_), .. } => Ok(text(settings.replicas)),
         ComponentVar { pod_names: need @ Some(_), .. } => pods(*need, None, false),
         ComponentVar { pod_fqdns: need @ Some(_), .. } => pods(*need, None, true),
-        ComponentVar { pod_names_for_role: Some(it), .. } => pods(it.option, Some(&it.role), false),
-        ComponentVar { pod_fqdns_for_role: Some(it), .. } => pods(it.option, Some(&it.role), true),
+        ComponentVar { pod_names_for_role: Some(selector), .. } => pods(selector.option, Some(&selector.role), false),
+        ComponentVar { pod_fqdns_for_role: Some(selector), .. } => pods(selector.option, Some(&selector.role), true),
         ComponentVar { service_version: Some(_), .. } => Ok(text(&settings.service_version)),
-        _ => Err(Miss::Tolerated),
+        _ => Err(Unresolved::Tolerated),
     }
 }
 
-fn cluster_fact(component: &Component, var: &ClusterVar) -> Found {
-    let facts: [(Option<Need>, &str); 3] = [
+fn cluster_value(component: &Component, var: &ClusterVar) -> Resolution {
+    let values: [(Option<Need>, &str); 3] = [
         (var.namespace, component.namespace()),
         (var.cluster_name, component.label(label::INSTANCE)),
         (var.cluster_uid, component.annotation(annotation::CLUSTER_UID).unwrap_or_default()),
     ];
-    facts.into_iter().find_map(|(need, fact)| need.map(|_| text(fact))).ok_or(Miss::Tolerated)
+    values.into_iter().find_map(|(need, value)| need.map(|_| text(value))).ok_or(Unresolved::Tolerated)
 }

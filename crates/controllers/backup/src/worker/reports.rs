@@ -1,0 +1,58 @@
+//! Reads a worker's state: its agent's reports and its pod's status.
+
+use std::net::SocketAddr;
+
+use ashlar_api::Reason;
+use ashlar_kinds::AnyObject;
+use ashlar_protocol::{
+    Report,
+    pod::{AGENT_PORT, env},
+};
+use ashlar_runtime::{Context, Link};
+use ashlar_shared::pods::{self, lost_node};
+use k8s_openapi::api::core::v1::Pod;
+
+use crate::step::Stop;
+
+/// How long a worker runs before the operator connects to it. Most steps end sooner, and none reports a stall so early.
+const UNWATCHED_SECONDS: i64 = 30;
+
+/// The value of an environment variable of the worker.
+pub fn variable<'a>(worker: &'a Pod, name: &str) -> Option<&'a str> {
+    let variables = worker.spec.as_ref()?.containers.first()?.env.as_ref()?;
+    variables.iter().find(|variable| variable.name == name)?.value.as_deref()
+}
+
+pub fn termination_message(worker: &Pod) -> &str {
+    let ends = pods::statuses(worker).filter_map(|status| status.state.as_ref()?.terminated.as_ref());
+    ends.last().and_then(|end| end.message.as_deref()).unwrap_or_default()
+}
+
+/// Connects to a worker without configuring it. None if it is not running; `Some(None)` until it has reported.
+pub fn listen<'a>(ctx: &mut Context<'a>, worker: &Pod) -> Option<Option<&'a Report>> {
+    let status = worker.status.as_ref()?;
+    let container = status.container_statuses.as_ref()?.first()?;
+    container.state.as_ref()?.running.as_ref()?;
+    ctx.plan.links.push(Link {
+        pod_uid: worker.uid().into(),
+        address: SocketAddr::new(status.pod_ip.as_ref()?.parse().ok()?, AGENT_PORT),
+        identity: variable(worker, env::IDENTITY)?.into(),
+        is_kbagent: false,
+        container_id: container.container_id.clone().unwrap_or_default(),
+        configuration: None,
+    });
+    Some(ctx.agent(worker.uid()).and_then(|agent| agent.report.as_ref()))
+}
+
+/// What blocks an unfinished step. The step has failed once Kubernetes evicts its worker from a lost node.
+pub fn obstacle(ctx: &mut Context, worker: &Pod) -> Option<Stop> {
+    if let Some(lost) = lost_node(ctx, worker) {
+        return Some(if worker.is_terminating() { Stop::Fail(lost) } else { lost.into() });
+    }
+    let created = worker.metadata.creation_timestamp.as_ref()?.0;
+    if worker.is_terminating() || !ctx.has_elapsed(created, UNWATCHED_SECONDS) {
+        return None;
+    }
+    let stall = listen(ctx, worker)??.waiting.as_ref()?;
+    Some(worker.key().wait(Reason::Stalled, &stall.message).with_remedy(&stall.remedy).into())
+}
