@@ -1,18 +1,18 @@
 //! RabbitMQ brokers: what they hold, what they refuse, and what a deletion takes with it.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
 };
 
 use ashlar_api::topology::{EntityId, EntityKind};
 use ashlar_planner::{
-    Key,
+    Key, Reconciler,
     broker::{Change, Credential, Entity, Failure, Guard, Listing, Mutation, MutationResult, Poll, Query, SHA512},
 };
 use jiff::Timestamp;
 
-use crate::{JournalEntry, Operator};
+use crate::JournalEntry;
 
 const BUILT_IN_EXCHANGES: [(&str, &str); 5] = [
     ("amq.direct", "direct"),
@@ -67,17 +67,16 @@ impl Brokers {
         self.0.entry(url.into()).or_default()
     }
 
-    pub(crate) fn step_broker_request(
+    pub(crate) fn step_request(
         &mut self,
         index: usize,
         is_answer_lost: bool,
-        operator: &mut Operator,
+        requests: &mut VecDeque<BrokerRequest>,
+        core: &mut Reconciler,
         now: Timestamp,
         journal: &mut Vec<JournalEntry>,
     ) -> bool {
-        let Some(request) =
-            index.checked_rem(operator.broker_requests.len()).and_then(|index| operator.broker_requests.remove(index))
-        else {
+        let Some(request) = index.checked_rem(requests.len()).and_then(|index| requests.remove(index)) else {
             return false;
         };
         let timeout = || Failure::Unreachable("no answer in time".into());
@@ -89,7 +88,7 @@ impl Brokers {
                 } else {
                     poll.queries.iter().map(|query| Ok(broker.list(query))).collect()
                 };
-                operator.broker_requests.push_back(BrokerRequest::Poll(poll, Some(listings)));
+                requests.push_back(BrokerRequest::Poll(poll, Some(listings)));
             }
             BrokerRequest::Mutation(owner, mutation, None) => {
                 let broker = self.at(&mutation.server.connection.url);
@@ -101,12 +100,10 @@ impl Brokers {
                         outcome = MutationResult { result, observation };
                     }
                 }
-                operator.broker_requests.push_back(BrokerRequest::Mutation(owner, mutation, Some(outcome.into())));
+                requests.push_back(BrokerRequest::Mutation(owner, mutation, Some(outcome.into())));
             }
-            BrokerRequest::Poll(poll, Some(listings)) => operator.core.polled(poll, listings, now),
-            BrokerRequest::Mutation(owner, mutation, Some(outcome)) => {
-                operator.core.mutated(&owner, *mutation, *outcome, now)
-            }
+            BrokerRequest::Poll(poll, Some(listings)) => core.polled(poll, listings, now),
+            BrokerRequest::Mutation(owner, mutation, Some(outcome)) => core.mutated(&owner, *mutation, *outcome, now),
         }
         true
     }

@@ -19,6 +19,8 @@ pub struct Engines {
     pub false_leader: Option<Key>,
     /// A parameter's value that every engine refuses.
     pub refused_value: Option<String>,
+    /// The actions that fail, by name, each with its error output.
+    pub failing_actions: BTreeMap<String, String>,
     /// The UIDs of the pods that have the first release's agent.
     pub old_agents: BTreeSet<String>,
 }
@@ -72,8 +74,11 @@ impl Engines {
         Report { role: role.or(Some(result(""))), available: Some(result("")), revision, ..Default::default() }
     }
 
-    /// The outcome of a call that sets [`Self::refused_value`].
+    /// The outcome of a call that is among [`Self::failing_actions`], or sets [`Self::refused_value`].
     pub(crate) fn refusal(&self, call: &Call) -> Option<Outcome> {
+        if let Some(output) = self.failing_actions.get(&call.name) {
+            return Some(Outcome::Failed(output.clone()));
+        }
         let value =
             call.parameters.get(env::PARAMETER_VALUE).filter(|value| self.refused_value.as_ref() == Some(value))?;
         Some(Outcome::Failed(format!("the engine refuses {value}")))

@@ -4,26 +4,11 @@ use ashlar_config::quantity::thousandths;
 use ashlar_planner::{Key, Kind};
 use serde_json::{Value, json};
 
-use crate::{Server, items, server::UID_PREFIX, text};
-
-/// Whether the object has been deleted, and is kept by a finalizer or its grace period.
-pub fn is_terminating(object: &Value) -> bool {
-    !object["metadata"]["deletionTimestamp"].is_null()
-}
-
-/// Whether the pod has the condition `Ready`, and is not terminating.
-pub fn is_ready(pod: &Value) -> bool {
-    !is_terminating(pod)
-        && items(&pod["status"]["conditions"])
-            .any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
-}
-
-/// The PVCs that the pod mounts.
-pub fn claims(key: &Key, pod: &Value) -> Vec<Key> {
-    let names =
-        items(&pod["spec"]["volumes"]).filter_map(|volume| volume["persistentVolumeClaim"]["claimName"].as_str());
-    names.map(|name| Key::new(Kind::PersistentVolumeClaim, &key.namespace, name)).collect()
-}
+use crate::{
+    Server,
+    objects::{claims, is_ready, is_terminating, items, text},
+    server::UID_PREFIX,
+};
 
 /// A pod takes one step: from pending to running, from running to ready, or from terminating to gone.
 pub fn step(server: &mut Server, key: &Key) {

@@ -7,11 +7,15 @@ mod brokers;
 mod cluster_queue;
 mod engines;
 mod kubelet;
+mod objects;
 mod operator;
+mod permissions;
 mod replicas;
 mod server;
 mod trace;
 mod workers;
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::bail;
 use ashlar_api::topology::EntityId;
@@ -23,12 +27,15 @@ use serde_json::Value;
 pub use self::{
     brokers::{Broker, Brokers},
     engines::Engines,
-    kubelet::{assume_starting, is_ready, is_terminating},
+    kubelet::assume_starting,
+    objects::{is_ready, is_terminating},
     operator::Operator,
     server::{Change, Server},
     trace::{Accesses, Address, Trace},
     workers::{Workers, task, variable},
 };
+
+use self::objects::{items, text};
 
 /// The namespace of the model's operator.
 pub const OPERATOR_NAMESPACE: &str = "ashlar-system";
@@ -43,7 +50,7 @@ pub enum JournalEntry {
     /// A write that has changed an object, other than its status. `remark` is the message of its first Event.
     Wrote { key: Key, verb: Verb, is_new: bool, remark: String },
     /// A lifecycle action that has succeeded in a pod.
-    Called { action: String, pod: Key, parameters: std::collections::BTreeMap<String, String> },
+    Called { action: String, pod: Key, parameters: BTreeMap<String, String> },
     /// A queue, an exchange or the like was put into a broker.
     Declared { id: EntityId, is_new: bool },
     /// One was deleted from a broker.
@@ -58,6 +65,8 @@ pub struct World {
     pub workers: Workers,
     pub operator: Operator,
     pub journal: Vec<JournalEntry>,
+    /// The writes that the operator's ClusterRole would not have allowed. The model makes them all the same.
+    pub forbidden_writes: BTreeSet<String>,
     /// Takes effect when the operator is next restarted.
     pub agent_image: String,
     /// Takes effect when the operator is next restarted.
@@ -81,6 +90,7 @@ impl World {
             workers: Workers::default(),
             operator,
             journal: Vec::new(),
+            forbidden_writes: BTreeSet::new(),
             agent_image: "ashlar".into(),
             registries: Registries::default(),
             crashes: |_, _| false,
@@ -112,6 +122,10 @@ impl World {
 
     /// Takes the next write of the `index`th object that has some. Returns whether there was one.
     pub fn write(&mut self, index: usize, is_answer_lost: bool) -> bool {
+        if let Some((writer, write)) = self.operator.next_write_with_writer(index) {
+            let is_new = self.server.get(&write.key).is_none();
+            self.forbidden_writes.extend(permissions::violation(writer.kind, write, is_new));
+        }
         self.operator.write(index, is_answer_lost, &mut self.server, &mut self.journal)
     }
 
@@ -133,7 +147,8 @@ impl World {
 
     /// Lets the `index`th request to a broker arrive there, or its answer come back. Returns whether there was one.
     pub fn step_broker_request(&mut self, index: usize, is_answer_lost: bool) -> bool {
-        self.brokers.step_broker_request(index, is_answer_lost, &mut self.operator, self.server.now, &mut self.journal)
+        let Operator { core, broker_requests, .. } = &mut self.operator;
+        self.brokers.step_request(index, is_answer_lost, broker_requests, core, self.server.now, &mut self.journal)
     }
 
     /// Moves every pod and PVC one step on, and collects garbage.
@@ -263,12 +278,4 @@ pub fn key_of(object: &Value) -> Option<Key> {
         namespace,
         object["metadata"]["name"].as_str()?,
     ))
-}
-
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> + Clone {
-    list.as_array().into_iter().flatten()
 }

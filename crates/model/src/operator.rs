@@ -231,7 +231,13 @@ impl Operator {
 
     /// The write that [`crate::World::write`] would take.
     pub fn next_write(&self, index: usize) -> Option<&Write> {
-        self.outbox.get(index.checked_rem(self.outbox.len())?)?.1.front()
+        self.next_write_with_writer(index).map(|(_, write)| write)
+    }
+
+    /// The same write, after the object whose reconcile has planned it.
+    pub(crate) fn next_write_with_writer(&self, index: usize) -> Option<(&Key, &Write)> {
+        let (writer, writes) = self.outbox.get(index.checked_rem(self.outbox.len())?)?;
+        Some((writer, writes.front()?))
     }
 
     pub(crate) fn write(

@@ -10,7 +10,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::{is_terminating, items, text};
+use crate::objects::{claims, is_terminating, items, text};
 
 /// How the UIDs of objects that the model has made begin.
 pub const UID_PREFIX: &str = "00000000-0000-0000-0000-";
@@ -312,8 +312,7 @@ impl Server {
         let deleted = self.list(Kind::PersistentVolumeClaim).filter(|(_, claim)| is_terminating(claim));
         let mut deleted: Vec<Key> = deleted.map(|(key, _)| key.clone()).collect();
         if !deleted.is_empty() {
-            let used: HashSet<Key> =
-                self.list(Kind::Pod).flat_map(|(key, pod)| crate::kubelet::claims(key, pod)).collect();
+            let used: HashSet<Key> = self.list(Kind::Pod).flat_map(|(key, pod)| claims(key, pod)).collect();
             deleted.retain(|key| !used.contains(key));
         }
         for key in deleted {
