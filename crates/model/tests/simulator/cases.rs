@@ -1,4 +1,4 @@
-//! Particular stories, each told once and without random faults.
+//! Particular cases, each run once and without random faults.
 
 use std::collections::BTreeMap;
 
@@ -8,10 +8,10 @@ use ashlar_model::{JournalEntry, World};
 use ashlar_planner::{Key, Kind, Registries, Verb};
 use serde_json::{Value, json};
 
-use crate::wish::{Shape, Wish};
+use crate::desired::{Desired, Shape};
 
 pub fn running(shape: Shape) -> Result<World> {
-    let mut world = crate::new_world(Wish::plain(shape))?;
+    let mut world = crate::new_world(Desired::plain(shape))?;
     world.settle()?;
     crate::outcome::check_health(&world)?;
     world.journal.clear();
@@ -171,17 +171,17 @@ fn retention_that_comes_with_the_deletion_still_counts() -> Result<()> {
 }
 
 #[test]
-fn a_scale_in_that_is_made_and_undone_under_the_brake_deletes_nothing() -> Result<()> {
+fn a_scale_in_that_is_made_and_undone_during_a_pause_deletes_nothing() -> Result<()> {
     let mut world = running(Shape::Single)?;
-    let brake = |world: &mut World, value: Value| {
+    let pause = |world: &mut World, value: Value| {
         world
             .server
             .edit(&key(Kind::Cluster, "db"), |it| it["metadata"]["annotations"] = json!({annotation::PAUSED: value}))
     };
-    brake(&mut world, "true".into());
+    pause(&mut world, "true".into());
     change(&mut world, |spec| spec["componentSpecs"][0]["replicas"] = 1.into())?;
     change(&mut world, |spec| spec["componentSpecs"][0]["replicas"] = 3.into())?;
-    brake(&mut world, "false".into());
+    pause(&mut world, "false".into());
     world.settle()?;
     assert!(world.journal.is_empty(), "{:?}", world.journal);
     crate::outcome::check_health(&world)
@@ -189,7 +189,7 @@ fn a_scale_in_that_is_made_and_undone_under_the_brake_deletes_nothing() -> Resul
 
 #[test]
 fn an_object_that_cannot_be_read_says_so_and_stops_no_other() -> Result<()> {
-    let mut world = crate::new_world(Wish::plain(Shape::Single))?;
+    let mut world = crate::new_world(Desired::plain(Shape::Single))?;
     let spec = json!({"terminationPolicy": "Delete", "componentSpecs": [{"name": "a", "replicas": 1u64 << 40}]});
     world.apply(
         &json!({"apiVersion": "apps.kubeblocks.io/v1", "kind": "Cluster", "metadata": {"name": "odd"}, "spec": spec}),

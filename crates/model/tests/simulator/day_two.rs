@@ -1,4 +1,4 @@
-//! Stories about certificates, fleets, upgrades and the edges of requests, each told once.
+//! Cases about certificates, fleets, upgrades and unusual requests, each run once.
 
 use std::collections::BTreeMap;
 
@@ -10,11 +10,11 @@ use jiff::SignedDuration;
 use serde_json::{Value, json};
 
 use crate::cases::{change, key, restarts, running};
-use crate::wish::{Shape, Wish};
+use crate::desired::{Desired, Shape};
 
 type Settings = BTreeMap<String, String>;
 
-/// By the pod's UID: its file as it was when the pod was made, and then whatever it has been told.
+/// Each engine's settings, by pod UID: its file when the pod was created, with every later reconfigure call applied.
 pub fn engine_settings(world: &World) -> BTreeMap<String, Settings> {
     let mut files = BTreeMap::new();
     let mut engines = BTreeMap::new();
@@ -97,7 +97,7 @@ fn a_certificate_is_renewed_in_time_and_restarts_only_an_engine_that_cannot_relo
 
 fn fleet(size: usize) -> Result<World> {
     let mut world = running(Shape::Single)?;
-    let mut cluster = Wish::plain(Shape::Single).manifests().remove(0);
+    let mut cluster = Desired::plain(Shape::Single).manifests().remove(0);
     for number in 1..size {
         cluster["metadata"]["name"] = format!("db{number}").into();
         world.apply(&cluster)?;
@@ -157,7 +157,7 @@ fn an_update_that_the_policy_forbids_comes_to_rest_in_a_fleet_too() -> Result<()
 
 #[test]
 fn a_definition_of_parameters_that_comes_later_restarts_nothing() -> Result<()> {
-    let mut world = crate::new_world(Wish::plain(Shape::Single))?;
+    let mut world = crate::new_world(Desired::plain(Shape::Single))?;
     world.server.delete(&Key::new(Kind::ParametersDefinition, "", "store"));
     let initial = json!({annotation::INIT_PARAMETERS: r#"{"store": {"assignments": {"size": "5"}}}"#});
     world.settle()?;
@@ -253,7 +253,7 @@ fn a_request_that_runs_out_of_time_cancels_those_that_depend_on_it() -> Result<(
 
 #[test]
 fn a_plain_config_is_reloaded_when_its_file_changes() -> Result<()> {
-    let mut world = crate::new_world(Wish::plain(Shape::Single))?;
+    let mut world = crate::new_world(Desired::plain(Shape::Single))?;
     world.server.delete(&Key::new(Kind::ParametersDefinition, "", "store"));
     change(&mut world, |spec| spec["componentSpecs"][0]["configs"] = json!([{"name": "conf", "restart": false}]))?;
     world.journal.clear();

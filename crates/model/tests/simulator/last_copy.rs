@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use crate::{
     cases::{change, key, restarts, running},
+    desired::Shape,
     outcome::check_health,
-    wish::Shape,
 };
 
 fn with_deleted_claims(replicas: usize, ordinals: &[usize]) -> Result<World> {

@@ -3,17 +3,18 @@
 mod backups;
 mod cases;
 mod day_two;
+mod desired;
 mod failover;
+mod known_bugs;
 mod last_copy;
 mod operations;
 mod outcome;
+mod resource_use;
 mod rollouts;
 mod safety;
 mod seeds;
 mod sidecars;
-mod thrift;
 mod topology;
-mod wish;
 
 use std::collections::HashMap;
 use std::sync::{LazyLock, Mutex};
@@ -27,7 +28,7 @@ use fastrand::Rng;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
-use self::{outcome::Facts, safety::Watchman, wish::Wish};
+use self::{desired::Desired, outcome::Facts, safety::SafetyChecker};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -49,99 +50,99 @@ static KINDS: LazyLock<Vec<Kind>> = LazyLock::new(|| {
 struct Run {
     world: World,
     rng: Rng,
-    wish: Wish,
-    watchman: Watchman,
+    desired: Desired,
+    safety: SafetyChecker,
     /// The watch that lags for now, and for how many more steps.
     lagging: (Kind, u32),
-    story: Vec<(u64, String)>,
+    narration: Vec<(u64, String)>,
 }
 
-fn new_world(wish: Wish) -> Result<World> {
+fn new_world(desired: Desired) -> Result<World> {
     let mut world = World::new(Timestamp::from_second(1_800_000_000)?, "cluster.local")?;
     world.engines.refused_value = Some("13".into());
-    DEFINITIONS.iter().chain(&wish.manifests()).try_for_each(|manifest| world.apply(manifest).map(drop))?;
+    DEFINITIONS.iter().chain(&desired.manifests()).try_for_each(|manifest| world.apply(manifest).map(drop))?;
     Ok(world)
 }
 
-fn undisturbed(wish: Wish) -> Result<Facts> {
-    static KNOWN: LazyLock<Mutex<HashMap<Wish, Facts>>> = LazyLock::new(Mutex::default);
-    if let Some(facts) = KNOWN.lock().unwrap().get(&wish) {
+fn undisturbed(desired: Desired) -> Result<Facts> {
+    static KNOWN: LazyLock<Mutex<HashMap<Desired, Facts>>> = LazyLock::new(Mutex::default);
+    if let Some(facts) = KNOWN.lock().unwrap().get(&desired) {
         return Ok(facts.clone());
     }
-    let mut world = new_world(wish)?;
+    let mut world = new_world(desired)?;
     world.settle()?;
-    Ok(KNOWN.lock().unwrap().entry(wish).or_insert(outcome::facts(&world)).clone())
+    Ok(KNOWN.lock().unwrap().entry(desired).or_insert(outcome::facts(&world)).clone())
 }
 
 impl Run {
     fn new(seed: u64) -> Result<Self> {
         let mut rng = Rng::with_seed(seed);
-        let wish = Wish::new(&mut rng);
-        let mut watchman = Watchman::default();
-        watchman.note(wish);
+        let desired = Desired::new(&mut rng);
+        let mut safety = SafetyChecker::default();
+        safety.note(desired);
         Ok(Self {
-            world: new_world(wish)?,
+            world: new_world(desired)?,
             rng,
-            wish,
-            watchman,
+            desired,
+            safety,
             lagging: (Kind::Pod, 0),
-            story: vec![(0, format!("{wish:?}"))],
+            narration: vec![(0, format!("{desired:?}"))],
         })
     }
 
     fn play(&mut self) -> Result<()> {
-        // Half of the runs are struck while the Cluster is being created, and half once it runs.
+        // Half of the runs get their faults while the Cluster is being created, and half once it runs.
         if self.rng.bool() {
             self.settle()?;
         }
         for _ in 0..self.rng.u32(1..=6) {
-            self.strike()?;
+            self.inject_fault()?;
             for _ in 0..[3, 20, 100, 400][self.rng.usize(..4)] {
                 self.step()?;
             }
         }
-        self.ask(self.wish.started())?;
+        self.apply_desired(self.desired.started())?;
         if self.rng.u8(..10) == 0 {
             self.start_over()?;
         }
         (0..self.rng.u32(..600)).try_for_each(|_| self.step())?;
         self.settle()?;
         outcome::check_health(&self.world)?;
-        outcome::compare(&outcome::facts(&self.world), &undisturbed(self.wish)?)?;
-        outcome::check_rest(&mut self.world)
+        outcome::compare(&outcome::facts(&self.world), &undisturbed(self.desired)?)?;
+        outcome::check_fixed_point(&mut self.world)
     }
 
     fn settle(&mut self) -> Result<()> {
-        self.tell("the faults stop".into());
+        self.narrate("the faults stop".into());
         self.world.settle_with(|world, write| match write {
-            Some(write) => self.watchman.before(world, write),
-            None => self.watchman.after(world),
+            Some(write) => self.safety.before(world, write),
+            None => self.safety.after(world),
         })?;
-        self.watchman.start_afresh(self.wish);
+        self.safety.forget_earlier_specs(self.desired);
         Ok(())
     }
 
-    fn tell(&mut self, what: String) {
-        self.story.push((self.world.server.version(), what));
+    fn narrate(&mut self, what: String) {
+        self.narration.push((self.world.server.version(), what));
     }
 
-    fn ask(&mut self, wish: Wish) -> Result<()> {
-        self.tell(format!("the user asks for {wish:?}"));
-        self.wish = wish;
-        self.watchman.note(wish);
-        wish.manifests().iter().try_for_each(|manifest| self.world.apply(manifest).map(drop))
+    fn apply_desired(&mut self, desired: Desired) -> Result<()> {
+        self.narrate(format!("the user asks for {desired:?}"));
+        self.desired = desired;
+        self.safety.note(desired);
+        desired.manifests().iter().try_for_each(|manifest| self.world.apply(manifest).map(drop))
     }
 
     /// The user deletes the Cluster, and creates another of its name as soon as that is possible.
     fn start_over(&mut self) -> Result<()> {
-        self.ask(self.wish.unprotected())?;
-        self.tell("the user deletes the Cluster".into());
+        self.apply_desired(self.desired.unprotected())?;
+        self.narrate("the user deletes the Cluster".into());
         let key = Key::new(Kind::Cluster, "default", "db");
-        self.watchman.is_doomed = true;
+        self.safety.is_deleted = true;
         self.world.server.delete(&key);
         for _ in 0..100_000 {
             if self.world.server.get(&key).is_none() {
-                return self.ask(self.wish);
+                return self.apply_desired(self.desired);
             }
             self.step()?;
         }
@@ -154,12 +155,12 @@ impl Run {
         self.rng.choice(keys).cloned()
     }
 
-    fn strike(&mut self) -> Result<()> {
+    fn inject_fault(&mut self) -> Result<()> {
         use Kind::*;
         match self.rng.u8(..10) {
             0..=4 => {
-                let wish = self.wish.edited(&mut self.rng);
-                self.ask(wish)?;
+                let desired = self.desired.edited(&mut self.rng);
+                self.apply_desired(desired)?;
             }
             5..=8 => {
                 let kinds =
@@ -170,14 +171,14 @@ impl Run {
                         && it["metadata"]["labels"][label::MANAGED_BY] == label::MANAGER
                         && !key.name.ends_with("-ca")
                 }) {
-                    self.tell(format!("someone deletes {key}"));
+                    self.narrate(format!("someone deletes {key}"));
                     self.world.server.delete(&key);
                 }
             }
             _ => {
                 if let Some(key) = self.pick(|key, pod| key.kind == Pod && is_ready(pod) && !key.name.contains("proxy"))
                 {
-                    self.tell(format!("{key} wins an election"));
+                    self.narrate(format!("{key} wins an election"));
                     self.world.engines.elect(&key, self.world.server.get(&key).context("no pod")?);
                 }
             }
@@ -192,10 +193,10 @@ impl Run {
             0..250 => _ = self.world.operator.plan(&self.world.server),
             250..600 => {
                 if let Some(write) = self.world.operator.next_write(index) {
-                    self.watchman.before(&self.world, write)?;
+                    self.safety.before(&self.world, write)?;
                     self.world.write(index, self.rng.u8(..40) == 0);
                     if self.rng.u8(..120) == 0 {
-                        self.tell("the operator crashes".into());
+                        self.narrate("the operator crashes".into());
                         self.world.restart_operator();
                     }
                 }
@@ -215,13 +216,13 @@ impl Run {
             950..993 => self.world.server.now += SignedDuration::from_millis(self.rng.i64(0..1500)),
             _ => self.lagging = (KINDS[self.rng.usize(..KINDS.len())], self.rng.u32(..200)),
         }
-        self.watchman.after(&self.world)
+        self.safety.after(&self.world)
     }
 
     fn print(&self) {
-        let mut story = self.story.iter().peekable();
+        let mut narration = self.narration.iter().peekable();
         for change in &self.world.server.log {
-            while let Some((_, what)) = story.next_if(|(version, _)| *version < change.version) {
+            while let Some((_, what)) = narration.next_if(|(version, _)| *version < change.version) {
                 println!("-- {what}");
             }
             let metadata = &change.object["metadata"];

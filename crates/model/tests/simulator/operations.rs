@@ -10,8 +10,9 @@ use jiff::SignedDuration;
 use serde_json::{Value, json};
 
 use super::{
-    Run, outcome,
-    wish::{Shape, Wish},
+    Run,
+    desired::{Desired, Shape},
+    outcome,
 };
 
 fn cluster() -> Key {
@@ -19,25 +20,25 @@ fn cluster() -> Key {
 }
 
 impl Run {
-    fn member(&self) -> &'static str {
-        if self.wish.shape == Shape::Sharded { "shard" } else { "store" }
+    fn component(&self) -> &'static str {
+        if self.desired.shape == Shape::Sharded { "shard" } else { "store" }
     }
 
     fn request(&mut self, number: usize) -> Result<Key> {
-        let member = self.member();
+        let component = self.component();
         let rng = &mut self.rng;
         let direction = ["scaleIn", "scaleOut"][rng.usize(..2)];
         let version = ["1.0.0", "2.0.0", "2.0"][rng.usize(..3)];
         let memory = ["1Gi", "2Gi"][rng.usize(..2)];
         let mut spec = match rng.u8(..14) {
-            0 => json!({"type": "Restart", "restart": [{"componentName": member}]}),
+            0 => json!({"type": "Restart", "restart": [{"componentName": component}]}),
             1 => json!({"type": "Stop"}),
             2 => json!({"type": "Start"}),
             3 => {
-                json!({"type": "Upgrade", "upgrade": {"components": [{"componentName": member, "serviceVersion": version}]}})
+                json!({"type": "Upgrade", "upgrade": {"components": [{"componentName": component, "serviceVersion": version}]}})
             }
             4 => {
-                json!({"type": "VerticalScaling", "verticalScaling": [{"componentName": member, "limits": {"cpu": rng.u8(1..4).to_string(), "memory": memory}}]})
+                json!({"type": "VerticalScaling", "verticalScaling": [{"componentName": component, "limits": {"cpu": rng.u8(1..4).to_string(), "memory": memory}}]})
             }
             9..=12 => {
                 let choices = [
@@ -52,38 +53,38 @@ impl Run {
                 let chosen: BTreeMap<_, _> = (0..rng.u8(1..=2)).map(|_| choices[rng.usize(..choices.len())]).collect();
                 let parameters =
                     Value::from_iter(chosen.into_iter().map(|(key, value)| json!({"key": key, "value": value})));
-                json!({"type": "Reconfiguring", "reconfigures": [{"componentName": member, "parameters": parameters}]})
+                json!({"type": "Reconfiguring", "reconfigures": [{"componentName": component, "parameters": parameters}]})
             }
             13 => {
-                json!({"type": "Custom", "custom": {"opsDefinitionName": "chore", "components": [{"componentName": member}]}})
+                json!({"type": "Custom", "custom": {"opsDefinitionName": "chore", "components": [{"componentName": component}]}})
             }
             5 => json!({"type": "Switchover", "switchover": [{"instanceName": format!("db-store-{}", rng.u8(..2))}]}),
-            6 if member == "shard" => {
-                json!({"type": "HorizontalScaling", "horizontalScaling": [{"componentName": member, "shards": rng.u8(..4)}]})
+            6 if component == "shard" => {
+                json!({"type": "HorizontalScaling", "horizontalScaling": [{"componentName": component, "shards": rng.u8(..4)}]})
             }
             _ => {
-                json!({"type": "HorizontalScaling", "horizontalScaling": [{"componentName": member, direction: {"replicaChanges": 1}}]})
+                json!({"type": "HorizontalScaling", "horizontalScaling": [{"componentName": component, direction: {"replicaChanges": 1}}]})
             }
         };
         json_patch::merge(
             &mut spec,
             &json!({"clusterName": "db", "force": rng.u8(..8) == 0, "preConditionDeadlineSeconds": rng.u8(..2) * 60}),
         );
-        self.tell(format!("the user requests {spec}"));
+        self.narrate(format!("the user requests {spec}"));
         let metadata = json!({"name": format!("{}-{number}", self.rng.clone().lowercase())});
         let request = json!({"apiVersion": "operations.kubeblocks.io/v1alpha1", "kind": "OpsRequest", "metadata": metadata, "spec": spec});
         self.world.apply(&request)?.context("no key")
     }
 
-    /// The watchman learns what is asked for from the Cluster's spec.
+    /// The safety checker learns what is asked for from the Cluster's spec.
     fn follow_spec(&mut self, read: &mut usize) -> Result<()> {
         let log = &self.world.server.log;
         for change in &log[std::mem::replace(read, log.len())..] {
             let spec = &change.object["spec"];
             let status = &change.object["status"];
             if change.key == cluster() {
-                self.wish = self.wish.with_spec(spec);
-                self.watchman.note(self.wish);
+                self.desired = self.desired.with_spec(spec);
+                self.safety.note(self.desired);
             } else if change.key.kind == Kind::OpsRequest && status["phase"] == "Pending" {
                 ensure!(status["waits"][0].is_object(), "{} is Pending for no reason", change.key);
             }
@@ -115,7 +116,7 @@ impl Run {
 
     fn operate(&mut self) -> Result<()> {
         self.settle()?;
-        let first_replicas = self.wish.replicas as i64;
+        let first_replicas = self.desired.replicas as i64;
         let mut requests = Vec::new();
         let mut read = self.world.server.log.len();
         for number in 0..self.rng.usize(1..=5) {
@@ -134,7 +135,7 @@ impl Run {
                 if self.rng.u16(..1500) == 0 {
                     let key = &requests[self.rng.usize(..requests.len())];
                     self.world.server.edit(key, |request| request["spec"]["cancel"] = true.into());
-                    self.tell(format!("the user cancels {key}"));
+                    self.narrate(format!("the user cancels {key}"));
                 }
             }
         }
@@ -145,12 +146,10 @@ impl Run {
                 for change in
                     log[std::mem::replace(&mut read, log.len())..].iter().filter(|change| change.key == cluster())
                 {
-                    self.wish = self.wish.with_spec(&change.object["spec"]);
-                    self.watchman.note(self.wish);
+                    self.desired = self.desired.with_spec(&change.object["spec"]);
+                    self.safety.note(self.desired);
                 }
-                write
-                    .map_or(Ok(()), |write| self.watchman.before(world, write))
-                    .and_then(|()| self.watchman.after(world))
+                write.map_or(Ok(()), |write| self.safety.before(world, write)).and_then(|()| self.safety.after(world))
             })?;
             self.world.server.now += SignedDuration::from_secs(400);
         }
@@ -173,13 +172,14 @@ impl Run {
             replicas += i64::from(has_changed) * (change("scaleOut") - change("scaleIn"));
         }
         ensure!(
-            is_forced || self.wish.replicas as i64 == replicas,
+            is_forced || self.desired.replicas as i64 == replicas,
             "it should have {replicas} replicas: {:?}",
-            self.wish
+            self.desired
         );
-        let turn = self.world.server.get(&cluster()).map(|it| &it["metadata"]["annotations"][annotation::OPS_REQUESTS]);
-        ensure!(turn.is_some_and(Value::is_null), "the turn is still taken: {turn:?}");
-        if !self.wish.is_stopped {
+        let queue =
+            self.world.server.get(&cluster()).map(|it| &it["metadata"]["annotations"][annotation::OPS_REQUESTS]);
+        ensure!(queue.is_some_and(Value::is_null), "the queue is not empty: {queue:?}");
+        if !self.desired.is_stopped {
             if !is_forced {
                 self.check_settings(&requests)?;
             }
@@ -193,7 +193,7 @@ impl Run {
                 outcome::check_health(&self.world)?;
             }
         }
-        outcome::check_rest(&mut self.world)
+        outcome::check_fixed_point(&mut self.world)
     }
 }
 
@@ -211,7 +211,7 @@ fn whatever_the_faults_each_request_takes_effect_once_and_ends() {
 
 /// Returns the request's status, and the Cluster's spec afterwards.
 fn ending(shape: Shape, change: impl Fn(&mut Value), spec: Value) -> (Value, Value) {
-    let mut world = super::new_world(Wish::plain(shape)).unwrap();
+    let mut world = super::new_world(Desired::plain(shape)).unwrap();
     world.server.edit(&cluster(), |cluster| change(&mut cluster["spec"]));
     world.settle().unwrap();
     let mut request = json!({"apiVersion": "operations.kubeblocks.io/v1alpha1", "kind": "OpsRequest", "metadata": {"name": "r"}, "spec": spec});
@@ -223,7 +223,7 @@ fn ending(shape: Shape, change: impl Fn(&mut Value), spec: Value) -> (Value, Val
 
 #[test]
 fn a_request_that_would_remove_other_pods_or_miss_some_shards_is_refused() {
-    let offline = |member: &str, pod: &str| json!({"type": "HorizontalScaling", "horizontalScaling": [{"componentName": member, "scaleIn": {"onlineInstancesToOffline": [pod]}}]});
+    let offline = |component: &str, pod: &str| json!({"type": "HorizontalScaling", "horizontalScaling": [{"componentName": component, "scaleIn": {"onlineInstancesToOffline": [pod]}}]});
     let flat = |spec: &mut Value| {
         let instances = json!([{"name": "big", "ordinals": {"discrete": [10, 11]}}]);
         json_patch::merge(

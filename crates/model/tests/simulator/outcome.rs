@@ -89,7 +89,7 @@ pub fn check_health_of_pods(world: &World) -> Result<()> {
 }
 
 /// A new operator, which remembers nothing, finds nothing to write. So no change went unnoticed.
-pub fn check_rest(world: &mut World) -> Result<()> {
+pub fn check_fixed_point(world: &mut World) -> Result<()> {
     world.restart_operator();
     loop {
         world.poll_agents();
@@ -97,7 +97,7 @@ pub fn check_rest(world: &mut World) -> Result<()> {
             return Ok(());
         }
         if let Some(write) = world.operator.next_write(0) {
-            bail!("a second pass would {} {}: {}", write.verb, write.key, write.body);
+            bail!("a new operator would {} {}: {}", write.verb, write.key, write.body);
         }
     }
 }

@@ -7,8 +7,8 @@ use ashlar_planner::Kind;
 use serde_json::{Value, json};
 
 use crate::cases::{change, key, restarts, running};
+use crate::desired::Shape;
 use crate::outcome::check_health;
-use crate::wish::Shape;
 
 /// Returns the status. At no time are fewer pods ready than `least`.
 fn roll(world: &mut World, list: &str, name: &str, changes: Value, least: usize) -> Result<Value> {

@@ -8,49 +8,55 @@ use ashlar_model::{Change, JournalEntry, World, is_ready, is_terminating};
 use ashlar_planner::{Key, Kind, Verb, Write};
 use serde_json::Value;
 
-use crate::wish::Wish;
+use crate::desired::Desired;
 
 #[derive(Default)]
-pub struct Watchman {
+pub struct SafetyChecker {
     log_read: usize,
     journal_read: usize,
-    /// For each claim, the fewest replicas and shards that were asked for while it could have been known.
+    /// For each PVC, the fewest replicas and shards in any spec that the operator may have seen while the PVC existed.
     claims: BTreeMap<String, (usize, usize)>,
-    /// The same for a claim that appears now: the operator may still be acting on an earlier wish.
+    /// The same for a claim that appears now: the operator may still be acting on an earlier spec.
     least: Option<(usize, usize)>,
     most_shards: usize,
     /// The pods and the shards that the engine counts on, as its actions have told it.
     members: BTreeSet<String>,
-    /// Those that have been seen before. The first pods and shards are members without any action.
+    /// The pods and shards that have been seen before. The first pods and shards are members without any action.
     seen: BTreeSet<String>,
     /// The pods that the operator has taken down, and that have not been ready since.
     taken_down: BTreeSet<String>,
     has_been_stopped: bool,
     passwords: BTreeMap<String, Value>,
     /// The user has deleted the Cluster, so anything goes.
-    pub is_doomed: bool,
+    pub is_deleted: bool,
 }
 
 fn label_of<'a>(object: &'a Value, name: &str) -> &'a str {
     object["metadata"]["labels"][name].as_str().unwrap_or_default()
 }
 
-impl Watchman {
-    pub fn note(&mut self, wish: Wish) {
-        let lower = |least: &mut (usize, usize)| *least = (least.0.min(wish.replicas), least.1.min(wish.shards));
+/// The operator's ClusterRole allows every write that it has made.
+pub fn check_permissions(world: &World) -> Result<()> {
+    ensure!(world.forbidden_writes.is_empty(), "{:?}", world.forbidden_writes);
+    Ok(())
+}
+
+impl SafetyChecker {
+    pub fn note(&mut self, desired: Desired) {
+        let lower = |least: &mut (usize, usize)| *least = (least.0.min(desired.replicas), least.1.min(desired.shards));
         self.claims.values_mut().for_each(lower);
         lower(self.least.get_or_insert((usize::MAX, usize::MAX)));
-        self.most_shards = self.most_shards.max(wish.shards);
-        self.has_been_stopped |= wish.is_stopped;
+        self.most_shards = self.most_shards.max(desired.shards);
+        self.has_been_stopped |= desired.is_stopped;
     }
 
-    /// For when all has come to rest, so that earlier wishes excuse nothing any more.
-    pub fn start_afresh(&mut self, wish: Wish) {
+    /// Called once the world has settled. From then on, earlier specs excuse no deletion.
+    pub fn forget_earlier_specs(&mut self, desired: Desired) {
         self.claims.values_mut().for_each(|least| *least = (usize::MAX, usize::MAX));
         self.least = None;
         self.most_shards = 0;
         self.has_been_stopped = false;
-        self.note(wish);
+        self.note(desired);
     }
 
     /// The operator may take a member down only while no other that it took down still is.
@@ -64,7 +70,7 @@ impl Watchman {
                 .all(|it| expected.get(it).is_none_or(|value| *value == pod["metadata"][it]))
         };
         let pod = world.server.get(&write.key).filter(|pod| is_disruption && is_ready(pod) && is_meant(pod));
-        let Some(pod) = pod.filter(|_| !self.is_doomed && !self.has_been_stopped) else { return Ok(()) };
+        let Some(pod) = pod.filter(|_| !self.is_deleted && !self.has_been_stopped) else { return Ok(()) };
         let name = &write.key.name;
         let set = label_of(pod, label::SET);
         if !is_update {
@@ -82,6 +88,7 @@ impl Watchman {
     }
 
     pub fn after(&mut self, world: &World) -> Result<()> {
+        check_permissions(world)?;
         for entry in &world.journal[std::mem::replace(&mut self.journal_read, world.journal.len())..] {
             let JournalEntry::Called { parameters, .. } = entry else { continue };
             for (name, value) in parameters {
@@ -93,10 +100,10 @@ impl Watchman {
             }
         }
         let read = std::mem::replace(&mut self.log_read, world.server.log.len());
-        world.server.log[read..].iter().try_for_each(|change| self.examine(world, change))
+        world.server.log[read..].iter().try_for_each(|change| self.check_change(world, change))
     }
 
-    fn examine(&mut self, world: &World, Change { key, object, .. }: &Change) -> Result<()> {
+    fn check_change(&mut self, world: &World, Change { key, object, .. }: &Change) -> Result<()> {
         let name = &key.name;
         let status = &object["status"];
         match key.kind {
@@ -108,10 +115,12 @@ impl Watchman {
                 self.members.extend(members.map(String::from).filter(|pod| self.seen.insert(pod.clone())));
             }
             Kind::Component if !label_of(object, label::SHARDING).is_empty() => {
-                let is_founder = object["metadata"]["annotations"][annotation::SHARD_STATE].is_null();
-                self.members.extend((self.seen.insert(name.clone()) && is_founder).then(|| name.clone()));
+                let is_initial = object["metadata"]["annotations"][annotation::SHARD_STATE].is_null();
+                if self.seen.insert(name.clone()) && is_initial {
+                    self.members.insert(name.clone());
+                }
             }
-            Kind::PersistentVolumeClaim if is_terminating(object) => return self.examine_loss(name, object),
+            Kind::PersistentVolumeClaim if is_terminating(object) => return self.check_deleted_claim(name, object),
             Kind::PersistentVolumeClaim => {
                 _ = self.claims.entry(name.clone()).or_insert(self.least.unwrap_or_default())
             }
@@ -120,7 +129,7 @@ impl Watchman {
                     && world.server.get(&Key::new(Kind::Secret, "default", "mine")).is_none() =>
             {
                 let first = self.passwords.entry(name.clone()).or_insert_with(|| object["data"].clone());
-                ensure!(*first == object["data"] || self.is_doomed, "the generated password in {name} has changed");
+                ensure!(*first == object["data"] || self.is_deleted, "the generated password in {name} has changed");
             }
             Kind::Cluster | Kind::Component if !status["phase"].is_null() => {
                 let has_reason = status["waits"][0]["message"].as_str().is_some_and(|message| !message.is_empty());
@@ -135,8 +144,8 @@ impl Watchman {
         Ok(())
     }
 
-    fn examine_loss(&mut self, name: &str, claim: &Value) -> Result<()> {
-        let Some((replicas, shards)) = self.claims.remove(name).filter(|_| !self.is_doomed) else { return Ok(()) };
+    fn check_deleted_claim(&mut self, name: &str, claim: &Value) -> Result<()> {
+        let Some((replicas, shards)) = self.claims.remove(name).filter(|_| !self.is_deleted) else { return Ok(()) };
         let pod = label_of(claim, label::POD);
         let set = label_of(claim, label::SET);
         let ordinal: usize = pod.rsplit('-').next().unwrap_or_default().parse()?;

@@ -10,7 +10,7 @@ pub fn play_all(play: impl Fn(u64, bool) -> Result<()> + Sync) {
     play_some(1000, play);
 }
 
-/// `play` is told whether to print its story.
+/// `play` gets the seed, and whether to print its steps.
 pub fn play_some(count: u64, play: impl Fn(u64, bool) -> Result<()> + Sync) {
     let seeds = env::var("ASHLAR_SEEDS").map_or(0..count, |text| match text.split_once("..") {
         Some((first, end)) => first.parse().unwrap()..end.parse().unwrap(),

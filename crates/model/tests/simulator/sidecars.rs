@@ -6,7 +6,7 @@ use ashlar_planner::Kind;
 use serde_json::{Value, json};
 
 use crate::cases::{key, restarts, running};
-use crate::wish::Shape;
+use crate::desired::Shape;
 
 fn define(world: &mut World, selector: &str) -> Result<()> {
     let spec = json!({

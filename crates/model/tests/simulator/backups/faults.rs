@@ -30,15 +30,16 @@ struct Good {
 #[derive(Default)]
 struct Checker {
     read: usize,
-    /// By folder. One that is removed stays until the operator must have noticed.
+    /// By folder. A backup that is removed stays here until the operator must have noticed.
     good: BTreeMap<String, Good>,
     /// The UIDs of the Backups that the user has deleted, and of the Clusters that were wiped out.
-    doomed: BTreeSet<String>,
+    deleted: BTreeSet<String>,
     stored: BTreeSet<String>,
 }
 
 impl Checker {
     fn check(&mut self, world: &World) -> Result<()> {
+        crate::safety::check_permissions(world)?;
         for change in world.server.log[self.read..].iter().filter(|change| change.key.kind == Kind::Backup) {
             let backup = &change.object;
             let status = &change.object["status"];
@@ -60,10 +61,10 @@ impl Checker {
             let Some(gone) = self.good.get(folder) else { continue };
             let replaces =
                 |it: &Good| it.uid != gone.uid && it.cluster == gone.cluster && !it.is_log && it.end >= gone.end;
-            let is_asked = self.doomed.contains(&gone.uid) || self.doomed.contains(&gone.cluster);
+            let is_asked = self.deleted.contains(&gone.uid) || self.deleted.contains(&gone.cluster);
             // A log restores nothing once the user has deleted its full backups, whose removal is checked by itself.
             let is_base = |(folder, it): (&String, &Good)| {
-                let is_kept = world.workers.folders.contains(folder) && !self.doomed.contains(&it.uid);
+                let is_kept = world.workers.folders.contains(folder) && !self.deleted.contains(&it.uid);
                 is_kept && it.cluster == gone.cluster && !it.is_log
             };
             let is_useless = gone.is_log && !self.good.iter().any(is_base);
@@ -77,7 +78,7 @@ impl Checker {
     }
 
     /// Nothing hangs, nothing that was deleted on purpose stays, and nothing else stays in silence.
-    fn check_rest(&mut self, world: &World, has_lost_namespace: bool) -> Result<()> {
+    fn check_settled(&mut self, world: &World, has_lost_namespace: bool) -> Result<()> {
         let server = &world.server;
         for (key, object) in server.all().filter(|(key, object)| is_terminating(object) && **key != repo()) {
             let is_read = object["status"]["waits"][0]["reason"] == "StillNeeded";
@@ -137,7 +138,7 @@ impl Run {
         run.world.apply(&backup("first"))?;
         run.settle()?;
         for _ in 0..run.rng.u32(3..=8) {
-            run.strike();
+            run.inject_fault();
             match run.rng.usize(..5) {
                 4 => run.settle()?,
                 length => (0..[3, 30, 150, 400][length]).try_for_each(|_| run.step())?,
@@ -149,40 +150,40 @@ impl Run {
     }
 
     fn settle(&mut self) -> Result<()> {
-        self.tell("the faults stop");
+        self.narrate("the faults stop");
         self.world.settle_with(|world, _| self.checker.check(world))?;
-        self.checker.check_rest(&self.world, self.has_lost_namespace)
+        self.checker.check_settled(&self.world, self.has_lost_namespace)
     }
 
-    fn tell(&self, what: &str) {
+    fn narrate(&self, what: &str) {
         if self.prints {
             println!("{:>5} {} {what}", self.world.server.version(), self.world.server.now);
         }
     }
 
     fn create_cluster(&mut self) {
-        let wishes = [Value::Null, json!({"enabled": true, "method": "full"}), with_log(), with_log()];
+        let choices = [Value::Null, json!({"enabled": true, "method": "full"}), with_log(), with_log()];
         if self.world.server.get(&key(Kind::Cluster, "db")).is_none() {
-            self.tell("the user creates the Cluster");
+            self.narrate("the user creates the Cluster");
             // A namespace that is being deleted refuses it.
-            let _ = self.world.apply(&cluster(wishes[self.rng.usize(..wishes.len())].clone()));
+            let _ = self.world.apply(&cluster(choices[self.rng.usize(..choices.len())].clone()));
         }
     }
 
     fn delete(&mut self, key: &Key) -> Option<Value> {
-        self.tell(&format!("someone deletes {key}"));
+        self.narrate(&format!("someone deletes {key}"));
         self.world.server.delete(key)
     }
 
-    fn strike(&mut self) {
+    fn inject_fault(&mut self) {
         let db = key(Kind::Cluster, "db");
         let number = self.world.server.version();
         match self.rng.u8(..20) {
             0..=4 => self.world.server.now += SignedDuration::from_hours(self.rng.i64(1..40)),
             5..=8 => {
-                let fate = ["plain", "plain", "failing", "verified"][self.rng.usize(..4)];
-                let mut backup = backup(&format!("{fate}-{number}"));
-                if fate == "verified" {
+                let prefix = ["plain", "plain", "failing", "verified"][self.rng.usize(..4)];
+                let mut backup = backup(&format!("{prefix}-{number}"));
+                if prefix == "verified" {
                     backup["metadata"]["annotations"] = json!({annotation::VERIFY: "true"});
                 }
                 if let Some(cluster) = self.world.server.get(&db).filter(|_| self.rng.bool()) {
@@ -191,20 +192,20 @@ impl Run {
                     let owner = json!({"apiVersion": version, "kind": "Cluster", "name": "db", "uid": uid});
                     backup["metadata"]["ownerReferences"] = json!([owner]);
                 }
-                self.tell(&format!("the user asks for {fate}-{number}"));
+                self.narrate(&format!("the user asks for {prefix}-{number}"));
                 let _ = self.world.apply(&backup);
             }
             9..=10 => {
                 let chosen = self.rng.choice(self.world.server.keys(Kind::Backup));
-                let deleted = chosen.and_then(|key| self.delete(&key));
-                self.checker.doomed.extend(deleted.map(|it| text(&it["metadata"]["uid"])));
+                let backup = chosen.and_then(|key| self.delete(&key));
+                self.checker.deleted.extend(backup.map(|it| text(&it["metadata"]["uid"])));
             }
             11 => _ = self.delete(&key(Kind::BackupPolicy, POLICY)),
             12 => _ = self.delete(&key(Kind::BackupSchedule, SCHEDULE)),
             13..=14 => _ = self.delete(&db),
             15 => {
                 let wiped = self.world.server.edit(&db, |it| it["spec"]["terminationPolicy"] = "WipeOut".into());
-                self.checker.doomed.extend(wiped.map(|it| text(&it["metadata"]["uid"])));
+                self.checker.deleted.extend(wiped.map(|it| text(&it["metadata"]["uid"])));
                 self.delete(&db);
             }
             16 => self.create_cluster(),
@@ -214,7 +215,7 @@ impl Run {
                 self.world.server.keys(Kind::Backup).iter().for_each(|key| _ = self.world.server.delete(key));
             }
             _ => {
-                self.tell("someone deletes the namespace");
+                self.narrate("someone deletes the namespace");
                 self.has_lost_namespace = true;
                 self.world.server.delete_namespace("default");
             }

@@ -1,8 +1,8 @@
 //! Backups, their retention and every kind of deletion.
 
+mod cases;
 mod faults;
 mod restoring;
-mod stories;
 mod tenants;
 
 use std::collections::BTreeMap;
@@ -20,7 +20,7 @@ const API: &str = "dataprotection.kubeblocks.io/v1alpha1";
 pub const POLICY: &str = "db-main-backup-policy";
 pub const SCHEDULE: &str = "db-main-backup-schedule";
 
-/// With the definitions and a BackupRepo, and nothing planned yet.
+/// A world with the definitions and a BackupRepo, in which nothing has been reconciled yet.
 pub fn new_world() -> Result<World> {
     let mut world = World::new(Timestamp::from_second(1_800_000_000)?, "cluster.local")?;
     world.workers.archives = true;
@@ -29,7 +29,7 @@ pub fn new_world() -> Result<World> {
     Ok(world)
 }
 
-/// `backup` is its `spec.backup`.
+/// The Cluster `db`, with `backup` as its `spec.backup`.
 pub fn cluster(backup: Value) -> Value {
     let claim = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
     let templates = json!([{"name": "data", "spec": claim}]);
@@ -43,7 +43,7 @@ pub fn with_log() -> Value {
     json!({"enabled": true, "method": "full", "pitrEnabled": true})
 }
 
-/// One that expires after an hour.
+/// A Backup that expires after an hour.
 pub fn backup(name: &str) -> Value {
     let spec = json!({"backupPolicyName": POLICY, "backupMethod": "full", "retentionPeriod": "1h"});
     json!({"apiVersion": API, "kind": "Backup", "metadata": {"name": name}, "spec": spec})

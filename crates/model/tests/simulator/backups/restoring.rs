@@ -48,7 +48,7 @@ spec:
   parametersSchema: {cue: "#Ledger: {speed: int}"}
 "##;
 
-/// It starts with a speed of 2, and is then given 3 and the rules in `mine`. It has not been backed up yet.
+/// A Cluster that started with a speed of 2, and was then given 3 and the rules in `mine`. It has no backup yet.
 fn configured() -> Result<World> {
     let mut world = new_world()?;
     serde_saphyr::from_multiple::<Value>(CONFIGURABLE)?.iter().try_for_each(|it| world.apply(it).map(drop))?;
@@ -76,7 +76,7 @@ fn restore(world: &mut World, name: &str, request: Value) -> Result<()> {
     Ok(())
 }
 
-/// What its pod runs with.
+/// The image, memory and settings of the Cluster's pod.
 fn settings(world: &World, cluster: &str) -> String {
     let files = &world.server.get(&key(Kind::ConfigMap, &format!("{cluster}-main-conf"))).unwrap()["data"];
     let engine = &world.server.get(&key(Kind::Pod, &format!("{cluster}-main-0"))).unwrap()["spec"]["containers"][0];

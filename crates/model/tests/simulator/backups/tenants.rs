@@ -9,7 +9,7 @@ use ashlar_protocol::{
 
 use super::*;
 
-/// Only the store's own settings have it.
+/// The store's address, which only the store's own settings contain.
 const STORE: &str = "http://store";
 
 fn within(namespace: &str, mut object: Value) -> Value {

@@ -1,6 +1,6 @@
 //! The topology planners under faults, with a broker that is changed by hand, wiped, and down at times.
 
-mod wish;
+mod desired;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,15 +12,15 @@ use fastrand::Rng;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
-use self::wish::{DEAD, LIVE, Wish};
+use self::desired::{DEAD, Desired, LIVE};
 
 struct Run {
     world: World,
     rng: Rng,
-    wish: Wish,
+    desired: Desired,
     /// The watch that lags for now, and for how many more steps.
     lagging: (Kind, u32),
-    story: Vec<String>,
+    narration: Vec<String>,
     journal_read: usize,
 }
 
@@ -33,13 +33,13 @@ fn classic(auto_delete: bool) -> Entity {
 }
 
 impl Run {
-    fn new(mut rng: Rng, wish: Option<Wish>) -> Result<Self> {
+    fn new(mut rng: Rng, desired: Option<Desired>) -> Result<Self> {
         let world = World::new(Timestamp::from_second(1_800_000_000)?, "cluster.local")?;
-        let wish = wish.unwrap_or(Wish::new(&mut rng));
-        let mut run = Self { world, rng, wish, lagging: (Kind::Queue, 0), story: Vec::new(), journal_read: 0 };
+        let desired = desired.unwrap_or(Desired::new(&mut rng));
+        let mut run = Self { world, rng, desired, lagging: (Kind::Queue, 0), narration: Vec::new(), journal_read: 0 };
         run.world.brokers.at(DEAD).is_down = true;
         run.wipe();
-        run.ask(wish).map(|()| run)
+        run.apply_desired(desired).map(|()| run)
     }
 
     fn broker(&mut self) -> &mut Broker {
@@ -52,18 +52,19 @@ impl Run {
         self.broker().insert(&queue("/", "by-hand"), classic(false));
     }
 
-    fn tell(&mut self, what: String) {
+    fn narrate(&mut self, what: String) {
         let entries = &self.world.journal[std::mem::replace(&mut self.journal_read, self.world.journal.len())..];
-        self.story.extend(entries.iter().map(|entry| format!("   {entry:?}")).chain([what]));
+        self.narration.extend(entries.iter().map(|entry| format!("   {entry:?}")).chain([what]));
     }
 
-    fn ask(&mut self, wish: Wish) -> Result<()> {
-        self.tell(format!("the user asks for {wish:?}"));
-        self.wish = wish;
-        for (manifest, is_wanted) in wish.manifests() {
-            match is_wanted {
-                true => _ = self.world.apply(&manifest)?,
-                false => _ = self.world.server.delete(&key_of(&manifest).context("no key")?),
+    fn apply_desired(&mut self, desired: Desired) -> Result<()> {
+        self.narrate(format!("the user asks for {desired:?}"));
+        self.desired = desired;
+        for (manifest, is_wanted) in desired.manifests() {
+            if is_wanted {
+                self.world.apply(&manifest)?;
+            } else {
+                self.world.server.delete(&key_of(&manifest).context("no key")?);
             }
         }
         Ok(())
@@ -74,7 +75,7 @@ impl Run {
             self.settle()?;
         }
         for _ in 0..self.rng.u32(1..=8) {
-            self.strike()?;
+            self.inject_fault()?;
             (0..[3, 30, 150, 600][self.rng.usize(..4)]).for_each(|_| self.step());
             ensure!(
                 self.broker().deleted_with_messages.is_empty(),
@@ -83,8 +84,8 @@ impl Run {
             );
         }
         self.settle()?;
-        // What was asked for while its predecessor was being deleted went with that.
-        self.ask(self.wish)?;
+        // An object that was applied while its namesake was being deleted is gone too, so apply all again.
+        self.apply_desired(self.desired)?;
         self.settle()?;
         ensure!(
             self.broker().deleted_with_messages.is_empty(),
@@ -95,15 +96,16 @@ impl Run {
         self.pass_time()?;
 
         self.check_statuses()?;
-        let mut calm = Self::new(Rng::with_seed(0), Some(self.wish))?;
-        calm.settle()?;
-        super::outcome::compare(&self.facts(), &calm.facts())?;
-        self.check_rest()?;
-        self.delete_everything()
+        let mut undisturbed = Self::new(Rng::with_seed(0), Some(self.desired))?;
+        undisturbed.settle()?;
+        super::outcome::compare(&self.facts(), &undisturbed.facts())?;
+        self.check_fixed_point()?;
+        self.delete_everything()?;
+        super::safety::check_permissions(&self.world)
     }
 
     fn settle(&mut self) -> Result<()> {
-        self.tell("the faults stop".into());
+        self.narrate("the faults stop".into());
         self.broker().is_down = false;
         self.world.settle()
     }
@@ -113,7 +115,7 @@ impl Run {
         self.settle()
     }
 
-    fn strike(&mut self) -> Result<()> {
+    fn inject_fault(&mut self) -> Result<()> {
         let held: Vec<EntityId> = self
             .broker()
             .entities
@@ -124,21 +126,21 @@ impl Run {
         let victim = self.rng.choice(held).filter(|id| *id != EntityId::vhost("/"));
         match (self.rng.u8(..12), victim) {
             (0..=1, Some(id)) => {
-                self.tell(format!("someone deletes {id}"));
+                self.narrate(format!("someone deletes {id}"));
                 self.broker().remove(&id);
             }
             (2, _) if self.broker().entities.contains_key(&EntityId::vhost("app")) => {
-                self.tell("someone makes the queue plain in another way".into());
+                self.narrate("someone makes the queue plain in another way".into());
                 self.broker().remove(&queue("app", "plain"));
                 self.broker().insert(&queue("app", "plain"), classic(true));
             }
             (3, _) => {
-                self.tell("the broker is wiped".into());
+                self.narrate("the broker is wiped".into());
                 self.wipe();
             }
             (4, _) => {
                 self.broker().is_down ^= true;
-                self.tell("the broker goes down, or comes back".into());
+                self.narrate("the broker goes down, or comes back".into());
             }
             (5, _) => {
                 let own = [
@@ -147,20 +149,20 @@ impl Run {
                     (Kind::User, "imported"),
                 ];
                 let (kind, name) = own[self.rng.usize(..own.len())];
-                self.tell(format!("someone deletes {kind} {name}"));
+                self.narrate(format!("someone deletes {kind} {name}"));
                 self.world.server.delete(&Key::new(kind, "default", name));
             }
             (6..=7, _) => self.fill(),
             _ => {
-                let wish = self.wish.edited(&mut self.rng);
-                self.ask(wish)?;
+                let desired = self.desired.edited(&mut self.rng);
+                self.apply_desired(desired)?;
             }
         }
         Ok(())
     }
 
     fn fill(&mut self) {
-        self.tell("messages come".into());
+        self.narrate("messages come".into());
         let broker = self.broker();
         broker.with_messages = broker.entities.keys().filter(|id| id.kind == EntityKind::Queue).cloned().collect();
     }
@@ -183,7 +185,7 @@ impl Run {
             900..920 => self.world.server.collect_garbage(),
             920..988 => self.world.server.now += SignedDuration::from_millis(self.rng.i64(0..3000)),
             988..991 => {
-                self.tell("the operator crashes".into());
+                self.narrate("the operator crashes".into());
                 self.world.restart_operator();
             }
             _ => self.lagging = (self.rng.choice(Vec::from_iter(kinds())).unwrap_or(Kind::Queue), self.rng.u32(..200)),
@@ -200,12 +202,15 @@ impl Run {
             let is_ready =
                 status["waits"].is_null() && status["observedGeneration"] == object["metadata"]["generation"];
             // A queue that differs and has a binding is left to the user.
-            let excuse = match key.name.as_str() {
+            let expected_reason = match key.name.as_str() {
                 "unlucky" => "BrokerUnreachable",
                 "plain" | "twin" => "BrokerDiffers",
                 _ => "",
             };
-            ensure!(status["waits"][0]["reason"] == excuse || is_ready && key.name != "unlucky", "{key} is {status}");
+            ensure!(
+                status["waits"][0]["reason"] == expected_reason || is_ready && key.name != "unlucky",
+                "{key} is {status}"
+            );
         }
         Ok(())
     }
@@ -230,7 +235,7 @@ impl Run {
     }
 
     /// A new operator, which remembers nothing, changes nothing.
-    fn check_rest(&mut self) -> Result<()> {
+    fn check_fixed_point(&mut self) -> Result<()> {
         let before = (self.world.server.version(), self.world.journal.len());
         self.world.restart_operator();
         self.pass_time()?;
@@ -239,7 +244,7 @@ impl Run {
         let written = writes.iter().find(|change| !["unlucky", "plain", "twin"].contains(&change.key.name.as_str()));
         ensure!(
             written.is_none() && entries.is_empty(),
-            "a second pass did {entries:?}, and wrote {:?}",
+            "a new operator did {entries:?}, and wrote {:?}",
             written.map(|it| &it.object)
         );
         Ok(())
@@ -247,13 +252,13 @@ impl Run {
 
     /// As when the namespace goes: in any order, and sometimes with the way into the broker.
     fn delete_everything(&mut self) -> Result<()> {
-        // One that was made in another way is not the operator's to delete.
+        // A queue that someone made with other settings is not the operator's to delete.
         let was_foreign = self.objects().any(|(key, it)| key.name == "plain" && it["status"]["waits"].is_array());
         self.fill();
-        self.tell("the user deletes everything".into());
+        self.narrate("the user deletes everything".into());
         let keeps_login = self.rng.u8(..4) > 0;
-        let is_doomed = |key: &&Key| key.namespace == "default" && !(keeps_login && key.name == "live");
-        let mut keys: Vec<Key> = self.world.server.all().map(|(key, _)| key).filter(is_doomed).cloned().collect();
+        let is_deleted = |key: &&Key| key.namespace == "default" && !(keeps_login && key.name == "live");
+        let mut keys: Vec<Key> = self.world.server.all().map(|(key, _)| key).filter(is_deleted).cloned().collect();
         self.rng.shuffle(&mut keys);
         for key in keys {
             self.world.server.delete(&key);
@@ -293,8 +298,8 @@ fn whatever_the_faults_the_broker_ends_as_declared_and_no_message_is_lost() {
     crate::seeds::play_all(|seed, prints| {
         let mut run = Run::new(Rng::with_seed(seed), None)?;
         let result = run.play();
-        run.tell("the end".into());
-        run.story.iter().filter(|_| prints).for_each(|line| println!("{line}"));
+        run.narrate("the end".into());
+        run.narration.iter().filter(|_| prints).for_each(|line| println!("{line}"));
         result
     });
 }

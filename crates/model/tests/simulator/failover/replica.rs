@@ -1,4 +1,4 @@
-//! A member that does with its orders what the real driver does, but in steps that anything can come between.
+//! A replica that takes its desired role as the real driver does, in steps between which anything can happen.
 
 use std::mem::take;
 
@@ -9,7 +9,7 @@ use ashlar_protocol::failover::{
 
 use super::Run;
 
-/// In steps of the member that counts them.
+/// These timeouts are in steps of the replica that counts them.
 const LOST_AFTER: u32 = 12;
 const OVERDUE_AFTER: u32 = 20;
 const RESUME_AFTER: u32 = 8;
@@ -17,20 +17,20 @@ const RESUME_AFTER: u32 = 8;
 #[derive(Clone, Copy, PartialEq)]
 pub struct Entry {
     pub id: u32,
-    /// The entry with which its author's promotion began, which stands for a server's id.
+    /// Stands for a server's ID: the first entry that the writer appended after its promotion.
     server: u32,
     branch: u32,
 }
 
 #[derive(Default)]
 pub struct Volume {
-    pub copy: String,
+    pub data_id: String,
     /// Empty while there is no whole copy.
     pub log: Vec<Entry>,
     term: Term,
-    pub reign: Option<LastPrimary>,
-    /// What this pod goes on with after a restart.
-    pub orders: Option<DesiredRole>,
+    pub last_primary: Option<LastPrimary>,
+    /// The role that the pod resumes after a restart.
+    pub desired_role: Option<DesiredRole>,
     is_promoted: bool,
 }
 
@@ -40,10 +40,10 @@ pub struct Pod {
     pub agent: Option<Agent>,
     pub exists: bool,
     pub has_joined: bool,
-    /// It is going for good, and perhaps its volume with it.
+    /// The pod is being scaled away, and perhaps its volume with it.
     pub has_left: bool,
     pub is_terminating: bool,
-    /// Only an operator that is not paused makes it again.
+    /// The pod is gone, and only an operator that is not paused creates it again.
     pub is_deleted: bool,
     pub is_frozen: bool,
     pub forced_in: Option<i64>,
@@ -51,22 +51,22 @@ pub struct Pod {
 
 #[derive(Default)]
 pub struct Agent {
-    /// Whatever came last, from either operator.
+    /// The desired role that came last, from either operator.
     pub offered: Option<DesiredRole>,
-    pub hands_to: Option<String>,
+    pub switchover_to: Option<String>,
     pub is_stopping: bool,
     pub has_fault: bool,
     pub engine: Option<Engine>,
-    orders: Option<DesiredRole>,
+    desired_role: Option<DesiredRole>,
     state: State,
-    echo: String,
+    answered_challenge: String,
     changes: u64,
-    led_in: Option<Term>,
+    primary_in: Option<Term>,
     /// The primary's position when it was last asked.
     goal: Option<usize>,
-    /// The primary's log when the copying of it began.
-    copying: Option<Vec<Entry>>,
-    /// What a standby must have for the orders to be confirmed.
+    /// The primary's log when the clone began.
+    cloning: Option<Vec<Entry>>,
+    /// The position that a standby must reach for the desired role to be confirmed.
     mark: Option<usize>,
     waited: u32,
     grace: u32,
@@ -75,9 +75,9 @@ pub struct Agent {
 #[derive(Default)]
 pub struct Engine {
     epoch: i64,
-    /// The last is in force. So are the others, until a confirmation has shut their standbys out.
+    /// The last rule is in force. So are the earlier ones, until a confirmation has disconnected their standbys.
     commits: Vec<Commits>,
-    /// The place of each in the log, and the newest epoch in which a primary had been promoted when it began.
+    /// The commits that wait: the position of each in the log, and the newest epoch in which a primary had been promoted when it began.
     waiting: Vec<(usize, i64)>,
     senders: Vec<Sender>,
     /// The primary, and whether to acknowledge.
@@ -87,14 +87,14 @@ pub struct Engine {
 
 struct Sender {
     pod: usize,
-    copy: String,
+    data_id: String,
     acknowledges: bool,
     flushed: usize,
 }
 
 impl Volume {
     pub fn new(name: u32) -> Self {
-        Self { copy: format!("c{name}"), ..Default::default() }
+        Self { data_id: format!("c{name}"), ..Default::default() }
     }
 
     pub fn has(&self, (place, id): (usize, u32)) -> bool {
@@ -103,26 +103,26 @@ impl Volume {
 }
 
 impl Pod {
-    pub fn standing(&self) -> Option<ReplicaStatus> {
+    pub fn status(&self) -> Option<ReplicaStatus> {
         let agent = self.agent.as_ref()?;
-        let Volume { copy, log, term, reign, .. } = &self.volume;
+        let Volume { data_id, log, term, last_primary, .. } = &self.volume;
         let state = match &agent.state {
             _ if agent.has_fault => State::Down,
-            State::Primary(leading) => {
-                State::Primary(PrimaryStatus { switchover_to: agent.hands_to.clone(), ..leading.clone() })
+            State::Primary(primary_status) => {
+                State::Primary(PrimaryStatus { switchover_to: agent.switchover_to.clone(), ..primary_status.clone() })
             }
             state => state.clone(),
         };
         Some(ReplicaStatus {
-            data_id: copy.clone(),
+            data_id: data_id.clone(),
             has_data: !log.is_empty(),
             term: *term,
-            last_primary: reign.clone(),
+            last_primary: last_primary.clone(),
             state,
-            answered_challenge: agent.echo.clone(),
+            answered_challenge: agent.answered_challenge.clone(),
             changes: agent.changes,
             is_stopping: agent.is_stopping,
-            is_cloning: agent.copying.is_some(),
+            is_cloning: agent.cloning.is_some(),
         })
     }
 
@@ -130,20 +130,20 @@ impl Pod {
         self.exists && !self.has_left && self.volume.has(write)
     }
 
-    pub fn is_leading(&self) -> bool {
-        self.agent.as_ref().is_some_and(|agent| agent.led_in.is_some())
+    pub fn is_primary(&self) -> bool {
+        self.agent.as_ref().is_some_and(|agent| agent.primary_in.is_some())
     }
 
     pub fn is_ready(&self) -> bool {
-        let is_in_step =
+        let is_in_sync =
             |it: &Agent| matches!(it.state, State::Replicating { link: Link::InSync, .. }) && !it.has_fault;
-        self.is_leading() || self.agent.as_ref().is_some_and(is_in_step)
+        self.is_primary() || self.agent.as_ref().is_some_and(is_in_sync)
     }
 
-    /// Whether one that is stopping would wait a little longer.
+    /// Whether the replica, when it is told to stop, would wait a little longer.
     pub fn is_needed(&self) -> bool {
-        let part = self.agent.as_ref().and_then(|agent| Some(&agent.orders.as_ref()?.role));
-        !matches!(part, None | Some(Role::Replica { standby: None, .. } | Role::Replica { synchronous: false, .. }))
+        let role = self.agent.as_ref().and_then(|agent| Some(&agent.desired_role.as_ref()?.role));
+        !matches!(role, None | Some(Role::Replica { standby: None, .. } | Role::Replica { synchronous: false, .. }))
     }
 }
 
@@ -156,8 +156,8 @@ impl Agent {
     pub fn fail(&mut self) {
         self.changes += u64::from(!self.has_fault);
         self.has_fault = true;
-        self.led_in = None;
-        self.copying = None;
+        self.primary_in = None;
+        self.cloning = None;
     }
 
     /// Kills a primary, and with it the commits that wait.
@@ -166,41 +166,51 @@ impl Agent {
     }
 
     fn accept(&mut self, name: &str, volume: &mut Volume) -> bool {
-        if self.orders.is_none() {
+        if self.desired_role.is_none() {
             self.waited += 1;
-            self.offered = self.offered.take().or(volume.orders.clone().filter(|_| self.waited > RESUME_AFTER));
+            self.offered = self.offered.take().or(volume.desired_role.clone().filter(|_| self.waited > RESUME_AFTER));
         }
-        let Some(new) = self.offered.take().filter(|orders| orders.term >= volume.term) else { return false };
+        let Some(new) = self.offered.take().filter(|desired_role| desired_role.term >= volume.term) else {
+            return false;
+        };
         let primary = match &new.role {
             Role::Primary { .. } => Some(name),
             Role::Replica { primary, .. } => Some(primary.as_str()),
             Role::Detached { .. } | Role::SwitchOver { .. } => None,
         };
-        let reign = primary.map(|primary| LastPrimary { epoch: new.term.epoch, primary: primary.into() });
-        (volume.term, volume.reign) = (new.term, reign.or(volume.reign.take()));
-        volume.orders =
+        let last_primary = primary.map(|primary| LastPrimary { epoch: new.term.epoch, primary: primary.into() });
+        volume.term = new.term;
+        volume.last_primary = last_primary.or(volume.last_primary.take());
+        volume.desired_role =
             Some(DesiredRole { challenge: String::new(), ..new.clone() }).filter(DesiredRole::survives_restart);
-        let carries_on = self.orders.as_ref().is_some_and(|old| match (&old.role, &new.role) {
+        let carries_on = self.desired_role.as_ref().is_some_and(|old| match (&old.role, &new.role) {
             (Role::Replica { address, .. }, Role::Replica { address: new_address, .. }) => {
                 old.term.epoch == new.term.epoch && address == new_address
             }
-            (part, new_part) => old.term == new.term && part == new_part,
+            (role, new_role) => old.term == new.term && role == new_role,
         });
         if !carries_on {
             match (&new.role, &mut self.state) {
-                (Role::Primary { .. }, State::Primary(leading)) => leading.is_confirmed = false,
-                _ => (self.state, self.led_in) = (State::Starting, None),
+                (Role::Primary { .. }, State::Primary(primary_status)) => primary_status.is_confirmed = false,
+                _ => {
+                    self.state = State::Starting;
+                    self.primary_in = None;
+                }
             }
-            (self.goal, self.copying, self.mark, self.waited, self.changes) = (None, None, None, 0, self.changes + 1);
+            self.goal = None;
+            self.cloning = None;
+            self.mark = None;
+            self.waited = 0;
+            self.changes += 1;
         }
-        self.orders = Some(new);
+        self.desired_role = Some(new);
         !carries_on
     }
 }
 
 impl Run {
-    /// The engine goes on with what it was last told, however far the agent has come with newer orders.
-    pub fn step_member(&mut self, own: usize) -> Result<()> {
+    /// The engine goes on with what it was last told, however far the agent has come with a newer desired role.
+    pub fn step_replica(&mut self, own: usize) -> Result<()> {
         if self.pods[own].is_frozen {
             return Ok(());
         }
@@ -210,10 +220,10 @@ impl Run {
             self.replicate(own, engine);
             result = self.commit(own, engine);
         } else if !agent.accept(super::NAMES[own], &mut self.pods[own].volume)
-            && let Some(orders) = agent.orders.take()
+            && let Some(desired_role) = agent.desired_role.take()
         {
-            result = self.obey(own, &mut agent, &orders);
-            agent.orders = Some(orders);
+            result = self.take_role(own, &mut agent, &desired_role);
+            agent.desired_role = Some(desired_role);
         }
         self.pods[own].agent = Some(agent);
         self.pods[own].has_joined |= self.pods[own].is_ready();
@@ -251,8 +261,8 @@ impl Run {
         engine.senders.retain(|sender| !notices || is_alive(sender));
         let reach = |commits: &Commits| match commits {
             Commits::Local => Some(usize::MAX),
-            Commits::Synchronous(copies) => {
-                let counted = engine.senders.iter().filter(|it| it.acknowledges && copies.contains(&it.copy));
+            Commits::Synchronous(data_ids) => {
+                let counted = engine.senders.iter().filter(|it| it.acknowledges && data_ids.contains(&it.data_id));
                 counted.map(|sender| sender.flushed).max()
             }
         };
@@ -281,7 +291,7 @@ impl Run {
         let had = volume.log.len();
         if !engine.is_linked && can_talk && log.get(had - 1) == volume.log.last() {
             theirs.senders.retain(|sender| sender.pod != own);
-            theirs.senders.push(Sender { pod: own, copy: volume.copy.clone(), acknowledges, flushed: 0 });
+            theirs.senders.push(Sender { pod: own, data_id: volume.data_id.clone(), acknowledges, flushed: 0 });
             engine.is_linked = true;
         } else if let Some(sender) = theirs.senders.iter_mut().find(|it| it.pod == own && engine.is_linked) {
             volume.log.extend(log.iter().skip(had).take(self.rng.usize(..4)));
@@ -291,15 +301,15 @@ impl Run {
         }
     }
 
-    fn obey(&mut self, own: usize, agent: &mut Agent, orders: &DesiredRole) -> Result<()> {
+    fn take_role(&mut self, own: usize, agent: &mut Agent, desired_role: &DesiredRole) -> Result<()> {
         let has_data = !self.pods[own].volume.log.is_empty();
         let is_at_work = has_data && !agent.has_fault && !matches!(agent.state, State::Starting | State::Demoted);
-        match &orders.role {
+        match &desired_role.role {
             _ if is_at_work && agent.engine.is_none() => agent.fail(),
             Role::Detached { bootstrap: true } if !has_data => {
-                // Rarely on an outdated order, from an operator whose record and reports are all stale.
-                self.was_founded_again |= self.pods.iter().any(|pod| !pod.volume.log.is_empty());
-                self.pods[own].volume.copy = Volume::new(self.next_name()).copy;
+                // This may happen on an outdated desired role, from an operator whose record and reports are all stale.
+                self.was_bootstrapped_again |= self.pods.iter().any(|pod| !pod.volume.log.is_empty());
+                self.pods[own].volume.data_id = Volume::new(self.next_name()).data_id;
                 self.append(own, true);
             }
             Role::Detached { .. } => {
@@ -307,9 +317,9 @@ impl Run {
                 self.pods[own].volume.is_promoted = false;
                 agent.show(State::Detached(self.position(own)));
             }
-            Role::Primary { data_id: copy, .. } if !has_data || *copy != self.pods[own].volume.copy => agent.fail(),
-            Role::Primary { commits, .. } => return self.lead(own, agent, orders, commits),
-            // Its patience may end before the successor has everything.
+            Role::Primary { data_id, .. } if !has_data || *data_id != self.pods[own].volume.data_id => agent.fail(),
+            Role::Primary { commits, .. } => return self.act_as_primary(own, agent, desired_role, commits),
+            // The switchover may time out before the successor has everything.
             Role::SwitchOver { .. } => {
                 if self.rng.u8(..4) == 0 {
                     agent.engine = None;
@@ -317,53 +327,59 @@ impl Run {
                 }
             }
             Role::Replica { address, standby, synchronous, .. } => {
-                let is_listed = standby.as_ref() == Some(&self.pods[own].volume.copy);
+                let is_listed = standby.as_ref() == Some(&self.pods[own].volume.data_id);
                 // PostgreSQL leaves it to the primary alone who acknowledges.
-                self.follow(own, agent, orders.term, address, self.rewinds || (*synchronous && is_listed))
+                self.act_as_replica(own, agent, desired_role.term, address, self.rewinds || (*synchronous && is_listed))
             }
         }
         Ok(())
     }
 
-    fn lead(&mut self, own: usize, agent: &mut Agent, orders: &DesiredRole, commits: &Commits) -> Result<()> {
+    fn act_as_primary(
+        &mut self,
+        own: usize,
+        agent: &mut Agent,
+        desired_role: &DesiredRole,
+        commits: &Commits,
+    ) -> Result<()> {
         let engine = agent.engine.get_or_insert_default();
-        if agent.led_in != Some(orders.term) {
+        if agent.primary_in != Some(desired_role.term) {
             if !std::mem::replace(&mut self.pods[own].volume.is_promoted, true) {
                 self.append(own, true);
             }
-            engine.epoch = orders.term.epoch;
+            engine.epoch = desired_role.term.epoch;
             engine.upstream = None;
             engine.is_linked = false;
             engine.commits.push(commits.clone());
-            agent.led_in = Some(orders.term);
+            agent.primary_in = Some(desired_role.term);
             agent.mark = None;
             agent.waited = 0;
             agent.show(State::Primary(PrimaryStatus::default()));
-            agent.echo.clone_from(&orders.challenge);
-            return self.promote(own, orders.term.epoch);
+            agent.answered_challenge.clone_from(&desired_role.challenge);
+            return self.promote(own, desired_role.term.epoch);
         }
-        let copies = if let Commits::Synchronous(copies) = commits { &copies[..] } else { &[] };
-        let flushed = |copy: &String| engine.senders.iter().find(|it| it.copy == *copy).map(|it| it.flushed);
-        let missing: Vec<String> = copies.iter().filter(|copy| flushed(copy).is_none()).cloned().collect();
-        let is_confirmed = matches!(&agent.state, State::Primary(leading) if leading.is_confirmed)
-            || agent.mark.is_some_and(|mark| copies.iter().any(|copy| flushed(copy) >= Some(mark)));
-        if agent.mark.is_none() && !copies.is_empty() && self.rng.bool() {
+        let data_ids = if let Commits::Synchronous(data_ids) = commits { &data_ids[..] } else { &[] };
+        let flushed = |data_id: &String| engine.senders.iter().find(|it| it.data_id == *data_id).map(|it| it.flushed);
+        let missing: Vec<String> = data_ids.iter().filter(|data_id| flushed(data_id).is_none()).cloned().collect();
+        let is_confirmed = matches!(&agent.state, State::Primary(primary_status) if primary_status.is_confirmed)
+            || agent.mark.is_some_and(|mark| data_ids.iter().any(|data_id| flushed(data_id) >= Some(mark)));
+        if agent.mark.is_none() && !data_ids.is_empty() && self.rng.bool() {
             engine.commits = vec![commits.clone()];
             agent.mark = Some(self.pods[own].volume.log.len());
         }
         agent.waited = if missing.is_empty() { 0 } else { agent.waited + 1 };
         let overdue = if agent.waited > OVERDUE_AFTER { missing.clone() } else { Vec::new() };
         agent.show(State::Primary(PrimaryStatus { is_confirmed, missing, overdue, switchover_to: None }));
-        agent.echo.clone_from(&orders.challenge);
+        agent.answered_challenge.clone_from(&desired_role.challenge);
         Ok(())
     }
 
-    fn follow(&mut self, own: usize, agent: &mut Agent, term: Term, address: &str, acknowledges: bool) {
+    fn act_as_replica(&mut self, own: usize, agent: &mut Agent, term: Term, address: &str, acknowledges: bool) {
         let has_data = !self.pods[own].volume.log.is_empty();
-        if let Some(log) = agent.copying.take_if(|_| self.rng.u8(..3) == 0) {
+        if let Some(log) = agent.cloning.take_if(|_| self.rng.u8(..3) == 0) {
             self.pods[own].volume.log = log;
             return agent.detach();
-        } else if agent.copying.is_some() {
+        } else if agent.cloning.is_some() {
             return;
         } else if has_data && (agent.state == State::Starting || agent.has_fault) {
             agent.detach();
@@ -373,11 +389,13 @@ impl Run {
             return agent.show(State::Replicating { link: Link::Broken, lag_seconds: 0 });
         }
         let is_source = |it: &usize| {
-            let led_in = self.pods[*it].agent.as_ref().and_then(|agent| agent.engine.as_ref().and(agent.led_in));
-            let is_sole = self.pods[*it].volume.orders.as_ref().is_some_and(|orders| orders.is_only_replica);
+            let primary_in =
+                self.pods[*it].agent.as_ref().and_then(|agent| agent.engine.as_ref().and(agent.primary_in));
+            let is_sole =
+                self.pods[*it].volume.desired_role.as_ref().is_some_and(|desired_role| desired_role.is_only_replica);
             self.can_talk(own, *it)
                 && !is_sole
-                && led_in.is_some_and(|led_in| led_in.epoch == term.epoch && led_in >= term)
+                && primary_in.is_some_and(|primary_in| primary_in.epoch == term.epoch && primary_in >= term)
         };
         if let Some(primary) = super::NAMES.iter().position(|name| *name == address).filter(is_source) {
             let log = &self.pods[own].volume.log;
@@ -385,13 +403,13 @@ impl Run {
             if has_data && log[0] != theirs[0] {
                 return agent.fail();
             } else if !has_data || theirs.get(log.len() - 1) != log.last() {
-                // A rewind is a copy that is quicker, and that loses the name of the data just the same.
-                agent.copying = Some(theirs.clone());
+                // A rewind is modelled as a clone, since both give the data a new ID.
+                agent.cloning = Some(theirs.clone());
                 agent.engine = None;
                 agent.goal = None;
-                let copy = Volume::new(self.next_name()).copy;
+                let data_id = Volume::new(self.next_name()).data_id;
                 let volume = &mut self.pods[own].volume;
-                *volume = Volume { copy, log: Vec::new(), is_promoted: false, ..take(volume) };
+                *volume = Volume { data_id, log: Vec::new(), is_promoted: false, ..take(volume) };
                 return agent.show(State::Starting);
             }
             agent.goal = Some(theirs.len());

@@ -1,4 +1,4 @@
-//! The failover within the whole planner, over the model of Kubernetes.
+//! Failovers with all controllers, on the model of Kubernetes.
 
 use anyhow::{Context, Result};
 use ashlar_api::keys::{annotation, label};
@@ -16,10 +16,10 @@ fn running() -> Result<World> {
         "runtime": {"containers": [{"name": "sql", "image": "sql:1", "volumeMounts": [{"name": "data", "mountPath": "/d"}]}]},
     });
     let claim = json!({"name": "data", "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}});
-    let member = json!({"name": "sql", "componentDef": "sql", "replicas": 2, "volumeClaimTemplates": [claim]});
+    let component = json!({"name": "sql", "componentDef": "sql", "replicas": 2, "volumeClaimTemplates": [claim]});
     for (kind, metadata, spec) in [
         ("ComponentDefinition", json!({"name": "sql", "annotations": {"ashlar.dev/failover": "true"}}), definition),
-        ("Cluster", json!({"name": "db"}), json!({"terminationPolicy": "Delete", "componentSpecs": [member]})),
+        ("Cluster", json!({"name": "db"}), json!({"terminationPolicy": "Delete", "componentSpecs": [component]})),
     ] {
         world
             .apply(&json!({"apiVersion": "apps.kubeblocks.io/v1", "kind": kind, "metadata": metadata, "spec": spec}))?;
@@ -38,13 +38,13 @@ fn roles(world: &World) -> Value {
 }
 
 #[test]
-fn under_either_brake_the_pod_that_is_left_leads_and_commits_alone() -> Result<()> {
+fn under_either_pause_the_pod_that_is_left_is_primary_and_commits_alone() -> Result<()> {
     for (is_global, lost, left) in [(false, 1, "db-sql-0"), (true, 1, "db-sql-0"), (false, 0, "db-sql-1")] {
         let mut world = running()?;
         let paused = json!({annotation::PAUSED: "true"});
         if is_global {
-            let brake = Key::new(Kind::ConfigMap, "ashlar-system", ashlar_api::names::PAUSE);
-            let metadata = json!({"name": brake.name, "namespace": brake.namespace, "annotations": paused});
+            let pause = Key::new(Kind::ConfigMap, "ashlar-system", ashlar_api::names::PAUSE);
+            let metadata = json!({"name": pause.name, "namespace": pause.namespace, "annotations": paused});
             world.apply(&json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata}))?;
         } else {
             world.server.edit(&key(Kind::Cluster, "db"), |it| it["metadata"]["annotations"] = paused);
@@ -64,9 +64,9 @@ fn under_either_brake_the_pod_that_is_left_leads_and_commits_alone() -> Result<(
 
 #[test]
 fn a_replica_is_not_rebuilt_while_the_primarys_claim_is_being_deleted() -> Result<()> {
-    for (is_doomed, phase) in [(false, "Succeed"), (true, "Failed")] {
+    for (is_deleted, phase) in [(false, "Succeed"), (true, "Failed")] {
         let mut world = running()?;
-        if is_doomed {
+        if is_deleted {
             world.server.delete(&key(Kind::PersistentVolumeClaim, "data-db-sql-0"));
         }
         let claim = |world: &World| world.server.get(&key(Kind::PersistentVolumeClaim, "data-db-sql-1")).cloned();
@@ -78,7 +78,7 @@ fn a_replica_is_not_rebuilt_while_the_primarys_claim_is_being_deleted() -> Resul
         world.settle()?;
         let status = &world.server.get(&key(Kind::OpsRequest, "r")).context("there is no request")?["status"];
         assert_eq!(status["phase"], phase, "{status}");
-        assert_eq!(claim(&world).context("there is no claim")?["metadata"]["uid"] == before, is_doomed);
+        assert_eq!(claim(&world).context("there is no claim")?["metadata"]["uid"] == before, is_deleted);
     }
     Ok(())
 }

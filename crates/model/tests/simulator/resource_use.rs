@@ -1,4 +1,4 @@
-//! What the planners leave undone, and that no wait is hidden by it.
+//! The controllers avoid needless reconciles and writes, and hide no wait by that.
 
 use anyhow::{Context, Result};
 use ashlar_model::World;
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::{
     cases::key,
-    wish::{Shape, Wish},
+    desired::{Desired, Shape},
 };
 
 const PLAIN: &str = "
@@ -22,15 +22,15 @@ kind: Cluster
 metadata: {name: db}
 spec: {terminationPolicy: Delete, componentSpecs: [{name: a, componentDef: plain, replicas: 1}]}";
 
-/// Lets the operator do all that it can now, while no pod moves. Returns its number of passes.
+/// Lets the operator do all that it can now, while no pod moves. Returns its number of reconciles.
 fn work(world: &mut World) -> usize {
-    let mut passes = 0;
+    let mut reconciles = 0;
     loop {
         Kind::ALL.iter().for_each(|kind| world.operator.deliver(*kind, usize::MAX, false, &world.server));
         if world.operator.plan(&world.server) {
-            passes += 1;
+            reconciles += 1;
         } else if !world.write(0, false) {
-            return passes;
+            return reconciles;
         }
     }
 }
@@ -53,20 +53,20 @@ fn pods_that_do_not_start_go_unreported_for_a_moment_and_less_than_five_seconds(
 }
 
 #[test]
-fn one_pods_change_takes_as_many_passes_among_many_shards_as_among_few() -> Result<()> {
-    let passes = |shards| {
-        let mut wish = Wish::plain(Shape::Sharded);
-        wish.shards = shards;
-        wish.replicas = 1;
-        let mut world = crate::new_world(wish)?;
+fn one_pods_change_takes_as_many_reconciles_among_many_shards_as_among_few() -> Result<()> {
+    let reconciles = |shards| {
+        let mut desired = Desired::plain(Shape::Sharded);
+        desired.shards = shards;
+        desired.replicas = 1;
+        let mut world = crate::new_world(desired)?;
         world.settle()?;
         let pod = world.server.keys(Kind::Pod).into_iter().find(|pod| pod.name.contains("shard")).context("no pod")?;
         world.server.edit(&pod, |pod| pod["status"]["conditions"] = json!([]));
-        let passes = work(&mut world);
+        let reconciles = work(&mut world);
         assert_eq!(world.server.get(&key(Kind::Cluster, "db")).context("no Cluster")?["status"]["phase"], "Updating");
-        anyhow::Ok(passes)
+        anyhow::Ok(reconciles)
     };
-    assert_eq!(passes(2)?, passes(8)?);
+    assert_eq!(reconciles(2)?, reconciles(8)?);
     Ok(())
 }
 

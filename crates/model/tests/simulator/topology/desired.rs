@@ -9,9 +9,9 @@ pub const DEAD: &str = "http://dead";
 
 /// Each digit picks a form. For the last three objects, 0 means that there is none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Wish([u8; 9]);
+pub struct Desired([u8; 9]);
 
-impl Wish {
+impl Desired {
     pub fn new(rng: &mut Rng) -> Self {
         Self([(); 9].map(|()| rng.u8(..3)))
     }

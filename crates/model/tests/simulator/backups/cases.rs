@@ -1,4 +1,4 @@
-//! Particular stories, each told once and without random faults.
+//! Particular cases, each run once and without random faults.
 
 use anyhow::{Context, Result};
 use ashlar_api::keys::{annotation, label};
@@ -13,9 +13,9 @@ use super::{
 };
 use crate::cases::{change, key};
 
-fn running(wish: Value) -> Result<World> {
+fn running(desired: Value) -> Result<World> {
     let mut world = new_world()?;
-    world.apply(&cluster(wish))?;
+    world.apply(&cluster(desired))?;
     world.settle()?;
     Ok(world)
 }
@@ -101,8 +101,8 @@ fn an_import_names_a_namespace_that_is_gone_and_does_not_wait_for_it() -> Result
     world.server.delete_namespace("default");
     world.settle()?;
     world.server.absent_namespaces.insert("default".into());
-    for (wish, verdict) in [("all", "False"), ("/default", "True")] {
-        world.server.edit(&repo(), |it| it["metadata"]["annotations"][annotation::IMPORT] = wish.into());
+    for (desired, verdict) in [("all", "False"), ("/default", "True")] {
+        world.server.edit(&repo(), |it| it["metadata"]["annotations"][annotation::IMPORT] = desired.into());
         world.settle()?;
         let repo = world.server.get(&repo()).context("no BackupRepo")?;
         assert_eq!(condition(repo, "Imported")["status"], verdict, "{repo}");
@@ -166,7 +166,7 @@ fn the_window_of_a_deleted_cluster_is_final_and_outlives_its_period_and_a_succes
     let db = key(Kind::Cluster, "db");
     let pod = key(Kind::Pod, "db-main-0");
     world.server.edit(&pod, |pod| pod["metadata"]["finalizers"] = json!(["example.com/flushing"]));
-    // As in the foreground, where the garbage collector begins with these.
+    // In a foreground deletion, the garbage collector begins with these objects.
     for key in [key(Kind::BackupPolicy, POLICY), key(Kind::BackupSchedule, SCHEDULE), db.clone()] {
         world.server.delete(&key);
     }
@@ -228,7 +228,7 @@ fn a_database_that_goes_without_a_flush_says_so() -> Result<()> {
 }
 
 #[test]
-fn a_backup_that_is_refuted_or_damaged_replaces_no_good_one() -> Result<()> {
+fn a_backup_that_fails_verification_or_is_damaged_replaces_no_good_one() -> Result<()> {
     let mut world = running(Value::Null)?;
     world.workers.failure = |pod| (task(pod) == "restore").then(|| "it does not start".into());
     for name in ["a-oldest", "b-good", "c-damaged"] {
@@ -289,7 +289,7 @@ fn the_worker_of_an_archive_on_a_lost_node_is_replaced() -> Result<()> {
     let mut world = running(with_log())?;
     let lost = workers(&world, "archive").pop().context("no worker")?;
     world.server.edit(&lost, |pod| {
-        // No kubelet is there to let it go.
+        // No kubelet is there to remove the pod.
         pod["spec"]["nodeName"] = "far".into();
         pod["metadata"]["finalizers"] = json!(["example.com/kubelet"]);
     });

@@ -1,4 +1,4 @@
-//! What a user asks for, and how they change their mind.
+//! The Cluster that a user asks for, and random edits to it.
 
 use fastrand::Rng;
 use serde_json::{Value, json};
@@ -13,7 +13,7 @@ pub enum Shape {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Wish {
+pub struct Desired {
     pub shape: Shape,
     pub replicas: usize,
     pub shards: usize,
@@ -21,14 +21,22 @@ pub struct Wish {
     is_large: bool,
     is_upgraded: bool,
     is_protected: bool,
-    /// The user's own, by its number.
+    /// Which of the user's own passwords is in use. None lets the operator generate one.
     pub password: Option<u8>,
 }
 
-impl Wish {
+impl Desired {
     pub fn plain(shape: Shape) -> Self {
-        let (is_stopped, is_large, is_upgraded, is_protected, password) = Default::default();
-        Self { shape, replicas: 3, shards: 3, is_stopped, is_large, is_upgraded, is_protected, password }
+        Self {
+            shape,
+            replicas: 3,
+            shards: 3,
+            is_stopped: false,
+            is_large: false,
+            is_upgraded: false,
+            is_protected: false,
+            password: None,
+        }
     }
 
     pub fn new(rng: &mut Rng) -> Self {
@@ -64,11 +72,11 @@ impl Wish {
         Self { is_stopped: false, ..self }
     }
 
-    /// What requests have made of it, as far as that decides which data may go.
+    /// Takes from a spec that OpsRequests have edited the fields that decide which data may be deleted.
     pub fn with_spec(self, spec: &Value) -> Self {
         let sharding = &spec["shardings"][0];
-        let members = spec["componentSpecs"].as_array().into_iter().flatten();
-        let store = members.last().unwrap_or(&sharding["template"]);
+        let components = spec["componentSpecs"].as_array().into_iter().flatten();
+        let store = components.last().unwrap_or(&sharding["template"]);
         let count = |number: &Value| number.as_u64().unwrap_or(1) as usize;
         Self {
             replicas: count(&store["replicas"]),
