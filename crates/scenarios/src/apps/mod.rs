@@ -1,0 +1,5 @@
+//! The controllers of Clusters, Components, their definitions and their parameters.
+
+mod lifecycle;
+mod migration;
+mod waits;

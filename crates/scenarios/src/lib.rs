@@ -1,0 +1,17 @@
+//! Tests of what the controllers decide: manifests go into the model of Kubernetes, and waits, statuses and writes come
+//! out. Each controller crate has a module.
+
+#![cfg(test)]
+
+mod apps;
+mod backup;
+mod built_in;
+mod operations;
+mod properties;
+mod rabbitmq;
+mod scenario;
+mod store;
+mod workload;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
