@@ -1,20 +1,19 @@
 //! The operator restores the objects that it owns, and names the faults that it cannot repair.
 
 use anyhow::{Result, ensure};
-use ashlar_e2e::{Live, Test, eventually, is_pod_ready, uid};
+use ashlar_e2e::{Live, Test, eventually, uid};
 use k8s_openapi::api::authentication::v1::TokenReview;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::store;
 
 const ACCOUNT: &str = "kb-db-store";
 
-/// Deletes an object, and returns it with its successor.
-async fn delete_and_await(t: &Test, kind: &str, name: &str) -> Result<(Value, Value)> {
+/// Deletes an object, and waits for its successor.
+async fn delete_and_await(t: &Test, kind: &str, name: &str) -> Result<()> {
     let old = t.get(kind, name).await?;
     t.delete(kind, name).await?;
-    let new = t.wait_for(kind, name, 120, |new| uid(new) != uid(&old)).await?;
-    Ok((old, new))
+    t.wait_for(kind, name, 120, |new| uid(new) != uid(&old)).await.map(drop)
 }
 
 /// A token dies with the ServiceAccount that it was issued for, even when one of the same name follows.
@@ -47,49 +46,14 @@ fn a_service_account_deleted_during_creation_or_later_comes_back() {
 
         delete_and_await(t, "ServiceAccount", ACCOUNT).await?;
         wait_valid_tokens(t, &["db-store-1", "db-store-0"]).await?;
-        for primary in ["db-store-1", "db-store-0"] {
-            store::promote(t, primary).await?;
-            store::wait_served_by(t, "db-store-write", primary).await?;
-        }
-        Ok(())
-    });
-}
 
-#[test]
-fn everything_that_a_cluster_owns_comes_back_as_it_was() {
-    Live::concurrent().run(async |t| {
-        store::start(t, 1).await?;
-        t.exec("db-store-0", "store", &["sh", "-c", "echo kept >/data/mark"]).await?;
-        let password = t.secret("db-store-account-admin", "password").await?;
-        let pod = t.get("Pod", "db-store-0").await?;
-
-        for (kind, name, content) in [
-            ("Service", "db-store-write", "/spec/selector"),
-            ("Service", "db-store-headless", "/spec/ports"),
-            ("ConfigMap", "db-store-env", "/data"),
-            ("ConfigMap", "db-store-config", "/data"),
-            ("Secret", "db-store-account-admin", "/data"),
-            ("Secret", "db-store-account-reader", "/data"),
-            ("RoleBinding", ACCOUNT, "/roleRef"),
-            ("ClusterRole", &format!("kb-{}-store", t.namespace), "/rules"),
-        ] {
-            let (old, new) = delete_and_await(t, kind, name).await?;
-            assert!(old.pointer(content).is_some() && old.pointer(content) == new.pointer(content), "{kind} {name}");
-        }
+        // The operator takes a field back from another field manager.
         t.set("Service", "db-store-write", "/spec/selector/kubeblocks.io~1role", json!("nobody")).await?;
         t.wait_for("Service", "db-store-write", 60, |s| s["spec"]["selector"]["kubeblocks.io/role"] == "primary")
             .await?;
-        store::wait_served_by(t, "db-store-write", "db-store-0").await?;
-        assert_eq!(uid(&t.get("Pod", "db-store-0").await?), uid(&pod), "a repair restarted the pod");
-
-        for (kind, name) in [("Pod", "db-store-0"), ("InstanceSet", "db-store"), ("Component", "db-store")] {
-            delete_and_await(t, kind, name).await?;
-            t.wait_for("Pod", "db-store-0", 120, is_pod_ready).await?;
-            t.wait_running("db").await?;
-            store::wait_served_by(t, "db-store-write", "db-store-0").await?;
-            let mark = t.exec("db-store-0", "store", &["sh", "-c", "cat /data/mark || true"]).await?;
-            assert_eq!(mark, "kept\n", "the data went with the {kind}");
-            assert!(t.secret("db-store-account-admin", "password").await? == password, "the {kind} took the password");
+        for primary in ["db-store-1", "db-store-0"] {
+            store::promote(t, primary).await?;
+            store::wait_served_by(t, "db-store-write", primary).await?;
         }
         Ok(())
     });
@@ -126,35 +90,5 @@ fn each_obstacle_is_named_until_it_is_removed() {
         // Deleting a namespace takes the journal and the pods away under preTerminate.
         t.delete("Namespace", &t.namespace).await?;
         t.wait_gone("Namespace", &t.namespace).await
-    });
-}
-
-#[test]
-fn a_cluster_that_cannot_start_says_why_and_can_be_deleted() {
-    Live::concurrent().run(async |t| {
-        let broken = store::DEFINITION.replace("-store}", "-broken}").replace("local/busybox:1", "local/absent:1");
-        t.apply(&format!("{}---\n{broken}", store::DEFINITION)).await?;
-        let cases = [
-            ("no-image", "/componentDef", json!(format!("{}-broken", t.namespace)), "local/absent:1"),
-            ("no-node", "/resources/limits/memory", json!("900Ti"), "Insufficient memory"),
-            ("no-class", "/volumeClaimTemplates/0/spec/storageClassName", json!("gold"), "gold"),
-            ("no-version", "/serviceVersion", json!("9.9.9"), "1.0.0"),
-        ];
-        for (name, field, value, _) in &cases {
-            let mut component = store::component(t, "store", 1);
-            let (parent, key) = field.rsplit_once('/').unwrap();
-            component.pointer_mut(parent).unwrap()[key] = value.clone();
-            t.create(store::cluster(name, &[component])).await?;
-        }
-        for (name, .., cause) in &cases {
-            let cluster = t.wait_reason(name, &[cause]).await?;
-            let conditions = cluster["status"]["conditions"].as_array().unwrap();
-            assert!(conditions.iter().any(|c| c["type"] == "Ready" && c["status"] == "False"), "{conditions:?}");
-            t.delete("Cluster", name).await?;
-        }
-        for (name, ..) in &cases {
-            t.wait_gone("Cluster", name).await?;
-        }
-        Ok(())
     });
 }

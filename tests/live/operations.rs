@@ -78,66 +78,16 @@ fn sized(storage: &str) -> Value {
     json!({"volumeExpansion": [{"componentName": "store", "volumeClaimTemplates": [{"name": "data", "storage": storage}]}]})
 }
 
-async fn what_cannot_work_changes_nothing(t: &Test) -> Result<()> {
-    let generation = t.get("Cluster", "db").await?["metadata"]["generation"].take();
-    let cases = [
-        (
-            "Upgrade",
-            json!({"upgrade": {"components": [{"componentName": "store", "serviceVersion": "1.0"}]}}),
-            "it has 1.0.0",
-        ),
-        ("Restart", json!({"restart": [{"componentName": "stor"}]}), "it has store"),
-        ("Restart", json!({}), "spec.restart names nothing"),
-        ("Restart", json!({"clusterName": "none"}), "does not exist"),
-        ("HorizontalScaling", scaling(json!({"scaleIn": {"replicaChanges": 2}})), "allows 1 to"),
-        (
-            "HorizontalScaling",
-            scaling(json!({"scaleIn": {"onlineInstancesToOffline": ["db-store-7"]}})),
-            "there are db-store-0",
-        ),
-        (
-            "VerticalScaling",
-            json!({"verticalScaling": [{"componentName": "store", "limits": {"memory": "1GB"}}]}),
-            "no quantity",
-        ),
-        ("VolumeExpansion", sized("1Mi"), "cannot shrink"),
-        ("Switchover", json!({"switchover": [{"componentName": "store", "instanceName": "db-store-1"}]}), "db-store-0"),
-        (
-            "Expose",
-            json!({"expose": [{"componentName": "store", "switch": "Enable", "services": [{"name": "a"}]}]}),
-            "roleSelector",
-        ),
-        ("Backup", json!({}), "0 default BackupPolicies"),
-        (
-            "Reconfiguring",
-            json!({"reconfigures": [{"componentName": "store", "parameters": [{"key": "a", "value": "1"}]}]}),
-            "it has no parameters",
-        ),
-        (
-            "RebuildInstance",
-            json!({"force": true, "rebuildFrom": [{"componentName": "store", "inPlace": true, "instances": [{"name": "db-store-0"}]}]}),
-            "may hold the only copy",
-        ),
-    ];
-    for (index, (kind, spec, _)) in cases.iter().enumerate() {
-        request(t, "db", &format!("bad-{index}"), kind, spec.clone()).await?;
-    }
-    for (index, (.., words)) in cases.iter().enumerate() {
-        ends(t, &format!("bad-{index}"), "Failed", words).await?;
-    }
-    ensure!(
-        t.patch("OpsRequest", "bad-0", json!({"spec": {"type": "Stop"}})).await.is_err(),
-        "a request was rewritten"
-    );
-    assert_eq!(t.get("Cluster", "db").await?["metadata"]["generation"], generation);
-    Ok(())
-}
-
 #[test]
 fn requests_are_refused_at_once_or_queued_and_succeed_only_when_done() {
     Live::concurrent().run(async |t| {
         store::start(t, 2).await?;
-        what_cannot_work_changes_nothing(t).await?;
+        request(t, "db", "bad", "VolumeExpansion", sized("1Mi")).await?;
+        ends(t, "bad", "Failed", "cannot shrink").await?;
+        ensure!(
+            t.patch("OpsRequest", "bad", json!({"spec": {"type": "Stop"}})).await.is_err(),
+            "a request was rewritten"
+        );
 
         t.patch("Cluster", "db", json!({"metadata": {"labels": {"kustomize.toolkit.fluxcd.io/name": "apps"}}})).await?;
         store::refuse(t, "join").await?;

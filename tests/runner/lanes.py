@@ -22,7 +22,7 @@ TOUCHES = (
     (r"README\.md$", "^commands::"),
     (r"docs/", "tutorial"),
     (r"[^/]*\.md$|LICENSE|Dockerfile|\.\w+ignore$|\w+\.toml$(?<!Cargo\.toml)", NOTHING),
-    (r"crates/bench/|crates/.*/tests[/.]|tests/(runner|repository)/|tests/\w+\.rs$", NOTHING),
+    (r"crates/(bench|scenarios)/|crates/.*/tests[/.]|tests/(runner|repository)/|tests/\w+\.rs$", NOTHING),
     (r"tests/live/(main\.rs|tls\.rs|store/)", EVERYTHING),
     (r"tests/live/(?P<name>\w+)", "^{name}::"),
     (r"crates/engines/(kit|all)/", EVERYTHING),

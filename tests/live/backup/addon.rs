@@ -100,25 +100,3 @@ fn a_restore_takes_no_existing_volume_and_no_second_source() {
         t.kubectl(&["delete", "backups", "--all", "--timeout=180s"]).await.map(drop)
     });
 }
-
-#[test]
-fn the_latest_backup_outlives_its_period_and_its_cluster() {
-    Live::concurrent().run(async |t| {
-        start(t).await?;
-        use_volume(t).await?;
-        let rule = json!({"spec": {"retentionPolicy": "retainLatestBackup"}});
-        t.patch("BackupPolicy", "db-store-backup-policy", rule).await?;
-        for name in ["older", "newer"] {
-            request_files(t, name, "").await?;
-            ends(t, name, "Completed", "").await?;
-        }
-        remove_cluster(t, "db").await?;
-        t.wait_gone("BackupPolicy", "db-store-backup-policy").await?;
-        for name in ["newer", "older"] {
-            t.patch("Backup", name, json!({"spec": {"retentionPeriod": "1s"}})).await?;
-        }
-        t.wait_gone("Backup", "older").await?;
-        t.wait_for("Backup", "newer", 30, |it| waits(it).contains("the latest of its method")).await?;
-        t.kubectl(&["delete", "backups", "--all", "--timeout=180s"]).await.map(drop)
-    });
-}

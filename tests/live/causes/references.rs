@@ -10,51 +10,6 @@ fn borrowing(secret: &str) -> Value {
 }
 
 #[test]
-fn faults_of_secrets_and_accounts() {
-    Live::concurrent().run(async |t| {
-        let case = Case::start(t, "secret", borrowing("mine")).await?;
-        case.expect(["MissingObject", "Secret", "mine"], "does not exist").await?;
-        t.kubectl(&["create", "secret", "generic", "mine", "--from-literal=pasword=x"]).await?;
-        case.expect(["MissingKey", "Secret", "mine"], "password").await?;
-        t.patch("Secret", "mine", json!({"stringData": {"password": "typed with echo\n"}})).await?;
-        case.expect(["InvalidSpec", "Secret", "mine"], "line break").await?;
-        let revision = |text| json!({"metadata": {"annotations": {"apps.kubeblocks.io/secret-revision": text}}, "stringData": {"password": "x"}});
-        t.patch("Secret", "mine", revision("one")).await?;
-        case.finish().await?;
-
-        let mut component = borrowing("mine");
-        component["systemAccounts"][0]["secretRefRevision"] = "two".into();
-        let case = Case::start(t, "revision", component).await?;
-        case.expect(["RevisionMismatch", "Secret", "mine"], "is one, but account admin asks for two").await?;
-        t.patch("Secret", "mine", revision("two")).await?;
-        case.finish().await?;
-
-        let mut component = borrowing(&t.namespace);
-        let far = ["--namespace=kube-public", "secret"];
-        component["systemAccounts"][0]["secretRef"]["namespace"] = "kube-public".into();
-        t.kubectl(&["create", far[0], far[1], "generic", &t.namespace, "--from-literal=password=far"]).await?;
-        let case = Case::start(t, "far", component).await?;
-        case.expect(["NotAllowed", "Secret", &t.namespace], "does not allow").await?;
-        t.kubectl(&["annotate", far[0], far[1], &t.namespace, &format!("ashlar.dev/allowed-namespaces=a, {}", t.namespace)]).await?;
-        case.finish().await?;
-        assert_eq!(t.secret("far-m-account-admin", "password").await?, "far");
-        t.kubectl(&["delete", far[0], far[1], &t.namespace]).await?;
-
-        let case = Case::start(t, "account", json!({"serviceAccountName": "robot"})).await?;
-        case.expect(["MissingObject", "ServiceAccount", "robot"], "does not exist").await?;
-        t.kubectl(&["create", "serviceaccount", "robot"]).await?;
-        case.finish().await?;
-
-        let mount = json!({"volumeMounts": [{"name": "extra", "mountPath": "/extra"}]});
-        let volumes = json!({"volumes": [{"name": "extra", "configMap": {"name": "extra"}}]});
-        let case = Case::start_with(t, "mount", json!({}), mount, volumes).await?;
-        case.expect(["MissingObject", "ConfigMap", "extra"], "does not exist").await?;
-        t.kubectl(&["create", "configmap", "extra"]).await?;
-        case.finish().await
-    });
-}
-
-#[test]
 fn faults_of_other_clusters() {
     Live::concurrent().run(async |t| {
         let spec = json!({

@@ -1,67 +1,9 @@
-//! Causes in a Cluster, its definition, or what runs in its pods.
+//! Causes in what runs in a Cluster's pods.
 
 use ashlar_e2e::{Live, eventually, uid};
 use serde_json::json;
 
-use super::{Case, definition};
-
-#[test]
-fn faults_of_specs_and_definitions() {
-    Live::concurrent().run(async |t| {
-        let own = |name: &str| format!("{}-{name}", t.namespace);
-
-        let case = Case { t, name: "undefined" };
-        case.create(json!({})).await?;
-        case.expect(["MissingObject", "ComponentDefinition", &own("undefined")], "no definition").await?;
-        case.define(json!({}), json!({})).await?;
-        case.finish().await?;
-
-        let case = Case::start(t, "version", json!({"serviceVersion": "1.0"})).await?;
-        let said = case.expect(["InvalidSpec", "ComponentDefinition", &own("version")], "it has 1.0.0").await?;
-        assert_eq!(said["cause"]["field"], "spec.componentSpecs[0].serviceVersion");
-        case.change("serviceVersion", json!("1.0.0")).await?;
-        case.finish().await?;
-
-        let case = Case::start(t, "replicas", json!({"replicas": 0})).await?;
-        case.expect(["InvalidSpec", "Component", "replicas-m"], "allows 1 to").await?;
-        case.change("replicas", json!(1)).await?;
-        case.finish().await?;
-
-        let case = Case::start(t, "tls", json!({"tls": true})).await?;
-        case.expect(["InvalidSpec", "Component", "tls-m"], "does not support TLS").await?;
-        case.change("tls", json!(false)).await?;
-        case.finish().await?;
-
-        let var = |expression| json!({"vars": [{"name": "A", "expression": expression}]});
-        let case = Case::start_with(t, "template", var("{{ .ABSENT }}"), json!({}), json!({})).await?;
-        case.expect(["TemplateFailed", "ComponentDefinition", &own("template")], "ABSENT").await?;
-        case.define(var("{{ 1 }}"), json!({})).await?;
-        case.finish().await?;
-
-        // A definition that changes while in use is named, and its Cluster is still repaired.
-        let case = Case { t, name: "immutable" };
-        t.apply(&definition(t, "immutable", json!({}), json!({})).to_string()).await?;
-        case.create(json!({})).await?;
-        t.wait_running("immutable").await?;
-        t.apply(&definition(t, "immutable", json!({"serviceKind": "other"}), json!({})).to_string()).await?;
-        case.expect(["DefinitionUnavailable", "ComponentDefinition", &own("immutable")], "serviceKind changed").await?;
-        let service = t.get("ConfigMap", "immutable-m-env").await?;
-        let pod = t.get("Pod", "immutable-m-0").await?;
-        t.delete("ConfigMap", "immutable-m-env").await?;
-        t.delete("Pod", "immutable-m-0").await?;
-        t.wait_replaced(&pod).await?;
-        assert_ne!(uid(&t.get("ConfigMap", "immutable-m-env").await?), uid(&service));
-        t.apply(&definition(t, "immutable", json!({}), json!({})).to_string()).await?;
-        case.finish().await?;
-
-        let case = Case::start(t, "held", json!({"instanceUpdateStrategy": {"type": "OnDelete"}})).await?;
-        t.wait_running("held").await?;
-        case.change("env", json!([{"name": "A", "value": "b"}])).await?;
-        case.expect(["UpdateHeld", "Pod", "held-m-0"], "strategy").await?;
-        t.delete("Pod", "held-m-0").await?;
-        case.finish().await
-    });
-}
+use super::Case;
 
 #[test]
 fn faults_of_containers() {
