@@ -48,8 +48,11 @@ impl Run {
         let is_passed_over = NAMES.iter().zip(&self.pods).any(|(name, pod)| is_other(name) && has_data(pod));
         ensure!(!(new.forced && self.is_strict && is_passed_over), "it starts empty beside a copy");
         // A winner that has lost its volume since it reported cannot become primary, and does no harm.
-        let winner =
-            new.primary.as_ref().filter(|_| transition == Some(&Transition::Elected)).and_then(|recorded| self.holder(recorded));
+        let winner = new
+            .primary
+            .as_ref()
+            .filter(|_| transition == Some(&Transition::Elected))
+            .and_then(|recorded| self.holder(recorded));
         match winner.and_then(|winner| Some((NAMES[winner], self.lacks(winner)?))) {
             Some((name, id)) => bail!("{name} is elected without write {id}"),
             None => Ok(()),
