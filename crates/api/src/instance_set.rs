@@ -38,7 +38,9 @@ api_enums! {
     /// How far a replica has joined or left its engine's cluster.
     pub enum Membership {
         /// One of the first replicas, which bootstrap the engine. It has not been ready yet.
-        Founding,
+        #[serde(rename = "Founding")]
+        #[strum(serialize = "Founding")]
+        Bootstrapping,
         /// Added later, and waiting for its turn to join.
         Pending,
         /// The `memberJoin` action is running for it.

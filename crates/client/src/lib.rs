@@ -2,7 +2,7 @@
 //!
 //! - [`connection`], [`apply`], [`stored`] and [`wait`] talk to a Kubernetes cluster.
 //! - [`status`] and [`why`] read how a Cluster is doing, and what it waits for.
-//! - [`check`] and [`plan`] run the planners on a model, to tell what manifests would do.
+//! - [`check`] and [`plan`] run the controllers on a model, to tell what manifests would do.
 //! - [`request`] turns a change that a user asks for into OpsRequests.
 
 pub mod api_error;

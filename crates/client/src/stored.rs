@@ -16,7 +16,7 @@ pub fn api(client: &Client, kind: Kind, namespace: &str) -> Api<DynamicObject> {
     }
 }
 
-/// Lists the objects of a kind, or returns `None` if the server does not know the kind. Bulky objects that no planner
+/// Lists the objects of a kind, or returns `None` if the server does not know the kind. Bulky objects that no controller
 /// reads are left out: Helm's releases, and the pods and ClusterRoles that Ashlar does not manage.
 pub async fn list(client: &Client, kind: Kind, namespace: &str) -> Result<Option<Vec<(Key, DynamicObject)>>> {
     let resource = kind.resource();

@@ -1,4 +1,4 @@
-//! A model of the API server, the kubelet, the agents and RabbitMQ brokers, in which the real planners run.
+//! A model of the API server, the kubelet, the agents and RabbitMQ brokers, in which the real controllers run.
 //!
 //! `ashlar check` and `ashlar plan` let it [settle](World::settle). The simulator takes its steps one by one, in any
 //! order, with faults in between. Nothing here reads a clock or a random source, so every run can be replayed.
@@ -113,7 +113,7 @@ impl World {
         self.operator = Operator::start(Settings { registries: self.registries.clone(), ..settings }, &self.server);
     }
 
-    /// Applies a manifest as a user would. Kinds that no planner reads are ignored.
+    /// Applies a manifest as a user would. Kinds that no controller reads are ignored.
     pub fn apply(&mut self, manifest: &Value) -> anyhow::Result<Option<Key>> {
         let Some(key) = key_of(manifest) else { return Ok(None) };
         let result = self.server.execute(&key, Verb::Apply, manifest);
@@ -268,7 +268,7 @@ fn settings(authority: &Authority, agent_image: &str, cluster_domain: &str) -> S
     }
 }
 
-/// None for a kind that no planner reads. An object that names no namespace is in `default`.
+/// None for a kind that no controller reads. An object that names no namespace is in `default`.
 pub fn key_of(object: &Value) -> Option<Key> {
     let kind: Kind = object["kind"].as_str()?.parse().ok()?;
     let namespace =

@@ -33,7 +33,7 @@ pub struct Operator {
     pub core: Reconciler,
     /// Records reads and writes if it is set, in a [fast](crate::World::fast) world.
     pub trace: Option<Trace>,
-    /// How many times a planner has run.
+    /// How many times a controller has run.
     pub reconciles: usize,
     /// Only a fast world has one.
     pub(crate) cluster_queue: Option<ClusterQueue>,

@@ -1,4 +1,4 @@
-//! What the planners read and write on behalf of each object that a user has applied.
+//! What the controllers read and write on behalf of each object that a user has applied.
 //!
 //! An applied object that reads nothing that a second one writes has the same outcome without it. `ashlar check` relies
 //! on this to divide a large input among small worlds.

@@ -11,8 +11,7 @@ fn read<T: Object>(annotations: Value, spec: Value) -> T {
     let mut store = registry().store();
     let metadata = json!({"namespace": "n", "name": "a", "resourceVersion": "1", "annotations": annotations});
     let api_version = T::KIND.resource().api_version;
-    let object =
-        json!({"apiVersion": api_version, "kind": T::KIND.name(), "metadata": metadata, "spec": spec, "status": {}});
+    let object = json!({"apiVersion": api_version, "kind": T::KIND.name(), "metadata": metadata, "spec": spec, "status": {"replicas": 1}});
     store.put(T::KIND, object);
     store.get::<T>(&Key::new(T::KIND, "n", "a")).unwrap().clone()
 }

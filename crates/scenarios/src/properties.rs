@@ -56,7 +56,9 @@ fn a_new_operator_changes_nothing_in_a_settled_world() {
 
     s.world.restart_operator();
     s.settle();
-    let changed = Vec::from_iter(s.world.server.log[changes..].iter().map(|change| change.key.to_string()));
+    let changed = Vec::from_iter(
+        s.world.server.log[changes..].iter().map(|change| format!("{} {}", change.key, change.object["status"])),
+    );
     assert!(changed.is_empty() && s.world.journal.len() == steps, "{changed:?} {:?}", &s.world.journal[steps..]);
 }
 

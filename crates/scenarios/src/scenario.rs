@@ -65,6 +65,14 @@ impl Scenario {
         self.world.apply(manifest).unwrap();
     }
 
+    /// Without one, a pod that has no node is blamed on its PVC.
+    pub fn add_default_storage_class(&mut self) {
+        let metadata = json!({"annotations": {"storageclass.kubernetes.io/is-default-class": "true"}});
+        let binding = "WaitForFirstConsumer";
+        let class = json!({"metadata": metadata, "provisioner": "example.test/disks", "volumeBindingMode": binding});
+        self.apply(&object(Kind::StorageClass, "standard", class));
+    }
+
     pub fn apply_yaml(&mut self, yaml: &str) {
         for manifest in parse(yaml) {
             self.apply(&manifest);

@@ -37,6 +37,7 @@ fn replicas_join_and_leave_and_a_failed_leave_keeps_its_pod() {
 fn a_replica_that_never_joined_does_not_leave() {
     let mut s = store::running(1);
     let first = s.uids(Kind::Pod);
+    s.add_default_storage_class();
     s.apply(&object(Kind::Node, "small", json!({"status": {"allocatable": {"memory": "1Mi"}}})));
     s.refuse("memberLeave");
     s.change("db", "replicas", json!(2));

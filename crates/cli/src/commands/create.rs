@@ -245,7 +245,7 @@ mod tests {
         let catalog = Catalog::built_in()?;
         for (line, words) in [
             ("postgres a", "did you mean postgresql?"),
-            ("oracle a", "there are: camellia-redis-proxy, mysql"),
+            ("oracle a", "postgresql, "),
             ("redis My_Cache", "small letters"),
             ("redis a --shards 3", "has no shards"),
             ("mysql a --topology mgr", "it has: semisync"),

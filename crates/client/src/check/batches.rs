@@ -1,6 +1,6 @@
 //! Divides a large input into batches that are simulated apart, on several cores, with the result of one simulation.
 //!
-//! An object *needs* another if its planners read something that the other's planners write. A batch is *complete* if it
+//! An object *needs* another if its controllers read something that the other's controllers write. A batch is *complete* if it
 //! holds every object that its members need. The needs are first guessed from the names in each manifest. Each
 //! simulation then reports what was really read and written, and the members of a batch that proves incomplete are
 //! packed and simulated again. So no kind of reference has to be known here, and a wrong guess costs only time.

@@ -1,4 +1,4 @@
-//! `ashlar check`: validates manifests against the schemas, then runs the planners on a model to see what gets stuck.
+//! `ashlar check`: validates manifests against the schemas, then runs the controllers on a model to see what gets stuck.
 
 #[cfg(test)]
 mod batch_tests;

@@ -1,4 +1,4 @@
-//! `ashlar plan`: what the operator would make of manifests, worked out by its planners on a model.
+//! `ashlar plan`: what the operator would make of manifests, worked out by its controllers on a model.
 
 mod forecast;
 pub mod live;

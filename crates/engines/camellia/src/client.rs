@@ -15,8 +15,8 @@ pub const CLIENT: Client = Client {
 };
 
 pub const CONFORMANCE: Conformance = Conformance {
-    example: "camellia.yaml",
-    needs: &["redis-shards.yaml"],
+    example: "camellia-standalone.yaml",
+    needs: &["redis.yaml"],
     write: |key, value| strings(&["bash", "-c", SEND, "bash", "SET", key, value]),
     read: |key| strings(&["bash", "-c", SEND, "bash", "GET", key]),
     skips: &[(Step::BackUpAndRestore, "the proxy has no data of its own")],

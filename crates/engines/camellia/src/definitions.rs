@@ -45,8 +45,8 @@ pub fn for_pods(revision: Revision) -> PodDefinitions {
     PodDefinitions { components: vec![definition], templates: Vec::new() }
 }
 
-pub fn shared() -> SharedDefinitions {
-    let releases = Releases { definitions: every_revision(PROXY), images: vec![(VERSION, image())] };
+pub fn shared(revisions: &[Revision]) -> SharedDefinitions {
+    let releases = Releases { definitions: every_revision(revisions, PROXY), images: vec![(VERSION, image())] };
     SharedDefinitions {
         clusters: vec![cluster_definition(PROXY, vec![topology("cluster", &[("camellia-proxy", PROXY)])])],
         versions: vec![component_version(PROXY, [releases])],

@@ -15,7 +15,7 @@ pub const ENGINES: &[Engine] = &[Engine {
     pod_definitions: definitions::for_pods,
     shared_definitions: definitions::shared,
     clients: &[client::CLIENT],
-    examples: &[example!("camellia.yaml")],
+    examples: &[example!("camellia.yaml"), example!("camellia-standalone.yaml")],
     conformance: client::CONFORMANCE,
 }];
 

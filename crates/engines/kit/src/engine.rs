@@ -18,7 +18,8 @@ pub struct Engine {
     pub revisions: &'static [Revision],
     /// Makes the objects of one revision. What it returns for a released revision must lead to the same pods forever.
     pub pod_definitions: fn(Revision) -> PodDefinitions,
-    pub shared_definitions: fn() -> SharedDefinitions,
+    /// Takes `revisions`.
+    pub shared_definitions: fn(&[Revision]) -> SharedDefinitions,
     /// How `ashlar connect` talks to the engine. Without a client it opens a shell.
     pub clients: &'static [Client],
     pub examples: &'static [Example],
@@ -71,7 +72,8 @@ impl Engine {
             append(&mut objects, templates)?;
             append(&mut objects, components)?;
         }
-        let SharedDefinitions { clusters, shardings, versions, parameters, backups } = (self.shared_definitions)();
+        let SharedDefinitions { clusters, shardings, versions, parameters, backups } =
+            (self.shared_definitions)(self.revisions);
         append(&mut objects, versions)?;
         append(&mut objects, parameters)?;
         append(&mut objects, shardings)?;

@@ -30,6 +30,9 @@ impl fmt::Display for Revision {
 }
 
 /// A pattern for the names that [`Revision::name`] makes of this base.
-pub fn every_revision(base: &str) -> String {
-    format!(r"^{}-[0-9]+\.[0-9]+\.[0-9]+", base.replace('.', r"\."))
+///
+/// It lists the revisions that are installed. A wider pattern would also select a user's copy of a definition, such as
+/// `postgresql-16-1.0.1`, and replace the copy's own image with ours.
+pub fn every_revision(revisions: &[Revision], base: &str) -> String {
+    Vec::from_iter(revisions.iter().map(|revision| revision.name(base))).join("|")
 }

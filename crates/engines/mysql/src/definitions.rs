@@ -55,7 +55,7 @@ pub fn for_pods(revision: Revision) -> PodDefinitions {
     }
 }
 
-pub fn shared() -> SharedDefinitions {
+pub fn shared(revisions: &[Revision]) -> SharedDefinitions {
     let section = IniConfig { section_name: "mysqld".into() };
     let file = ParametersDefinitionSpec {
         template_name: CONFIG.into(),
@@ -65,8 +65,8 @@ pub fn shared() -> SharedDefinitions {
     };
     SharedDefinitions {
         clusters: vec![cluster_definition(NAME, topologies())],
-        versions: vec![CATALOG.component_version()],
-        parameters: CATALOG.parameters(include_str!("../parameters.tsv"), &file),
+        versions: vec![CATALOG.component_version(revisions)],
+        parameters: CATALOG.parameters(revisions, include_str!("../parameters.tsv"), &file),
         backups: vec![backup::METHODS],
         ..Default::default()
     }

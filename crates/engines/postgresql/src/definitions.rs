@@ -61,7 +61,7 @@ pub fn for_pods(revision: Revision) -> PodDefinitions {
     }
 }
 
-pub fn shared() -> SharedDefinitions {
+pub fn shared(revisions: &[Revision]) -> SharedDefinitions {
     let file = ParametersDefinitionSpec {
         template_name: CONFIG.into(),
         file_name: CONFIG_FILE.into(),
@@ -70,8 +70,8 @@ pub fn shared() -> SharedDefinitions {
     };
     SharedDefinitions {
         clusters: vec![cluster_definition(NAME, vec![topology("replication", &[(NAME, "postgresql-")])])],
-        versions: vec![CATALOG.component_version()],
-        parameters: CATALOG.parameters(include_str!("../parameters.tsv"), &file),
+        versions: vec![CATALOG.component_version(revisions)],
+        parameters: CATALOG.parameters(revisions, include_str!("../parameters.tsv"), &file),
         backups: vec![backup::METHODS],
         ..Default::default()
     }

@@ -48,10 +48,12 @@ pub fn for_pods(revision: Revision) -> PodDefinitions {
     }
 }
 
-pub fn shared() -> SharedDefinitions {
+pub fn shared(revisions: &[Revision]) -> SharedDefinitions {
     let images = VERSIONS.iter().map(|&version| (version, image(version))).collect();
+    // By major number, so that a user's copy such as `rabbitmq-1-custom` has parameters too.
+    let prefixes = Vec::from_iter(revisions.iter().map(|Revision(major, ..)| format!("{NAME}-{major}")));
     let file = ParametersDefinitionSpec {
-        component_def: every_revision(NAME),
+        component_def: prefixes.join("|"),
         template_name: CONFIG.into(),
         file_name: CONFIG_FILE.into(),
         file_format_config: Some(file_format(FileFormat::Properties)),
@@ -60,7 +62,7 @@ pub fn shared() -> SharedDefinitions {
     let table = include_str!("../parameters.tsv");
     SharedDefinitions {
         clusters: vec![cluster_definition(NAME, vec![topology("clustermode", &[(NAME, "rabbitmq-")])])],
-        versions: vec![component_version(NAME, [Releases { definitions: every_revision(NAME), images }])],
+        versions: vec![component_version(NAME, [Releases { definitions: every_revision(revisions, NAME), images }])],
         parameters: vec![parameters_definition(&Revision::FIRST.name(NAME), table, NAME, file)],
         backups: vec![backup::METHODS],
         ..Default::default()

@@ -113,19 +113,24 @@ impl Catalog {
         component_definition(&revision.name(&self.base_name(series)), &traits, spec)
     }
 
-    pub fn component_version(&self) -> ComponentVersion {
+    pub fn component_version(&self, revisions: &[Revision]) -> ComponentVersion {
         let releases = |series: &Series| Releases {
-            definitions: every_revision(&self.base_name(series)),
+            definitions: every_revision(revisions, &self.base_name(series)),
             images: series.releases.iter().map(|&(version, tag)| (version, self.image(tag))).collect(),
         };
         component_version(self.name, self.series.iter().map(releases))
     }
 
     /// One for each series. `file` names the template, the file and its format.
-    pub fn parameters(&self, table: &str, file: &ParametersDefinitionSpec) -> Vec<ParametersDefinition> {
+    pub fn parameters(
+        &self,
+        revisions: &[Revision],
+        table: &str,
+        file: &ParametersDefinitionSpec,
+    ) -> Vec<ParametersDefinition> {
         let definition = |series| {
             let base = self.base_name(series);
-            let file = ParametersDefinitionSpec { component_def: every_revision(&base), ..file.clone() };
+            let file = ParametersDefinitionSpec { component_def: every_revision(revisions, &base), ..file.clone() };
             parameters_definition(&Revision::FIRST.name(&base), table, &base, file)
         };
         self.series.iter().map(definition).collect()

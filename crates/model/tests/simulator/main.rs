@@ -1,4 +1,4 @@
-//! The real planners under faults, one seed at a time.
+//! The real controllers under faults, one seed at a time.
 
 mod backups;
 mod cases;

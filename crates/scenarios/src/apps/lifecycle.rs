@@ -169,6 +169,7 @@ spec:
 #[test]
 fn a_cluster_that_cannot_start_says_why_and_can_be_deleted() {
     let mut s = store::installed();
+    s.add_default_storage_class();
     s.apply(&object(Kind::Node, "small", json!({"status": {"allocatable": {"memory": "1Gi"}}})));
     s.world.crashes = |_, _| true;
     for (changes, expected, words) in [

@@ -71,7 +71,9 @@ pub fn ensure_schedule(
             mark_removals(&json_of(&live.spec.merged), &mut merged);
             let deadline = spec.starting_deadline_minutes;
             let spec = json!({"schedules": spec.schedules, "startingDeadlineMinutes": deadline, "merged": merged});
-            ctx.patch_if_unchanged(live, json!({"spec": spec}));
+            // The annotation of release 0.1.0 is outdated from now on, and would count if an old CRD dropped the field.
+            let annotations = json!({annotation::MERGED_BACKUP: null});
+            ctx.patch_if_unchanged(live, json!({"metadata": {"annotations": annotations}, "spec": spec}));
         }
         None if spec.schedules.is_empty() => {}
         None => {

@@ -241,7 +241,14 @@ pub fn apply(ctx: &mut Context, component: &Component, built: Option<(&ResolvedC
     let annotations = annotations.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?.to_owned())));
     set.metadata.annotations.get_or_insert_default().extend(annotations);
     let applied = ctx.ensure(set);
-    ctx.attempt(applied).is_some_and(|set| sync_stop_and_retention(ctx, component, set))
+    if let Some(set) = ctx.attempt(applied) {
+        return sync_stop_and_retention(ctx, component, set);
+    }
+    // With nothing being written, the API server has refused the apply. That must not keep the volumes unprotected.
+    if let Some(set) = resolved.set.filter(|set| ctx.is_settled() && set.is_owned_by(component)) {
+        sync_stop_and_retention(ctx, component, set);
+    }
+    false
 }
 
 fn is_protected(component: &Component) -> bool {
@@ -261,12 +268,9 @@ pub fn sync_stop_and_retention(ctx: &mut Context, component: &Component, set: &I
     if !is_current {
         let protects = is_protected(component).then_some(true);
         let spec = json!({"stop": stop, "persistentVolumeClaimRetentionPolicy": retention, "protectClaims": protects});
-        let mut patch = json!({"spec": spec});
-        // Release 0.1.0 protects volumes with an annotation, which applies until it is removed.
-        if protects.is_none() && set.annotation(annotation::PROTECTED).is_some() {
-            patch["metadata"] = json!({"annotations": {annotation::PROTECTED: null}});
-        }
-        ctx.patch(set, patch, None);
+        // A CRD that Helm has not upgraded drops the field from a merge patch in silence, and keeps the annotation.
+        let annotations = json!({annotation::PROTECTED: protects.map(|_| "true")});
+        ctx.patch(set, json!({"metadata": {"annotations": annotations}, "spec": spec}), None);
     }
     is_current
 }

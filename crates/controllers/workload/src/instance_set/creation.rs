@@ -31,7 +31,7 @@ pub fn create_missing(ctx: &mut Context, set: &Set) {
     let most_writes = ctx.plan.writes.len() + FIRST_BATCH.max(set.pods.len());
     let mut refusals = BTreeMap::<&str, usize>::new();
     for replica in &set.replicas {
-        let is_new = matches!(replica.recorded(), Some(Membership::Founding | Membership::Pending));
+        let is_new = matches!(replica.recorded(), Some(Membership::Bootstrapping | Membership::Pending));
         // A replica that has joined comes back whatever the others do: they may be waiting for it. One that is to leave
         // comes back too, since it may hold the only copy of something.
         let has_joined = matches!(replica.recorded(), Some(Membership::Member | Membership::Joining));
@@ -66,7 +66,7 @@ fn create(ctx: &mut Context, set: &Set, replica: &Replica, template: &Template) 
     let filled = restoration::await_data(ctx, set, replica);
     if ctx.attempt(filled).is_some() {
         // The first pods of a set are not worth an Event each.
-        let has_event = replica.recorded() != Some(Membership::Founding);
+        let has_event = replica.recorded() != Some(Membership::Bootstrapping);
         create_pod(ctx, pod, has_event.then(|| Event::normal("Created", format!("created pod {}", replica.name()))));
     }
 }

@@ -13,8 +13,9 @@ use super::{Replica, Set, claims, failover, last_copy, update};
 /// Takes the next step for each replica. Returns whether none is left to remove, so that pods may be updated.
 pub fn advance(ctx: &mut Context, set: &mut Set) -> bool {
     // One of the first replicas may serve for a moment before that is on record.
-    let serves =
-        |replica: &Replica| replica.membership == Some(Membership::Founding) && replica.pod.is_some_and(pods::is_ready);
+    let serves = |replica: &Replica| {
+        replica.membership == Some(Membership::Bootstrapping) && replica.pod.is_some_and(pods::is_ready)
+    };
     let is_bootstrapped =
         set.replicas.iter().any(|replica| replica.membership == Some(Membership::Member) || serves(replica));
     // The engine is asked for one change at a time, and gets its new members before it loses old ones.
@@ -38,9 +39,9 @@ pub fn advance(ctx: &mut Context, set: &mut Set) -> bool {
             (None, _) if replica.membership.is_some() => return Ok(replica.membership),
             (None, false) => return Ok(None),
             (None, true) if is_bootstrapped => Pending,
-            (None, true) => Founding,
-            (Some(Founding), _) if is_ready => Member,
-            (Some(Founding | Pending), false) => failover::allow_removal(ctx, set, replica).map(|()| Left)?,
+            (None, true) => Bootstrapping,
+            (Some(Bootstrapping), _) if is_ready => Member,
+            (Some(Bootstrapping | Pending), false) => failover::allow_removal(ctx, set, replica).map(|()| Left)?,
             (Some(Pending), true) if is_chosen(next_joiner) => Joining,
             (Some(Joining), true) if is_chosen(joiner) => join(ctx, set, replica).map(|()| Member)?,
             (Some(Leaving), true) => Joining,

@@ -24,7 +24,8 @@ use crate::instance_set::placement::target_node;
 
 /// What a PVC that is created now for this replica is to be filled from.
 pub fn request(ctx: &Context, set: &Set, replica: &Replica) -> Result<Option<RestoreRequest>, Wait> {
-    let Some(mut request) = RestoreRequest::on(set.object).filter(|_| replica.recorded() == Some(Membership::Founding))
+    let Some(mut request) =
+        RestoreRequest::on(set.object).filter(|_| replica.recorded() == Some(Membership::Bootstrapping))
     else {
         return replica_restore_request(ctx, set.object, replica.name());
     };
@@ -42,7 +43,7 @@ pub fn await_data(ctx: &mut Context, set: &Set, replica: &Replica) -> Result<(),
     check_receipts(ctx, set, replica)?;
     let copies =
         RestoreRequest::on(set.object).is_some_and(|request| request.is_for_first_pod && !request.volumes.is_empty());
-    let first = set.wanted().next().filter(|first| copies && first.recorded() == Some(Membership::Founding));
+    let first = set.wanted().next().filter(|first| copies && first.recorded() == Some(Membership::Bootstrapping));
     match first.filter(|first| {
         claims::of_replica(ctx, set, first)
             .iter()
@@ -61,7 +62,7 @@ fn receipt(set: &Set, request: &RestoreRequest) -> String {
 
 /// Fails for a PVC that existed before the restore, and so was never given the request.
 fn check_receipts(ctx: &Context, set: &Set, replica: &Replica) -> Result<(), Wait> {
-    if RestoreRequest::on(set.object).is_none() || replica.recorded() != Some(Membership::Founding) {
+    if RestoreRequest::on(set.object).is_none() || replica.recorded() != Some(Membership::Bootstrapping) {
         return Ok(());
     }
     let Some(request) = request(ctx, set, replica)? else { return Ok(()) };

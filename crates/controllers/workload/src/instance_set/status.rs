@@ -98,10 +98,9 @@ pub fn report(ctx: &mut Context, set: &Set) {
 /// Whether the set's first pods are on their way, with nothing unusual about them.
 fn is_starting_up(set: &Set, waits: &[Wait]) -> bool {
     use Reason::*;
-    set.replicas
-        .iter()
-        .all(|replica| replica.wanted && matches!(replica.recorded(), Some(Membership::Founding | Membership::Member)))
-        && set.replicas.iter().any(|replica| replica.membership == Some(Membership::Founding))
+    set.replicas.iter().all(|replica| {
+        replica.wanted && matches!(replica.recorded(), Some(Membership::Bootstrapping | Membership::Member))
+    }) && set.replicas.iter().any(|replica| replica.membership == Some(Membership::Bootstrapping))
         && waits
             .iter()
             .all(|wait| matches!(wait.reason, Reconciling | Predecessor | VolumePending | PodStarting | PodNotReady))

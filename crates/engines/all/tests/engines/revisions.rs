@@ -107,7 +107,9 @@ fn a_new_revision_restarts_no_pod_and_gives_new_clusters_the_same_backups_and_ve
 
     let release = next_release();
     for object in all_objects() {
-        assert!(release.contains(&object), "an upgrade would change or remove {}", name(&object));
+        let makes_pods = ["ComponentDefinition", "ConfigMap"].contains(&text(&object["kind"]));
+        let is_kept = |new: &Value| if makes_pods { *new == object } else { name(new) == name(&object) };
+        assert!(release.iter().any(is_kept), "an upgrade would change or remove {}", name(&object));
     }
     apply(&mut world, &release);
     world.restart_operator();
@@ -130,4 +132,39 @@ fn a_new_revision_restarts_no_pod_and_gives_new_clusters_the_same_backups_and_ve
     for pod in in_namespace(&world, "Pod", "later") {
         assert_eq!(pod["spec"]["containers"][0]["workingDir"], "/revised", "{}", name(pod));
     }
+}
+
+#[test]
+fn a_users_copy_of_a_definition_keeps_its_image_and_is_no_topologys_choice() {
+    let mut objects = all_objects();
+    for (original, copy_name) in [("postgresql-16-1.0.0", "postgresql-16-1.0.1"), ("valkey-9", "valkey-9-custom")] {
+        let definitions = of_kind(&objects, "ComponentDefinition");
+        let mut copy = definitions.into_iter().find(|definition| name(definition) == original).unwrap().clone();
+        copy["metadata"]["name"] = copy_name.into();
+        copy["spec"]["runtime"]["containers"][0]["image"] = "example.test/own:1".into();
+        objects.push(copy);
+    }
+    let cluster = |name: &str, mut spec: Value| {
+        spec["terminationPolicy"] = "Delete".into();
+        json!({"apiVersion": "apps.kubeblocks.io/v1", "kind": "Cluster", "metadata": {"name": name}, "spec": spec})
+    };
+    let mut world = empty_world();
+    apply(&mut world, &objects);
+    apply(
+        &mut world,
+        &[
+            cluster(
+                "own",
+                json!({"componentSpecs": [{"name": "db", "componentDef": "postgresql-16-1.0.1", "replicas": 1}]}),
+            ),
+            cluster(
+                "stock",
+                json!({"clusterDef": "valkey", "topology": "replication", "componentSpecs": [{"name": "valkey", "replicas": 2}, {"name": "valkey-sentinel", "replicas": 3}]}),
+            ),
+        ],
+    );
+    world.settle().unwrap();
+    let find = |kind, wanted| stored(&world, kind).into_iter().find(|object| name(object) == wanted).unwrap();
+    assert_eq!(find("Pod", "own-db-0")["spec"]["containers"][0]["image"], "example.test/own:1");
+    assert_eq!(find("Component", "stock-valkey")["spec"]["compDef"], "valkey-9");
 }

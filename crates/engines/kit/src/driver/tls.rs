@@ -21,8 +21,8 @@ use super::Shared;
 
 /// Where the certificate is mounted.
 pub const TLS_FOLDER: &str = "/etc/pki/tls";
-/// The paths of the mounted files.
 
+/// The paths of the mounted files.
 #[derive(Clone)]
 pub struct Certificates {
     pub authorities: PathBuf,

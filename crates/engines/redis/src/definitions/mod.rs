@@ -35,7 +35,7 @@ pub fn for_pods(product: &Product, revision: Revision) -> PodDefinitions {
     all
 }
 
-pub fn shared_by_redis() -> SharedDefinitions {
+pub fn shared_by_redis(_: &[Revision]) -> SharedDefinitions {
     let of_servers = parameters(&REDIS, REDIS.name, &server::config_name(&REDIS));
     let of_shards = parameters(&REDIS, cluster::NAME, cluster::CONFIG);
     SharedDefinitions {
@@ -47,9 +47,9 @@ pub fn shared_by_redis() -> SharedDefinitions {
     }
 }
 
-pub fn shared_by_valkey() -> SharedDefinitions {
+pub fn shared_by_valkey(revisions: &[Revision]) -> SharedDefinitions {
     SharedDefinitions {
-        clusters: vec![topologies::valkey()],
+        clusters: vec![topologies::valkey(revisions)],
         shardings: Vec::new(),
         versions: [VALKEY.name, &sentinel::name(&VALKEY)].map(|name| versions(&VALKEY, name)).into(),
         parameters: parameters(&VALKEY, VALKEY.name, &server::config_name(&VALKEY)),

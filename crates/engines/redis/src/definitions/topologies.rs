@@ -1,7 +1,10 @@
 //! The ClusterDefinitions. Sentinels and servers find each other in any order, so no topology has `orders`.
 
 use ashlar_api::{ClusterDefinition, Topology, TopologySharding};
-use ashlar_engine_kit::definitions::{cluster_definition, topology};
+use ashlar_engine_kit::{
+    Revision,
+    definitions::{cluster_definition, topology},
+};
 
 use super::cluster;
 
@@ -20,11 +23,18 @@ pub fn redis() -> ClusterDefinition {
     cluster_definition("redis", topologies)
 }
 
-pub fn valkey() -> ClusterDefinition {
-    // Without the `^`, a pattern would be the exact name of the first revision, and select no other.
+pub fn valkey(revisions: &[Revision]) -> ClusterDefinition {
+    // Only exact names, because a prefix would prefer a user's copy such as `valkey-9-custom`, which has no backups.
+    let exactly = |base: String| match revisions {
+        [only] => only.name_unless_first(&base),
+        _ => format!(
+            "^({})$",
+            Vec::from_iter(revisions.iter().map(|revision| revision.name_unless_first(&base))).join("|")
+        ),
+    };
     let replication = |name: &str, major: u8| {
-        let servers = format!("^valkey-{major}");
-        let sentinels = format!("^valkey-sentinel-{major}");
+        let servers = exactly(format!("valkey-{major}"));
+        let sentinels = exactly(format!("valkey-sentinel-{major}"));
         topology(name, &[("valkey", &servers), ("valkey-sentinel", &sentinels)])
     };
     let topologies = vec![

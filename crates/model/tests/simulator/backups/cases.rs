@@ -53,7 +53,7 @@ fn remove_cluster(world: &mut World) -> Result<()> {
     world.settle()
 }
 
-/// A Restore that has just ended, as its planner leaves it.
+/// A Restore that has just ended, as its controller leaves it.
 fn restored(world: &mut World, backup: &str, damage: Option<Damage>) -> Result<()> {
     world.server.now += SignedDuration::from_secs(10);
     let name = format!("restore-{}", world.server.version());

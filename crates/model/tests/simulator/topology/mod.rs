@@ -1,4 +1,4 @@
-//! The topology planners under faults, with a broker that is changed by hand, wiped, and down at times.
+//! The topology controllers under faults, with a broker that is changed by hand, wiped, and down at times.
 
 mod desired;
 
