@@ -53,12 +53,14 @@ fn a_new_operator_changes_nothing_in_a_settled_world() {
     }
     let changes = s.world.server.log.len();
     let steps = s.world.journal.len();
+    let before = outcome(&s);
 
     s.world.restart_operator();
     s.settle();
-    let changed = Vec::from_iter(
-        s.world.server.log[changes..].iter().map(|change| format!("{} {}", change.key, change.object["status"])),
-    );
+    // A running archive is reported as waiting until the new operator has heard from its worker.
+    let changed = s.world.server.log[changes..].iter().map(|change| &change.key);
+    let changed = Vec::from_iter(changed.filter(|key| key.kind != Kind::Backup));
+    assert!(outcome(&s) == before);
     assert!(changed.is_empty() && s.world.journal.len() == steps, "{changed:?} {:?}", &s.world.journal[steps..]);
 }
 
@@ -138,7 +140,10 @@ fn deleting_the_examples_leaves_nothing_behind() {
     let mut rng = Rng::with_seed(0);
     rng.shuffle(&mut keys);
     for key in keys {
-        s.delete(key.kind, &key.name);
+        // A Permission goes with its User.
+        if s.find(key.kind, &key.name).is_some() {
+            s.delete(key.kind, &key.name);
+        }
         if rng.bool() {
             s.settle();
         }

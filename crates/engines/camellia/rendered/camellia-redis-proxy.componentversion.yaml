@@ -6,7 +6,7 @@ metadata:
 spec:
   compatibilityRules:
   - compDefs:
-    - ^camellia-redis-proxy-[0-9]+\.[0-9]+\.[0-9]+
+    - camellia-redis-proxy-1.0.0
     releases:
     - "1.4.0"
   releases:

@@ -6,14 +6,14 @@ metadata:
 spec:
   compatibilityRules:
   - compDefs:
-    - ^mysql-8\.0-[0-9]+\.[0-9]+\.[0-9]+
+    - mysql-8.0-1.0.0
     releases:
     - "8.0.33"
     - "8.0.35"
     - "8.0.45"
     - "8.0.46"
   - compDefs:
-    - ^mysql-8\.4-[0-9]+\.[0-9]+\.[0-9]+
+    - mysql-8.4-1.0.0
     releases:
     - "8.4.0"
     - "8.4.2"

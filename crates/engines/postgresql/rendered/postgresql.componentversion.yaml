@@ -6,31 +6,31 @@ metadata:
 spec:
   compatibilityRules:
   - compDefs:
-    - ^postgresql-14-[0-9]+\.[0-9]+\.[0-9]+
+    - postgresql-14-1.0.0
     releases:
     - "14.7.2"
     - "14.8.0"
     - "14.18.0"
     - "14.23.0"
   - compDefs:
-    - ^postgresql-15-[0-9]+\.[0-9]+\.[0-9]+
+    - postgresql-15-1.0.0
     releases:
     - "15.7.0"
     - "15.13.0"
     - "15.18.0"
   - compDefs:
-    - ^postgresql-16-[0-9]+\.[0-9]+\.[0-9]+
+    - postgresql-16-1.0.0
     releases:
     - "16.4.0"
     - "16.9.0"
     - "16.14.0"
   - compDefs:
-    - ^postgresql-17-[0-9]+\.[0-9]+\.[0-9]+
+    - postgresql-17-1.0.0
     releases:
     - "17.5.0"
     - "17.10.0"
   - compDefs:
-    - ^postgresql-18-[0-9]+\.[0-9]+\.[0-9]+
+    - postgresql-18-1.0.0
     releases:
     - "18.1.0"
     - "18.4.0"

@@ -4,7 +4,7 @@ kind: ParametersDefinition
 metadata:
   name: rabbitmq-1.0.0
 spec:
-  componentDef: ^rabbitmq-[0-9]+\.[0-9]+\.[0-9]+
+  componentDef: rabbitmq-1
   fileFormatConfig:
     format: properties
   fileName: rabbitmq.conf

@@ -6,7 +6,7 @@ metadata:
 spec:
   compatibilityRules:
   - compDefs:
-    - ^rabbitmq-[0-9]+\.[0-9]+\.[0-9]+
+    - rabbitmq-1.0.0
     releases:
     - "3.12.14"
     - "3.13.7"

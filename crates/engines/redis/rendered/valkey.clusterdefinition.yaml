@@ -13,18 +13,18 @@ spec:
   - name: replication
     components:
     - name: valkey
-      compDef: ^valkey-9
+      compDef: valkey-9
     - name: valkey-sentinel
-      compDef: ^valkey-sentinel-9
+      compDef: valkey-sentinel-9
   - name: replication-8
     components:
     - name: valkey
-      compDef: ^valkey-8
+      compDef: valkey-8
     - name: valkey-sentinel
-      compDef: ^valkey-sentinel-8
+      compDef: valkey-sentinel-8
   - name: replication-9
     components:
     - name: valkey
-      compDef: ^valkey-9
+      compDef: valkey-9
     - name: valkey-sentinel
-      compDef: ^valkey-sentinel-9
+      compDef: valkey-sentinel-9
