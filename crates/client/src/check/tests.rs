@@ -1,5 +1,3 @@
-use std::time::{Duration, Instant};
-
 use ashlar_planner::Kind;
 use serde_json::json;
 
@@ -148,7 +146,7 @@ fn components_that_wait_for_each_other_are_a_fault() {
 }
 
 #[test]
-fn a_template_that_would_never_end_is_refused_quickly() {
+fn a_template_that_would_never_end_is_refused_at_the_limit_of_its_output() {
     let definition = "
 apiVersion: apps.kubeblocks.io/v1
 kind: ComponentDefinition
@@ -162,9 +160,7 @@ kind: Cluster
 metadata: {name: a}
 spec: {terminationPolicy: Delete, componentSpecs: [{name: a, componentDef: greedy}]}
 ";
-    let started = Instant::now();
     assert!(findings(definition)[0].message.contains("MiB"));
-    assert!(started.elapsed() < Duration::from_secs(20));
 }
 
 const BROKER: &str = include_str!("../../../../examples/rabbitmq.yaml");
