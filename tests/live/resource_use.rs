@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::causes::Case;
 
 /// Gives the operator's requests a name in the API server's own metrics.
-const FLOW: &str = "
+pub const FLOW: &str = "
 apiVersion: flowcontrol.apiserver.k8s.io/v1
 kind: FlowSchema
 metadata: {name: ashlar-operator}
@@ -22,7 +22,7 @@ spec:
       resourceRules: [{verbs: ['*'], apiGroups: ['*'], resources: ['*'], namespaces: ['*'], clusterScope: true}]
 ";
 
-async fn operator_requests(t: &Test) -> Result<u64> {
+pub async fn operator_requests(t: &Test) -> Result<u64> {
     let metrics = t.kubectl(&["get", "--raw", "/metrics"]).await?;
     let name = r#"apiserver_flowcontrol_dispatched_requests_total{flow_schema="ashlar-operator""#;
     let count = metrics.lines().filter(|line| line.starts_with(name)).find_map(|line| line.rsplit(' ').next());

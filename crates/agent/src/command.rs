@@ -34,6 +34,8 @@ enum Command {
     Serve,
     /// Start a built-in engine and supervise it
     Run { engine: String },
+    /// Check that this container's image can run a built-in engine's data
+    CheckImage { engine: String },
     /// Pipe another replica's dataDump into this pod's dataLoad
     Load,
     /// Do one step of a backup or a restore
@@ -90,17 +92,25 @@ async fn execute(command: Command, context: &Context, drivers: &[DriverEntry]) -
             context.set_ready(true);
             context.stopping().await;
         }
+        Command::CheckImage { engine } => {
+            if let Some(check) = find_driver(drivers, &engine)?.check_image {
+                check(serde_json::from_str(&context.require(pod::env::IMAGE_CHECK)?)?).await?;
+            }
+        }
         Command::Run { engine } => {
-            let Some(entry) = drivers.iter().find(|entry| entry.name == engine) else {
-                let known: Vec<_> = drivers.iter().map(|entry| entry.name).collect();
-                anyhow::bail!("there is no driver named {engine}; there are: {}", known.join(", "));
-            };
-            let driver = (entry.new)(context.clone())?;
+            let driver = (find_driver(drivers, &engine)?.new)(context.clone())?;
             let _tasks = server::listen(context, Some(driver.clone())).await?;
             return driver.run().await;
         }
     }
     Ok(ExitStatus::default())
+}
+
+fn find_driver<'a>(drivers: &'a [DriverEntry], engine: &str) -> anyhow::Result<&'a DriverEntry> {
+    drivers.iter().find(|entry| entry.name == engine).with_context(|| {
+        let known: Vec<_> = drivers.iter().map(|entry| entry.name).collect();
+        format!("there is no driver named {engine}; there are: {}", known.join(", "))
+    })
 }
 
 fn handle_signals(context: Context) -> std::io::Result<impl Future<Output = ()>> {

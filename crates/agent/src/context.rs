@@ -7,11 +7,11 @@ use std::{
 };
 
 use anyhow::Context as _;
-use ashlar_protocol::{Configuration, REVISION, Report, Waiting, failover::ReplicaStatus, pod};
+use ashlar_protocol::{Configuration, REVISION, Report, Waiting, access::Access, failover::ReplicaStatus, pod};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use crate::text::Secrets;
+use crate::{Declarations, text::Secrets};
 
 /// For running outside a pod: a folder that stands in for `/`. The agent then listens on the pod's address only.
 pub const ROOT_VARIABLE: &str = "ASHLAR_ROOT";
@@ -37,6 +37,7 @@ struct State {
     environment: BTreeMap<String, String>,
     configuration: watch::Sender<Option<Arc<Configuration>>>,
     report: watch::Sender<Report>,
+    declarations: Declarations,
     ready: watch::Sender<bool>,
     probe_requests: watch::Sender<()>,
     stopping: CancellationToken,
@@ -70,6 +71,7 @@ impl Context {
             environment,
             configuration: watch::Sender::default(),
             report: watch::Sender::new(Report { revision: REVISION, ..Default::default() }),
+            declarations: Declarations::default(),
             ready: watch::Sender::new(false),
             probe_requests: watch::Sender::default(),
             stopping: CancellationToken::new(),
@@ -120,10 +122,20 @@ impl Context {
     pub fn configure(&self, configuration: Configuration) {
         self.update_report(|report| report.rejects_configuration = false);
         self.0.secrets.add_credentials(&configuration.credentials);
-        for password in configuration.accounts.values() {
+        for password in configuration.accounts.values().chain(&configuration.pooler_password) {
             self.add_secret(password);
         }
         self.0.configuration.send_if_modified(|current| replace(current, Some(Arc::new(configuration))));
+    }
+
+    /// The databases and logins that the operator has declared.
+    pub fn declarations(&self) -> &Declarations {
+        &self.0.declarations
+    }
+
+    /// Reports which [`Configuration::access`] is in force.
+    pub fn set_access(&self, access: Option<Access>) {
+        self.0.report.send_if_modified(|report| replace(&mut report.access, access.map(Box::new)));
     }
 
     /// Sets the answer of `/ready`, which starts as false.

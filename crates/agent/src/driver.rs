@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, process::ExitStatus};
 
 use anyhow::Context as _;
-use ashlar_protocol::{Outcome, backup::Extract, pod::env};
+use ashlar_protocol::{Outcome, backup::Extract, image::Needs, pod::env};
 use async_trait::async_trait;
 
 use crate::{Metrics, Sink};
@@ -42,6 +42,10 @@ pub enum Operation {
     AddShard { shard: String },
     /// `shardRemove`: move all data off a shard.
     RemoveShard { shard: String },
+    /// For a pooler: hold new transactions, and succeed once none is left on the primary of this epoch.
+    Drain { epoch: i64 },
+    /// Output [`Driver::needs`] as JSON. The agent does this itself.
+    ListNeeds,
 }
 
 impl Operation {
@@ -69,6 +73,8 @@ impl Operation {
             OperationName::Leave => Self::Leave { pod: required("KB_LEAVE_MEMBER_POD_NAME")? },
             OperationName::AddShard => Self::AddShard { shard: required("KB_ADD_SHARD_NAME")? },
             OperationName::RemoveShard => Self::RemoveShard { shard: required("KB_REMOVE_SHARD_NAME")? },
+            OperationName::Drain => Self::Drain { epoch: required(env::EPOCH)?.parse()? },
+            OperationName::ListNeeds => Self::ListNeeds,
         })
     }
 
@@ -91,6 +97,11 @@ pub trait Driver: Send + Sync + 'static {
     /// Calls are repeated, and the future is dropped at the action's timeout, so operations must be idempotent.
     async fn operate(&self, operation: Operation) -> anyhow::Result<Outcome> {
         Err(operation.unsupported())
+    }
+
+    /// What the data needs of an image, beside the engine's series.
+    async fn needs(&self) -> anyhow::Result<Needs> {
+        Ok(Needs::default())
     }
 
     /// Answers [`Context::ask_peer`] from another pod of the Component, whose agent may be older or newer.

@@ -9,7 +9,9 @@ use std::{
 };
 
 use anyhow::Context as _;
-use ashlar_protocol::{Capabilities, Capability, FromAgent, Outcome, PING_SECONDS, Rejection, ToAgent, VERSION};
+use ashlar_protocol::{
+    Capabilities, Capability, FromAgent, Handler, Outcome, PING_SECONDS, Rejection, ToAgent, VERSION,
+};
 use futures::{StreamExt, stream::FuturesUnordered};
 use serde::Deserialize;
 use tokio::time::{Instant, sleep_until, timeout};
@@ -46,6 +48,7 @@ impl Sessions {
         reports.mark_changed();
         let mut awaited_ids = BTreeSet::new();
         let mut outcomes = FuturesUnordered::new();
+        let mut declarer = self.context.declarations().open();
         let mut last_heard = Instant::now();
         loop {
             tokio::select! {
@@ -61,23 +64,31 @@ impl Sessions {
                     awaited_ids.remove(&id);
                     self.calls.delivered(&id);
                 }
+                verdicts = declarer.new_verdicts() => for (id, verdict) in verdicts {
+                    let outcome = Outcome::Succeeded(serde_json::to_string(&verdict)?);
+                    send(&mut link, &FromAgent::Finished { id, outcome }).await?;
+                },
                 line = link.next_line() => {
                     let line = line?;
                     last_heard = Instant::now();
                     match serde_json::from_slice(&line) {
                         Ok(ToAgent::Configure(configuration)) => self.context.configure(*configuration),
-                        Ok(ToAgent::Call(call)) if awaited_ids.insert(call.id.clone()) => {
+                        Ok(ToAgent::Call(call)) => {
                             let id = call.id.clone();
-                            let outcome = self.calls.start_or_join(*call);
-                            outcomes.push(async { (id, outcome.await) });
+                            if let Handler::Declare(declaration) = call.action.handler {
+                                declarer.declare(id, *declaration);
+                            // This connection may be waiting for the outcome already.
+                            } else if awaited_ids.insert(id.clone()) {
+                                let outcome = self.calls.start_or_join(*call);
+                                outcomes.push(async { (id, outcome.await) });
+                            }
                         }
+                        Ok(ToAgent::Withdraw { id }) => declarer.withdraw(&id),
                         Ok(ToAgent::Ping) => send(&mut link, &FromAgent::Pong).await?,
                         Ok(ToAgent::Hello { capabilities, .. }) => {
                             tracing::info!("the operator has connected");
                             operator_capabilities = capabilities;
                         }
-                        // This connection already waits for the outcome of the call.
-                        Ok(ToAgent::Call(_)) => {}
                         Ok(ToAgent::Rejected(rejection)) => tracing::warn!("the operator does not understand {rejection}"),
                         Ok(ToAgent::Unknown) | Err(_) => self.reject(&mut link, &line, &operator_capabilities).await?,
                     }
@@ -137,7 +148,10 @@ mod tests {
         let (agent, mut operator) = Link::pair();
         tokio::spawn(async move { sessions.serve(agent).await });
         operator.send_line(hello).await;
-        assert_eq!(next(&mut operator).await["capabilities"], json!(["actions", "failover", "rejections"]));
+        assert_eq!(
+            next(&mut operator).await["capabilities"],
+            json!(["actions", "failover", "declarations", "rejections"])
+        );
         assert_eq!(next(&mut operator).await["report"]["reconfigures"], true);
         (context, operator)
     }

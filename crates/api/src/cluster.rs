@@ -50,6 +50,8 @@ api_structs! {
         /// The components, such as a database, its sentinels or a proxy. A Cluster has at most 128 components and
         /// shardings. Removing an entry deletes that component.
         pub component_specs: Vec<ClusterComponent>,
+        /// The other namespaces whose Databases and DatabaseUsers may use this Cluster, or `*` for all.
+        pub database_namespaces: Vec<String>,
         /// Fills a new Cluster from a Backup. It has no effect on a Cluster that already exists.
         pub restore: Option<ClusterRestore>,
         /// The RuntimeClass of all pods.
@@ -237,6 +239,8 @@ api_structs! {
     pub struct ClusterComponentStatus {
         /// The name of the ComponentDefinition that was chosen.
         pub comp_def: String,
+        /// The extensions that the image was chosen for. They stay when the last Database that names them is deleted.
+        pub extensions: Vec<String>,
         /// The error of each failed pod, by `KIND/NAME`.
         pub message: BTreeMap<String, String>,
         /// The Cluster's `metadata.generation` that this entry describes.
@@ -274,5 +278,13 @@ api_structs! {
         pub phase: Option<ActionPhase>,
         /// When the operator first tried to run the action.
         pub start_time: Option<Time>,
+    }
+}
+
+impl Cluster {
+    /// Whether the Databases and DatabaseUsers of this namespace may use the Cluster.
+    pub fn allows_databases_of(&self, namespace: &str) -> bool {
+        self.metadata.namespace.as_deref() == Some(namespace)
+            || self.spec.database_namespaces.iter().any(|allowed| allowed == namespace || allowed == "*")
     }
 }

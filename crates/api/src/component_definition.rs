@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::{core::v1::PodSpec, rbac::v1::PolicyRule};
 
 use crate::{
-    Action, ComponentService, DefinitionStatus, LifecycleActions, PasswordConfig, PodUpdatePolicy, Required,
-    UpdateStrategy, Var,
+    Action, ClientSupport, ComponentService, DefinitionStatus, LifecycleActions, PasswordConfig, PodUpdatePolicy,
+    Required, UpdateStrategy, Var,
 };
 
 api_enums! {
@@ -42,6 +42,8 @@ api_structs! {
         /// When a Component's `Available` condition is true. By default `availableProbe` must succeed in every replica
         /// or, without that probe, the phase must be `Running`.
         pub available: Option<Availability>,
+        /// What the engine offers to Databases and DatabaseUsers, and how their Secrets describe it.
+        pub clients: Option<ClientSupport>,
         /// Templates of configuration files. A Cluster can override them.
         pub configs: Vec<FileTemplate>,
         /// Free text for readers.
@@ -52,6 +54,9 @@ api_structs! {
         pub exporter: Option<Exporter>,
         /// Lets Clusters run this engine on the host's network.
         pub host_network: Option<HostNetwork>,
+        /// The name of the pod's user, for an engine that must find it in `/etc/passwd`. That file is replaced in a
+        /// Cluster's own image and in an image for extensions, which may have other user IDs.
+        pub image_user: String,
         /// Labels for the pods, Services and other objects of each Component.
         pub labels: BTreeMap<String, String>,
         /// The actions and probes through which the operator manages the engine.
@@ -69,6 +74,9 @@ api_structs! {
         pub pod_upgrade_policy: Option<PodUpdatePolicy>,
         /// What the pods may do in their namespace. The rules become the ClusterRole `kb-DEFINITION`.
         pub policy_rules: Vec<PolicyRule>,
+        /// Makes this a pooler for the Cluster's component whose definition matches this prefix or regular expression.
+        /// The operator tells its driver where the primary is, and has it hold its clients during a switchover.
+        pub pooler_of: String,
         /// Who maintains the definition. Free text for readers.
         pub provider: String,
         /// How many replicas a Component may have. Defaults to between 1 and 1024.

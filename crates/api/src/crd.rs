@@ -8,6 +8,7 @@ use kube::{CustomResourceExt, core::ApiResource};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 
 use crate::{
+    database,
     schema::{Definition, Type, Types, Variant},
     topology,
 };
@@ -42,7 +43,9 @@ impl Served {
             normalize(schema);
             describe_kind(schema, &types, kind);
             if kind == "OpsRequest" {
-                make_request_immutable(schema);
+                make_immutable(schema, is_immutable_in_request);
+            } else if self.resource.group == database::GROUP {
+                make_immutable(schema, |name| database::immutable_fields(kind).contains(&name));
             }
             if self.resource.group == topology::GROUP {
                 topology::rules::complete(kind, schema);
@@ -54,9 +57,9 @@ impl Served {
     /// The columns of `kubectl get` that follow the kind's own.
     fn common_columns(&self) -> Vec<CustomResourceColumnDefinition> {
         let kind = self.resource.kind.as_str();
-        let is_topology = self.resource.group == topology::GROUP;
+        let has_no_phase = [topology::GROUP, database::GROUP].contains(&self.resource.group.as_str());
         let mut columns = Vec::new();
-        if is_topology {
+        if has_no_phase {
             columns.push(column("READY", "string", r#".status.conditions[?(@.type=="Ready")].status"#));
         } else if kind == "Rollout" {
             columns.push(column("STATE", "string", ".status.state"));
@@ -65,7 +68,7 @@ impl Served {
         }
         columns.push(column("AGE", "date", ".metadata.creationTimestamp"));
 
-        let (reason, message) = if is_topology {
+        let (reason, message) = if has_no_phase {
             (".status.waits[0].reason", r#".status.conditions[?(@.type=="Ready")].message"#)
         } else {
             match kind {
@@ -83,12 +86,15 @@ impl Served {
     }
 }
 
-/// Forbids changes to an OpsRequest's spec, except to the fields that cancel it, force it or set its time limits.
-/// The operator reads the spec again at each step, so a change could leave a request half carried out.
-fn make_request_immutable(schema: &mut JSONSchemaProps) {
+/// Only the fields that cancel an OpsRequest, force it or set its time limits may change. The operator reads the spec
+/// again at each step, so another change could leave a request half carried out.
+fn is_immutable_in_request(name: &str) -> bool {
+    !matches!(name, "cancel" | "force" | "enqueueOnForce") && !name.contains("Seconds")
+}
+
+/// Forbids changes to some fields of the spec.
+fn make_immutable(schema: &mut JSONSchemaProps, is_immutable: impl Fn(&str) -> bool) {
     let Some(spec) = schema.properties.as_mut().and_then(|parts| parts.get_mut("spec")) else { return };
-    let is_immutable =
-        |name: &&String| !matches!(name.as_str(), "cancel" | "force" | "enqueueOnForce") && !name.contains("Seconds");
     let rule = |name: &String| ValidationRule {
         rule: format!(
             "has(self.{name}) == has(oldSelf.{name}) && (!has(self.{name}) || self.{name} == oldSelf.{name})"
@@ -96,8 +102,9 @@ fn make_request_immutable(schema: &mut JSONSchemaProps) {
         message: Some(format!("{name} cannot be changed")),
         ..Default::default()
     };
-    spec.x_kubernetes_validations =
-        Some(spec.properties.iter().flat_map(|fields| fields.keys()).filter(is_immutable).map(rule).collect());
+    spec.x_kubernetes_validations = Some(
+        spec.properties.iter().flat_map(|fields| fields.keys()).filter(|name| is_immutable(name)).map(rule).collect(),
+    );
 }
 
 fn column(name: &str, kind: &str, path: &str) -> CustomResourceColumnDefinition {

@@ -73,6 +73,9 @@ api_structs! {
     pub struct ComponentVersionSpec {
         /// Which ComponentDefinitions can run which releases.
         pub compatibility_rules: Required<Vec<CompatibilityRule>>,
+        /// Images for the versions that no release has, and for Clusters that need extensions. The first rule that fits
+        /// applies.
+        pub image_rules: Vec<ImageRule>,
         /// The engine versions, with their images.
         pub releases: Required<Vec<Release>>,
     }
@@ -89,6 +92,20 @@ api_structs! {
         pub comp_defs: Required<Vec<String>>,
         /// The names of the releases that they can run.
         pub releases: Required<Vec<String>>,
+    }
+
+    /// Derives the image of the engine's container from a version.
+    pub struct ImageRule {
+        /// The ComponentDefinitions, each as a name, a prefix of a name, or a regular expression.
+        pub comp_defs: Required<Vec<String>>,
+        /// The extensions that the image has beyond those of the releases' images.
+        pub extensions: Vec<String>,
+        /// The image. `${1}` stands for the first group of `versions`.
+        pub image: Required<String>,
+        /// The oldest version for which there is such an image.
+        pub min_version: String,
+        /// A regular expression for the versions.
+        pub versions: Required<String>,
     }
 
     pub struct Release {

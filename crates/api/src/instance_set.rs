@@ -11,9 +11,9 @@ use k8s_openapi::{
 };
 
 use crate::{
-    Action, Durability, FailoverRecord, InstanceUpdateStrategy, InstanceVariation, Ordinals, PodManagementPolicy,
-    PodUpdatePolicy, Probe, ReplicationStatus, Required, RetentionPolicy, Role, UpdateStrategy, Wait,
-    parameters::ComponentParameterSpec,
+    Action, ClientAccess, Durability, FailoverRecord, InstanceUpdateStrategy, InstanceVariation, Ordinals,
+    PodManagementPolicy, PodUpdatePolicy, Probe, ReplicationStatus, Required, RetentionPolicy, Role, UpdateStrategy,
+    Wait, parameters::ComponentParameterSpec,
 };
 
 api_enums! {
@@ -141,6 +141,8 @@ api_structs! {
 
     /// What the pods' agents run. A change restarts no pod.
     pub struct AgentSpec {
+        /// Who may connect.
+        pub access: Option<ClientAccess>,
         /// The probe behind the Component's `Available` condition.
         pub available_probe: Option<Probe>,
         /// Writes a replica's data to standard output, for `dataLoad`.
@@ -153,6 +155,8 @@ api_structs! {
         pub member_join: Option<Action>,
         /// Takes a replica out of the engine's cluster.
         pub member_leave: Option<Action>,
+        /// For a pooler, the name of the InstanceSet whose primary it passes its clients to.
+        pub pooler_of: String,
         /// The engine takes a new password without a restart.
         pub reloads_credentials: bool,
         /// Prints the pod's role.

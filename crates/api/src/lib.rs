@@ -33,10 +33,12 @@ macro_rules! api_enums {
 
 mod action;
 pub mod backup;
+mod clients;
 mod cluster;
 mod component;
 mod component_definition;
 mod crd;
+pub mod database;
 mod definitions;
 mod failover;
 mod instance_set;
@@ -54,6 +56,7 @@ pub mod topology;
 mod vars;
 
 pub use action::*;
+pub use clients::*;
 pub use cluster::*;
 pub use component::*;
 pub use component_definition::*;

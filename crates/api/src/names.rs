@@ -39,6 +39,11 @@ pub fn user_secret(user: &str) -> String {
     format!("{user}-user-credentials")
 }
 
+/// The Secret of a Database or DatabaseUser that names no other.
+pub fn credentials_secret(object: &str) -> String {
+    format!("{object}-credentials")
+}
+
 /// The ConfigMap with those of a Component's vars that are not secret.
 pub fn env_config_map(component: &str) -> String {
     format!("{component}-env")

@@ -56,11 +56,11 @@ reasons! {
         "The object needs a feature that Ashlar lacks.",
         "Remove the field.";
     NotAllowed, 1, 0,
-        "A Secret, Backup, broker or other object in another namespace does not exist, or does not allow this namespace to use it.",
-        "Annotate that object with `ashlar.dev/allowed-namespaces`, or a broker with `rabbitmq.com/topology-allowed-namespaces`.";
+        "A Secret, Backup, Cluster or other object in another namespace does not exist, or does not allow this namespace to use it.",
+        "Annotate that object with `ashlar.dev/allowed-namespaces`, or a broker with `rabbitmq.com/topology-allowed-namespaces`. For a Database, list its namespace in the Cluster's `databaseNamespaces`.";
     Conflict, 1, 0,
-        "An older object declares the same thing in the broker differently, or the change would lock the operator out of the broker.",
-        "Make the two objects agree, or delete one.";
+        "An older object declares the same thing in the broker differently, or the change would lock the operator out of the broker. Or a database or login exists already, and is not this object's.",
+        "Make the two objects agree, or delete one. For a database or login, choose another name or set `adopt`.";
     NameTaken, 1, 0,
         "An object with a name that the Cluster needs already exists, and belongs to something else.",
         "Delete that object, or give the Cluster another name.";
@@ -85,6 +85,12 @@ reasons! {
     BrokerDiffers, 2, 0,
         "A queue or exchange exists with other settings, which RabbitMQ cannot change.",
         "Drain the queue or exchange and delete it in the broker, or declare it with the settings that it has.";
+    EngineRefused, 2, 30,
+        "The engine refuses a statement for a Database or DatabaseUser.",
+        "Remove the cause that the message quotes. The statement is repeated.";
+    ImageRefused, 2, 0,
+        "A new image has another series than `serviceVersion`, or lacks an extension, a library or a locale that the data needs. The pods keep their image.",
+        "Name another image, or put the earlier one back.";
     TemplateFailed, 2, 0,
         "A config, a script or a var's expression cannot be rendered.",
         "Correct the template at the line that the message gives.";
@@ -116,7 +122,7 @@ reasons! {
         "A Backup or a BackupRepo is not deleted, because something else depends on it.",
         "Wait, or delete the object that the message names.";
     MissingObject, 3, 30,
-        "An object that the spec refers to does not exist, in Kubernetes or in the broker.",
+        "An object that the spec refers to does not exist, in Kubernetes, in the broker or in the database.",
         "Create the object, or correct the reference.";
     MissingKey, 3, 30,
         "A Secret or ConfigMap lacks a key.",
@@ -127,6 +133,9 @@ reasons! {
     BrokerStopped, 3, 0,
         "The broker's cluster is stopped, has no replicas or is being deleted.",
         "Start the broker's cluster again.";
+    ClusterStopped, 3, 0,
+        "The Cluster of a Database or DatabaseUser is stopped or is being deleted.",
+        "Start the Cluster.";
     BrokerUnreachable, 3, 120,
         "RabbitMQ's management API does not answer, is not trusted or refuses the login.",
         "Check the broker, and the address, certificate and credentials that the message names.";

@@ -10,7 +10,7 @@ use k8s_openapi::{
     apimachinery::pkg::util::intstr::IntOrString,
 };
 
-use crate::{Action, Required};
+use crate::{Action, ClientAccess, Required};
 
 api_enums! {
     /// What deleting a Cluster does.
@@ -71,6 +71,8 @@ api_enums! {
 api_structs! {
     /// The fields that a Cluster's component and the Component made from it have in common.
     pub struct ComponentSettings {
+        /// Who may connect, in PostgreSQL and MySQL. A pooler follows its database's.
+        pub access: Option<ClientAccess>,
         /// Annotations for the pods, Services and account Secrets.
         pub annotations: BTreeMap<String, String>,
         /// Overrides for the definition's configuration templates.
@@ -82,8 +84,14 @@ api_structs! {
         pub enable_instance_api: bool,
         /// Environment variables for all containers. They override the definition's.
         pub env: Vec<EnvVar>,
+        /// Choose an image that has these extensions, such as `vector` or `postgis`. A Database's `extensions` do that
+        /// too, and also create them.
+        pub extensions: Vec<String>,
         /// Name all pods `COMPONENT-ORDINAL` from one sequence, whatever their instance template.
         pub flat_instance_ordinal: bool,
+        /// An image of your own for the engine's container. It needs `serviceVersion`. A built-in engine's pods get it
+        /// only after a check that it has that series and what the data needs.
+        pub image: String,
         /// Whether pods are updated automatically, and how many at a time.
         pub instance_update_strategy: Option<InstanceUpdateStrategy>,
         /// Groups of pods that differ from the rest. Their replicas count towards `replicas`.
@@ -117,6 +125,7 @@ api_structs! {
         /// The other services that the definition's `serviceRefDeclarations` ask for.
         pub service_refs: Vec<ServiceRef>,
         /// The engine's version. Defaults to the newest at creation, which then stays. Changing it upgrades the engine.
+        /// A built-in engine takes any patch release of a series that it has.
         pub service_version: String,
         /// Delete the pods and keep their PVCs.
         pub stop: Option<bool>,

@@ -1,14 +1,15 @@
 //! The status model as text for a terminal.
 
 use ashlar_client::screen::printable;
-use ashlar_client::status::{Health, Replica, Status, Summary, history};
+use ashlar_client::status::{Address, Health, Login, Replica, Status, Summary, history};
 use ashlar_client::text::{age, count};
 use ashlar_client::why;
 use console::style;
 
 use crate::output::table;
 
-const MAX_HISTORY: usize = 5;
+/// For each list below the pods.
+const MAX_ROWS: usize = 5;
 
 fn cell(text: &str) -> String {
     printable(text).replace('\n', " ")
@@ -105,9 +106,27 @@ pub fn tree(status: &Status) -> String {
             cell(&backup.message),
         ]
     };
+    let address = |address: &Address| vec![format!("  {}", cell(&address.text())), cell(&address.target)];
+    let login = |login: &Login| {
+        let place =
+            if login.namespace == summary.namespace { String::new() } else { format!(" -n {}", login.namespace) };
+        let secret = if login.secret.is_empty() { String::new() } else { format!("Secret {}", login.secret) };
+        vec![
+            cell(&format!("  {}/{}{place}", login.kind.to_lowercase(), login.name)),
+            coloured(login.state(), login.health),
+            cell(&secret),
+            cell(login.cause.as_ref().map_or("", |wait| &wait.message)),
+        ]
+    };
     let windows = status.backups.iter().flat_map(|backup| &backup.recovery_windows);
     let lines = |lines: Vec<String>| lines.iter().map(|line| format!("  {}\n", cell(line))).collect::<String>();
     for (heading, total, body) in [
+        ("Connect", 0, table(&[], status.addresses.iter().map(address).collect())),
+        (
+            "Databases and users",
+            status.logins.len(),
+            table(&[], status.logins.iter().take(MAX_ROWS).map(login).collect()),
+        ),
         (
             "Uses",
             0,
@@ -122,9 +141,9 @@ pub fn tree(status: &Status) -> String {
         (
             "Operations",
             status.operations.len(),
-            table(&[], status.operations.iter().take(MAX_HISTORY).map(operation).collect()),
+            table(&[], status.operations.iter().take(MAX_ROWS).map(operation).collect()),
         ),
-        ("Backups", status.backups.len(), table(&[], status.backups.iter().take(MAX_HISTORY).map(backup).collect())),
+        ("Backups", status.backups.len(), table(&[], status.backups.iter().take(MAX_ROWS).map(backup).collect())),
         (
             "Restores to any time",
             0,
@@ -134,7 +153,7 @@ pub fn tree(status: &Status) -> String {
         ("Notices", 0, lines(status.notices.clone())),
         ("Not shown", 0, lines(status.unreadable.clone())),
     ] {
-        let rest = if total > MAX_HISTORY { format!(" ({MAX_HISTORY} of {total})") } else { String::new() };
+        let rest = if total > MAX_ROWS { format!(" ({MAX_ROWS} of {total})") } else { String::new() };
         if !body.is_empty() {
             text += &format!("\n{}{rest}\n{body}", style(heading).bold());
         }

@@ -12,7 +12,7 @@ use maud::{Markup, html};
 
 use crate::page::{Page, badge, link, page};
 use crate::state::Shared;
-use crate::{actions, component, history, routing};
+use crate::{actions, component, connection, history, routing};
 
 pub async fn show(State(console): Shared, Path((namespace, name)): Path<(String, String)>) -> Page {
     let connection = console.connection_for(&namespace, &name)?;
@@ -58,6 +58,7 @@ pub async fn show(State(console): Shared, Path((namespace, name)): Path<(String,
             @for component in &status.components { (component::card(&status, component)) }
             @if !status.uses.is_empty() { .neighbours { span.dim { "↓ This refers to" } @for reference in &status.uses { (neighbour(reference)) } } }
         }
+        section #connection { (connection::card(&status)) }
         section #routing { @if let Some(routes) = routes { (routing::card(routes)) } }
         section #history .pair { (history::operations(&status)) (history::backups(&status)) }
         section #notices { @for notice in &status.notices { p.notice { (notice) } } }

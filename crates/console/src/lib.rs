@@ -4,6 +4,7 @@ mod actions;
 mod cache;
 mod cluster;
 mod component;
+mod connection;
 mod guard;
 mod history;
 mod log;

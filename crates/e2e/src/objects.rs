@@ -49,6 +49,7 @@ fn group_of(kind: &str) -> &'static str {
         "EndpointSlice" => "discovery.k8s.io",
         "StorageClass" => "storage.k8s.io",
         "Lease" => "coordination.k8s.io",
+        "Database" | "DatabaseUser" => "ashlar.dev",
         "RabbitmqCluster" => "rabbitmq.com",
         _ if TOPOLOGY_KINDS.contains(&kind) => "rabbitmq.com",
         _ => "",
@@ -58,7 +59,7 @@ fn group_of(kind: &str) -> &'static str {
 pub fn resource(kind: &str) -> ApiResource {
     let version = match (group_of(kind), kind) {
         (_, "Rollout" | "SuperStream") | ("operations.kubeblocks.io" | "parameters.kubeblocks.io", _) => "v1alpha1",
-        ("dataprotection.kubeblocks.io", _) => "v1alpha1",
+        ("dataprotection.kubeblocks.io" | "ashlar.dev", _) => "v1alpha1",
         ("rabbitmq.com", _) => "v1beta1",
         _ => "v1",
     };

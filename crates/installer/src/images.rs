@@ -21,8 +21,8 @@ pub fn list(values: Option<&Path>) -> Result<String> {
         copy if copy == image => format!("{image}\n"),
         copy => format!("{image} {copy}\n"),
     };
-    // A variable stands for Ashlar's own image or for the engine's.
-    Ok(images.into_iter().filter(|image| !image.is_empty() && !image.contains("$(")).map(line).collect())
+    // A variable stands for Ashlar's own image or for the engine's, and a rule's group for any version.
+    Ok(images.into_iter().filter(|image| !image.is_empty() && !image.contains('$')).map(line).collect())
 }
 
 fn collect<'a>(value: &'a Value, images: &mut BTreeSet<&'a str>) {

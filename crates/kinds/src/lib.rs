@@ -14,6 +14,7 @@ use ashlar_api::{
     backup::{
         ActionSet, Backup, BackupPolicy, BackupPolicyTemplate, BackupRepo, BackupSchedule, Restore, StorageProvider,
     },
+    database::{self, Database, DatabaseUser},
     operations::OpsRequest,
     ops_definition::OpsDefinition,
     parameters::{ComponentParameter, ParamConfigRenderer, Parameter, ParametersDefinition},
@@ -106,6 +107,7 @@ kinds! {
     StorageProvider, BackupRepo, ActionSet, BackupPolicyTemplate, BackupPolicy, BackupSchedule, Backup, Restore,
     Vhost, User, Permission, TopicPermission, Policy, OperatorPolicy, Exchange, Queue, Binding, Federation, Shovel,
     SchemaReplication, SuperStream,
+    Database, DatabaseUser,
     Pod, PersistentVolumeClaim, Service, ConfigMap, Secret, ServiceAccount, RoleBinding, ClusterRole, EndpointSlice,
     PersistentVolume,
     StorageClass, Node, PodDisruptionBudget, RabbitmqCluster,
@@ -123,6 +125,11 @@ impl Kind {
             let message = error.to_string();
             serde::de::Error::custom(message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause))
         })
+    }
+
+    /// Whether objects of this kind declare a login inside a Cluster's engine.
+    pub fn is_login(self) -> bool {
+        self.group() == database::GROUP
     }
 
     /// Whether objects of this kind declare something inside a RabbitMQ broker.

@@ -20,7 +20,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::bail;
 use ashlar_api::topology::EntityId;
 use ashlar_planner::{Authority, Family, Key, Kind, POLL_PERIOD, Registries, Settings, Verb, Write};
-use ashlar_protocol::Outcome;
+use ashlar_protocol::{Handler, Outcome, declaration::Declaration};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
@@ -51,6 +51,8 @@ pub enum JournalEntry {
     Wrote { key: Key, verb: Verb, is_new: bool, remark: String },
     /// A lifecycle action that has succeeded in a pod.
     Called { action: String, pod: Key, parameters: BTreeMap<String, String> },
+    /// A database or a login was declared to the engine in a pod.
+    DeclaredLogin { pod: Key, declaration: Box<Declaration> },
     /// A queue, an exchange or the like was put into a broker.
     Declared { id: EntityId, is_new: bool },
     /// One was deleted from a broker.
@@ -134,10 +136,10 @@ impl World {
         let Some((pod, call)) = self.operator.due_call(index, &self.server) else { return false };
         let outcome = failure.or_else(|| self.engines.refusal(&call)).unwrap_or_else(|| {
             self.engines.run(&self.server, &pod, &call);
-            self.journal.push(JournalEntry::Called {
-                action: call.name.clone(),
-                pod: pod.clone(),
-                parameters: call.parameters.clone(),
+            let pod = pod.clone();
+            self.journal.push(match call.action.handler.clone() {
+                Handler::Declare(declaration) => JournalEntry::DeclaredLogin { pod, declaration },
+                _ => JournalEntry::Called { action: call.name.clone(), pod, parameters: call.parameters.clone() },
             });
             Outcome::Succeeded(String::new())
         });

@@ -10,7 +10,7 @@ use ashlar_planner::{
     Agent, Answer, CallId, Key, Kind, Reconciler, Refusal, Settings, Source, Verb, Watched, Write, broker::RabbitMq,
     external::AnyMutation, registry,
 };
-use ashlar_protocol::{Call, Configuration, Outcome};
+use ashlar_protocol::{ACCESS_REVISION, Call, Configuration, Outcome};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
@@ -320,9 +320,15 @@ impl Operator {
 
     fn poll_agents_of(&mut self, owner: &Key, engines: &mut Engines, workers: &mut Workers, server: &Server) {
         for uid in self.links.get(owner).into_iter().flatten() {
-            let desired_role = self.configured.get(uid).and_then(|configuration| configuration.desired_role.as_ref());
+            let configuration = self.configured.get(uid);
+            let desired_role = configuration.and_then(|configuration| configuration.desired_role.as_ref());
             let report = self.pod(uid, server).map(|(key, pod)| {
-                workers.report(server, key, pod).unwrap_or_else(|| engines.report(server, key, pod, desired_role))
+                let mut report =
+                    workers.report(server, key, pod).unwrap_or_else(|| engines.report(server, key, pod, desired_role));
+                if report.revision >= ACCESS_REVISION {
+                    report.access = configuration.and_then(|configuration| configuration.access.clone()).map(Box::new);
+                }
+                report
             });
             let old = self.core.store.agent(uid);
             if old.is_none_or(|old| old.report != report) {

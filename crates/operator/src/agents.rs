@@ -6,7 +6,7 @@ use std::{
 };
 
 use ashlar_planner::{Agent, Answer, CallId, Key, Link, Store, back_off};
-use ashlar_protocol::{Call, Configuration, Outcome, Report, ToAgent};
+use ashlar_protocol::{Call, Configuration, Handler, Outcome, Report, ToAgent};
 use jiff::{SignedDuration, Timestamp};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio_util::task::AbortOnDropHandle;
@@ -43,6 +43,8 @@ enum Progress {
 struct Pending {
     caller: Reconcile,
     progress: Progress,
+    /// The call stays open after it has succeeded, and the agent answers it again when the outcome changes.
+    is_declaration: bool,
     failures: u32,
     /// How often the agent has answered `NotYet`.
     postponements: u32,
@@ -139,8 +141,13 @@ impl Agents {
     pub fn set_calls(&mut self, caller: &Reconcile, calls: Vec<(CallId, Call)>, now: Timestamp) -> Option<Timestamp> {
         let wanted = calls.iter().map(|(id, _)| id.clone()).collect();
         for CallId { pod_uid, id } in replace(&mut self.called_by, &caller.key, wanted) {
-            let calls = self.calls.get_mut(&pod_uid);
-            if calls.is_some_and(|calls| calls.remove(&(caller.key.clone(), id)).is_some() && calls.is_empty()) {
+            let Some(calls) = self.calls.get_mut(&pod_uid) else { continue };
+            if calls.remove(&(caller.key.clone(), id.clone())).is_some_and(|pending| pending.is_declaration)
+                && let Some(outbox) = self.connections.get(&pod_uid).and_then(|connection| connection.outbox.as_ref())
+            {
+                let _ = outbox.send(ToAgent::Withdraw { id });
+            }
+            if calls.is_empty() {
                 self.calls.remove(&pod_uid);
             }
         }
@@ -151,6 +158,7 @@ impl Agents {
             let new = || Pending {
                 caller: caller.clone(),
                 progress: Progress::DueAt(now),
+                is_declaration: matches!(call.action.handler, Handler::Declare(_)),
                 failures: 0,
                 postponements: 0,
                 answer: None,
@@ -215,6 +223,7 @@ impl Agents {
         for (_, pending) in self.calls.get_mut(pod_uid).into_iter().flatten().filter(|((_, own), _)| own == id) {
             let name = id.rsplit_once('-').map_or(id, |(name, _)| name);
             pending.progress = match outcome {
+                Outcome::Succeeded(_) if pending.is_declaration => Progress::Sent,
                 Outcome::Succeeded(_) => {
                     pending.caller.info(format_args!("{name} succeeded"));
                     Progress::Succeeded

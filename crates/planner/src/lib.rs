@@ -4,9 +4,10 @@ pub mod rbac;
 
 use std::sync::LazyLock;
 
-use ashlar_api::{Served, topology};
+use ashlar_api::{Served, database, topology};
 use ashlar_apps as apps;
 use ashlar_backup as backup;
+use ashlar_database::LoginController;
 use ashlar_operations as operations;
 use ashlar_rabbitmq::TopologyController;
 use ashlar_shared::{Controller, controller::registration, foreign_kinds};
@@ -15,13 +16,14 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 
 pub use ashlar_apps::pod_count;
 pub use ashlar_backup::{RecordedCluster, restored_cluster};
+pub use ashlar_database::Resource as LoginResource;
 pub use ashlar_kinds::{AnyObject, Key, Kind, Object};
 pub use ashlar_operations::queues_behind;
 pub use ashlar_rabbitmq::{broker, declared_by, topology_status};
 pub use ashlar_runtime::*;
 pub use ashlar_shared::{
     annotations::key_mistakes,
-    authority,
+    authority, image_rules,
     restore_request::LATEST,
     tls::end_of_certificates,
     versions::{Pattern, compare_names, compare_versions},
@@ -70,6 +72,8 @@ controllers! {
     backup::BackupPolicyTemplateController,
     backup::ActionSetController,
     backup::StorageProviderController,
+    LoginController<database::Database>,
+    LoginController<database::DatabaseUser>,
     TopologyController<topology::Vhost>,
     TopologyController<topology::User>,
     TopologyController<topology::Permission>,

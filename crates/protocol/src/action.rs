@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::declaration::Declaration;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Action {
@@ -28,6 +30,8 @@ pub enum Handler {
     /// An operation of the driver in this agent. Definitions write it as the command
     /// `/ashlar/bin/ashlar-agent driver OPERATION`; no process is started.
     Driver(String),
+    /// Only in a call, which then stays open until it is withdrawn.
+    Declare(Box<Declaration>),
 }
 
 /// The body and the header values are Go templates over the action's environment.

@@ -17,6 +17,8 @@ pub enum Capability {
     Actions,
     /// The roles that the operator assigns to an engine without a consensus of its own.
     Failover,
+    /// Calls that declare a database or a login, and the message `Withdraw`.
+    Declarations,
     /// The message `Rejected`.
     Rejections,
     /// A capability of a newer build. No message of this build needs it.
@@ -38,7 +40,7 @@ impl Default for Capabilities {
 impl Capabilities {
     /// The capabilities of this build.
     pub fn current() -> Self {
-        Self([Capability::Actions, Capability::Failover, Capability::Rejections].into())
+        Self([Capability::Actions, Capability::Failover, Capability::Declarations, Capability::Rejections].into())
     }
 
     pub fn contains(&self, capability: Capability) -> bool {

@@ -7,11 +7,14 @@
 //! - Neither side sends a message that needs a [`Capability`] which the other side has not named.
 //! - A line that its receiver does not understand is answered with a [`Rejection`].
 
+pub mod access;
 mod action;
 pub mod backup;
 mod capability;
+pub mod declaration;
 pub mod failover;
 pub mod gateway;
+pub mod image;
 mod message;
 pub mod peer;
 pub mod pod;
@@ -27,9 +30,12 @@ pub use rejection::Rejection;
 /// The `version` of each `Hello`. Released builds require the field; [`Capabilities`] decide what may be sent.
 pub const VERSION: u32 = 1;
 
-/// Grows with each release whose drivers protect against something new. Unlike a [`Capability`], it does not affect
-/// what is sent: it only tells users what an older agent lacks, as listed in a definition's `agentRevisions`.
-pub const REVISION: i32 = 1;
+/// Grows with each release whose drivers protect against something new. Unlike a [`Capability`], it holds back no
+/// message: it tells users what an older agent lacks, as listed in a definition's `agentRevisions`.
+pub const REVISION: i32 = 2;
+
+/// The first [`REVISION`] that applies [`access::Access`], serves a pooler, and lists what its data needs of an image.
+pub const ACCESS_REVISION: i32 = 2;
 
 /// Neither side accepts a longer line.
 pub const MAX_MESSAGE_BYTES: usize = 4 << 20;

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use crate::{
     Action, Capabilities, Probe, Rejection,
+    access::{Access, Backend},
     backup::WorkerReport,
     failover::{DesiredRole, ReplicaStatus},
 };
@@ -21,6 +22,10 @@ pub enum ToAgent {
     /// Sent after `Hello` and on every change. It stays in force while the operator is away.
     Configure(Box<Configuration>),
     Call(Box<Call>),
+    /// Ends the call that has made a declaration. What the declaration has created stays.
+    Withdraw {
+        id: String,
+    },
     Ping,
     /// The operator does not understand a line that the agent has sent.
     Rejected(Rejection),
@@ -86,6 +91,15 @@ pub struct Configuration {
     /// `None` leaves the last desired role in force.
     #[serde(rename = "orders", skip_serializing_if = "Option::is_none")]
     pub desired_role: Option<DesiredRole>,
+    /// An older agent ignores this, so the operator waits for it in [`Report::access`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub access: Option<Access>,
+    /// For a pooler and its database: the password of the login that looks up the clients' passwords.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pooler_password: Option<String>,
+    /// For a pooler. While it is None, the pooler holds its clients.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backend: Option<Backend>,
 }
 
 impl std::fmt::Debug for Configuration {
@@ -168,6 +182,9 @@ pub struct Report {
     /// Only from an engine whose failovers the operator decides.
     #[serde(rename = "standing", skip_serializing_if = "Option::is_none")]
     pub replica_status: Option<Box<ReplicaStatus>>,
+    /// The [`Configuration::access`] that is in force.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub access: Option<Box<Access>>,
     /// Only from a backup's worker.
     #[serde(rename = "findings", skip_serializing_if = "Option::is_none")]
     pub worker_report: Option<Box<WorkerReport>>,

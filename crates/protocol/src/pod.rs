@@ -28,6 +28,12 @@ pub const HEALTH_PORT_NAME: &str = "ashlar-health";
 /// The name that KubeBlocks' add-ons give their exporters' port.
 pub const METRICS_PORT_NAME: &str = "http-metrics";
 
+/// The drivers' operations that the operator calls although no definition names them.
+pub mod operation {
+    pub const DRAIN: &str = "drain";
+    pub const LIST_NEEDS: &str = "list-needs";
+}
+
 /// Variables that the operator sets on every container that runs the agent.
 pub mod env {
     pub const POD_NAME: &str = "KB_AGENT_POD_NAME";
@@ -46,6 +52,10 @@ pub mod env {
     /// For a reconfigure action: the parameter that has changed. Exec actions get both as arguments too.
     pub const PARAMETER_NAME: &str = "ASHLAR_PARAMETER_NAME";
     pub const PARAMETER_VALUE: &str = "ASHLAR_PARAMETER_VALUE";
+    /// For the operation `drain`: the epoch of the primary that is about to step down.
+    pub const EPOCH: &str = "ASHLAR_EPOCH";
+    /// A [`crate::image::ImageCheck`] as JSON, for `ashlar-agent check-image`. The kubelet expands `$(NAME)` in it.
+    pub const IMAGE_CHECK: &str = "ASHLAR_IMAGE_CHECK";
     /// A [`super::LoadTask`] as JSON, for `ashlar-agent load`. The kubelet expands `$(NAME)` in it.
     pub const LOAD_TASK: &str = "ASHLAR_LOAD_TASK";
 }

@@ -8,6 +8,7 @@ impl Capabilities {
         let required = match message {
             ToAgent::Configure(configuration) => configuration.required_capabilities(),
             ToAgent::Call(call) => call.required_capabilities(),
+            ToAgent::Withdraw { .. } => vec![Capability::Declarations],
             ToAgent::Rejected(_) => vec![Capability::Rejections],
             ToAgent::Hello { .. } | ToAgent::Ping | ToAgent::Unknown => Vec::new(),
         };
@@ -37,6 +38,7 @@ impl Handler {
     fn required_capability(&self) -> Capability {
         match self {
             Self::Exec(_) | Self::Http(_) | Self::Grpc(_) | Self::Driver(_) => Capability::Actions,
+            Self::Declare(_) => Capability::Declarations,
         }
     }
 }

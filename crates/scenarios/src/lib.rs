@@ -6,6 +6,7 @@
 mod apps;
 mod backup;
 mod built_in;
+mod database;
 mod operations;
 mod properties;
 mod rabbitmq;

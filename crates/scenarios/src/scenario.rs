@@ -241,6 +241,9 @@ fn describe(entry: &JournalEntry) -> Option<String> {
             let shown: String = shown.map(|(name, value)| format!(" {name}={value}")).collect();
             Some(format!("call {action} in {}{shown}", pod.name))
         }
+        JournalEntry::DeclaredLogin { pod, declaration } => {
+            Some(format!("declare {} ({:?}) in {}", declaration.login.current_name(), declaration.intent, pod.name))
+        }
         JournalEntry::Declared { id, .. } => Some(format!("declare {id}")),
         JournalEntry::Deleted(id) => Some(format!("delete {id}")),
     }

@@ -4,6 +4,7 @@ mod backups;
 pub mod client;
 mod corpus;
 mod day_two;
+mod declared_users;
 mod failover;
 mod proxy;
 mod replication;
@@ -47,7 +48,7 @@ async fn replace_pods(t: &Test, cluster: &str, pods: &[Value]) -> Result<()> {
 }
 
 /// Searches for the password in the namespace's objects other than Secrets, and in the logs of its pods and the operator.
-async fn assert_not_leaked(t: &Test, password: &str) -> Result<()> {
+pub async fn assert_not_leaked(t: &Test, password: &str) -> Result<()> {
     let mut text = t.kubectl(&["get", "clusters,components,instancesets,pods,configmaps,events", "-o=json"]).await?;
     text += &t.kubectl(&["logs", "--selector=app.kubernetes.io/instance", "--all-containers", "--tail=-1"]).await?;
     text += &t.operator_log().await?;

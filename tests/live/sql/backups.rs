@@ -18,7 +18,7 @@ async fn accounts(t: &Test, engine: Engine, name: &str) -> Result<Value> {
 }
 
 impl<'a> Database<'a> {
-    fn method(self) -> &'static str {
+    pub fn method(self) -> &'static str {
         self.choose("pg-basebackup", "xtrabackup")
     }
 

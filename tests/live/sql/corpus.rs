@@ -65,7 +65,7 @@ fn upstreams_manifests_run_or_name_what_is_lacking() {
         let cluster = read("postgresql", "cluster-with-etcd")?;
         t.create(cluster.clone()).await?;
         let status = t.wait_running(name(&cluster)).await?["status"].to_string();
-        assert!(status.contains("ETCD3_HOST has no effect") && status.contains("no pgbouncer"), "{status}");
+        assert!(status.contains("ETCD3_HOST has no effect"), "{status}");
         Ok(())
     });
 }

@@ -84,6 +84,8 @@ async fn operate(t: &Test, engine: Engine, [old, new]: [&str; 2]) -> Result<()> 
     // A PostgreSQL standby does not start with a lower limit than its primary's.
     reconfigure(database, database.choose("max_connections", "back_log"), "90", "90").await?;
 
+    // The writers use no TLS.
+    t.set("Cluster", database.cluster, "/spec/componentSpecs/0/access", json!({"requireTLS": false})).await?;
     t.set("Cluster", database.cluster, "/spec/componentSpecs/0/issuer", json!({"name": "KubeBlocks"})).await?;
     t.set("Cluster", database.cluster, "/spec/componentSpecs/0/tls", json!(true)).await?;
     t.wait_running(database.cluster).await?;

@@ -1,5 +1,6 @@
 //! PostgreSQL and MySQL.
 
+pub mod applications;
 pub mod backups;
 mod client;
 mod corpus;

@@ -91,7 +91,16 @@ impl Runner {
         capture: &mut Capture,
     ) -> anyhow::Result<Outcome> {
         let output = match handler {
-            Handler::Driver(name) => return self.driver()?.operate(crate::Operation::parse(name, parameters)?).await,
+            Handler::Driver(name) => {
+                let driver = self.driver()?;
+                return match crate::Operation::parse(name, parameters)? {
+                    crate::Operation::ListNeeds => {
+                        Ok(Outcome::Succeeded(serde_json::to_string(&driver.needs().await?)?))
+                    }
+                    operation => driver.operate(operation).await,
+                };
+            }
+            Handler::Declare(_) => anyhow::bail!("a declaration is no action"),
             Handler::Http(request) => http::call(request, &self.environment(parameters)).await?,
             Handler::Grpc(request) => grpc::call(request, &self.environment(parameters)).await?,
             Handler::Exec(_) => {

@@ -21,7 +21,7 @@ use ashlar_repository::{Repository, datasafed};
 use futures::future::BoxFuture;
 use serde::{Serialize, de::DeserializeOwned};
 
-pub use self::entry::{DriverEntry, Factory};
+pub use self::entry::{DriverEntry, Factory, ImageChecker};
 pub use self::restore::RestoreSource;
 use crate::{Context, server};
 

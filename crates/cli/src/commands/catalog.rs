@@ -4,11 +4,13 @@ use std::collections::BTreeSet;
 use std::fmt::Debug;
 
 use anyhow::{Context, Result, anyhow};
-use ashlar_api::{ClusterDefinition, ComponentDefinition, ComponentVersion, ShardingDefinition, Topology};
+use ashlar_api::{
+    ClusterDefinition, ComponentDefinition, ComponentVersion, ShardingDefinition, Topology, TopologyComponent,
+};
 use ashlar_client::api_error::explain;
 use ashlar_client::screen::{Screen, printable};
 use ashlar_manifests::Manifest;
-use ashlar_planner::{AnyObject, Object, Pattern, compare_names, compare_versions};
+use ashlar_planner::{AnyObject, Object, Pattern, compare_names, compare_versions, image_rules};
 use kube::{Api, Client};
 use serde::Serialize;
 use serde_json::json;
@@ -36,6 +38,12 @@ pub struct Part<'a> {
     pub name: &'a str,
     pub pattern: &'a str,
     pub sharding: Option<&'a ShardingDefinition>,
+}
+
+impl<'a> Part<'a> {
+    fn of(component: &'a TopologyComponent) -> Self {
+        Self { name: &component.name, pattern: &component.comp_def, sharding: None }
+    }
 }
 
 #[derive(Serialize)]
@@ -106,9 +114,13 @@ impl Catalog {
                 sharding,
             }
         });
-        let components =
-            topology.components.iter().map(|it| Part { name: &it.name, pattern: &it.comp_def, sharding: None });
-        shardings.chain(components).collect()
+        shardings.chain(topology.components.iter().filter(|it| !it.template).map(Part::of)).collect()
+    }
+
+    /// The pooler that a Cluster of this topology may add.
+    pub fn pooler<'a>(&self, topology: &'a Topology) -> Option<Part<'a>> {
+        let is_pooler = |part: &Part| self.definitions(part.pattern).iter().any(|it| !it.spec.pooler_of.is_empty());
+        topology.components.iter().filter(|it| it.template).map(Part::of).find(is_pooler)
     }
 
     /// Those whose definitions are all there, the default first.
@@ -142,7 +154,18 @@ impl Catalog {
         let series = format!("{}.", typed.trim_start_matches('v'));
         let found =
             all.iter().find(|it| *it == typed || format!("{}.", it.trim_start_matches('v')).starts_with(&series));
-        found.cloned().with_context(|| format!("there is no version {typed}; there are: {}", all.join(", ")))
+        let typed = typed.trim_start_matches('v');
+        let found = found.cloned().or_else(|| self.has_version(pattern, typed).then(|| typed.into()));
+        found.with_context(|| format!("there is no version {typed}; there are: {}", all.join(", ")))
+    }
+
+    /// Whether a release or an image rule has this version.
+    pub fn has_version(&self, pattern: &str, version: &str) -> bool {
+        let definitions = self.definitions(pattern);
+        let fits = |pattern: &String| definitions.iter().any(|it| Pattern::new(pattern).matches(it.name()));
+        let mut rules = self.versions.iter().flat_map(|it| &it.spec.image_rules);
+        rules.any(|rule| rule.comp_defs.iter().any(fits) && image_rules::apply(rule, version, &[]).is_some())
+            || self.versions(pattern).iter().any(|it| it == version)
     }
 
     pub fn unknown(&self, typed: &str) -> anyhow::Error {
@@ -155,7 +178,11 @@ impl Catalog {
 
     /// A definition that no topology uses is an engine of its own.
     fn engines(&self) -> Vec<Engine> {
-        let parts = self.clusters.iter().flat_map(|it| &it.spec.topologies).flat_map(|it| self.parts(it));
+        let parts = self
+            .clusters
+            .iter()
+            .flat_map(|it| &it.spec.topologies)
+            .flat_map(|it| self.parts(it).into_iter().chain(self.pooler(it)));
         let used = BTreeSet::from_iter(parts.flat_map(|part| self.definitions(part.pattern)).map(|it| it.name()));
         let lone = self.components.iter().filter(|it| !used.contains(it.name()));
         let lone = lone.map(|it| Engine {

@@ -1,16 +1,19 @@
 //! `ashlar create`.
 
 use anyhow::{Context, Result, bail, ensure};
+use ashlar_api::database::{ClusterReference, Database, DatabaseSpec, LoginSettings};
 use ashlar_api::{
-    ClaimTemplate, Cluster, ClusterComponent, ClusterSharding, ClusterSpec, ComponentDefinitionSpec, ComponentSettings,
-    TerminationPolicy,
+    ClaimTemplate, ClientFeature, Cluster, ClusterComponent, ClusterSharding, ClusterSpec, ComponentDefinitionSpec,
+    ComponentSettings, TerminationPolicy,
 };
 use ashlar_client::api_error::explain;
+use ashlar_client::connection::object_name;
 use ashlar_client::request::Amounts;
 use ashlar_client::screen::Screen;
 use ashlar_planner::Kind;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaimSpec, ResourceRequirements, VolumeResourceRequirements};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use serde_json::json;
 
 use super::amounts::AmountFlags;
 use super::catalog::{Catalog, Part};
@@ -41,6 +44,12 @@ pub struct Options {
     /// [default: the cluster's]
     #[arg(long, value_name = "NAME")]
     storage_class: Option<String>,
+    /// Also create this Database, with its owner and the Secret NAME-credentials; can be repeated
+    #[arg(long = "database", value_name = "NAME", value_parser = object_name)]
+    databases: Vec<String>,
+    /// Add two replicas of PgBouncer, which the Databases' Secrets then lead to
+    #[arg(long)]
+    pooler: bool,
     /// Refuse its deletion until its terminationPolicy is changed
     #[arg(long)]
     protect: bool,
@@ -67,17 +76,45 @@ pub fn new_name(text: &str) -> Result<String> {
 pub async fn run(options: Options) -> Result<String> {
     if options.dry_run {
         let cluster = options.manifest(&Catalog::read_or_built_in(&options.scope.target).await?)?;
-        return if options.output == Format::Json { Format::Json } else { Format::Yaml }.render(&cluster, String::new);
+        return printed(&cluster, &options.databases(), options.output);
     }
     let connection = options.scope.connect().await?;
     let screen = Screen::new();
     let name = &options.name;
     let cluster = options.manifest(&Catalog::read(&connection.client).await?)?;
+    let databases = options.databases();
+    for name in &options.databases {
+        let existing = connection.api::<Database>().get_opt(name).await.map_err(explain)?;
+        ensure!(existing.is_none(), "{} exists already; nothing was created", connection.key(Kind::Database, name));
+    }
     connection.api().create(&Default::default(), &cluster).await.map_err(explain).context(connection.title(name))?;
+    for (database, name) in databases.iter().zip(&options.databases) {
+        let created = connection.api().create(&Default::default(), database).await.map_err(explain);
+        created
+            .with_context(|| format!("the Cluster was created, but not {}", connection.key(Kind::Database, name)))?;
+    }
     screen.step(&format!("Creating {}", connection.title(name)));
     let tracker = Tracker { connection: &connection, cluster: name, wait: &options.wait, screen: &screen };
     tracker.follow(&connection.key(Kind::Cluster, name), Goal::Done).await?;
+    for name in &options.databases {
+        let key = connection.key(Kind::Database, name);
+        screen.step(&format!("Creating {key}"));
+        tracker.follow(&key, Goal::Done).await?;
+    }
     tracker.outcome(options.output).await
+}
+
+fn printed(cluster: &Cluster, databases: &[Database], output: Format) -> Result<String> {
+    let items = Vec::from_iter([json!(cluster)].into_iter().chain(databases.iter().map(|database| json!(database))));
+    match output {
+        Format::Json if databases.is_empty() => Format::Json.render(cluster, String::new),
+        Format::Json => Format::Json.render(&json!({"apiVersion": "v1", "kind": "List", "items": items}), String::new),
+        _ => {
+            let documents = databases.iter().map(|database| Format::Yaml.render(database, String::new));
+            let documents = [Format::Yaml.render(cluster, String::new)].into_iter().chain(documents);
+            Ok(documents.collect::<Result<Vec<_>>>()?.join("---\n"))
+        }
+    }
 }
 
 fn quantity(text: &str) -> Quantity {
@@ -85,6 +122,17 @@ fn quantity(text: &str) -> Quantity {
 }
 
 impl Options {
+    fn databases(&self) -> Vec<Database> {
+        let database = |name: &String| {
+            let cluster_ref = ClusterReference { name: self.name.clone(), ..Default::default() };
+            let login = LoginSettings { cluster_ref, pooled: self.pooler, ..Default::default() };
+            let mut database = Database::new(name, DatabaseSpec { login, ..Default::default() });
+            database.metadata.namespace = self.scope.namespace.clone();
+            database
+        };
+        self.databases.iter().map(database).collect()
+    }
+
     fn manifest(&self, catalog: &Catalog) -> Result<Cluster> {
         let termination_policy =
             if self.protect { TerminationPolicy::DoNotTerminate } else { TerminationPolicy::Delete };
@@ -99,7 +147,9 @@ impl Options {
                 let chosen = chosen.with_context(|| format!("{name} has no such topology; it has: {names}"))?;
                 spec.cluster_def = name.clone();
                 spec.topology = chosen.name.clone();
-                catalog.parts(chosen)
+                let pooler =
+                    self.pooler.then(|| catalog.pooler(chosen).with_context(|| format!("{name} has no pooler")));
+                catalog.parts(chosen).into_iter().chain(pooler.transpose()?).collect()
             }
             None => {
                 let is_meant = |own: &str| own == name || own.starts_with(&format!("{name}-"));
@@ -112,6 +162,7 @@ impl Options {
                     catalog.unknown(&name)
                 );
                 ensure!(self.topology.is_none(), "{name} has no topologies");
+                ensure!(!self.pooler, "{name} has no pooler");
                 vec![Part { name: name.split(['-', '.']).next().unwrap_or_default(), pattern: &name, sharding: None }]
             }
         };
@@ -131,9 +182,12 @@ impl Options {
             {
                 bail!("{name} needs the serviceRef {}; add it to the manifest that --dry-run prints", need.name);
             }
+            let has_databases =
+                definition.clients.as_ref().is_some_and(|clients| clients.has(ClientFeature::Databases));
+            ensure!(self.databases.is_empty() || part.name != main.name || has_databases, "{name} has no Databases");
             let mut settings = self.settings(definition, part.name == main.name, spec.topology == "standalone");
             settings.service_version =
-                version.clone().filter(|version| catalog.versions(part.pattern).contains(version)).unwrap_or_default();
+                version.clone().filter(|version| catalog.has_version(part.pattern, version)).unwrap_or_default();
             let component_def = if spec.cluster_def.is_empty() { part.pattern.into() } else { String::new() };
             let component = ClusterComponent { name: part.name.into(), component_def, settings, ..Default::default() };
             match part.sharding {
@@ -158,7 +212,9 @@ impl Options {
 
     /// The flags apply to the main component, which is the first. The others, such as Sentinel, get small defaults.
     fn settings(&self, definition: &ComponentDefinitionSpec, is_main: bool, is_standalone: bool) -> ComponentSettings {
-        let has_quorum = definition.roles.is_empty() || definition.roles.iter().any(|role| role.participates_in_quorum);
+        let is_pooler = !definition.pooler_of.is_empty();
+        let has_quorum = (definition.roles.is_empty() && !is_pooler)
+            || definition.roles.iter().any(|role| role.participates_in_quorum);
         let default_replicas = if is_standalone {
             1
         } else if has_quorum {
@@ -212,8 +268,9 @@ mod tests {
         options: Options,
     }
 
-    fn manifest(catalog: &Catalog, line: &str) -> Result<Cluster> {
-        Line::try_parse_from(["create"].into_iter().chain(line.split(' ')))?.options.manifest(catalog)
+    fn manifest(catalog: &Catalog, line: &str) -> Result<String> {
+        let options = Line::try_parse_from(["create"].into_iter().chain(line.split(' ')))?.options;
+        printed(&options.manifest(catalog)?, &options.databases(), Format::Text)
     }
 
     #[test]
@@ -221,13 +278,15 @@ mod tests {
         let catalog = Catalog::built_in()?;
         for (line, count, image) in [
             ("PostgreSQL a --version 16 --replicas 3 --memory 2Gi", 3, "postgres:16."),
-            ("mysql a --version v8.0", 2, "mysql:8.0."),
+            ("postgresql a --version 17.7 --database shop", 2, "postgres:17.7-"),
+            ("postgresql a --database shop --database blog --pooler", 4, ".io/"),
+            ("mysql a --version v8.0 --database shop", 2, "mysql:8.0."),
             ("rabbitmq a", 3, "rabbitmq:4."),
             ("redis a", 1, "redis:8."),
             ("redis a --topology cluster --shards 4", 8, "redis:8."),
             ("valkey a --topology replication-8 --version 8", 5, "valkey:8."),
         ] {
-            let text = Format::Yaml.render(&manifest(&catalog, line)?, String::new)?;
+            let text = manifest(&catalog, line)?;
             let (world, findings) = check::dry_run(&manifest::parse(line, &text)?, check::DEFAULT_DOMAIN)?;
             let images = Vec::from_iter(
                 world.server.list(Kind::Pod).map(|(_, pod)| pod["spec"]["containers"][0]["image"].to_string()),
@@ -247,6 +306,8 @@ mod tests {
             ("postgres a", "did you mean postgresql?"),
             ("oracle a", "postgresql, "),
             ("redis My_Cache", "small letters"),
+            ("redis a --database shop", "has no Databases"),
+            ("mysql a --pooler", "has no pooler"),
             ("redis a --shards 3", "has no shards"),
             ("mysql a --topology mgr", "it has: semisync"),
             ("postgresql a --version 1", "there is no version 1;"),

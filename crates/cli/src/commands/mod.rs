@@ -60,7 +60,7 @@ pub enum Command {
     #[cfg(target_os = "linux")]
     #[command(flatten)]
     Local(sandbox::Command),
-    /// Say what a Cluster, an OpsRequest, a Backup or a rabbitmq.com object waits for, down to the root cause; exits 0 only if it waits for nothing
+    /// Say what a Cluster, a Database, an OpsRequest, a Backup or a rabbitmq.com object waits for, down to the root cause; exits 0 only if it waits for nothing
     Why(why::Options),
     /// Find what in manifests would be refused or would get stuck; needs no cluster
     Check(check::Options),

@@ -10,7 +10,7 @@ use crate::target::NamespaceFlags;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The name of a Cluster, or KIND/NAME such as queue/orders
+    /// The name of a Cluster, or KIND/NAME such as database/shop or queue/orders
     #[arg(value_name = "NAME", value_parser = subject)]
     subject: (Kind, String),
     #[arg(short, long, value_enum, default_value_t)]

@@ -3,10 +3,11 @@
 use std::any::Any;
 use std::collections::HashMap;
 
-use ashlar_api::{Cluster, topology};
+use ashlar_api::{Cluster, database, topology};
 use ashlar_manifests::Manifest;
 use ashlar_model::Server;
 use ashlar_planner::{Key, Kind, pod_count};
+use serde_json::Value;
 
 use super::{Finding, Severity, schema};
 
@@ -36,9 +37,7 @@ pub fn validate<'a>(manifests: &'a [Manifest], server: &Server) -> (Vec<Object<'
         let Some(object) = read(manifest, &mut findings) else { continue };
         let earlier = positions.get(&object.key).and_then(|position| objects.get_mut(*position));
         let old = earlier.as_ref().map(|earlier| &earlier.manifest.body).or(server.get(&object.key));
-        if object.key.kind.is_topology()
-            && let Some(old) = old
-            && let Some(field) = topology::immutable_change(&manifest.kind.kind, &old["spec"], &manifest.body["spec"])
+        if let Some(field) = old.and_then(|old| immutable_change(object.key.kind, &old["spec"], &manifest.body["spec"]))
         {
             let path: Vec<String> = ["spec"].into_iter().chain(field.split('.')).map(Into::into).collect();
             findings.push(Finding::new(manifest, Severity::Fault, &path, "it cannot be changed"));
@@ -56,6 +55,15 @@ pub fn validate<'a>(manifests: &'a [Manifest], server: &Server) -> (Vec<Object<'
         }
     }
     (objects, findings)
+}
+
+/// The first field of the spec that differs, and that the API server lets nobody change.
+fn immutable_change(kind: Kind, old: &Value, new: &Value) -> Option<String> {
+    let name = kind.to_string();
+    if kind.is_topology() {
+        return topology::immutable_change(&name, old, new).map(Into::into);
+    }
+    database::immutable_fields(&name).iter().find(|field| old[**field] != new[**field]).map(|field| field.to_string())
 }
 
 /// None for a manifest that is faulty, or that the model has no use for.

@@ -22,8 +22,8 @@ const METADATA: [&str; 9] = [
     "namespace",
     "ownerReferences",
 ];
-/// The domains of the operators that Ashlar replaces.
-const REPLACED_DOMAINS: [&str; 2] = ["kubeblocks.io", "rabbitmq.com"];
+/// Ashlar's own domain, and those of the operators that it replaces.
+const SERVED_DOMAINS: [&str; 3] = ["ashlar.dev", "kubeblocks.io", "rabbitmq.com"];
 /// A longer word gets no suggestion, since comparing two words takes the product of their lengths.
 const MAX_TYPO_BYTES: usize = 64;
 /// For one object.
@@ -77,7 +77,7 @@ pub fn validate(Manifest { kind, body, .. }: &Manifest) -> Vec<Fault> {
 fn is_replaced(group: &str) -> bool {
     let is_under =
         |domain: &&str| group.strip_suffix(*domain).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
-    REPLACED_DOMAINS.iter().any(is_under)
+    SERVED_DOMAINS.iter().any(is_under)
 }
 
 /// The faults in Ashlar's labels and annotations, on an object of any kind.

@@ -128,7 +128,9 @@ fn explain(world: &World, object: &Object, wait: &Wait, blocked_entities: &BTree
         Reason::MissingValue if wait.object.kind == Kind::RabbitmqCluster.to_string() => {
             Some(reworded(Severity::Note, "RabbitMQ's cluster operator must run it first".into()))
         }
-        Reason::Paused | Reason::BrokerStopped => Some(Finding::of_wait(object.manifest, Severity::Note, wait)),
+        Reason::Paused | Reason::BrokerStopped | Reason::ClusterStopped => {
+            Some(Finding::of_wait(object.manifest, Severity::Note, wait))
+        }
         Reason::MissingObject if is_outside => None,
         reason if reason.info().depth <= Reason::MissingObject.info().depth => {
             Some(Finding::of_wait(object.manifest, Severity::Fault, wait))

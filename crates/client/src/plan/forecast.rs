@@ -42,6 +42,11 @@ pub struct Forecast {
 fn steps(world: &World) -> Vec<Step> {
     let mut steps = Vec::new();
     let mut written = BTreeSet::new();
+    // A new primary is sent every declaration again, which changes nothing. An object that has changed gets a status.
+    let mut changed_logins = BTreeSet::from_iter(world.journal.iter().filter_map(|entry| match entry {
+        JournalEntry::Wrote { key, .. } if key.kind.is_login() => Some(key.clone()),
+        _ => None,
+    }));
     for entry in &world.journal {
         let (action, key, detail) = match entry {
             JournalEntry::Declared { id, .. } | JournalEntry::Deleted(id) => {
@@ -51,6 +56,21 @@ fn steps(world: &World) -> Vec<Step> {
                     _ => Action::Delete,
                 };
                 steps.push(Step { action, object: id.object_name(), detail: "in the broker".into() });
+                continue;
+            }
+            JournalEntry::DeclaredLogin { declaration, .. } => {
+                let holder = &declaration.holder;
+                let key = holder.kind.parse().map(|kind| Key::new(kind, &holder.namespace, &holder.name));
+                if key.is_ok_and(|key| changed_logins.remove(&key)) {
+                    let action = if declaration.was_applied { Action::Update } else { Action::Create };
+                    let database = declaration.database.iter().map(|database| ("database", &database.name));
+                    steps.extend([("login", &declaration.login.name)].into_iter().chain(database).map(
+                        |(kind, name)| {
+                            let object = ObjectName { kind: kind.into(), namespace: String::new(), name: name.clone() };
+                            Step { action, object, detail: "in the engine".into() }
+                        },
+                    ));
+                }
                 continue;
             }
             JournalEntry::Called { pod, parameters, .. }

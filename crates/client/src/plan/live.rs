@@ -47,7 +47,7 @@ pub async fn forecast_requests(connection: &Connection, cluster: &str, requests:
                 serde_json::json!({"ownerReferences": null, "finalizers": null, "labels": {label::MANAGED_BY: null}});
             json_patch::merge(&mut object["metadata"], &metadata);
         }
-        (is_passive || !is_of_other_cluster) && !key.kind.is_topology()
+        (is_passive || !is_of_other_cluster) && !key.kind.is_topology() && !key.kind.is_login()
     });
     let domain = cluster_domain(connection).await.unwrap_or(check::DEFAULT_DOMAIN.into());
     let mut forecast =
@@ -94,7 +94,7 @@ pub fn forecast_in(mut world: World, manifests: &[Manifest]) -> Result<Forecast>
             "{key} would fail: {}",
             status["message"].as_str().unwrap_or_default()
         );
-        if matches!(key.kind, Kind::Cluster | Kind::OpsRequest) || key.kind.is_topology() {
+        if matches!(key.kind, Kind::Cluster | Kind::OpsRequest) || key.kind.is_topology() || key.kind.is_login() {
             waits.extend(Vec::<Wait>::deserialize(&status["waits"]).unwrap_or_default().into_iter().map(as_forecast));
         }
     }

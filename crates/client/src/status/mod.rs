@@ -1,6 +1,7 @@
 //! The model of a Cluster's status that both the commands and the console show. Its JSON form is documented.
 
 mod components;
+mod connection;
 pub mod history;
 mod summary;
 
@@ -13,6 +14,7 @@ use kube::ResourceExt;
 use serde::Serialize;
 
 pub use self::components::{Component, PodGroup, Replica};
+pub use self::connection::{Address, Login};
 pub use self::summary::{Health, Summary};
 use crate::connection::Connection;
 use crate::why::{self, Explanation};
@@ -26,6 +28,9 @@ pub struct Status {
     pub components: Vec<Component>,
     /// The Clusters that this one refers to with `serviceRefs`.
     pub uses: BTreeSet<Reference>,
+    pub addresses: Vec<Address>,
+    /// The Databases and DatabaseUsers that refer to this Cluster.
+    pub logins: Vec<Login>,
     pub notices: Vec<String>,
     pub operations: Vec<history::Operation>,
     pub backups: Vec<history::BackupSummary>,
@@ -63,16 +68,18 @@ impl Status {
     pub async fn read(connection: &Connection, name: &str) -> Result<Self> {
         let key = connection.key(Kind::Cluster, name);
         let own = selector(name);
-        let (cluster, why, sets, pods, requests, backups) = tokio::join!(
+        let (cluster, why, sets, pods, requests, backups, services) = tokio::join!(
             connection.cluster(name),
             why::examine(connection, &key),
             connection.list(&own),
             connection.list(&own),
             connection.list(""),
             connection.list(&own),
+            connection.list(&own),
         );
         let cluster = cluster?;
         let why = why?.with_context(|| connection.absence(&key))?;
+        let logins = self::connection::logins(&connection.client, &cluster).await;
         let mut unreadable = Vec::new();
         let conditions = cluster.status.iter().flat_map(|status| &status.conditions);
         let notices = conditions.filter(|condition| {
@@ -88,6 +95,8 @@ impl Status {
             summary: Summary::of(&cluster),
             components: components::of(&cluster, &or_note(sets, &mut unreadable), &or_note(pods, &mut unreadable)),
             uses: references(&cluster),
+            addresses: self::connection::addresses(&or_note(services, &mut unreadable)),
+            logins: or_note(logins, &mut unreadable),
             notices: notices.flat_map(|condition| condition.message.lines()).map(Into::into).collect(),
             operations: history::operations(&requests, name),
             backups: history::backups(&or_note(backups, &mut unreadable)),

@@ -1,12 +1,13 @@
-//! Follows a Cluster, an OpsRequest or a `rabbitmq.com` object to the root cause of what it waits for.
+//! Follows an object to the root cause of what it waits for.
 
 mod backup;
+mod database;
 mod operator;
 mod request;
 pub mod text;
 mod topology;
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::Result;
 use ashlar_api::keys::{self, annotation};
@@ -17,7 +18,10 @@ use kube::api::{Api, ListParams};
 use kube::{Client, ResourceExt};
 use serde::Serialize;
 
-pub use self::{request::waits_of as waits_of_request, topology::waits_of as waits_of_topology};
+pub use self::{
+    database::waits_of as waits_of_login, request::waits_of as waits_of_request,
+    topology::waits_of as waits_of_topology,
+};
 use crate::api_error::explain;
 use crate::connection::Connection;
 
@@ -47,7 +51,10 @@ pub struct Explanation {
 
 /// Whether [`examine`] knows objects of this kind.
 pub fn can_explain(kind: Kind) -> bool {
-    matches!(kind, Kind::Cluster | Kind::OpsRequest) || backup::KINDS.contains(&kind) || kind.is_topology()
+    matches!(kind, Kind::Cluster | Kind::OpsRequest)
+        || backup::KINDS.contains(&kind)
+        || kind.is_topology()
+        || kind.is_login()
 }
 
 /// Whether the object itself has the annotation that pauses it.
@@ -111,11 +118,35 @@ async fn read_and_trace(client: &Client, key: &Key) -> Result<Option<Trace>> {
         chain.dedup();
         Ok(Some(Trace { phase, waits, chain, cause }))
     } else {
-        let Some(object) = topology::get(client, key).await? else { return Ok(None) };
-        let waits = topology::waits_of(&*object);
-        let (chain, cause) = topology::trace(client, object).await;
+        let Some(object) = get(client, key).await? else { return Ok(None) };
+        let (waits, (chain, cause)) = if key.kind.is_login() {
+            (database::waits_of(&*object), database::trace(client, object).await)
+        } else {
+            (topology::waits_of(&*object), topology::trace(client, object).await)
+        };
         Ok(Some(Trace { phase: None, waits, chain, cause }))
     }
+}
+
+async fn get(client: &Client, key: &Key) -> Result<Option<Arc<dyn ashlar_planner::AnyObject>>> {
+    let found = crate::stored::api(client, key.kind, &key.namespace).get_opt(&key.name).await.map_err(explain)?;
+    Ok(found.map(|object| key.kind.parse(serde_json::to_value(object)?)).transpose()?)
+}
+
+/// Ends the chain in the first of these Clusters that waits, or else with the wait itself.
+async fn trace_on(
+    client: &Client,
+    mut chain: Vec<ObjectName>,
+    wait: Wait,
+    clusters: Vec<(String, String)>,
+) -> (Vec<ObjectName>, Option<Wait>) {
+    let (rest, cause) = match first_waiting(client, clusters).await {
+        Some(cluster) => trace(client, cluster).await,
+        None => (vec![wait.object.clone()], Some(wait)),
+    };
+    chain.extend(rest);
+    chain.dedup();
+    (chain, cause)
 }
 
 /// A wait that says that no operator is running. A list of Clusters shows it, because their status is then out of date.

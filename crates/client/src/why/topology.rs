@@ -2,24 +2,13 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
 use ashlar_api::{ObjectName, Reason, Wait, names};
-use ashlar_planner::{AnyObject, Key, Kind, declared_by, topology_status};
+use ashlar_planner::{AnyObject, Kind, declared_by, topology_status};
 use kube::Client;
-use kube::api::{Api, DynamicObject};
 
-use crate::api_error::explain;
+use crate::stored::api;
 
 type Object = Arc<dyn AnyObject>;
-
-fn api(client: &Client, kind: Kind, namespace: &str) -> Api<DynamicObject> {
-    Api::namespaced_with(client.clone(), namespace, &kind.resource())
-}
-
-pub async fn get(client: &Client, key: &Key) -> Result<Option<Object>> {
-    let found = api(client, key.kind, &key.namespace).get_opt(&key.name).await.map_err(explain)?;
-    Ok(found.map(|object| key.kind.parse(serde_json::to_value(object)?)).transpose()?)
-}
 
 pub fn waits_of(object: &dyn AnyObject) -> Vec<Wait> {
     let status = topology_status(object).cloned().unwrap_or_default();
@@ -49,13 +38,7 @@ pub async fn trace(client: &Client, mut object: Object) -> (Vec<ObjectName>, Opt
         _ => Vec::new(),
     };
     let candidates = candidates.into_iter().map(|name| (namespace.clone(), name.into())).collect();
-    let (rest, cause) = match super::first_waiting(client, candidates).await {
-        Some(cluster) => super::trace(client, cluster).await,
-        None => (vec![wait.object.clone()], Some(wait)),
-    };
-    chain.extend(rest);
-    chain.dedup();
-    (chain, cause)
+    super::trace_on(client, chain, wait, candidates).await
 }
 
 /// The object in the same namespace that declares the missing vhost, user, exchange or queue, if it is waiting too.

@@ -54,6 +54,7 @@ impl Controller for ClusterController {
         (Kind::SidecarDefinition, Access::Read),
         (Kind::BackupPolicyTemplate, Access::Read),
         (Kind::ActionSet, Access::Read),
+        (Kind::Database, Access::Read),
         (Kind::EndpointSlice, Access::Read),
     ];
 
@@ -104,6 +105,7 @@ impl Controller for ComponentController {
         (Kind::ServiceAccount, Access::Manage),
         (Kind::RoleBinding, Access::Manage),
         (Kind::ComponentParameter, Access::Manage),
+        (Kind::Pod, Access::Create),
         (Kind::Pod, Access::Patch),
         (Kind::PersistentVolumeClaim, Access::Patch),
         (Kind::Pod, Access::Delete),

@@ -17,7 +17,6 @@ mod catalog;
 mod cluster_spec;
 mod controllers;
 mod definitions;
-mod period;
 mod repository;
 mod restore;
 mod schedule;

@@ -12,7 +12,7 @@ use ashlar_api::{
 };
 use ashlar_kinds::{AnyObject, labels};
 use ashlar_runtime::{Context, Event, digest::digest};
-use ashlar_shared::{conditions, overdue, truncate::truncate, validate};
+use ashlar_shared::{conditions, overdue, period, truncate::truncate, validate};
 use chrono::DateTime;
 use croner::{
     Cron,
@@ -26,7 +26,7 @@ use crate::{
         health::{INTACT, VERIFIED},
         is_available, of_policy, window,
     },
-    definitions, period,
+    definitions,
     step::dated_waits,
     storage::Access,
     time::floor_to_second,

@@ -137,6 +137,16 @@ impl<'a> Request<'a> {
         results.into_iter().try_fold(Timestamp::MIN, |latest, result| Ok(latest.max(result?)))
     }
 
+    /// Runs the action in this pod, and returns its output once it has succeeded.
+    pub fn output<'c>(&self, ctx: &mut Context<'c>, pod: &Pod) -> Result<&'c str, Wait> {
+        self.run_on(ctx, pod, &BTreeMap::new())?;
+        let id = CallId { pod_uid: pod.uid().into(), id: self.call_id(ctx) };
+        Ok(match ctx.input.history.calls.get(&id).map(|answer| &answer.outcome) {
+            Some(Outcome::Succeeded(output)) => output,
+            _ => "",
+        })
+    }
+
     /// For an action that any pod may run, the pod that is running it or has just done so. Choosing afresh whenever a
     /// pod becomes ready would run the action twice at once.
     fn current_target(&self, ctx: &Context) -> Option<&'a Pod> {

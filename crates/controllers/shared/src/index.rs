@@ -47,6 +47,16 @@ pub fn workers(uid: &str) -> Scope {
     Scope::new("workers", "", uid)
 }
 
+/// The InstanceSets that are poolers of this one.
+pub fn poolers(namespace: &str, set: &str) -> Scope {
+    Scope::new("poolers", namespace, set)
+}
+
+/// The Databases, in all namespaces, that ask a Cluster for an extension.
+pub fn extension(namespace: &str, cluster: &str, extension: &str) -> Scope {
+    Scope::new("extension", namespace, &format!("{cluster}/{extension}"))
+}
+
 /// The scopes that follow from an object's labels. Most kinds have no others.
 pub fn by_labels(object: &dyn AnyObject) -> Vec<Scope> {
     let namespace = object.namespace();

@@ -17,7 +17,7 @@ pub fn find(ctx: &Context, key: &Key) -> Option<Wait> {
             everything.wait(Reason::Paused, "all Clusters are paused").with_remedy("Run `ashlar resume --all`."),
         );
     }
-    if key.kind.is_topology() {
+    if key.kind.is_topology() || key.kind.is_login() {
         let wait = || {
             key.wait(Reason::Paused, "it is paused")
                 .with_remedy(format!("Remove its annotation {}.", annotation::PAUSED))

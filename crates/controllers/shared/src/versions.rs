@@ -12,7 +12,7 @@ use ashlar_kinds::{AnyObject, Key, Kind, Object};
 use ashlar_runtime::Context;
 use regex::{Regex, RegexBuilder};
 
-use crate::index;
+use crate::{image_rules::ImageRules, index};
 
 const MAX_CACHED: usize = 256;
 const MAX_CACHED_BYTES: usize = 64 << 10;
@@ -44,7 +44,7 @@ pub fn compile(expression: &str) -> Result<Regex, regex::Error> {
 }
 
 /// Every reconcile asks for the same few expressions. Large ones are not cached, so that users cannot fill the memory.
-fn compile_cached(expression: &str) -> Option<Arc<Regex>> {
+pub(crate) fn compile_cached(expression: &str) -> Option<Arc<Regex>> {
     thread_local!(static CACHE: RefCell<HashMap<String, Arc<Regex>>> = RefCell::default());
     CACHE.with_borrow_mut(|cache| {
         if let Some(regex) = cache.get(expression) {
@@ -112,9 +112,10 @@ pub fn choose(ctx: &Context, pattern: &str, version: &str, pinned: Option<&Choic
     let mut offers = Vec::new();
     for definition in candidates::<ComponentDefinition>(ctx, pattern).map_err(|wait| wait.at("componentDef"))? {
         let releases = releases(ctx, definition).into_iter().map(|release| &release.service_version);
-        let versions = releases.chain([&definition.spec.service_version]);
-        offers
-            .extend(versions.map(|version| Choice { definition: definition.name().into(), version: version.clone() }));
+        let is_derived = !version.is_empty() && ImageRules::of(ctx, definition).image(version, &[]).is_some();
+        let versions = releases.chain([&definition.spec.service_version]).map(String::as_str);
+        let versions = versions.chain(is_derived.then_some(version));
+        offers.extend(versions.map(|version| Choice { definition: definition.name().into(), version: version.into() }));
     }
     // Stable, so the preferred definition stays last among those that offer a version.
     offers.sort_by(|left, right| compare_versions(&left.version, &right.version));
@@ -152,6 +153,12 @@ fn releases<'a>(ctx: &Context<'a>, definition: &ComponentDefinition) -> Vec<&'a 
     found
 }
 
+/// Whether a release, or the definition itself, has images for this version.
+pub fn is_listed(ctx: &Context, definition: &ComponentDefinition, version: &str) -> bool {
+    version == definition.spec.service_version
+        || releases(ctx, definition).iter().any(|release| release.service_version == version)
+}
+
 /// The image of each container, and of each action that a release names (in lower case).
 pub fn images(
     ctx: &Context,
@@ -163,9 +170,14 @@ pub fn images(
     fitting.sort_by(|left, right| compare_names(&left.name, &right.name));
     let released = fitting.iter().flat_map(|release| &release.images);
     let mut images: BTreeMap<_, _> = released.map(|(name, image)| (name.to_lowercase(), image.clone())).collect();
+    if fitting.is_empty() && version != definition.spec.service_version {
+        let engine = definition.spec.runtime.containers.first().map(|container| container.name.clone());
+        images.extend(engine.zip(ImageRules::of(ctx, definition).image(version, &[])));
+    }
+    let is_known = !fitting.is_empty() || !images.is_empty();
     for container in crate::pods::containers(&definition.spec.runtime) {
         // A helper that no release knows has one image for all versions.
-        let is_helper = !fitting.is_empty() && !all.iter().any(|release| release.images.contains_key(&container.name));
+        let is_helper = is_known && !all.iter().any(|release| release.images.contains_key(&container.name));
         let own = container.image.as_ref().filter(|_| is_helper || version == definition.spec.service_version);
         if !images.contains_key(&container.name) {
             let message = format!("container {} has no image for version {version}", container.name);

@@ -1,9 +1,9 @@
 //! The controllers of this crate, as the runtime sees them.
 
 use ashlar_api::{InstanceSet, Wait, keys::annotation};
-use ashlar_kinds::Kind;
-use ashlar_runtime::{Access, Context, Priority, Readiness};
-use ashlar_shared::{Controller, controller::priority_by_status};
+use ashlar_kinds::{AnyObject, Kind};
+use ashlar_runtime::{Access, Context, Priority, Readiness, Scope};
+use ashlar_shared::{Controller, controller::priority_by_status, index};
 use serde_json::{Value, json};
 
 use crate::instance_set;
@@ -39,6 +39,14 @@ impl Controller for InstanceSetController {
 
     fn refusal_status(wait: &Wait, _: Option<i64>) -> Value {
         json!({"waits": [wait]})
+    }
+
+    fn indexes(object: &InstanceSet) -> Vec<Scope> {
+        let database = object.spec.agent.as_ref().map(|agent| &agent.pooler_of).filter(|name| !name.is_empty());
+        index::by_labels(object)
+            .into_iter()
+            .chain(database.map(|name| index::poolers(object.namespace(), name)))
+            .collect()
     }
 
     /// Release 0.1.0 kept these fields in annotations. The Component's next write replaces those.

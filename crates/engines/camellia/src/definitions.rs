@@ -46,7 +46,8 @@ pub fn for_pods(revision: Revision) -> PodDefinitions {
 }
 
 pub fn shared(revisions: &[Revision]) -> SharedDefinitions {
-    let releases = Releases { definitions: every_revision(revisions, PROXY), images: vec![(VERSION, image())] };
+    let releases =
+        Releases { definitions: every_revision(revisions, PROXY), images: vec![(VERSION, image())], rules: Vec::new() };
     SharedDefinitions {
         clusters: vec![cluster_definition(PROXY, vec![topology("cluster", &[("camellia-proxy", PROXY)])])],
         versions: vec![component_version(PROXY, [releases])],

@@ -19,4 +19,4 @@ pub const ENGINES: &[Engine] = &[Engine {
     conformance: client::CONFORMANCE,
 }];
 
-pub const DRIVERS: &[DriverEntry] = &[DriverEntry { name: PROXY, new: driver::new, restore: None }];
+pub const DRIVERS: &[DriverEntry] = &[DriverEntry { name: PROXY, new: driver::new, restore: None, check_image: None }];

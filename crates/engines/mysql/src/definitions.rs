@@ -1,15 +1,15 @@
 //! The definitions, under the names that KubeBlocks' add-on uses. The folder `rendered` has them as YAML.
 
 use ashlar_api::{
-    AccountStatements, AgentRevision, ComponentDefinition, ComponentDefinitionSpec, ComponentService, SystemAccount,
-    Topology,
+    AccountStatements, AgentRevision, ClientFeature, ClientSupport, ComponentDefinition, ComponentDefinitionSpec,
+    ComponentService, SystemAccount, Topology,
     parameters::{FileFormat, FormatConfig, IniConfig, ParametersDefinitionSpec},
 };
 use ashlar_engine_kit::{
     PodDefinitions, Revision, SharedDefinitions,
     definitions::{
         DATA_VOLUME, PRIMARY, cluster_definition, config_template, container_port, default_service, memory_limit_var,
-        mount, password_var, reloadable_config, service_port, topology, username_var,
+        mount, password_var, patch_releases, reloadable_config, service_port, topology, username_var,
     },
 };
 use ashlar_engine_replication::{
@@ -20,10 +20,15 @@ use k8s_openapi::api::core::v1::Container;
 
 use crate::{NAME, backup, versions};
 
+/// This revision lets a database's owner create functions and triggers, and refuses plain text if it has TLS.
+pub const FOR_APPLICATIONS: Revision = Revision(1, 1, 0);
+const REPOSITORY: &str = "docker.io/library/mysql";
+
 const CATALOG: Catalog = Catalog {
     name: NAME,
-    repository: "docker.io/library/mysql",
+    repository: REPOSITORY,
     series: versions::SERIES,
+    image_rules: |series| vec![patch_releases([series.name], format!("{REPOSITORY}:${{1}}"))],
     no_downgrade_to: &[("8.0.33", "8.0")],
     metrics_port: 9104,
     ignored_env: &[
@@ -47,8 +52,11 @@ const CONFIG_FILE: &str = "my.cnf";
 
 pub fn for_pods(revision: Revision) -> PodDefinitions {
     let template = revision.name("mysql-config-template");
+    // The server's default guards statement-based replication, and these replicas get rows.
+    let routines = if revision >= FOR_APPLICATIONS { include_str!("../templates/routines.cnf") } else { "" };
+    let settings = [include_str!("../templates/my.cnf"), routines].concat();
     // The driver's own settings are on the command line, and override this file.
-    let files = [(CONFIG_FILE, include_str!("../templates/my.cnf"))];
+    let files = [(CONFIG_FILE, &*settings)];
     PodDefinitions {
         components: CATALOG.series.iter().map(|series| definition(series, revision, &template)).collect(),
         templates: vec![config_template(&template, &files)],
@@ -117,6 +125,7 @@ fn definition(series: &Series, revision: Revision, template: &str) -> ComponentD
             read_only_service(ports()),
         ],
         system_accounts: accounts(),
+        clients: Some(clients(revision)),
         vars: vec![
             memory_limit_var("MEMORY_LIMIT"),
             username_var("MYSQL_ROOT_USER", ROOT),
@@ -126,6 +135,25 @@ fn definition(series: &Series, revision: Revision, template: &str) -> ComponentD
         ..CATALOG.spec(series)
     };
     CATALOG.definition(series, revision, spec)
+}
+
+fn clients(revision: Revision) -> ClientSupport {
+    use ClientFeature::*;
+    ClientSupport {
+        binding_type: NAME.into(),
+        features: vec![ClientCertificates, ConnectionLimit, Databases, QueryLimit, RequiredTls],
+        scheme: NAME.into(),
+        tls_parameter: "ssl-mode=REQUIRED".into(),
+        jdbc_scheme: NAME.into(),
+        jdbc_tls_parameter: "sslMode=REQUIRED".into(),
+        max_database_name: Some(64),
+        max_login_name: Some(32),
+        reserved_names: r"(?i)^(mysql|sys|information_schema|performance_schema|mysql\..*|ashlar|ashlar_.*)$".into(),
+        service: "default".into(),
+        read_only_service: "ro".into(),
+        requires_tls: revision >= FOR_APPLICATIONS,
+        ..Default::default()
+    }
 }
 
 fn accounts() -> Vec<SystemAccount> {

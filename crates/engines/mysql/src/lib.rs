@@ -6,14 +6,14 @@ mod definitions;
 mod driver;
 mod versions;
 
-use ashlar_engine_kit::{DriverEntry, Engine, Revision, example};
+use ashlar_engine_kit::{DriverEntry, Engine, Revision, driver::ensure_series, example};
 use ashlar_engine_replication::driver as replication;
 
 const NAME: &str = "mysql";
 
 pub const ENGINES: &[Engine] = &[Engine {
     name: NAME,
-    revisions: &[Revision::FIRST],
+    revisions: &[Revision::FIRST, definitions::FOR_APPLICATIONS],
     pod_definitions: definitions::for_pods,
     shared_definitions: definitions::shared,
     clients: &[client::MYSQL],
@@ -25,4 +25,5 @@ pub const DRIVERS: &[DriverEntry] = &[DriverEntry {
     name: NAME,
     new: replication::new::<driver::MySql>,
     restore: Some(replication::restore::<driver::MySql>),
+    check_image: Some(|check| Box::pin(async move { ensure_series("mysqld", "--version", &check.version, 2).await })),
 }];

@@ -1,7 +1,8 @@
 //! The definitions, under the names that KubeBlocks' add-on uses. The folder `rendered` has them as YAML.
 
 use ashlar_api::{
-    AccountStatements, AgentRevision, ComponentDefinition, ComponentDefinitionSpec, ComponentService, SystemAccount,
+    AccountStatements, AgentRevision, ClientFeature, ClientSupport, ComponentDefinition, ComponentDefinitionSpec,
+    ComponentService, SystemAccount,
     parameters::{FileFormat, ParametersDefinitionSpec},
 };
 use ashlar_engine_kit::{
@@ -17,16 +18,20 @@ use ashlar_engine_replication::{
     definitions::{Catalog, Series, bootstrap_account, pod, provisioned_account, read_only_service},
 };
 use k8s_openapi::{
-    api::core::v1::{Container, EmptyDirVolumeSource, PodSpec, Volume},
+    api::core::v1::{Container, EmptyDirVolumeSource, PodSpec, ServicePort, Volume},
     apimachinery::pkg::api::resource::Quantity,
 };
 
-use crate::{NAME, backup, versions};
+use crate::{NAME, backup, pooler, versions};
+
+/// This revision adds the pooler, port 6432 and `pg_stat_statements`, and refuses plain text if it has TLS.
+pub const WITH_POOLER: Revision = Revision(1, 1, 0);
 
 const CATALOG: Catalog = Catalog {
     name: NAME,
-    repository: "docker.io/library/postgres",
+    repository: versions::REPOSITORY,
     series: versions::SERIES,
+    image_rules: versions::image_rules,
     no_downgrade_to: &[],
     metrics_port: 9187,
     ignored_env: &[
@@ -50,15 +55,20 @@ const CONFIG_FILE: &str = "postgresql.conf";
 
 pub fn for_pods(revision: Revision) -> PodDefinitions {
     let template = revision.name("postgresql-config-template");
+    let statistics = if revision >= WITH_POOLER { include_str!("../templates/statistics.conf") } else { "" };
+    let settings = [include_str!("../templates/postgresql.conf"), statistics].concat();
     // The driver's WAL sizes come before these files, and the settings that replication needs override them.
-    let files = [
-        (CONFIG_FILE, include_str!("../templates/postgresql.conf")),
-        ("pg_hba.conf", include_str!("../templates/pg_hba.conf")),
-    ];
-    PodDefinitions {
+    let files = [(CONFIG_FILE, &*settings), ("pg_hba.conf", include_str!("../templates/pg_hba.conf"))];
+    let mut all = PodDefinitions {
         components: CATALOG.series.iter().map(|series| definition(series, revision, &template)).collect(),
         templates: vec![config_template(&template, &files)],
+    };
+    if revision >= WITH_POOLER {
+        let (definition, template) = pooler::definitions::for_pods(revision);
+        all.components.push(definition);
+        all.templates.push(template);
     }
+    all
 }
 
 pub fn shared(revisions: &[Revision]) -> SharedDefinitions {
@@ -68,10 +78,15 @@ pub fn shared(revisions: &[Revision]) -> SharedDefinitions {
         file_format_config: Some(file_format(FileFormat::Properties)),
         ..Default::default()
     };
+    let with_pooler = Vec::from_iter(revisions.iter().copied().filter(|revision| *revision >= WITH_POOLER));
+    let mut replication = topology("replication", &[(NAME, "postgresql-")]);
+    replication.components.push(pooler::definitions::in_topology());
+    let mut parameters = CATALOG.parameters(revisions, include_str!("../parameters.tsv"), &file);
+    parameters.push(pooler::definitions::parameters(&with_pooler));
     SharedDefinitions {
-        clusters: vec![cluster_definition(NAME, vec![topology("replication", &[(NAME, "postgresql-")])])],
-        versions: vec![CATALOG.component_version(revisions)],
-        parameters: CATALOG.parameters(revisions, include_str!("../parameters.tsv"), &file),
+        clusters: vec![cluster_definition(NAME, vec![replication])],
+        versions: vec![CATALOG.component_version(revisions), pooler::definitions::versions(&with_pooler)],
+        parameters,
         backups: vec![backup::METHODS],
         ..Default::default()
     }
@@ -79,6 +94,9 @@ pub fn shared(revisions: &[Revision]) -> SharedDefinitions {
 
 fn definition(series: &Series, revision: Revision, template: &str) -> ComponentDefinition {
     let ports = || vec![service_port(PORT_NAME, PORT)];
+    // KubeBlocks has a PgBouncer in session mode here, which a client cannot tell from the server.
+    let alias = ServicePort { name: Some(pooler::PORT_NAME.into()), ..service_port(PORT_NAME, pooler::PORT.into()) };
+    let primary_ports = ports().into_iter().chain((revision >= WITH_POOLER).then_some(alias)).collect();
     let spec = ComponentDefinitionSpec {
         description: "A primary and any number of replicas, with synchronous commits and automatic failover.".into(),
         agent_revisions: vec![AgentRevision {
@@ -91,10 +109,12 @@ fn definition(series: &Series, revision: Revision, template: &str) -> ComponentD
         runtime: runtime(series),
         configs: vec![reloadable_config(CONFIG, template, CONFIG_VOLUME)],
         services: vec![
-            ComponentService { role_selector: PRIMARY.into(), ..service(NAME, ports()) },
+            ComponentService { role_selector: PRIMARY.into(), ..service(NAME, primary_ports) },
             read_only_service(ports()),
         ],
         system_accounts: accounts(),
+        clients: Some(clients(revision)),
+        image_user: SUPERUSER.into(),
         vars: vec![
             memory_limit_var("MEMORY_LIMIT"),
             username_var("POSTGRES_USER", SUPERUSER),
@@ -104,6 +124,36 @@ fn definition(series: &Series, revision: Revision, template: &str) -> ComponentD
         ..CATALOG.spec(series)
     };
     CATALOG.definition(series, revision, spec)
+}
+
+fn clients(revision: Revision) -> ClientSupport {
+    use ClientFeature::*;
+    ClientSupport {
+        binding_type: NAME.into(),
+        features: vec![
+            AccessRules,
+            AlternateLogins,
+            ClientCertificates,
+            ConnectionLimit,
+            Databases,
+            Extensions,
+            RequiredTls,
+            Schemas,
+            Timeouts,
+        ],
+        scheme: NAME.into(),
+        tls_parameter: "sslmode=require".into(),
+        jdbc_scheme: NAME.into(),
+        jdbc_tls_parameter: "sslmode=require".into(),
+        max_database_name: Some(63),
+        // The name of a login's second role is three bytes longer.
+        max_login_name: Some(60),
+        reserved_names: "^(postgres|template[01]|public|none|pgbouncer|replication|pg_.*|ashlar_.*)$".into(),
+        service: NAME.into(),
+        read_only_service: "ro".into(),
+        requires_tls: revision >= WITH_POOLER,
+        ..Default::default()
+    }
 }
 
 fn runtime(series: &Series) -> PodSpec {

@@ -12,8 +12,8 @@ use ashlar_engine_kit::{
     definitions::{
         DATA_VOLUME, OPTIONAL, REQUIRED, Releases, cluster_definition, component_definition, component_version, config,
         config_template, container_port, default_service, driver_action, driver_command, driver_container, env,
-        env_from_field, env_from_resource, mount, named, password_var, readiness_probe, restricted_pod, service_port,
-        tls_files, topology, username_var, var,
+        env_from_field, env_from_resource, minor_versions, mount, named, password_var, patch_releases, readiness_probe,
+        restricted_pod, service_port, tls_files, topology, username_var, var,
     },
     every_revision,
     parameters::{file_format, parameters_definition},
@@ -59,10 +59,14 @@ pub fn shared(revisions: &[Revision]) -> SharedDefinitions {
         file_format_config: Some(file_format(FileFormat::Properties)),
         ..Default::default()
     };
+    let rules = vec![patch_releases(minor_versions(VERSIONS), image("${1}"))];
     let table = include_str!("../parameters.tsv");
     SharedDefinitions {
         clusters: vec![cluster_definition(NAME, vec![topology("clustermode", &[(NAME, "rabbitmq-")])])],
-        versions: vec![component_version(NAME, [Releases { definitions: every_revision(revisions, NAME), images }])],
+        versions: vec![component_version(
+            NAME,
+            [Releases { definitions: every_revision(revisions, NAME), images, rules }],
+        )],
         parameters: vec![parameters_definition(&Revision::FIRST.name(NAME), table, NAME, file)],
         backups: vec![backup::METHODS],
         ..Default::default()

@@ -6,7 +6,7 @@ mod definitions;
 mod driver;
 mod versions;
 
-use ashlar_engine_kit::{DriverEntry, Engine, Revision, example};
+use ashlar_engine_kit::{DriverEntry, Engine, Revision, driver::ensure_series, example};
 
 const NAME: &str = "rabbitmq";
 
@@ -20,4 +20,11 @@ pub const ENGINES: &[Engine] = &[Engine {
     conformance: client::CONFORMANCE,
 }];
 
-pub const DRIVERS: &[DriverEntry] = &[DriverEntry { name: NAME, new: driver::new, restore: Some(driver::restore) }];
+pub const DRIVERS: &[DriverEntry] = &[DriverEntry {
+    name: NAME,
+    new: driver::new,
+    restore: Some(driver::restore),
+    check_image: Some(|check| {
+        Box::pin(async move { ensure_series("rabbitmqctl", "version", &check.version, 2).await })
+    }),
+}];

@@ -7,7 +7,8 @@ mod definitions;
 mod driver;
 mod versions;
 
-use ashlar_engine_kit::{DriverEntry, Engine, Revision, example};
+use ashlar_agent::ImageChecker;
+use ashlar_engine_kit::{DriverEntry, Engine, Revision, driver::ensure_series, example};
 
 use crate::driver::Flavor;
 
@@ -32,22 +33,35 @@ pub const ENGINES: &[Engine] = &[
     },
 ];
 
+const CHECK_REDIS: ImageChecker =
+    |check| Box::pin(async move { ensure_series("redis-server", "--version", &check.version, 2).await });
+const CHECK_VALKEY: ImageChecker =
+    |check| Box::pin(async move { ensure_series("valkey-server", "--version", &check.version, 2).await });
+
 pub const DRIVERS: &[DriverEntry] = &[
     DriverEntry {
         name: "redis",
         new: driver::redis,
         restore: Some(|context, source| driver::restore(context, source, Flavor::Redis, false)),
+        check_image: Some(CHECK_REDIS),
     },
     DriverEntry {
         name: "redis-cluster",
         new: driver::redis_cluster,
         restore: Some(|context, source| driver::restore(context, source, Flavor::Redis, true)),
+        check_image: Some(CHECK_REDIS),
     },
-    DriverEntry { name: "redis-sentinel", new: driver::redis_sentinel, restore: None },
+    DriverEntry { name: "redis-sentinel", new: driver::redis_sentinel, restore: None, check_image: Some(CHECK_REDIS) },
     DriverEntry {
         name: "valkey",
         new: driver::valkey,
         restore: Some(|context, source| driver::restore(context, source, Flavor::Valkey, false)),
+        check_image: Some(CHECK_VALKEY),
     },
-    DriverEntry { name: "valkey-sentinel", new: driver::valkey_sentinel, restore: None },
+    DriverEntry {
+        name: "valkey-sentinel",
+        new: driver::valkey_sentinel,
+        restore: None,
+        check_image: Some(CHECK_VALKEY),
+    },
 ];

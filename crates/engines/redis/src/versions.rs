@@ -1,6 +1,6 @@
 //! The versions of Redis and of Valkey, and their images.
 
-use ashlar_engine_kit::Revision;
+use ashlar_engine_kit::{Revision, definitions::minor_versions};
 
 /// Redis or Valkey. Their definitions differ in little but names.
 pub struct Product {
@@ -60,10 +60,7 @@ impl Product {
 
     /// Such as `8.2`, oldest first.
     pub fn minor_versions(&self) -> Vec<&'static str> {
-        let versions = self.series.iter().flat_map(|series| series.versions);
-        let mut minors = Vec::from_iter(versions.filter_map(|version| Some(version.rsplit_once('.')?.0)));
-        minors.dedup();
-        minors
+        minor_versions(self.series.iter().flat_map(|series| series.versions))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use ashlar_api::{
     AccountStatements, Action, Availability, ComponentDefinition, ComponentDefinitionSpec, ComponentService,
-    ComponentVersion, LifecycleActions, PodManagementPolicy, PodUpdatePolicy, SystemAccount, TargetPods,
+    ComponentVersion, ImageRule, LifecycleActions, PodManagementPolicy, PodUpdatePolicy, SystemAccount, TargetPods,
     UpdateStrategy,
     keys::annotation,
     parameters::{ParametersDefinition, ParametersDefinitionSpec},
@@ -29,6 +29,8 @@ pub struct Catalog {
     /// The image's name without a tag.
     pub repository: &'static str,
     pub series: &'static [Series],
+    /// The images of a series' other patch releases, and those with extensions.
+    pub image_rules: fn(&Series) -> Vec<ImageRule>,
     /// Versions that the later ones of their series cannot go back to, each with that series.
     pub no_downgrade_to: &'static [(&'static str, &'static str)],
     /// The port of the engine's usual exporter.
@@ -117,6 +119,7 @@ impl Catalog {
         let releases = |series: &Series| Releases {
             definitions: every_revision(revisions, &self.base_name(series)),
             images: series.releases.iter().map(|&(version, tag)| (version, self.image(tag))).collect(),
+            rules: (self.image_rules)(series),
         };
         component_version(self.name, self.series.iter().map(releases))
     }

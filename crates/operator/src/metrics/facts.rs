@@ -6,7 +6,7 @@ use ashlar_api::{
     keys::label,
     names,
 };
-use ashlar_planner::{AnyObject, Key, Kind, Store, end_of_certificates, topology_status};
+use ashlar_planner::{AnyObject, Key, Kind, LoginResource, Store, end_of_certificates, topology_status};
 use k8s_openapi::{api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::Time};
 
 /// The gauges that are computed from objects.
@@ -16,6 +16,8 @@ pub enum Metric {
     Waits,
     OverdueWaits,
     WaitingSince,
+    DatabaseWaits,
+    OverdueDatabaseWaits,
     TopologyWaits,
     OverdueTopologyWaits,
     LastBackup,
@@ -34,6 +36,10 @@ impl Metric {
             Self::Waits => ("ashlar_cluster_waits", "The waits in a Cluster's status."),
             Self::OverdueWaits => ("ashlar_cluster_overdue_waits", "Those that have outlasted their normal time."),
             Self::WaitingSince => ("ashlar_cluster_wait_start_timestamp_seconds", "When the oldest of them began."),
+            Self::DatabaseWaits => ("ashlar_database_waits", "The Databases and DatabaseUsers that wait."),
+            Self::OverdueDatabaseWaits => {
+                ("ashlar_database_overdue_waits", "Those that have waited longer than is normal.")
+            }
             Self::TopologyWaits => ("ashlar_topology_waits", "The rabbitmq.com objects that wait."),
             Self::OverdueTopologyWaits => {
                 ("ashlar_topology_overdue_waits", "Those that have waited longer than is normal.")
@@ -108,17 +114,19 @@ pub fn of(store: &Store, key: &Key) -> Option<Vec<Sample>> {
             vec![(Metric::LastBackup, labels, seconds(time)?)]
         }
         // Without the object's name: a dead broker would make a series of each of its queues.
-        kind if kind.is_topology() => {
-            let wait = topology_status(store.object(key)?)?.waits.first()?;
+        kind if kind.is_topology() || kind.is_login() => {
+            let object = store.object(key)?;
+            let (waits, all, overdue) = match LoginResource::of(object) {
+                Some(login) => (&login.status?.waits, Metric::DatabaseWaits, Metric::OverdueDatabaseWaits),
+                None => (&topology_status(object)?.waits, Metric::TopologyWaits, Metric::OverdueTopologyWaits),
+            };
+            let wait = waits.first()?;
             let labels = vec![
                 ("namespace", key.namespace.clone()),
                 ("kind", kind.to_string()),
                 ("reason", wait.reason.to_string()),
             ];
-            vec![
-                (Metric::TopologyWaits, labels.clone(), 1),
-                (Metric::OverdueTopologyWaits, labels, wait.overdue.into()),
-            ]
+            vec![(all, labels.clone(), 1), (overdue, labels, wait.overdue.into())]
         }
         _ => return None,
     })

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, bail};
 use flate2::read::GzDecoder;
 use liblzma::read::XzDecoder;
 
+use super::version::Version;
 use super::{BuildContext, Download, Source};
 use crate::{home, host};
 
@@ -27,6 +28,14 @@ pub fn install(ctx: &BuildContext, packages: &[&str], root: &Path) -> Result<()>
         unpack(&fs::read(file)?, root).with_context(|| format!("cannot unpack {}", download.path))?;
     }
     UNUSED_FOLDERS.iter().try_for_each(|folder| home::remove_tree(&root.join(folder)))
+}
+
+/// The upstream version of a package.
+pub fn version(ctx: &BuildContext, package: &str) -> Result<Version> {
+    let index = index(ctx)?;
+    let entry = index.split("\n\n").find(|entry| field(entry, "Package") == Some(package));
+    let version = entry.and_then(|entry| field(entry, "Version"));
+    version.map(Version::of_tag).with_context(|| format!("Debian {SUITE} has no package {package}"))
 }
 
 fn index(ctx: &BuildContext) -> Result<String> {

@@ -1,7 +1,8 @@
 //! Builds and writes the Component of a component or a shard.
 
 use ashlar_api::{
-    Cluster, ClusterComponent, Component, ComponentService, ComponentSpec, ServiceOverride, TlsConfig, Wait,
+    Cluster, ClusterComponent, Component, ComponentDefinition, ComponentService, ComponentSpec, ServiceOverride,
+    TlsConfig, Wait,
     keys::{annotation, finalizer, label},
 };
 use ashlar_kinds::{AnyObject, labels};
@@ -12,7 +13,7 @@ use ashlar_shared::{
 };
 use k8s_openapi::api::core::v1::ServiceSpec;
 
-use super::{ComponentGroup, admission, full_name, is_retired, layout::DesiredComponent};
+use super::{ComponentGroup, admission, extensions, full_name, is_retired, layout::DesiredComponent};
 
 /// The waits that the topology's orders put before creating and before updating a Component.
 pub struct OrderWaits {
@@ -32,6 +33,8 @@ pub fn ensure(
     let choice = choose(ctx, cluster, &desired.name, &desired.component, pinned.as_ref())?;
     record_choice(group, &choice);
     let mut built = build(cluster, &desired.name, &desired.component, choice);
+    complete(ctx, cluster, Some(group), &mut built);
+    extensions::record(group);
     group.assign_restore_request(&mut built);
     built.spec.sidecars.clone_from(&group.sidecars);
     if admission::admit(ctx, cluster, group, std::slice::from_ref(&built)) {
@@ -86,6 +89,10 @@ pub fn choose(
         let wait = cluster.key().invalid(format!("{name} has no definition"));
         return Err(wait.with_remedy("Set its componentDef, or the Cluster's clusterDef."));
     }
+    if !spec.settings.image.is_empty() && spec.settings.service_version.is_empty() && pinned.is_none() {
+        let wait = cluster.key().invalid(format!("{name} has an image, but no serviceVersion"));
+        return Err(wait.with_remedy("Set serviceVersion to the version in the image.").at("image"));
+    }
     let choice = versions::choose(ctx, &spec.component_def, &spec.settings.service_version, pinned);
     choice.map_err(|wait| Wait { message: format!("{} (for {name})", wait.message), ..wait })
 }
@@ -119,6 +126,18 @@ pub fn build(cluster: &Cluster, name: &str, entry: &ClusterComponent, choice: Ch
         Some(annotations.into_iter().filter_map(|(key, value)| Some((key.into(), value?.into()))).collect());
     metadata.finalizers = Some(vec![finalizer::COMPONENT.into()]);
     Component { metadata, spec, status: None }
+}
+
+/// Adds to a Component what follows from other objects than its own entry in the Cluster.
+pub fn complete(ctx: &Context, cluster: &Cluster, group: Option<&ComponentGroup>, component: &mut Component) {
+    extensions::complete(ctx, cluster, group, component);
+    // A pooler without TLS would let plain text through to a database that has TLS.
+    let definition = ctx.get::<ComponentDefinition>("", &component.spec.comp_def);
+    if definition.is_some_and(|definition| !definition.spec.pooler_of.is_empty())
+        && let Some(secured) = cluster.spec.component_specs.iter().find(|entry| entry.tls)
+    {
+        component.spec.tls_config.get_or_insert(TlsConfig { enable: true, issuer: secured.issuer.clone() });
+    }
 }
 
 fn service(overrides: &ServiceOverride) -> ComponentService {

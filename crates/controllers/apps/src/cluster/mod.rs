@@ -5,6 +5,7 @@ mod admission;
 mod backups;
 mod components;
 mod cycles;
+mod extensions;
 mod layout;
 mod post_ready;
 mod removal;
@@ -103,6 +104,7 @@ pub fn dry_run(ctx: &Context, cluster: &Cluster, names: &[&str]) -> Result<(), W
         let choice = components::choose(ctx, cluster, &desired.name, &spec, pinned.as_ref())?;
         let name = live.map_or(desired.name.as_str(), |live| live.label(label::COMPONENT));
         let mut built = components::build(cluster, name, &spec, choice);
+        components::complete(ctx, cluster, groups.get(&desired.name), &mut built);
         crate::component::dry_run(ctx, &built)?;
         if let Some(group) = groups.get(&desired.name) {
             built.spec.sidecars = live.map(|live| live.spec.sidecars.clone()).unwrap_or_default();

@@ -113,6 +113,13 @@ pub fn assign(
             check_unmixed(ctx, cluster, group, first)?;
         }
         group.restore_requests = restore_requests;
+        // The data needs the extensions that the original had, even if the new Cluster's manifest names none.
+        if let Ok(original) = source.recorded_cluster().cluster()
+            && let Ok(spec) = lookup::spec(&original, lookup::name_of(source.recorded_cluster().backup))
+            && group.is_new()
+        {
+            group.status.common.extensions.clone_from(&spec.settings.extensions);
+        }
         // The backed-up config templates are created once. After that, the user may edit them.
         for template in source.recorded_cluster().templates(cluster) {
             if !ctx.exists(&template.key()) {

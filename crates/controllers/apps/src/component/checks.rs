@@ -6,7 +6,7 @@ use ashlar_runtime::Context;
 use ashlar_shared::{ordinals::MAX_REPLICAS, pods, quantity, validate::distinct};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
-use super::{ResolvedComponent, rendering::Template, services, tls, upgrades, volumes};
+use super::{ResolvedComponent, access, images, rendering::Template, services, tls, upgrades, volumes};
 
 const MAX_NAME: usize = 63;
 
@@ -21,6 +21,8 @@ pub fn check(ctx: &Context, resolved: &ResolvedComponent) -> Result<(), Wait> {
     upgrades::check(ctx, resolved)?;
     volumes::check(resolved)?;
     tls::check(ctx, resolved)?;
+    access::check(resolved)?;
+    images::check(ctx, resolved)?;
     let limit = resolved.defined.replicas_limit.as_ref();
     let (min, max) = limit.map_or((1, MAX_REPLICAS), |limit| (limit.min_replicas, limit.max_replicas));
     if !(min..=max).contains(&settings.replicas) {

@@ -1,11 +1,14 @@
 //! The Component controller: from a definition and a user's settings to an InstanceSet and the objects its pods need.
 
+mod access;
 mod accounts;
 mod actions;
 mod availability;
 mod checks;
 mod files;
 mod host_ports;
+mod image_check;
+mod images;
 pub mod mistakes;
 mod parameters;
 mod pod;
@@ -36,7 +39,7 @@ use ashlar_shared::{
 };
 use k8s_openapi::{api::core::v1::Volume, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 
-pub use self::actions::run as run_action;
+pub use self::{actions::run as run_action, image_check::IMAGE_FIELD};
 
 /// A Component with the definitions that it names, and the related objects that exist.
 struct ResolvedComponent<'a> {
@@ -86,11 +89,13 @@ pub fn dry_run<'a>(ctx: &Context<'a>, object: &'a Component) -> Result<(), Wait>
     checks::check(ctx, &resolved)
 }
 
-/// Checks that the existing data survives a Component that has not been written yet. Ignores all other faults, which
-/// the Component reports itself.
+/// Checks that the existing data survives a Component that has not been written yet, and that its image and its access
+/// can be worked out. Ignores all other faults, which the Component reports itself.
 pub fn check_data<'a>(ctx: &Context<'a>, object: &'a Component) -> Result<(), Wait> {
     let Ok(resolved) = ResolvedComponent::of(ctx, object) else { return Ok(()) };
     upgrades::check(ctx, &resolved)?;
+    images::check(ctx, &resolved)?;
+    access::check(&resolved)?;
     volumes::check(&resolved)?;
     volumes::check_scale_in(&resolved)
 }
@@ -126,7 +131,9 @@ fn ensure<'a>(
     files.configs.extend(certificate.configs);
     files.annotations.extend(certificate.annotations);
     let spec = workload::build(ctx, resolved, &vars, &files, &ports);
-    ctx.attempt(spec).filter(|_| is_stored && !ctx.repair_only)
+    let spec = ctx.attempt(spec).filter(|_| is_stored && !ctx.repair_only)?;
+    let admitted = image_check::admit(ctx, resolved, &spec);
+    ctx.attempt(admitted).map(|()| spec)
 }
 
 impl<'a> ResolvedComponent<'a> {

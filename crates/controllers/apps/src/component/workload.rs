@@ -4,18 +4,21 @@ use std::collections::BTreeMap;
 
 use ashlar_api::{
     AgentSpec, ClaimTemplate, Component, Durability, InstanceSet, InstanceSetSpec, InstanceTemplate, PodTemplate,
-    PodUpdatePolicy, Reason, SetActions, SetClaimTemplate, SetInstanceTemplate, TemplateMetadata, TerminationPolicy,
-    Wait,
+    PodUpdatePolicy, SetActions, SetClaimTemplate, SetInstanceTemplate, TemplateMetadata, TerminationPolicy, Wait,
     keys::{annotation, finalizer, label},
 };
-use ashlar_kinds::{AnyObject, Labels, labels};
+use ashlar_kinds::{AnyObject, Labels};
 use ashlar_runtime::Context;
 use ashlar_shared::{pods, versions};
 use k8s_openapi::{api::core::v1::PodSpec, apimachinery::pkg::apis::meta::v1::LabelSelector};
 use serde_json::json;
 
 use super::{
-    ResolvedComponent, actions, base_labels, files::Files, host_ports::Ports, parameters, pod, rbac, tls, upgrades,
+    ResolvedComponent, access, actions, base_labels,
+    files::Files,
+    host_ports::Ports,
+    images::{self, version_labels},
+    parameters, pod, rbac, tls, upgrades,
     vars::Vars,
 };
 
@@ -39,18 +42,21 @@ pub fn build(
     let mut pod_labels = resolved.all_labels();
     pod_labels.extend(selector.clone());
     pod_labels.extend(version_labels(resolved.definition.name(), version(resolved)));
-    let annotations = resolved.all_annotations().into_iter().chain(files.annotations.clone()).collect();
+    let mut annotations = resolved.all_annotations().into_iter().chain(files.annotations.clone()).collect();
+    let mut pod = pod::build(resolved, vars, files, ports, &images::current(ctx, resolved)?);
+    images::adapt_pod(resolved, &mut annotations, &mut pod);
     let metadata = TemplateMetadata { labels: pod_labels, annotations, ..Default::default() };
-    let pod = pod::build(resolved, vars, files, ports, &images(ctx, resolved)?);
 
     let actions = defined.lifecycle_actions.clone().unwrap_or_default();
     let agent = AgentSpec {
+        access: access::effective(resolved),
         available_probe: actions.available_probe,
         data_dump: actions.data_dump,
         data_load: actions.data_load,
         failover: durability(resolved)?,
         member_join: actions.member_join,
         member_leave: actions.member_leave,
+        pooler_of: access::pooler_of(ctx, resolved)?,
         reloads_credentials: resolved.definition.flag(annotation::RELOADS_CREDENTIALS),
         role_probe: actions.role_probe,
     };
@@ -136,31 +142,6 @@ pub fn version<'a>(resolved: &ResolvedComponent<'a>) -> &'a str {
     if requested.is_empty() { &resolved.defined.service_version } else { requested }
 }
 
-fn version_labels(definition: &str, version: &str) -> Labels {
-    // A label cannot hold the `+` before a version's build number.
-    labels([(label::APP_COMPONENT, definition), (label::SERVICE_VERSION, &version.replace('+', "_"))])
-}
-
-/// The image of each container. Images change only with the definition or the version, or if they cannot be pulled.
-fn images(ctx: &Context, resolved: &ResolvedComponent) -> Result<BTreeMap<String, String>, Wait> {
-    let wanted = version_labels(resolved.definition.name(), version(resolved));
-    let kept = resolved.set.filter(|set| {
-        let labels = set.spec.template.metadata.as_ref().map(|metadata| &metadata.labels);
-        labels.is_some_and(|labels| wanted.iter().all(|(name, value)| labels.get(name) == Some(value)))
-            && set.status.iter().flat_map(|status| &status.waits).all(|wait| wait.reason != Reason::ImagePullFailed)
-    });
-    let running = kept.iter().flat_map(|set| &set.spec.template.spec).flat_map(pods::containers);
-    let running: BTreeMap<_, _> =
-        running.filter_map(|container| Some((container.name.clone(), container.image.clone()?))).collect();
-    // KubeBlocks' template does not say which image our agent is to run in.
-    if pods::containers(&resolved.defined.runtime).all(|container| running.contains_key(&container.name))
-        && !running.contains_key(pods::KBAGENT_CONTAINER)
-    {
-        return Ok(running);
-    }
-    Ok(versions::images(ctx, resolved.definition, version(resolved))?.into_iter().chain(running).collect())
-}
-
 fn instance_template(
     ctx: &Context,
     resolved: &ResolvedComponent,
@@ -175,7 +156,7 @@ fn instance_template(
         let own = versions::Choice { definition: resolved.definition.name().into(), version: version(resolved).into() };
         let pattern = if template.comp_def.is_empty() { &own.definition } else { &template.comp_def };
         let choice = versions::choose(ctx, pattern, &template.service_version, Some(&own))?;
-        images = versions::images(ctx, ctx.require("", &choice.definition)?, &choice.version)?;
+        images = images::of_version(ctx, resolved, ctx.require("", &choice.definition)?, &choice.version)?;
         // The agent's sidecar runs one of these images too.
         let sidecar = pod::sidecar(resolved, &resolved.defined.runtime, &images);
         if let Some(sidecar) = sidecar

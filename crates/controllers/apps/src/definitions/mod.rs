@@ -79,6 +79,10 @@ pub fn component_version(ctx: &mut Context, versions: &ComponentVersion) {
             format!("a rule names the unknown release {name}")
         })
     }));
+    let verdict = verdict.and(versions.spec.image_rules.iter().try_for_each(|rule| {
+        let fault = |error| Invalid::new(format!("the versions of the rule for {} are not valid: {error}", rule.image));
+        versions::compile(&rule.versions).map(drop).map_err(fault)
+    }));
     let mut offered: Vec<&str> = releases.iter().map(|release| release.service_version.as_str()).collect();
     offered.sort_by(|left, right| versions::compare_versions(right, left));
     offered.dedup();

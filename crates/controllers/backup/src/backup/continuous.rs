@@ -13,7 +13,7 @@ use ashlar_protocol::{
     pod::agent_identity,
 };
 use ashlar_runtime::Context;
-use ashlar_shared::{deletion, pods::literal};
+use ashlar_shared::{deletion, period, pods::literal};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use serde::Serialize;
@@ -25,7 +25,7 @@ use crate::{
         window::{self, LogRange},
     },
     definitions::is_built_in,
-    period, schedule,
+    schedule,
     step::{Step, Stop},
     storage::Access,
     worker::targets,

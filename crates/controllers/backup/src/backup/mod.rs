@@ -26,7 +26,7 @@ use ashlar_api::{
 };
 use ashlar_kinds::AnyObject;
 use ashlar_runtime::{Context, Event};
-use ashlar_shared::{conditions::Conditions, overdue};
+use ashlar_shared::{conditions::Conditions, overdue, period};
 use jiff::Timestamp;
 
 use crate::{
@@ -34,7 +34,6 @@ use crate::{
         health::{INTACT, VERIFIED, damage_wait},
         is_continuous,
     },
-    period,
     step::{Step, Stop, dated_waits},
     time::{duration, floor_to_second},
     worker::Workers,

@@ -13,7 +13,7 @@ use ashlar_protocol::{
 };
 use ashlar_runtime::Context;
 use ashlar_shared::{
-    index,
+    index, period,
     pods::{self, literal},
 };
 use k8s_openapi::{
@@ -23,7 +23,7 @@ use k8s_openapi::{
 
 use crate::{
     catalog::{is_continuous, paths},
-    definitions, period,
+    definitions,
     step::{Step, Stop},
     worker::{WorkerSpec, escaped, reports, targets},
 };

@@ -6,11 +6,11 @@ use ashlar_api::{
 };
 use ashlar_kinds::AnyObject;
 use ashlar_runtime::{Context, Event};
+use ashlar_shared::period;
 
 use super::{BackupContext, continuous::retention_cutoff};
 use crate::{
     catalog::{action_set, health::Confidence, is_available, is_continuous, running_restore, siblings, window},
-    period,
     step::Step,
 };
 

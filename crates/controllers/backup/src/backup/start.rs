@@ -9,14 +9,14 @@ use ashlar_api::{
 };
 use ashlar_kinds::{AnyObject, labels};
 use ashlar_protocol::backup::FORMAT_VERSION;
-use ashlar_shared::{lookup, truncate::truncate};
+use ashlar_shared::{lookup, period, truncate::truncate};
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::json;
 
 use super::BackupContext;
 use crate::{
     catalog::{is_available, of_policy, window},
-    cluster_spec, definitions, period,
+    cluster_spec, definitions,
     step::{Step, Stop},
     storage::Access,
     time::floor_to_second,

@@ -37,6 +37,7 @@ pub fn serialize(cluster: &Cluster) -> String {
         if let Some(chosen) = lookup::status(cluster, &name) {
             component.component_def = chosen.comp_def.clone();
             component.settings.service_version = chosen.service_version.clone();
+            component.settings.extensions = chosen.extensions.clone();
         }
     }
     copy.to_json().to_string()

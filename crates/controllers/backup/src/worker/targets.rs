@@ -13,7 +13,7 @@ use ashlar_kinds::{AnyObject, Key, Kind, labels};
 use ashlar_runtime::Context;
 use ashlar_shared::{
     action::Request,
-    index,
+    index, period,
     pods::{self, literal},
 };
 use k8s_openapi::{
@@ -23,10 +23,7 @@ use k8s_openapi::{
 use kube::core::{Selector, SelectorExt};
 
 use super::WorkerSpec;
-use crate::{
-    period,
-    step::{Step, Stop},
-};
+use crate::step::{Step, Stop};
 
 /// The method's targets, or else the policy's.
 pub fn of_method<'a>(policy: &'a BackupPolicy, method: &'a BackupMethod) -> &'a [BackupTarget] {

@@ -198,6 +198,10 @@ fn upgrade(ctx: &Context, request: &OpsRequest, cluster: &mut Cluster, upgrade: 
     if upgrade.component_definition_name.is_none() && upgrade.service_version.is_none() {
         return Err(request.key().invalid(format!("it gives {name} no serviceVersion and no componentDefinitionName")));
     }
+    if !component.settings.image.is_empty() {
+        let wait = request.key().invalid(format!("{name} has an image of its own, which decides its version"));
+        return Err(wait.with_remedy("Change image and serviceVersion in the Cluster."));
+    }
     if let Some(definition) = &upgrade.component_definition_name {
         component.component_def.clone_from(definition);
     }

@@ -61,6 +61,28 @@ pub fn revision(secret: &dyn AnyObject, password: &str) -> String {
     digest(&(secret.namespace(), secret.name(), password))
 }
 
+/// Checks a password that a user has put into a Secret. `subject` is whose password it is.
+pub fn check_password<'p>(secret: &Secret, subject: &str, password: &'p str) -> Result<&'p str, Wait> {
+    let fault = if password.is_empty() {
+        "is empty".to_owned()
+    } else if password.contains(char::is_control) {
+        "holds a line break or another control character".into()
+    } else if password.len() > password::MAX_BYTES {
+        format!("is longer than {} bytes", password::MAX_BYTES)
+    } else {
+        return Ok(password);
+    };
+    let wait = secret.key().wait(Reason::InvalidSpec, format!("the password for {subject} {fault}"));
+    Err(wait.with_remedy("Correct the Secret. `echo` adds a line break; `printf` does not."))
+}
+
+/// A password of letters and digits that follows from `seed` alone.
+pub fn derive_password(seed: String) -> String {
+    let policy = PasswordConfig { length: Some(32), num_digits: Some(6), seed, ..Default::default() };
+    // This policy can be met.
+    password::generate(&policy, [0; 32]).unwrap_or_default()
+}
+
 /// One account of a definition, and the Secret that is to hold its password.
 pub struct Account<'a> {
     pub definition: &'a SystemAccount,
@@ -93,18 +115,7 @@ impl Account<'_> {
             return Err(secret.key().wait(Reason::RevisionMismatch, message).with_remedy(remedy));
         }
         let password = require_text(secret, if source.password.is_empty() { PASSWORD } else { &source.password })?;
-        let fault = if password.is_empty() {
-            "is empty".to_owned()
-        } else if password.contains(char::is_control) {
-            "holds a line break or another control character".into()
-        } else if password.len() > password::MAX_BYTES {
-            format!("is longer than {} bytes", password::MAX_BYTES)
-        } else {
-            return Ok(Some(password));
-        };
-        let wait =
-            secret.key().wait(Reason::InvalidSpec, format!("the password for account {} {fault}", settings.name));
-        Err(wait.with_remedy("Correct the Secret. `echo` adds a line break; `printf` does not."))
+        check_password(secret, &format!("account {}", settings.name), password).map(Some)
     }
 
     /// Creates, repairs or restores the account's Secret. Returns it once it holds a password.

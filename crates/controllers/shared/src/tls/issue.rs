@@ -63,7 +63,7 @@ pub fn authority(seed: [u8; 32], now: Timestamp) -> Result<Certificate, Error> {
     key.certified(parameters.self_signed(&key)?)
 }
 
-/// A certificate for a server and for a client. `names` are DNS names and IP addresses.
+/// A certificate for a client, and for a server that has these DNS names and IP addresses, if there are any.
 pub fn leaf(
     authority: &Certificate,
     subject: &str,
@@ -75,9 +75,11 @@ pub fn leaf(
     let signer = SigningKey::from_pkcs8_pem(&authority.key).map_err(|_| Error::CouldNotParseKeyPair)?;
     let issuer = Issuer::from_ca_cert_pem(&authority.certificate, Key::new(signer))?;
     let key = Key::from_seed(seed)?;
+    // Replicas check only who has signed their primary's certificate, so a client's must not be fit for a server.
+    let as_server = (!names.is_empty()).then_some(ExtendedKeyUsagePurpose::ServerAuth);
     let mut parameters = parameters(subject, names, now, lifetime)?;
     parameters.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-    parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+    parameters.extended_key_usages = as_server.into_iter().chain([ExtendedKeyUsagePurpose::ClientAuth]).collect();
     parameters.is_ca = IsCa::ExplicitNoCa;
     parameters.use_authority_key_identifier_extension = true;
     key.certified(parameters.signed_by(&key, &issuer)?)

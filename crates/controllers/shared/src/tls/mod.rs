@@ -107,10 +107,28 @@ pub fn issued(
     if let Some(bundle) = ctx.get(cluster.namespace(), name).and_then(|live| adopted(live, keys)) {
         return Ok(bundle);
     }
+    let secret = Key::new(Kind::Secret, cluster.namespace(), name);
+    let names_digest = digest(&names);
+    keep_or_issue(ctx, cluster, &secret, keys, cluster.name(), names, names_digest)
+}
+
+/// As [`issued`], for the client certificate of a user, in a Secret of any namespace.
+pub fn issued_to_user(ctx: &mut Context, cluster: &Cluster, secret: &Key, user: &str) -> Result<Bundle, Wait> {
+    keep_or_issue(ctx, cluster, secret, USUAL_KEYS, user, BTreeSet::new(), digest(&user))
+}
+
+fn keep_or_issue(
+    ctx: &mut Context,
+    cluster: &Cluster,
+    secret: &Key,
+    keys: [&str; 3],
+    subject: &str,
+    names: BTreeSet<String>,
+    names_digest: String,
+) -> Result<Bundle, Wait> {
     let lifetime = lifetime(cluster)?;
     let authority = authority(ctx, cluster)?;
-    let names_digest = digest(&names);
-    let held = ctx.get::<Secret>(cluster.namespace(), name).and_then(|live| {
+    let held = ctx.get::<Secret>(&secret.namespace, &secret.name).and_then(|live| {
         let renew_at: Timestamp = live.annotation(annotation::RENEW_AT)?.parse().ok()?;
         let [authorities, certificate, key] = keys.map(|key| accounts::text(live, key).map(String::from));
         let is_good = authorities? == authority.certificate && renew_at <= ctx.now() + lifetime;
@@ -120,7 +138,7 @@ pub fn issued(
     });
     let (leaf, renew_at) = held.unwrap_or((None, ctx.now() + lifetime * 2 / 3));
     let fresh =
-        || issue::leaf(&authority, cluster.name(), Vec::from_iter(names), ctx.random(name), ctx.now(), lifetime);
+        || issue::leaf(&authority, subject, Vec::from_iter(names), ctx.random(&secret.name), ctx.now(), lifetime);
     let leaf = leaf.map_or_else(fresh, Ok).map_err(|error| {
         let key = Key::new(Kind::Secret, cluster.namespace(), &names::tls_authority(cluster.name()));
         key.invalid(format!("it cannot sign a certificate: {error}")).with_remedy("Restore it.")
@@ -128,6 +146,12 @@ pub fn issued(
     let annotations =
         labels([(annotation::RENEW_AT, &renew_at.to_string()), (annotation::CERTIFIED_NAMES, &names_digest)]);
     Ok(Bundle { authorities: authority.certificate, leaf, fingerprint: digest(&renew_at), annotations })
+}
+
+/// The CA certificates that a Component of a built-in engine is verified with, once it has a certificate.
+pub fn authorities<'a>(ctx: &Context<'a>, namespace: &str, component: &str) -> Option<&'a str> {
+    let secret = ctx.get::<Secret>(namespace, &names::tls_secret(component))?;
+    accounts::text(secret, "ca.pem").or(accounts::text(secret, "ca.crt"))
 }
 
 /// The names under which clients reach these Services, and the Cluster's own that may lead to `component`.

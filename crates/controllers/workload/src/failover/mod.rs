@@ -210,7 +210,7 @@ impl<'a> ReplicaView<'a> {
         if let Contact::Reported(status) = self.contact { Some(status) } else { None }
     }
 
-    fn is_shutting_down(&self) -> bool {
+    pub(crate) fn is_shutting_down(&self) -> bool {
         self.is_terminating || self.status().is_some_and(|status| status.is_stopping)
     }
 

@@ -27,7 +27,7 @@ use k8s_openapi::api::core::v1::{
     Volume, VolumeMount,
 };
 
-use super::{Replica, Set, own_labels};
+use super::{Replica, Set, access, own_labels, pooler};
 
 const BIN_VOLUME: &str = "ashlar-bin";
 const TLS_VOLUME: &str = "ashlar-tls";
@@ -150,6 +150,9 @@ fn configuration(ctx: &Context, set: &Set, container: &Container) -> Result<Conf
         available_probe: probe(agent.available_probe)?,
         data_dump: agent.data_dump.map(|dump| action::translate(&dump, spec).map_err(invalid)).transpose()?,
         desired_role: None,
+        access: access::of(ctx, object),
+        pooler_password: pooler::password(ctx, object),
+        backend: pooler::database(ctx, object).and_then(|database| pooler::backend(ctx, database)),
     })
 }
 

@@ -13,7 +13,7 @@ use ashlar_shared::pods;
 use jiff::Timestamp;
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Time};
 
-use super::{Replica, Set, roles};
+use super::{Replica, Set, pooler, roles};
 use crate::failover::{self, Contact, Decision, ReplicaView, Transition, View};
 
 /// How long a primary gets to answer a challenge on a new connection.
@@ -78,6 +78,18 @@ pub fn advance<'a>(ctx: &mut Context<'a>, set: &Set<'a>) {
     };
     if gives_up_on_primary && is_starting_with_all(ctx, set, &view) {
         return ctx.wait(wait(format!("all pods are starting, and the primary has {START_SECONDS} s to do so")));
+    }
+    if let Decision::Store(new, _) = &decision
+        && new.stage == FailoverStage::SwitchingOver
+        && old.is_some_and(|old| old.stage == FailoverStage::Serving)
+    {
+        let primary =
+            new.primary.as_ref().and_then(|entry| view.replicas.iter().find(|replica| replica.name == entry.pod));
+        let is_hurried = primary.is_some_and(ReplicaView::is_shutting_down);
+        let seconds = if is_hurried { pooler::SHUTDOWN_DRAIN_SECONDS } else { pooler::DRAIN_SECONDS };
+        if let Err(wait) = pooler::drain(ctx, set, seconds) {
+            return ctx.wait(wait);
+        }
     }
     match decision {
         Decision::Store(mut new, transition) => {

@@ -1,5 +1,6 @@
 //! InstanceSet: pods and claims, their roles, and the order in which they come, change and go.
 
+mod access;
 mod agents;
 mod claims;
 mod concurrent_updates;
@@ -13,6 +14,7 @@ mod membership;
 mod network;
 mod passwords;
 mod placement;
+mod pooler;
 mod reload;
 mod resize;
 mod restoration;
@@ -97,6 +99,7 @@ pub fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a InstanceSet) {
     eviction::apply_budgets(ctx, &set);
     agents::certificate(ctx, &set);
     health::assess(ctx, &mut set);
+    access::await_agents(ctx, &set);
     claims::maintain(ctx, &set);
     if ctx.pause.is_some() {
         // The status also records which replicas join and leave, and a pause must stop that too.

@@ -16,7 +16,7 @@ use serde_json::json;
 use super::{
     Replica, Set, concurrent_updates, creation, failover,
     inputs::{Change, Inputs},
-    last_copy, membership,
+    last_copy, membership, pooler,
     reload::{self, Need},
     resize, roles,
 };
@@ -175,6 +175,9 @@ fn update(ctx: &mut Context, set: &Set, replica: &Replica, pod: &Pod, change: Ch
     }
     concurrent_updates::admit(ctx, set)?;
     hand_over(ctx, set, replica)?;
+    if set.replicas.len() == 1 {
+        pooler::drain(ctx, set, pooler::DRAIN_SECONDS)?;
+    }
     if is_in_place {
         replace_images(ctx, set, replica, pod);
     } else {

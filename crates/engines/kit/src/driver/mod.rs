@@ -1,6 +1,9 @@
-//! What drivers share inside the pod: the engine's process, files on its volume, and its certificate.
+//! What drivers share inside the pod: the engine's process, its files, its certificate and its declared logins.
 
+mod declarations;
 mod files;
+mod image;
+mod marker;
 mod server;
 mod shared;
 mod tls;
@@ -8,7 +11,10 @@ mod tls;
 use ashlar_protocol::Waiting;
 
 pub use self::{
+    declarations::{Logins, Step, keep_declarations},
     files::{disk_space, remove_folder, write_durably},
+    image::ensure_series,
+    marker::{Marker, check_claim},
     server::{ErrorFilter, POLL_INTERVAL, Server},
     shared::Shared,
     tls::{CertificateWatch, Certificates, TLS_FOLDER},

@@ -5,7 +5,7 @@ use std::{fs, os::unix::fs::OpenOptionsExt, time::Duration};
 use anyhow::Result;
 use ashlar_agent::output;
 use ashlar_engine_kit::driver::remove_folder;
-use ashlar_engine_replication::driver::{Upstream, certificates};
+use ashlar_engine_replication::driver::{Upstream, access, certificates};
 use tokio::process::Command;
 
 use super::{
@@ -145,6 +145,8 @@ impl MySql {
                 );
             }
             self.reset_process_state();
+            self.enforces_tls.set(access(&self.context).requires_tls);
+            command.args(self.enforces_tls.get().then_some("--require-secure-transport=ON"));
             self.server.spawn(command.args(overrides))?;
         }
         self.server.wait_until_ready(|| async { Ok(self.probe.run("DO 0").await.is_ok()) }).await?;

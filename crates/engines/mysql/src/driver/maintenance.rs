@@ -33,6 +33,7 @@ impl MySql {
         let results = [
             self.reconcile_own_login().await,
             self.reconcile_role(is_primary).await,
+            self.reconcile_access().await,
             self.revert_driver_settings().await,
             self.handle_gtid_reset(is_primary).await,
             if is_primary { self.read_history(None).await.map(drop) } else { Ok(()) },

@@ -1,10 +1,12 @@
 //! MySQL with semi-synchronous replication. `docs/mysql.md` has the user's view.
 
+mod access;
 mod archive;
 mod backup;
 mod binlog;
 mod channel;
 mod comparison;
+mod databases;
 mod errant;
 mod health;
 mod history;
@@ -26,7 +28,11 @@ mod tables;
 mod unreplicated;
 mod zones;
 
-use std::{collections::BTreeSet, path::PathBuf, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+    time::Duration,
+};
 
 use anyhow::{Context as _, Result};
 use ashlar_agent::{Context, Metrics, Signal};
@@ -71,6 +77,10 @@ pub struct MySql {
     probe: Session,
     /// Runs maintenance, which may be slow.
     maintenance: Session,
+    /// Keeps the declared databases and logins.
+    declarations: Session,
+    /// By declared login: its password, and the stored hash once that is known to match.
+    declared_passwords: Shared<BTreeMap<String, (String, Option<String>)>>,
     /// Whether the server can start from its files to run a clone.
     has_usable_files: Shared<bool>,
     /// The replica had to apply the creation of a table whose storage engine it would have refused.
@@ -97,6 +107,8 @@ pub struct MySql {
     /// The global variables as `my.cnf` has set them.
     settings: Shared<settings::Settings>,
     has_zones: Shared<bool>,
+    /// The driver has turned `require_secure_transport` on.
+    enforces_tls: Shared<bool>,
     upstream: Shared<Option<Upstream>>,
     stall: Shared<Option<standbys::Stall>>,
     last_executed: Shared<Option<Position>>,
@@ -217,6 +229,8 @@ impl Engine for MySql {
             server: Server::new("mysqld", volume.join("data"), log_error),
             probe: control.another(),
             maintenance: control.another(),
+            declarations: control.another(),
+            declared_passwords: Shared::default(),
             control,
             has_usable_files: Shared::default(),
             allows_any_engine: Shared::default(),
@@ -235,6 +249,7 @@ impl Engine for MySql {
             own_login: Shared::default(),
             settings: Shared::default(),
             has_zones: Shared::default(),
+            enforces_tls: Shared::default(),
             upstream: Shared::default(),
             stall: Shared::default(),
             last_executed: Shared::default(),
@@ -456,6 +471,10 @@ impl Engine for MySql {
 
     async fn reconfigure(&self, name: &str, value: &str) -> Result<()> {
         self.set_parameter(name, value).await
+    }
+
+    async fn apply_access(&self) -> Result<()> {
+        self.reconcile_access().await
     }
 
     async fn provision_account(&self, statement: &str, name: &str, password: &str) -> Result<()> {

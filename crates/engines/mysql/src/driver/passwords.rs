@@ -93,7 +93,7 @@ impl MySql {
     }
 
     /// Fails with the server's refusal.
-    async fn log_in(&self, name: &str, host: &str, password: &str) -> Result<()> {
+    pub async fn log_in(&self, name: &str, host: &str, password: &str) -> Result<()> {
         let socket = (host == "localhost").then(|| self.run.join("mysqld.sock"));
         let session = Session::of_client(socket.as_deref(), name, password);
         let result = timeout(LOGIN_TIME, session.run("DO 0")).await;

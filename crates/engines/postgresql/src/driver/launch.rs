@@ -13,6 +13,7 @@ use tokio::{
 
 use super::{
     Postgres, STOP_TIME,
+    image::initdb,
     overrides::unquoted,
     session::LockedOut,
     settings::{CONNECTION, FIXED, STANDBY_NAMES, Settings},
@@ -264,15 +265,9 @@ impl Postgres {
     pub async fn initialize(&self) -> Result<()> {
         self.clear().await?;
         self.write_private("first-password", &self.context.require("POSTGRES_PASSWORD")?)?;
-        let mut command = Command::new("initdb");
+        let mut command = initdb().await;
         let password = self.run.join("first-password");
-        command.args([
-            "--username=postgres",
-            "--encoding=UTF8",
-            "--data-checksums",
-            "--auth=scram-sha-256",
-            "--pwfile",
-        ]);
+        command.args(["--data-checksums", "--auth=scram-sha-256", "--pwfile"]);
         let result = output(command.arg(&password).arg(&self.data), Duration::MAX).await;
         fs::remove_file(password)?;
         result?.checked().map(drop).context("initdb has failed")

@@ -28,6 +28,7 @@ impl Postgres {
             self.reconcile_overrides(self.overrides()),
             self.refuse_tablespaces(true),
             self.reconcile_slots(false).await,
+            self.reconcile_pooler_login().await,
         ];
         if !self.describe_primary().await?.1.has_checkpoint {
             self.checkpoint().await?;

@@ -2,8 +2,10 @@
 
 mod backup;
 mod base_backup;
+mod databases;
 mod health;
 mod history;
+mod image;
 mod launch;
 mod logical;
 mod maintenance;
@@ -11,6 +13,7 @@ mod metrics;
 mod notices;
 mod overrides;
 mod peers;
+mod pooler_login;
 mod promotion;
 mod roles;
 mod session;
@@ -29,6 +32,7 @@ use ashlar_engine_replication::driver::{Engine, PrimaryInfo, Progress, Rejoin, U
 use ashlar_protocol::{
     Waiting,
     failover::{Commits, Position},
+    image::Needs,
 };
 use async_trait::async_trait;
 use postgres_protocol::{
@@ -46,6 +50,7 @@ use self::{
     session::Session,
     settings::{RUN_FOLDER, Settings, application_name, standby_names},
 };
+pub use self::{image::check_image, session::with_server_message};
 
 const VOLUME: &str = "/home/postgres/pgdata";
 const STOP_TIME: Duration = Duration::from_secs(60);
@@ -69,6 +74,9 @@ const REPLAY_IS_BLOCKED: &str = "EXISTS (SELECT FROM pg_stat_activity WHERE back
 const DISCONNECT_CONSUMERS: &str = "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_get_activity(NULL) \
     WHERE backend_type = 'walsender' AND application_name NOT LIKE 'ashlar%'";
 const RECEIVED: &str = "greatest(pg_last_wal_receive_lsn(), pg_last_wal_replay_lsn()) - '0/0'";
+/// This runs in a new database only, so that an administrator may drop the extension.
+const CREATE_STATISTICS: &str = "DO $$ BEGIN IF current_setting('shared_preload_libraries') ~ 'pg_stat_statements' THEN \
+    CREATE EXTENSION IF NOT EXISTS pg_stat_statements SCHEMA public; END IF; END $$";
 /// After a restart, only replay can tell how far the WAL on disk reaches.
 const KNOWS_WAL_END: &str = "(pg_last_wal_receive_lsn() IS NOT NULL OR EXISTS (SELECT FROM pg_stat_activity \
     WHERE backend_type = 'startup' AND wait_event IN ('RecoveryRetrieveRetryInterval', 'RecoveryWalStream')))";
@@ -90,6 +98,9 @@ pub struct Postgres {
     /// read the setting.
     needs_checkpoint: Shared<bool>,
     passwords: Shared<Passwords>,
+    /// The pooler's password, and a verifier that is known to match it.
+    pooler_login: Shared<(String, String)>,
+    memory: Shared<databases::Memory>,
     certificate: CertificateWatch,
     notices: Shared<Notices>,
     /// The address of each replica that has fetched this primary's slots, by data ID.
@@ -179,6 +190,8 @@ impl Engine for Postgres {
             may_be_primary: Shared::default(),
             needs_checkpoint: Shared::default(),
             passwords: Shared::default(),
+            pooler_login: Shared::default(),
+            memory: Shared::default(),
             certificate: CertificateWatch::default(),
             notices: Shared::default(),
             replicas: Shared::default(),
@@ -209,10 +222,7 @@ impl Engine for Postgres {
         let unused = names.filter(|name| PATRONI_PREFIXES.iter().any(|prefix| name.starts_with(prefix)));
         let unused = unused
             .map(|name| format!("The variable {name} has no effect: there is no Patroni, and no etcd is needed."));
-        unused
-            .chain(["There is no pgbouncer (port 6432).".into()])
-            .chain(self.notices.with(|notices| notices.current.clone()))
-            .collect()
+        unused.chain(self.notices.with(|notices| notices.current.clone())).collect()
     }
 
     async fn bootstrap(&self) -> Result<()> {
@@ -267,6 +277,7 @@ impl Engine for Postgres {
         // Clients can be served without the roles and the slots, and `maintain` reports any failure.
         if !self.has_own_roles().await? {
             let _ = self.reconcile_roles().await;
+            let _ = self.session.repair(CREATE_STATISTICS).await;
         }
         let _ = self
             .reconcile_slots(promotes && self.describe_primary().await?.1.timeline > FIRST_TIMELINE_IN_SERVICE)
@@ -405,6 +416,19 @@ impl Engine for Postgres {
 
     async fn reconfigure(&self, name: &str, value: &str) -> Result<()> {
         self.set_parameter(name, value).await
+    }
+
+    async fn apply_access(&self) -> Result<()> {
+        if !self.server.is_running() {
+            return Ok(());
+        }
+        // A signal would end a server that has not set up its handlers yet.
+        anyhow::ensure!(self.server.has_answered(), "the server is starting");
+        self.publish(&self.settings.get())
+    }
+
+    async fn needs(&self) -> Result<Needs> {
+        self.read_needs().await
     }
 
     async fn provision_account(&self, statement: &str, name: &str, password: &str) -> Result<()> {

@@ -31,13 +31,15 @@ const DRIVER_SETTINGS: [&str; 10] = [
 ];
 const TLS: [&str; 4] = ["ssl", "ssl_cert_file", "ssl_key_file", "ssl_ca_file"];
 /// What the built-in template sets, apart from the sizes that follow from the memory limit.
-pub const TEMPLATE: [(&str, &str); 6] = [
+pub const TEMPLATE: [(&str, &str); 8] = [
     ("max_connections", "200"),
     ("max_wal_senders", "32"),
     ("max_replication_slots", "32"),
     ("wal_level", "replica"),
     ("timezone", "UTC"),
     ("log_timezone", "UTC"),
+    ("shared_preload_libraries", "pg_stat_statements"),
+    ("pg_stat_statements.track_utility", "off"),
 ];
 /// As in `parameters.tsv`.
 const LEAST_WAL_SENDERS: u32 = 5;

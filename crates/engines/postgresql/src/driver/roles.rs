@@ -47,7 +47,7 @@ struct Role {
     can_replicate: bool,
 }
 
-fn create(role: &str) -> String {
+pub fn create(role: &str) -> String {
     format!("DO $$ BEGIN CREATE ROLE {role}; EXCEPTION WHEN duplicate_object THEN NULL; END $$")
 }
 
@@ -77,7 +77,7 @@ fn roles_query(names: &[&str]) -> String {
 }
 
 /// Whether a SCRAM verifier was made from this password. A matching verifier is kept, since poolers hold copies of it.
-fn verifier_matches(verifier: &str, password: &str) -> bool {
+pub fn verifier_matches(verifier: &str, password: &str) -> bool {
     let check = || {
         let parts = Vec::from_iter(verifier.strip_prefix("SCRAM-SHA-256$")?.split([':', '$']));
         let [iterations, salt, _, server_key] = parts.try_into().ok()?;

@@ -215,7 +215,7 @@ fn code(error: &anyhow::Error) -> Option<&SqlState> {
     error.downcast_ref::<tokio_postgres::Error>()?.code()
 }
 
-fn with_server_message(error: anyhow::Error) -> anyhow::Error {
+pub fn with_server_message(error: anyhow::Error) -> anyhow::Error {
     let refusal = error.downcast_ref::<tokio_postgres::Error>().and_then(tokio_postgres::Error::as_db_error);
     refusal.map(|refusal| anyhow::anyhow!("{}", refusal.message())).unwrap_or(error)
 }

@@ -5,9 +5,10 @@ use std::{collections::BTreeMap, fs, os::unix::fs::OpenOptionsExt, path::Path};
 use anyhow::{Context as _, Result};
 use ashlar_config::Format;
 use ashlar_engine_kit::driver::disk_space;
-use ashlar_engine_replication::driver::{Upstream, certificates};
+use ashlar_engine_replication::driver::{Upstream, access, certificates};
 
 use super::{Postgres, REPLICATOR, VOLUME, overrides::TEMPLATE, session::AGENT};
+use crate::{hba, pooler::LOOKUP_ROLE};
 
 const USER_CONFIG_FOLDER: &str = "/home/postgres/conf";
 pub const RUN_FOLDER: &str = "/var/run/postgresql";
@@ -152,7 +153,14 @@ impl Postgres {
         let mut rules = "local all all trust\nlocal replication all trust\n".to_owned();
         if settings.accepts_clients {
             rules += &format!("host all {AGENT} all reject\n");
+            let access = access(&self.context);
+            if access.requires_tls {
+                rules += "hostnossl all,replication all all reject\n";
+            }
+            // No rule of the user's can lock out the replicas or the pooler.
             rules += &format!("host replication,postgres {REPLICATOR} all scram-sha-256\n");
+            rules += &format!("host postgres {LOOKUP_ROLE} all scram-sha-256\n");
+            rules += &hba::lines(&access.rules, hba::Reader::Server { has_tls: certificates(&self.context).is_some() });
             rules += &fs::read_to_string(self.context.path(USER_CONFIG_FOLDER).join("pg_hba.conf"))
                 .context("cannot read pg_hba.conf")?;
         }

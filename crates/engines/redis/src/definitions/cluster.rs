@@ -47,6 +47,7 @@ pub fn definition(product: &Product, series: &Series, revision: Revision) -> Com
         configs: vec![reloadable_config(CONFIG, &revision.name(TEMPLATE), CONFIG_VOLUME)],
         services: ADVERTISED.services(&ports),
         vars: [vars(), common::vars(NAME, &ADVERTISED)].concat(),
+        clients: Some(common::clients("")),
         roles: primary_and_secondary(),
         lifecycle_actions: Some(role_actions()),
         ..common::spec(product, series, NAME, &[(NAME, PORT), (BUS, BUS_PORT)], mount(CONFIG_VOLUME, "/etc/conf"))

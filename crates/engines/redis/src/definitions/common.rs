@@ -1,9 +1,9 @@
 //! What the definitions of servers, Sentinels and shards have in common.
 
 use ashlar_api::{
-    ClusterVar, ComponentDefinition, ComponentDefinitionSpec, ComponentService, ContainerPortVar, HostNetwork,
-    HostNetworkPorts, HostNetworkVar, LifecycleActions, NamedNeed, PodManagementPolicy, PodUpdatePolicy, Referent,
-    ServiceVar, UpdateStrategy, Var, keys::annotation,
+    ClientFeature, ClientSupport, ClusterVar, ComponentDefinition, ComponentDefinitionSpec, ComponentService,
+    ContainerPortVar, HostNetwork, HostNetworkPorts, HostNetworkVar, LifecycleActions, NamedNeed, PodManagementPolicy,
+    PodUpdatePolicy, Referent, ServiceVar, UpdateStrategy, Var, keys::annotation,
 };
 use ashlar_engine_kit::{
     OperationName, Revision,
@@ -97,6 +97,19 @@ pub fn definition(
     let container = spec.runtime.containers.first().map_or("", |container| &container.name);
     let name = (product.definition_name)(revision, &base_name(container, series));
     component_definition(&name, &traits, spec)
+}
+
+/// `service` leads to the primary, and is empty for a shard.
+pub fn clients(service: &str) -> ClientSupport {
+    ClientSupport {
+        binding_type: "redis".into(),
+        features: vec![ClientFeature::Acl],
+        scheme: "redis".into(),
+        tls_scheme: "rediss".into(),
+        reserved_names: r"^ashlar[-_]|\s".into(),
+        service: service.into(),
+        ..Default::default()
+    }
 }
 
 /// The actions of pods that are a primary or a replica.

@@ -12,7 +12,7 @@ use ashlar_api::{
 };
 use ashlar_engine_kit::{
     PodDefinitions, Revision, SharedDefinitions,
-    definitions::{Releases, component_version},
+    definitions::{Releases, component_version, minor_versions, patch_releases},
     parameters::{file_format, parameters_definition},
 };
 
@@ -66,6 +66,7 @@ fn versions(product: &Product, container: &str) -> ComponentVersion {
     let releases = |series: &Series| Releases {
         definitions: base_name(container, series),
         images: series.versions.iter().map(|&version| (version, product.image(version))).collect(),
+        rules: vec![patch_releases(minor_versions(series.versions), product.image("${1}"))],
     };
     component_version(container, product.series.iter().map(releases))
 }

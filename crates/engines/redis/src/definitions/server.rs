@@ -50,6 +50,7 @@ pub fn definition(product: &Product, series: &Series, revision: Revision) -> Com
         configs: vec![reloadable_config(&config_name(product), &template_name(product, revision), CONFIG_VOLUME)],
         services: [vec![primary], advertised.services(&[renamed_port(&advertised.node_port(), name, PORT)])].concat(),
         vars: [vars(product), common::vars(name, &advertised)].concat(),
+        clients: Some(common::clients(name)),
         roles: primary_and_secondary(),
         lifecycle_actions: Some(role_actions()),
         ..common::spec(product, series, name, &[(name, PORT)], mount(CONFIG_VOLUME, "/etc/conf"))

@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::Context as _;
 use ashlar_agent::{Context, Process};
-use ashlar_engine_kit::driver::{CertificateWatch, Certificates, remove_folder};
+use ashlar_engine_kit::driver::{CertificateWatch, Certificates, keep_declarations, remove_folder};
 use ashlar_protocol::Waiting;
 use tokio::{io::AsyncWriteExt, process::Command, time::Instant};
 
@@ -256,7 +256,7 @@ impl Server {
                 tokio::time::sleep(POLL_INTERVAL).await;
             }
             let peers = self.load_users(group()).await;
-            tokio::join!(control_loops, self.poll_peer_users(peers, group));
+            tokio::join!(control_loops, self.poll_peer_users(peers, group), keep_declarations(&self.context, self));
         };
         let stopped = async {
             self.context.stopping().await;

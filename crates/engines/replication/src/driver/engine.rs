@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use ashlar_agent::{Context, Metrics};
-use ashlar_engine_kit::driver::Server;
+use ashlar_engine_kit::driver::{Logins, Server};
 use ashlar_protocol::{
     Waiting,
     failover::{Commits, Position, Term},
+    image::Needs,
 };
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -94,7 +95,7 @@ impl std::error::Error for Postponed {}
 ///
 /// A new desired role cancels any of these futures at any point, so each method must start from whatever it finds.
 #[async_trait]
-pub trait Engine: Backups + Sized + Send + Sync + 'static {
+pub trait Engine: Backups + Logins + Sized + Send + Sync + 'static {
     /// What a replica must know of the primary's log to tell whether it has diverged.
     type History: Serialize + DeserializeOwned + Send + Sync;
     /// Where the data volume is mounted.
@@ -189,6 +190,12 @@ pub trait Engine: Backups + Sized + Send + Sync + 'static {
 
     /// Sets a parameter in the running engine.
     async fn reconfigure(&self, name: &str, value: &str) -> Result<()>;
+    /// Puts [`super::access`] in force. An engine that is not running reads it when it starts.
+    async fn apply_access(&self) -> Result<()>;
+    /// What the data needs of an image, beside the engine's series.
+    async fn needs(&self) -> Result<Needs> {
+        Ok(Needs::default())
+    }
     /// `$NAME` and `$PASSWORD` in the statement stand for the account's.
     async fn provision_account(&self, statement: &str, name: &str, password: &str) -> Result<()>;
     /// Answers what the engine of another replica has asked with [`super::ask`].

@@ -1,6 +1,7 @@
 //! The driver of an engine whose failovers the operator decides. It takes up the desired role that the operator sends,
 //! and reports its status.
 
+mod access;
 mod archive;
 mod backup;
 mod cloning;
@@ -22,6 +23,7 @@ use ashlar_protocol::{
     Outcome, Waiting,
     backup::Extract,
     failover::{DesiredRole, ReplicaStatus, State},
+    image::Needs,
 };
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -30,6 +32,7 @@ use tokio::{sync::watch, time::Instant};
 
 use self::state_file::StateFile;
 pub use self::{
+    access::access,
     backup::{Backups, restore},
     engine::{Damaged, Engine, Postponed, PrimaryInfo, Progress, Rejoin, Upstream},
 };
@@ -257,6 +260,10 @@ impl<E: Engine> Driver for ReplicationDriver<E> {
             }
             other => Err(other.unsupported()),
         }
+    }
+
+    async fn needs(&self) -> Result<Needs> {
+        self.engine.needs().await
     }
 
     async fn collect_metrics(&self, metrics: &mut Metrics) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, convert::Infallible, time::Duration};
 
 use anyhow::Result;
-use ashlar_engine_kit::driver::POLL_INTERVAL;
+use ashlar_engine_kit::driver::{POLL_INTERVAL, keep_declarations};
 use ashlar_protocol::{
     Outcome,
     failover::{Commits, Position, PrimaryStatus, Role, State, Term},
@@ -57,6 +57,7 @@ impl<E: Engine> ReplicationDriver<E> {
             () = self.fence_when_replaced(term.epoch) => anyhow::bail!(REPLACED),
             never = self.confirm_standbys(data_ids) => match never {},
             never = self.run_maintenance(true) => match never {},
+            never = keep_declarations(&self.context, &self.engine) => match never {},
         }
     }
 

@@ -40,6 +40,7 @@ impl<E: Engine> ReplicationDriver<E> {
         let result = tokio::select! {
             error = self.run_desired_roles() => Err(error),
             never = self.run_watchdog() => match never {},
+            never = self.follow_access() => match never {},
             () = self.wait_for_stop() => Ok(()),
         };
         self.flush_before_stop().await;

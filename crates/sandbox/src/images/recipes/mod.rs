@@ -1,6 +1,7 @@
 //! The images that the sandbox can build. Each has the paths and user ids of the image that it stands in for.
 
 mod camellia;
+mod gitea;
 mod rabbitmq;
 mod redis;
 mod sql;
@@ -36,6 +37,10 @@ const RECIPES: &[(&str, Recipe)] = &[
     ("valkey/valkey", redis::valkey),
     ("library/rabbitmq", rabbitmq::rabbitmq),
     ("library/postgres", sql::postgres),
+    ("cloudnative-pg/postgresql", sql::postgres_with_vector),
+    ("cloudnative-pg/postgis", sql::postgres_with_postgis),
+    ("cloudnative-pg/pgbouncer", sql::pgbouncer),
+    ("gitea/gitea", gitea::gitea),
     ("library/mysql", sql::mysql),
     ("camellia-redis-proxy", camellia::camellia),
     ("library/busybox", system::busybox),
@@ -94,14 +99,26 @@ impl Builder<'_> {
         unwanted: &[&str],
         arrange: impl FnOnce(&Tree) -> Result<()>,
     ) -> Result<(Version, Descriptor)> {
+        self.extended_layer(packages, &[], unwanted, arrange)
+    }
+
+    /// The same, with those versions of the packages `extensions` that fit the release.
+    fn extended_layer(
+        &self,
+        packages: &[&str],
+        extensions: &[&str],
+        unwanted: &[&str],
+        arrange: impl FnOnce(&Tree) -> Result<()>,
+    ) -> Result<(Version, Descriptor)> {
         let package = packages[0];
         self.workshop.step(format!("Looking for {package} on conda-forge"));
         let conda = Conda::new(self.workshop)?;
         let releases = conda.versions(package)?;
         let release = Version::of_tag(self.tag).nearest(&releases).context(format!("conda-forge has no {package}"))?;
-        let layer = self.layer(&format!("{package}-{release}"), |tree| {
-            let wanted = Vec::from_iter(packages.iter().map(|package| format!("{package} =={release}")));
-            conda.install(&Vec::from_iter(wanted.iter().map(String::as_str)), unwanted, &tree.conda_folder())?;
+        let layer = self.layer(&format!("{}-{release}", [&[package], extensions].concat().join("-")), |tree| {
+            let pinned = Vec::from_iter(packages.iter().map(|package| format!("{package} =={release}")));
+            let wanted = Vec::from_iter(pinned.iter().map(String::as_str).chain(extensions.iter().copied()));
+            conda.install(&wanted, unwanted, &tree.conda_folder())?;
             arrange(tree)
         })?;
         Ok((release.clone(), layer))

@@ -1,11 +1,13 @@
-//! PostgreSQL and MySQL: programs on the PATH, user 999.
+//! PostgreSQL, PgBouncer and MySQL, with their programs on the PATH.
 
 use std::fs;
 
 use anyhow::Result;
 
 use super::{Builder, Contents, Made, config, system};
+use crate::packages::debian;
 
+/// The user of the official images.
 const USER: u32 = 999;
 /// Prefixes of MySQL tools that are removed. Each is as large as the client, and every node unpacks its own copy.
 const UNUSED_TOOLS: [&str; 3] = ["myisam", "mysql_migrate", "mysql_secure"];
@@ -20,6 +22,37 @@ pub fn postgres(builder: &Builder) -> Result<Made> {
         contents: Contents { layers: vec![system::debian_layer(builder)?, engine], config },
         release: Some(release),
     })
+}
+
+pub fn postgres_with_vector(builder: &Builder) -> Result<Made> {
+    postgres_with(builder, &["pgvector"])
+}
+
+pub fn postgres_with_postgis(builder: &Builder) -> Result<Made> {
+    postgres_with(builder, &["pgvector", "postgis"])
+}
+
+/// CloudNativePG's images have another user than the official one, and set no locale.
+fn postgres_with(builder: &Builder, extensions: &[&str]) -> Result<Made> {
+    let (release, engine) = builder.extended_layer(&["postgresql"], extensions, &[], |tree| {
+        tree.users(&[("postgres", 26, "/var/lib/postgresql")])
+    })?;
+    let mut config = config(&["bash"], "/", &[]);
+    config.set_user(Some("26".into()));
+    Ok(Made {
+        contents: Contents { layers: vec![system::debian_layer(builder)?, engine], config },
+        release: Some(release),
+    })
+}
+
+pub fn pgbouncer(builder: &Builder) -> Result<Made> {
+    let program = builder.layer("pgbouncer", |tree| {
+        debian::install(builder.workshop, &["pgbouncer"], &tree.path("/"))?;
+        tree.users(&[("pgbouncer", 998, "/nonexistent")])
+    })?;
+    let contents =
+        Contents { layers: vec![system::debian_layer(builder)?, program], config: config(&["pgbouncer"], "/", &[]) };
+    Ok(Made { contents, release: Some(debian::version(builder.workshop, "pgbouncer")?) })
 }
 
 pub fn mysql(builder: &Builder) -> Result<Made> {

@@ -1,10 +1,11 @@
 //! ACL users. The engine neither stores nor replicates them, so each agent stores them on its volume and reads those
 //! of its peers. A user may be changed on any pod of any shard, and the last change wins everywhere.
 
+mod declared;
 mod listing;
 mod peers;
 
-use std::{fs, io::ErrorKind, time::Duration};
+use std::{collections::BTreeMap, fs, io::ErrorKind, time::Duration};
 
 use anyhow::{Context as _, Result};
 use ashlar_agent::Context;
@@ -32,6 +33,8 @@ pub struct UserStore {
     /// The users whose rules the server rejects, as can happen after a change of version.
     refused: Shared<Vec<String>>,
     was_unreadable: bool,
+    /// By name: the rules that a declared user was last given, and how the server has listed them since.
+    declared: Shared<BTreeMap<String, (Vec<String>, Option<String>)>>,
 }
 
 /// The users that the running server has.
@@ -67,6 +70,7 @@ impl UserStore {
             local: Default::default(),
             last_change: Shared::default(),
             refused: Shared::default(),
+            declared: Shared::default(),
         }
     }
 

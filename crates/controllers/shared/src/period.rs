@@ -1,4 +1,4 @@
-//! Parses retention periods, such as `7d` or `1y6mo`.
+//! Parses periods, such as `7d` or `1y6mo`.
 
 use jiff::SignedDuration;
 

@@ -1,0 +1,162 @@
+//! A login's roles: their passwords, attributes, memberships and settings, and the databases that they may connect to.
+//!
+//! A role has one password. So after a rotation clients log in as a second role, which is a member of the first and
+//! acts as the first from the start of each session. The next rotation goes back to the first.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use ashlar_engine_kit::driver::Step;
+use ashlar_protocol::declaration::{Declaration, Level};
+use postgres_protocol::{
+    escape::{escape_identifier, escape_literal},
+    password::scram_sha_256,
+};
+
+use super::{
+    Usable,
+    catalog::{Catalog, Role},
+};
+use crate::{
+    driver::{Postgres, roles::verifier_matches},
+    hba::CERTIFICATE_GROUP,
+};
+
+const ATTRIBUTES: &str = "NOSUPERUSER NOCREATEDB NOCREATEROLE NOREPLICATION NOBYPASSRLS INHERIT VALID UNTIL 'infinity'";
+/// A role's other settings are its owner's to choose.
+const MANAGED_SETTINGS: [&str; 3] = ["role", "statement_timeout", "idle_in_transaction_session_timeout"];
+
+/// Statements for one transaction, and what they set.
+#[derive(Default)]
+struct Changes {
+    statements: Vec<String>,
+    subjects: BTreeSet<&'static str>,
+}
+
+impl Changes {
+    fn add(&mut self, subject: &'static str, statement: String) {
+        self.subjects.insert(subject);
+        self.statements.push(statement);
+    }
+
+    fn memberships(&mut self, name: &str, role: &Role, wanted: &[&str]) {
+        let member = escape_identifier(name);
+        for held in role.memberships.iter().filter(|held| held.is_admin || !wanted.contains(&held.role.as_str())) {
+            let grantor = held.grantor.as_ref().map(|name| format!("GRANTED BY {}", escape_identifier(name)));
+            let group = escape_identifier(&held.role);
+            self.add("memberships", format!("REVOKE {group} FROM {member} {} CASCADE", grantor.unwrap_or_default()));
+        }
+        for group in
+            wanted.iter().filter(|group| !role.memberships.iter().any(|held| held.role == **group && !held.is_admin))
+        {
+            self.add("memberships", format!("GRANT {} TO {member}", escape_identifier(group)));
+        }
+    }
+
+    /// `wanted` is keyed by the database, if the setting is for one, and the setting's name.
+    fn settings(&mut self, name: &str, role: &Role, mut wanted: BTreeMap<(Option<String>, String), String>) {
+        let alter = |database: &Option<String>| {
+            let scope = database.as_ref().map(|name| format!("IN DATABASE {}", escape_identifier(name)));
+            format!("ALTER ROLE {} {}", escape_identifier(name), scope.unwrap_or_default())
+        };
+        for held in role.settings.iter().filter(|held| MANAGED_SETTINGS.contains(&held.name.as_str())) {
+            let key = (held.database.clone(), held.name.clone());
+            match wanted.get(&key) {
+                Some(value) if *value == held.value => _ = wanted.remove(&key),
+                Some(_) => {}
+                None => self.add("settings", format!("{} RESET {}", alter(&held.database), held.name)),
+            }
+        }
+        for ((database, setting), value) in wanted {
+            self.add("settings", format!("{} SET {setting} = {}", alter(&database), escape_literal(&value)));
+        }
+    }
+}
+
+impl Postgres {
+    pub(super) async fn reconcile_login(
+        &self,
+        catalog: &mut Catalog,
+        declaration: &Declaration,
+        usable: &[Usable<'_>],
+    ) -> Result<Option<Step>> {
+        let login = &declaration.login;
+        let mut changes = Changes::default();
+        if login.needs_certificate && !catalog.roles.contains_key(CERTIFICATE_GROUP) {
+            catalog.connection.run(&format!("CREATE ROLE {CERTIFICATE_GROUP}")).await?;
+            catalog.roles.entry(CERTIFICATE_GROUP.into()).or_default();
+        }
+        let owned = || usable.iter().filter(|usable| usable.access.level == Some(Level::Owner));
+        for (name, is_alternate) in [(login.name.clone(), false), (login.alternate_name(), true)] {
+            let Some(role) = catalog.roles.get(&name).filter(|role| role.marker.is_some()) else { continue };
+            let alter = format!("ALTER ROLE {}", escape_identifier(&name));
+            let limit = login.limits.connections.map_or(-1, i64::from);
+            if role.has_other_attributes || role.connection_limit != limit {
+                changes.add("attributes", format!("{alter} {ATTRIBUTES} CONNECTION LIMIT {limit}"));
+            }
+            if is_alternate == login.uses_alternate {
+                if let Some(verifier) = self.new_verifier(&name, role, &login.password) {
+                    changes.add("password", format!("{alter} PASSWORD {}", escape_literal(&verifier)));
+                }
+                if !role.can_log_in {
+                    changes.add("attributes", format!("{alter} LOGIN"));
+                }
+            } else if !login.keeps_previous && (role.can_log_in || role.verifier.is_some()) {
+                changes.add("previous password", format!("{alter} NOLOGIN PASSWORD NULL"));
+            }
+
+            let mut groups = Vec::from_iter(owned().map(|usable| usable.owner.as_str()));
+            groups.extend(login.needs_certificate.then_some(CERTIFICATE_GROUP));
+            changes.memberships(&name, role, &if is_alternate { vec![login.name.as_str()] } else { groups });
+
+            let seconds = |limit: Option<u32>| limit.map(|seconds| format!("{seconds}s"));
+            let values = [
+                is_alternate.then(|| login.name.clone()),
+                seconds(login.limits.statement_timeout_seconds),
+                seconds(login.limits.idle_in_transaction_seconds),
+            ];
+            let general = MANAGED_SETTINGS
+                .into_iter()
+                .zip(values)
+                .filter_map(|(name, value)| Some(((None, name.into()), value?)));
+            // What a login with the level Owner creates belongs to the database's owner, and so outlives that login.
+            let as_owner =
+                owned().map(|usable| ((Some(usable.access.database.clone()), "role".into()), usable.owner.clone()));
+            changes.settings(&name, role, general.chain(as_owner).collect());
+        }
+
+        let grantee = escape_identifier(&login.name);
+        for Usable { access, .. } in usable {
+            let writes = matches!(access.level, Some(Level::ReadWrite | Level::Owner));
+            let wanted: &[&str] = if writes { &["CONNECT", "TEMPORARY"] } else { &["CONNECT"] };
+            let held = catalog.roles.get(&login.name).and_then(|role| role.privileges.get(&access.database));
+            if !held.is_some_and(|held| held.iter().eq(wanted)) {
+                let on = format!("ON DATABASE {}", escape_identifier(&access.database));
+                let grant =
+                    format!("REVOKE ALL {on} FROM {grantee} CASCADE; GRANT {} {on} TO {grantee}", wanted.join(", "));
+                changes.add("access", grant);
+            }
+        }
+        if changes.statements.is_empty() {
+            return Ok(None);
+        }
+        catalog.connection.run(&changes.statements.join("; ")).await?;
+        // A session that acts as another role goes on doing so after its membership has ended.
+        if changes.statements.iter().any(|statement| statement.starts_with("REVOKE \"")) {
+            super::removal::disconnect(&catalog.connection, login, "true").await?;
+        }
+        Ok(Some(Step::Changed(format!("set the {} of {}", Vec::from_iter(changes.subjects).join(" and "), login.name))))
+    }
+
+    /// None if the role has this password. Its verifier then stays, since poolers hold copies of it.
+    fn new_verifier(&self, name: &str, role: &Role, password: &str) -> Option<String> {
+        let mut pair = (password.to_owned(), role.verifier.clone().unwrap_or_default());
+        let is_known = self.memory.with(|memory| memory.matched.get(name) == Some(&pair));
+        let is_wrong = !is_known && !verifier_matches(&pair.1, password);
+        if is_wrong {
+            pair.1 = scram_sha_256(password.as_bytes());
+        }
+        self.memory.with(|memory| memory.matched.insert(name.into(), pair.clone()));
+        is_wrong.then_some(pair.1)
+    }
+}

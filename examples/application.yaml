@@ -1,0 +1,1 @@
+../crates/engines/postgresql/examples/application.yaml
