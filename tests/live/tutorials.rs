@@ -49,7 +49,7 @@ async fn run_tutorials(t: &Test, repository: &str) -> Result<()> {
     let cluster = t.wait_running("shop").await?;
     ensure!(cluster["spec"]["restore"].is_object(), "the Cluster is not the restored one: {cluster}");
     ensure!(cluster["spec"]["terminationPolicy"] == "DoNotTerminate", "the Cluster is not protected: {cluster}");
-    // The setup Job has run again and would hide a lost table, but not lost orders or settings.
+    // The application has started again and would hide a lost table, but not lost orders or settings.
     let query = "select min(id), current_setting('max_connections'), current_setting('log_min_duration_statement')";
     let row = user.ok(&format!(r#"ashlar connect shop -- -d shop -At -c "{query} from orders""#)).await?;
     ensure!(row == "1|300|250ms\n", "the restored database has {row}");

@@ -170,6 +170,21 @@ rules:
       - rollouts/finalizers
       - servicedescriptors/finalizers
     verbs: [update]
+  - apiGroups: ["ashlar.dev"]
+    resources:
+      - databases
+      - databaseusers
+    verbs: [get, list, patch, watch]
+  - apiGroups: ["ashlar.dev"]
+    resources:
+      - databases/status
+      - databaseusers/status
+    verbs: [patch]
+  - apiGroups: ["ashlar.dev"]
+    resources:
+      - databases/finalizers
+      - databaseusers/finalizers
+    verbs: [update]
   - apiGroups: ["dataprotection.kubeblocks.io"]
     resources:
       - backuppolicies

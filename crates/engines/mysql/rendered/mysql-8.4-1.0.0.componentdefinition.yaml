@@ -24,6 +24,24 @@ spec:
       replicas, and a restart without the operator
   available:
     withRole: primary
+  clients:
+    bindingType: mysql
+    features:
+    - ClientCertificates
+    - ConnectionLimit
+    - Databases
+    - QueryLimit
+    - RequiredTls
+    jdbcScheme: mysql
+    jdbcTlsParameter: sslMode=REQUIRED
+    maxDatabaseName: 64
+    maxLoginName: 32
+    readOnlyService: ro
+    reservedNames: >-
+      (?i)^(mysql|sys|information_schema|performance_schema|mysql\..*|ashlar|ashlar_.*)$
+    scheme: mysql
+    service: default
+    tlsParameter: ssl-mode=REQUIRED
   configs:
   - name: mysql-replication-config
     namespace: ashlar-system

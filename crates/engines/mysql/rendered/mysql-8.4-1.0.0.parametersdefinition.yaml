@@ -4,7 +4,7 @@ kind: ParametersDefinition
 metadata:
   name: mysql-8.4-1.0.0
 spec:
-  componentDef: mysql-8.4-1.0.0
+  componentDef: mysql-8.4-1.0.0|mysql-8.4-1.1.0
   dynamicParameters:
   - activate_all_roles_on_login
   - authentication_policy

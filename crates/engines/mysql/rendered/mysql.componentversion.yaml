@@ -6,19 +6,28 @@ metadata:
 spec:
   compatibilityRules:
   - compDefs:
-    - mysql-8.0-1.0.0
+    - mysql-8.0-1.0.0|mysql-8.0-1.1.0
     releases:
     - "8.0.33"
     - "8.0.35"
     - "8.0.45"
     - "8.0.46"
   - compDefs:
-    - mysql-8.4-1.0.0
+    - mysql-8.4-1.0.0|mysql-8.4-1.1.0
     releases:
     - "8.4.0"
     - "8.4.2"
     - "8.4.9"
     - "8.4.10"
+  imageRules:
+  - compDefs:
+    - mysql-8.0-1.0.0|mysql-8.0-1.1.0
+    image: docker.io/library/mysql:${1}
+    versions: ^((?:8\.0)\.\d+)$
+  - compDefs:
+    - mysql-8.4-1.0.0|mysql-8.4-1.1.0
+    image: docker.io/library/mysql:${1}
+    versions: ^((?:8\.4)\.\d+)$
   releases:
   - name: "8.0.33"
     images:

@@ -4,7 +4,7 @@ kind: ParametersDefinition
 metadata:
   name: postgresql-14-1.0.0
 spec:
-  componentDef: postgresql-14-1.0.0
+  componentDef: postgresql-14-1.0.0|postgresql-14-1.1.0
   dynamicParameters:
   - DateStyle
   - IntervalStyle

@@ -23,6 +23,27 @@ spec:
       operator
   available:
     withRole: primary
+  clients:
+    bindingType: postgresql
+    features:
+    - AccessRules
+    - AlternateLogins
+    - ClientCertificates
+    - ConnectionLimit
+    - Databases
+    - Extensions
+    - RequiredTls
+    - Schemas
+    - Timeouts
+    jdbcScheme: postgresql
+    jdbcTlsParameter: sslmode=require
+    maxDatabaseName: 63
+    maxLoginName: 60
+    readOnlyService: ro
+    reservedNames: ^(postgres|template[01]|public|none|pgbouncer|replication|pg_.*|ashlar_.*)$
+    scheme: postgresql
+    service: postgresql
+    tlsParameter: sslmode=require
   configs:
   - name: postgresql-configuration
     namespace: ashlar-system
@@ -38,6 +59,7 @@ spec:
   description: >-
     A primary and any number of replicas, with synchronous commits and automatic
     failover.
+  imageUser: postgres
   lifecycleActions:
     accountProvision:
       exec:

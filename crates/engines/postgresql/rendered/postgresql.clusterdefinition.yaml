@@ -9,4 +9,7 @@ spec:
     components:
     - name: postgresql
       compDef: postgresql-
+    - name: pooler
+      compDef: pgbouncer-
+      template: true
     default: true

@@ -6,34 +6,355 @@ metadata:
 spec:
   compatibilityRules:
   - compDefs:
-    - postgresql-14-1.0.0
+    - postgresql-14-1.0.0|postgresql-14-1.1.0
     releases:
     - "14.7.2"
     - "14.8.0"
     - "14.18.0"
     - "14.23.0"
   - compDefs:
-    - postgresql-15-1.0.0
+    - postgresql-15-1.0.0|postgresql-15-1.1.0
     releases:
     - "15.7.0"
     - "15.13.0"
     - "15.18.0"
   - compDefs:
-    - postgresql-16-1.0.0
+    - postgresql-16-1.0.0|postgresql-16-1.1.0
     releases:
     - "16.4.0"
     - "16.9.0"
     - "16.14.0"
   - compDefs:
-    - postgresql-17-1.0.0
+    - postgresql-17-1.0.0|postgresql-17-1.1.0
     releases:
     - "17.5.0"
     - "17.10.0"
   - compDefs:
-    - postgresql-18-1.0.0
+    - postgresql-18-1.0.0|postgresql-18-1.1.0
     releases:
     - "18.1.0"
     - "18.4.0"
+  imageRules:
+  - compDefs:
+    - postgresql-14-1.0.0|postgresql-14-1.1.0
+    image: docker.io/library/postgres:${1}-bookworm
+    minVersion: "14.0"
+    versions: ^(14\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-14-1.0.0|postgresql-14-1.1.0
+    extensions:
+    - vector
+    image: ghcr.io/cloudnative-pg/postgresql:${1}-standard-bookworm
+    minVersion: "14.15"
+    versions: ^(14\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-14-1.0.0|postgresql-14-1.1.0
+    extensions:
+    - address_standardizer
+    - postgis
+    - postgis_raster
+    - postgis_sfcgal
+    - postgis_tiger_geocoder
+    - postgis_topology
+    - vector
+    image: ghcr.io/cloudnative-pg/postgis:${1}-3.6.4-standard-bookworm
+    minVersion: "14.23"
+    versions: ^(14\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-14-1.0.0|postgresql-14-1.1.0
+    extensions:
+    - address_standardizer
+    - postgis
+    - postgis_raster
+    - postgis_sfcgal
+    - postgis_tiger_geocoder
+    - postgis_topology
+    - vector
+    image: ghcr.io/cloudnative-pg/postgis:${1}-3.6.3-standard-bookworm
+    minVersion: "14.22"
+    versions: ^(14\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-14-1.0.0|postgresql-14-1.1.0
+    extensions:
+    - address_standardizer
+    - postgis
+    - postgis_raster
+    - postgis_sfcgal
+    - postgis_tiger_geocoder
+    - postgis_topology
+    - vector
+    image: ghcr.io/cloudnative-pg/postgis:${1}-3.6.1-standard-bookworm
+    minVersion: "14.20"
+    versions: ^(14\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-14-1.0.0|postgresql-14-1.1.0
+    extensions:
+    - address_standardizer
+    - postgis
+    - postgis_raster
+    - postgis_sfcgal
+    - postgis_tiger_geocoder
+    - postgis_topology
+    - vector
+    image: ghcr.io/cloudnative-pg/postgis:${1}-3.6.0-standard-bookworm
+    minVersion: "14.19"
+    versions: ^(14\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-15-1.0.0|postgresql-15-1.1.0
+    image: docker.io/library/postgres:${1}-bookworm
+    minVersion: "15.0"
+    versions: ^(15\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-15-1.0.0|postgresql-15-1.1.0
+    extensions:
+    - vector
+    image: ghcr.io/cloudnative-pg/postgresql:${1}-standard-bookworm
+    minVersion: "15.10"
+    versions: ^(15\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-15-1.0.0|postgresql-15-1.1.0
+    extensions:
+    - address_standardizer
+    - postgis
+    - postgis_raster
+    - postgis_sfcgal
+    - postgis_tiger_geocoder
+    - postgis_topology
+    - vector
+    image: ghcr.io/cloudnative-pg/postgis:${1}-3.6.4-standard-bookworm
+    minVersion: "15.18"
+    versions: ^(15\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-15-1.0.0|postgresql-15-1.1.0
+    extensions:
+    - address_standardizer
+    - postgis
+    - postgis_raster
+    - postgis_sfcgal
+    - postgis_tiger_geocoder
+    - postgis_topology
+    - vector
+    image: ghcr.io/cloudnative-pg/postgis:${1}-3.6.3-standard-bookworm
+    minVersion: "15.17"
+    versions: ^(15\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-15-1.0.0|postgresql-15-1.1.0
+    extensions:
+    - address_standardizer
+    - postgis
+    - postgis_raster
+    - postgis_sfcgal
+    - postgis_tiger_geocoder
+    - postgis_topology
+    - vector
+    image: ghcr.io/cloudnative-pg/postgis:${1}-3.6.1-standard-bookworm
+    minVersion: "15.15"
+    versions: ^(15\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-15-1.0.0|postgresql-15-1.1.0
+    extensions:
+    - address_standardizer
+    - postgis
+    - postgis_raster
+    - postgis_sfcgal
+    - postgis_tiger_geocoder
+    - postgis_topology
+    - vector
+    image: ghcr.io/cloudnative-pg/postgis:${1}-3.6.0-standard-bookworm
+    minVersion: "15.14"
+    versions: ^(15\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-16-1.0.0|postgresql-16-1.1.0
+    image: docker.io/library/postgres:${1}-bookworm
+    minVersion: "16.0"
+    versions: ^(16\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-16-1.0.0|postgresql-16-1.1.0
+    extensions:
+    - vector
+    image: ghcr.io/cloudnative-pg/postgresql:${1}-standard-bookworm
+    minVersion: "16.6"
+    versions: ^(16\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-16-1.0.0|postgresql-16-1.1.0
+    extensions:
+    - address_standardizer
+    - postgis
+    - postgis_raster
+    - postgis_sfcgal
+    - postgis_tiger_geocoder
+    - postgis_topology
+    - vector
+    image: ghcr.io/cloudnative-pg/postgis:${1}-3.6.4-standard-bookworm
+    minVersion: "16.14"
+    versions: ^(16\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-16-1.0.0|postgresql-16-1.1.0
+    extensions:
+    - address_standardizer
+    - postgis
+    - postgis_raster
+    - postgis_sfcgal
+    - postgis_tiger_geocoder
+    - postgis_topology
+    - vector
+    image: ghcr.io/cloudnative-pg/postgis:${1}-3.6.3-standard-bookworm
+    minVersion: "16.13"
+    versions: ^(16\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-16-1.0.0|postgresql-16-1.1.0
+    extensions:
+    - address_standardizer
+    - postgis
+    - postgis_raster
+    - postgis_sfcgal
+    - postgis_tiger_geocoder
+    - postgis_topology
+    - vector
+    image: ghcr.io/cloudnative-pg/postgis:${1}-3.6.1-standard-bookworm
+    minVersion: "16.11"
+    versions: ^(16\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-16-1.0.0|postgresql-16-1.1.0
+    extensions:
+    - address_standardizer
+    - postgis
+    - postgis_raster
+    - postgis_sfcgal
+    - postgis_tiger_geocoder
+    - postgis_topology
+    - vector
+    image: ghcr.io/cloudnative-pg/postgis:${1}-3.6.0-standard-bookworm
+    minVersion: "16.10"
+    versions: ^(16\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-17-1.0.0|postgresql-17-1.1.0
+    image: docker.io/library/postgres:${1}-bookworm
+    minVersion: "17.0"
+    versions: ^(17\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-17-1.0.0|postgresql-17-1.1.0
+    extensions:
+    - vector
+    image: ghcr.io/cloudnative-pg/postgresql:${1}-standard-bookworm
+    minVersion: "17.2"
+    versions: ^(17\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-17-1.0.0|postgresql-17-1.1.0
+    extensions:
+    - address_standardizer
+    - postgis
+    - postgis_raster
+    - postgis_sfcgal
+    - postgis_tiger_geocoder
+    - postgis_topology
+    - vector
+    image: ghcr.io/cloudnative-pg/postgis:${1}-3.6.4-standard-bookworm
+    minVersion: "17.10"
+    versions: ^(17\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-17-1.0.0|postgresql-17-1.1.0
+    extensions:
+    - address_standardizer
+    - postgis
+    - postgis_raster
+    - postgis_sfcgal
+    - postgis_tiger_geocoder
+    - postgis_topology
+    - vector
+    image: ghcr.io/cloudnative-pg/postgis:${1}-3.6.3-standard-bookworm
+    minVersion: "17.9"
+    versions: ^(17\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-17-1.0.0|postgresql-17-1.1.0
+    extensions:
+    - address_standardizer
+    - postgis
+    - postgis_raster
+    - postgis_sfcgal
+    - postgis_tiger_geocoder
+    - postgis_topology
+    - vector
+    image: ghcr.io/cloudnative-pg/postgis:${1}-3.6.1-standard-bookworm
+    minVersion: "17.7"
+    versions: ^(17\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-17-1.0.0|postgresql-17-1.1.0
+    extensions:
+    - address_standardizer
+    - postgis
+    - postgis_raster
+    - postgis_sfcgal
+    - postgis_tiger_geocoder
+    - postgis_topology
+    - vector
+    image: ghcr.io/cloudnative-pg/postgis:${1}-3.6.0-standard-bookworm
+    minVersion: "17.6"
+    versions: ^(17\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-18-1.0.0|postgresql-18-1.1.0
+    image: docker.io/library/postgres:${1}-bookworm
+    minVersion: "18.0"
+    versions: ^(18\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-18-1.0.0|postgresql-18-1.1.0
+    extensions:
+    - vector
+    image: ghcr.io/cloudnative-pg/postgresql:${1}-standard-bookworm
+    minVersion: "18.0"
+    versions: ^(18\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-18-1.0.0|postgresql-18-1.1.0
+    extensions:
+    - address_standardizer
+    - postgis
+    - postgis_raster
+    - postgis_sfcgal
+    - postgis_tiger_geocoder
+    - postgis_topology
+    - vector
+    image: ghcr.io/cloudnative-pg/postgis:${1}-3.6.4-standard-bookworm
+    minVersion: "18.4"
+    versions: ^(18\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-18-1.0.0|postgresql-18-1.1.0
+    extensions:
+    - address_standardizer
+    - postgis
+    - postgis_raster
+    - postgis_sfcgal
+    - postgis_tiger_geocoder
+    - postgis_topology
+    - vector
+    image: ghcr.io/cloudnative-pg/postgis:${1}-3.6.3-standard-bookworm
+    minVersion: "18.3"
+    versions: ^(18\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-18-1.0.0|postgresql-18-1.1.0
+    extensions:
+    - address_standardizer
+    - postgis
+    - postgis_raster
+    - postgis_sfcgal
+    - postgis_tiger_geocoder
+    - postgis_topology
+    - vector
+    image: ghcr.io/cloudnative-pg/postgis:${1}-3.6.1-standard-bookworm
+    minVersion: "18.1"
+    versions: ^(18\.\d+)(\.0)?$
+  - compDefs:
+    - postgresql-18-1.0.0|postgresql-18-1.1.0
+    extensions:
+    - address_standardizer
+    - postgis
+    - postgis_raster
+    - postgis_sfcgal
+    - postgis_tiger_geocoder
+    - postgis_topology
+    - vector
+    image: ghcr.io/cloudnative-pg/postgis:${1}-3.6.0-standard-bookworm
+    minVersion: "18.0"
+    versions: ^(18\.\d+)(\.0)?$
   releases:
   - name: "14.7.2"
     images:

@@ -14,6 +14,11 @@ spec:
     - "4.1.6"
     - "4.2.1"
     - "4.3.1"
+  imageRules:
+  - compDefs:
+    - rabbitmq-1.0.0
+    image: docker.io/library/rabbitmq:${1}-management
+    versions: ^((?:3\.12|3\.13|4\.0|4\.1|4\.2|4\.3)\.\d+)$
   releases:
   - name: "3.12.14"
     images:

@@ -18,6 +18,14 @@ spec:
       ACL users that are kept, the repair of passwords and overridden settings, the
       checks that keep a replica without data from leading, the repair of damaged files,
       and the check that the data fits a smaller limit
+  clients:
+    bindingType: redis
+    features:
+    - Acl
+    reservedNames: ^ashlar[-_]|\s
+    scheme: redis
+    service: redis
+    tlsScheme: rediss
   configs:
   - name: redis-replication-config
     namespace: ashlar-system

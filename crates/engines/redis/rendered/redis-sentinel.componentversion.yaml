@@ -34,6 +34,15 @@ spec:
     - "8.4.0"
     - "8.4.3"
     - "8.6.3"
+  imageRules:
+  - compDefs:
+    - redis-sentinel-7
+    image: docker.io/library/redis:${1}
+    versions: ^((?:7\.0|7\.2|7\.4)\.\d+)$
+  - compDefs:
+    - redis-sentinel-8
+    image: docker.io/library/redis:${1}
+    versions: ^((?:8\.0|8\.2|8\.4|8\.6)\.\d+)$
   releases:
   - name: "7.0.6"
     images:

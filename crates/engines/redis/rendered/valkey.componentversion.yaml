@@ -20,6 +20,15 @@ spec:
     - "9.0.0"
     - "9.0.4"
     - "9.1.0"
+  imageRules:
+  - compDefs:
+    - valkey-8
+    image: docker.io/valkey/valkey:${1}
+    versions: ^((?:8\.0|8\.1)\.\d+)$
+  - compDefs:
+    - valkey-9
+    image: docker.io/valkey/valkey:${1}
+    versions: ^((?:9\.0|9\.1)\.\d+)$
   releases:
   - name: "8.0.0"
     images:

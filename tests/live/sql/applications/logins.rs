@@ -45,7 +45,7 @@ async fn access_is_as_declared(server: Database<'_>, shop: &Application) -> Resu
     writer.is_denied("CREATE TABLE own (id int PRIMARY KEY)").await?;
     clerk.is_denied("SELECT item FROM orders").await?;
 
-    t.set("DatabaseUser", "writer", "/spec/access/0", json!({"database": "blog", "level": "ReadWrite"})).await?;
+    t.set("DatabaseUser", "writer", "/spec/access", json!([{"database": "blog", "level": "ReadWrite"}])).await?;
     t.set("DatabaseUser", "clerk", "/spec/limits", json!({"connections": 1})).await?;
     wait_ready(t, "DatabaseUser", "writer").await?;
     wait_ready(t, "DatabaseUser", "clerk").await?;

@@ -33,8 +33,8 @@ pub fn find<'a>(ctx: &mut Context<'a>, cluster: &'a Cluster, waits: &[Wait]) -> 
 /// Whether the wait can end only when another component makes progress.
 fn is_link(wait: &Wait) -> bool {
     match (wait.reason, wait.object.kind.as_str()) {
-        (Reason::MissingObject, "Component" | "Secret") | (Reason::RoleUnknown, "Component") => true,
-        (Reason::Predecessor, "Component") => wait.object.name != wait.component,
+        (Reason::MissingObject, "Secret") | (Reason::RoleUnknown, "Component") => true,
+        (Reason::Predecessor | Reason::MissingObject, "Component") => wait.object.name != wait.component,
         _ => false,
     }
 }

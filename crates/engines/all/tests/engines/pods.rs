@@ -99,6 +99,10 @@ pub fn clusters_of(definition: &Value, objects: &[Value]) -> Vec<Value> {
     let selects_it =
         |sharding: &&Value| Pattern::new(text(&sharding["spec"]["template"]["compDef"])).matches(name(definition));
     let sharding = of_kind(objects, "ShardingDefinition").into_iter().find(selects_it);
+    // A pooler's pod comes first by name, so it is the one that is pinned.
+    let database = spec["poolerOf"].as_str().map(|pattern| {
+        json!({"name": "d", "componentDef": pattern, "replicas": 1, "volumeClaimTemplates": [claim(&json!({"name": "data"}))]})
+    });
     let cluster = |cluster_name: &str, component: &Value| {
         let mut spec = json!({"terminationPolicy": "Delete"});
         if let Some(sharding) = sharding {
@@ -106,7 +110,7 @@ pub fn clusters_of(definition: &Value, objects: &[Value]) -> Vec<Value> {
             spec["shardings"] =
                 json!([{"name": "s", "shardingDef": name(sharding), "shards": shards, "template": component}]);
         } else {
-            spec["componentSpecs"] = json!([component]);
+            spec["componentSpecs"] = json!(Vec::from_iter([component].into_iter().chain(&database)));
         }
         manifest("Cluster", cluster_name, spec)
     };

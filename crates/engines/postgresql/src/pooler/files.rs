@@ -79,6 +79,9 @@ impl Files {
         }
         if let Some(own) = certificates(context) {
             set("client_tls_sslmode", if access.requires_tls { "require" } else { "prefer" });
+            // Without this file PgBouncer reads the system's, and does not start in an image that has none.
+            let authorities = if own.authorities.exists() { &own.authorities } else { &own.certificate };
+            set("client_tls_ca_file", &authorities.display().to_string());
             set("client_tls_cert_file", &own.certificate.display().to_string());
             set("client_tls_key_file", &own.key.display().to_string());
         }
