@@ -67,6 +67,8 @@ api_structs! {
         pub binding_type: Required<String>,
         /// The optional fields and kinds that the driver acts on.
         pub features: Vec<ClientFeature>,
+        /// The characters that a database's name cannot hold.
+        pub forbidden_characters: String,
         /// The scheme of `jdbc-uri`, after `jdbc:`. Without one the Secrets have no such key.
         pub jdbc_scheme: String,
         /// The query parameter that `jdbc-uri` has with TLS.

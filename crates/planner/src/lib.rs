@@ -23,10 +23,10 @@ pub use ashlar_rabbitmq::{broker, declared_by, topology_status};
 pub use ashlar_runtime::*;
 pub use ashlar_shared::{
     annotations::key_mistakes,
-    authority, image_rules,
+    authority,
     restore_request::LATEST,
     tls::end_of_certificates,
-    versions::{Pattern, compare_names, compare_versions},
+    versions::{Pattern, compare_names, compare_versions, image_rules},
 };
 pub use ashlar_workload::{failover, instance_set::is_leading};
 

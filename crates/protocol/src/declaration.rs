@@ -17,6 +17,8 @@ pub struct Declaration {
     pub may_adopt: bool,
     /// The holder has had these names in this engine, so they are still its own if the marker is gone.
     pub was_applied: bool,
+    /// The holder has had these names in this engine or in another, so its application expects data.
+    pub has_existed: bool,
     pub login: Login,
     /// The database that the login owns.
     pub database: Option<Database>,

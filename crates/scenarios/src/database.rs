@@ -55,6 +55,7 @@ fn a_mistake_is_named_and_gets_no_secret() {
         (Kind::Database, json!({"owner": "kbadmin"}), "reserved"),
         (Kind::Database, json!({"name": "x".repeat(64)}), "longer than 63"),
         (Kind::Database, json!({"pooled": true}), "no pooler"),
+        (Kind::Database, json!({"pooled": true, "limits": {"connections": 5}}), "could use up"),
         (Kind::Database, json!({"secretName": "mine"}), "exists already"),
         (Kind::Database, json!({"rotation": {"interval": "soon"}}), "soon"),
         (Kind::Database, json!({"limits": {"queriesPerHour": 5}}), "which has no"),
@@ -74,6 +75,33 @@ fn a_mistake_is_named_and_gets_no_secret() {
         assert!(text(&status["waits"][0]["message"]).contains(words), "{spec}: {status:#}");
         assert!(s.find(Kind::Secret, &format!("{name}-credentials")).is_none(), "{spec}");
     }
+}
+
+#[test]
+fn a_secret_keeps_its_database_and_moves_with_its_name() {
+    let mut s = with_postgresql();
+    let access = ["staging", "production"].map(|name| {
+        s.apply(&login(Kind::Database, name, json!({})));
+        json!({"database": name, "level": "ReadWrite"})
+    });
+    s.apply(&login(Kind::DatabaseUser, "app", json!({"access": access})));
+    s.settle();
+    s.patch(Kind::DatabaseUser, "app", json!({"spec": {"secretName": "other"}}));
+    s.settle();
+    assert!(s.find(Kind::Secret, "app-credentials").is_none());
+    let before = s.get(Kind::Secret, "other")["data"].clone();
+    s.delete(Kind::Database, "staging");
+    s.settle();
+    assert_eq!(s.get(Kind::Secret, "other")["data"], before);
+}
+
+#[test]
+fn mysql_gets_no_database_that_its_backups_would_fail_on() {
+    let mut s = built_in::installed();
+    s.apply_yaml(include_str!("../../../examples/mysql.yaml"));
+    s.apply(&login(Kind::Database, "shop", json!({"name": "ada's", "clusterRef": {"name": "my"}})));
+    s.settle();
+    assert!(text(&s.get(Kind::Database, "shop")["status"]["waits"][0]["message"]).contains("cannot hold '"));
 }
 
 #[test]

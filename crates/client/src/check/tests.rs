@@ -34,7 +34,7 @@ fn each_fault_is_found_on_its_line() {
         (REDIS, "replicas: 1", "replicas: 3000000000", "a whole number below"),
         (REDIS, "replicas: 1", "serviceVersion: 7.2", "put it in quotes"),
         (REDIS, "Policy: Delete", "Policy: delete", "one of Delete, DoNotTerminate, WipeOut"),
-        (REDIS, "replicas: 1", "serviceVersion: 7.2.99", "it has no version 7.2.99; it has 8.6.3, 8.4.3"),
+        (REDIS, "replicas: 1", "serviceVersion: 7.3.0", "it has no version 7.3.0; it has 8.6.3, 8.4.3"),
         (REDIS, "topology: standalone", "topology: single", "it has standalone, replication"),
         (REDIS, "name: cache", &long_name, "a name of at most 48 characters"),
         (REDIS, "name: cache", "name: 1st.cache", "must start with a letter"),

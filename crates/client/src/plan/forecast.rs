@@ -39,14 +39,11 @@ pub struct Forecast {
 }
 
 /// A pod that is deleted and made again is one step. Bookkeeping, such as a role's label, is left out.
-fn steps(world: &World) -> Vec<Step> {
+///
+/// A new primary is sent every declaration again, so only those of `changed_logins` count.
+fn steps(world: &World, mut changed_logins: BTreeSet<Key>) -> Vec<Step> {
     let mut steps = Vec::new();
     let mut written = BTreeSet::new();
-    // A new primary is sent every declaration again, which changes nothing. An object that has changed gets a status.
-    let mut changed_logins = BTreeSet::from_iter(world.journal.iter().filter_map(|entry| match entry {
-        JournalEntry::Wrote { key, .. } if key.kind.is_login() => Some(key.clone()),
-        _ => None,
-    }));
     for entry in &world.journal {
         let (action, key, detail) = match entry {
             JournalEntry::Declared { id, .. } | JournalEntry::Deleted(id) => {
@@ -123,8 +120,8 @@ fn is_secondary(world: &World, pod: &Key, role: &str) -> bool {
 
 impl Forecast {
     /// Takes the steps from the world's journal.
-    pub(super) fn new(world: &World, waits_first: Vec<Wait>, waits: Vec<Wait>) -> Self {
-        let steps = steps(world);
+    pub(super) fn new(world: &World, changed_logins: BTreeSet<Key>, waits_first: Vec<Wait>, waits: Vec<Wait>) -> Self {
+        let steps = steps(world, changed_logins);
         let objects = |action, kind: &str| {
             steps
                 .iter()

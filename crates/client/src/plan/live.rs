@@ -78,6 +78,11 @@ fn world_of(objects: &Objects, cluster_domain: &str) -> Result<World> {
 pub fn forecast_in(mut world: World, manifests: &[Manifest]) -> Result<Forecast> {
     let waits_first = pending::finish(&mut world, manifests)?;
     world.journal.clear();
+    let specs = |world: &World| {
+        let logins = world.server.all().filter(|(key, _)| key.kind.is_login());
+        Objects::from_iter(logins.map(|(key, object)| (key.clone(), object["spec"].clone())))
+    };
+    let before = specs(&world);
     let (applied, findings) = check::apply(&mut world, manifests)?;
     fail_on_faults(&findings)?;
     pending::settle(&mut world)?;
@@ -99,7 +104,8 @@ pub fn forecast_in(mut world: World, manifests: &[Manifest]) -> Result<Forecast>
         }
     }
     waits.dedup();
-    Ok(Forecast::new(&world, waits_first, waits))
+    let changed = specs(&world).into_iter().filter(|(key, spec)| before.get(key) != Some(spec));
+    Ok(Forecast::new(&world, changed.map(|(key, _)| key).collect(), waits_first, waits))
 }
 
 /// The real broker is not read, so the model's broker holds only what manifests declare.

@@ -72,6 +72,19 @@ fn scaling_in_names_the_volume_unless_it_is_retained() {
 }
 
 #[test]
+fn a_change_of_a_login_or_of_the_image_is_planned() {
+    let before = include_str!("../../../../examples/application.yaml");
+    for (old, new, step) in [
+        ("level: ReadOnly", "level: Owner", "update login reports: in the engine"),
+        ("interval: 90d", "revision: 1", "update Secret default/reports-credentials"),
+        ("18.4.0", "18.6.0", "restart Pod default/apps-postgresql-0"),
+    ] {
+        let plan = forecast(before, &before.replace(old, new));
+        assert!(plan.contains(step) && !plan.contains("login shop"), "{plan}");
+    }
+}
+
+#[test]
 fn a_change_that_does_nothing_or_cannot_be_made_says_so() {
     assert_eq!(forecast(REDIS, REDIS), "Nothing would change.\n");
     let text = forecast(REDIS, &REDIS.replace("replicas: 1", "serviceVersion: 1.0.0"));

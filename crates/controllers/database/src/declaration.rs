@@ -12,7 +12,7 @@ use ashlar_protocol::{
     },
 };
 use ashlar_runtime::{CallId, Context};
-use ashlar_shared::image_rules::ImageRules;
+use ashlar_shared::versions::image_rules::ImageRules;
 use k8s_openapi::api::core::v1::Pod;
 
 use crate::{Resource, password::Password, target::Target};
@@ -33,6 +33,7 @@ pub fn build(ctx: &mut Context, resource: Resource, target: Target, password: &P
     let mut declaration = names(resource);
     declaration.may_adopt = resource.settings.adopt;
     declaration.was_applied = resource.was_applied_to(target.cluster);
+    declaration.has_existed = resource.status.is_some_and(|status| !status.cluster_uid.is_empty());
     let limits = resource.settings.limits.clone().unwrap_or_default();
     let positive = |value: Option<i32>| value.map(i32::unsigned_abs);
     declaration.login = Login {

@@ -9,6 +9,7 @@ use ashlar_kinds::AnyObject;
 use ashlar_protocol::declaration::{Declaration, Intent, Problem, Verdict};
 use ashlar_runtime::Context;
 use ashlar_shared::{deletion, pause};
+use k8s_openapi::api::core::v1::Secret;
 
 use crate::{
     Resource, declaration, password, rivals, secret, status,
@@ -82,16 +83,28 @@ fn keep<'a>(ctx: &mut Context<'a>, resource: Resource<'a>, status: &mut Database
     if let Some(problem) = &verdict.problem {
         ctx.wait(declaration::wait(ctx, resource, target, problem));
     }
+    let lacks_pooler = resource.settings.pooled && target.pooler().is_none();
+    if lacks_pooler {
+        let wait = cluster.key().wait(Reason::MissingValue, "it has no pooler");
+        ctx.wait(wait.with_remedy("Add a component named pooler to it, or remove pooled.").at("spec.pooled"));
+    }
     if !declaration::has_login(verdict.problem.as_ref()) {
         return Ok(());
     }
     status.cluster_uid = cluster.uid().into();
     // An application waits for its Secret to exist, so it starts only once its first migration can work.
     let is_complete = matches!(verdict.problem, None | Some(Problem::MissingTable { .. }))
+        && !lacks_pooler
         && resource.user.is_none_or(|user| user.spec.access.len() == declaration.access.len());
     if is_complete || status.binding.is_some() || live.is_some() {
         let desired = secret::build(ctx, resource, target, &declaration, &password)?;
-        status.binding = Some(BindingSecret { name: ctx.ensure(desired)?.name().into() });
+        let name = ctx.ensure(desired)?.name().to_owned();
+        let former = status.binding.iter().filter(|former| former.name != name);
+        let former = former.filter_map(|former| ctx.get::<Secret>(resource.object.namespace(), &former.name)).next();
+        if let Some(former) = former.filter(|former| former.is_owned_by(resource.object)) {
+            ctx.delete(former, None);
+        }
+        status.binding = Some(BindingSecret { name });
         status.password = Some(password.status);
     }
     Ok(())
@@ -123,7 +136,7 @@ fn end<'a>(ctx: &mut Context<'a>, resource: Resource<'a>) -> Result<(), Halt> {
         if !was_applied && (target.primary(ctx).is_err() || rivals::check(ctx, resource, target).is_err()) {
             return Ok(());
         }
-        let verdict = verdict(ctx, target, &Declaration { intent, ..declaration::names(resource) })?;
+        let verdict = verdict(ctx, target, &Declaration { intent, was_applied, ..declaration::names(resource) })?;
         verdict.problem.map_or(Ok(()), |problem| Err(declaration::wait(ctx, resource, target, &problem).into()))
     });
     match result {

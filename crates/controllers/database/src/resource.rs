@@ -51,6 +51,10 @@ impl<'a> Resource<'a> {
         self.cluster_key().namespace == self.object.namespace()
     }
 
+    pub fn has_connection_limit(self) -> bool {
+        self.settings.limits.as_ref().is_some_and(|limits| limits.connections.is_some())
+    }
+
     pub fn holder(self) -> Holder {
         Holder {
             kind: self.object.kind().to_string(),

@@ -9,7 +9,7 @@ use ashlar_api::{
 use ashlar_kinds::{AnyObject, json_of, labels};
 use ashlar_protocol::declaration::Declaration;
 use ashlar_runtime::Context;
-use ashlar_shared::tls;
+use ashlar_shared::{accounts, tls};
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
@@ -47,11 +47,12 @@ pub fn build(
     let key = resource.secret_key();
     let clients = target.clients;
     let username = declaration.login.current_name();
-    let owned = declaration.database.as_ref().map(|database| &database.name);
-    let database = owned.or(declaration.access.first().map(|access| &access.database));
+    let database = database_name(ctx, resource, declaration);
+    let database = database.as_ref();
     let uris =
         Uris { target, username: &username, password: &password.text, database: database.map_or("", |name| name) };
-    let pooler = target.pooler_address(ctx).filter(|_| !declaration.login.needs_certificate);
+    let pooler =
+        target.pooler_address(ctx).filter(|_| !declaration.login.needs_certificate && !resource.has_connection_limit());
     let address = pooler.clone().filter(|_| resource.settings.pooled).unwrap_or_else(|| target.address(ctx));
     let read_only = target.read_only_address(ctx);
 
@@ -98,6 +99,16 @@ pub fn build(
     annotations.insert(annotation::PASSWORD_STATUS.into(), json_of(&password.status).to_string());
     secret.type_ = Some(format!("servicebinding.io/{}", clients.binding_type));
     Ok(secret)
+}
+
+/// A user whose first Database is missing keeps the name that its Secret has. Its application must not go on in another.
+fn database_name(ctx: &Context, resource: Resource, declaration: &Declaration) -> Option<String> {
+    let Some(user) = resource.user else { return Some(declaration.database.as_ref()?.name.clone()) };
+    let first = &user.spec.access.first()?.database;
+    match declaration.access.iter().find(|access| access.holder.name == *first) {
+        Some(access) => Some(access.database.clone()),
+        None => accounts::text(live(ctx, resource).ok()??, "dbname").map(Into::into),
+    }
 }
 
 /// The CA certificates of the database, and of its pooler if that has others.

@@ -28,6 +28,11 @@ pub fn check(resource: Resource, target: Target) -> Result<(), Wait> {
     if let Some(database) = resource.database {
         checker.require(ClientFeature::Databases, true, "Databases", "clusterRef")?;
         checker.name("name", database.database_name(), target.clients.max_database_name)?;
+        if let Some(character) =
+            database.database_name().chars().find(|c| target.clients.forbidden_characters.contains(*c))
+        {
+            return Err(checker.invalid("name", format!("a database's name cannot hold {character} in this engine")));
+        }
         let extensions = &database.spec.extensions;
         checker.require(ClientFeature::Extensions, !extensions.is_empty(), "extensions", "extensions")?;
         checker.texts("extensions", extensions)?;
@@ -38,9 +43,10 @@ pub fn check(resource: Resource, target: Target) -> Result<(), Wait> {
         return Err(checker.reserved(login_field, resource.login));
     }
     checker.limits()?;
-    if resource.settings.pooled && target.pooler().is_none() {
-        let wait = target.cluster.key().wait(Reason::MissingValue, "it has no pooler");
-        return Err(wait.with_remedy("Add a component named pooler to it, or remove pooled.").at("spec.pooled"));
+    if resource.settings.pooled && resource.has_connection_limit() {
+        let wait = checker
+            .invalid("pooled", "the idle connections of one pooler pod could use up its limits.connections".into());
+        return Err(wait.with_remedy("Remove one of the two. The pooler's default_pool_size limits pooled logins."));
     }
     resource.user.map_or(Ok(()), |user| checker.user(&user.spec))
 }
@@ -73,6 +79,9 @@ impl Checker<'_> {
             Err(wait.with_remedy(format!("Set spec.{field} to a shorter one.")))
         } else if name.trim() != name || name.contains(char::is_control) {
             Err(self.invalid(field, format!("the name {name:?} has a control character, or white space at an end")))
+        } else if name.contains(|character| character > '\u{ffff}') {
+            // MySQL would store a question mark.
+            Err(self.invalid(field, format!("the name {name:?} has a character beyond U+FFFF, such as an emoji")))
         } else if !reserved.is_empty() && Pattern::new(reserved).matches_without_prefix(name) {
             Err(self.reserved(field, name))
         } else {
@@ -163,6 +172,9 @@ impl Checker<'_> {
             if let Some(text) = texts.iter().find(|text| text.contains(char::is_whitespace)) {
                 return Err(self.invalid(field, format!("{text:?} holds white space; give one rule in each entry")));
             }
+        }
+        if let Some(pattern) = acl.keys.iter().chain(&acl.channels).find(|pattern| pattern.starts_with(['~', '&'])) {
+            return Err(self.invalid("acl", format!("write the pattern {pattern:?} without its first character")));
         }
         if let Some(rule) = acl.commands.iter().find(|rule| !rule.starts_with(['+', '-'])) {
             return Err(self.invalid("acl.commands", format!("the rule {rule:?} starts with neither + nor -")));

@@ -12,7 +12,6 @@ pub mod controller;
 pub mod deletion;
 pub mod endpoints;
 pub mod foreign_kinds;
-pub mod image_rules;
 pub mod index;
 pub mod kbagent;
 pub mod lookup;

@@ -32,6 +32,7 @@ spec:
     - Databases
     - QueryLimit
     - RequiredTls
+    forbiddenCharacters: \'"
     jdbcScheme: mysql
     jdbcTlsParameter: sslMode=REQUIRED
     maxDatabaseName: 64

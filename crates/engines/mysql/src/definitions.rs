@@ -146,6 +146,8 @@ fn clients(revision: Revision) -> ClientSupport {
         tls_parameter: "ssl-mode=REQUIRED".into(),
         jdbc_scheme: NAME.into(),
         jdbc_tls_parameter: "sslMode=REQUIRED".into(),
+        // mysqldump fails on a database with one of these in its name, and with it every backup of the Cluster.
+        forbidden_characters: r#"\'""#.into(),
         max_database_name: Some(64),
         max_login_name: Some(32),
         reserved_names: r"(?i)^(mysql|sys|information_schema|performance_schema|mysql\..*|ashlar|ashlar_.*)$".into(),

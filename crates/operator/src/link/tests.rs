@@ -36,7 +36,10 @@ impl FakeAgent {
             panic!("not connected")
         };
         let mut agent = Self { lines, inbox, outbox, session };
-        assert_eq!(agent.received().await["capabilities"], json!(["actions", "failover", "rejections"]));
+        assert_eq!(
+            agent.received().await["capabilities"],
+            json!(["actions", "failover", "declarations", "rejections"])
+        );
         agent
     }
 

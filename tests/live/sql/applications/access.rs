@@ -56,7 +56,10 @@ fn postgresql_and_its_pooler_require_tls_and_follow_the_rules() {
         is_refused(t, &psql(&format!("{pooler} sslmode=disable")), "SSL required").await?;
         is_refused(t, &psql(&format!("{pooler} {batch}")), "FATAL").await?;
 
-        let rule = json!({"users": ["shop"], "addresses": [t.pod_ip("client").await?], "method": "Reject"});
+        let verifiers = "psql -U postgres -Atc \"SELECT count(*) FROM ashlar_pooler.look_up('batch')\"";
+        assert_eq!(server.shell(&server.primary().await?, verifiers).await?.trim(), "0");
+
+        let rule = json!({"users": ["shop"], "addresses": [format!("{}/30", t.pod_ip("client").await?)], "method": "Reject"});
         set_access(server, json!({"rules": [rule]})).await?;
         is_refused(t, &psql("sslmode=require"), "rejects connection").await?;
         eventually("the pooler's rule", 5, async || is_refused(t, &psql(&pooler), "FATAL").await).await?;

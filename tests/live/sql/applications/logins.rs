@@ -23,9 +23,10 @@ async fn access_is_as_declared(server: Database<'_>, shop: &Application) -> Resu
     .await?;
     shop.is_denied("CREATE DATABASE more").await?;
     shop.is_denied("CREATE USER friend").await?;
-    let blog = server.declare("Database", "blog", json!({"name": AWKWARD_NAME})).await?;
+    let name = server.choose(AWKWARD_NAME.into(), AWKWARD_NAME.replace(['"', '\'', '\\'], ""));
+    let blog = server.declare("Database", "blog", json!({"name": name, "owner": AWKWARD_NAME})).await?;
     blog.run("CREATE TABLE posts (id int PRIMARY KEY)").await?;
-    assert_eq!(blog.run(server.choose("SELECT current_database()", "SELECT database()")).await?, AWKWARD_NAME);
+    assert_eq!(blog.run(server.choose("SELECT current_database()", "SELECT database()")).await?, name);
     blog.in_database("shop").is_denied("SELECT 1").await?;
 
     let user = async |name, access| server.declare("DatabaseUser", name, json!({"access": [access]})).await;
@@ -154,6 +155,19 @@ async fn data_outlives_its_object(server: Database<'_>) -> Result<()> {
     Ok(())
 }
 
+async fn a_reused_name_is_not_taken_back(server: Database<'_>) -> Result<()> {
+    let t = server.t;
+    server.declare("Database", "reused", json!({})).await?;
+    t.delete("Database", "reused").await?;
+    t.wait_gone("Database", "reused").await?;
+    let administrator = server.as_administrator(server.choose("postgres", "mysql")).await?;
+    administrator.run("DROP DATABASE reused").await?;
+    administrator.run("CREATE DATABASE reused").await?;
+    administrator.in_database("reused").run("CREATE TABLE payroll (id int PRIMARY KEY)").await?;
+    t.create(manifest("Database", "reused", server.cluster, json!({}))).await?;
+    wait_mentions(t, "Database", "reused", "exists already").await
+}
+
 async fn secrets_open_a_restored_copy(server: Database<'_>, store: &Store<'_>) -> Result<()> {
     let t = server.t;
     store.serve(server.cluster, json!({"enabled": true, "method": server.method()}), None).await?;
@@ -164,10 +178,17 @@ async fn secrets_open_a_restored_copy(server: Database<'_>, store: &Store<'_>) -
     let before = Application::of(t, "shop").await?;
     let moved = Application(before.0.replace(&format!("@{}", server.service()), &format!("@{}", copy.service())));
     moved.comes_to_see("SELECT item FROM orders ORDER BY id", "tea,milk").await?;
+    // The copy's password is retired meanwhile, and the grace period of a later one is no reason to keep it.
+    for revision in 3..=5 {
+        t.patch("Database", "shop", json!({"spec": {"rotation": {"revision": revision, "gracePeriod": "1h"}}})).await?;
+        t.wait_for("Database", "shop", 30, |database| database["status"]["password"]["changes"] == revision).await?;
+    }
     t.patch("Database", "shop", json!({"spec": {"clusterRef": {"name": "copy"}}})).await?;
     wait_ready(t, "Database", "shop").await?;
-    assert_eq!(Application::of(t, "shop").await?.0, moved.0);
-    assert_eq!(moved.run("SELECT count(*) FROM orders").await?, "2");
+    let current = Application::of(t, "shop").await?;
+    ensure!(current.0.contains("@copy-"), "the Secret does not lead to the copy");
+    assert_eq!(current.run("SELECT count(*) FROM orders").await?, "2");
+    moved.is_denied("SELECT 1").await?;
     Ok(())
 }
 
@@ -182,7 +203,11 @@ fn keeps_its_logins(engine: Engine) {
             .comes_to_see("SELECT count(*) FROM orders", "2")
             .await?;
         drift_is_repaired(server, &shop).await?;
-        tokio::try_join!(rotation_fails_no_login(server), data_outlives_its_object(server))?;
+        tokio::try_join!(
+            rotation_fails_no_login(server),
+            data_outlives_its_object(server),
+            a_reused_name_is_not_taken_back(server)
+        )?;
         let status = t.ashlar(&["status", server.cluster, "-n", &t.namespace]).await?.success()?;
         ensure!(
             status.contains("Secret shop-credentials") && status.contains(&format!("{}.", server.service())),

@@ -1,6 +1,7 @@
 //! What an application gets: Databases and DatabaseUsers, a pooler, extensions, and rules for who may connect.
 
 mod access;
+mod by_hand;
 mod extensions;
 mod fleet;
 mod gitea;
@@ -67,7 +68,8 @@ impl Application {
     /// Fails unless the server refuses for want of a login or a privilege.
     async fn is_denied(&self, statements: &str) -> Result<()> {
         // To a user that it does not know, MySQL names an authentication plugin at random.
-        let refusals = ["Unknown authentication plugin", "denied", "authentication failed", "must be owner", "is locked"];
+        let refusals =
+            ["Unknown authentication plugin", "denied", "authentication failed", "must be owner", "is locked"];
         match self.run(statements).await.map_err(|error| format!("{error:#}")) {
             Err(message) if refusals.iter().any(|words| message.contains(words)) => Ok(()),
             other => bail!("{statements} gives {other:?}"),

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use ashlar_api::{Cluster, Component, Reason, database::Database};
 use ashlar_kinds::AnyObject;
 use ashlar_runtime::Context;
-use ashlar_shared::{image_rules::ImageRules, index, lookup};
+use ashlar_shared::{index, lookup, versions::image_rules::ImageRules};
 
 use super::ComponentGroup;
 

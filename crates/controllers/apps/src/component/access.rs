@@ -6,6 +6,7 @@ use ashlar_api::{ClientAccess, ClientFeature, Component, LoginMethod, Reason, Wa
 use ashlar_kinds::AnyObject;
 use ashlar_runtime::Context;
 use ashlar_shared::{index, versions::Pattern};
+use ipnet::IpNet;
 
 use super::{ResolvedComponent, tls};
 
@@ -31,8 +32,9 @@ fn network(text: &str) -> Option<String> {
         text.trim().split_once('/').map_or((text.trim(), None), |(address, bits)| (address, Some(bits)));
     let address: IpAddr = address.parse().ok()?;
     let most = if address.is_ipv4() { 32 } else { 128 };
-    let bits = bits.map_or(Some(most), |bits| bits.parse::<u8>().ok()).filter(|bits| *bits <= most)?;
-    Some(format!("{address}/{bits}"))
+    let bits = bits.map_or(Some(most), |bits| bits.parse::<u8>().ok())?;
+    // PostgreSQL ignores the bits of the host. PgBouncer would ignore the whole rule.
+    Some(IpNet::new(address, bits).ok()?.trunc().to_string())
 }
 
 pub fn check(resolved: &ResolvedComponent) -> Result<(), Wait> {
@@ -109,7 +111,7 @@ mod tests {
 
     #[test]
     fn an_address_becomes_a_network_and_nothing_else_does() {
-        let networks = ["10.1.2.3", " 10.0.0.0/8 ", "::1", "fd00::/8"].map(|text| network(text).unwrap());
+        let networks = ["10.1.2.3", " 10.9.8.7/8 ", "::1", "fd00::/8"].map(|text| network(text).unwrap());
         assert_eq!(networks, ["10.1.2.3/32", "10.0.0.0/8", "::1/128", "fd00::/8"]);
         for text in ["", "all", "10.0.0.0/33", "10.0.0/8", "10.0.0.0/8 trust", "db.example"] {
             assert_eq!(network(text), None, "{text}");

@@ -103,6 +103,9 @@ fn needs(ctx: &mut Context, resolved: &ResolvedComponent) -> Result<Needs, Wait>
     let parameters = labels([("ASHLAR_ATTEMPT", &rounds.to_string())]);
     let request = Request { name: NEEDS, action, parameters, set: set.key(), pods: &[pod], subject: None };
     let output = request.output(ctx, pod)?;
+    if output.is_empty() {
+        return Ok(Needs::default());
+    }
     serde_json::from_str(output).map_err(|_| pod.key().wait(Reason::ActionFailed, "its list of needs cannot be read"))
 }
 

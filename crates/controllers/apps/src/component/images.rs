@@ -8,7 +8,7 @@ use ashlar_api::{
 };
 use ashlar_kinds::{AnyObject, Labels, labels};
 use ashlar_runtime::{Context, digest::digest};
-use ashlar_shared::{image_rules::ImageRules, pods, versions};
+use ashlar_shared::{pods, versions, versions::image_rules::ImageRules};
 use k8s_openapi::api::core::v1::{
     DownwardAPIVolumeFile, DownwardAPIVolumeSource, ObjectFieldSelector, PodSpec, Volume, VolumeMount,
 };

@@ -30,6 +30,16 @@ pub enum Step {
     Done(Option<Problem>),
 }
 
+impl Step {
+    pub fn created_database(declaration: &Declaration, name: &str) -> Self {
+        if !declaration.has_existed {
+            return Self::Changed(format!("created the database {name}"));
+        }
+        let cause = if declaration.was_applied { "was dropped or renamed" } else { "is not in this new Cluster" };
+        Self::Repaired(format!("the database {name} {cause}, so it has been created again, empty"))
+    }
+}
+
 /// An engine that takes declarations.
 #[async_trait]
 pub trait Logins: Sync {
@@ -118,13 +128,14 @@ async fn pass<L: Logins>(context: &Context, engine: &L, mut due: Vec<(&String, &
 impl State {
     /// Returns the verdict, unless the declaration needs another step at once.
     fn record(&mut self, step: Result<Step>, next_round: Instant) -> Option<Verdict> {
-        let is_repair = self.is_settled || matches!(step, Ok(Step::Repaired(_)));
+        // The first change of a repair says best what had happened.
+        let is_first = self.is_settled && self.changes == 0 && self.problems == 0;
+        let is_reported = is_first || matches!(step, Ok(Step::Repaired(_)));
         let problem = match step {
             Ok(Step::Changed(change) | Step::Repaired(change)) => {
                 let holder = &self.declaration.holder;
                 tracing::info!("{} {}/{}: {change}", holder.kind, holder.namespace, holder.name);
-                // The first change of a repair says best what had happened.
-                if is_repair && self.changes == 0 && self.problems == 0 {
+                if is_reported {
                     self.last_repair = format!("{:.0}: {change}", jiff::Timestamp::now());
                 }
                 self.changes += 1;
@@ -134,7 +145,7 @@ impl State {
                 Some(Problem::Refused { message: format!("it accepts a change and does not keep it: {change}") })
             }
             Ok(Step::Done(problem)) => problem,
-            Err(error) => Some(Problem::Refused { message: self.masked(format!("{error:#}")) }),
+            Err(error) => Some(Problem::Refused { message: self.describe(&error) }),
         };
         self.changes = 0;
         self.problems = if problem.is_some() { self.problems.saturating_add(1) } else { 0 };
@@ -146,7 +157,11 @@ impl State {
         (!is_passing).then(|| Verdict { problem, last_repair: self.last_repair.clone() })
     }
 
-    fn masked(&self, text: String) -> String {
+    fn describe(&self, error: &anyhow::Error) -> String {
+        // A client library's error may repeat its cause.
+        let mut causes = Vec::from_iter(error.chain().map(ToString::to_string));
+        causes.dedup_by(|cause, effect| effect.contains(cause.as_str()));
+        let text = causes.join(": ");
         let password = &self.declaration.login.password;
         if password.is_empty() { text } else { text.replace(password, "***") }
     }

@@ -12,15 +12,19 @@ pub struct Marker {
     /// The database that the login owns. A database has no marker of its own, since its owner could rewrite that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub database: Option<String>,
-    /// For an engine that retains the previous password: the number of the current one.
+    /// The number of the login's password. It tells the previous password from one that a restore has brought back.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub serial: Option<i64>,
+    /// For an engine whose databases have no owner: a digest of the tables' names when the object was deleted. It tells
+    /// the retained database from a later one of the same name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tables: Option<String>,
 }
 
 impl Marker {
     pub fn of(declaration: &Declaration) -> Self {
         let database = declaration.database.as_ref().map(|database| database.name.clone());
-        Self { holder: declaration.holder.clone(), database, serial: None }
+        Self { holder: declaration.holder.clone(), database, ..Default::default() }
     }
 
     /// None for any other text, such as an administrator's comment.
@@ -54,6 +58,22 @@ pub fn check_claim(
         None if !exists || declaration.was_applied || (declaration.may_adopt && own.is_local) => Ok(()),
         None if own.is_local => conflict("exists already", ADOPT),
         None => conflict("exists already, and only the Cluster's own namespace can adopt it", RENAME),
+    }
+}
+
+/// Fails if the login, whose marker is given, owns another database than the declared one. That would be left to nobody.
+pub fn check_reuse(
+    declaration: &Declaration,
+    marker: Option<&Marker>,
+    exists: impl Fn(&String) -> bool,
+) -> Result<(), Problem> {
+    let declared = declaration.database.as_ref().map(|database| &database.name);
+    match marker.and_then(|marker| marker.database.as_ref()).filter(|owned| Some(*owned) != declared && exists(owned)) {
+        Some(owned) => Err(Problem::Conflict {
+            message: format!("the login {:?} owns the retained database {owned:?}", declaration.login.name),
+            remedy: "Use another name for the login, or drop that database.".into(),
+        }),
+        None => Ok(()),
     }
 }
 
@@ -92,7 +112,7 @@ mod tests {
     #[test]
     fn the_stored_form_is_read() {
         let text = r#"{"ashlar":{"kind":"Database","namespace":"db","name":"shop","isLocal":true},"database":"shop"}"#;
-        let marker = Marker { holder: holder("db", "shop", true), database: Some("shop".into()), serial: None };
+        let marker = Marker { holder: holder("db", "shop", true), database: Some("shop".into()), ..Default::default() };
         assert_eq!((Marker::parse(text), marker.text()), (Some(marker), text.into()));
         assert_eq!(["", "{}", "the shop's owner"].map(Marker::parse), [None, None, None]);
     }

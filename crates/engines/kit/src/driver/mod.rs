@@ -14,7 +14,7 @@ pub use self::{
     declarations::{Logins, Step, keep_declarations},
     files::{disk_space, remove_folder, write_durably},
     image::ensure_series,
-    marker::{Marker, check_claim},
+    marker::{Marker, check_claim, check_reuse},
     server::{ErrorFilter, POLL_INTERVAL, Server},
     shared::Shared,
     tls::{CertificateWatch, Certificates, TLS_FOLDER},

@@ -50,7 +50,11 @@ use self::{
     session::Session,
     settings::{RUN_FOLDER, Settings, application_name, standby_names},
 };
-pub use self::{image::check_image, session::with_server_message};
+pub use self::{
+    image::check_image,
+    pooler_login::{LOOKUP_FUNCTION, LOOKUP_ROLE},
+    session::with_server_message,
+};
 
 const VOLUME: &str = "/home/postgres/pgdata";
 const STOP_TIME: Duration = Duration::from_secs(60);

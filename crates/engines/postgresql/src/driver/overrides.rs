@@ -194,7 +194,8 @@ mod tests {
 
     #[test]
     fn no_default_of_the_template_counts_as_chosen() {
-        let template = include_str!("../../templates/postgresql.conf");
+        let template =
+            concat!(include_str!("../../templates/postgresql.conf"), include_str!("../../templates/statistics.conf"));
         let lines = template.lines().filter(|line| line.contains(" = ") && !line.contains("{{"));
         assert_eq!(Vec::from_iter(lines.filter_map(|line| line.trim().split_once(" = "))), TEMPLATE);
         assert!(template.contains("shared_buffers = {{ max 16 (div $mebibytes 4) }}MB"));

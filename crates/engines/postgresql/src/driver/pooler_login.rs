@@ -8,7 +8,11 @@ use super::{
     roles::{create, verifier_matches},
     session::AGENT,
 };
-use crate::pooler::{LOOKUP_FUNCTION, LOOKUP_ROLE};
+use crate::hba::CERTIFICATE_GROUP;
+
+/// The name of the role, and of the schema of its function.
+pub const LOOKUP_ROLE: &str = "ashlar_pooler";
+pub const LOOKUP_FUNCTION: &str = "ashlar_pooler.look_up";
 
 impl Postgres {
     /// Creates or repairs the role while the Cluster has a pooler, and locks it afterwards.
@@ -36,14 +40,17 @@ impl Postgres {
         }
         tracing::info!("making or repairing role {LOOKUP_ROLE}");
         let verifier = escape_literal(&scram_sha_256(password.as_bytes()));
-        // PgBouncer does not know when a password expires, so the function leaves an expired one out.
+        // PgBouncer does not know when a password expires, so the function leaves an expired one out. It also
+        // leaves out a login that needs a certificate, which could otherwise get a connection that is in the pool.
         let statements = format!(
             "{}; ALTER ROLE {LOOKUP_ROLE} LOGIN PASSWORD {verifier}; GRANT CONNECT ON DATABASE postgres TO {LOOKUP_ROLE}; \
              CREATE SCHEMA IF NOT EXISTS {LOOKUP_ROLE}; GRANT USAGE ON SCHEMA {LOOKUP_ROLE} TO {LOOKUP_ROLE}; \
              CREATE OR REPLACE FUNCTION {LOOKUP_FUNCTION}(text) RETURNS TABLE (login name, verifier text) \
              LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$ \
              SELECT rolname, CASE WHEN rolvaliduntil < now() THEN NULL ELSE rolpassword END FROM pg_authid \
-             WHERE rolname = $1 AND rolcanlogin AND rolname <> '{AGENT}' $$; \
+             WHERE rolname = $1 AND rolcanlogin AND rolname <> '{AGENT}' AND NOT EXISTS (SELECT FROM pg_auth_members m \
+             LEFT JOIN pg_auth_members n ON n.member = m.roleid \
+             WHERE m.member = pg_authid.oid AND to_regrole('{CERTIFICATE_GROUP}')::oid IN (m.roleid, n.roleid)) $$; \
              REVOKE ALL ON FUNCTION {LOOKUP_FUNCTION}(text) FROM PUBLIC; \
              GRANT EXECUTE ON FUNCTION {LOOKUP_FUNCTION}(text) TO {LOOKUP_ROLE}",
             create(LOOKUP_ROLE)

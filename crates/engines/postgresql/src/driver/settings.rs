@@ -7,8 +7,8 @@ use ashlar_config::Format;
 use ashlar_engine_kit::driver::disk_space;
 use ashlar_engine_replication::driver::{Upstream, access, certificates};
 
-use super::{Postgres, REPLICATOR, VOLUME, overrides::TEMPLATE, session::AGENT};
-use crate::{hba, pooler::LOOKUP_ROLE};
+use super::{LOOKUP_ROLE, Postgres, REPLICATOR, VOLUME, overrides::TEMPLATE, session::AGENT};
+use crate::hba;
 
 const USER_CONFIG_FOLDER: &str = "/home/postgres/conf";
 pub const RUN_FOLDER: &str = "/var/run/postgresql";

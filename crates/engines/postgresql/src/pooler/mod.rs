@@ -7,14 +7,12 @@ mod files;
 mod metrics;
 
 pub use self::driver::{check_image, new};
+use crate::driver::{LOOKUP_FUNCTION, LOOKUP_ROLE};
 
 /// The name of the definition, of the container and of the driver.
 pub const NAME: &str = "pgbouncer";
 pub const PORT: u16 = 6432;
 pub const PORT_NAME: &str = "tcp-pgbouncer";
-/// The role that looks up the clients' passwords, and the schema of its function.
-pub const LOOKUP_ROLE: &str = "ashlar_pooler";
-pub const LOOKUP_FUNCTION: &str = "ashlar_pooler.look_up";
 
 const CONFIG_FOLDER: &str = "/etc/pgbouncer";
 const CONFIG_FILE: &str = "pgbouncer.ini";

@@ -2,10 +2,12 @@
 
 mod account;
 mod catalog;
+mod markers;
 mod privileges;
+mod removal;
 
 use anyhow::{Result, ensure};
-use ashlar_engine_kit::driver::{Logins, Step, check_claim};
+use ashlar_engine_kit::driver::{Logins, Step, check_claim, check_reuse};
 use ashlar_protocol::declaration::{Declaration, Intent, Level, Problem};
 use async_trait::async_trait;
 
@@ -32,6 +34,9 @@ impl Logins for MySql {
     }
 
     async fn advance(&self, catalog: &mut Catalog, declaration: &Declaration) -> Result<Step> {
+        if let Some(step) = self.lock_renamed(catalog, declaration).await? {
+            return Ok(step);
+        }
         if declaration.intent != Intent::Keep {
             return self.remove(catalog, declaration).await;
         }
@@ -39,7 +44,7 @@ impl Logins for MySql {
             let is_folded = catalog.folds_case && database.name.to_lowercase() != database.name;
             ensure!(!is_folded, "with lower_case_table_names, a database's name can have no capitals");
         }
-        if let Err(conflict) = check_names(catalog, declaration) {
+        if let Err(conflict) = check_names(catalog, declaration, self.is_replaced(catalog, declaration).await?) {
             return Ok(Step::Done(Some(conflict)));
         }
         if let Some(step) = self.mark(catalog, declaration).await? {
@@ -48,12 +53,9 @@ impl Logins for MySql {
         if let Some(name) =
             declaration.database.as_ref().map(|database| &database.name).filter(|name| !catalog.schemas.contains(*name))
         {
+            self.revoke_from_others(catalog, declaration, name).await?;
             self.write(&format!("CREATE DATABASE {}", identifier(name))).await?;
-            return Ok(if declaration.was_applied {
-                Step::Repaired(format!("the database {name} was gone, and has been created again, empty"))
-            } else {
-                Step::Changed(format!("created the database {name}"))
-            });
+            return Ok(Step::created_database(declaration, name));
         }
         let Some(account) = catalog.accounts.get(&declaration.login.name) else { anyhow::bail!("its account is gone") };
         // An adopted account loses its other privileges before it gets the Secret's password.
@@ -67,17 +69,27 @@ impl Logins for MySql {
     }
 }
 
-fn check_names(catalog: &Catalog, declaration: &Declaration) -> Result<(), Problem> {
+fn check_names(catalog: &Catalog, declaration: &Declaration, is_replaced: bool) -> Result<(), Problem> {
     if let Some(database) = &declaration.database {
         let holder = catalog.claims.get(&database.name).map(|(_, holder)| holder);
+        let holder = holder.filter(|holder| !is_replaced || !holder.shares_namespace(&declaration.holder));
         let exists = catalog.schemas.contains(&database.name);
         check_claim(declaration, &format!("the database {:?}", database.name), exists, holder)?;
     }
     let name = &declaration.login.name;
     let account = catalog.accounts.get(name);
-    check_claim(declaration, &format!("the account {name:?}"), account.is_some(), catalog.holder_of(name))?;
-    let global =
-        account.filter(|account| account.marker.is_none()).and_then(|account| account.privileges.get(&Target::Global));
+    let marker = catalog.marker_for(declaration);
+    check_claim(declaration, &format!("the account {name:?}"), account.is_some(), marker.map(|marker| &marker.holder))?;
+    check_reuse(declaration, marker, |database| catalog.schemas.contains(database))?;
+    if let Some(host) = catalog.other_hosts.get(name) {
+        let message =
+            format!("the account {name:?}@{host:?} exists, and would get the logins that come from that host");
+        return Err(Problem::Conflict {
+            message,
+            remedy: "Drop that account, or rename it to the host %, or use another name.".into(),
+        });
+    }
+    let global = account.filter(|_| marker.is_none()).and_then(|account| account.privileges.get(&Target::Global));
     if global.is_some_and(|global| global.contains("SUPER") || global.contains("CREATE USER")) {
         let message = format!("the account {name:?} is an administrator, which is never adopted");
         return Err(Problem::Conflict {
@@ -113,10 +125,10 @@ fn wanted_privileges(catalog: &Catalog, declaration: &Declaration) -> Privileges
 impl MySql {
     /// Runs one statement that the replicas repeat.
     async fn write(&self, statement: &str) -> Result<()> {
-        let statements = format!("SET sql_log_bin = 1, lock_wait_timeout = 2; {statement}");
+        let statements = format!("SET sql_log_bin = 1, autocommit = 1, lock_wait_timeout = 2; {statement}");
         match run_despite_policy(&self.declarations, &statements).await {
             Err(error) if error_code(&error) == Some(LOCK_WAIT_TIMEOUT) => {
-                Err(error.context("a backup or a client holds a lock"))
+                Err(error.context("a backup or an open transaction holds a lock, and has to end first"))
             }
             result => result,
         }
@@ -130,17 +142,29 @@ impl MySql {
     ) -> Result<Step> {
         let name = &declaration.login.name;
         let user = literal(name);
-        let wanted = wanted_privileges(catalog, declaration);
+        let mut wanted = wanted_privileges(catalog, declaration);
+        let is_handmade = |schema: &String| {
+            catalog.schemas.contains(schema)
+                && !catalog.claims.contains_key(schema)
+                && !SYSTEM_SCHEMAS.contains(&schema.as_str())
+        };
+        // A grant on app_1 also opens app-1, so it is replaced by one that names the schema alone.
+        for (target, held) in account.privileges.iter().filter(|(target, _)| matches!(target, Target::Schemas(_))) {
+            let exact =
+                target.schema_name().filter(is_handmade).map(|schema| Target::schema(&schema, catalog.has_wildcards));
+            if let Some(exact) = exact {
+                wanted.entry(exact).or_default().extend(held.iter().cloned());
+            }
+        }
         let is_left_alone = |target: &Target| {
-            let Some(schema) = target.schema_name() else { return false };
+            let Some(schema) = target.schema_name().filter(|_| !matches!(target, Target::Schemas(_))) else {
+                return false;
+            };
             // The server gives a routine's creator privileges on it.
             let owns = wanted
                 .get(&Target::schema(&schema, catalog.has_wildcards))
                 .is_some_and(|all| all.contains("CREATE ROUTINE"));
-            let is_handmade = catalog.schemas.contains(&schema)
-                && !catalog.claims.contains_key(&schema)
-                && !SYSTEM_SCHEMAS.contains(&&*schema);
-            is_handmade || (owns && matches!(target, Target::Routine { .. }))
+            is_handmade(&schema) || (owns && matches!(target, Target::Routine { .. }))
         };
         let mut problem = None;
         let mut is_changed = false;
@@ -169,35 +193,5 @@ impl MySql {
         }
         let absent = declaration.access.iter().find(|access| !catalog.belongs_to(&access.database, &access.holder));
         Ok(Step::Done(absent.map(|access| Problem::MissingDatabase { name: access.database.clone() }).or(problem)))
-    }
-
-    /// Locks or drops what a deleted object has declared. Only what has that object's marker is touched.
-    async fn remove(&self, catalog: &Catalog, declaration: &Declaration) -> Result<Step> {
-        let name = &declaration.login.name;
-        let user = literal(name);
-        if !catalog.holder_of(name).is_some_and(|holder| holder.is(&declaration.holder)) {
-            return Ok(Step::Done(None));
-        }
-        self.write(&format!("ALTER USER {user} ACCOUNT LOCK")).await?;
-        self.disconnect(|login| login == name).await?;
-        self.declared_passwords.with(|known| known.remove(name));
-        if declaration.intent != Intent::Drop {
-            return Ok(Step::Done(None));
-        }
-        if let Some(database) =
-            declaration.database.as_ref().filter(|own| catalog.belongs_to(&own.name, &declaration.holder))
-        {
-            self.write(&format!("DROP DATABASE {}", identifier(&database.name))).await?;
-        }
-        // A view, routine, trigger or event stops working when its definer is dropped.
-        let definer = literal(&format!("{name}@%"));
-        let defined = ["views", "routines", "triggers", "events"]
-            .map(|table| format!("SELECT 1 FROM information_schema.{table} WHERE CAST(definer AS BINARY) = {definer}"));
-        if self.declarations.rows(&defined.join(" UNION ")).await?.is_empty() {
-            self.write(&format!("DROP USER {user}")).await?;
-        } else {
-            tracing::warn!("the account {name} stays, locked: it is the definer of a view, routine, trigger or event");
-        }
-        Ok(Step::Done(None))
     }
 }

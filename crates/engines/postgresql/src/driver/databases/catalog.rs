@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use crate::driver::session::Connection;
 
-const ROLES: &str = "SELECT rolname AS name, rolpassword AS verifier, rolcanlogin AS can_log_in, rolsuper AS is_superuser, \
+const ROLES: &str = "SELECT a.oid::int8 AS oid, rolname AS name, rolpassword AS verifier, rolcanlogin AS can_log_in, rolsuper AS is_superuser, \
     rolsuper OR rolcreatedb OR rolcreaterole OR rolreplication OR rolbypassrls OR NOT rolinherit \
     OR coalesce(rolvaliduntil <> 'infinity', false) AS has_other_attributes, rolconnlimit AS connection_limit, \
     coalesce(description, '') AS comment \
@@ -31,6 +31,7 @@ pub const PUBLIC: &str = "";
 
 #[derive(Default, Deserialize)]
 pub struct Role {
+    pub oid: i64,
     name: String,
     pub verifier: Option<String>,
     pub can_log_in: bool,

@@ -14,22 +14,22 @@ schemas AS (
 ),
 objects AS (
     SELECT 'SCHEMA' AS kind, nspname::text AS schema, NULL::text AS "table", '' AS prefix,
-        format('SCHEMA %I', nspname) AS target, nspacl AS acl, nspowner AS owner_id
+        format('SCHEMA %I', nspname) AS target, nspacl AS acl, nspowner AS owner_id, NULL::oid AS relation
     FROM schemas
     UNION ALL
-    SELECT 'TABLE', nspname, relname, '', format('TABLE %I.%I', nspname, relname), relacl, relowner
+    SELECT 'TABLE', nspname, relname, '', format('TABLE %I.%I', nspname, relname), relacl, relowner, c.oid
     FROM pg_class c JOIN schemas n ON n.oid = relnamespace
     WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND (c.tableoid, c.oid) NOT IN (TABLE members)
     UNION ALL
     -- A sequence goes with the table whose column it belongs to.
-    SELECT 'SEQUENCE', nspname, t.relname, '', format('SEQUENCE %I.%I', nspname, c.relname), c.relacl, c.relowner
+    SELECT 'SEQUENCE', nspname, t.relname, '', format('SEQUENCE %I.%I', nspname, c.relname), c.relacl, c.relowner, NULL
     FROM pg_class c JOIN schemas n ON n.oid = c.relnamespace
     LEFT JOIN pg_depend d ON d.classid = c.tableoid AND d.objid = c.oid AND d.refclassid = c.tableoid AND d.deptype IN ('a', 'i')
     LEFT JOIN pg_class t ON t.oid = d.refobjid
     WHERE c.relkind = 'S' AND (c.tableoid, c.oid) NOT IN (TABLE members)
     UNION ALL
     -- The objects that the database's owner has yet to create.
-    SELECT kind, NULL, NULL, format('ALTER DEFAULT PRIVILEGES FOR ROLE %I ', owner), kind || 'S', defaclacl, owner_id
+    SELECT kind, NULL, NULL, format('ALTER DEFAULT PRIVILEGES FOR ROLE %I ', owner), kind || 'S', defaclacl, owner_id, NULL
     FROM roles CROSS JOIN (VALUES ('SCHEMA', 'n'), ('TABLE', 'r'), ('SEQUENCE', 'S')) AS kinds(kind, letter)
     LEFT JOIN pg_default_acl ON defaclrole = owner_id AND defaclnamespace = 0 AND defaclobjtype::text = letter
 ),
@@ -39,15 +39,19 @@ compared AS (
             SELECT DISTINCT privilege FROM wanted w
             WHERE w.kind = o.kind AND (w.schema IS NULL OR w.schema = o.schema) AND (w."table" IS NULL OR w."table" = o."table")
         ) AS should,
-        ARRAY(SELECT DISTINCT privilege_type FROM aclexplode(acl) WHERE grantee = login_id) AS has
+        ARRAY(SELECT DISTINCT privilege_type FROM aclexplode(acl) WHERE grantee = login_id) AS has,
+        ARRAY(
+            SELECT privilege_type FROM pg_attribute, aclexplode(attacl) WHERE attrelid = relation AND grantee = login_id
+        ) AS has_on_columns
     FROM objects o, roles r
     WHERE NOT pg_has_role(login_id, o.owner_id, 'USAGE')
 )
 SELECT format('%sGRANT %s ON %s TO %I', prefix, array_to_string(should, ', '), target, login) AS statement, NULL AS missing
 FROM compared WHERE NOT has @> should
 UNION ALL
+-- This also revokes the privilege on the table's columns.
 SELECT format('%sREVOKE %s ON %s FROM %I CASCADE', prefix, privilege, target, login), NULL
-FROM compared, unnest(has) AS privilege WHERE NOT is_owner AND privilege <> ALL (should)
+FROM compared, unnest(has || has_on_columns) AS privilege WHERE NOT is_owner AND privilege <> ALL (should)
 UNION ALL
 -- PostgreSQL 14 lets every role that can connect create tables here.
 SELECT 'REVOKE CREATE ON SCHEMA public FROM PUBLIC', NULL

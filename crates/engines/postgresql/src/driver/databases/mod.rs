@@ -1,5 +1,6 @@
 //! The databases and logins that the operator declares.
 
+mod adoption;
 mod catalog;
 mod extensions;
 mod grants;
@@ -37,6 +38,8 @@ pub struct Memory {
 struct Checked {
     declaration: Declaration,
     activity: Vec<Option<i64>>,
+    /// The OIDs of the login and of the owners. A role that is created again has no privileges.
+    roles: Vec<Option<i64>>,
     at: Instant,
 }
 
@@ -113,8 +116,13 @@ impl Postgres {
             .map(|database| &database.name)
             .chain(usable.iter().map(|usable| &usable.access.database));
         let activity = Vec::from_iter(names.map(|name| catalog.databases.get(name)?.activity));
+        let roles = [login].into_iter().chain(usable.iter().map(|usable| &usable.owner));
+        let roles = Vec::from_iter(roles.map(|name| Some(catalog.roles.get(name)?.oid)));
         let is_unchanged = |last: &Checked| {
-            last.declaration == *declaration && last.activity == activity && last.at.elapsed() < FULL_CHECK_PERIOD
+            last.declaration == *declaration
+                && last.activity == activity
+                && last.roles == roles
+                && last.at.elapsed() < FULL_CHECK_PERIOD
         };
         if !activity.contains(&None) && self.memory.with(|memory| memory.checked.get(login).is_some_and(is_unchanged)) {
             return Ok(None);
@@ -122,6 +130,7 @@ impl Postgres {
         let mut problem = None;
         if let Some(database) = &declaration.database {
             let connection = self.enter(&database.name).await?;
+            adoption::take_objects(&connection, catalog, declaration).await?;
             grants::reconcile(&connection, login, login, Some(Level::Owner), &[]).await?;
             problem = extensions::create(&connection, &database.extensions, declaration.holder.is_local).await?;
         }
@@ -130,7 +139,7 @@ impl Postgres {
             problem = problem.or(grants::reconcile(&connection, login, owner, access.level, &access.grants).await?);
         }
         if problem.is_none() {
-            let checked = Checked { declaration: declaration.clone(), activity, at: Instant::now() };
+            let checked = Checked { declaration: declaration.clone(), activity, roles, at: Instant::now() };
             self.memory.with(|memory| memory.checked.insert(login.clone(), checked));
         }
         Ok(problem)

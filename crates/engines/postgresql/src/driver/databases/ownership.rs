@@ -1,47 +1,36 @@
 //! Takes the names of a declaration, and creates or adopts its database.
 
 use anyhow::Result;
-use ashlar_engine_kit::driver::{Marker, Step, check_claim};
-use ashlar_protocol::declaration::{Declaration, Problem};
+use ashlar_engine_kit::driver::{Marker, Step, check_claim, check_reuse};
+use ashlar_protocol::declaration::{Declaration, Holder, Problem};
 use postgres_protocol::escape::{escape_identifier, escape_literal};
-use serde::Deserialize;
 
-use super::catalog::Catalog;
+use super::{adoption, catalog::Catalog, removal};
 use crate::driver::Postgres;
-
-/// The statements that give the objects of role `$FROM` in one database to role `$TO`. `REASSIGN OWNED` would also take
-/// that role's other databases, and fails for the first superuser. A table's indexes and sequences follow it. A function
-/// that runs with its owner's rights keeps its owner, so that it goes on working.
-const REASSIGN: &str = "SELECT format('ALTER %s %s OWNER TO %I', CASE o.type WHEN 'composite type' THEN 'type' \
-    WHEN 'statistics object' THEN 'statistics' ELSE o.type END, o.identity, $TO) AS statement FROM (\
-    SELECT tableoid AS class, oid, oid AS namespace, nspowner AS owner FROM pg_namespace \
-    UNION ALL SELECT tableoid, oid, relnamespace, relowner FROM pg_class WHERE relkind IN ('r', 'p', 'v', 'm', 'S', 'c') \
-    UNION ALL SELECT tableoid, oid, typnamespace, typowner FROM pg_type WHERE typtype IN ('e', 'd', 'r') \
-    UNION ALL SELECT tableoid, oid, pronamespace, proowner FROM pg_proc WHERE NOT prosecdef \
-    UNION ALL SELECT tableoid, oid, stxnamespace, stxowner FROM pg_statistic_ext\
-    ) x JOIN pg_namespace n ON n.oid = x.namespace, pg_identify_object(x.class, x.oid, 0) o \
-    WHERE pg_get_userbyid(x.owner) = $FROM AND nspname !~ '^pg_' AND nspname <> 'information_schema' \
-    AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = x.class AND objid = x.oid AND objsubid = 0 \
-    AND (deptype IN ('e', 'i') OR deptype = 'a' AND o.type = 'sequence'))";
-
-#[derive(Deserialize)]
-pub struct Statement {
-    pub statement: String,
-}
 
 /// Fails unless the declaration may have its login and its database.
 pub fn check(catalog: &Catalog, declaration: &Declaration) -> Result<(), Problem> {
     if let Some(database) = &declaration.database {
+        let found = catalog.databases.get(&database.name);
+        // A marker outlives a database that is dropped by hand, and says nothing of a new one with that name.
+        let is_current = |holder: &&Holder| {
+            found
+                .is_none_or(|found| catalog.holder_of(&found.owner).is_some_and(|owner| owner.shares_namespace(holder)))
+        };
         let holder = catalog.claims.get(&database.name).map(|(_, holder)| holder);
-        let exists = catalog.databases.contains_key(&database.name);
-        check_claim(declaration, &format!("the database {:?}", database.name), exists, holder)?;
+        let holder = holder.filter(|holder| !holder.shares_namespace(&declaration.holder) || is_current(holder));
+        check_claim(declaration, &format!("the database {:?}", database.name), found.is_some(), holder)?;
     }
     let login = &declaration.login;
     let alternate = login.alternate_name();
     let has_alternate = login.uses_alternate || catalog.holder_of(&alternate).is_some();
     for name in [&login.name].into_iter().chain(has_alternate.then_some(&alternate)) {
         let role = catalog.roles.get(name);
-        check_claim(declaration, &format!("the role {name:?}"), role.is_some(), catalog.holder_of(name))?;
+        // The object has not had its second role before the first rotation.
+        let is_known =
+            *name == login.name || role.is_some_and(|role| role.memberships.iter().any(|held| held.role == login.name));
+        let claimant = Declaration { was_applied: declaration.was_applied && is_known, ..declaration.clone() };
+        check_claim(&claimant, &format!("the role {name:?}"), role.is_some(), catalog.holder_of(name))?;
         if role.is_some_and(|role| role.is_superuser && role.marker.is_none()) {
             let message = format!("the role {name:?} is a superuser, which is never adopted");
             return Err(Problem::Conflict {
@@ -50,7 +39,10 @@ pub fn check(catalog: &Catalog, declaration: &Declaration) -> Result<(), Problem
             });
         }
     }
-    Ok(())
+    let marker = catalog.roles.get(&login.name).and_then(|role| role.marker.as_ref());
+    check_reuse(declaration, marker, |database| {
+        catalog.databases.get(database).is_some_and(|found| found.owner == login.name)
+    })
 }
 
 /// Creates the declaration's roles, and gives them its marker. That is the record that the database is its own too, so
@@ -67,11 +59,18 @@ pub async fn mark(catalog: &mut Catalog, declaration: &Declaration) -> Result<Op
     let former =
         marker.database.as_ref().and_then(|name| catalog.claims.get(name)).filter(|(role, _)| *role != login.name);
     wanted.extend(former.map(|(role, holder)| (role.clone(), Marker { holder: holder.clone(), ..Default::default() })));
+    for (name, marker) in &mut wanted {
+        marker.serial = catalog.roles.get(name).and_then(|role| role.marker.as_ref()?.serial);
+    }
     wanted.retain(|(name, marker)| catalog.roles.get(name).is_none_or(|role| role.marker.as_ref() != Some(marker)));
     if wanted.is_empty() {
-        return Ok(None);
+        return removal::lock_renamed(catalog, declaration).await;
     }
     let mut statements = Vec::new();
+    // What a login created there would be in every database that is made by hand.
+    if catalog.databases.get("template1").is_some_and(|template| template.is_public) {
+        statements.push("REVOKE ALL ON DATABASE template1 FROM PUBLIC".into());
+    }
     for (name, marker) in &wanted {
         let role = escape_identifier(name);
         if !catalog.roles.contains_key(name) {
@@ -104,28 +103,21 @@ impl Postgres {
             let create = format!("CREATE DATABASE {database} OWNER {role} TEMPLATE template0 ALLOW_CONNECTIONS false");
             catalog.connection.run(&create).await?;
             catalog.connection.run(&format!("{close}; ALTER DATABASE {database} ALLOW_CONNECTIONS true")).await?;
-            return Ok(Some(if declaration.was_applied {
-                Step::Repaired(format!("the database {name} was gone, and has been created again, empty"))
-            } else {
-                Step::Changed(format!("created the database {name}"))
-            }));
+            return Ok(Some(Step::created_database(declaration, name)));
         };
+        // The login still has the memberships by which policies apply to it.
+        if declaration.may_adopt && !declaration.was_applied && found.is_usable {
+            if found.is_public {
+                adoption::keep_access(catalog, name).await?;
+            }
+            adoption::take_objects(&self.enter(name).await?, catalog, declaration).await?;
+        }
         let has_privileges =
             |role: &super::catalog::Role| role.privileges.get(name).is_some_and(|held| held.len() == 3);
         let (statement, change) = if !found.is_usable {
             let options = "ALLOW_CONNECTIONS true IS_TEMPLATE false CONNECTION LIMIT -1";
             (format!("{close}; ALTER DATABASE {database} {options}"), "let clients connect to")
         } else if found.owner != *owner {
-            // The database's owner changes last, as the record of whose objects are still to be taken over.
-            if declaration.may_adopt {
-                let inside = self.enter(name).await?;
-                let [from, to] = [&found.owner, owner].map(|name| escape_literal(name));
-                let query = Vec::from_iter(REASSIGN.split("$FROM").map(|part| part.replace("$TO", &to))).join(&from);
-                // One transaction for each, or the locks on many tables would not fit.
-                for Statement { statement } in inside.rows(&query).await? {
-                    inside.run(&statement).await?;
-                }
-            }
             (format!("ALTER DATABASE {database} OWNER TO {role}"), "set the owner of")
         } else if found.is_public {
             (close, "revoked PUBLIC's access to")

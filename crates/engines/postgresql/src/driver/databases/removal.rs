@@ -24,8 +24,24 @@ pub async fn disconnect(connection: &Connection, login: &Login, condition: &str)
         .await
 }
 
+/// Locks a role that has the object's marker under another name. `ALTER ROLE ... RENAME` leaves it the Secret's password.
+pub async fn lock_renamed(catalog: &Catalog, declaration: &Declaration) -> Result<Option<Step>> {
+    let own = [declaration.login.name.clone(), declaration.login.alternate_name()];
+    let renamed = catalog.roles.iter().find(|(name, role)| {
+        role.can_log_in
+            && role.marker.as_ref().is_some_and(|marker| marker.holder.is(&declaration.holder))
+            && !own.contains(name)
+    });
+    let Some((name, _)) = renamed else { return Ok(None) };
+    catalog.connection.run(&format!("ALTER ROLE {} NOLOGIN PASSWORD NULL", escape_identifier(name))).await?;
+    Ok(Some(Step::Changed(format!("locked the renamed role {name}"))))
+}
+
 impl Postgres {
     pub(super) async fn remove(&self, catalog: &Catalog, declaration: &Declaration) -> Result<Step> {
+        if let Some(step) = lock_renamed(catalog, declaration).await? {
+            return Ok(step);
+        }
         let login = &declaration.login;
         let connection = &catalog.connection;
         let is_own = |name: &String| catalog.holder_of(name).is_some_and(|holder| holder.is(&declaration.holder));

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use ashlar_engine_kit::driver::Step;
+use ashlar_engine_kit::driver::{Marker, Step};
 use ashlar_protocol::declaration::{Declaration, Level};
 use postgres_protocol::{
     escape::{escape_identifier, escape_literal},
@@ -25,6 +25,27 @@ use crate::{
 const ATTRIBUTES: &str = "NOSUPERUSER NOCREATEDB NOCREATEROLE NOREPLICATION NOBYPASSRLS INHERIT VALID UNTIL 'infinity'";
 /// A role's other settings are its owner's to choose.
 const MANAGED_SETTINGS: [&str; 3] = ["role", "statement_timeout", "idle_in_transaction_session_timeout"];
+
+/// The value of these is a list of quoted names, and `SET` takes each as an argument of its own.
+const LIST_SETTINGS: [&str; 4] =
+    ["search_path", "temp_tablespaces", "session_preload_libraries", "local_preload_libraries"];
+
+/// A setting's value as `SET` takes it.
+fn arguments(setting: &str, value: &str) -> String {
+    if !LIST_SETTINGS.contains(&setting) {
+        return escape_literal(value);
+    }
+    let mut is_quoted = false;
+    let items = value.split(|character| {
+        is_quoted ^= character == '"';
+        character == ',' && !is_quoted
+    });
+    let unquoted = |item: &str| match item.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
+        Some(inner) => inner.replace("\"\"", "\""),
+        None => item.to_lowercase(),
+    };
+    Vec::from_iter(items.map(|item| escape_literal(&unquoted(item.trim())))).join(", ")
+}
 
 /// Statements for one transaction, and what they set.
 #[derive(Default)]
@@ -53,22 +74,36 @@ impl Changes {
         }
     }
 
-    /// `wanted` is keyed by the database, if the setting is for one, and the setting's name.
-    fn settings(&mut self, name: &str, role: &Role, mut wanted: BTreeMap<(Option<String>, String), String>) {
+    /// `wanted` is keyed by the database, if the setting is for one, and the setting's name. `has_all` says that
+    /// the role is to have no other setting.
+    fn settings(
+        &mut self,
+        name: &str,
+        role: &Role,
+        has_all: bool,
+        mut wanted: BTreeMap<(Option<String>, String), String>,
+    ) {
         let alter = |database: &Option<String>| {
             let scope = database.as_ref().map(|name| format!("IN DATABASE {}", escape_identifier(name)));
             format!("ALTER ROLE {} {}", escape_identifier(name), scope.unwrap_or_default())
         };
-        for held in role.settings.iter().filter(|held| MANAGED_SETTINGS.contains(&held.name.as_str())) {
+        for held in role.settings.iter().filter(|held| has_all || MANAGED_SETTINGS.contains(&held.name.as_str())) {
             let key = (held.database.clone(), held.name.clone());
             match wanted.get(&key) {
-                Some(value) if *value == held.value => _ = wanted.remove(&key),
+                Some(value) if arguments(&held.name, value) == arguments(&held.name, &held.value) => {
+                    _ = wanted.remove(&key)
+                }
                 Some(_) => {}
-                None => self.add("settings", format!("{} RESET {}", alter(&held.database), held.name)),
+                None => {
+                    self.add("settings", format!("{} RESET {}", alter(&held.database), escape_identifier(&held.name)))
+                }
             }
         }
         for ((database, setting), value) in wanted {
-            self.add("settings", format!("{} SET {setting} = {}", alter(&database), escape_literal(&value)));
+            self.add(
+                "settings",
+                format!("{} SET {} = {}", alter(&database), escape_identifier(&setting), arguments(&setting, &value)),
+            );
         }
     }
 }
@@ -88,7 +123,12 @@ impl Postgres {
         }
         let owned = || usable.iter().filter(|usable| usable.access.level == Some(Level::Owner));
         for (name, is_alternate) in [(login.name.clone(), false), (login.alternate_name(), true)] {
-            let Some(role) = catalog.roles.get(&name).filter(|role| role.marker.is_some()) else { continue };
+            let Some((role, marker)) = catalog.roles.get(&name).and_then(|role| Some((role, role.marker.as_ref()?)))
+            else {
+                continue;
+            };
+            // After a restore the other role may have a password that has been retired.
+            let keeps_previous = login.keeps_previous && marker.serial == login.serial.checked_sub(1);
             let alter = format!("ALTER ROLE {}", escape_identifier(&name));
             let limit = login.limits.connections.map_or(-1, i64::from);
             if role.has_other_attributes || role.connection_limit != limit {
@@ -98,10 +138,14 @@ impl Postgres {
                 if let Some(verifier) = self.new_verifier(&name, role, &login.password) {
                     changes.add("password", format!("{alter} PASSWORD {}", escape_literal(&verifier)));
                 }
+                if marker.serial != Some(login.serial) {
+                    let text = escape_literal(&Marker { serial: Some(login.serial), ..marker.clone() }.text());
+                    changes.add("password", format!("COMMENT ON ROLE {} IS {text}", escape_identifier(&name)));
+                }
                 if !role.can_log_in {
                     changes.add("attributes", format!("{alter} LOGIN"));
                 }
-            } else if !login.keeps_previous && (role.can_log_in || role.verifier.is_some()) {
+            } else if !keeps_previous && (role.can_log_in || role.verifier.is_some()) {
                 changes.add("previous password", format!("{alter} NOLOGIN PASSWORD NULL"));
             }
 
@@ -122,7 +166,12 @@ impl Postgres {
             // What a login with the level Owner creates belongs to the database's owner, and so outlives that login.
             let as_owner =
                 owned().map(|usable| ((Some(usable.access.database.clone()), "role".into()), usable.owner.clone()));
-            changes.settings(&name, role, general.chain(as_owner).collect());
+            // A session gets the settings of the role that has logged in, such as its search_path.
+            let first =
+                catalog.roles.get(&login.name).filter(|_| is_alternate).into_iter().flat_map(|first| &first.settings);
+            let copied = first.filter(|held| !MANAGED_SETTINGS.contains(&held.name.as_str()));
+            let copied = copied.map(|held| ((held.database.clone(), held.name.clone()), held.value.clone()));
+            changes.settings(&name, role, is_alternate, general.chain(as_owner).chain(copied).collect());
         }
 
         let grantee = escape_identifier(&login.name);
@@ -141,8 +190,14 @@ impl Postgres {
             return Ok(None);
         }
         catalog.connection.run(&changes.statements.join("; ")).await?;
-        // A session that acts as another role goes on doing so after its membership has ended.
-        if changes.statements.iter().any(|statement| statement.starts_with("REVOKE \"")) {
+        // A session that acts as another role goes on doing so after its membership has ended. One that has logged in
+        // by password goes on after a certificate has become necessary.
+        let needs_certificate = format!("GRANT \"{CERTIFICATE_GROUP}\"");
+        if changes
+            .statements
+            .iter()
+            .any(|statement| statement.starts_with("REVOKE \"") || statement.starts_with(&needs_certificate))
+        {
             super::removal::disconnect(&catalog.connection, login, "true").await?;
         }
         Ok(Some(Step::Changed(format!("set the {} of {}", Vec::from_iter(changes.subjects).join(" and "), login.name))))
@@ -158,5 +213,14 @@ impl Postgres {
         }
         self.memory.with(|memory| memory.matched.insert(name.into(), pair.clone()));
         is_wrong.then_some(pair.1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_list_of_names_is_set_as_a_list() {
+        assert_eq!(super::arguments("search_path", r#""$user", App, "a,""b""#), r#"'$user', 'app', 'a,"b'"#);
+        assert_eq!(super::arguments("DateStyle", "ISO, DMY"), "'ISO, DMY'");
     }
 }

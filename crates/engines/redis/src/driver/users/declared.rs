@@ -11,9 +11,9 @@ use super::listing::{Rules, to_text};
 use crate::driver::server::Server;
 
 /// An ACL user has no comment, so its marker is a password hash that no password has. After this prefix come a digit
-/// for [`Holder::is_local`], and digests of the namespace and of the kind and name.
+/// for [`Holder::is_local`], digests of the namespace and of the kind and name, and the end of the password's serial.
 const MARKER: &str = "#a5b1a400000000a";
-const DIGEST_DIGITS: usize = 24;
+const DIGEST_DIGITS: usize = 22;
 
 /// Clients ask for these when they connect.
 const DISCOVERY: &str = "+info +cluster|info +cluster|keyslot +cluster|nodes +cluster|shards +cluster|slots";
@@ -30,13 +30,14 @@ fn digested(holder: &Holder) -> Holder {
     Holder { kind: String::new(), namespace: digest(&holder.namespace), name, is_local: holder.is_local }
 }
 
-fn marker(holder: &Holder) -> String {
-    format!("{MARKER}{}{}{}", u8::from(holder.is_local), holder.namespace, holder.name)
+fn marker(holder: &Holder, serial: i64) -> String {
+    format!("{MARKER}{}{}{}{:04x}", u8::from(holder.is_local), holder.namespace, holder.name, serial & 0xffff)
 }
 
 fn holder_in(rules: &str) -> Option<Holder> {
     let (flag, digests) = rules.split(' ').find_map(|word| word.strip_prefix(MARKER))?.split_at_checked(1)?;
     let (namespace, name) = digests.split_at_checked(DIGEST_DIGITS)?;
+    let name = name.get(..DIGEST_DIGITS)?;
     Some(Holder { kind: String::new(), namespace: namespace.into(), name: name.into(), is_local: flag == "1" })
 }
 
@@ -46,7 +47,11 @@ fn words(declaration: &Declaration, held: &str) -> Vec<String> {
     let current = format!("#{}", hex::encode(Sha256::digest(&declaration.login.password)));
     // The server lists hashes in the order in which it got them.
     let earlier = held.split(' ').filter(|word| word.starts_with('#') && !word.starts_with(MARKER));
-    let previous = earlier.take_while(|hash| *hash != current).last().filter(|_| declaration.login.keeps_previous);
+    // After a restore the user may be several passwords behind, and those have been retired.
+    let serial = declaration.login.serial;
+    let is_recent = [serial, serial - 1].iter().any(|serial| held.contains(&marker(&declaration.holder, *serial)));
+    let previous =
+        earlier.take_while(|hash| *hash != current).last().filter(|_| declaration.login.keeps_previous && is_recent);
     let of_level = match level {
         Level::ReadOnly => READ_ONLY,
         Level::ReadWrite => READ_WRITE,
@@ -76,13 +81,13 @@ impl Logins for Server {
         let held = catalog.get(&listed_name).cloned();
         let holder = held.as_deref().and_then(holder_in);
         let own = Declaration { holder: digested(&declaration.holder), ..declaration.clone() };
-        let mut wanted = vec!["reset".to_owned(), marker(&own.holder)];
+        let mut wanted = vec!["reset".to_owned(), marker(&own.holder, declaration.login.serial)];
         if declaration.intent == Intent::Keep {
             if let Err(conflict) = check_claim(&own, &format!("the ACL user {name:?}"), held.is_some(), holder.as_ref())
             {
                 return Ok(Step::Done(Some(conflict)));
             }
-            wanted.extend(words(declaration, held.as_deref().unwrap_or_default()));
+            wanted.extend(words(&own, held.as_deref().unwrap_or_default()));
         } else if !holder.is_some_and(|holder| holder.is(&own.holder)) {
             self.users.await_propagation().await;
             return Ok(Step::Done(None));
@@ -122,7 +127,7 @@ mod tests {
             name: "shop".into(),
             is_local: true,
         });
-        let marker = marker(&holder);
+        let marker = marker(&holder, 70_000);
         assert!(marker.len() == 65 && hex::decode(&marker[1..]).is_ok(), "{marker}");
         assert_eq!(holder_in(&format!("on {marker} ~* +@all")), Some(holder));
     }
@@ -130,15 +135,19 @@ mod tests {
     #[test]
     fn only_the_password_before_the_current_one_is_kept() {
         let hashes = |password: &str, keeps_previous, held: &str| {
-            let login = Login { password: password.into(), keeps_previous, ..Default::default() };
-            let mut words = words(&Declaration { login, ..Default::default() }, held);
+            // The held rules are those of the serial 0.
+            let serial = if password == "d" { 2 } else { 1 };
+            let login = Login { password: password.into(), keeps_previous, serial, ..Default::default() };
+            let held = format!("{} {held}", marker(&Holder::default(), 0));
+            let mut words = words(&Declaration { login, ..Default::default() }, &held);
             words.retain(|word| word.starts_with('#'));
             words.join(" ")
         };
-        let [a, b, c] = ["a", "b", "c"].map(|password| hashes(password, false, ""));
+        let [a, b, c, d] = ["a", "b", "c", "d"].map(|password| hashes(password, false, ""));
         assert_eq!(hashes("b", true, &a), format!("{a} {b}"));
         assert_eq!(hashes("b", true, &format!("{a} {b} #added")), format!("{a} {b}"));
         assert_eq!(hashes("c", true, &format!("{a} {b}")), format!("{b} {c}"));
+        assert_eq!(hashes("d", true, &format!("{a} {b}")), d);
         assert_eq!(hashes("b", false, &format!("{a} {b}")), b);
     }
 }

@@ -7,10 +7,8 @@ use ashlar_api::{ComponentDefinition, ComponentVersion, ImageRule};
 use ashlar_kinds::AnyObject;
 use ashlar_runtime::Context;
 
-use crate::{
-    index,
-    versions::{Pattern, compare_names, compile_cached},
-};
+use super::{Pattern, compare_names, compile_cached};
+use crate::index;
 
 /// The rules that apply to one definition, in their order.
 pub struct ImageRules<'a>(Vec<&'a ImageRule>);

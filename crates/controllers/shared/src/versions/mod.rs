@@ -1,5 +1,7 @@
 //! From a pattern and a version to a definition and its images.
 
+pub mod image_rules;
+
 use std::{
     cell::RefCell,
     cmp::Ordering,
@@ -12,7 +14,8 @@ use ashlar_kinds::{AnyObject, Key, Kind, Object};
 use ashlar_runtime::Context;
 use regex::{Regex, RegexBuilder};
 
-use crate::{image_rules::ImageRules, index};
+use self::image_rules::ImageRules;
+use crate::index;
 
 const MAX_CACHED: usize = 256;
 const MAX_CACHED_BYTES: usize = 64 << 10;
@@ -44,7 +47,7 @@ pub fn compile(expression: &str) -> Result<Regex, regex::Error> {
 }
 
 /// Every reconcile asks for the same few expressions. Large ones are not cached, so that users cannot fill the memory.
-pub(crate) fn compile_cached(expression: &str) -> Option<Arc<Regex>> {
+fn compile_cached(expression: &str) -> Option<Arc<Regex>> {
     thread_local!(static CACHE: RefCell<HashMap<String, Arc<Regex>>> = RefCell::default());
     CACHE.with_borrow_mut(|cache| {
         if let Some(regex) = cache.get(expression) {
