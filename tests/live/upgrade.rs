@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use crate::backup::{archive_with_window, condition};
 use crate::commands::User;
 use crate::rabbitmq::client::Client;
+use crate::sql::applications;
 
 const LACKS_PROTECTIONS: &str = "the older agent";
 
@@ -147,11 +148,24 @@ mod exclusive {
                 assert_eq!(after.get(pod), Some(identity), "{pod} has restarted");
             }
 
+            t.create(applications::manifest("Database", "app", "pg", json!({"pooled": true}))).await?;
+            applications::wait_mentions(t, "Database", "app", "Restart").await?;
+
             // Old and new agents share each Cluster while it restarts.
             for cluster in clusters() {
                 broker.publish_during(user.ok(&format!("ashlar restart {cluster} --timeout 900"))).await?;
                 t.wait_for("Cluster", cluster, 60, |cluster| !lacks_protections(cluster)).await?;
             }
+            t.set("Cluster", "pg", "/spec/componentSpecs/-", json!({"name": "pooler", "replicas": 2})).await?;
+            t.wait_running("pg").await?;
+            applications::wait_ready(t, "Database", "app").await?;
+            t.set("Cluster", "pg", "/spec/componentSpecs/0/componentDef", json!("postgresql-18-1.1.0")).await?;
+            t.wait_running("pg").await?;
+            let uri = t.secret("app-credentials", "uri").await?;
+            let (client, connection) = tokio_postgres::connect(&uri, tokio_postgres::NoTls).await?;
+            tokio::spawn(connection);
+            client.batch_execute("CREATE TABLE own (); SHOW pg_stat_statements.max").await?;
+
             write_to_all(&user).await?;
             for Database { name, count, .. } in &DATABASES {
                 assert_eq!(user.ok(&format!("ashlar connect {name} -- {count}")).await?.trim(), "3");

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 
 use ashlar_api::names;
+use ashlar_model::JournalEntry;
 use ashlar_planner::{Key, Kind};
 use fastrand::Rng;
 use serde_json::{Value, json};
@@ -61,7 +62,10 @@ fn a_new_operator_changes_nothing_in_a_settled_world() {
     let changed = s.world.server.log[changes..].iter().map(|change| &change.key);
     let changed = Vec::from_iter(changed.filter(|key| key.kind != Kind::Backup));
     assert!(outcome(&s) == before);
-    assert!(changed.is_empty() && s.world.journal.len() == steps, "{changed:?} {:?}", &s.world.journal[steps..]);
+    // A declaration ends with its connection, so each operator sends it again.
+    let mut new_steps =
+        s.world.journal[steps..].iter().filter(|step| !matches!(step, JournalEntry::DeclaredLogin { .. }));
+    assert!(changed.is_empty() && new_steps.next().is_none(), "{changed:?} {:?}", &s.world.journal[steps..]);
 }
 
 #[test]

@@ -33,7 +33,7 @@ pub async fn wait_ready(t: &Test, kind: &str, name: &str) -> Result<Value> {
     t.wait_for(kind, name, 420, is_ready).await
 }
 
-async fn wait_mentions(t: &Test, kind: &str, name: &str, words: &str) -> Result<()> {
+pub async fn wait_mentions(t: &Test, kind: &str, name: &str, words: &str) -> Result<()> {
     t.wait_for(kind, name, 300, |object| ashlar_e2e::waits(object).contains(words)).await.map(drop)
 }
 
@@ -47,7 +47,7 @@ impl Application {
     }
 
     fn in_database(&self, name: &str) -> Self {
-        Self(format!("{}/{name}", self.0.rsplit_once('/').unwrap_or_default().0))
+        Self(format!("{}/{name}", Vec::from_iter(self.0.split('/').take(3)).join("/")))
     }
 
     async fn connect(&self) -> Result<Client> {
@@ -67,9 +67,15 @@ impl Application {
 
     /// Fails unless the server refuses for want of a login or a privilege.
     async fn is_denied(&self, statements: &str) -> Result<()> {
-        // To a user that it does not know, MySQL names an authentication plugin at random.
-        let refusals =
-            ["Unknown authentication plugin", "denied", "authentication failed", "must be owner", "is locked"];
+        // To a user that it does not know, MySQL names an authentication plugin at random, even one that it lacks.
+        let refusals = [
+            "is not loaded",
+            "Unknown authentication plugin",
+            "denied",
+            "authentication failed",
+            "must be owner",
+            "is locked",
+        ];
         match self.run(statements).await.map_err(|error| format!("{error:#}")) {
             Err(message) if refusals.iter().any(|words| message.contains(words)) => Ok(()),
             other => bail!("{statements} gives {other:?}"),
