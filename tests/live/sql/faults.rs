@@ -43,7 +43,7 @@ struct Suite<'a> {
 }
 
 /// The pod of the operator that leads, and its node.
-async fn leading_operator(t: &Test) -> Result<(String, String)> {
+pub async fn leading_operator(t: &Test) -> Result<(String, String)> {
     eventually("an operator to lead", 90, async || {
         let leases = t.list_in(SYSTEM_NAMESPACE, "Lease", "").await?;
         let pods = t.list_in(SYSTEM_NAMESPACE, "Pod", "app.kubernetes.io/name=ashlar-operator").await?;

@@ -50,6 +50,12 @@ impl Application {
         Self(format!("{}/{name}", Vec::from_iter(self.0.split('/').take(3)).join("/")))
     }
 
+    /// The same login at another `HOST` or `HOST:PORT`.
+    fn at(&self, address: &str) -> Self {
+        let (login, rest) = self.0.split_once('@').unwrap_or_default();
+        Self(format!("{login}@{address}/{}", rest.split_once('/').unwrap_or_default().1))
+    }
+
     async fn connect(&self) -> Result<Client> {
         if self.0.starts_with("mysql:") {
             let options = mysql_async::OptsBuilder::from_opts(mysql_async::Opts::from_url(&self.0)?);

@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use ashlar_e2e::{Live, Test, eventually, is_full_size, name, size};
-use serde_json::json;
+use ashlar_e2e::{Live, Test, eventually, is_full_size, size};
+use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use super::{Application, in_client, start_pod};
-use crate::sql::{Database, Engine};
+use crate::sql::{Database, Engine, faults::leading_operator};
 
 const MAX_WAIT: Duration = Duration::from_secs(2);
 const MAX_FOLLOW_TIME: Duration = Duration::from_secs(1);
@@ -37,7 +37,8 @@ async fn under_pgbench(t: &Test, title: &str, work: impl Future<Output = Result<
 async fn first_write(applications: &[Application]) -> Instant {
     loop {
         for application in applications {
-            if application.run("UPDATE beat SET n = n + 1").await.is_ok() {
+            // A write that has gone to a lost node gets no answer.
+            if matches!(timeout(MAX_WAIT, application.run("UPDATE beat SET n = n + 1")).await, Ok(Ok(_))) {
                 return Instant::now();
             }
         }
@@ -45,40 +46,46 @@ async fn first_write(applications: &[Application]) -> Instant {
     }
 }
 
-async fn follows_a_failover(server: Database<'_>, pooled: &Application) -> Result<()> {
-    let t = server.t;
-    let epoch = server.epoch().await?;
-    let primary = server.primary().await?;
-    let host = format!("{}:6432", t.secret("shop-credentials", "host").await?);
+/// Writes through `pooled` and straight to each replica, once `fault` has taken the primary away.
+async fn follows_a_failover(
+    server: Database<'_>,
+    pooled: &Application,
+    fault: impl AsyncFnOnce(&str) -> Result<()>,
+) -> Result<()> {
     let mut direct = Vec::new();
-    for pod in t.list("Pod", "apps.kubeblocks.io/component-name=postgresql").await? {
-        direct.push(Application(pooled.0.replace(&host, &t.host(&format!("{}.pg-postgresql-headless", name(&pod))))));
+    for pod in server.replicas().await? {
+        direct.push(pooled.at(&server.t.pod_ip(&pod).await?));
     }
-    t.kill_container(&primary, "postgresql").await?;
+    let primary = server.primary().await?;
+    let address = server.t.pod_ip(&primary).await?;
+    fault(&primary).await?;
+    // A primary whose container is killed may come back as the primary.
+    if timeout(Duration::from_millis(200), tokio::net::TcpStream::connect((&*address, 5432))).await.is_ok() {
+        direct.push(pooled.at(&address));
+    }
     let both = async { tokio::join!(first_write(&direct), first_write(std::slice::from_ref(pooled))) };
-    let (at_primary, through_pooler) = timeout(Duration::from_secs(90), both).await?;
+    let (at_primary, through_pooler) = timeout(Duration::from_secs(120), both).await?;
     let delay = through_pooler.saturating_duration_since(at_primary);
     println!("failover: the pooler follows {delay:.2?} after the first write to the new primary");
     ensure!(delay <= MAX_FOLLOW_TIME || !is_full_size(), "it took {delay:?}");
-    server.wait_healthy_after(epoch).await
+    Ok(())
+}
+
+/// A Cluster with a pooler, and the pooled Database `shop`.
+async fn start(t: &Test, changes: Value) -> Result<(Database<'_>, Application)> {
+    let server = Database::create(t, Engine::Postgres, changes).await?;
+    t.set("Cluster", "pg", "/spec/componentSpecs/-", json!({"name": "pooler", "replicas": 2})).await?;
+    t.wait_running("pg").await?;
+    let shop = server.declare("Database", "shop", json!({"pooled": true})).await?;
+    ensure!(shop.0.contains("@pg-pooler."), "the Secret does not lead to the pooler");
+    eventually("the pooler", 30, async || shop.run("CREATE TABLE beat AS SELECT 0 AS n").await).await?;
+    Ok((server, shop))
 }
 
 #[test]
 fn postgresql_behind_its_pooler_gives_pgbench_no_error_in_maintenance() {
     Live::concurrent().run(async |t| {
-        let server =
-            Database::create(t, Engine::Postgres, json!({"replicas": size(2, 3), "serviceVersion": "18.1.0"})).await?;
-        t.set(
-            "Cluster",
-            "pg",
-            "/spec/componentSpecs/-",
-            json!({"name": "pooler", "replicas": 2, "disableExporter": false}),
-        )
-        .await?;
-        t.wait_running("pg").await?;
-        let shop = server.declare("Database", "shop", json!({"pooled": true})).await?;
-        ensure!(shop.0.contains("@pg-pooler."), "the Secret does not lead to the pooler");
-        eventually("the pooler", 30, async || shop.run("CREATE TABLE beat AS SELECT 0 AS n").await).await?;
+        let (server, shop) = start(t, json!({"replicas": size(2, 3), "serviceVersion": "18.1.0"})).await?;
         Application(shop.0.replace("shop:", "shop:wrong")).is_denied("SELECT 1").await?;
         // KubeBlocks' clients use this port of the primary's Service.
         Application(shop.0.replace("@pg-pooler.", "@pg-postgresql-postgresql.")).run("SELECT 1").await?;
@@ -101,10 +108,44 @@ fn postgresql_behind_its_pooler_gives_pgbench_no_error_in_maintenance() {
             let parameter =
                 json!({"parameters": [{"key": "max_connections", "value": (150 + 100 * round).to_string()}]});
             under_pgbench(t, "restart for a parameter", settled("Reconfiguring", "reconfigures", parameter)).await?;
-            follows_a_failover(server, &shop).await?;
+            let epoch = server.epoch().await?;
+            follows_a_failover(server, &shop, async |primary| t.kill_container(primary, "postgresql").await).await?;
+            server.wait_healthy_after(epoch).await?;
         }
         let balances =
             "SELECT (SELECT sum(abalance) FROM pgbench_accounts) = (SELECT sum(bbalance) FROM pgbench_branches)";
         shop.comes_to_see(balances, "t").await
     });
+}
+
+mod exclusive {
+    use super::*;
+
+    /// A lost node closes no connection, so the pooler has to give its own up.
+    #[test]
+    fn the_pooler_leaves_a_postgresql_primary_whose_node_is_lost() {
+        Live::exclusive().run(async |t| {
+            let own = json!({"matchLabels": {"apps.kubeblocks.io/component-name": "postgresql"}});
+            let rule = json!({"topologyKey": "kubernetes.io/hostname", "labelSelector": own});
+            let apart = json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [rule]}});
+            let (server, shop) = start(t, json!({"replicas": 3, "schedulingPolicy": {"affinity": apart}})).await?;
+            let node_of = async |pod: &str| {
+                anyhow::Ok(t.get("Pod", pod).await?["spec"]["nodeName"].as_str().unwrap_or_default().to_owned())
+            };
+            // The sandbox has one operator, which has to survive.
+            if node_of(&server.primary().await?).await? == leading_operator(t).await?.1 {
+                server.switch_to(&server.replicas().await?[0]).await?;
+            }
+            let node = node_of(&server.primary().await?).await?;
+            let pooler = if node_of("pg-pooler-0").await? == node { "pg-pooler-1" } else { "pg-pooler-0" };
+            let pooled = shop.at(&format!("{}:6432", t.pod_ip(pooler).await?));
+            let mut open = pooled.connect().await?;
+            open.column("BEGIN; SELECT 1").await?;
+            let result = follows_a_failover(server, &pooled, async |_| t.connect_node(&node, false).await).await;
+            let ended = timeout(Duration::from_secs(5), open.column("SELECT 1")).await;
+            t.connect_node(&node, true).await?;
+            ensure!(matches!(ended, Ok(Err(_))), "the open transaction has not ended");
+            result
+        });
+    }
 }
