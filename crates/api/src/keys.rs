@@ -184,18 +184,19 @@ pub mod annotation {
                 pub const PROMOTE: &str = "ashlar.dev/promote" => Number on [Pod];
                 /// Update this Cluster without waiting for the limit on concurrent updates.
                 pub const URGENT: &str = "ashlar.dev/urgent" => Flag on [Cluster];
-                /// Update or remove this pod or shard without the actions that prepare for that, such as `switchover` or
+                /// Update or remove this pod or shard without the actions that prepare for that, such as `switchover`
+                /// or
                 /// `shardRemove`. Data may be lost.
                 pub const SKIP_ACTIONS: &str = "ashlar.dev/skip-actions" => Flag on [Pod, Component, ComponentSpec];
                 /// Delete the object without running `preTerminate`.
                 pub const SKIP_PRE_TERMINATE: &str = "apps.kubeblocks.io/skip-pre-terminate"
                     => Flag on [Cluster, Component];
-                /// The other namespaces whose objects may read or restore from this Secret, ConfigMap, ServiceDescriptor or
-                /// Backup. It has no effect on the other kinds.
+                /// The other namespaces whose objects may read or restore from this Secret, ConfigMap,
+                /// ServiceDescriptor or Backup. It has no effect on the other kinds.
                 pub const ALLOWED_NAMESPACES: &str = "ashlar.dev/allowed-namespaces"
                     => Namespaces on [Secret, ConfigMap, ServiceDescriptor, Backup, BackupRepo, Cluster];
-                /// How long the certificates that the operator issues are valid, from `1m` to `3650d`. Defaults to `365d`.
-                /// They are renewed after two thirds of that time.
+                /// How long the certificates that the operator issues are valid, from `1m` to `3650d`. Defaults to
+                /// `365d`. They are renewed after two thirds of that time.
                 pub const CERTIFICATE_LIFETIME: &str = "ashlar.dev/certificate-lifetime" => Text on [Cluster];
                 /// The parameters that each component starts with, such as `{"redis": {"assignments": {"maxclients":
                 /// "500"}}}`.
@@ -210,15 +211,16 @@ pub mod annotation {
                 pub const SECRET_REVISION: &str = "apps.kubeblocks.io/secret-revision" => Text on [Secret];
                 /// The OpsRequests that must succeed before this one starts, separated by commas.
                 pub const AFTER_OPS: &str = "operations.kubeblocks.io/dependent-on-successful-ops" => Text on [OpsRequest];
-                /// Restore a new Cluster, like `spec.restore`. The form is `{"COMPONENT": {"name": "BACKUP"}}`, optionally
-                /// with `namespace` and `restoreTime`.
+                /// Restore a new Cluster, like `spec.restore`. The form is `{"COMPONENT": {"name": "BACKUP"}}`,
+                /// optionally with `namespace` and `restoreTime`.
                 pub const RESTORE: &str = "kubeblocks.io/restore-from-backup" => Json on [Cluster];
-                /// Verify a Backup by restoring it into a temporary Cluster. On a Cluster, it applies to the full backups
-                /// of `spec.backup`.
+                /// Verify a Backup by restoring it into a temporary Cluster. On a Cluster, it applies to the full
+                /// backups of `spec.backup`.
                 pub const VERIFY: &str = "ashlar.dev/verify" => Flag on [Cluster, Backup];
                 /// Encrypt the Cluster's backups with the key `passphrase` of this Secret.
                 pub const BACKUP_PASSPHRASE: &str = "ashlar.dev/backup-passphrase" => Name on [Cluster];
-                /// Each new value creates a Backup for every backup that is found in the store. A value that starts with
+                /// Each new value creates a Backup for every backup that is found in the store. A value that starts
+                /// with
                 /// `/` limits the search to that directory.
                 pub const IMPORT: &str = "ashlar.dev/import" => Text on [BackupRepo];
                 /// Use this BackupRepo for policies that name none. Only one may have it.
@@ -229,14 +231,15 @@ pub mod annotation {
                 /// Stop updating the object from its BackupPolicyTemplate and its Cluster.
                 pub const UNSYNCED: &str = "dataprotection.kubeblocks.io/disable-sync-from-template"
                     => Flag on [BackupPolicy, BackupSchedule];
-                /// On a broker's cluster or connection Secret: the other namespaces that may declare things in the broker.
+                /// On a broker's cluster or connection Secret: the other namespaces that may declare things in the
+                /// broker.
                 pub const TOPOLOGY_NAMESPACES: &str = "rabbitmq.com/topology-allowed-namespaces"
                     => Namespaces on [Cluster, RabbitmqCluster, Secret];
                 /// The URI of the broker's management API, in place of its Service.
                 pub const CONNECTION_URI: &str = "rabbitmq.com/operator-connection-uri"
                     => Text on [Cluster, RabbitmqCluster];
-                /// On a broker's cluster or connection Secret: the name in the broker's certificate, if that differs from
-                /// its address.
+                /// On a broker's cluster or connection Secret: the name in the broker's certificate, if that differs
+                /// from its address.
                 pub const TLS_SERVER_NAME: &str = "ashlar.dev/tls-server-name"
                     => Text on [Cluster, RabbitmqCluster, Secret];
             }
@@ -245,7 +248,8 @@ pub mod annotation {
                 /// With any value, the definition may change while it is in use. That can recreate pods.
                 pub const SKIP_IMMUTABLE_CHECK: &str = "apps.kubeblocks.io/skip-immutable-check"
                     => Text on [ComponentDefinition];
-                /// The operator chooses the primary and tells each pod's driver its role. Only the drivers `postgresql` and
+                /// The operator chooses the primary and tells each pod's driver its role. Only the drivers `postgresql`
+                /// and
                 /// `mysql` support this.
                 pub const FAILOVER: &str = "ashlar.dev/failover" => Flag on [ComponentDefinition];
                 /// The engine takes a new password without a restart.
@@ -259,8 +263,8 @@ pub mod annotation {
                 pub const UPGRADE_PATHS: &str = "ashlar.dev/upgrade-paths" => Json on [ComponentDefinition];
                 /// How many Clusters of this definition are updated at once. Defaults to 5.
                 pub const MAX_CONCURRENT_UPDATES: &str = "ashlar.dev/max-rollouts" => Number on [ComponentDefinition];
-                /// Variables that only the image's entrypoint would read, separated by commas. A Cluster that sets one is
-                /// refused.
+                /// Variables that only the image's entrypoint would read, separated by commas. A Cluster that sets one
+                /// is refused.
                 pub const IGNORED_ENV: &str = "ashlar.dev/ignored-env" => Text on [ComponentDefinition];
                 /// The parameters that must stay below the pod's memory limit, each with its unit in bytes, such as
                 /// `{"cache_size": 1}`.
@@ -306,8 +310,8 @@ pub mod annotation {
                 pub const KUBEBLOCKS_GENERATION: &str = "kubeblocks.io/generation";
                 /// KubeBlocks created this object, and `ashlar adopt` has taken it over.
                 pub const ADOPTED: &str = "ashlar.dev/adopted" => Text on [Component, InstanceSet, Secret];
-                /// On a Vhost or Queue: another Queue that protected its messages was deleted, so this one is deleted in
-                /// the broker only if it is empty.
+                /// On a Vhost or Queue: another Queue that protected its messages was deleted, so this one is deleted
+                /// in the broker only if it is empty.
                 pub const RETAINED_QUEUES: &str = "ashlar.dev/holds-retained-queues" => Text on [Topology];
                 /// The UID of the OpsRequest that created this object.
                 pub const REQUEST: &str = "ashlar.dev/request" => Text on [Backup, Cluster];
@@ -315,14 +319,15 @@ pub mod annotation {
                 pub const SERVICE_KIND: &str = "ashlar.dev/service-kind";
                 /// On an imported Backup: the UID of the Backup that wrote the files.
                 pub const ORIGIN: &str = "ashlar.dev/origin";
-                /// The restore request, as JSON. It is on a Component and an InstanceSet while they are restored, and on a
-                /// PVC until it is filled.
+                /// The restore request, as JSON. It is on a Component and an InstanceSet while they are restored, and
+                /// on a PVC until it is filled.
                 pub const RESTORE_REQUEST: &str = "ashlar.dev/restore-order";
                 /// On a restored PVC: for which Cluster it was filled, from which Backup and to what time.
                 pub const RESTORED_FROM: &str = "ashlar.dev/restored-from";
                 /// How release 0.1.0 stored the Backup's `status.retentionPolicy`. It is still read.
                 pub const RETENTION_POLICY: &str = "ashlar.dev/retention-policy" => Text on [Backup];
-                /// On a PersistentVolume that holds backups: its reclaim policy before the operator set that to `Retain`.
+                /// On a PersistentVolume that holds backups: its reclaim policy before the operator set that to
+                /// `Retain`.
                 pub const RECLAIM_POLICY: &str = "ashlar.dev/reclaim-policy";
                 /// How release 0.1.0 stored the BackupSchedule's `spec.merged`. It is still read.
                 pub const MERGED_BACKUP: &str = "ashlar.dev/merged-backup";
@@ -334,7 +339,8 @@ pub mod annotation {
                 pub const APPLIED_PASSWORD: &str = "ashlar.dev/applied-password";
                 /// On an account's Secret: the bootstrap epoch of the database in which the account was created.
                 pub const PROVISIONED_IN: &str = "ashlar.dev/provisioned-in";
-                /// On the Secret of a Database or DatabaseUser: its `status.password`, which must change with the password.
+                /// On the Secret of a Database or DatabaseUser: its `status.password`, which must change with the
+                /// password.
                 pub const PASSWORD_STATUS: &str = "ashlar.dev/password-status";
                 /// On a pod: a digest of the Cluster's own image, or of the extensions that the image was chosen for.
                 pub const IMAGE_FOR: &str = "ashlar.dev/image-for";
@@ -344,7 +350,8 @@ pub mod annotation {
                 pub const INPUTS: &str = "ashlar.dev/inputs";
                 /// On a pod: a digest of the registry mirrors and pull secrets that it was made with.
                 pub const REGISTRIES: &str = "ashlar.dev/registries";
-                /// On the operator's Lease: the namespaces that it watches, separated by commas. Absent if it watches all.
+                /// On the operator's Lease: the namespaces that it watches, separated by commas. Absent if it watches
+                /// all.
                 pub const WATCHED_NAMESPACES: &str = "ashlar.dev/watched-namespaces";
                 /// On a pod: the settings that its running engine has been given.
                 pub const RELOADS: &str = "ashlar.dev/reloads";
@@ -357,11 +364,11 @@ pub mod annotation {
                 pub const LAST_GOOD_PARAMETERS: &str = "ashlar.dev/good-parameters";
                 /// How release 0.1.0 stored the InstanceSet's `spec.lastGoodVersion`. It is still read.
                 pub const LAST_GOOD_VERSION: &str = "ashlar.dev/proven-version" => Text on [InstanceSet];
-                /// On a pod: the version that its role probe printed with the role. The higher version wins an exclusive
-                /// role.
+                /// On a pod: the version that its role probe printed with the role. The higher version wins an
+                /// exclusive role.
                 pub const ROLE_VERSION: &str = "ashlar.dev/role-version";
-                /// The object's owner is deleting it on purpose. Without this mark a deletion counts as an accident, and
-                /// its pods and PVCs stay.
+                /// The object's owner is deleting it on purpose. Without this mark a deletion counts as an accident,
+                /// and its pods and PVCs stay.
                 pub const RETIRED: &str = "ashlar.dev/retired" => Text on [Component, InstanceSet];
                 /// On the objects that a Component or InstanceSet left behind when it was deleted by accident: the
                 /// Cluster's UID.

@@ -101,7 +101,8 @@ pub fn build(
     Ok(secret)
 }
 
-/// A user whose first Database is missing keeps the name that its Secret has. Its application must not go on in another.
+/// A user whose first Database is missing keeps the name that its Secret has. Its application must not go on in
+/// another.
 fn database_name(ctx: &Context, resource: Resource, declaration: &Declaration) -> Option<String> {
     let Some(user) = resource.user else { return Some(declaration.database.as_ref()?.name.clone()) };
     let first = &user.spec.access.first()?.database;

@@ -61,7 +61,8 @@ pub fn check_claim(
     }
 }
 
-/// Fails if the login, whose marker is given, owns another database than the declared one. That would be left to nobody.
+/// Fails if the login, whose marker is given, owns another database than the declared one. That would be left to
+/// nobody.
 pub fn check_reuse(
     declaration: &Declaration,
     marker: Option<&Marker>,

@@ -19,8 +19,8 @@ const NO_SUCH_PLUGIN: u16 = 1524;
 const USUAL_PLUGINS: [&str; 2] = ["caching_sha2_password", "mysql_native_password"];
 
 impl MySql {
-    /// Creates the account, and gives it the declaration's marker. That is the record that the schema is its own too, so
-    /// it comes before the schema is created.
+    /// Creates the account, and gives it the declaration's marker. That is the record that the schema is its own too,
+    /// so it comes before the schema is created.
     pub(super) async fn mark(&self, catalog: &mut Catalog, declaration: &Declaration) -> Result<Option<Step>> {
         let login = &declaration.login;
         let user = literal(&login.name);

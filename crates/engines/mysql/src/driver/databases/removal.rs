@@ -47,8 +47,8 @@ impl MySql {
         Ok(Some(Step::Changed(format!("locked the renamed account {name}"))))
     }
 
-    /// MySQL keeps the grants on a schema that is dropped, and they would open the next schema of that name. A login that
-    /// is to have them gets them again from its own declaration.
+    /// MySQL keeps the grants on a schema that is dropped, and they would open the next schema of that name. A login
+    /// that is to have them gets them again from its own declaration.
     pub(super) async fn revoke_from_others(
         &self,
         catalog: &Catalog,

@@ -6,7 +6,8 @@ use postgres_protocol::escape::{escape_identifier, escape_literal};
 
 use crate::driver::session::Connection;
 
-/// These are not marked as trusted, but give a database's owner no access to files, to the network or to other databases.
+/// These are not marked as trusted, but give a database's owner no access to files, to the network or to other
+/// databases.
 const HARMLESS: [&str; 8] = [
     "address_standardizer",
     "bloom",

@@ -24,7 +24,8 @@ pub async fn disconnect(connection: &Connection, login: &Login, condition: &str)
         .await
 }
 
-/// Locks a role that has the object's marker under another name. `ALTER ROLE ... RENAME` leaves it the Secret's password.
+/// Locks a role that has the object's marker under another name. `ALTER ROLE ... RENAME` leaves it the Secret's
+/// password.
 pub async fn lock_renamed(catalog: &Catalog, declaration: &Declaration) -> Result<Option<Step>> {
     let own = [declaration.login.name.clone(), declaration.login.alternate_name()];
     let renamed = catalog.roles.iter().find(|(name, role)| {
@@ -78,8 +79,8 @@ impl Postgres {
         Ok(Step::Done(None))
     }
 
-    /// Gives what the role owns to each database's owner, and drops it. Returns false, and changes nothing, if it owns a
-    /// database or has anything in one that is not declared.
+    /// Gives what the role owns to each database's owner, and drops it. Returns false, and changes nothing, if it owns
+    /// a database or has anything in one that is not declared.
     async fn drop_role(&self, catalog: &Catalog, name: &str) -> Result<bool> {
         let query = format!(
             "SELECT DISTINCT datname AS database FROM pg_shdepend JOIN pg_database d ON d.oid = dbid \

@@ -23,6 +23,13 @@ const READ_ONLY: &str = "+@read +@connection +@transaction +@pubsub -publish -sp
 const READ_WRITE: &str = "+@all -@admin -@dangerous -function -script|flush -script|kill -script|debug";
 const OWNER: &str = "+@all -@admin";
 
+/// The rules that a declared user was last given.
+pub struct Applied {
+    sent: Vec<String>,
+    /// How the server has listed them since.
+    listed: Option<String>,
+}
+
 /// The holder as a marker has it.
 fn digested(holder: &Holder) -> Holder {
     let digest = |text: &str| hex::encode(&Sha256::digest(text)[..DIGEST_DIGITS / 2]);
@@ -97,10 +104,11 @@ impl Logins for Server {
             return Ok(Step::Changed(format!("deleted the ACL user {name}")));
         }
 
-        // Each version lists the same rules in its own words, so they are compared with the first listing after a change.
+        // Each version lists the same rules in its own words, so they are compared with the first listing after a
+        // change.
         let is_in_order = self.users.declared.with(|declared| {
-            let last = declared.get_mut(name).filter(|(sent, _)| *sent == wanted).zip(held);
-            last.is_some_and(|((_, listed), held)| *listed.get_or_insert(held.clone()) == held)
+            let last = declared.get_mut(name).filter(|last| last.sent == wanted).zip(held);
+            last.is_some_and(|(last, held)| *last.listed.get_or_insert(held.clone()) == held)
         });
         if is_in_order {
             self.users.await_propagation().await;
@@ -108,7 +116,7 @@ impl Logins for Server {
         }
         self.connection.run(("ACL", "SETUSER", name, &wanted)).await?;
         catalog.insert(listed_name, wanted.join(" "));
-        self.users.declared.with(|declared| declared.insert(name.clone(), (wanted, None)));
+        self.users.declared.with(|declared| declared.insert(name.clone(), Applied { sent: wanted, listed: None }));
         Ok(Step::Changed(format!("set the ACL user {name}")))
     }
 }

@@ -33,8 +33,8 @@ pub struct UserStore {
     /// The users whose rules the server rejects, as can happen after a change of version.
     refused: Shared<Vec<String>>,
     was_unreadable: bool,
-    /// By name: the rules that a declared user was last given, and how the server has listed them since.
-    declared: Shared<BTreeMap<String, (Vec<String>, Option<String>)>>,
+    /// By the name of a declared user.
+    declared: Shared<BTreeMap<String, declared::Applied>>,
 }
 
 /// The users that the running server has.
