@@ -23,10 +23,13 @@ mod exclusive {
             // The Lease and the watches are renewed whatever objects exist, so they are not counted.
             let counted = "verbs: [get, list, create, update, patch, delete], \
                 apiGroups: ['', events.k8s.io, ashlar.dev, apps.kubeblocks.io, workloads.kubeblocks.io]";
-            t.apply(&FLOW.replace("verbs: ['*'], apiGroups: ['*']", counted)).await?;
+            // An earlier test's namespace may still be ending.
+            let own = FLOW.replace("namespaces: ['*'], clusterScope: true", "namespaces: [__NS__]");
+            t.apply(&own.replace("verbs: ['*'], apiGroups: ['*']", counted)).await?;
             let server = Database::create(t, Engine::Postgres, json!({"replicas": 1})).await?;
             let idle = t.operator_mebibytes().await?;
             let began = Instant::now();
+            let at_start = operator_requests(t).await?;
             for number in 0..count {
                 t.create(manifest("Database", &format!("app-{number}"), "pg", json!({}))).await?;
             }
@@ -38,6 +41,7 @@ mod exclusive {
 
             let period = Duration::from_secs(size(20, 60));
             let before = operator_requests(t).await?;
+            ensure!(before > at_start, "the operator's requests are not counted");
             sleep(period).await;
             let requests = operator_requests(t).await? - before;
             println!(
