@@ -162,9 +162,6 @@ impl Checker<'_> {
     fn acl(&self, acl: &Acl) -> Result<(), Wait> {
         let prefix = format!("{}:", self.resource.object.namespace());
         let is_local = self.resource.is_local();
-        if self.resource.login.contains(char::is_whitespace) {
-            return Err(self.invalid("name", "an ACL user's name cannot hold white space".into()));
-        }
         for (field, texts) in
             [("acl.keys", &acl.keys), ("acl.channels", &acl.channels), ("acl.commands", &acl.commands)]
         {

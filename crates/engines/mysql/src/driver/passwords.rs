@@ -8,7 +8,7 @@ use tokio::time::{Instant, timeout};
 use super::{
     MySql, list,
     logins::{REPLICATOR, WITH_PLUGIN, accounts},
-    session::{Row, Session, error_code, is_access_denied, literal},
+    session::{NO_SUCH_PLUGIN, Row, Session, error_code, is_access_denied, literal},
 };
 
 /// How long a replaced password stays valid, so that its users can move.
@@ -18,7 +18,6 @@ const SECRET_TIME: Duration = Duration::from_secs(600);
 const LOGIN_TIME: Duration = Duration::from_secs(5);
 const IDENTITY: &str = "IDENTIFIED BY $PASSWORD";
 const LOCKED: u16 = 3118;
-const NO_SUCH_PLUGIN: u16 = 1524;
 const AGAINST_POLICY: u16 = 1819;
 /// The password that would be retained is empty, or belongs to another plugin.
 const CANNOT_RETAIN: [u16; 2] = [3878, 3894];

@@ -10,6 +10,9 @@ use anyhow::Result;
 use mysql_async::{Conn, Opts, OptsBuilder, SslOpts, Value, prelude::Queryable};
 use tokio::sync::Mutex;
 
+pub const NO_SUCH_TABLE: u16 = 1146;
+pub const NO_SUCH_PLUGIN: u16 = 1524;
+
 pub const USER: &str = "ashlar";
 pub const ADDRESS: &str = "127.0.0.1";
 /// MySQL's own choice, 33062, is among the ports that Linux gives to outgoing connections. An attempt that got it while

@@ -15,12 +15,11 @@ use tokio::time::{Instant, timeout};
 
 use super::{
     MySql, channel, list,
-    session::{Row, Session, error_code, full_name, identifier, literal},
+    session::{NO_SUCH_TABLE, Row, Session, error_code, full_name, identifier, literal},
 };
 
 const RECORD_TIME: Duration = Duration::from_secs(10);
 const TABLE: &str = "mysql.ashlar_state";
-const NO_SUCH_TABLE: u16 = 1146;
 const EVENTS: &str = "SELECT event_schema AS db, event_name AS name, status AS status, last_altered AS altered, \
     definer AS definer, character_set_client AS charset, collation_connection AS collation FROM information_schema.events";
 const GROUPS: &str = "SELECT resource_group_name AS name FROM information_schema.resource_groups \

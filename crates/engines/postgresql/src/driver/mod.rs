@@ -102,8 +102,6 @@ pub struct Postgres {
     /// read the setting.
     needs_checkpoint: Shared<bool>,
     passwords: Shared<Passwords>,
-    /// The pooler's password, and a verifier that is known to match it.
-    pooler_login: Shared<(String, String)>,
     memory: Shared<databases::Memory>,
     certificate: CertificateWatch,
     notices: Shared<Notices>,
@@ -194,7 +192,6 @@ impl Engine for Postgres {
             may_be_primary: Shared::default(),
             needs_checkpoint: Shared::default(),
             passwords: Shared::default(),
-            pooler_login: Shared::default(),
             memory: Shared::default(),
             certificate: CertificateWatch::default(),
             notices: Shared::default(),

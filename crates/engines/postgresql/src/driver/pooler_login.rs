@@ -1,13 +1,9 @@
 //! The role by which a pooler looks up its clients' passwords. It may call one function, and do nothing else.
 
 use anyhow::Result;
-use postgres_protocol::{escape::escape_literal, password::scram_sha_256};
+use postgres_protocol::escape::escape_literal;
 
-use super::{
-    Postgres,
-    roles::{create, verifier_matches},
-    session::AGENT,
-};
+use super::{Postgres, roles::create, session::AGENT};
 use crate::hba::CERTIFICATE_GROUP;
 
 /// The name of the role, and of the schema of its function.
@@ -32,14 +28,12 @@ impl Postgres {
             }
             return Ok(());
         };
-        let pair = (password.clone(), verifier);
-        let has_password = self.pooler_login.get() == pair || verifier_matches(&pair.1, password);
-        if has_password && can_log_in == "t" && may_look_up == "t" {
-            self.pooler_login.set(pair);
+        let new_verifier = self.new_verifier(LOOKUP_ROLE, Some(&verifier), password);
+        if new_verifier.is_none() && can_log_in == "t" && may_look_up == "t" {
             return Ok(());
         }
         tracing::info!("making or repairing role {LOOKUP_ROLE}");
-        let verifier = escape_literal(&scram_sha_256(password.as_bytes()));
+        let verifier = escape_literal(&new_verifier.unwrap_or(verifier));
         // PgBouncer does not know when a password expires, so the function leaves an expired one out. It also
         // leaves out a login that needs a certificate, which could otherwise get a connection that is in the pool.
         let statements = format!(

@@ -77,7 +77,7 @@ fn roles_query(names: &[&str]) -> String {
 }
 
 /// Whether a SCRAM verifier was made from this password. A matching verifier is kept, since poolers hold copies of it.
-pub fn verifier_matches(verifier: &str, password: &str) -> bool {
+fn verifier_matches(verifier: &str, password: &str) -> bool {
     let check = || {
         let parts = Vec::from_iter(verifier.strip_prefix("SCRAM-SHA-256$")?.split([':', '$']));
         let [iterations, salt, _, server_key] = parts.try_into().ok()?;
@@ -165,17 +165,26 @@ impl Postgres {
     }
 
     async fn reconcile_password(&self, role: &Role, password: String) -> Result<()> {
-        let mut pair = (password, role.verifier.clone().unwrap_or_default());
-        let is_known = self.passwords.with(|passwords| passwords.matched.get(&role.name) == Some(&pair));
-        if !is_known && !verifier_matches(&pair.1, &pair.0) {
-            tracing::info!("giving role {} the password of its Secret", role.name);
-            pair.1 = scram_sha_256(pair.0.as_bytes());
-            let name = escape_identifier(&role.name);
-            let verifier = escape_literal(&pair.1);
-            self.session.repair(&format!("ALTER ROLE {name} PASSWORD {verifier}")).await?;
+        let Some(verifier) = self.new_verifier(&role.name, role.verifier.as_deref(), &password) else { return Ok(()) };
+        tracing::info!("giving role {} the password of its Secret", role.name);
+        let name = escape_identifier(&role.name);
+        self.session.repair(&format!("ALTER ROLE {name} PASSWORD {}", escape_literal(&verifier))).await
+    }
+
+    /// The verifier that the role is to get, or None if the one that it holds matches the password.
+    pub fn new_verifier(&self, role: &str, held: Option<&str>, password: &str) -> Option<String> {
+        let mut pair = (password.to_owned(), held.unwrap_or_default().to_owned());
+        let is_known = self.passwords.with(|passwords| passwords.matched.get(role) == Some(&pair));
+        let is_wrong = !is_known && !verifier_matches(&pair.1, password);
+        if is_wrong {
+            pair.1 = scram_sha_256(password.as_bytes());
         }
-        self.passwords.with(|passwords| passwords.matched.insert(role.name.clone(), pair));
-        Ok(())
+        self.passwords.with(|passwords| passwords.matched.insert(role.into(), pair.clone()));
+        is_wrong.then_some(pair.1)
+    }
+
+    pub fn forget_passwords(&self, roles: &[String]) {
+        self.passwords.with(|passwords| passwords.matched.retain(|name, _| !roles.contains(name)));
     }
 
     /// The agent and `pg_rewind` connect to the database `postgres`.

@@ -11,10 +11,9 @@ use super::{
 use crate::driver::{
     MySql,
     logins::{NO_POLICY, WITH_PLUGIN},
-    session::{error_code, is_access_denied, literal},
+    session::{NO_SUCH_PLUGIN, error_code, is_access_denied, literal},
 };
 
-const NO_SUCH_PLUGIN: u16 = 1524;
 /// The agent can check a password only with these.
 const USUAL_PLUGINS: [&str; 2] = ["caching_sha2_password", "mysql_native_password"];
 

@@ -9,10 +9,9 @@ use anyhow::Result;
 use ashlar_engine_kit::driver::Marker;
 use serde_json::json;
 
-use super::NO_SUCH_TABLE;
 use crate::driver::{
     MySql,
-    session::{Session, error_code, literal},
+    session::{NO_SUCH_TABLE, Session, error_code, literal},
 };
 
 const TABLE: &str = "mysql.ashlar_logins";

@@ -18,11 +18,10 @@ use self::{
 use super::{
     MySql,
     passwords::run_despite_policy,
-    session::{error_code, identifier, literal},
+    session::{NO_SUCH_TABLE, error_code, identifier, literal},
 };
 
 const SYSTEM_SCHEMAS: [&str; 4] = ["information_schema", "mysql", "performance_schema", "sys"];
-const NO_SUCH_TABLE: u16 = 1146;
 const LOCK_WAIT_TIMEOUT: u16 = 1205;
 
 #[async_trait]

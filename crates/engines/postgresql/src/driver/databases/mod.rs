@@ -29,8 +29,6 @@ const FULL_CHECK_PERIOD: Duration = Duration::from_secs(600);
 /// What saves work from one comparison to the next.
 #[derive(Default)]
 pub struct Memory {
-    /// By role: a password, and a verifier that is known to match it.
-    matched: BTreeMap<String, (String, String)>,
     /// By login: when all was last in order inside its databases.
     checked: BTreeMap<String, Checked>,
 }

@@ -54,10 +54,8 @@ impl Postgres {
             connection.run(&format!("ALTER ROLE {} NOLOGIN PASSWORD NULL", escape_identifier(role))).await?;
         }
         disconnect(connection, login, "true").await?;
-        self.memory.with(|memory| {
-            memory.checked.remove(&login.name);
-            memory.matched.retain(|name, _| !roles.contains(name));
-        });
+        self.memory.with(|memory| memory.checked.remove(&login.name));
+        self.forget_passwords(&roles);
         if declaration.intent != Intent::Drop {
             return Ok(Step::Done(None));
         }

@@ -8,19 +8,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use ashlar_engine_kit::driver::{Marker, Step};
 use ashlar_protocol::declaration::{Declaration, Level};
-use postgres_protocol::{
-    escape::{escape_identifier, escape_literal},
-    password::scram_sha_256,
-};
+use postgres_protocol::escape::{escape_identifier, escape_literal};
 
 use super::{
     Usable,
     catalog::{Catalog, Role},
 };
-use crate::{
-    driver::{Postgres, roles::verifier_matches},
-    hba::CERTIFICATE_GROUP,
-};
+use crate::{driver::Postgres, hba::CERTIFICATE_GROUP};
 
 const ATTRIBUTES: &str = "NOSUPERUSER NOCREATEDB NOCREATEROLE NOREPLICATION NOBYPASSRLS INHERIT VALID UNTIL 'infinity'";
 /// A role's other settings are its owner's to choose.
@@ -135,7 +129,7 @@ impl Postgres {
                 changes.add("attributes", format!("{alter} {ATTRIBUTES} CONNECTION LIMIT {limit}"));
             }
             if is_alternate == login.uses_alternate {
-                if let Some(verifier) = self.new_verifier(&name, role, &login.password) {
+                if let Some(verifier) = self.new_verifier(&name, role.verifier.as_deref(), &login.password) {
                     changes.add("password", format!("{alter} PASSWORD {}", escape_literal(&verifier)));
                 }
                 if marker.serial != Some(login.serial) {
@@ -201,18 +195,6 @@ impl Postgres {
             super::removal::disconnect(&catalog.connection, login, "true").await?;
         }
         Ok(Some(Step::Changed(format!("set the {} of {}", Vec::from_iter(changes.subjects).join(" and "), login.name))))
-    }
-
-    /// None if the role has this password. Its verifier then stays, since poolers hold copies of it.
-    fn new_verifier(&self, name: &str, role: &Role, password: &str) -> Option<String> {
-        let mut pair = (password.to_owned(), role.verifier.clone().unwrap_or_default());
-        let is_known = self.memory.with(|memory| memory.matched.get(name) == Some(&pair));
-        let is_wrong = !is_known && !verifier_matches(&pair.1, password);
-        if is_wrong {
-            pair.1 = scram_sha_256(password.as_bytes());
-        }
-        self.memory.with(|memory| memory.matched.insert(name.into(), pair.clone()));
-        is_wrong.then_some(pair.1)
     }
 }
 
