@@ -1,7 +1,9 @@
 //! The `datasafed` command as add-ons' scripts call it, on a real S3 server and on a folder.
 
 mod gateway;
+mod outages;
 mod server;
+mod stores;
 
 use std::{
     fs,
@@ -199,6 +201,8 @@ fn scripts_work_on_s3_and_no_fault_leaves_a_file_that_looks_whole() {
     assert_eq!((server.unfinished_uploads(), &*script.run("pull file -")), (0, "old"));
 
     gateway::serves_each_namespace_its_own_folders(&server);
+
+    outages::an_upload_goes_on_where_it_was(&server);
 
     let push = begin_upload(&Script::new(&(settings + "low_level_retries = 2\n")), &server);
     server.kill();

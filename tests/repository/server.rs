@@ -94,6 +94,10 @@ impl Server {
         serde_json::from_str::<Value>(&listing).unwrap_or_default()["Entries"].as_array().map_or(0, Vec::len)
     }
 
+    pub fn address(&self) -> std::net::SocketAddr {
+        (ADDRESS, self.port + S3).into()
+    }
+
     /// As upstream's `minio` provider writes them.
     pub fn settings(&self, with_tls: bool) -> String {
         let (scheme, port) = if with_tls { ("https", S3_TLS) } else { ("http", S3) };

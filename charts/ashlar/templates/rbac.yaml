@@ -106,6 +106,10 @@ rules:
     resources:
       - clusterroles
     verbs: [create, delete, get, list, patch, watch]
+  - apiGroups: ["snapshot.storage.k8s.io"]
+    resources:
+      - volumesnapshotclasses
+    verbs: [get, list, watch]
   - apiGroups: ["storage.k8s.io"]
     resources:
       - storageclasses
@@ -248,6 +252,10 @@ rules:
     resources:
       - rolebindings
     verbs: [create, delete, get, list, patch, watch]
+  - apiGroups: ["snapshot.storage.k8s.io"]
+    resources:
+      - volumesnapshots
+    verbs: [create, delete, get, list, watch]
   - apiGroups: ["workloads.kubeblocks.io"]
     resources:
       - instancesets

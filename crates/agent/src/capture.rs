@@ -48,6 +48,17 @@ pub async fn output(command: &mut Command, timeout: Duration) -> anyhow::Result<
     finished.ok().with_context(|| format!("timed out after {} s", timeout.as_secs()))
 }
 
+/// Runs `producer` with its output as the input of `consumer`. Returns what each has printed besides.
+pub async fn pipe(producer: &mut Command, consumer: &mut Command) -> anyhow::Result<[Output; 2]> {
+    let mut first = Process::spawn_helper(producer.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()))?;
+    let between = first.stdout.take().context("the program has no output")?.into_owned_fd()?;
+    let mut second = Process::spawn_helper(consumer.stdin(between).stdout(Stdio::piped()).stderr(Stdio::piped()))?;
+    // The command holds the pipe open, so the producer would not notice that the consumer has ended.
+    consumer.stdin(Stdio::null());
+    let finish = async |process: &mut Process| Capture::default().finish(process).await;
+    Ok(tokio::join!(finish(&mut first), finish(&mut second)).into())
+}
+
 /// A program's output so far. It lives outside the future that fills it, so that a timeout can still report it.
 #[derive(Default)]
 pub(crate) struct Capture {

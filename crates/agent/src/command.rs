@@ -12,7 +12,7 @@ use ashlar_protocol::pod::{self, LoadTask};
 use clap::Parser;
 use futures::{StreamExt, stream};
 use nix::sys::signal::Signal;
-use tokio::signal::unix::signal;
+use tokio::{runtime::Builder, signal::unix::signal};
 
 use crate::{Context, DriverEntry, log, process, server, transfer, worker};
 
@@ -54,7 +54,11 @@ pub fn main(drivers: &[DriverEntry]) -> ExitCode {
     let context = Context::new(std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect());
     log::start(&context);
 
-    let result = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Into::into);
+    // A backup signs, encrypts and sends several parts at once. Whatever starts programs needs a single thread.
+    let cores =
+        if matches!(command, Command::Worker(worker::Task::Take { .. })) { ashlar_repository::cores() } else { 1 };
+    let mut builder = if cores > 1 { Builder::new_multi_thread() } else { Builder::new_current_thread() };
+    let result = builder.worker_threads(cores).enable_all().build().map_err(Into::into);
     let result = result.and_then(|runtime| {
         let result = runtime.block_on(execute(command, &context, drivers));
         // A look-up that hangs in the resolver must not hold up the exit.

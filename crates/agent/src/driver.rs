@@ -44,6 +44,8 @@ pub enum Operation {
     RemoveShard { shard: String },
     /// For a pooler: hold new transactions, and succeed once none is left on the primary of this epoch.
     Drain { epoch: i64 },
+    /// Before a volume snapshot: put every acknowledged write on disk.
+    Flush,
     /// Output [`Driver::needs`] as JSON. The agent does this itself.
     ListNeeds,
 }
@@ -74,6 +76,7 @@ impl Operation {
             OperationName::AddShard => Self::AddShard { shard: required("KB_ADD_SHARD_NAME")? },
             OperationName::RemoveShard => Self::RemoveShard { shard: required("KB_REMOVE_SHARD_NAME")? },
             OperationName::Drain => Self::Drain { epoch: required(env::EPOCH)?.parse()? },
+            OperationName::Flush => Self::Flush,
             OperationName::ListNeeds => Self::ListNeeds,
         })
     }

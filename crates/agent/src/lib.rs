@@ -24,9 +24,9 @@ mod text;
 mod transfer;
 mod worker;
 
-pub use capture::{Output, output};
+pub use capture::{Output, output, pipe};
 pub use command::main;
-pub use context::{Context, Pod, ROOT_VARIABLE};
+pub use context::{Context, Pod, ROOT_VARIABLE, cryptography};
 pub use declarations::Declarations;
 pub use driver::{Driver, Operation, OperationName, Parameters};
 pub use metrics::Metrics;

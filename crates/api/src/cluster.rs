@@ -71,11 +71,16 @@ api_structs! {
     pub struct ClusterBackup {
         /// The method that archives WAL or binlog. Defaults to the engine's first continuous method.
         pub continuous_method: String,
+        /// How many CPU cores a full or incremental backup of a built-in engine may use to compress, encrypt and
+        /// upload. Defaults to 1.
+        #[schemars(range(min = 1, max = 64))]
+        pub cores: Option<i32>,
         /// When full backups start: five cron fields, in UTC. If unset, the BackupSchedule keeps its own.
         pub cron_expression: String,
         /// Take full backups on a schedule.
         pub enabled: bool,
-        /// Take incremental backups on a schedule, with the method that builds on `method`.
+        /// Take incremental backups on a schedule, with the method that builds on `method`. This also schedules
+        /// full backups, as `enabled` does.
         pub incremental_backup_enabled: bool,
         /// When incremental backups start: five cron fields, in UTC.
         pub incremental_cron_expression: String,
@@ -97,16 +102,17 @@ api_structs! {
         pub parameters: BTreeMap<String, String>,
         /// For a continuous Backup, the time to recover to: an RFC 3339 time, or `latest`.
         pub pitr: String,
-        /// The Backup to restore.
+        /// The Backup to restore, or the BackupRepo in which to look for one.
         pub source: RestoreSource,
     }
 
     pub struct RestoreSource {
         /// Must be `dataprotection.kubeblocks.io`.
         pub api_group: Required<String>,
-        /// Must be `Backup`.
+        /// `Backup`, or `BackupRepo` for the newest data that a Cluster of this name and namespace has left there. With
+        /// `BackupRepo`, the Cluster starts empty if it has no backup at all.
         pub kind: Required<String>,
-        /// The Backup's name.
+        /// The name of the Backup or BackupRepo.
         pub name: Required<String>,
         /// The Backup's namespace. Defaults to the Cluster's. A Backup elsewhere must allow this namespace with the
         /// annotation `ashlar.dev/allowed-namespaces`.

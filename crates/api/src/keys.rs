@@ -151,6 +151,8 @@ pub mod label {
             /// On a pod that runs a step of a backup or a restore, and on its Secret: the UID of the object that it
             /// works for.
             pub const WORKER_OF: &str = "ashlar.dev/worker-of";
+            /// On a PVC that keeps a volume which a restore in place has taken from a Cluster: the Cluster's name.
+            pub const KEPT_FROM: &str = "ashlar.dev/kept-from";
             /// On the objects of an installation: `operator`, `storage`, or the name of a built-in engine.
             pub const PART: &str = "ashlar.dev/part";
             /// `true` on a User's generated Secret. RabbitMQ's own operator sees only Secrets with this label.
@@ -273,6 +275,11 @@ pub mod annotation {
                 pub const METRICS_PORT: &str = "ashlar.dev/metrics-port" => Number on [ComponentDefinition, InstanceSet];
                 /// Restore only a component's first replica. The others copy their data from it.
                 pub const RESTORES_ONE: &str = "ashlar.dev/restores-one-replica" => Flag on [ActionSet];
+                /// The backups hold all of a Cluster's data, so they may be restored in place. The value lists the
+                /// beginnings of the names of other definitions whose components start anew then, such as `[]`.
+                pub const RESTORES_IN_PLACE: &str = "ashlar.dev/restores-in-place" => Json on [ActionSet];
+                /// The restore step can copy one database into a running Cluster.
+                pub const RESTORES_DATABASE: &str = "ashlar.dev/restores-one-database" => Flag on [ActionSet];
                 /// A command, as a list of strings, that must succeed in the restored pods for a backup to pass
                 /// verification.
                 pub const VERIFY_COMMAND: &str = "ashlar.dev/check" => Json on [ActionSet];
@@ -322,6 +329,14 @@ pub mod annotation {
                 /// The restore request, as JSON. It is on a Component and an InstanceSet while they are restored, and
                 /// on a PVC until it is filled.
                 pub const RESTORE_REQUEST: &str = "ashlar.dev/restore-order";
+                /// On a PVC that was made from a snapshot: a restore has begun to change it.
+                pub const RESTORE_STARTED: &str = "ashlar.dev/restore-started";
+                /// On a Cluster: what a restore in place needs of its components, as JSON.
+                pub const IN_PLACE_RESTORE: &str = "ashlar.dev/in-place-restore";
+                /// On a continuous Backup: a restore in place has replaced the data whose log it archives.
+                pub const SUPERSEDED: &str = "ashlar.dev/superseded";
+                /// On a VolumeSnapshot: the pod's UID, role and epoch when the snapshot was asked for.
+                pub const TAKEN_FROM: &str = "ashlar.dev/taken-from";
                 /// On a restored PVC: for which Cluster it was filled, from which Backup and to what time.
                 pub const RESTORED_FROM: &str = "ashlar.dev/restored-from";
                 /// How release 0.1.0 stored the Backup's `status.retentionPolicy`. It is still read.
@@ -395,6 +410,8 @@ pub mod finalizer {
     pub const SHARDING_DEFINITION: &str = "shardingdefinition.kubeblocks.io/finalizer";
 
     pub const BACKUP: &str = "dataprotection.kubeblocks.io/finalizer";
+    /// On an OpsRequest that restores in place.
+    pub const OPS_REQUEST: &str = "opsrequest.kubeblocks.io/finalizer";
     /// On a Database or DatabaseUser.
     pub const DATABASE: &str = "databases.ashlar.dev/finalizer";
 
@@ -404,7 +421,7 @@ pub mod finalizer {
     }
 
     /// All finalizers except those of the `rabbitmq.com` kinds.
-    pub const ALL: [&str; 8] = [
+    pub const ALL: [&str; 9] = [
         CLUSTER,
         COMPONENT,
         INSTANCE_SET,
@@ -412,6 +429,7 @@ pub mod finalizer {
         COMPONENT_DEFINITION,
         SHARDING_DEFINITION,
         BACKUP,
+        OPS_REQUEST,
         DATABASE,
     ];
 }

@@ -409,10 +409,15 @@ api_structs! {
         /// The Backup's namespace. Defaults to the request's. A Backup elsewhere needs the annotation
         /// `ashlar.dev/allowed-namespaces`.
         pub backup_namespace: String,
+        /// Copy one database into the Cluster, which exists and keeps running.
+        pub database: Option<DatabaseChoice>,
         /// Stored, but Ashlar does not act on it. The `postReady` steps always wait until all components run.
         pub defer_post_ready_until_cluster_running: bool,
         /// Environment variables for the restore's steps.
         pub env: Vec<EnvVar>,
+        /// Replace the data of the Cluster, which exists and keeps its spec. Its old volumes are kept under other
+        /// names, and are put back if the restore fails or the request is cancelled or deleted.
+        pub in_place: bool,
         /// Parameters for the backup's ActionSet.
         pub parameters: Vec<NamedValue>,
         /// The number of replicas of the restored component. Defaults to the original's.
@@ -426,6 +431,13 @@ api_structs! {
         pub without_schedule: bool,
     }
 
+    pub struct DatabaseChoice {
+        /// The database's name in the Backup.
+        pub name: Required<String>,
+        /// The name that the database gets. It must not exist. Defaults to `name`.
+        pub target_name: String,
+    }
+
     pub struct FromBackup {
         /// The Backup's name. For a built-in engine it must be a backup of the same component.
         pub name: Required<String>,
@@ -435,6 +447,21 @@ api_structs! {
         pub restore_env: Vec<EnvVar>,
         /// For a continuous Backup, the time to recover to: an RFC 3339 time, or `latest`.
         pub restore_point_in_time: String,
+    }
+}
+
+api_enums! {
+    #[derive(Default)]
+    pub enum InPlaceStep {
+        /// The pods are being stopped.
+        #[default]
+        Stopping,
+        /// The volumes are being bound to the PVCs that keep them.
+        MovingVolumes,
+        /// The InstanceSets are being replaced, so that nothing of the old data is on record.
+        ReplacingSets,
+        /// The new volumes are being filled, or the old ones are back, and the pods are being started.
+        Starting,
     }
 }
 
@@ -453,6 +480,8 @@ api_structs! {
         pub conditions: Vec<Condition>,
         /// Ashlar never sets this field.
         pub extras: Vec<BTreeMap<String, String>>,
+        /// How far a restore in place has come, and where the volumes are.
+        pub in_place: Option<InPlaceStatus>,
         /// The components as they were before the request.
         pub last_configuration: Option<LastConfiguration>,
         /// What the request waits for, or why it ended without success.
@@ -465,6 +494,33 @@ api_structs! {
         pub start_timestamp: Option<Time>,
         /// What the operator is waiting for, with the root cause first.
         pub waits: Vec<Wait>,
+    }
+
+    pub struct InPlaceStatus {
+        /// The components and shardings that get new volumes. The first is the one that is restored.
+        pub components: Vec<String>,
+        /// Why the old volumes are put back.
+        pub failure: Option<Wait>,
+        /// The volumes that the restore had filled when it was undone. They may have taken writes.
+        pub new_volumes: Vec<KeptVolume>,
+        /// The volumes that the Cluster had before.
+        pub old_volumes: Vec<KeptVolume>,
+        /// The UIDs of the InstanceSets that are being replaced.
+        pub replaced_sets: Vec<String>,
+        /// What the request is doing.
+        #[serde(default)]
+        pub step: InPlaceStep,
+    }
+
+    pub struct KeptVolume {
+        /// The name of the Cluster's PVC.
+        pub claim_name: String,
+        /// The name of the PVC that keeps the volume.
+        pub kept_claim_name: String,
+        /// The labels of the Cluster's PVC.
+        pub labels: BTreeMap<String, String>,
+        /// The name of the PersistentVolume.
+        pub volume_name: String,
     }
 
     pub struct ComponentProgress {

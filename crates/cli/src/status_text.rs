@@ -145,6 +145,17 @@ pub fn tree(status: &Status) -> String {
         ),
         ("Backups", status.backups.len(), table(&[], status.backups.iter().take(MAX_ROWS).map(backup).collect())),
         (
+            "Transfers",
+            0,
+            lines(
+                status
+                    .transfers
+                    .iter()
+                    .map(|transfer| format!("{} {}: {}", transfer.kind, transfer.name, transfer.text()))
+                    .collect(),
+            ),
+        ),
+        (
             "Restores to any time",
             0,
             lines(windows.map(|window| format!("from {} to {}", window.start, window.end)).collect()),

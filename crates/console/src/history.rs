@@ -41,9 +41,17 @@ pub fn backups(status: &Status) -> Markup {
         .card {
             h2 { "Backups" (more(status.backups.len())) }
             @if let Some(trouble) = &status.summary.backup_trouble { p.banner { (trouble) } }
-            @if status.backups.is_empty() { p.empty { "None yet." } }
+            @if status.backups.is_empty() && status.transfers.is_empty() { p.empty { "None yet." } }
             (timeline(status).unwrap_or_default())
             ul.rows {
+                @for transfer in &status.transfers {
+                    li {
+                        div { b { (transfer.kind) " " (transfer.name) } small { (transfer.text()) } }
+                        @if let Some(total) = transfer.progress.total_bytes {
+                            progress value=(transfer.progress.bytes) max=(total) aria-label="Progress" {}
+                        }
+                    }
+                }
                 @for backup in status.backups.iter().take(MAX_ROWS) {
                     li {
                         div { b { (backup.name) } small { (backup.method) " " (backup.rounded_size()) } }

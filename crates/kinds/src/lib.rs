@@ -12,7 +12,8 @@ use ashlar_api::{
     Cluster, ClusterDefinition, Component, ComponentDefinition, ComponentVersion, InstanceSet, Rollout,
     ServiceDescriptor, ShardingDefinition, SidecarDefinition,
     backup::{
-        ActionSet, Backup, BackupPolicy, BackupPolicyTemplate, BackupRepo, BackupSchedule, Restore, StorageProvider,
+        ActionSet, Backup, BackupPolicy, BackupPolicyTemplate, BackupRepo, BackupSchedule, Restore, SNAPSHOT_GROUP,
+        StorageProvider, VolumeSnapshot, VolumeSnapshotClass,
     },
     database::{self, Database, DatabaseUser},
     operations::OpsRequest,
@@ -110,7 +111,7 @@ kinds! {
     Database, DatabaseUser,
     Pod, PersistentVolumeClaim, Service, ConfigMap, Secret, ServiceAccount, RoleBinding, ClusterRole, EndpointSlice,
     PersistentVolume,
-    StorageClass, Node, PodDisruptionBudget, RabbitmqCluster,
+    StorageClass, Node, PodDisruptionBudget, RabbitmqCluster, VolumeSnapshot, VolumeSnapshotClass,
 }
 
 impl Kind {
@@ -125,6 +126,11 @@ impl Kind {
             let message = error.to_string();
             serde::de::Error::custom(message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause))
         })
+    }
+
+    /// Whether the kind exists only where Kubernetes' snapshot controller is installed.
+    pub fn is_of_snapshots(self) -> bool {
+        self.group() == SNAPSHOT_GROUP
     }
 
     /// Whether objects of this kind declare a login inside a Cluster's engine.

@@ -15,7 +15,7 @@ use ashlar_workload as workload;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 
 pub use ashlar_apps::pod_count;
-pub use ashlar_backup::{RecordedCluster, restored_cluster};
+pub use ashlar_backup::{Choice, NoChoice, RecordedCluster, restored_cluster};
 pub use ashlar_database::Resource as LoginResource;
 pub use ashlar_kinds::{AnyObject, Key, Kind, Object};
 pub use ashlar_operations::queues_behind;

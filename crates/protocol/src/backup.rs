@@ -10,6 +10,8 @@ use serde_json::Value;
 
 /// Holds the repository's settings, and whatever else the operator has for the worker.
 pub const FILES_DIR: &str = "/etc/datasafed";
+/// An empty volume of a worker that takes a backup.
+pub const SCRATCH_DIR: &str = "/scratch";
 pub const SETTINGS_FILE: &str = "datasafed.conf";
 /// The description in a backup's folder. It is written last, so a folder without it is not a complete backup.
 pub const DESCRIPTION_FILE: &str = "ashlar-backup.json";
@@ -42,6 +44,16 @@ pub mod env {
     pub const FULL_PATH: &str = "ASHLAR_FULL_BACKUP_PATH";
     /// The restored data will join a running database as a replica, so the restore must not change it.
     pub const AS_REPLICA: &str = "ASHLAR_RESTORE_AS_REPLICA";
+    /// The Backup that an incremental backup builds on. Its folder is beside [`FOLDER`].
+    pub const PARENT: &str = "DP_PARENT_BACKUP_NAME";
+    /// The volume was made from a volume snapshot that began at this time, so no full backup is read.
+    pub const SNAPSHOT_TIME: &str = "ASHLAR_SNAPSHOT_TIME";
+    /// A [`super::DatabaseCopy`] as JSON.
+    pub const DATABASE_COPY: &str = "ASHLAR_DATABASE_COPY";
+    /// For how many seconds a transfer waits for a store that fails.
+    pub const OUTAGE_SECONDS: &str = "ASHLAR_OUTAGE_SECONDS";
+    /// A scan reports only the backups of the Cluster with this name.
+    pub const ONLY_CLUSTER: &str = "ASHLAR_ONLY_CLUSTER";
     /// A var of a [`crate::Configuration`]: no log from before this time is needed. Without it, the whole log is kept.
     pub const KEEP_FROM: &str = "ASHLAR_KEEP_FROM";
 }
@@ -50,8 +62,12 @@ pub mod env {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum Extract {
-    /// The whole database. The reply is a [`FullBackup`].
+    /// The whole database, in a form that every release restores. The reply is a [`FullBackup`].
     Full,
+    /// Like `Full`, but as a copy of the files wherever the engine can make one. An agent that answers `Size` knows it.
+    Files,
+    /// The reply is the approximate number of bytes that `Files` would send, or null. No data is sent.
+    Size,
     /// The current end of the log. The reply is a [`Mark`], and no data is sent.
     Mark {
         /// The cursor up to which the log is archived.
@@ -72,6 +88,28 @@ pub struct FullBackup {
     /// What the driver needs to know to restore it.
     #[serde(rename = "facts")]
     pub metadata: Value,
+    /// What users should know of this backup.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notices: Vec<String>,
+}
+
+/// Asks a restore to copy one database into a running Cluster.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DatabaseCopy {
+    pub name: String,
+    pub target_name: String,
+    /// The Service of the Cluster's primary.
+    pub host: String,
+}
+
+/// How far a backup or a restore has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Transfer {
+    pub bytes: u64,
+    pub total_bytes: Option<u64>,
+    pub bytes_per_second: u64,
 }
 
 /// A point in the log: every commit that was acknowledged by `time` lies before `cursor`.
@@ -128,6 +166,7 @@ pub enum WorkerReport {
     Archive(Archive),
     Backups { found: Vec<FoundBackup>, unreadable: Vec<String> },
     Accounts(BTreeMap<String, String>),
+    Transfer(Transfer),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -187,6 +226,13 @@ pub struct FoundBackup {
     pub folder: String,
     pub description: Description,
     pub archive: Option<Archive>,
+}
+
+impl FoundBackup {
+    /// The name of the Cluster that was backed up.
+    pub fn cluster(&self) -> &str {
+        self.description.backup["metadata"]["labels"]["app.kubernetes.io/instance"].as_str().unwrap_or_default()
+    }
 }
 
 /// Prints no contents, which may be passwords.

@@ -32,7 +32,10 @@ pub const VERSION: u32 = 1;
 
 /// Grows with each release whose drivers protect against something new. Unlike a [`Capability`], it holds back no
 /// message: it tells users what an older agent lacks, as listed in a definition's `agentRevisions`.
-pub const REVISION: i32 = 2;
+pub const REVISION: i32 = 3;
+
+/// The first [`REVISION`] with which every replica makes sure that its backup has all acknowledged writes.
+pub const REPLICA_BACKUP_REVISION: i32 = 3;
 
 /// The first [`REVISION`] that applies [`access::Access`], serves a pooler, and lists what its data needs of an image.
 pub const ACCESS_REVISION: i32 = 2;

@@ -4,12 +4,17 @@ use std::{fs, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use object_store::{
-    Certificate, ClientOptions, ObjectStore, RetryConfig, aws::AmazonS3Builder, azure::MicrosoftAzureBuilder,
-    gcp::GoogleCloudStorageBuilder, list::PaginatedListStore, local::LocalFileSystem, multipart::MultipartStore,
+    Certificate, ClientOptions, ObjectStore, RetryConfig,
+    aws::{AmazonS3, AmazonS3Builder, Checksum},
+    azure::MicrosoftAzureBuilder,
+    gcp::GoogleCloudStorageBuilder,
+    list::PaginatedListStore,
+    local::LocalFileSystem,
+    multipart::MultipartStore,
 };
 use url::Url;
 
-use crate::location::{Bucket, GoogleKey, Location, Service};
+use crate::location::{Bucket, GoogleKey, Location, S3, ServerSideEncryption, Service};
 
 /// The time limit for a response, which includes sending a part. A whole download has none, since it may take hours.
 const READ_TIMEOUT: Duration = Duration::from_secs(240);
@@ -37,30 +42,55 @@ pub trait Remote: ObjectStore + MultipartStore + PaginatedListStore {}
 
 impl<T: ObjectStore + MultipartStore + PaginatedListStore> Remote for T {}
 
+fn retry(bucket: &Bucket) -> RetryConfig {
+    RetryConfig { max_retries: bucket.retries, ..Default::default() }
+}
+
+fn without_slash(url: &Url) -> String {
+    url.as_str().trim_end_matches('/').to_owned()
+}
+
+pub fn s3(bucket: &Bucket, settings: &S3) -> Result<AmazonS3> {
+    let S3 { key, region, is_virtual_hosted, encryption, has_object_lock } = settings;
+    let mut builder = key.as_ref().map_or_else(AmazonS3Builder::from_env, |key| {
+        let builder = AmazonS3Builder::new().with_access_key_id(&key.id).with_secret_access_key(&key.secret);
+        match &key.token {
+            Some(token) => builder.with_token(token),
+            None => builder,
+        }
+    });
+    let (endpoint, is_virtual_hosted) = address(bucket.endpoint.as_ref(), &bucket.name, *is_virtual_hosted)?;
+    if let Some(endpoint) = &endpoint {
+        builder = builder.with_endpoint(without_slash(endpoint));
+    }
+    if let Some(region) = region {
+        builder = builder.with_region(region);
+    }
+    let encryption_kind = "server_side_encryption".parse()?;
+    builder = match encryption {
+        None => builder,
+        Some(ServerSideEncryption::Managed) => builder.with_config(encryption_kind, "AES256"),
+        Some(ServerSideEncryption::Kms(None)) => builder.with_config(encryption_kind, "aws:kms"),
+        Some(ServerSideEncryption::Kms(Some(key))) => builder.with_sse_kms_encryption(key),
+    };
+    // Several compatible stores refuse this checksum, so it is sent only where it is needed.
+    if *has_object_lock {
+        builder = builder.with_checksum_algorithm(Checksum::SHA256);
+    }
+    // Several have no bulk deletion either, Google's among them.
+    builder = builder.with_virtual_hosted_style_request(is_virtual_hosted).with_disable_bulk_delete(true);
+    Ok(builder
+        .with_bucket_name(&bucket.name)
+        .with_client_options(options(bucket)?)
+        .with_retry(retry(bucket))
+        .build()?)
+}
+
 pub fn open(bucket: &Bucket) -> Result<Arc<dyn Remote>> {
     let options = options(bucket)?;
-    let retry = RetryConfig { max_retries: bucket.retries, ..Default::default() };
-    let without_slash = |url: &Url| url.as_str().trim_end_matches('/').to_owned();
+    let retry = retry(bucket);
     Ok(match &bucket.service {
-        Service::S3 { key, region, is_virtual_hosted } => {
-            let mut builder = key.as_ref().map_or_else(AmazonS3Builder::from_env, |key| {
-                let builder = AmazonS3Builder::new().with_access_key_id(&key.id).with_secret_access_key(&key.secret);
-                match &key.token {
-                    Some(token) => builder.with_token(token),
-                    None => builder,
-                }
-            });
-            let (endpoint, is_virtual_hosted) = address(bucket.endpoint.as_ref(), &bucket.name, *is_virtual_hosted)?;
-            if let Some(endpoint) = &endpoint {
-                builder = builder.with_endpoint(without_slash(endpoint));
-            }
-            if let Some(region) = region {
-                builder = builder.with_region(region);
-            }
-            // Several compatible stores have no bulk deletion, Google's among them.
-            builder = builder.with_virtual_hosted_style_request(is_virtual_hosted).with_disable_bulk_delete(true);
-            Arc::new(builder.with_bucket_name(&bucket.name).with_client_options(options).with_retry(retry).build()?)
-        }
+        Service::S3(settings) => Arc::new(s3(bucket, settings)?),
         Service::Google { key } => {
             let mut builder = match key {
                 Some(GoogleKey::Json(json)) => GoogleCloudStorageBuilder::new().with_service_account_key(json),
@@ -95,7 +125,7 @@ fn address(endpoint: Option<&Url>, bucket: &str, is_virtual_hosted: bool) -> Res
     Ok((endpoint, is_virtual_hosted))
 }
 
-fn options(bucket: &Bucket) -> Result<ClientOptions> {
+pub fn options(bucket: &Bucket) -> Result<ClientOptions> {
     #[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     // This code runs in add-ons' images, which may have no CA certificates, so the public roots are built in.

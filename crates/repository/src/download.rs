@@ -15,10 +15,11 @@ use tokio::runtime::Handle;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use crate::{
-    Repository,
+    Repository, cores,
     encryption::Decryptor,
     error::{Damage, Damaged, describe},
     names,
+    read_ahead::{RANGE_BYTES, ReadAhead},
 };
 
 const BUFFER_BYTES: usize = 256 << 10;
@@ -122,19 +123,25 @@ impl Read for Pieces {
             None => self.advance(buffer).map_err(Failure::from),
         };
         self.failure = result.clone().err();
-        Ok(result.inspect(|count| self.repository.note_progress(*count))?)
+        let count = result?;
+        self.repository.note_progress(count);
+        self.repository.downloaded.fetch_add(count as u64, Relaxed);
+        Ok(count)
     }
 }
 
 impl Repository {
     async fn piece(&self, object: &Path, start: u64) -> Result<Option<Piece>> {
         let options = GetOptions { range: (start > 0).then_some(GetRange::Offset(start)), ..Default::default() };
-        let found = match self.store.get_opts(object, options).await {
+        let found = match self.outage.outlast(|| self.store.get_opts(object, options.clone())).await {
             Err(object_store::Error::NotFound { .. }) => return Ok(None),
             found => found?,
         };
         let (bytes, is_remote): (Box<dyn Read + Send>, _) = match found.payload {
             GetResultPayload::File(file, _) => (Box::new(file), false),
+            GetResultPayload::Stream(_) if found.meta.size > start + 2 * RANGE_BYTES => {
+                (Box::new(SyncIoBridge::new(StreamReader::new(Box::pin(self.ranges(found.meta.clone(), start))))), true)
+            }
             GetResultPayload::Stream(body) => {
                 (Box::new(SyncIoBridge::new(StreamReader::new(body.map_err(io::Error::other)))), true)
             }
@@ -163,16 +170,20 @@ impl Repository {
         let work = async {
             let first = self.object(path)?;
             let Some(current) = self.piece(&first, 0).await? else { return Err(self.explain_absence(path).await?) };
+            let is_large = current.meta.size > RANGE_BYTES;
             let pieces = Pieces { repository: self.clone(), first, number: 0, current, failure: None };
             let passphrase = self.passphrase.clone();
             let saw_damage = saw_damage.clone();
             let decode = move || {
-                let mut source: Box<dyn Read> = Box::new(BufReader::with_capacity(BUFFER_BYTES, pieces));
+                let mut source: Box<dyn Read + Send> = Box::new(BufReader::with_capacity(BUFFER_BYTES, pieces));
                 if let Some(passphrase) = passphrase {
                     source = Box::new(Decryptor::new(&passphrase, source)?);
                 }
                 if is_compressed {
                     source = Box::new(Decompressor(zstd::Decoder::new(Marked(source))?));
+                }
+                if is_large && cores() > 1 {
+                    source = Box::new(ReadAhead::new(source));
                 }
                 consume(&mut BufReader::with_capacity(BUFFER_BYTES, DamageDetector { source, saw_damage }))
             };

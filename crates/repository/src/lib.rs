@@ -12,10 +12,14 @@ mod download;
 mod encryption;
 mod error;
 mod gateway;
+pub mod increments;
 mod listing;
 mod location;
 mod multipart;
 mod names;
+mod object_lock;
+mod outage;
+mod read_ahead;
 mod upload;
 
 #[cfg(test)]
@@ -27,11 +31,13 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use anyhow::Result;
 use object_store::{ObjectStore, multipart::MultipartStore};
 
+use self::outage::Outage;
 pub use self::{
     encryption::Passphrase,
     error::{Damaged, describe},
@@ -51,7 +57,9 @@ pub struct Repository {
     folder: Vec<String>,
     passphrase: Option<Passphrase>,
     layout: Layout,
+    outage: Outage,
     progress: Arc<AtomicU64>,
+    downloaded: Arc<AtomicU64>,
 }
 
 /// How a file is split. S3 takes at most 10,000 parts for an object, and larger parts would need more memory, so a
@@ -77,7 +85,27 @@ impl Repository {
         let ((store, parts), prefix) = connect::connect(location)?;
         let mount = if let Location::Folder(path) = location { Some(path.clone()) } else { None };
         let folder = [names::segments(prefix)?, names::segments(folder)?].concat();
-        Ok(Self { store, parts, mount, folder, passphrase, layout: Layout::STORED, progress: Arc::default() })
+        Ok(Self {
+            store,
+            parts,
+            mount,
+            folder,
+            passphrase,
+            layout: Layout::STORED,
+            outage: Outage::default(),
+            progress: Arc::default(),
+            downloaded: Arc::default(),
+        })
+    }
+
+    /// Returns the same folder, whose transfers wait this long for a store that fails.
+    pub fn outlasting(self, outage: Duration) -> Self {
+        Self { outage: Outage(outage), ..self }
+    }
+
+    /// The stored bytes that this repository and its clones have read.
+    pub fn downloaded(&self) -> u64 {
+        self.downloaded.load(Relaxed)
     }
 
     /// Returns the same folder without the passphrase.
@@ -97,4 +125,9 @@ impl Repository {
     pub fn encrypts(&self) -> bool {
         self.passphrase.is_some()
     }
+}
+
+/// The cores that this process may use, by its container's limit. More than eight would only cost memory.
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from).min(8)
 }

@@ -36,9 +36,25 @@ pub struct Bucket {
 
 /// The kind of object store, with its credentials. Without a key, the pod's own identity is used.
 pub enum Service {
-    S3 { key: Option<AccessKey>, region: Option<String>, is_virtual_hosted: bool },
+    S3(S3),
     Google { key: Option<GoogleKey> },
     Azure { account: String, key: Option<String> },
+}
+
+pub struct S3 {
+    pub key: Option<AccessKey>,
+    pub region: Option<String>,
+    pub is_virtual_hosted: bool,
+    pub encryption: Option<ServerSideEncryption>,
+    /// The bucket locks every new object, and so takes none without a checksum.
+    pub has_object_lock: bool,
+}
+
+pub enum ServerSideEncryption {
+    /// With a key that the store manages.
+    Managed,
+    /// With this KMS key, or else with the account's default one.
+    Kms(Option<String>),
 }
 
 pub struct AccessKey {
@@ -124,10 +140,23 @@ impl Settings {
         // Without an endpoint, another provider's keys and data would go to Amazon.
         let is_amazon = provider.is_empty() || provider.eq_ignore_ascii_case("AWS");
         ensure!(is_amazon || self.get("endpoint").is_some_and(|url| !url.is_empty()), "endpoint is not set");
-        Ok(Service::S3 {
+        let encryption = self.server_side_encryption()?;
+        Ok(Service::S3(S3 {
             key: self.require_key_or_env_auth(key, "access_key_id")?,
             region: self.take("region"),
             is_virtual_hosted,
+            encryption,
+            has_object_lock: self.flag("object_lock")? == Some(true),
+        }))
+    }
+
+    fn server_side_encryption(&mut self) -> Result<Option<ServerSideEncryption>> {
+        let kind = self.take("server_side_encryption").map(|kind| kind.to_ascii_lowercase());
+        Ok(match (kind.as_deref(), self.take("sse_kms_key_id")) {
+            (None, None) => None,
+            (Some("aes256"), None) => Some(ServerSideEncryption::Managed),
+            (None | Some("aws:kms"), key) => Some(ServerSideEncryption::Kms(key)),
+            _ => bail!("server_side_encryption must be aws:kms, or AES256 without a sse_kms_key_id"),
         })
     }
 
@@ -189,7 +218,7 @@ mod tests {
         let saved = format!("\u{feff}{}", MINIO.replace('\n', " \r\n"));
         for text in [MINIO, &quoted, &typed, &saved, &format!("[other]\nroot = x\n{MINIO}")] {
             let Ok((Location::Bucket(bucket), unused)) = read(text) else { panic!("{text}") };
-            let Service::S3 { key: Some(key), region: None, is_virtual_hosted: false } = bucket.service else {
+            let Service::S3(S3 { key: Some(key), region: None, is_virtual_hosted: false, .. }) = bucket.service else {
                 panic!()
             };
             assert_eq!([&*key.secret, &bucket.name, &bucket.prefix], ["s3cr#t/+=", "backups", "site"]);
@@ -206,6 +235,7 @@ mod tests {
             ("access_key_id = id", "access_key_id =", "must be set together"),
             ("access_key_id = id\nsecret_access_key = s3cr#t/+=", "", "set env_auth = true"),
             ("env_auth = false", "env_auth = s3cr#t", "env_auth must be true or false"),
+            ("region =", "server_side_encryption = s3cr", "server_side_encryption must be"),
             ("minio:9000", "", "endpoint is not set"),
             ("minio:9000", "http://id:s3cr@minio", "cannot hold a login"),
             ("backups/site", "s3://backups", "root must be a bucket's name"),

@@ -7,7 +7,7 @@ use anyhow::Result;
 use futures::{FutureExt, future::BoxFuture};
 use object_store::{
     Error::NotFound,
-    MultipartUpload, ObjectStoreExt,
+    MultipartUpload, ObjectStoreExt, PutPayload,
     multipart::{MultipartStore, PartId},
     path::Path,
 };
@@ -15,6 +15,7 @@ use object_store::{
 use crate::{
     Repository,
     names::{self, UPLOAD_MARKER},
+    outage::Outage,
 };
 
 pub enum Upload {
@@ -28,15 +29,16 @@ impl Repository {
             return Ok(Upload::Folder(self.store.put_multipart(&object).await?));
         };
         self.abort_unfinished_upload(&object).await?;
-        let id = store.create_multipart(&object).await?;
-        self.store.put(&names::with_suffix(&object, UPLOAD_MARKER)?, id.clone().into()).await?;
+        let id = self.outage.outlast(|| store.create_multipart(&object)).await?;
+        let marker = names::with_suffix(&object, UPLOAD_MARKER)?;
+        self.outage.outlast(|| self.store.put(&marker, id.clone().into())).await?;
         Ok(Upload::Bucket { store, object, id, parts: Arc::default() })
     }
 
     /// Aborts the unfinished upload of `object`, if it has a marker.
     pub(crate) async fn abort_unfinished_upload(&self, object: &Path) -> Result<()> {
         let marker = names::with_suffix(object, UPLOAD_MARKER)?;
-        let id = match self.store.get(&marker).await {
+        let id = match self.outage.outlast(|| self.store.get(&marker)).await {
             Err(NotFound { .. }) => return Ok(()),
             found => String::from_utf8(found?.bytes().await?.into())?,
         };
@@ -51,7 +53,7 @@ impl Repository {
 }
 
 impl Upload {
-    pub fn add(&mut self, part: Vec<u8>) -> BoxFuture<'static, object_store::Result<()>> {
+    pub fn add(&mut self, part: Vec<u8>, outage: Outage) -> BoxFuture<'static, object_store::Result<()>> {
         match self {
             Self::Folder(upload) => upload.put_part(part.into()),
             Self::Bucket { store, object, id, parts } => {
@@ -65,7 +67,8 @@ impl Upload {
                     parts.len() - 1
                 };
                 async move {
-                    let part_id = store.put_part(&object, &id, index, part.into()).await?;
+                    let part = PutPayload::from(part);
+                    let part_id = outage.outlast(|| store.put_part(&object, &id, index, part.clone())).await?;
                     parts.lock().unwrap_or_else(PoisonError::into_inner)[index] = Some(part_id);
                     Ok(())
                 }
@@ -86,7 +89,7 @@ impl Upload {
                     repository.store.put(object, Vec::new().into()).await?;
                     return repository.abort_unfinished_upload(object).await;
                 }
-                store.complete_multipart(object, id, parts).await?;
+                repository.outage.outlast(|| store.complete_multipart(object, id, parts.clone())).await?;
                 repository.delete(&names::with_suffix(object, UPLOAD_MARKER)?).await?;
             }
         }

@@ -3,11 +3,12 @@
 use std::{
     fs,
     io::{self, BufReader, BufWriter, Read, Write},
+    ops::RangeInclusive,
     os::unix::fs::PermissionsExt,
 };
 
 use anyhow::{Context, Result, anyhow};
-use object_store::{ObjectStoreExt, path::Path};
+use object_store::{ObjectStoreExt, PutPayload, path::Path};
 use tokio::{
     io::{AsyncReadExt, DuplexStream},
     task::{JoinHandle, JoinSet},
@@ -15,10 +16,11 @@ use tokio::{
 };
 use tokio_util::io::SyncIoBridge;
 
-use crate::{Passphrase, Repository, encryption::Encryptor, multipart::Upload, names};
+use crate::{Passphrase, Repository, cores, encryption::Encryptor, multipart::Upload, names};
 
-/// How many parts are sent at once. With the part that is being filled, they are an upload's memory use.
-const PARTS_IN_FLIGHT: usize = 2;
+/// How many parts are sent at once, by the number of cores. With the part that is being filled, they are an upload's
+/// memory use.
+const PARTS_IN_FLIGHT: RangeInclusive<usize> = 2..=3;
 const BUFFER_BYTES: usize = 256 << 10;
 /// The time allowed for aborting an upload, which is well within a pod's grace period.
 const ABORT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -26,7 +28,7 @@ const ABORT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The bytes to be stored, from a thread that reads, compresses and encrypts them.
 struct Parts {
     pipe: DuplexStream,
-    encoder: JoinHandle<io::Result<()>>,
+    encoder: JoinHandle<Result<()>>,
     size: usize,
 }
 
@@ -44,25 +46,37 @@ impl Parts {
     }
 }
 
-fn compress(source: impl Read, level: Option<i32>, mut sink: impl Write) -> io::Result<()> {
-    let mut source = BufReader::with_capacity(BUFFER_BYTES, source);
-    let Some(level) = level else { return io::copy(&mut source, &mut sink).map(drop) };
+fn compress(
+    produce: impl FnOnce(&mut dyn Write) -> Result<()>,
+    level: Option<i32>,
+    mut sink: impl Write,
+) -> Result<()> {
+    let Some(level) = level else { return produce(&mut sink) };
     let mut encoder = zstd::Encoder::new(sink, level)?;
     encoder.include_checksum(true)?;
-    io::copy(&mut source, &mut encoder)?;
-    encoder.finish().map(drop)
+    // The threads make one frame, just as a single thread does.
+    if cores() > 1 {
+        encoder.multithread(cores() as u32)?;
+    }
+    produce(&mut encoder)?;
+    Ok(encoder.finish().map(drop)?)
 }
 
-fn encode(source: impl Read, level: Option<i32>, passphrase: Option<Passphrase>, sink: impl Write) -> io::Result<()> {
+fn encode(
+    produce: impl FnOnce(&mut dyn Write) -> Result<()>,
+    level: Option<i32>,
+    passphrase: Option<Passphrase>,
+    sink: impl Write,
+) -> Result<()> {
     let mut sink = BufWriter::with_capacity(BUFFER_BYTES, sink);
     if let Some(passphrase) = passphrase {
         let mut encryptor = Encryptor::new(&passphrase, &mut sink)?;
-        compress(source, level, &mut encryptor)?;
+        compress(produce, level, &mut encryptor)?;
         encryptor.finish()?;
     } else {
-        compress(source, level, &mut sink)?;
+        compress(produce, level, &mut sink)?;
     }
-    sink.flush()
+    Ok(sink.flush()?)
 }
 
 impl Repository {
@@ -75,12 +89,25 @@ impl Repository {
         level: Option<i32>,
         stop: impl Future<Output = ()>,
     ) -> Result<u64> {
+        let copy =
+            |sink: &mut dyn Write| Ok(io::copy(&mut BufReader::with_capacity(BUFFER_BYTES, source), sink).map(drop)?);
+        self.write(path, copy, level, stop).await
+    }
+
+    /// Like [`Self::push`], but stores what `produce` writes. It runs on a thread of its own.
+    pub async fn write(
+        &self,
+        path: &str,
+        produce: impl FnOnce(&mut dyn Write) -> Result<()> + Send + 'static,
+        level: Option<i32>,
+        stop: impl Future<Output = ()>,
+    ) -> Result<u64> {
         let object = self.object(path)?;
         let passphrase = self.passphrase.clone();
         self.create_shared_folders(&object).with_context(|| format!("cannot make a folder for {path}"))?;
         let (writer, pipe) = tokio::io::duplex(4 * BUFFER_BYTES);
         let writer = SyncIoBridge::new(writer);
-        let encoder = tokio::task::spawn_blocking(move || encode(source, level, passphrase, writer));
+        let encoder = tokio::task::spawn_blocking(move || encode(produce, level, passphrase, writer));
         let parts = Parts { pipe, encoder, size: self.layout.part_bytes };
         let mut unfinished = Vec::new();
         let outcome = tokio::select! {
@@ -114,8 +141,10 @@ impl Repository {
         let mut part = parts.next().await?;
         if part.len() < parts.size {
             let bytes = part.len() as u64;
-            return Ok(self.store.put(object, part.into()).await.map(|_| bytes)?);
+            let payload = PutPayload::from(part);
+            return Ok(self.outage.outlast(|| self.store.put(object, payload.clone())).await.map(|_| bytes)?);
         }
+        let most_in_flight = cores().clamp(*PARTS_IN_FLIGHT.start(), *PARTS_IN_FLIGHT.end());
         let mut in_flight = JoinSet::new();
         let mut bytes = 0;
         for index in 0.. {
@@ -126,9 +155,9 @@ impl Repository {
             bytes += part.len() as u64;
             self.note_progress(part.len());
             if let Some(piece) = pieces.last_mut().filter(|_| !part.is_empty()) {
-                in_flight.spawn(piece.add(part));
+                in_flight.spawn(piece.add(part, self.outage));
             }
-            while in_flight.len() > if is_last { 0 } else { PARTS_IN_FLIGHT } {
+            while in_flight.len() > if is_last { 0 } else { most_in_flight } {
                 in_flight.join_next().await.transpose()?.transpose()?;
             }
             if is_last {

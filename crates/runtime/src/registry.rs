@@ -114,7 +114,7 @@ impl Registry {
     /// Whether the family must stop while the kind has no CRD. Otherwise such a kind simply has no objects.
     pub fn requires(&self, family: Family, kind: Kind) -> bool {
         let is_optional = self.get(kind).custom_resource.as_ref().is_some_and(|resource| resource.is_optional);
-        !is_optional && self.readers(family, kind).any(|reader| !reader.is_optional)
+        !is_optional && !kind.is_of_snapshots() && self.readers(family, kind).any(|reader| !reader.is_optional)
     }
 
     fn readers(&self, family: Family, kind: Kind) -> impl Iterator<Item = &CustomResource> {

@@ -153,6 +153,11 @@ impl Sandbox {
         BuildContext::run(&self.cache, progress, packages::programs::seaweedfs).await
     }
 
+    /// Returns the path of MinIO, after downloading it if needed.
+    pub async fn minio(&self, progress: OnProgress<'_>) -> Result<PathBuf> {
+        BuildContext::run(&self.cache, progress, packages::programs::minio).await
+    }
+
     /// Returns the path of Helm, after downloading it if needed.
     pub async fn helm(&self, progress: OnProgress<'_>) -> Result<PathBuf> {
         BuildContext::run(&self.cache, progress, packages::programs::helm).await
@@ -164,6 +169,13 @@ impl Sandbox {
         let program = self.seaweedfs(progress).await?;
         progress(Progress::Step("Starting the S3 server".into()));
         supervisor::object_store::request(&self.state, program, self.object_store_folder()).await
+    }
+
+    /// Installs the snapshot CRDs. The sandbox imitates their controller and driver from then on.
+    pub async fn enable_snapshots(&self, progress: OnProgress<'_>) -> Result<()> {
+        self.boot()?;
+        let crds = BuildContext::run(&self.cache, progress, supervisor::snapshots::download_crds).await?;
+        supervisor::snapshots::install(&self.client().await?, &crds).await
     }
 
     pub fn object_store_folder(&self) -> PathBuf {

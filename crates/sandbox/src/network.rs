@@ -7,6 +7,7 @@ pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 200, 0, 1);
 pub const API_PORT: u16 = 6443;
 pub const REGISTRY_PORT: u16 = 5000;
 pub const S3_PORT: u16 = 9000;
+pub const S3_TLS_PORT: u16 = 9443;
 
 pub const PODS: &str = "10.244.0.0/16";
 pub const SERVICES: &str = "10.96.0.0/16";

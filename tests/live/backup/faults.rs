@@ -98,24 +98,13 @@ async fn retry_restore(t: &Test, after: &str) -> Result<()> {
     t.wait_for("Cluster", "copy", 60, |it| !waits(it).contains("RestoreFailed")).await.map(drop)
 }
 
-async fn flip_a_byte(store: &Store<'_>, path: &str) -> Result<()> {
-    let repository = store.repository()?;
-    let read = |file: &mut dyn std::io::Read| {
-        let mut bytes = Vec::new();
-        Ok(file.read_to_end(&mut bytes).map(|_| bytes)?)
-    };
-    let mut bytes = repository.read(path, false, read).await?;
-    bytes[20_000_000] ^= 1;
-    repository.push(path, std::io::Cursor::new(bytes), None, std::future::pending()).await.map(drop)
-}
-
 #[test]
 fn a_store_that_goes_away_or_refuses_a_key_ends_in_a_clear_status_or_a_good_backup() {
     Live::concurrent().run(async |t| {
         let store = Store::start(t).await?;
         let digest = start_cache(t, &store, None).await?;
         let proxy = Proxy::before(&store).await?;
-        request(t, "odd", "cache-redis", "volume-snapshot").await?;
+        request(t, "odd", "cache-redis", "wal-g").await?;
         ends(t, "odd", "Failed", "there are datafile").await?;
 
         store.set_key("wrong-key").await?;
@@ -150,11 +139,11 @@ fn a_store_that_goes_away_or_refuses_a_key_ends_in_a_clear_status_or_a_good_back
         assert_eq!(store.files("/cut/").await?, [""; 0]);
 
         let data = store.files("/patient/data").await?.concat();
-        flip_a_byte(&store, &data).await?;
+        store.flip_a_bit(&data).await?;
         restore_cache(t, "patient").await?;
         t.wait_reason("copy", &["RestoreFailed"]).await?;
         t.wait_for("Backup", "patient", 30, |it| condition(it, "Intact")["status"] == "False").await?;
-        flip_a_byte(&store, &data).await?;
+        store.flip_a_bit(&data).await?;
         retry_restore(t, "damaged").await?;
         assert_copy_has(t, &digest).await?;
         t.wait_for("Backup", "patient", 30, |it| condition(it, "Intact")["status"] == "True").await?;

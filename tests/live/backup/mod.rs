@@ -3,6 +3,7 @@
 mod addon;
 mod faults;
 mod scale;
+pub mod workers;
 
 use anyhow::{Context, Result, ensure};
 use ashlar_e2e::{Test, eventually, name, resource, waits};
@@ -13,7 +14,7 @@ use serde_json::{Value, json};
 /// A BackupRepo of the test's own, with the name of its namespace.
 pub struct Store<'a> {
     t: &'a Test,
-    bucket: Bucket,
+    pub bucket: Bucket,
 }
 
 impl<'a> Store<'a> {
@@ -49,15 +50,36 @@ impl<'a> Store<'a> {
         self.t.apply(&object("BackupRepo", &self.t.namespace, spec).to_string()).await
     }
 
-    fn repository(&self) -> Result<Repository> {
-        let Bucket { endpoint, name, access_key_id, secret_access_key } = &self.bucket;
+    pub fn repository(&self) -> Result<Repository> {
+        let Bucket { endpoint, name, access_key_id, secret_access_key, .. } = &self.bucket;
         let text = format!(
             "[storage]\ntype = s3\nendpoint = {endpoint}\nroot = {name}\naccess_key_id = {access_key_id}\nsecret_access_key = {secret_access_key}\n"
         );
         Repository::open(&Settings::parse(&text)?.location()?.0, "", None)
     }
 
-    async fn files(&self, within: &str) -> Result<Vec<String>> {
+    /// Flips a bit in the middle of a file. Doing so again repairs it.
+    pub async fn flip_a_bit(&self, path: &str) -> Result<()> {
+        let repository = self.repository()?;
+        let read = |file: &mut dyn std::io::Read| {
+            let mut bytes = Vec::new();
+            Ok(file.read_to_end(&mut bytes).map(|_| bytes)?)
+        };
+        let mut bytes = repository.read(path, false, read).await?;
+        let middle = bytes.len() / 2;
+        bytes[middle] ^= 1;
+        repository.push(path, std::io::Cursor::new(bytes), None, std::future::pending()).await.map(drop)
+    }
+
+    /// Sends the backups over TLS, with a certificate of a private authority.
+    pub async fn use_tls(&self) -> Result<()> {
+        let checked = self.t.get("BackupRepo", &self.t.namespace).await?["status"]["checked"].take();
+        self.declare(json!({"endpoint": self.bucket.tls_endpoint, "caCert": self.bucket.authority})).await?;
+        let is_ready = |it: &Value| it["status"]["checked"] != checked && it["status"]["phase"] == "Ready";
+        self.t.wait_for("BackupRepo", &self.t.namespace, 120, is_ready).await.map(drop)
+    }
+
+    pub async fn files(&self, within: &str) -> Result<Vec<String>> {
         let entries = self.repository()?.list(&format!("site/{}/", self.t.namespace), Depth::All).await?;
         Ok(entries.into_iter().filter(|it| !it.is_folder && it.path.contains(within)).map(|it| it.path).collect())
     }
@@ -81,6 +103,17 @@ impl<'a> Store<'a> {
         ensure!(self.files("").await?.is_empty(), "{:?} remain", self.files("").await?);
         no_workers(self.t).await
     }
+}
+
+pub async fn enable_snapshots(t: &Test) -> Result<()> {
+    t.ashlar(&["sandbox", "snapshots"]).await?.success().map(drop)
+}
+
+/// Runs `ashlar restore` in the test's namespace, and returns all that it printed.
+pub async fn run_restore(t: &Test, args: &[&str]) -> Result<String> {
+    let output = t.ashlar(&[&["restore", "-n", &t.namespace, "--timeout", "420"], args].concat()).await?;
+    let notices = output.stderr.clone();
+    Ok(output.success()? + &notices)
 }
 
 pub async fn put_secret(t: &Test, name: &str, data: Value) -> Result<()> {

@@ -1,8 +1,8 @@
-//! Backups over time and at size: a stalled restore, the loss of the whole cluster, and throughput.
+//! Backups over time: a stalled restore, and the loss of the whole cluster.
 
 use std::time::{Duration, Instant};
 
-use ashlar_e2e::{Live, is_full_size, size};
+use ashlar_e2e::{Live, size};
 
 use super::{faults::*, *};
 
@@ -40,32 +40,6 @@ fn a_stalled_restore_causes_few_writes() {
         assert_eq!(condition(&t.get("Cluster", "copy").await?, "Ready")["reason"], "Stalled");
         Ok(())
     });
-}
-
-/// The peak memory, in MiB, of the workers that run this task.
-fn peak_mebibytes(task: &str) -> Option<u64> {
-    let processes = std::fs::read_dir("/proc").ok()?.flatten().map(|entry| entry.path());
-    let read = |path: std::path::PathBuf| std::fs::read_to_string(path).unwrap_or_default();
-    let workers = processes.filter(|it| read(it.join("cmdline")).contains(&format!("ashlar-agent\0worker\0{task}\0")));
-    let peak = |status: String| status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<u64>().ok();
-    workers.filter_map(|it| peak(read(it.join("status")))).max().map(|kibibytes| kibibytes >> 10)
-}
-
-/// Returns how long a worker ran this task during `work`, and its peak memory in MiB.
-async fn watch_worker<T>(task: &str, work: impl Future<Output = Result<T>>) -> Result<(Duration, u64)> {
-    let mut seen = Vec::new();
-    let watching = async {
-        loop {
-            seen.extend(peak_mebibytes(task).map(|peak| (Instant::now(), peak)));
-            tokio::time::sleep(Duration::from_millis(200)).await;
-        }
-    };
-    tokio::select! {
-        result = work => result?,
-        never = watching => never,
-    };
-    let ((first, _), (last, _)) = seen.first().zip(seen.last()).context("no worker was seen")?;
-    Ok((*last - *first, seen.iter().map(|(_, peak)| *peak).max().unwrap_or_default()))
 }
 
 mod exclusive {
@@ -107,47 +81,5 @@ mod exclusive {
             assert!(!store.files("/last/").await?.is_empty(), "an imported backup has taken its files along");
             Ok(())
         });
-    }
-
-    #[test]
-    fn a_backup_keeps_up_with_the_engines_own_tool_in_bounded_memory() {
-        Live::exclusive().run(async |t| {
-        let store = Store::start(t).await?;
-        // The pipe has the store's keys too, and here a gateway would share the two cores with both ends.
-        t.patch("BackupRepo", &t.namespace, json!({"spec": {"directAccessNamespaces": [t.namespace]}})).await?;
-        t.apply(&include_str!("../../../examples/postgresql.yaml").replace("replicas: 3", "replicas: 1").replace("cpu: \"1\"", "cpu: \"2\"")).await?;
-        store.serve("pg", json!({"method": "pg-basebackup"}), None).await?;
-        let shell = async |script: &str| t.exec("pg-postgresql-0", "postgresql", &["bash", "-euo", "pipefail", "-c", script]).await;
-        let fill = "SELECT n, (SELECT string_agg(md5(n || '-' || i), ' ') FROM generate_series(1, 30) i) FROM generate_series(1, 300000) n";
-        shell(&format!("psql -U postgres -c \"CREATE TABLE t0 AS {fill}\"")).await?;
-        for copy in 1..size(2, 5) {
-            shell(&format!("psql -U postgres -c 'CREATE TABLE t{copy} AS TABLE t0' -c CHECKPOINT")).await?;
-        }
-        let Bucket { endpoint, name, access_key_id, secret_access_key } = &store.bucket;
-        let keys = format!("access_key_id = {access_key_id}\nsecret_access_key = {secret_access_key}");
-        shell(&format!("echo '[storage]\ntype = s3\nendpoint = {endpoint}\nroot = {name}\n{keys}' >/tmp/conf")).await?;
-        println!("the database has {}", shell("du -sh $PGDATA/base").await?);
-        let mut ratios = Vec::new();
-        for round in 0..size(1, 3) {
-            let start = Instant::now();
-            let push = "/ashlar/bin/datasafed -c /tmp/conf";
-            shell(&format!("pg_basebackup -U postgres -D - -Ft -X fetch -c fast --no-manifest | zstd -1 | {push} push - piped")).await?;
-            let piped = start.elapsed();
-            shell(&format!("{push} rm piped")).await?;
-            let (own, peak) = watch_worker("take", take(t, &format!("round-{round}"), "pg-postgresql", "pg-basebackup")).await?;
-            println!("piped {piped:.1?}, worker {own:.1?} with {peak} MiB");
-            ensure!(peak < 100);
-            ratios.push(piped.as_secs_f64() / own.as_secs_f64());
-        }
-        t.create(copy_of(t, "pg", "copy", json!({"spec": {"restore": source("round-0", "")}})).await?).await?;
-        let (time, peak) = watch_worker("restore", restored(t, "copy")).await?;
-        ratios.sort_by(f64::total_cmp);
-        let median = ratios[ratios.len() / 2];
-        println!("median throughput {:.0}% of the pipe's; restored in {time:.1?} with {peak} MiB", 100.0 * median);
-        store.empty().await?;
-        ensure!(peak < 100, "the restore took {peak} MiB");
-        ensure!(median >= 0.8 || !is_full_size(), "the worker is too slow");
-        Ok(())
-    });
     }
 }

@@ -1,4 +1,4 @@
-//! Snapshots that are taken under a writing client.
+//! Backups that are taken under a writing client, and restored as a new Cluster and in place.
 
 use anyhow::Result;
 use ashlar_e2e::{Live, Test};
@@ -31,6 +31,19 @@ async fn restores_what_was_written_before(
     backup::restored(t, "copy").await?;
     earlier.check(&reach("copy").await?).await?;
     earlier.write(&reach("copy").await?, 100).await?;
+
+    backup::enable_snapshots(t).await?;
+    let method = if component == "shard" { "datafile" } else { "volume-snapshot" };
+    store.serve("copy", json!({"method": method}), None).await?;
+    let copy = reach("copy").await?;
+    let before = earlier.clone();
+    earlier.write_during(&copy, backup::take(t, "second", &format!("copy-{component}"), method)).await?;
+    copy.ask::<()>(&["SET", "later", "1"]).await?;
+    backup::run_restore(t, &["copy", "--in-place", "--backup", "second"]).await?;
+    let copy = reach("copy").await?;
+    before.check(&copy).await?;
+    assert!(!copy.ask::<bool>(&["EXISTS", "later"]).await?);
+    before.write(&copy, 100).await?;
     store.empty().await
 }
 

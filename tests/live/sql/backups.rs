@@ -22,18 +22,18 @@ impl<'a> Database<'a> {
         self.choose("pg-basebackup", "xtrabackup")
     }
 
-    async fn archive_to(self, store: &Store<'_>) -> Result<String> {
+    pub(super) async fn archive_to(self, store: &Store<'_>) -> Result<String> {
         let desired = json!({"enabled": true, "method": self.method(), "pitrEnabled": true});
         store.serve(self.cluster, desired, Some("open sesame")).await?;
         backup::archive_with_window(self.t).await
     }
 
-    async fn rows(self, pod: &str) -> Result<HashSet<u64>> {
+    pub(super) async fn rows(self, pod: &str) -> Result<HashSet<u64>> {
         let ids = self.login_at(pod).await?.connect().await?.column("SELECT id FROM ledger.entries").await?;
         Ok(ids.iter().map(|id| id.parse()).collect::<Result<_, _>>()?)
     }
 
-    async fn copy_of(self, cluster: &'static str, replicas: u8, changes: Value) -> Result<Self> {
+    pub(super) async fn copy_of(self, cluster: &'static str, replicas: u8, changes: Value) -> Result<Self> {
         let mut manifest = backup::copy_of(self.t, self.cluster, cluster, changes).await?;
         manifest["spec"]["componentSpecs"][0]["replicas"] = replicas.into();
         manifest["spec"]["componentSpecs"][0]["systemAccounts"] = accounts(self.t, self.engine, cluster).await?;

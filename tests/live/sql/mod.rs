@@ -9,6 +9,8 @@ mod day_two;
 mod faults;
 mod mysql_state;
 mod postgresql_state;
+mod restores;
+mod speed;
 mod writers;
 
 use anyhow::{Context, Result, ensure};

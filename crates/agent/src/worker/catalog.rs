@@ -4,10 +4,10 @@ use std::{fs, io::Cursor, path::Path};
 
 use anyhow::{Context as _, Result, ensure};
 use ashlar_protocol::backup::{
-    ACCOUNTS_FILE, DESCRIPTION_FILE, Damage, Description, FILES_DIR, FORMAT_VERSION, FoundBackup, Span, WorkerReport,
-    env,
+    ACCOUNTS_FILE, DESCRIPTION_FILE, Damage, Description, FILES_DIR, FORMAT_VERSION, FoundBackup, SETTINGS_FILE, Span,
+    WorkerReport, env,
 };
-use ashlar_repository::{Damaged, Depth};
+use ashlar_repository::{Damaged, Depth, datasafed};
 
 use super::{
     Worker,
@@ -78,7 +78,9 @@ impl Worker {
         self.write_json(&path, pod).await?;
         ensure!(self.read_json::<String>(&path).await?.as_ref() == Some(pod), "it does not give back what was written");
         self.repository.list(&format!("{folder}/"), Depth::Children).await?;
-        self.repository.remove(&path).await
+        let (location, _) = datasafed::settings(&Path::new(FILES_DIR).join(SETTINGS_FILE))?.location()?;
+        let is_locked = self.repository.plain().check_object_lock(&location, &path).await;
+        self.repository.remove(&path).await.and(is_locked)
     }
 
     pub async fn accounts(&self) -> Result<WorkerReport> {
@@ -90,6 +92,7 @@ impl Worker {
         let mut found = Vec::new();
         let mut unreadable = Vec::new();
         let mut bytes = 0;
+        let only = self.context.var(env::ONLY_CLUSTER);
         let mut folders = vec![self.context.require(env::FOLDER)?];
         while let Some(folder) = folders.pop() {
             let entries = self.repository.list(&format!("{folder}/"), Depth::Children).await?;
@@ -98,6 +101,7 @@ impl Worker {
                 continue;
             }
             match self.read_backup(&folder).await {
+                Ok(backup) if only.as_ref().is_some_and(|cluster| backup.cluster() != cluster) => {}
                 Ok(backup) => {
                     bytes += serde_json::to_vec(&backup)?.len();
                     ensure!(

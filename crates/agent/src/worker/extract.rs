@@ -1,26 +1,24 @@
 //! Streaming data from a database's agent into the repository.
 
 use std::{
-    io::{self, Cursor, Read},
+    io::{self, Cursor, Read, Write},
     sync::atomic::Ordering::Relaxed,
     time::Duration,
 };
 
 use anyhow::{Context as _, Result};
 use ashlar_protocol::{
-    backup::{Extract, FullBackup, env},
+    backup::{Extract, env},
     peer::Request,
 };
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::{sync::mpsc, time::timeout};
 
 use super::Worker;
 use crate::{link::Link, sink::next_chunk};
 
-pub const DATA_FILE: &str = "data.zst";
-pub const METADATA_FILE: &str = "facts.json.zst";
-const COMPRESSION_LEVEL: Option<i32> = Some(1);
+pub const COMPRESSION_LEVEL: Option<i32> = Some(1);
 const CHUNKS_IN_FLIGHT: usize = 8;
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the agent may send nothing. An engine may write a snapshot, or make a checkpoint, before its first byte.
@@ -28,7 +26,7 @@ const MAX_SILENCE: Duration = Duration::from_secs(1800);
 
 /// Reads chunks from a channel. The data ends without an error only at an empty chunk, which is sent once the agent
 /// has confirmed that the data is complete.
-struct Chunks {
+pub struct Chunks {
     receiver: mpsc::Receiver<Vec<u8>>,
     current: Cursor<Vec<u8>>,
     is_over: bool,
@@ -46,19 +44,22 @@ impl Read for Chunks {
 }
 
 impl Worker {
-    /// Returns the termination message, with the size and the time range.
-    pub async fn take_full_backup(&self) -> Result<String> {
-        self.check_folder_owner().await?;
-        let (backup, bytes) = self.store::<FullBackup>(Extract::Full, &self.file(DATA_FILE)?).await?;
-        let metadata = Cursor::new(serde_json::to_vec(&backup)?);
-        self.repository.push(&self.file(METADATA_FILE)?, metadata, COMPRESSION_LEVEL, self.context.stopping()).await?;
-        Ok(json!({"totalSize": bytes.to_string(), "timeRange": {"start": backup.start, "end": backup.end}}).to_string())
-    }
-
     /// Stores the requested data at `path`. Returns the agent's reply and the size of the file.
     pub async fn store<T: DeserializeOwned>(&self, what: Extract, path: &str) -> Result<(T, u64)> {
+        self.receive(what, async |mut source| {
+            let copy = move |sink: &mut dyn Write| Ok(io::copy(&mut source, sink).map(drop)?);
+            self.repository.write(path, copy, COMPRESSION_LEVEL, self.upload_cancelled()).await
+        })
+        .await
+    }
+
+    /// Gives the requested data to `upload`. Returns the agent's reply and the result of `upload`.
+    pub async fn receive<T: DeserializeOwned, U>(
+        &self,
+        what: Extract,
+        upload: impl AsyncFnOnce(Chunks) -> Result<U>,
+    ) -> Result<(T, U)> {
         let (sender, receiver) = mpsc::channel(CHUNKS_IN_FLIGHT);
-        let source = Chunks { receiver, current: Cursor::default(), is_over: false };
         let receiving = async move {
             let reply = tokio::select! {
                 reply = self.extract(what, Some(&sender)) => reply?,
@@ -69,10 +70,10 @@ impl Worker {
         };
         // Both futures run to their ends, so that the upload is aborted if its source fails.
         let (reply, stored) =
-            tokio::join!(receiving, self.repository.push(path, source, COMPRESSION_LEVEL, self.upload_cancelled()));
+            tokio::join!(receiving, upload(Chunks { receiver, current: Cursor::default(), is_over: false }));
         let reply = reply?;
-        let bytes = stored?;
-        Ok((reply.context("the upload has ended early")?, bytes))
+        let stored = stored?;
+        Ok((reply.context("the upload has ended early")?, stored))
     }
 
     /// Sends a request to the database's agent, passes its chunks to `sink`, and returns its reply.
@@ -86,6 +87,7 @@ impl Worker {
                 timeout(MAX_SILENCE, next_chunk(&mut link)).await.context("it has fallen silent")??
             {
                 self.repository.note_progress(chunk.len());
+                self.received.fetch_add(chunk.len() as u64, Relaxed);
                 self.awaits_database.store(false, Relaxed);
                 let _ = sink.context("it sends data that was not asked for")?.send(chunk).await;
                 self.awaits_database.store(true, Relaxed);

@@ -7,13 +7,22 @@ mod archive;
 mod catalog;
 mod entry;
 mod extract;
+mod facts;
 mod gateway;
 mod index;
 mod restore;
 mod script;
 mod stall;
+mod take;
+mod transfer;
 
-use std::{ffi::OsString, io::Cursor, path::Path, sync::atomic::AtomicBool, time::Duration};
+use std::{
+    ffi::OsString,
+    io::Cursor,
+    path::Path,
+    sync::atomic::{AtomicBool, AtomicU64},
+    time::Duration,
+};
 
 use anyhow::{Context as _, Result};
 use ashlar_protocol::backup::{ARCHIVE_GRACE_SECONDS, FILES_DIR, SETTINGS_FILE, WorkerReport, env};
@@ -33,13 +42,18 @@ const MAX_JSON_BYTES: u64 = 4 << 20;
 /// How long an archive worker may go on after it was told to stop. Its pod's grace period is ten seconds longer.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(ARCHIVE_GRACE_SECONDS as u64 - 10);
 
-/// Fills an engine's empty volume. The volume may hold the leftovers of an earlier attempt.
+/// Fills an engine's volume, which may hold the leftovers of an earlier attempt. The PVC is marked as restored next, so
+/// the files must be on disk by the end.
 pub type Restorer = fn(Context, RestoreSource) -> BoxFuture<'static, Result<()>>;
 
 #[derive(clap::Subcommand)]
 pub enum Task {
-    /// Take a full backup of a built-in engine
-    Take,
+    /// Take a full or an incremental backup of a built-in engine
+    Take {
+        /// Take a logical dump, even if the engine's files could be copied
+        #[arg(long)]
+        dump: bool,
+    },
     /// Keep archiving a built-in engine's WAL or binlog
     Archive,
     /// Fill the volume of a built-in engine
@@ -72,7 +86,11 @@ pub async fn run(task: Task, context: &Context, drivers: &[DriverEntry]) -> Resu
     let worker = Worker { stop_delay: delay, ..Worker::new(context)? };
     let is_step = matches!(
         task,
-        Task::Take | Task::Restore { .. } | Task::Script { continuous: false, .. } | Task::Describe | Task::Remove
+        Task::Take { .. }
+            | Task::Restore { .. }
+            | Task::Script { continuous: false, .. }
+            | Task::Describe
+            | Task::Remove
     );
     // The other tasks open the ports themselves. A step goes ahead even if it cannot open them and report.
     let _tasks = if is_step { server::listen(context, None).await.ok() } else { None };
@@ -83,19 +101,25 @@ pub async fn run(task: Task, context: &Context, drivers: &[DriverEntry]) -> Resu
     let is_watched = is_step || matches!(task, Task::Archive);
     let work = async {
         match task {
-            Task::Take => return worker.take_full_backup().await,
+            Task::Take { dump } => return worker.take_backup(dump).await,
             Task::Script { continuous, command } => return worker.run_script(&command, continuous).await,
             Task::Archive => worker.archive().await?,
             Task::Restore { engine } => {
                 let restorer = drivers.iter().find(|entry| entry.name == engine).and_then(|entry| entry.restore);
                 let restore = restorer.with_context(|| format!("no engine named {engine} can be restored"))?;
-                let restored = async { restore(context.clone(), RestoreSource::find(&worker).await?).await };
+                let restored = async {
+                    let source = RestoreSource::find(&worker).await?;
+                    let total = Some(source.stored_bytes);
+                    let before = worker.repository.downloaded();
+                    tokio::select! {
+                        result = restore(context.clone(), source) => result,
+                        never = worker.report_transfer(total, || worker.repository.downloaded() - before) => match never {},
+                    }
+                };
                 if let Err(error) = restored.await {
                     let damage = worker.find_damage(&error).await.map(|damage| format!("; {damage}"));
                     anyhow::bail!("{}{}", ashlar_repository::describe(&error), damage.unwrap_or_default());
                 }
-                // The PVC is marked as restored next, so the files must survive a crash.
-                nix::unistd::sync();
             }
             Task::Describe => worker.describe().await?,
             Task::Remove => worker.remove().await?,
@@ -126,6 +150,8 @@ struct Worker {
     stop_delay: Duration,
     /// Whether the worker is waiting for the database rather than the store. A stall's message says which.
     awaits_database: AtomicBool,
+    /// The bytes that the database has sent.
+    received: AtomicU64,
 }
 
 impl Worker {
@@ -135,8 +161,14 @@ impl Worker {
         for value in SECRET_SETTINGS.iter().filter_map(|name| settings.get(name)) {
             context.add_secret(value);
         }
-        let repository = datasafed::open_at(&path, "")?;
-        Ok(Self { context: context.clone(), repository, stop_delay: Duration::ZERO, awaits_database: false.into() })
+        let outage = context.var(env::OUTAGE_SECONDS).and_then(|text| text.parse::<u16>().ok()).unwrap_or(0);
+        Ok(Self {
+            context: context.clone(),
+            repository: datasafed::open_at(&path, "")?.outlasting(Duration::from_secs(outage.into())),
+            stop_delay: Duration::ZERO,
+            awaits_database: false.into(),
+            received: 0.into(),
+        })
     }
 
     /// Resolves when an upload must be aborted. The delay starts over for each upload; the grace period bounds the total.

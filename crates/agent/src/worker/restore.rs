@@ -3,13 +3,14 @@
 use std::{
     fs::File,
     io::{self, Read},
+    path::Path,
     process::Stdio,
     time::Duration,
 };
 
 use anyhow::{Context as _, Result};
-use ashlar_protocol::backup::{FullBackup, env};
-use ashlar_repository::Repository;
+use ashlar_protocol::backup::{DatabaseCopy, env};
+use ashlar_repository::{Depth, Repository, increments};
 use jiff::Timestamp;
 use serde_json::Value;
 use tokio::{
@@ -19,18 +20,20 @@ use tokio::{
 
 use super::{
     Worker,
-    extract::{DATA_FILE, METADATA_FILE},
+    facts::Facts,
     index::{INDEX_FILE, Index, Piece},
-    read_json,
 };
 use crate::{Output, Process, capture::Capture};
 
 const ARCHIVE_WAIT: Duration = Duration::from_secs(30);
 
-/// A full backup and, for a point-in-time recovery, the pieces of WAL or binlog that follow it.
+/// A full backup or a volume snapshot, any incremental backups, and any pieces of WAL or binlog that follow.
 pub struct RestoreSource {
     repository: Repository,
-    full: String,
+    /// The data of the full backup, and then the changes of each increment. Empty for a volume snapshot.
+    files: Vec<String>,
+    /// The size of those files and of the log.
+    pub(super) stored_bytes: u64,
     /// The pieces of the log to apply on top, in order.
     pub log: Vec<String>,
     /// The target of a point-in-time recovery. Later commits are left out.
@@ -39,8 +42,10 @@ pub struct RestoreSource {
     pub reaches_past: bool,
     /// The restored data will join a running database as a replica, so the restore must not change it.
     pub as_replica: bool,
-    /// The [`FullBackup::metadata`] that the driver gave when the backup was taken.
+    /// The metadata that the driver gave when the backup was taken. Null for a volume snapshot.
     pub facts: Value,
+    /// The volume is only scratch space, from which this database is to be copied.
+    pub database: Option<DatabaseCopy>,
 }
 
 /// How far the archive goes without a gap, from a full backup that began at `start`.
@@ -69,9 +74,18 @@ impl RestoreSource {
         let repository = worker.repository.clone();
         let own = context.require(env::BASE_PATH)?;
         let full = context.var(env::FULL_PATH).unwrap_or(own.clone());
-        let FullBackup { start, metadata: facts, .. } =
-            read_json(&repository, &format!("{full}/{METADATA_FILE}"), true).await?;
         let time = |name: &str| context.var(name).map(|time| time.parse::<Timestamp>()).transpose();
+        let (start, files, facts) = match time(env::SNAPSHOT_TIME)? {
+            Some(start) => (start, Vec::new(), Value::Null),
+            None => {
+                let facts = Facts::read(&repository, &full).await?;
+                (facts.backup.start, facts.chain(&repository, &full).await?, facts.backup.metadata)
+            }
+        };
+        let mut stored_bytes = 0;
+        for file in &files {
+            stored_bytes += repository.list(file, Depth::Children).await?.iter().map(|entry| entry.bytes).sum::<u64>();
+        }
         let mut until = time(env::RESTORE_TIME)?;
         let latest = time(env::RESTORE_LATEST)?;
         let mut log = Vec::new();
@@ -84,10 +98,27 @@ impl RestoreSource {
             let time = *time;
             let route = index.route(&Piece::list(&repository, &own).await?, start, time)?;
             reaches_past = route.last().is_some_and(|last| last.time > time);
+            stored_bytes += route.iter().map(|piece| piece.bytes).sum::<u64>();
             log = route.iter().map(|piece| piece.path(&own)).collect();
         }
         let as_replica = context.var(env::AS_REPLICA).is_some();
-        Ok(Self { repository, full: format!("{full}/{DATA_FILE}"), log, until, reaches_past, as_replica, facts })
+        let database = context.var(env::DATABASE_COPY).map(|text| serde_json::from_str(&text)).transpose()?;
+        Ok(Self { repository, files, stored_bytes, log, until, reaches_past, as_replica, facts, database })
+    }
+
+    /// Whether the volume was made from a snapshot, and so already holds the files of a server that was running.
+    pub fn is_snapshot(&self) -> bool {
+        self.files.is_empty()
+    }
+
+    /// Writes the files of a backup that is a tar archive into an empty folder, and applies each increment.
+    pub async fn unpack(&self, folder: &Path) -> Result<()> {
+        for (index, file) in self.files.iter().enumerate() {
+            let write = if index == 0 { increments::unpack } else { increments::apply };
+            let folder = folder.to_owned();
+            self.read(file, move |source| write(source, &folder)).await?;
+        }
+        Ok(())
     }
 
     /// Passes a stored file to `consume`, which runs on a thread of its own.
@@ -114,11 +145,11 @@ impl RestoreSource {
         &self,
         consume: impl FnOnce(&mut dyn Read) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.read(&self.full, consume).await
+        self.read(self.files.first().context("a volume snapshot has no file")?, consume).await
     }
 
     /// Writes the full backup to a local file.
-    pub async fn save_full(&self, path: &std::path::Path) -> Result<()> {
+    pub async fn save_full(&self, path: &Path) -> Result<()> {
         let mut file = File::create(path).with_context(|| format!("cannot write {}", path.display()))?;
         self.read_full(move |source| Ok(io::copy(source, &mut file).map(drop)?)).await
     }

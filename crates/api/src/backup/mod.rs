@@ -4,6 +4,7 @@ mod actions;
 mod policy;
 mod repository;
 mod restore;
+mod snapshot;
 
 use std::collections::BTreeMap;
 
@@ -12,7 +13,7 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{Condition, Time},
 };
 
-pub use self::{actions::*, policy::*, repository::*, restore::*};
+pub use self::{actions::*, policy::*, repository::*, restore::*, snapshot::*};
 use crate::{Required, Wait, operations::NamedValue, parameters::ComponentParameterSpec};
 
 pub const GROUP: &str = "dataprotection.kubeblocks.io";
@@ -79,7 +80,7 @@ api_structs! {
         pub cluster_history: Vec<ClusterRecord>,
         /// When the backup completed or failed.
         pub completion_timestamp: Option<Time>,
-        /// `Ready`. Where they apply, also `Verified`, `Intact` and `Flushed`.
+        /// `Ready`. Where they apply, also `Verified`, `Intact`, `Flushed` and `Notice`.
         pub conditions: Vec<Condition>,
         /// The times for which a restore has found the archived WAL or binlog damaged.
         pub damaged_ranges: Vec<TimeRange>,
@@ -111,6 +112,8 @@ api_structs! {
         pub persistent_volume_claim_name: String,
         /// How far the backup has come.
         pub phase: Option<BackupPhase>,
+        /// How much of the database has been read, while a built-in engine's backup runs.
+        pub progress: Option<TransferProgress>,
         /// For a continuous Backup, the times to which point-in-time recovery is possible.
         pub recovery_windows: Vec<TimeRange>,
         /// When the backup started.
@@ -123,7 +126,7 @@ api_structs! {
         pub time_range: Option<TimeRange>,
         /// The size of the files, in bytes.
         pub total_size: String,
-        /// Ashlar never sets this field.
+        /// The VolumeSnapshots that hold the data, if the method takes snapshots.
         pub volume_snapshots: Vec<SnapshotStatus>,
         /// What the operator is waiting for, with the root cause first.
         pub waits: Vec<Wait>,
@@ -170,7 +173,7 @@ api_structs! {
         pub time_range: Option<TimeRange>,
         /// The size that the step reported.
         pub total_size: String,
-        /// Ashlar never sets this field.
+        /// The VolumeSnapshots that the step took.
         pub volume_snapshots: Vec<SnapshotStatus>,
     }
 
@@ -191,18 +194,29 @@ api_structs! {
         pub time_zone: String,
     }
 
-    /// Ashlar does not take volume snapshots.
     pub struct SnapshotStatus {
-        /// Ashlar never sets this field.
+        /// The name of the VolumeSnapshotContent.
         pub content_name: String,
-        /// Ashlar never sets this field.
+        /// The name of the VolumeSnapshot.
         pub name: String,
-        /// Ashlar never sets this field.
+        /// The least size of a volume that is restored from it.
         pub size: String,
-        /// Ashlar never sets this field.
+        /// The target that was backed up, if there are several.
         pub target_name: String,
-        /// Ashlar never sets this field.
+        /// The name of the pod's volume.
         pub volume_name: String,
+    }
+
+    /// How far a transfer of data has come.
+    pub struct TransferProgress {
+        /// The bytes so far.
+        pub bytes: i64,
+        /// The recent rate.
+        pub bytes_per_second: i64,
+        /// The time that the rest takes at the recent rate. Absent if the total is unknown or nothing moves.
+        pub seconds_left: Option<i64>,
+        /// An estimate of all bytes, if there is one.
+        pub total_bytes: Option<i64>,
     }
 }
 
@@ -213,6 +227,11 @@ impl Backup {
 }
 
 impl BackupStatus {
+    /// Whether the data is in VolumeSnapshots, and not in a BackupRepo.
+    pub fn is_snapshot(&self) -> bool {
+        self.backup_method.as_ref().is_some_and(|method| method.basics.snapshot_volumes)
+    }
+
     /// The one `target`, or the several `targets`.
     pub fn all_targets(&self) -> impl Iterator<Item = &SelectedTarget> {
         self.target.iter().chain(&self.targets)

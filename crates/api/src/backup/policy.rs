@@ -101,7 +101,7 @@ api_structs! {
         pub compatible_method: String,
         /// Settings for the pods that run the steps.
         pub runtime_settings: Option<RuntimeSettings>,
-        /// Not supported. A method that sets it cannot be used.
+        /// Take a VolumeSnapshot of each of `targetVolumes.volumes`, in place of the ActionSet's `backupData` step.
         #[serde(default)]
         pub snapshot_volumes: Required<bool>,
         /// The database's volumes that the method reads and restores.

@@ -5,7 +5,7 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector, Time},
 };
 
-use super::{ConnectionCredential, Program, TargetSelector};
+use super::{ConnectionCredential, Program, TargetSelector, TransferProgress};
 use crate::{Required, SchedulingPolicy, TemplateMetadata, Wait, operations::NamedValue};
 
 api_enums! {
@@ -67,6 +67,8 @@ api_structs! {
         pub backup: BackupRef,
         /// The CPU and memory of the pods that run the steps. Defaults to those of the backup's method.
         pub container_resources: Option<ResourceRequirements>,
+        /// Copy one database of the Backup into a running Cluster, and fill no PVC.
+        pub database: Option<RestoredDatabase>,
         /// Environment variables for the steps. They override the ActionSet's and the method's.
         pub env: Vec<EnvVar>,
         /// Parameters for the backup's ActionSet, which must list them in `withParameters`.
@@ -79,8 +81,35 @@ api_structs! {
         pub resources: Option<RestoredResources>,
         /// For a continuous Backup, the time to recover to: an RFC 3339 time, or `latest`.
         pub restore_time: String,
+        /// Restore nothing, but import a Cluster's backups and report the newest in `status.found`.
+        pub search: Option<BackupSearch>,
         /// The ServiceAccount of the pods that run the steps.
         pub service_account_name: String,
+    }
+
+    pub struct RestoredDatabase {
+        /// The InstanceSet that gets the database.
+        pub instance_set_name: Required<String>,
+        /// The database's name in the Backup.
+        pub name: Required<String>,
+        /// The name that the database gets. It must not exist.
+        pub target_name: Required<String>,
+    }
+
+    pub struct BackupSearch {
+        /// The name of the Cluster, in the Restore's namespace, that was backed up.
+        pub cluster_name: Required<String>,
+        /// The BackupRepo to search.
+        pub repo_name: Required<String>,
+    }
+
+    pub struct FoundSource {
+        /// The Backup with the newest data.
+        pub backup_name: String,
+        /// The component or sharding that was backed up.
+        pub component_name: String,
+        /// For a continuous Backup, the time to recover to.
+        pub restore_time: String,
     }
 
     pub struct BackupRef {
@@ -215,10 +244,14 @@ api_structs! {
         pub conditions: Vec<Condition>,
         /// How long the restore took, in seconds, such as `42s`.
         pub duration: String,
+        /// What `spec.search` has found, for each component. Empty in a completed Restore if there is no backup.
+        pub found: Vec<FoundSource>,
         /// The first entry of `waits`, as a sentence.
         pub message: String,
         /// How far the restore has come.
         pub phase: Option<RestorePhase>,
+        /// How much of the stored backup has been read, while a built-in engine is restored.
+        pub progress: Option<TransferProgress>,
         /// When the restore started.
         pub start_timestamp: Option<Time>,
         /// What the operator is waiting for, or why the restore failed.

@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use ashlar_api::{Reason, Wait, operations::OpsRequest};
 use ashlar_client::connection::Connection;
 use ashlar_client::screen::Screen;
-use ashlar_client::status::{self, Health, Status};
+use ashlar_client::status::{self, Health, Status, Transfer};
 use ashlar_client::why::{self, Explanation, text};
 use ashlar_planner::{Key, Kind};
 use jiff::Timestamp;
@@ -120,6 +120,12 @@ impl Tracker<'_> {
         let age =
             cause.since.as_ref().map_or(followed, |since| since.0.duration_until(Timestamp::now()).unsigned_abs());
         let mut lines = Vec::from_iter(self.progress(key).await);
+        if cause.reason == Reason::Transferring {
+            let transfers = Transfer::read(self.connection, self.cluster).await.unwrap_or_default();
+            lines.extend(
+                transfers.iter().map(|transfer| format!("{} {}: {}", transfer.kind, transfer.name, transfer.text())),
+            );
+        }
         if cause.reason != Reason::Reconciling || age >= SHORT_STEP {
             lines.push(text::one_line(cause));
         }

@@ -4,6 +4,7 @@ mod components;
 mod connection;
 pub mod history;
 mod summary;
+mod transfers;
 
 use std::collections::BTreeSet;
 
@@ -16,6 +17,7 @@ use serde::Serialize;
 pub use self::components::{Component, PodGroup, Replica};
 pub use self::connection::{Address, Login};
 pub use self::summary::{Health, Summary};
+pub use self::transfers::Transfer;
 use crate::connection::Connection;
 use crate::why::{self, Explanation};
 
@@ -34,6 +36,8 @@ pub struct Status {
     pub notices: Vec<String>,
     pub operations: Vec<history::Operation>,
     pub backups: Vec<history::BackupSummary>,
+    /// The backups and restores that are moving data.
+    pub transfers: Vec<Transfer>,
     /// The same as the output of `ashlar why`.
     pub why: Explanation,
     /// An error for each part that could not be read, and is therefore missing here.
@@ -68,12 +72,13 @@ impl Status {
     pub async fn read(connection: &Connection, name: &str) -> Result<Self> {
         let key = connection.key(Kind::Cluster, name);
         let own = selector(name);
-        let (cluster, why, sets, pods, requests, backups, services) = tokio::join!(
+        let (cluster, why, sets, pods, requests, backups, restores, services) = tokio::join!(
             connection.cluster(name),
             why::examine(connection, &key),
             connection.list(&own),
             connection.list(&own),
             connection.list(""),
+            connection.list(&own),
             connection.list(&own),
             connection.list(&own),
         );
@@ -91,6 +96,7 @@ impl Status {
             requests.iter().filter(|request| request.spec.cluster_name == name && !request.phase().is_final()).cloned(),
         );
         queue.sort_by_key(|request| request.metadata.creation_timestamp.clone());
+        let backups = or_note(backups, &mut unreadable);
         Ok(Self {
             summary: Summary::of(&cluster),
             components: components::of(&cluster, &or_note(sets, &mut unreadable), &or_note(pods, &mut unreadable)),
@@ -99,7 +105,9 @@ impl Status {
             logins: or_note(logins, &mut unreadable),
             notices: notices.flat_map(|condition| condition.message.lines()).map(Into::into).collect(),
             operations: history::operations(&requests, name),
-            backups: history::backups(&or_note(backups, &mut unreadable)),
+            backups: history::backups(&backups),
+            // Roles that were written for an earlier release need not allow reading Restores.
+            transfers: Transfer::all(&backups, &restores.unwrap_or_default()),
             why,
             unreadable,
             cluster,

@@ -33,6 +33,7 @@ impl Controller for ClusterController {
         (Kind::BackupSchedule, Access::Manage),
         (Kind::Backup, Access::Manage),
         (Kind::Restore, Access::Manage),
+        (Kind::OpsRequest, Access::Read),
         (Kind::InstanceSet, Access::Patch),
         (Kind::Pod, Access::Patch),
         (Kind::PersistentVolumeClaim, Access::Patch),

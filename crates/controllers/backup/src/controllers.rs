@@ -35,6 +35,10 @@ impl Controller for BackupController {
         (Kind::Component, Access::Read),
         (Kind::InstanceSet, Access::Read),
         (Kind::ComponentParameter, Access::Read),
+        (Kind::VolumeSnapshot, Access::Create),
+        (Kind::VolumeSnapshot, Access::Delete),
+        (Kind::VolumeSnapshotClass, Access::Read),
+        (Kind::StorageClass, Access::Read),
     ];
 
     fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a Backup) {
@@ -71,7 +75,8 @@ impl Controller for RestoreController {
         (Kind::Pod, Access::Manage),
         (Kind::Secret, Access::Manage),
         (Kind::PersistentVolumeClaim, Access::Manage),
-        (Kind::Backup, Access::Read),
+        (Kind::Backup, Access::Create),
+        (Kind::VolumeSnapshot, Access::Read),
         (Kind::BackupRepo, Access::Read),
         (Kind::ActionSet, Access::Read),
     ];

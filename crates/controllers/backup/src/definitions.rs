@@ -1,5 +1,7 @@
 //! Validates ActionSets, BackupPolicyTemplates and BackupPolicies, and looks up their methods.
 
+use std::sync::LazyLock;
+
 use ashlar_api::{
     ComponentDefinition, Reason, Wait,
     backup::{ActionSet, BackupMethod, BackupPolicy, BackupPolicyTemplate, MethodBasics, TemplateStatus},
@@ -7,7 +9,7 @@ use ashlar_api::{
 };
 use ashlar_config::Schema;
 use ashlar_kinds::{AnyObject, Kind};
-use ashlar_protocol::pod::IMAGE_AGENT_PATH;
+use ashlar_protocol::pod::{AGENT_PATH, IMAGE_AGENT_PATH};
 use ashlar_runtime::Context;
 use ashlar_shared::{
     index, pods,
@@ -76,9 +78,9 @@ pub fn check_path(path: &str) -> Result<(), InvalidPath> {
     }
 }
 
-/// Whether Ashlar can run the method: it names an ActionSet and takes no volume snapshots.
+/// Whether Ashlar can run the method: it names an ActionSet or takes volume snapshots.
 pub fn is_method_supported(method: &MethodBasics) -> bool {
-    !method.snapshot_volumes && !method.action_set_name.is_empty()
+    method.snapshot_volumes || !method.action_set_name.is_empty()
 }
 
 /// The policy's supported method of this name.
@@ -93,14 +95,24 @@ pub fn find_method<'a>(policy: &'a BackupPolicy, name: &str) -> Result<&'a Backu
 
 /// The method's ActionSet, once that has passed validation.
 pub fn method_action_set<'a>(ctx: &Context<'a>, method: &BackupMethod) -> Result<&'a ActionSet, Wait> {
-    let set = ctx.require::<ActionSet>("", &method.basics.action_set_name)?;
-    usable(set, set.status.as_ref()).map(|()| set)
+    let set = action_set_of(ctx, &method.basics)?;
+    if method.basics.action_set_name.is_empty() { Ok(set) } else { usable(set, set.status.as_ref()).map(|()| set) }
+}
+
+/// A method that takes snapshots need not name an ActionSet. It then has one without steps.
+pub fn action_set_of<'a>(ctx: &Context<'a>, method: &MethodBasics) -> Result<&'a ActionSet, Wait> {
+    static EMPTY: LazyLock<ActionSet> = LazyLock::new(|| ActionSet::new("volume-snapshot", Default::default()));
+    if method.snapshot_volumes && method.action_set_name.is_empty() {
+        return Ok(&EMPTY);
+    }
+    ctx.require("", &method.action_set_name)
 }
 
 /// Whether the ActionSet's worker talks to the engine's driver instead of running a script.
 pub fn is_built_in(set: &ActionSet) -> bool {
-    let step = set.spec.backup.as_ref().and_then(|steps| steps.backup_data.as_ref());
-    step.is_some_and(|step| step.job.program.command.first().is_some_and(|program| program == IMAGE_AGENT_PATH))
+    let backup = set.spec.backup.iter().flat_map(|steps| &steps.backup_data).map(|step| (&step.job, IMAGE_AGENT_PATH));
+    let restore = set.spec.restore.iter().flat_map(|steps| &steps.prepare_data).map(|step| (step, AGENT_PATH));
+    backup.chain(restore).any(|(step, agent)| step.program.command.first().is_some_and(|program| program == agent))
 }
 
 /// Accepts only declared parameters. Each becomes an environment variable, so an undeclared one could set PATH.

@@ -6,7 +6,7 @@
 //! | `definitions` | Validates ActionSets, BackupPolicies and their templates |
 //! | `worker` | The pods that move the data |
 //! | `storage` | How a worker reaches a BackupRepo's store |
-//! | `catalog` | Queries about existing Backups: health, paths and recovery windows |
+//! | `catalog` | Queries about existing Backups: health, paths, recovery windows and the newest data |
 //! | `cluster_spec` | The copy of a Cluster's settings that a Backup stores |
 //!
 //! Besides the controllers, the crate exports only queries, such as which Backups a restore reads ([`Source`]). Other
@@ -28,7 +28,10 @@ mod worker;
 
 pub use self::{
     backup::{is_file_deletion_undecided, is_wiped_with, unfinished_archive},
-    catalog::is_archived,
+    catalog::{
+        choice::{Choice, NoChoice},
+        is_archived,
+    },
     cluster_spec::{recorded::RecordedCluster, restored_cluster},
     controllers::*,
     definitions::{find_method, is_method_supported, method_action_set},

@@ -94,7 +94,8 @@ fn archive_name(schedule: &BackupSchedule, policy: &BackupPolicy, entry: &Schedu
 
 /// The archiving interval in seconds. None if no policy or schedule wants this continuous Backup any more.
 pub fn archive_interval(ctx: &Context, log: &Backup) -> Option<i64> {
-    let policy = ctx.get::<BackupPolicy>(log.namespace(), &log.spec.backup_policy_name)?;
+    let policy = ctx.get::<BackupPolicy>(log.namespace(), &log.spec.backup_policy_name);
+    let policy = policy.filter(|_| log.annotation(annotation::SUPERSEDED).is_none())?;
     let owner = policy.controller().filter(|owner| owner.kind == "Cluster");
     if owner.is_some_and(|cluster| cluster.uid != log.label(label::BACKUP_CLUSTER_UID)) {
         return None;
@@ -194,7 +195,11 @@ impl<'a> Scheduler<'a> {
         let base_due = self.lacks_base_since().filter(|_| kind == BackupType::Full);
         let base_due =
             base_due.map(|since| next_attempt(since, &own)).filter(|time| ctx.has_elapsed(*time, SKEW_SECONDS));
-        let start = due.filter(|due| !exists(*due) && !is_late).or(base_due.filter(|time| !exists(*time)));
+        // A backup that has failed is tried again before the next one is due, unless the user has set a deadline.
+        let has_failed = deadline.is_none() && own.last().is_some_and(|backup| backup.phase() == BackupPhase::Failed);
+        let retry = has_failed.then(|| next_attempt(last - SignedDuration::from_secs(1), &own));
+        let extra = base_due.or(retry.filter(|time| ctx.has_elapsed(*time, 0)));
+        let start = due.filter(|due| !exists(*due) && !is_late).or(extra.filter(|time| !exists(*time)));
         if let Some(time) = start
             && running.is_none()
         {
@@ -285,15 +290,15 @@ impl<'a> Scheduler<'a> {
     }
 }
 
-/// Whether the next archive needs another name, because this one is imported, leaves its files behind, or may have
-/// failed on files that were left behind.
+/// Whether the next archive needs another name, because this one is imported, is of data that has been replaced, leaves
+/// its files behind, or may have failed on files that were left behind.
 fn needs_new_name(log: &Backup) -> bool {
     let has_failed = log.status.as_ref().is_some_and(|status| !status.failure_reason.is_empty());
-    log.annotation(annotation::ORIGIN).is_some()
+    [annotation::ORIGIN, annotation::SUPERSEDED].iter().any(|key| log.annotation(key).is_some())
         || (log.is_terminating() && (has_failed || log.spec.deletion_policy != "Delete"))
 }
 
-/// When to take the base backup that an archive has lacked since `since`. Each useless attempt doubles the delay.
+/// When to take a backup that has been lacking since `since`. Each useless attempt doubles the delay.
 fn next_attempt(since: Timestamp, own: &[&Backup]) -> Timestamp {
     let statuses = own.iter().flat_map(|backup| &backup.status);
     let attempts = statuses.filter(|status| status.start_timestamp.as_ref().is_none_or(|start| start.0 > since));

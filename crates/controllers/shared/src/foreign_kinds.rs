@@ -33,6 +33,8 @@ pub fn registrations() -> Vec<Registration> {
         (Kind::Service, ours_and_names()),
         (Kind::ServiceAccount, ours_and_names()),
         (Kind::StorageClass, all()),
+        (Kind::VolumeSnapshot, ours_and_names()),
+        (Kind::VolumeSnapshotClass, all()),
     ];
     let register = |(kind, cache)| Registration {
         kind,

@@ -1,5 +1,7 @@
 //! The request to fill a component's volumes from a Backup.
 
+use std::collections::BTreeMap;
+
 use ashlar_api::{
     backup::{BackupRef, RestoreSpec},
     keys::annotation,
@@ -15,6 +17,8 @@ pub const LATEST: &str = "latest";
 
 /// The condition of a Cluster that records the end of its restore.
 pub const RESTORED: &str = "Restore";
+/// The reason of that condition in a Cluster that has started empty, because its BackupRepo had no backup of it.
+pub const NO_BACKUP: &str = "NoBackup";
 
 /// A restore, as a Cluster or an OpsRequest hands it down to a component's pods and PVCs. A PVC keeps it as JSON.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -33,6 +37,34 @@ pub struct RestoreRequest {
     pub has_later_steps: bool,
     pub env: Vec<EnvVar>,
     pub parameters: Vec<NamedValue>,
+    /// The VolumeSnapshots that the PVCs start from. The digest of a request names its Restore, so an empty list is
+    /// left out.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub snapshots: Vec<Snapshot>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub name: String,
+    pub pod: String,
+    pub volume: String,
+}
+
+/// What a restore in place needs of a Cluster. It is an annotation, so it holds even if the OpsRequest is lost.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct InPlaceRestore {
+    pub ops_request: String,
+    /// The components and shardings that must not run.
+    pub stopped: Vec<String>,
+    /// The requests for each target of the backup, by the name of the component or sharding.
+    pub requests: BTreeMap<String, Vec<RestoreRequest>>,
+}
+
+impl InPlaceRestore {
+    pub fn on(cluster: &dyn AnyObject) -> Option<Self> {
+        cluster.annotation(annotation::IN_PLACE_RESTORE).map(|text| serde_json::from_str(text).unwrap_or_default())
+    }
 }
 
 impl RestoreRequest {
@@ -40,6 +72,14 @@ impl RestoreRequest {
     pub fn on(object: &dyn AnyObject) -> Option<Self> {
         // A request that cannot be parsed still blocks its PVC, and its Restore says that the Backup is missing.
         object.annotation(annotation::RESTORE_REQUEST).map(|text| serde_json::from_str(text).unwrap_or_default())
+    }
+
+    /// The VolumeSnapshot that the PVC of this volume claim template starts from, once the request is for one pod.
+    pub fn snapshot_of(&self, volume: &str) -> Option<&str> {
+        let fits = |snapshot: &&Snapshot| {
+            snapshot.volume == volume && self.pods.first().is_none_or(|pod| *pod == snapshot.pod)
+        };
+        self.snapshots.iter().find(fits).map(|snapshot| snapshot.name.as_str())
     }
 
     pub fn restore_spec(&self) -> RestoreSpec {

@@ -15,6 +15,9 @@ spec:
     region = {{ .Parameters.region }}
     force_path_style = {{ .Parameters.forcePathStyle }}
     root = {{ .Parameters.bucket }}
+    server_side_encryption = {{ .Parameters.serverSideEncryption }}
+    sse_kms_key_id = {{ .Parameters.sseKmsKeyId }}
+    object_lock = {{ .Parameters.objectLock }}
     provider = Other
     endpoint = {{ .Parameters.endpoint | default "" }}
   parametersSchema:
@@ -30,6 +33,12 @@ spec:
         region:
           type: string
         forcePathStyle:
+          type: string
+        serverSideEncryption:
+          type: string
+        sseKmsKeyId:
+          type: string
+        objectLock:
           type: string
         endpoint:
           type: string

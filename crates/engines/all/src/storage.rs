@@ -18,7 +18,20 @@ secret_access_key = {{ .Parameters.secretAccessKey }}
 region = {{ .Parameters.region }}
 force_path_style = {{ .Parameters.forcePathStyle }}
 root = {{ .Parameters.bucket }}
+server_side_encryption = {{ .Parameters.serverSideEncryption }}
+sse_kms_key_id = {{ .Parameters.sseKmsKeyId }}
+object_lock = {{ .Parameters.objectLock }}
 ";
+const S3_PARAMETERS: [&str; 8] = [
+    "accessKeyId",
+    "secretAccessKey",
+    "bucket",
+    "region",
+    "forcePathStyle",
+    "serverSideEncryption",
+    "sseKmsKeyId",
+    "objectLock",
+];
 const GOOGLE: &str = "type = gcs
 service_account_credentials = {{ .Parameters.serviceAccountKey }}
 endpoint = {{ .Parameters.endpoint }}
@@ -90,7 +103,7 @@ fn s3(store: &S3Store) -> StorageProvider {
     let S3Store { name, provider, default_endpoint, required } = store;
     let settings =
         format!("{S3}provider = {provider}\nendpoint = {{{{ .Parameters.endpoint | default {default_endpoint} }}}}\n");
-    object_store(name, &settings, &["accessKeyId", "secretAccessKey", "bucket", "region", "forcePathStyle"], required)
+    object_store(name, &settings, &S3_PARAMETERS, required)
 }
 
 fn object_store(name: &str, settings: &str, own_parameters: &[&str], required: &[&str]) -> StorageProvider {

@@ -3,6 +3,8 @@ apiVersion: dataprotection.kubeblocks.io/v1alpha1
 kind: ActionSet
 metadata:
   annotations:
+    ashlar.dev/restores-in-place: "[]"
+    ashlar.dev/restores-one-database: "true"
     ashlar.dev/restores-one-replica: "true"
     dataprotection.kubeblocks.io/skip-base-backup-restore-in-pitr: "true"
   name: ashlar-mysql-archive-binlog

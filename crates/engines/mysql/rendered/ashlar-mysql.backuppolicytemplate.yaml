@@ -20,6 +20,27 @@ spec:
       - data
     target:
       role: primary
+  - name: xtrabackup-inc
+    actionSetName: ashlar-mysql-xtrabackup-inc
+    compatibleMethod: xtrabackup
+    snapshotVolumes: false
+    targetVolumes:
+      volumes:
+      - data
+  - name: mysqldump
+    actionSetName: ashlar-mysql-mysqldump
+    snapshotVolumes: false
+    targetVolumes:
+      volumes:
+      - data
+  - name: volume-snapshot
+    actionSetName: ashlar-mysql-volume-snapshot
+    snapshotVolumes: true
+    targetVolumes:
+      volumes:
+      - data
+    target:
+      role: primary
   compDefs:
   - ^mysql-\d\.\d-\d+\.\d+\.\d+$
   retentionPolicy: retainLatestBackup
@@ -30,6 +51,10 @@ spec:
     retentionPeriod: 7d
   - backupMethod: archive-binlog
     cronExpression: "* * * * *"
+    enabled: false
+    retentionPeriod: 7d
+  - backupMethod: xtrabackup-inc
+    cronExpression: 30 * * * *
     enabled: false
     retentionPeriod: 7d
   target:

@@ -22,6 +22,8 @@ spec:
       zones, the repair of passwords and overridden settings, a grace period for old
       passwords, a flush of the archive at a stop, the checks for stale and damaged
       replicas, and a restart without the operator
+  - revision: 3
+    protections: physical backups, which hold every FLOAT exactly
   available:
     withRole: primary
   clients:

@@ -1,17 +1,14 @@
-//! Dumps and the binlog archive.
+//! Copies of the files, dumps, and the binlog archive.
 
-use ashlar_engine_kit::{
-    backup::BackupMethods,
-    definitions::{PRIMARY, SECONDARY},
-};
+use ashlar_engine_kit::backup::{BackupMethods, Snapshots};
 
 pub const METHODS: BackupMethods = BackupMethods {
-    driver: crate::NAME,
-    definitions: r"^mysql-\d\.\d-\d+\.\d+\.\d+$",
-    // A dump blocks changes of the schema, so a replica is preferred.
-    role: SECONDARY,
-    fallback_role: PRIMARY,
-    full: "xtrabackup",
+    has_primary: true,
+    incremental: Some("xtrabackup-inc"),
+    dump: Some("mysqldump"),
     continuous: Some("archive-binlog"),
-    verify: &[],
+    snapshots: Snapshots::AtAnyTime,
+    in_place_with: Some(&[]),
+    copies_databases: true,
+    ..BackupMethods::new(crate::NAME, r"^mysql-\d\.\d-\d+\.\d+\.\d+$", "xtrabackup")
 };

@@ -111,13 +111,17 @@ fn definition(series: &Series, revision: Revision, template: &str) -> ComponentD
     let spec = ComponentDefinitionSpec {
         description: "A primary and any number of replicas, with semi-synchronous commits and automatic failover."
             .into(),
-        agent_revisions: vec![AgentRevision {
-            revision: 1,
-            protections: "the refusal of tables that are not InnoDB, events that follow the primary, time zones, the \
+        agent_revisions: vec![
+            AgentRevision {
+                revision: 1,
+                protections:
+                    "the refusal of tables that are not InnoDB, events that follow the primary, time zones, the \
                 repair of passwords and overridden settings, a grace period for old passwords, a flush of the archive \
                 at a stop, the checks for stale and damaged replicas, and a restart without the operator"
-                .into(),
-        }],
+                        .into(),
+            },
+            AgentRevision { revision: 3, protections: "physical backups, which hold every FLOAT exactly".into() },
+        ],
         runtime: pod(container),
         configs: vec![reloadable_config(CONFIG, template, CONFIG_VOLUME)],
         services: vec![
@@ -146,7 +150,7 @@ fn clients(revision: Revision) -> ClientSupport {
         tls_parameter: "ssl-mode=REQUIRED".into(),
         jdbc_scheme: NAME.into(),
         jdbc_tls_parameter: "sslMode=REQUIRED".into(),
-        // mysqldump fails on a database with one of these in its name, and with it every backup of the Cluster.
+        // mysqldump fails on a database with one of these in its name, and with it every dump of the Cluster.
         forbidden_characters: r#"\'""#.into(),
         max_database_name: Some(64),
         max_login_name: Some(32),

@@ -4,6 +4,8 @@ kind: ActionSet
 metadata:
   annotations:
     ashlar.dev/check: "[\"pg_dumpall\",\"--username=ashlar_agent\",\"--no-sync\",\"--file=/dev/null\"]"
+    ashlar.dev/restores-in-place: "[]"
+    ashlar.dev/restores-one-database: "true"
     ashlar.dev/restores-one-replica: "true"
   name: ashlar-postgresql-pg-basebackup
 spec:

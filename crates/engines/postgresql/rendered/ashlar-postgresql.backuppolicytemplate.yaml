@@ -20,6 +20,21 @@ spec:
       - data
     target:
       role: primary
+  - name: pg-basebackup-inc
+    actionSetName: ashlar-postgresql-pg-basebackup-inc
+    compatibleMethod: pg-basebackup
+    snapshotVolumes: false
+    targetVolumes:
+      volumes:
+      - data
+  - name: volume-snapshot
+    actionSetName: ashlar-postgresql-volume-snapshot
+    snapshotVolumes: true
+    targetVolumes:
+      volumes:
+      - data
+    target:
+      role: primary
   compDefs:
   - ^postgresql-\d+-\d+\.\d+\.\d+$
   retentionPolicy: retainLatestBackup
@@ -32,5 +47,10 @@ spec:
     cronExpression: "* * * * *"
     enabled: false
     retentionPeriod: 7d
+  - backupMethod: pg-basebackup-inc
+    cronExpression: 30 * * * *
+    enabled: false
+    retentionPeriod: 7d
   target:
-    role: primary
+    fallbackRole: primary
+    role: secondary

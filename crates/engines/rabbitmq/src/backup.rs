@@ -2,12 +2,4 @@
 
 use ashlar_engine_kit::backup::BackupMethods;
 
-pub const METHODS: BackupMethods = BackupMethods {
-    driver: crate::NAME,
-    definitions: r"^rabbitmq-\d+\.\d+\.\d+$",
-    role: "",
-    fallback_role: "",
-    full: "definitions",
-    continuous: None,
-    verify: &[],
-};
+pub const METHODS: BackupMethods = BackupMethods::new(crate::NAME, r"^rabbitmq-\d+\.\d+\.\d+$", "definitions");

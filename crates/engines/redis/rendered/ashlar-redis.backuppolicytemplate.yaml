@@ -12,6 +12,14 @@ spec:
     targetVolumes:
       volumes:
       - data
+  - name: volume-snapshot
+    actionSetName: ashlar-redis-volume-snapshot
+    snapshotVolumes: true
+    targetVolumes:
+      volumes:
+      - data
+    target:
+      role: primary
   compDefs:
   - ^redis-\d+-\d+\.\d+\.\d+$
   retentionPolicy: retainLatestBackup
@@ -21,4 +29,5 @@ spec:
     enabled: false
     retentionPeriod: 7d
   target:
-    role: primary
+    fallbackRole: primary
+    role: secondary

@@ -3,6 +3,7 @@ apiVersion: dataprotection.kubeblocks.io/v1alpha1
 kind: ActionSet
 metadata:
   annotations:
+    ashlar.dev/restores-in-place: "[\"redis-sentinel-\",\"valkey-sentinel-\"]"
     ashlar.dev/restores-one-replica: "true"
   name: ashlar-valkey-datafile
 spec:

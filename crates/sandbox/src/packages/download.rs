@@ -20,6 +20,7 @@ const CONCURRENT_DOWNLOADS: usize = 6;
 pub enum Source {
     CondaForge,
     Debian,
+    GoProxy,
     MavenCentral,
 }
 
@@ -28,6 +29,7 @@ impl Source {
         match self {
             Self::CondaForge => ("ASHLAR_CONDA_FORGE", "https://conda.anaconda.org/conda-forge"),
             Self::Debian => ("ASHLAR_DEBIAN", "https://deb.debian.org/debian"),
+            Self::GoProxy => ("ASHLAR_GO_PROXY", "https://proxy.golang.org"),
             Self::MavenCentral => ("ASHLAR_MAVEN_CENTRAL", "https://repo.maven.apache.org/maven2"),
         }
     }

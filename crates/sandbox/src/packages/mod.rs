@@ -1,4 +1,4 @@
-//! Downloads packages from conda-forge, Debian and Maven Central, and caches what is built from them.
+//! Downloads packages from conda-forge, Debian, Maven Central and Go's module proxy, and caches what is built from them.
 
 pub mod conda;
 pub mod debian;

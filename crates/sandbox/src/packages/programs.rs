@@ -11,6 +11,7 @@ use super::{BuildContext, debian};
 const KUBERNETES: &str = "1.34.3";
 const COREDNS: &str = "1.8.4";
 const SEAWEEDFS: &str = "4.18";
+const MINIO: &str = "2025.01.20.14.49.07";
 const HELM: &str = "4.2.0";
 const DEBIAN_PACKAGES: [&str; 9] = [
     "containerd",
@@ -45,6 +46,11 @@ pub fn install(ctx: &BuildContext) -> Result<PathBuf> {
 /// Installs SeaweedFS, and returns the path of its program.
 pub fn seaweedfs(ctx: &BuildContext) -> Result<PathBuf> {
     Ok(package(ctx, "SeaweedFS", "seaweedfs", SEAWEEDFS)?.join("bin/weed"))
+}
+
+/// Installs MinIO, which has the server-side encryption and Object Lock that tests need.
+pub fn minio(ctx: &BuildContext) -> Result<PathBuf> {
+    Ok(package(ctx, "MinIO", "minio-server", MINIO)?.join("bin/minio"))
 }
 
 pub fn helm(ctx: &BuildContext) -> Result<PathBuf> {

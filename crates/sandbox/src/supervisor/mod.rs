@@ -1,12 +1,15 @@
 //! The supervisor: the sandbox's first process, and the only one that can reach the host's network.
 //!
-//! It keeps the machines running and provides what a cloud would: volumes, load balancers, an image registry and S3.
+//! It keeps the machines running and provides what a cloud would: volumes and their snapshots, load balancers, an
+//! image registry and S3.
 //! Its main thread runs in the sandbox's network. One other thread stays in the host's network to download packages.
 
 mod balancers;
 mod changes;
+mod folders;
 pub mod object_store;
 mod prepare;
+pub mod snapshots;
 mod volumes;
 
 use std::net::{Ipv4Addr, TcpListener};
@@ -84,7 +87,12 @@ async fn supervise(state: &State, boot: &Boot, lock: &PidLock, api_listener: Tcp
     let services = async {
         prepare::cluster(&client, state, boot).await?;
         phase.send_replace(Phase::Running);
-        tokio::join!(volumes::run(&client, state), balancers::run(&client, state), object_store::run(state));
+        tokio::join!(
+            volumes::run(&client, state),
+            snapshots::run(&client, state),
+            balancers::run(&client, state),
+            object_store::run(state)
+        );
         Ok(())
     };
     let stopped = async {

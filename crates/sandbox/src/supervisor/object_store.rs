@@ -14,7 +14,8 @@ use tokio::time::{Instant, sleep};
 
 use super::RETRY_DELAY;
 use crate::home::{self, State};
-use crate::network::{GATEWAY, S3_PORT};
+use crate::network::{GATEWAY, S3_PORT, S3_TLS_PORT};
+use crate::pki::Authority;
 
 const BUCKET: &str = "backups";
 const FILER_PORT: u16 = 19335;
@@ -22,12 +23,18 @@ const START_TIMEOUT: Duration = Duration::from_secs(120);
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// The address and credentials with which pods reach the S3 server.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Bucket {
     pub endpoint: String,
     pub name: String,
     pub access_key_id: String,
     pub secret_access_key: String,
+    /// The same server over TLS.
+    #[serde(default)]
+    pub tls_endpoint: String,
+    /// The certificate of the private authority that has signed the server's, in PEM.
+    #[serde(default)]
+    pub authority: String,
 }
 
 /// The file by which a command asks the supervisor for the server.
@@ -84,13 +91,24 @@ fn bucket(folder: &Path) -> Result<Bucket> {
     }
     let random = || std::fs::read_to_string("/proc/sys/kernel/random/uuid").map(|id| id.trim().replace('-', ""));
     let endpoint = format!("http://{GATEWAY}:{S3_PORT}");
-    let bucket = Bucket { endpoint, name: BUCKET.into(), access_key_id: random()?, secret_access_key: random()? };
+    let bucket = Bucket {
+        endpoint,
+        name: BUCKET.into(),
+        access_key_id: random()?,
+        secret_access_key: random()?,
+        ..Default::default()
+    };
     home::write_json(&path, &bucket).map(|()| bucket)
 }
 
 async fn serve(state: &State, Request { program, folder }: &Request) -> Result<()> {
     home::create_private(folder)?;
-    let bucket = bucket(folder)?;
+    let authority = Authority::load_or_create(&folder.join("authority.json"))?;
+    let credential = authority.server("s3", &[GATEWAY.to_string()])?;
+    home::write(&folder.join("tls.crt"), credential.certificate)?;
+    home::write(&folder.join("tls.key"), credential.key)?;
+    let tls_endpoint = format!("https://{GATEWAY}:{S3_TLS_PORT}");
+    let bucket = Bucket { tls_endpoint, authority: authority.certificate, ..bucket(folder)? };
     let keys = json!({"accessKey": bucket.access_key_id, "secretKey": bucket.secret_access_key});
     let identity = json!({"name": "ashlar", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]});
     home::write_json(&folder.join("identities.json"), &json!({"identities": [identity]}))?;
@@ -99,7 +117,7 @@ async fn serve(state: &State, Request { program, folder }: &Request) -> Result<(
         "server -dir=. -ip=127.0.0.1 -master.port=19333 -master.peers=none -master.volumeSizeLimitMB=1024 \
          -volume.port=19334 -volume.max=0 -filer -filer.port={FILER_PORT} -filer.localSocket=filer.sock \
          -s3 -s3.ip.bind={GATEWAY} -s3.port={S3_PORT} -s3.port.iceberg=0 -s3.localSocket=s3.sock \
-         -s3.config=identities.json"
+         -s3.config=identities.json -s3.port.https={S3_TLS_PORT} -s3.cert.file=tls.crt -s3.key.file=tls.key"
     );
     let mut command = Command::new(program);
     let log = home::open_log(&folder.join("log"))?;

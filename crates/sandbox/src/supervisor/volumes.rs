@@ -1,7 +1,5 @@
 //! The default storage class: one root-owned folder on a node for each PVC, removed when the PVC is deleted.
 
-use std::path::PathBuf;
-
 use anyhow::{Context, Result};
 use ashlar_config::quantity::thousandths;
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
@@ -12,15 +10,15 @@ use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::json;
 
 use super::changes::for_each_change;
+use super::folders::{HOSTNAME, PROVISIONER, folder, ignore_status};
+use super::snapshots;
 use crate::home::{self, State};
-use crate::machine::{Machine, VOLUMES};
+use crate::machine::VOLUMES;
 
 const CLASS: &str = "local";
-const PROVISIONER: &str = "ashlar.dev/sandbox";
 const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
 /// A StorageClass parameter that imitates a provider's limit on the size of a volume.
 const MAX_SIZE: &str = "maxSize";
-const HOSTNAME: &str = "kubernetes.io/hostname";
 
 /// Creates the default class. An existing class only gets `allowVolumeExpansion`, because the user may have made
 /// another class the default.
@@ -56,11 +54,12 @@ async fn provision(client: &Client, state: &State, claim: &PersistentVolumeClaim
     if let Some(volume) = &spec.volume_name {
         return expand(client, claim, volume).await;
     }
-    if spec.volume_mode.as_deref() == Some("Block") || spec.data_source_ref.is_some() {
+    let snapshot = spec.data_source.as_ref().filter(|source| source.kind == "VolumeSnapshot");
+    if spec.volume_mode.as_deref() == Some("Block") || (spec.data_source_ref.is_some() && snapshot.is_none()) {
         let event = Event {
             type_: EventType::Warning,
             reason: "ProvisioningFailed".into(),
-            note: Some("The sandbox provides empty folders only: no block devices, clones or snapshots.".into()),
+            note: Some("The sandbox provides folders only: no block devices or clones.".into()),
             action: "Provision".into(),
             secondary: None,
         };
@@ -84,7 +83,11 @@ async fn provision(client: &Client, state: &State, claim: &PersistentVolumeClaim
             "storageClassName": spec.storage_class_name,
         },
     }))?;
-    std::fs::create_dir_all(folder(state, &volume)?)?;
+    let folder = folder(state, &volume)?;
+    match snapshot {
+        Some(snapshot) => snapshots::restore(client, state, claim, &snapshot.name, folder).await?,
+        None => std::fs::create_dir_all(folder)?,
+    }
     ignore_status(409, Api::all(client.clone()).create(&Default::default(), &volume).await)
 }
 
@@ -136,20 +139,4 @@ fn is_discarded(volume: &PersistentVolume) -> bool {
     volume.annotations().get(PROVISIONED_BY).is_some_and(|name| name == PROVISIONER)
         && volume.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Released")
         && volume.spec.as_ref().and_then(|spec| spec.persistent_volume_reclaim_policy.as_deref()) == Some("Delete")
-}
-
-/// Returns a volume's folder. The path is built from a known node and the object's name, which holds no slash, so it
-/// cannot lead out of the sandbox.
-fn folder(state: &State, volume: &PersistentVolume) -> Result<PathBuf> {
-    let node = volume.labels().get(HOSTNAME).and_then(|name| Machine::named(name));
-    let node = node.context("the volume is on no node of the sandbox")?;
-    Ok(node.folder(state).join("lib").join(VOLUMES).join(volume.name_any()))
-}
-
-/// Treats one HTTP status as success.
-fn ignore_status<T>(code: u16, outcome: kube::Result<T>) -> Result<()> {
-    match outcome {
-        Err(kube::Error::Api(status)) if status.code == code => Ok(()),
-        outcome => Ok(outcome.map(drop)?),
-    }
 }

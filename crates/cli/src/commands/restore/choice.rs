@@ -1,216 +1,75 @@
-//! Chooses the Backup with a Cluster's newest data. Imported Backups are new objects, so the choice goes by the time of
-//! the data, and never by the object's age.
+//! Explains the choice of the Backup with a Cluster's newest data.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow};
 use ashlar_api::backup::{Backup, BackupPhase};
-use ashlar_api::keys::{annotation, label};
-use ashlar_client::status::history::{Window, is_continuous, windows};
+use ashlar_api::keys::label;
+use ashlar_client::status::history::is_continuous;
 use ashlar_client::text::age;
-use ashlar_planner::{AnyObject, LATEST, RecordedCluster};
-use jiff::{SignedDuration, Timestamp};
-
-/// Status rounds the end of an archive down and that of a full backup up, to whole seconds.
-const ROUNDING: SignedDuration = SignedDuration::from_secs(1);
-
-#[derive(Clone, Copy)]
-pub struct Choice<'a> {
-    pub backup: &'a Backup,
-    /// The time of the data to restore. `None` if the Backup has no data yet.
-    pub time: Option<Timestamp>,
-    /// Whether the Backup is a WAL or binlog archive that is restored to its end.
-    pub is_latest: bool,
-}
-
-fn has_condition(backup: &Backup, name: &str, status: &str) -> bool {
-    backup
-        .status
-        .iter()
-        .flat_map(|status| &status.conditions)
-        .any(|condition| condition.type_ == name && condition.status == status)
-}
-
-/// Whether a full backup failed its verification, or a restore found it damaged. An archive never counts, because its
-/// recovery windows leave out what is damaged.
-fn is_bad(backup: &Backup) -> bool {
-    !is_continuous(backup) && ["Verified", "Intact"].iter().any(|name| has_condition(backup, name, "False"))
-}
-
-fn end(backup: &Backup) -> Option<Timestamp> {
-    let status = backup.status.as_ref()?;
-    let own = status.time_range.as_ref().and_then(|range| range.end.as_ref());
-    Some(own.or(status.completion_timestamp.as_ref())?.0)
-}
-
-fn is_full(backup: &Backup) -> bool {
-    !is_continuous(backup) && backup.phase() == BackupPhase::Completed && !backup.is_terminating()
-}
+use ashlar_planner::{AnyObject, Choice, NoChoice};
 
 /// The component or sharding whose data the Backup holds.
 fn component(backup: &Backup) -> &str {
     backup.label(if backup.label(label::SHARDING).is_empty() { label::COMPONENT } else { label::SHARDING })
 }
 
-/// An import first creates all Backups, and then fills in their status one by one. The operator then reconciles each
-/// once more, which sets its `Ready` condition.
-fn is_being_imported(backup: &Backup) -> bool {
-    let was_seen = ["True", "False"].iter().any(|status| has_condition(backup, "Ready", status));
-    backup.annotation(annotation::ORIGIN).is_some() && (backup.phase() == BackupPhase::New || !was_seen)
+/// A restore fills one component. This describes the Cluster's other components that have backups, if there are any.
+pub fn omitted_components<'a>(choice: &Choice<'a>, all: &[&'a Backup]) -> Option<String> {
+    let spec = choice.recovery_point(all).cluster().ok()?.spec;
+    let names = spec
+        .component_specs
+        .iter()
+        .map(|spec| &*spec.name)
+        .chain(spec.shardings.iter().map(|sharding| &*sharding.name));
+    let is_full = |backup: &&&Backup| {
+        !is_continuous(backup) && backup.phase() == BackupPhase::Completed && !backup.is_terminating()
+    };
+    let backed_up = BTreeSet::from_iter(all.iter().filter(is_full).map(|backup| component(backup)));
+    let own = component(choice.backup);
+    let others = Vec::from_iter(names.filter(|name| *name != own && backed_up.contains(name))).join(", ");
+    (!others.is_empty()).then(|| format!("{} restores only {own}, and leaves {others} empty", choice.backup.name()))
 }
 
-impl<'a> Choice<'a> {
-    pub fn of(backup: &'a Backup, time: Option<Timestamp>) -> Self {
-        match time {
-            None if is_continuous(backup) => {
-                Self { backup, time: windows(backup).last().map(|window| window.end), is_latest: true }
-            }
-            _ => Self { backup, time: time.or(end(backup)), is_latest: false },
+/// Says how old the restored data will be.
+pub fn describe(choice: &Choice) -> String {
+    let source = if is_continuous(choice.backup) { "the archive" } else { "the backup" };
+    let name = choice.backup.name();
+    match choice.time {
+        Some(time) if choice.is_current() => {
+            format!("the data is at most {} old: {source} {name} has it to {time}, and is running", age(choice.time))
         }
+        Some(time) => format!("the data is {} old: it is that of {time}, from {source} {name}", age(choice.time)),
+        None => format!("{source} {name} has no data to restore yet"),
     }
-
-    /// Whether the archive is still being written, so that it has everything that was committed until now.
-    fn is_current(&self) -> bool {
-        self.is_latest
-            && self.backup.phase() == BackupPhase::Running
-            && has_condition(self.backup, "Ready", "True")
-            && self.time == end(self.backup)
-    }
-
-    /// Whether the archive has data after its last recovery window, beyond a gap or a damaged segment.
-    fn is_cut_off(&self) -> bool {
-        self.is_latest && self.time.is_some() && self.time < end(self.backup)
-    }
-
-    /// The point in time to request if the user gave none. An archive that is cut off is restored to the end of its
-    /// last window, because a restore of all of it would fail at the bad segment.
-    pub fn latest(&self) -> Option<String> {
-        let time = self.time.filter(|_| self.is_cut_off());
-        self.is_latest.then(|| time.map_or(LATEST.into(), |time| time.to_string()))
-    }
-
-    /// Sorts choices so that the newest data comes last. An archive wins a tie with a full backup.
-    fn rank(&self) -> (bool, Option<Timestamp>, bool) {
-        let time = self.time.and_then(|time| time.checked_add(ROUNDING * i32::from(self.is_latest)).ok());
-        (self.is_current(), time, self.is_latest)
-    }
-
-    /// The full backups of the same database, oldest first, up to the time of the data.
-    fn bases(&self, all: &'a [Backup]) -> Vec<&'a Backup> {
-        let database = |backup: &'a Backup| (&backup.spec.backup_policy_name, backup.label(label::BACKUP_CLUSTER_UID));
-        let fits = |backup: &&'a Backup| {
-            is_full(backup) && database(backup) == database(self.backup) && end(backup) <= self.time
-        };
-        let mut bases = Vec::from_iter(all.iter().filter(fits));
-        bases.sort_by_key(|base| end(base));
-        bases
-    }
-
-    pub fn recovery_point(&self, all: &'a [Backup]) -> RecordedCluster<'a> {
-        match self.time.filter(|_| is_continuous(self.backup)) {
-            Some(time) => RecordedCluster::at_time(self.backup, self.bases(all).pop(), time, self.is_latest),
-            None => RecordedCluster::of(self.backup),
-        }
-    }
-
-    /// A restore fills one component. This describes the Cluster's other components that have backups, if there are
-    /// any.
-    pub fn omitted_components(&self, all: &'a [Backup]) -> Option<String> {
-        let spec = self.recovery_point(all).cluster().ok()?.spec;
-        let names = spec
-            .component_specs
-            .iter()
-            .map(|spec| &*spec.name)
-            .chain(spec.shardings.iter().map(|sharding| &*sharding.name));
-        let backed_up = BTreeSet::from_iter(all.iter().filter(|backup| is_full(backup)).map(component));
-        let own = component(self.backup);
-        let others = Vec::from_iter(names.filter(|name| *name != own && backed_up.contains(name))).join(", ");
-        (!others.is_empty()).then(|| format!("{} restores only {own}, and leaves {others} empty", self.backup.name()))
-    }
-
-    /// Warnings about newer data that the restore will lack.
-    pub fn caveats(&self, all: &[Backup]) -> Vec<String> {
-        let newer = all.iter().filter(|backup| is_bad(backup) && end(backup) > self.time);
-        let skipped =
-            |backup: &Backup| format!("{} is newer, but is damaged or failed its verification", backup.name());
-        let mut caveats = Vec::from_iter(newer.map(skipped));
-        if self.is_latest && has_condition(self.backup, "Flushed", "False") {
-            caveats.push("the archive may lack the Cluster's last commits".into());
-        }
-        if self.is_cut_off() {
-            caveats.push("the archive has newer data, but a gap or damage comes before it".into());
-        }
-        caveats
-    }
-
-    /// Says how old the restored data will be.
-    pub fn describe(&self) -> String {
-        let source = if is_continuous(self.backup) { "the archive" } else { "the backup" };
-        let name = self.backup.name();
-        match self.time {
-            Some(time) if self.is_current() => {
-                format!("the data is at most {} old: {source} {name} has it to {time}, and is running", age(self.time))
-            }
-            Some(time) => format!("the data is {} old: it is that of {time}, from {source} {name}", age(self.time)),
-            None => format!("{source} {name} has no data to restore yet"),
-        }
-    }
-}
-
-/// The archive for a point-in-time recovery. If none covers the time, the newest is chosen: the operator waits for a
-/// time that has only just passed, and otherwise reports the recovery windows.
-pub fn at<'a>(all: &'a [Backup], time: Timestamp) -> Option<Choice<'a>> {
-    let covers =
-        |archive: &Backup| windows(archive).iter().any(|Window { start, end }| (*start..=*end).contains(&time));
-    let archives = all.iter().filter(|backup| is_continuous(backup) && !backup.is_terminating());
-    archives.max_by_key(|archive| (covers(archive), end(archive))).map(|archive| Choice::of(archive, Some(time)))
 }
 
 /// The usable Backup with the newest data. `title` names the Cluster in messages.
-pub fn newest<'a>(all: &'a [Backup], title: &str) -> Result<Choice<'a>> {
-    if let Some(backup) = all.iter().find(|backup| is_being_imported(backup)) {
-        bail!("{} is still being imported, and may have the newest data; try again, or give --backup", backup.name());
-    }
-    let is_usable = |choice: &Choice<'a>| match choice.backup {
-        archive if is_continuous(archive) => {
-            let bases = choice.bases(all);
-            let has_good_base = bases.is_empty() || !bases.into_iter().all(is_bad);
-            choice.time.is_some()
-                && archive.phase() != BackupPhase::Failed
-                && !archive.is_terminating()
-                && has_good_base
+pub fn newest<'a>(all: &[&'a Backup], title: &str) -> Result<Choice<'a>> {
+    Choice::newest(all).map_err(|cause| match cause {
+        NoChoice::Importing(backup) => {
+            anyhow!("{} is still being imported, and may have the newest data; try again, or give --backup", backup.name())
         }
-        full => is_full(full) && !is_bad(full),
-    };
-    let mut choices = Vec::from_iter(all.iter().map(|backup| Choice::of(backup, None)).filter(is_usable));
-    choices.sort_by_key(Choice::rank);
-    let by_cluster =
-        BTreeMap::from_iter(choices.iter().map(|choice| (choice.backup.label(label::BACKUP_CLUSTER_UID), choice)));
-    let was_restored =
-        |choice: &Choice| RecordedCluster::of(choice.backup).record.is_some_and(|record| record.was_restored);
-    match (choices.last(), all.iter().filter(|backup| is_bad(backup)).max_by_key(|backup| end(backup))) {
-        // A Cluster that was recreated under the same name starts empty, and yet its first backup is the newest.
-        (Some(newest), _) if by_cluster.len() > 1 && !was_restored(newest) => {
-            let mut each = Vec::from_iter(by_cluster.into_values());
-            each.sort_by_key(|choice| std::cmp::Reverse(choice.rank()));
-            let line = |choice: &&Choice| format!("\n  --backup {}  ({} old)", choice.backup.name(), age(choice.time));
+        NoChoice::Recreated(each) => {
+            let line = |choice: &Choice| format!("\n  --backup {}  ({} old)", choice.backup.name(), age(choice.time));
             let lines = String::from_iter(each.iter().map(line));
-            bail!(
+            anyhow!(
                 "{title} has been deleted and created again, so its newest backup may lack the earlier data; \
                  in place of --from, name the newest data of one of them:{lines}"
             )
         }
-        (Some(newest), _) => Ok(*newest),
-        (None, Some(bad)) => bail!(
+        NoChoice::OnlyBad(bad) => anyhow!(
             "{title} has only backups that are damaged or failed their verification; to try one anyway, give --backup {}",
             bad.name()
         ),
-        (None, None) => bail!("{title} has no completed backup"),
-    }
+        NoChoice::None => anyhow!("{title} has no completed backup"),
+    })
 }
 
 #[cfg(test)]
 mod tests {
+    use ashlar_api::keys::annotation;
+    use ashlar_planner::LATEST;
     use serde_json::{Value, json};
 
     use super::*;
@@ -244,7 +103,8 @@ mod tests {
     }
 
     fn chosen(all: &[Backup]) -> String {
-        newest(all, "shop").map_or_else(|error| error.to_string(), |choice| choice.backup.name().into())
+        newest(&Vec::from_iter(all), "shop")
+            .map_or_else(|error| error.to_string(), |choice| choice.backup.name().into())
     }
 
     #[test]
@@ -261,6 +121,13 @@ mod tests {
         assert_eq!(chosen(&[old.clone(), running("True"), new.clone()]), "log");
         assert_eq!(chosen(&[old, running("False"), new]), "new");
         assert_eq!(chosen(&[]), "shop has no completed backup");
+    }
+
+    #[test]
+    fn a_dump_is_chosen_only_if_there_is_nothing_else() {
+        let dump = full("dump", 9, json!({"metadata": {"labels": {label::BACKUP_TYPE: "Selective"}}}));
+        assert_eq!(chosen(&[full("files", 1, json!({})), dump.clone()]), "files");
+        assert_eq!(chosen(&[dump]), "dump");
     }
 
     #[test]
@@ -293,10 +160,10 @@ mod tests {
             let annotations = json!({annotation::CLUSTER_SNAPSHOT: cluster.to_string()});
             full(name, 1, json!({"metadata": {"labels": {label::COMPONENT: name}, "annotations": annotations}}))
         };
-        let omitted_components = |all: &[Backup]| Choice::of(&all[0], None).omitted_components(all);
-        assert_eq!(omitted_components(&[of("cache"), of("removed")]), None);
+        let omitted = |all: &[Backup]| omitted_components(&Choice::of(&all[0], None), &Vec::from_iter(all));
+        assert_eq!(omitted(&[of("cache"), of("removed")]), None);
         assert_eq!(
-            omitted_components(&[of("cache"), of("db")]).as_deref(),
+            omitted(&[of("cache"), of("db")]).as_deref(),
             Some("cache restores only cache, and leaves db empty")
         );
     }

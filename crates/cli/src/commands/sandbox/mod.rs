@@ -45,6 +45,8 @@ pub enum SandboxCommand {
     Save { image: String, archive: PathBuf },
     /// Start an S3 server, and make it the default BackupRepo
     S3,
+    /// Install Kubernetes' snapshot CRDs, and imitate a storage driver that takes volume snapshots
+    Snapshots,
     /// Run kubectl against the sandbox
     #[command(disable_help_flag = true)]
     Kubectl {
@@ -85,6 +87,11 @@ async fn run_in_sandbox(sandbox: &Sandbox, command: SandboxCommand) -> Result<St
             Ok(format!("Saved {image} to {}\n", archive.display()))
         }
         SandboxCommand::S3 => s3::run(sandbox).await,
+        SandboxCommand::Snapshots => {
+            let screen = Screen::new();
+            sandbox.enable_snapshots(&|progress| show_progress(&screen, progress)).await?;
+            Ok("The method volume-snapshot works now. The sandbox imitates the driver: it pauses the pod and copies its folder.\n".into())
+        }
         SandboxCommand::Kubectl { args } => exec_client(sandbox, &sandbox.kubectl()?, &args),
         SandboxCommand::Helm { args } => {
             let screen = Screen::new();

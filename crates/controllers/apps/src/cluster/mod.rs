@@ -52,6 +52,8 @@ struct ComponentGroup<'a> {
     is_applied: Option<bool>,
     /// During a restore, one request for each target of the backup.
     restore_requests: Vec<RestoreRequest>,
+    /// A restore in place is changing the group's volumes.
+    is_held_stopped: bool,
     /// The backup's targets that this reconcile has assigned to Components.
     assigned_targets: Vec<String>,
     sidecars: Vec<Sidecar>,

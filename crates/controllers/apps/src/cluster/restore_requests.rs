@@ -1,14 +1,17 @@
 //! Restoring a new Cluster. No Component is created until the backup is known to fit. Each Component with data in the
 //! backup is then created with a restore request. The `Restore` condition records the end.
 
-use ashlar_api::{Cluster, Component, ComponentDefinition, Reason, Wait, keys::annotation};
+use ashlar_api::{
+    Cluster, Component, ComponentDefinition, Reason, Wait,
+    keys::{annotation, label},
+};
 use ashlar_backup::{Source, Stop};
-use ashlar_kinds::{AnyObject, Kind};
+use ashlar_kinds::{AnyObject, Key, Kind};
 use ashlar_runtime::Context;
 use ashlar_shared::{
     conditions::Conditions,
-    index, lookup,
-    restore_request::{RESTORED, RestoreRequest},
+    deletion, index, lookup,
+    restore_request::{InPlaceRestore, NO_BACKUP, RESTORED, RestoreRequest},
 };
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 
@@ -19,6 +22,7 @@ use super::{
 use crate::restore::{
     Progress, progress, recorded,
     requests::{Request, requests},
+    search,
 };
 
 impl ComponentGroup<'_> {
@@ -28,8 +32,11 @@ impl ComponentGroup<'_> {
     }
 
     /// Annotates a Component with the restore request that it already has, or else with one that no other shard has. A
-    /// shard for which none is left starts empty.
+    /// shard for which none is left starts empty. A restore in place may also stop the Component.
     pub fn assign_restore_request(&mut self, component: &mut Component) {
+        if self.is_held_stopped {
+            component.spec.settings.stop = Some(true);
+        }
         let Some(first) = self.restore_requests.first().cloned() else { return };
         let target_of = |component: &Component| RestoreRequest::on(component).map(|request| request.target);
         let own = self.live.iter().find(|live| live.name() == component.name()).and_then(|live| target_of(live));
@@ -47,6 +54,7 @@ impl ComponentGroup<'_> {
             volumes: Vec::new(),
             has_later_steps: false,
             inherits_passwords: false,
+            snapshots: Vec::new(),
             ..first
         });
         self.assigned_targets.push(request.target.clone());
@@ -62,6 +70,8 @@ impl ComponentGroup<'_> {
 /// make the Cluster new.
 pub fn is_in_progress(cluster: &Cluster, groups: &ComponentGroups) -> bool {
     let has_requests = groups.values().flat_map(|group| &group.live).any(|live| RestoreRequest::on(*live).is_some());
+    // The requests in a Cluster that was too late for its own are those of a restore in place.
+    let has_requests = has_requests && recorded(cluster) != Some("False");
     groups.values().all(ComponentGroup::is_new) || has_requests || recorded(cluster) == Some("Unknown")
 }
 
@@ -73,11 +83,16 @@ pub fn assign(
     groups: &mut ComponentGroups,
 ) -> Result<Progress, Wait> {
     let progress = progress(cluster);
+    let has_ended = matches!(progress, Progress::Done | Progress::NoBackup);
+    if let Some(in_place) = InPlaceRestore::on(cluster) {
+        assign_in_place(ctx, cluster, in_place, groups);
+        return Ok(if progress == Progress::Running { Progress::TooLate } else { progress });
+    }
     if progress == Progress::NotRequested {
         return Ok(progress);
     }
-    if progress == Progress::Done || !is_in_progress(cluster, groups) {
-        let mut named = requests(cluster).unwrap_or_default().into_iter().filter_map(|request| request.component);
+    if has_ended || !is_in_progress(cluster, groups) {
+        let mut named = requests(ctx, cluster).unwrap_or_default().into_iter().filter_map(|request| request.component);
         let is_added = |name: &String| {
             layout.components.iter().any(|desired| desired.name == *name)
                 && groups.get(name).is_none_or(ComponentGroup::is_new)
@@ -88,9 +103,22 @@ pub fn assign(
                 .wait(Reason::Unsupported, format!("only a new Cluster is restored, so {name} would start empty"));
             return Err(wait.with_remedy("Remove the request to restore."));
         }
-        return Ok(if progress == Progress::Done { progress } else { Progress::TooLate });
+        return Ok(if has_ended { progress } else { Progress::TooLate });
     }
-    for Request { component, requested } in requests(cluster)? {
+    if let Some(repo) = search::repo_name(cluster) {
+        // Volumes that an earlier Cluster has left are newer than any backup.
+        let claims = ctx.list::<PersistentVolumeClaim>(&lookup::scope(cluster));
+        if !claims.is_empty() && groups.values().all(ComponentGroup::is_new) {
+            let leaving = claims.into_iter().find(|claim| claim.is_terminating());
+            return leaving.map_or(Ok(Progress::TooLate), |claim| Err(deletion::terminating(claim)));
+        }
+        search::start(ctx, cluster, repo);
+    }
+    let all = requests(ctx, cluster)?;
+    if all.is_empty() {
+        return Ok(Progress::NoBackup);
+    }
+    for Request { component, requested } in all {
         let source = Source::find(ctx, cluster.namespace(), &requested.namespace, &requested.name, &requested.time);
         // Once the PVCs are filled, the Backup may be deleted, or the requested time may leave its recovery window.
         if source.is_err() && reuse_requests(layout, groups, component.as_deref(), &requested) {
@@ -133,6 +161,24 @@ pub fn assign(
         return Err(cluster.key().wait(Reason::Reconciling, "its restore is about to begin"));
     }
     Ok(Progress::Running)
+}
+
+fn assign_in_place(ctx: &mut Context, cluster: &Cluster, in_place: InPlaceRestore, groups: &mut ComponentGroups) {
+    let key = Key::new(Kind::OpsRequest, cluster.namespace(), &in_place.ops_request);
+    if !ctx.exists(&key) {
+        let remedy = format!(
+            "The old volumes are in the PVCs with the label {}. Put the right ones in place, and then remove the annotation {}.",
+            label::KEPT_FROM,
+            annotation::IN_PLACE_RESTORE
+        );
+        ctx.wait(
+            key.wait(Reason::MissingObject, "it was removed in the middle of a restore in place").with_remedy(remedy),
+        );
+    }
+    for (name, group) in groups {
+        group.is_held_stopped = in_place.stopped.contains(name);
+        group.restore_requests = in_place.requests.get(name).cloned().unwrap_or_default();
+    }
 }
 
 /// Reuses the restore requests of a group whose Components all carry the requested one. Returns whether there is such a
@@ -264,6 +310,12 @@ pub fn set_condition(conditions: &mut Conditions, progress: &Progress, wait: Opt
         Progress::NotRequested => {}
         Progress::Running => conditions.set_unknown(RESTORED, wait.map_or(Reason::Reconciling, |wait| wait.reason)),
         Progress::Done => conditions.set(RESTORED, true, "Restored", ""),
+        Progress::NoBackup => conditions.set(
+            RESTORED,
+            true,
+            NO_BACKUP,
+            "it has started empty, because its BackupRepo had no backup of it",
+        ),
         Progress::TooLate => {
             conditions.set(RESTORED, false, "NotNew", "only a new Cluster is restored, and this one keeps its data")
         }

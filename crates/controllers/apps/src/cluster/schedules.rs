@@ -42,12 +42,11 @@ pub fn ensure_schedule(
         }
     }
     let verifies = cluster.flag(annotation::VERIFY);
-    // Point-in-time recovery needs a full backup to start from.
-    let backup = cluster
-        .spec
-        .backup
-        .clone()
-        .map(|backup| ClusterBackup { enabled: backup.enabled || backup.pitr_enabled, ..backup });
+    // Point-in-time recovery and increments need a full backup to start from.
+    let backup = cluster.spec.backup.clone().map(|backup| ClusterBackup {
+        enabled: backup.enabled || backup.pitr_enabled || backup.incremental_backup_enabled,
+        ..backup
+    });
     let desired = Some(MergedBackup { backup: backup.clone(), verify: verifies });
     if spec.merged != desired {
         if let Some(MergedBackup { backup: Some(earlier), verify: verified }) =
@@ -91,7 +90,10 @@ fn methods<'t>(ctx: &Context, template: &'t BackupPolicyTemplate, backup: &Clust
         |set: &str| ctx.get::<ActionSet>("", set).is_some_and(|set| set.spec.backup_type == BackupType::Continuous);
     let full = all().find(|method| method.name == backup.method);
     let increment = all().find(|method| method.compatible_method == backup.method);
-    let continuous = all().find(|method| {
+    // A log is never replayed on a selective backup.
+    let is_base =
+        |set: &str| ctx.get::<ActionSet>("", set).is_none_or(|set| set.spec.backup_type != BackupType::Selective);
+    let continuous = all().filter(|_| full.is_some_and(|full| is_base(&full.action_set_name))).find(|method| {
         is_continuous(&method.action_set_name) && [&method.name, ""].contains(&backup.continuous_method.as_str())
     });
     [full, increment, continuous].map(|method| full.and(method).map(|method| method.name.as_str()))

@@ -1,6 +1,7 @@
 //! The progress of a new Cluster's restore, which the Cluster and its Components both read.
 
 pub mod requests;
+pub mod search;
 
 use ashlar_api::{
     Cluster, Component, Wait,
@@ -13,8 +14,9 @@ use ashlar_runtime::Context;
 use ashlar_shared::{
     conditions::{self},
     lookup,
-    restore_request::{RESTORED, RestoreRequest},
+    restore_request::{NO_BACKUP, RESTORED, RestoreRequest},
 };
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
 use self::requests::{Request, requests};
 
@@ -30,17 +32,24 @@ pub enum Progress {
     NotRequested,
     Running,
     Done,
+    /// The BackupRepo had no backup of the Cluster, which has started empty.
+    NoBackup,
     /// The restore was requested after the Cluster's Components had been created.
     TooLate,
 }
 
+fn condition(cluster: &Cluster) -> Option<&Condition> {
+    conditions::find(&cluster.status.as_ref()?.conditions, RESTORED)
+}
+
 /// The status of the Cluster's `Restore` condition, if it has one.
 pub fn recorded(cluster: &Cluster) -> Option<&str> {
-    conditions::find(&cluster.status.as_ref()?.conditions, RESTORED).map(|condition| condition.status.as_str())
+    condition(cluster).map(|condition| condition.status.as_str())
 }
 
 pub fn progress(cluster: &Cluster) -> Progress {
     match recorded(cluster) {
+        Some("True") if condition(cluster).is_some_and(|condition| condition.reason == NO_BACKUP) => Progress::NoBackup,
         Some("True") => Progress::Done,
         Some("False") if is_restored(cluster) => Progress::TooLate,
         _ if is_restored(cluster) => Progress::Running,
@@ -60,7 +69,7 @@ pub fn restored_parameters(
     }
     let assigned = RestoreRequest::on(component);
     let name = lookup::name_of(component);
-    for Request { requested, .. } in requests(cluster)? {
+    for Request { requested, .. } in requests(ctx, cluster)? {
         let source = Source::find(ctx, cluster.namespace(), &requested.namespace, &requested.name, &requested.time);
         let found = match &assigned {
             Some(assigned) if assigned.answers(&requested) => {

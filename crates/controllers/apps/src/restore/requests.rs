@@ -2,12 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use ashlar_api::{Cluster, Wait, backup::GROUP, keys::annotation, operations::NamedValue};
+use ashlar_api::{
+    Cluster, Wait,
+    backup::{FoundSource, GROUP},
+    keys::annotation,
+    operations::NamedValue,
+};
 use ashlar_kinds::AnyObject;
-use ashlar_shared::restore_request::RestoreRequest;
+use ashlar_runtime::Context;
+use ashlar_shared::restore_request::{RestoreRequest, is_latest};
 use k8s_openapi::api::core::v1::EnvVar;
 use serde::Deserialize;
 use serde_json::Value;
+
+use super::search;
 
 const RESERVED: &str = "dataprotection.kubeblocks.io/";
 
@@ -40,14 +48,24 @@ fn list<T: serde::de::DeserializeOwned>(value: &Value) -> serde_json::Result<Vec
     }
 }
 
-/// The Cluster's requests. `spec.restore` takes precedence over the annotation.
-pub fn requests(cluster: &Cluster) -> Result<Vec<Request>, Wait> {
+/// The Cluster's requests. `spec.restore` takes precedence over the annotation. There are none if a search has found
+/// no backup.
+pub fn requests(ctx: &Context, cluster: &Cluster) -> Result<Vec<Request>, Wait> {
     if let Some(restore) = &cluster.spec.restore {
         let invalid = |fault: String| cluster.key().invalid(fault).at("spec.restore");
         let source = &restore.source;
         let given = |name: &str| restore.parameters.get(&format!("{RESERVED}{name}")).cloned();
-        if source.kind != "Backup" || ![GROUP, ""].contains(&source.api_group.as_str()) {
-            return Err(invalid(format!("only a Backup of {GROUP} can be restored, and this is a {}", source.kind)));
+        let repo = search::repo_name(cluster);
+        if (source.kind != "Backup" && repo.is_none()) || ![GROUP, ""].contains(&source.api_group.as_str()) {
+            return Err(invalid(format!(
+                "only a Backup or BackupRepo of {GROUP} can be restored, and this is a {}",
+                source.kind
+            )));
+        }
+        if repo.is_some() && !(source.namespace.is_empty() && (restore.pitr.is_empty() || is_latest(&restore.pitr))) {
+            return Err(invalid(
+                "a BackupRepo gives the newest data of this namespace, and takes no namespace or pitr".into(),
+            ));
         }
         let env: Vec<EnvVar> = list(&given("restore-env").into())
             .map_err(|error| invalid(format!("restore-env is no list of variables: {error}")))?;
@@ -62,7 +80,17 @@ pub fn requests(cluster: &Cluster) -> Result<Vec<Request>, Wait> {
             env,
             ..Default::default()
         };
-        return Ok(vec![Request { component: None, requested }]);
+        let Some(repo) = repo else { return Ok(vec![Request { component: None, requested }]) };
+        let all = search::found(ctx, cluster, repo)?;
+        let request = |found: &FoundSource| Request {
+            component: (all.len() > 1).then(|| found.component_name.clone()),
+            requested: RestoreRequest {
+                name: found.backup_name.clone(),
+                time: found.restore_time.clone(),
+                ..requested.clone()
+            },
+        };
+        return Ok(all.iter().map(request).collect());
     }
     let Some(text) = cluster.annotation(annotation::RESTORE) else { return Ok(Vec::new()) };
     let parse_entry = |(component, entry): (String, Entry)| {

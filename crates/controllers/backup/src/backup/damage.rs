@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use super::BackupContext;
 use crate::{
     catalog::{
-        action_set,
+        action_set, chain_folders,
         health::{INTACT, damage_wait},
         is_continuous, siblings, window,
     },
@@ -70,10 +70,14 @@ impl<'a> Outcome<'a> {
 
     /// Updates a full backup's status. `was_read` says whether the restore started from this backup.
     fn apply_to_full(&self, ctx: &Context, backup: &Backup, status: &mut BackupStatus, was_read: bool) {
-        let is_own = |path: &str| path.strip_prefix(&status.path).is_some_and(|rest| rest.starts_with('/'));
         if !self.is_newer_than_condition(status) || status.path.is_empty() {
             return;
         }
+        // An increment is no better than the backups that it builds on.
+        let folders = chain_folders(ctx, backup.namespace(), status);
+        let is_own = |path: &str| {
+            folders.iter().any(|folder| path.strip_prefix(folder).is_some_and(|rest| rest.starts_with('/')))
+        };
         match &self.damage {
             Some(damage @ Damage::File(path)) if is_own(path) => {
                 self.record(ctx, backup, status, Some(format!("a restore has found it damaged: {damage}")))
@@ -131,6 +135,8 @@ impl BackupContext<'_, '_> {
             for outcome in &outcomes {
                 outcome.apply_to_full(self.ctx, backup, &mut self.status, true);
             }
+            let chain = chain_folders(self.ctx, backup.namespace(), &self.status);
+            self.update_siblings(&outcomes, |_, other| other.status.iter().any(|status| chain.contains(&status.path)));
         }
         if let Some(wait) = damage_wait(backup, &self.status) {
             self.ctx.wait(wait);
@@ -157,11 +163,18 @@ impl BackupContext<'_, '_> {
                 outcome.apply_to_archive(self.ctx, log, &mut self.status, read);
             }
         }
-        for full in siblings(self.ctx, log).into_iter().filter(|sibling| !is_continuous(sibling)) {
+        self.update_siblings(outcomes, |outcome, full| base(outcome).is_some_and(|(_, base)| base.uid() == full.uid()));
+    }
+
+    /// Applies the outcomes to the other full and incremental backups, which these restores may have read.
+    fn update_siblings(&mut self, outcomes: &[Outcome], was_read: impl Fn(&Outcome, &Backup) -> bool) {
+        if outcomes.is_empty() {
+            return;
+        }
+        for full in siblings(self.ctx, self.backup).into_iter().filter(|sibling| !is_continuous(sibling)) {
             let Some(mut status) = full.status.clone() else { continue };
             for outcome in outcomes {
-                let was_read = base(outcome).is_some_and(|(_, base)| base.uid() == full.uid());
-                outcome.apply_to_full(self.ctx, full, &mut status, was_read);
+                outcome.apply_to_full(self.ctx, full, &mut status, was_read(outcome, full));
             }
             self.ctx.report_now(full, full.status.as_ref(), &status, Vec::new());
         }

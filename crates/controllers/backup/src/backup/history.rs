@@ -13,7 +13,12 @@ use ashlar_api::{
 };
 use ashlar_kinds::{AnyObject, json_of};
 use ashlar_runtime::Context;
-use ashlar_shared::{accounts, choices::Choices, conditions, lookup, restore_request::RESTORED};
+use ashlar_shared::{
+    accounts,
+    choices::Choices,
+    conditions, lookup,
+    restore_request::{NO_BACKUP, RESTORED},
+};
 use k8s_openapi::api::core::v1::ConfigMap;
 
 use super::BackupContext;
@@ -120,7 +125,7 @@ impl BackupContext<'_, '_> {
             config_maps: config_maps(self.ctx, cluster, parameters.clone(), &last),
             parameters,
             since: last.since.clone(),
-            was_restored: restore.is_some_and(|condition| condition.status != "False"),
+            was_restored: restore.is_some_and(|condition| condition.status != "False" && condition.reason != NO_BACKUP),
         };
         if history.last() == Some(&record) {
             return Ok(());

@@ -15,6 +15,7 @@ mod pod_backup;
 mod protection;
 mod removal;
 mod retention;
+mod snapshots;
 mod start;
 mod steps;
 mod verification;
@@ -26,7 +27,10 @@ use ashlar_api::{
 };
 use ashlar_kinds::AnyObject;
 use ashlar_runtime::{Context, Event};
-use ashlar_shared::{conditions::Conditions, overdue, period};
+use ashlar_shared::{
+    conditions::{Conditions, NOTICE},
+    overdue, period,
+};
 use jiff::Timestamp;
 
 use crate::{
@@ -36,7 +40,7 @@ use crate::{
     },
     step::{Step, Stop, dated_waits},
     time::{duration, floor_to_second},
-    worker::Workers,
+    worker::{Workers, reports},
 };
 
 pub use self::{continuous_end::unfinished_archive, protection::is_wiped_with, removal::is_file_deletion_undecided};
@@ -68,6 +72,7 @@ impl<'a> BackupContext<'_, 'a> {
             return Ok(());
         }
         self.workers().free_claims(self.ctx);
+        self.check_snapshots_exist();
         self.record_damage();
         match self.backup.phase() {
             BackupPhase::New if self.backup.annotation(annotation::ORIGIN).is_some() => {
@@ -113,6 +118,8 @@ impl<'a> BackupContext<'_, 'a> {
         }
         let Self { ctx, backup, mut status } = self;
         let phase = *status.phase.get_or_insert_default();
+        status.progress =
+            reports::progress(ctx, &Workers::of(backup).pods(ctx)).filter(|_| phase == BackupPhase::Running);
         let old = std::mem::take(&mut status.waits);
         status.waits = dated_waits(ctx, &old);
         status.message = status.waits.first().map_or(status.failure_reason.clone(), ToString::to_string);
@@ -128,6 +135,7 @@ impl<'a> BackupContext<'_, 'a> {
         for name in [VERIFIED, INTACT, continuous_end::FLUSHED] {
             conditions.keep(name);
         }
+        conditions.set_list(NOTICE, status.extras.iter().filter_map(|extra| extra.get("notice").cloned()));
         status.conditions = conditions.list;
         let change = if phase == backup.phase() {
             None

@@ -1,13 +1,14 @@
 //! The backup of one target pod: which pod to read, and what its workers are given.
 
 use ashlar_api::{
-    Reason,
+    Cluster, InstanceSet, Reason,
     backup::{ActionSet, Backup, BackupPolicy, BackupStatus, BackupTarget, JobStep, SelectedTarget, TargetSelector},
     keys::label,
     ops_definition::PodChoice,
 };
 use ashlar_kinds::{AnyObject, Key, Kind};
 use ashlar_protocol::{
+    REPLICA_BACKUP_REVISION,
     backup::{TOO_FAR_BEHIND, env},
     pod::agent_identity,
 };
@@ -25,7 +26,8 @@ use crate::{
     catalog::{is_continuous, paths},
     definitions,
     step::{Step, Stop},
-    worker::{WorkerSpec, escaped, reports, targets},
+    storage::Access,
+    worker::{WorkerSpec, escaped, reports, resources, targets},
 };
 
 const INFO_DIR: &str = "/dp-manager";
@@ -64,8 +66,10 @@ impl<'a> PodBackup<'a> {
         let behind = Vec::from_iter(
             behind.filter_map(|worker| reports::variable(worker, "DP_TARGET_POD_NAME")).map(String::from),
         );
+        let needs_primary =
+            (is_last && !failures.is_empty()) || self.find_pod(ctx).is_ok_and(|pod| self.may_lag_unnoticed(ctx, pod));
         match selector.fallback_label_selector.clone() {
-            Some(fallback) if is_last && !failures.is_empty() && selector.strategy != Some(PodChoice::All) => {
+            Some(fallback) if needs_primary && selector.strategy != Some(PodChoice::All) => {
                 let preferred = selector.labels();
                 let labels = fallback.match_labels.unwrap_or_default();
                 selector.match_labels.retain(|name, _| name == label::INSTANCE);
@@ -81,6 +85,28 @@ impl<'a> PodBackup<'a> {
             _ => {}
         }
         self.find_among(ctx, selector)
+    }
+
+    /// Whether the pod's agent is too old to check that a replica is current. The agents under Ashlar's failover
+    /// have always done so, or refused.
+    fn may_lag_unnoticed(&self, ctx: &Context, pod: &Pod) -> bool {
+        let set = ctx.get::<InstanceSet>(pod.namespace(), pod.label(label::SET));
+        let has_failover = set.and_then(|set| set.spec.agent.as_ref()).is_some_and(|agent| agent.failover.is_some());
+        let revision = ctx.agent(pod.uid()).and_then(|agent| agent.report.as_ref()).map(|report| report.revision);
+        definitions::is_built_in(self.set)
+            && !has_failover
+            && revision.is_none_or(|revision| revision < REPLICA_BACKUP_REVISION)
+    }
+
+    /// Gives a built-in engine's worker its cores, and room for the checksums of the parent.
+    pub fn equip_for_transfer(&self, ctx: &Context, worker: &mut WorkerSpec, access: &Access) {
+        if definitions::is_built_in(self.set) {
+            let cluster = ctx.get::<Cluster>(self.backup.namespace(), self.backup.label(label::INSTANCE));
+            let cores = cluster.and_then(|cluster| cluster.spec.backup.as_ref()?.cores);
+            worker.container().resources.get_or_insert(resources::for_transfer(cores.unwrap_or(1)));
+            worker.attach_scratch();
+            worker.wait_for_store(access);
+        }
     }
 
     /// A target pod that is terminating while its agent still runs.
@@ -164,7 +190,7 @@ impl<'a> PodBackup<'a> {
             ("DP_TARGET_POD_ROLE", pod.label(label::ROLE)),
             ("DP_TTL", &backup.spec.retention_period),
             ("DP_TTL_SECONDS", &retention.map(|retention| retention.as_secs().to_string()).unwrap_or_default()),
-            ("DP_PARENT_BACKUP_NAME", &status.parent_backup_name),
+            (env::PARENT, &status.parent_backup_name),
             ("DP_BASE_BACKUP_NAME", &status.base_backup_name),
             ("KB_CLUSTER_UID", backup.label(label::BACKUP_CLUSTER_UID)),
             ("KB_CLUSTER_NAME", backup.label(label::INSTANCE)),

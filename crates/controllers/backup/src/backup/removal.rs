@@ -32,11 +32,14 @@ const PRE_DELETE: &str = "pre-delete";
 /// How long the pod of a failed script is kept, so that its log can be read.
 const FAILED_POD_SECONDS: i64 = 3600;
 
+fn may_have_data(status: &BackupStatus) -> bool {
+    !status.path.is_empty() || status.is_snapshot()
+}
+
 /// Whether a terminating Backup has yet to decide if its files are deleted with it.
 pub fn is_file_deletion_undecided(backup: &Backup) -> bool {
     let is_open = |status: &BackupStatus| {
-        !status.path.is_empty()
-            && !status.actions.iter().any(|action| [CONFIRM, LEAVE, REMOVE].contains(&&*action.name))
+        may_have_data(status) && !status.actions.iter().any(|action| [CONFIRM, LEAVE, REMOVE].contains(&&*action.name))
     };
     backup.has_finalizer(finalizer::BACKUP) && backup.status.as_ref().is_some_and(is_open)
 }
@@ -54,7 +57,7 @@ impl<'a> BackupContext<'_, 'a> {
         }
         if self.has_done(LEAVE) {
             self.record_left_files()?;
-        } else if backup.spec.deletion_policy == "Delete" && !self.status.path.is_empty() && !self.has_done(REMOVE) {
+        } else if backup.spec.deletion_policy == "Delete" && may_have_data(&self.status) && !self.has_done(REMOVE) {
             let obstacle = self.delete_files().err().unwrap_or(self.recording_wait()).into_wait();
             return Err(self.give_up_or_wait(obstacle));
         }
@@ -129,7 +132,7 @@ impl<'a> BackupContext<'_, 'a> {
     /// Removes the workers and files of a failed backup.
     pub(super) fn clean_up_failure(&mut self) -> Step {
         let workers = self.workers();
-        let is_due = !self.status.path.is_empty() && !self.has_done(REMOVE);
+        let is_due = may_have_data(&self.status) && !self.has_done(REMOVE);
         let is_script = action_set(self.ctx, self.backup).is_ok_and(|set| !definitions::is_built_in(set));
         let mut failed = workers.pods(self.ctx);
         failed.retain(|pod| {
@@ -165,6 +168,9 @@ impl<'a> BackupContext<'_, 'a> {
             let mut worker = WorkerSpec { program: program.clone(), encryption, ..Default::default() };
             worker.set(paths::env(backup, status, "").into_iter().chain(set.spec.env.clone()));
             worker.set(status.backup_method.iter().flat_map(|method| method.env.clone()));
+            if status.is_snapshot() {
+                return worker.build_for_snapshot(ctx, backup, name);
+            }
             worker.build(ctx, &Access::ready(ctx, &status.backup_repo_name)?, workers.namespace, name)
         };
         workers.run_until_success(self.ctx, (PRE_DELETE, ()), build)?;
@@ -176,6 +182,11 @@ impl<'a> BackupContext<'_, 'a> {
     fn remove_files(&mut self) -> Step {
         let backup = self.backup;
         let status = self.status.clone();
+        if status.is_snapshot() {
+            self.delete_snapshots()?;
+            self.record(REMOVE);
+            return Ok(());
+        }
         check_folder(backup.name(), &status).map_err(|error| backup.key().invalid(error.to_string()))?;
         let access = Access::of(self.ctx, self.ctx.require("", &status.backup_repo_name)?)?;
         let claim = Key::new(Kind::PersistentVolumeClaim, backup.namespace(), &status.persistent_volume_claim_name);

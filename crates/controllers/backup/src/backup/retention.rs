@@ -81,7 +81,10 @@ impl BackupContext<'_, '_> {
         }
         let end = |backup: &Backup| window::span_of(backup).map(|span| (span.end, backup.name().to_owned()));
         let replaces = |other: &Backup| {
-            other.spec.backup_method == backup.spec.backup_method
+            // An increment would otherwise keep its whole chain after its schedule was turned off.
+            let method = backup.status.iter().flat_map(|status| &status.backup_method).next();
+            let full_method = method.map_or("", |method| &method.basics.compatible_method);
+            [&*backup.spec.backup_method, full_method].contains(&&*other.spec.backup_method)
                 && end(other) > end(backup)
                 && Confidence::of(other) >= Confidence::of(backup)
         };

@@ -24,7 +24,7 @@ use crate::{
     worker::{Finished, agent_task, has_failed, reports, targets},
 };
 
-const COMPLETED: &str = "Completed";
+pub const COMPLETED: &str = "Completed";
 pub const DESCRIBE: &str = "describe";
 
 impl<'a> BackupContext<'_, 'a> {
@@ -42,6 +42,12 @@ impl<'a> BackupContext<'_, 'a> {
         targets::combine(self.ctx, results)?;
         self.check_shards()?;
         passwords::save(self.ctx, self.backup, set)?;
+        if self.status.is_snapshot() {
+            self.await_snapshots()?;
+            self.workers().delete_except(self.ctx, |_| false)?;
+            self.complete();
+            return Ok(());
+        }
         let mut completed = BackupContext { ctx: self.ctx, backup: self.backup, status: self.status.clone() };
         completed.complete();
         let described = completed.status;
@@ -69,7 +75,11 @@ impl<'a> BackupContext<'_, 'a> {
         for (verb, index, hook) in all {
             let name = format!("{verb}-{index}-{}", pod_backup.folder()).trim_end_matches('-').to_owned();
             if !self.has_done(&name) {
-                self.run_hook(pod_backup, verb, &name, &hook)?;
+                if verb == "backup" && self.status.is_snapshot() {
+                    self.take_snapshots(pod_backup, &name)?;
+                } else {
+                    self.run_hook(pod_backup, verb, &name, &hook)?;
+                }
                 // A command in a pod leaves no trace, so its end is recorded before the next step starts.
                 if hook.job.is_none() {
                     return Err(self
@@ -94,6 +104,10 @@ impl<'a> BackupContext<'_, 'a> {
         };
         let fault = if let Some(step) = &hook.job {
             let build = |ctx: &mut Context<'a>, name: &str| {
+                if pod_backup.status.is_snapshot() {
+                    let worker = pod_backup.worker_spec(ctx, pod_backup.find_pod(ctx)?, step, Vec::new());
+                    return worker.build_for_snapshot(ctx, pod_backup.backup, name);
+                }
                 let access = Access::ready(ctx, &pod_backup.status.backup_repo_name)?;
                 let mut failures = workers.pods(ctx);
                 failures.retain(|worker| {
@@ -102,7 +116,9 @@ impl<'a> BackupContext<'_, 'a> {
                             == pod_backup.folder()
                 });
                 let pod = pod_backup.find_pod_after(ctx, &failures, failures.len() as i64 >= retries.into())?;
-                pod_backup.worker_spec(ctx, pod, step, Vec::new()).build(ctx, &access, workers.namespace, name)
+                let mut worker = pod_backup.worker_spec(ctx, pod, step, Vec::new());
+                pod_backup.equip_for_transfer(ctx, &mut worker, &access);
+                worker.build(ctx, &access, workers.namespace, name)
             };
             let result = workers
                 .run(self.ctx, (verb, name), retries, build)
@@ -210,7 +226,8 @@ impl<'a> BackupContext<'_, 'a> {
             worker.files.extend(accounts.map(|accounts| (ACCOUNTS_FILE.into(), json_of(&accounts).to_string())));
             worker.encryption = encryption.map(|encryption| (backup.namespace(), encryption));
             let conditions = failed_conditions(&status.conditions);
-            let status = Some(BackupStatus { waits: Vec::new(), conditions, message: String::new(), ..status });
+            let status =
+                Some(BackupStatus { progress: None, waits: Vec::new(), conditions, message: String::new(), ..status });
             let uid = backup.uid().into();
             let backup = Backup { metadata, spec: backup.spec.clone(), status }.to_json();
             let description = Description { version: FORMAT_VERSION, uid, backup };

@@ -66,7 +66,10 @@ impl BackupContext<'_, '_> {
 
     /// Rewrites a full backup's description when it turns out bad, or good again, so that an import knows.
     pub(super) fn describe_health(&mut self) -> Step {
-        if is_continuous(self.backup) || self.backup.annotation(annotation::ORIGIN).is_some() {
+        if is_continuous(self.backup)
+            || self.status.is_snapshot()
+            || self.backup.annotation(annotation::ORIGIN).is_some()
+        {
             return Ok(());
         }
         let is_bad = has_failed_verification(self.backup) || is_damaged(self.backup);

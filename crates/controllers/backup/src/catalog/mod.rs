@@ -1,19 +1,22 @@
 //! Read-only queries about existing Backups, shared by the controllers of this crate.
 
+pub mod choice;
 pub mod health;
 pub mod paths;
 pub mod window;
 
 use ashlar_api::{
     Wait,
-    backup::{ActionSet, Backup, BackupPhase, BackupType, Restore, RestorePhase},
+    backup::{ActionSet, Backup, BackupPhase, BackupStatus, BackupType, Restore, RestorePhase},
     keys::{annotation, label},
 };
 use ashlar_kinds::AnyObject;
 use ashlar_runtime::Context;
 use ashlar_shared::index;
 
-use crate::scopes;
+use crate::{definitions, scopes};
+
+const MAX_CHAIN: usize = 1000;
 
 /// Whether the Backup archives a WAL or binlog.
 pub fn is_continuous(backup: &Backup) -> bool {
@@ -45,7 +48,27 @@ pub fn original_uid(backup: &Backup) -> &str {
 /// The ActionSet of the method that the Backup was started with.
 pub fn action_set<'a>(ctx: &Context<'a>, backup: &Backup) -> Result<&'a ActionSet, Wait> {
     let method = backup.status.as_ref().and_then(|status| status.backup_method.as_ref());
-    ctx.require("", method.map_or("", |method| &method.basics.action_set_name))
+    definitions::action_set_of(ctx, method.map_or(&Default::default(), |method| &method.basics))
+}
+
+/// Whether the Backup's data is in VolumeSnapshots.
+pub fn is_snapshot(backup: &Backup) -> bool {
+    backup.status.as_ref().is_some_and(BackupStatus::is_snapshot)
+}
+
+/// The folders that a restore of a built-in engine's backup reads: its own, and those of the backups that it builds on.
+/// A Backup that was deleted with `Retain` has left its folder.
+pub fn chain_folders(ctx: &Context, namespace: &str, status: &BackupStatus) -> Vec<String> {
+    let mut names = Vec::new();
+    let mut parent = status.parent_backup_name.as_str();
+    while !parent.is_empty() && names.len() < MAX_CHAIN {
+        names.push(parent);
+        let earlier = ctx.get::<Backup>(namespace, parent).and_then(|backup| backup.status.as_ref());
+        parent = earlier.map_or("", |earlier| &earlier.parent_backup_name);
+    }
+    names.extend(Some(status.base_backup_name.as_str()).filter(|base| !base.is_empty() && !names.contains(base)));
+    let root = paths::root(status);
+    [status.path.clone()].into_iter().chain(names.into_iter().map(|name| format!("{root}/{name}"))).collect()
 }
 
 /// The Backups that name this policy, including those of earlier Clusters of the same name.

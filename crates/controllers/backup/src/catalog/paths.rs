@@ -18,12 +18,17 @@ pub fn relative_path(status: &BackupStatus, target: &SelectedTarget, pod: &str) 
     Vec::from_iter(parts.into_iter().flatten().filter(|part| !part.is_empty())).join("/")
 }
 
+/// The folder that holds the backup's folder.
+pub fn root(status: &BackupStatus) -> &str {
+    status.path.rsplit_once('/').map_or("", |(root, _)| root)
+}
+
 /// The environment variables that tell a worker where the backup's files are.
 pub fn env(backup: &Backup, status: &BackupStatus, relative: &str) -> Vec<EnvVar> {
     vec![
         literal("DP_BACKUP_NAME", backup.name()),
         literal(env::BASE_PATH, format!("{}/{relative}", status.path).trim_end_matches('/')),
-        literal("DP_BACKUP_ROOT_PATH", status.path.rsplit_once('/').map_or("", |(root, _)| root)),
+        literal("DP_BACKUP_ROOT_PATH", root(status)),
         literal("DP_TARGET_RELATIVE_PATH", relative),
         literal(env::FOLDER, &status.path),
         literal(env::UID, original_uid(backup)),

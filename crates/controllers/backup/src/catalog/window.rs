@@ -69,8 +69,10 @@ impl<'a> LogRange<'a> {
                 .any(|kind| backup.label(label::BACKUP_TYPE) == kind.to_string())
                 && is_available(backup)
                 && backup.status.as_ref().is_some_and(|own| {
-                    (&own.backup_repo_name, &own.encryption_config)
-                        == (&status.backup_repo_name, &status.encryption_config)
+                    // Only a built-in engine's worker replays a log on the files of a snapshot.
+                    own.is_snapshot() && is_built_in(set)
+                        || (&own.backup_repo_name, &own.encryption_config)
+                            == (&status.backup_repo_name, &status.encryption_config)
                 })
         };
         let mut bases = Vec::from_iter(

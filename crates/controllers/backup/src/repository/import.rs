@@ -23,7 +23,7 @@ use crate::{
 pub const IMPORTED: &str = "Imported";
 
 #[derive(Debug, thiserror::Error)]
-enum ImportError {
+pub enum ImportError {
     #[error("it is not of the namespace {0}")]
     OtherNamespace(String),
     #[error(transparent)]
@@ -115,7 +115,7 @@ pub fn advance<'a>(ctx: &mut Context<'a>, access: &Access<'a>, status: &mut Repo
 
 /// Returns whether the Backup exists with its status. Its deletionPolicy is Retain, because the original Backup may
 /// still use the files.
-fn import_backup(
+pub fn import_backup(
     ctx: &mut Context,
     access: &Access,
     FoundBackup { folder, description, archive }: &FoundBackup,

@@ -26,6 +26,8 @@ use crate::{
     worker::{Workers, agent_task},
 };
 
+pub use self::import::import_backup;
+
 /// Checks that the provider's templates parse.
 pub fn reconcile_provider(ctx: &mut Context, provider: &StorageProvider) {
     let templates = [

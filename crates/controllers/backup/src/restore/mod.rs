@@ -1,8 +1,10 @@
 //! The Restore controller. It fills PVCs from a backup, and then runs the remaining steps against ready pods.
 
+mod database;
 mod post_ready;
 mod prepare_data;
 pub mod replica;
+mod search;
 mod source;
 mod variables;
 
@@ -18,11 +20,12 @@ use k8s_openapi::api::core::v1::{Pod, Volume, VolumeMount};
 
 use self::source::Layer;
 use crate::{
+    catalog::{chain_folders, is_snapshot},
     definitions,
     step::{Step, Stop, dated_waits},
     storage::Access,
     time::{duration, floor_to_second},
-    worker::{self, WorkerSpec, Workers},
+    worker::{self, WorkerSpec, Workers, reports},
 };
 
 pub use self::source::Source;
@@ -85,6 +88,7 @@ pub fn reconcile<'a>(ctx: &mut Context<'a>, restore: &'a Restore) {
     }
     let old = std::mem::take(&mut status.waits);
     status.phase = Some(phase);
+    status.progress = reports::progress(ctx, &workers.pods(ctx)).filter(|_| phase == RestorePhase::Running);
     status.waits = dated_waits(ctx, &old);
     status.message = status.waits.first().map(ToString::to_string).unwrap_or_default();
     let mut conditions = Conditions::new(ctx, restore, &status.conditions);
@@ -100,6 +104,23 @@ fn runs_script(pod: &Pod) -> bool {
     let mut commands = containers.flat_map(|container| &container.command);
     commands.any(|command| command.get(2).is_some_and(|word| word == "script"))
 }
+
+/// A PVC's `dataSource` cannot change, so the base of an archive must be the one that the PVCs were made for.
+fn find_source<'a>(ctx: &Context<'a>, restore: &Restore) -> Step<Source<'a>> {
+    let spec = &restore.spec;
+    let claims = spec.prepare_data_config.iter().flat_map(|config| &config.volume_claims);
+    let snapshot = claims.flat_map(|claim| &claim.volume_claim_spec.data_source).next();
+    let fits = |base: &Backup| {
+        let mut own = base.status.iter().flat_map(|status| &status.volume_snapshots);
+        match snapshot.filter(|_| restore.controller().is_some()) {
+            _ if spec.prepare_data_config.is_none() && spec.database.is_none() => true,
+            Some(snapshot) => own.any(|own| own.name == snapshot.name),
+            None => !is_snapshot(base) || spec.database.is_some(),
+        }
+    };
+    Source::find_on(ctx, restore.namespace(), (&spec.backup.namespace, &spec.backup.name), &spec.restore_time, fits)
+}
+
 fn advance<'a>(ctx: &mut Context<'a>, restore: &'a Restore, status: &mut RestoreStatus) -> Step {
     let spec = &restore.spec;
     let key = restore.key();
@@ -108,7 +129,12 @@ fn advance<'a>(ctx: &mut Context<'a>, restore: &'a Restore, status: &mut Restore
     {
         return Err(Stop::Fail(key.wait(Reason::Unsupported, "resources and dataSourceRef are not supported")));
     }
-    let source = Source::find(ctx, restore.namespace(), &spec.backup.namespace, &spec.backup.name, &spec.restore_time)?;
+    if let Some(wanted) = &spec.search {
+        status.start_timestamp = status.start_timestamp.take().or(floor_to_second(ctx.now()));
+        status.found = search::run(ctx, restore, wanted)?;
+        return Ok(());
+    }
+    let source = find_source(ctx, restore)?;
     let allowed = Vec::from_iter(
         source.layers.iter().flat_map(|layer| &layer.set.spec.restore).flat_map(|steps| steps.with_parameters.clone()),
     );
@@ -119,6 +145,9 @@ fn advance<'a>(ctx: &mut Context<'a>, restore: &'a Restore, status: &mut Restore
         return Err(key.wait(Reason::Reconciling, "its start is being recorded").into());
     }
     let mut context = RestoreContext { ctx, restore, status, source: &source };
+    if let Some(database) = &spec.database {
+        return context.copy_database(database);
+    }
     if let Some(config) = &spec.prepare_data_config {
         context.prepare(config)?;
     }
@@ -206,23 +235,43 @@ fn prepare_worker<'a>(
     mut worker: WorkerSpec,
     name: &str,
 ) -> Step<worker::PreparedWorker> {
+    worker.container().env_from.get_or_insert_default().extend(layer.set.spec.env_from.clone());
+    worker.files.insert("status_extras".into(), json_of(&layer.status.extras).to_string());
+    let mount = VolumeMount { name: "ashlar-files".into(), mount_path: EXTRAS_DIR.into(), ..Default::default() };
+    worker.attach(Volume { name: mount.name.clone(), ..Default::default() }, [mount]);
+    if layer.status.is_snapshot() {
+        return worker.build_for_snapshot(ctx, layer.backup, name);
+    }
     let access = Access::ready(ctx, &layer.status.backup_repo_name)?;
     if access.claim.is_some() && layer.backup.namespace() != restore.namespace() {
         let message = "it is on a volume, which only its own namespace can mount";
         return Err(Stop::Fail(layer.backup.key().wait(Reason::Unsupported, message)));
     }
     if layer.backup.namespace() != restore.namespace() {
-        let ancestors = layer.ancestors(ctx)?.into_iter();
-        let ancestors = ancestors.filter_map(|name| ctx.get::<Backup>(layer.backup.namespace(), name));
-        for backup in [layer.backup].into_iter().chain(layer.base).chain(ancestors) {
-            let path = backup.status.as_ref().map_or("", |status| &status.path);
-            access.tenants.check(backup, path).map_err(Stop::Fail)?;
-            worker.shared_folders.push(path.into());
+        for backup in [layer.backup].into_iter().chain(layer.base) {
+            for path in backup.status.iter().flat_map(|status| chain_folders(ctx, backup.namespace(), status)) {
+                access.tenants.check(backup, &path).map_err(Stop::Fail)?;
+                worker.shared_folders.push(path);
+            }
         }
     }
-    worker.container().env_from.get_or_insert_default().extend(layer.set.spec.env_from.clone());
-    worker.files.insert("status_extras".into(), json_of(&layer.status.extras).to_string());
-    let mount = VolumeMount { name: "ashlar-files".into(), mount_path: EXTRAS_DIR.into(), ..Default::default() };
-    worker.attach(Volume { name: mount.name.clone(), ..Default::default() }, [mount]);
+    if definitions::is_built_in(layer.set) {
+        worker.wait_for_store(&access);
+    }
     worker.build(ctx, &access, restore.namespace(), name)
+}
+
+/// Gives a worker that starts a built-in engine the environment and volumes of the engine's pods.
+fn imitate_engine(worker: &mut WorkerSpec, restore: &Restore) -> Step {
+    let unsupported =
+        || Stop::Fail(restore.key().invalid("a built-in engine is restored through a Cluster's spec.restore"));
+    let pod = worker.database_pod;
+    let (pod, engine) = pod.zip(pod.and_then(ashlar_shared::pods::agent_container)).ok_or_else(unsupported)?;
+    let own = worker.container();
+    own.env = engine.env.clone();
+    own.env_from = engine.env_from.clone();
+    own.volume_mounts = engine.volume_mounts.clone();
+    own.resources = own.resources.take().or(engine.resources.clone());
+    worker.spec.volumes.clone_from(&pod.volumes);
+    Ok(())
 }

@@ -2,20 +2,24 @@
 
 use ashlar_api::{
     InstanceSet, Reason,
-    backup::{ClaimOrder, PrepareData, Restore, RestoredClaim},
-    keys::label,
+    backup::{ClaimOrder, PrepareData, Restore, RestoredClaim, VolumeSnapshot},
+    keys::{annotation, label},
 };
-use ashlar_kinds::AnyObject;
+use ashlar_kinds::{AnyObject, Key, Kind};
 use ashlar_protocol::pod::AGENT_PATH;
 use ashlar_runtime::Context;
-use ashlar_shared::{restore_request::RestoreRequest, scheduling::schedule};
+use ashlar_shared::{
+    restore_request::{RestoreRequest, Snapshot},
+    scheduling::schedule,
+};
 use k8s_openapi::{
     api::core::v1::{PersistentVolumeClaim, VolumeMount},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
 
-use super::{RestoreContext, Stage, prepare_worker, source::Layer, source_pod, variables, worker_spec};
+use super::{RestoreContext, Stage, imitate_engine, prepare_worker, source::Layer, source_pod, variables, worker_spec};
 use crate::{
+    definitions,
     step::{Step, Stop},
     worker::{Workers, targets},
 };
@@ -52,34 +56,41 @@ impl<'a> RestoreContext<'_, 'a> {
         claims: &[RestoredClaim],
         index: usize,
     ) -> Step {
-        let Some(step) = layer.set.spec.restore.as_ref().and_then(|steps| steps.prepare_data.as_ref()) else {
-            return Ok(());
-        };
         let restore = self.restore;
         let source = self.source;
         let name = format!("prepareData-{index}");
+        let snapshots = match source.snapshot().and_then(|backup| backup.status.as_ref()) {
+            Some(status) => {
+                Layer::snapshots(status, &layer.target(&restore.spec.backup.source_target_name)?.target.name)
+            }
+            None => Vec::new(),
+        };
+        let ensure_claims = |ctx: &mut Context<'a>| {
+            let live =
+                claims.iter().map(|claim| ensure_claim(ctx, restore, claim, &snapshots, index)).collect::<Vec<_>>();
+            live.into_iter().collect::<Step<Vec<_>>>()
+        };
+        let Some(step) = layer.set.spec.restore.as_ref().and_then(|steps| steps.prepare_data.as_ref()) else {
+            if layer.status.is_snapshot() {
+                self.run_once(layer, &name, Stage::PrepareData, |context| {
+                    ensure_claims(context.ctx).map(|_| Default::default())
+                })?;
+            }
+            return Ok(());
+        };
         let build = |ctx: &mut Context<'a>, name: &str| {
-            let live = claims.iter().map(|claim| ensure_claim(ctx, restore, claim)).collect::<Vec<_>>();
-            let live = live.into_iter().collect::<Step<Vec<_>>>()?;
+            let live = ensure_claims(ctx)?;
+            if let Some(claim) = live.iter().find(|claim| claim.annotation(annotation::RESTORE_STARTED).is_some()) {
+                let message = "it was made from a snapshot, and an attempt that did not finish has changed it";
+                return Err(Stop::Fail(claim.key().wait(Reason::Conflict, message)));
+            }
             let set_name = live.first().map_or("", |claim| claim.label(label::SET));
             let database_pod =
                 ctx.get::<InstanceSet>(restore.namespace(), set_name).and_then(|set| set.spec.template.spec.as_ref());
             let mut worker = worker_spec(restore, layer, &step.program);
             worker.database_pod = database_pod;
-            // The worker starts a built-in engine, so it needs the environment and volumes of the engine's pods.
             if step.program.command.first().is_some_and(|program| program == AGENT_PATH) {
-                let unsupported = || {
-                    Stop::Fail(restore.key().invalid("a built-in engine is restored through a Cluster's spec.restore"))
-                };
-                let (database_pod, engine) = database_pod
-                    .zip(database_pod.and_then(ashlar_shared::pods::agent_container))
-                    .ok_or_else(unsupported)?;
-                let own = worker.container();
-                own.env = engine.env.clone();
-                own.env_from = engine.env_from.clone();
-                own.volume_mounts = engine.volume_mounts.clone();
-                own.resources = own.resources.take().or(engine.resources.clone());
-                worker.spec.volumes.clone_from(&database_pod.volumes);
+                imitate_engine(&mut worker, restore)?;
             }
             let known = layer
                 .status
@@ -123,8 +134,18 @@ impl<'a> RestoreContext<'_, 'a> {
         };
         self.run_once(layer, &name, Stage::PrepareData, |context| {
             let step = ("restore", (layer.backup.uid(), index));
-            let retries = restore.spec.backoff_limit.unwrap_or(1);
-            Ok((Workers::of(restore).run(context.ctx, step, retries, build)?.pod.name().into(), None))
+            let workers = Workers::of(restore);
+            let mut retries = restore.spec.backoff_limit.unwrap_or(1);
+            // A built-in engine's worker changes the files of a snapshot, and cannot get them back for another attempt.
+            if !snapshots.is_empty() && definitions::is_built_in(layer.set) {
+                retries = 0;
+                if context.ctx.exists(&Key::new(Kind::Pod, restore.namespace(), &workers.name(step.0, &(step.1, 0)))) {
+                    for claim in ensure_claims(context.ctx)? {
+                        context.ctx.annotate(claim, annotation::RESTORE_STARTED, "true", None);
+                    }
+                }
+            }
+            Ok((workers.run(context.ctx, step, retries, build)?.pod.name().into(), None))
         })
     }
 }
@@ -133,24 +154,39 @@ fn ensure_claim<'a>(
     ctx: &mut Context<'a>,
     restore: &Restore,
     desired: &RestoredClaim,
+    snapshots: &[Snapshot],
+    index: usize,
 ) -> Step<&'a PersistentVolumeClaim> {
+    let own = Vec::from_iter(snapshots.iter().filter(|snapshot| snapshot.volume == desired.volume.volume_source));
+    if own.is_empty() && !snapshots.is_empty() && restore.controller().is_none() {
+        let message = format!("the volumeSource of claim {} names no volume of the snapshot", desired.metadata.name);
+        return Err(Stop::Fail(restore.key().invalid(message)));
+    }
     let Some(claim) = ctx.get::<PersistentVolumeClaim>(restore.namespace(), &desired.metadata.name) else {
         let labels = Some(desired.metadata.labels.clone());
         let annotations = Some(desired.metadata.annotations.clone());
         let name = Some(desired.metadata.name.clone());
         let namespace = restore.metadata.namespace.clone();
         let metadata = ObjectMeta { name, namespace, labels, annotations, ..Default::default() };
-        let claim = PersistentVolumeClaim { metadata, spec: Some(desired.volume_claim_spec.clone()), status: None };
+        let mut spec = desired.volume_claim_spec.clone();
+        if let Some(snapshot) = own.get(index).or(own.first()) {
+            spec.data_source = Some(VolumeSnapshot::data_source(&snapshot.name));
+        }
+        let claim = PersistentVolumeClaim { metadata, spec: Some(spec), status: None };
         // An InstanceSet creates its own PVCs, with the annotation that holds back their pod.
         if restore.controller().is_none() {
             ctx.create(&claim, None);
         }
         return Err(claim.key().wait(Reason::Reconciling, "it is being created").into());
     };
+    let source = claim.spec.as_ref().and_then(|spec| spec.data_source.as_ref()).map(|source| &source.name);
     let belongs_to_replica = !claim.label(label::SET).is_empty() && RestoreRequest::on(claim).is_none();
     match ctx.get::<InstanceSet>(restore.namespace(), claim.label(label::SET)).filter(|_| belongs_to_replica) {
         Some(set) => Err(Stop::Fail(claim.key().wait(Reason::Conflict, format!("it holds the data of {}", set.key())))),
         None if claim.is_terminating() => Err(ashlar_shared::deletion::terminating(claim).into()),
+        None if !own.is_empty() && !own.iter().any(|snapshot| source == Some(&snapshot.name)) => {
+            Err(Stop::Fail(claim.key().wait(Reason::NameTaken, "it exists, and was not made from the snapshot")))
+        }
         None => Ok(claim),
     }
 }

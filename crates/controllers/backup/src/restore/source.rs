@@ -2,19 +2,19 @@
 
 use ashlar_api::{
     Reason,
-    backup::{ActionSet, Backup, BackupPhase, BackupStatus, SelectedTarget},
+    backup::{ActionSet, Backup, BackupAction, BackupPhase, BackupStatus, SelectedTarget},
     keys::annotation,
 };
 use ashlar_kinds::{AnyObject, Key, Kind};
 use ashlar_runtime::Context;
 use ashlar_shared::{
     accounts,
-    restore_request::{LATEST, RestoreRequest, is_latest, parse_time},
+    restore_request::{LATEST, RestoreRequest, Snapshot, is_latest, parse_time},
 };
 use jiff::Timestamp;
 
 use crate::{
-    catalog::{action_set, is_continuous, paths, running_restore, window},
+    catalog::{action_set, health::damage_wait, is_continuous, is_snapshot, paths, running_restore, window},
     cluster_spec::recorded::RecordedCluster,
     definitions,
     step::{Step, Stop},
@@ -79,21 +79,42 @@ impl<'a> Layer<'a> {
         if self.status.base_backup_name.is_empty() {
             return Ok(vec![self]);
         }
+        // A built-in engine's worker follows the chain in the repository, so it needs no other Backup object.
+        if definitions::is_built_in(self.set) {
+            return Ok(vec![self]);
+        }
         self.ancestors(ctx)?;
         let base = ctx.require(self.backup.namespace(), &self.status.base_backup_name)?;
         let under = self.needs_base().then(|| Self::of(ctx, base)).transpose()?;
         Ok(under.into_iter().chain([Self { base: Some(base), ..self }]).collect())
     }
 
-    /// The increments between this one and its full backup, oldest first.
+    /// For an add-on's scripts: the increments between this one and its full backup, oldest first.
     pub fn ancestors(&self, ctx: &Context<'a>) -> Step<Vec<&'a str>> {
         let mut names = Vec::new();
         let mut parent = &self.status.parent_backup_name;
-        while !parent.is_empty() && *parent != self.status.base_backup_name && names.len() < MAX_ANCESTORS {
+        while !definitions::is_built_in(self.set)
+            && !parent.is_empty()
+            && *parent != self.status.base_backup_name
+            && names.len() < MAX_ANCESTORS
+        {
             names.insert(0, parent.as_str());
             parent = &Self::of(ctx, ctx.require(self.backup.namespace(), parent)?)?.status.parent_backup_name;
         }
         Ok(names)
+    }
+
+    /// The VolumeSnapshots of a target.
+    pub fn snapshots(status: &BackupStatus, target: &str) -> Vec<Snapshot> {
+        let of_step = |action: &BackupAction| {
+            let own = action.volume_snapshots.iter().filter(|snapshot| snapshot.target_name == target);
+            Vec::from_iter(own.map(|snapshot| Snapshot {
+                name: snapshot.name.clone(),
+                pod: action.target_pod_name.clone(),
+                volume: snapshot.volume_name.clone(),
+            }))
+        };
+        status.actions.iter().flat_map(of_step).collect()
     }
 
     /// The target of this name. If the backup has only one target, any name matches.
@@ -109,6 +130,17 @@ impl<'a> Layer<'a> {
 impl<'a> Source<'a> {
     /// Resolves the Backup `namespace`/`name` and the recovery target `time` for a restore in the namespace `reader`.
     pub fn find(ctx: &Context<'a>, reader: &str, namespace: &str, name: &str, time: &str) -> Step<Self> {
+        Self::find_on(ctx, reader, (namespace, name), time, |_| true)
+    }
+
+    /// Like [`Self::find`]. An archive is replayed only on a base that `fits`.
+    pub(super) fn find_on(
+        ctx: &Context<'a>,
+        reader: &str,
+        (namespace, name): (&str, &str),
+        time: &str,
+        fits: impl Fn(&Backup) -> bool,
+    ) -> Step<Self> {
         let backup = if namespace.is_empty() || namespace == reader {
             ctx.require::<Backup>(reader, name)?
         } else {
@@ -118,7 +150,20 @@ impl<'a> Source<'a> {
         };
         let top = Layer::of(ctx, backup)?;
         let invalid = |fault: String| Stop::Fail(backup.key().invalid(fault));
-        if top.set.spec.restore.as_ref().is_none_or(|steps| steps.prepare_data.is_none() && steps.post_ready.is_empty())
+        let is_local = backup.namespace() == reader;
+        if is_snapshot(backup) {
+            if !is_local {
+                return Err(invalid("it is a volume snapshot, which only its own namespace can restore".into()));
+            }
+            if let Some(damage) = damage_wait(backup, top.status) {
+                return Err(Stop::Fail(damage));
+            }
+        } else if top
+            .set
+            .spec
+            .restore
+            .as_ref()
+            .is_none_or(|steps| steps.prepare_data.is_none() && steps.post_ready.is_empty())
         {
             return Err(invalid(format!("{} has no step to restore it with", top.set.key())));
         }
@@ -128,7 +173,10 @@ impl<'a> Source<'a> {
             }
             return Ok(Self { top, layers: top.with_base(ctx)?, time: None, is_latest: false });
         }
-        let log_ranges = window::LogRange::all(ctx, backup, top.status, top.set);
+        let mut log_ranges = window::LogRange::all(ctx, backup, top.status, top.set);
+        for range in &mut log_ranges {
+            range.bases.retain(|(_, base)| fits(base) && (is_local || !is_snapshot(base)));
+        }
         let windows = window::describe(&log_ranges);
         let invalid_time = || {
             invalid(format!(
@@ -160,6 +208,11 @@ impl<'a> Source<'a> {
         Ok(Self { top, layers, time: Some(time), is_latest })
     }
 
+    /// The Backup whose VolumeSnapshots the PVCs start from, if there is one.
+    pub fn snapshot(&self) -> Option<&'a Backup> {
+        [self.top.backup].into_iter().chain(self.top.base).find(|backup| is_snapshot(backup))
+    }
+
     /// Whether the worker finds the end of the archive itself. An add-on's steps need a fixed time instead.
     pub fn is_open_ended(&self) -> bool {
         self.is_latest && definitions::is_built_in(self.top.set)
@@ -182,9 +235,11 @@ impl<'a> Source<'a> {
     pub fn request_for(&self, target: &SelectedTarget, requested: &RestoreRequest) -> RestoreRequest {
         let top = self.top;
         let steps = || self.layers.iter().filter_map(|layer| Some((layer, layer.set.spec.restore.as_ref()?)));
-        let preparing = steps().filter(|(_, steps)| steps.prepare_data.is_some());
+        let preparing = steps().filter(|(_, steps)| steps.prepare_data.is_some()).map(|(layer, _)| layer.status);
+        let snapshot = self.snapshot().and_then(|backup| backup.status.as_ref());
         let volumes = preparing
-            .flat_map(|(layer, _)| &layer.status.backup_method)
+            .chain(snapshot)
+            .flat_map(|status| &status.backup_method)
             .flat_map(|method| &method.basics.target_volumes);
         let volumes = volumes
             .flat_map(|volumes| volumes.volumes.iter().chain(volumes.volume_mounts.iter().map(|mount| &mount.name)));
@@ -199,6 +254,7 @@ impl<'a> Source<'a> {
             is_for_first_pod: top.set.flag(annotation::RESTORES_ONE),
             inherits_passwords: !definitions::is_built_in(top.set),
             has_later_steps: steps().any(|(_, steps)| !steps.post_ready.is_empty()),
+            snapshots: snapshot.map(|status| Layer::snapshots(status, &target.target.name)).unwrap_or_default(),
             ..requested.clone()
         }
     }

@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::EnvVar;
 
 use super::{Source, SourcePod, source::Layer};
 use crate::{
-    catalog::{paths, window},
+    catalog::{is_snapshot, paths, window},
     step::Step,
     worker::escaped,
 };
@@ -98,13 +98,18 @@ pub fn all(ctx: &Context, restore: &Restore, source: &Source, layer: &Layer, pod
             all.push(literal(env::RESTORE_LATEST, latest_time(restore, source).unwrap_or(time).to_string()));
         }
     }
-    if let Some((base, status)) = layer.base.and_then(|base| Some((base, base.status.as_ref()?))) {
+    if let Some((base, status)) =
+        layer.base.filter(|base| !is_snapshot(base)).and_then(|base| Some((base, base.status.as_ref()?)))
+    {
         all.push(literal("DP_BASE_BACKUP_NAME", base.name()));
         all.push(literal(
             env::FULL_PATH,
             format!("{}/{}", status.path, folder(&Layer { backup: base, status, ..*layer })?),
         ));
         all.push(literal("DP_ANCESTOR_INCREMENTAL_BACKUP_NAMES", layer.ancestors(ctx)?.join(",")));
+    }
+    if let Some(span) = source.snapshot().and_then(window::span_of) {
+        all.push(literal(env::SNAPSHOT_TIME, span.start.to_string()));
     }
     all.extend(restore.spec.parameters.iter().map(|parameter| escaped(&parameter.name, &parameter.value)));
     all.extend(

@@ -7,8 +7,8 @@ use ashlar_api::{
 use ashlar_kinds::{AnyObject, Labels};
 use ashlar_protocol::{
     backup::{
-        FILES_DIR,
-        env::{BASE_PATH, FOLDER, FULL_PATH},
+        FILES_DIR, SCRATCH_DIR, SETTINGS_FILE,
+        env::{BASE_PATH, FOLDER, FULL_PATH, OUTAGE_SECONDS},
     },
     gateway::is_within,
     pod::{AGENT_PATH, BIN_DIR, IMAGE_AGENT_PATH, TLS_DIR, env},
@@ -32,6 +32,9 @@ use crate::{
 /// The user ID of the built-in engines, which read what a worker has written to a volume.
 const USER: i64 = 999;
 const PASSPHRASE: &str = "passphrase";
+/// How long a transfer waits for a store that fails, unless the BackupRepo sets its own number of retries.
+const OUTAGE_TIMEOUT_SECONDS: u32 = 480;
+const LOCAL_PATH: &str = "DATASAFED_LOCAL_BACKEND_PATH";
 const VOLUME_DIR: &str = "/backupdata";
 /// A path that some add-ons' scripts have hard-coded.
 const UPSTREAM_BIN_DIR: &str = "/bin/datasafed";
@@ -115,10 +118,41 @@ impl WorkerSpec<'_> {
         self.attach(Volume { name: name.into(), persistent_volume_claim: Some(source), ..Default::default() }, mounts);
     }
 
+    pub fn attach_scratch(&mut self) {
+        let volume =
+            Volume { name: "ashlar-scratch".into(), empty_dir: Some(Default::default()), ..Default::default() };
+        self.attach(volume, [mount("ashlar-scratch", SCRATCH_DIR)]);
+    }
+
+    /// Lets a long transfer outlast an outage of the store, so that it need not start again.
+    pub fn wait_for_store(&mut self, access: &Access) {
+        if !access.files.get(SETTINGS_FILE).is_some_and(|settings| settings.contains("low_level_retries")) {
+            self.set([literal(OUTAGE_SECONDS, OUTAGE_TIMEOUT_SECONDS.to_string())]);
+        }
+    }
+
     /// Completes the pod spec. `name` is the name of both the pod and its Secret.
     pub fn build(mut self, ctx: &mut Context, access: &Access, namespace: &str, name: &str) -> Step<PreparedWorker> {
-        let agent_image = pods::agent_image(ctx, access.repo)?;
+        pods::agent_image(ctx, access.repo)?;
         self.mount_repository(ctx, access, namespace, name)?;
+        let account = access.account.clone().filter(|_| access.is_direct(ctx, namespace));
+        self.spec.service_account_name =
+            self.spec.service_account_name.take().filter(|name| !name.is_empty()).or(account);
+        let paths = access.claim.is_none().then(|| (self.paths(), access.tenants.clone()));
+        Ok(PreparedWorker { paths, ..self.complete(ctx, access.repo, name)? })
+    }
+
+    /// Like [`Self::build`], for a step of a backup that is in no BackupRepo. An empty folder stands in for one.
+    pub fn build_for_snapshot(mut self, ctx: &Context, backup: &dyn AnyObject, name: &str) -> Step<PreparedWorker> {
+        self.attach_scratch();
+        self.set([literal(LOCAL_PATH, SCRATCH_DIR)]);
+        self.spec.service_account_name.take_if(|name| name.is_empty());
+        self.complete(ctx, backup, name)
+    }
+
+    fn complete(mut self, ctx: &Context, blamed: &dyn AnyObject, name: &str) -> Step<PreparedWorker> {
+        let agent_image = pods::agent_image(ctx, blamed)?;
+        self.mount_files(name);
         self.set([field(env::POD_NAME, "metadata.name"), field(env::POD_UID, "metadata.uid")]);
         self.set([field(env::NAMESPACE, "metadata.namespace"), field(env::POD_IP, "status.podIP")]);
         // Every worker reports when it makes no progress.
@@ -133,7 +167,7 @@ impl WorkerSpec<'_> {
 
         let image = self
             .image(&agent_image)
-            .map_err(|error| Stop::Fail(access.repo.key().wait(Reason::InvalidSpec, error.to_string())))?;
+            .map_err(|error| Stop::Fail(blamed.key().wait(Reason::InvalidSpec, error.to_string())))?;
         let mut command = std::mem::take(&mut self.program.command);
         if command.first().is_some_and(|program| program == IMAGE_AGENT_PATH) {
             self.container().resources.get_or_insert_with(resources::for_agent);
@@ -154,16 +188,13 @@ impl WorkerSpec<'_> {
         container.image = Some(image);
         container.command = Some(command);
 
-        let paths = access.claim.is_none().then(|| (self.paths(), access.tenants.clone()));
-        let account = access.account.clone().filter(|_| access.is_direct(ctx, namespace));
         let Self { mut spec, database_pod, files, identity, .. } = self;
         spec.restart_policy.get_or_insert("Never".into());
         spec.enable_service_links = Some(false);
-        spec.service_account_name = spec.service_account_name.filter(|name| !name.is_empty()).or(account);
         spec.automount_service_account_token = Some(spec.service_account_name.is_some());
         spec.tolerations = spec.tolerations.or(database_pod.and_then(|database_pod| database_pod.tolerations.clone()));
         spec.image_pull_secrets = database_pod.and_then(|database_pod| database_pod.image_pull_secrets.clone());
-        Ok(PreparedWorker { spec, files, identity, labels: Labels::new(), paths })
+        Ok(PreparedWorker { spec, files, identity, labels: Labels::new(), paths: None })
     }
 
     /// The paths that the worker's namespace must own. A variable without a literal value counts as the root.
@@ -183,7 +214,7 @@ impl WorkerSpec<'_> {
         }
         if let Some(claim) = access.claim_in(ctx, namespace)? {
             self.attach_claim("ashlar-repository", &claim, [mount("ashlar-repository", VOLUME_DIR)]);
-            self.set([literal("DATASAFED_LOCAL_BACKEND_PATH", VOLUME_DIR)]);
+            self.set([literal(LOCAL_PATH, VOLUME_DIR)]);
         }
         if let Some((secret_namespace, Encryption { pass_phrase_secret_key_ref: source, .. })) = self.encryption {
             let secret = ctx.require(secret_namespace, &source.name)?;
@@ -197,6 +228,10 @@ impl WorkerSpec<'_> {
             let value_from = Some(EnvVarSource { secret_key_ref, ..Default::default() });
             self.set([EnvVar { name: "DATASAFED_ENCRYPTION_PASS_PHRASE".into(), value: None, value_from }]);
         }
+        Ok(())
+    }
+
+    fn mount_files(&mut self, name: &str) {
         let secret = Some(SecretVolumeSource {
             secret_name: Some(name.into()),
             default_mode: Some(0o444),
@@ -204,7 +239,6 @@ impl WorkerSpec<'_> {
         });
         let volume = Volume { name: "ashlar-files".into(), secret, ..Default::default() };
         self.attach(volume, [FILES_DIR, TLS_DIR].map(|path| mount("ashlar-files", path)));
-        Ok(())
     }
 
     /// Copies the agent into the worker. The worker runs as root, which add-ons' scripts expect, unless the database's

@@ -2,10 +2,11 @@
 
 use std::net::SocketAddr;
 
-use ashlar_api::Reason;
+use ashlar_api::{Reason, backup::TransferProgress};
 use ashlar_kinds::AnyObject;
 use ashlar_protocol::{
     Report,
+    backup::WorkerReport,
     pod::{AGENT_PORT, env},
 };
 use ashlar_runtime::{Context, Link};
@@ -14,8 +15,8 @@ use k8s_openapi::api::core::v1::Pod;
 
 use crate::step::Stop;
 
-/// How long a worker runs before the operator connects to it. Most steps end sooner, and none reports a stall so early.
-const UNWATCHED_SECONDS: i64 = 30;
+/// How long a worker runs before the operator connects to it. Most steps end sooner.
+const UNWATCHED_SECONDS: i64 = 5;
 
 /// The value of an environment variable of the worker.
 pub fn variable<'a>(worker: &'a Pod, name: &str) -> Option<&'a str> {
@@ -55,4 +56,24 @@ pub fn obstacle(ctx: &mut Context, worker: &Pod) -> Option<Stop> {
     }
     let stall = listen(ctx, worker)??.waiting.as_ref()?;
     Some(worker.key().wait(Reason::Stalled, &stall.message).with_remedy(&stall.remedy).into())
+}
+
+/// The sum of the transfers that the running workers report.
+pub fn progress(ctx: &Context, workers: &[&Pod]) -> Option<TransferProgress> {
+    let is_running =
+        |worker: &&&Pod| worker.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Running"));
+    let transfer = |worker: &&Pod| match ctx.agent(worker.uid())?.report.as_ref()?.worker_report.as_deref()? {
+        WorkerReport::Transfer(transfer) => Some(*transfer),
+        _ => None,
+    };
+    let all = Vec::from_iter(workers.iter().filter(is_running).filter_map(transfer));
+    let sum = |amounts: Vec<u64>| i64::try_from(amounts.into_iter().fold(0, u64::saturating_add)).unwrap_or(i64::MAX);
+    let seconds_left =
+        all.iter().map(|one| one.total_bytes?.saturating_sub(one.bytes).checked_div(one.bytes_per_second));
+    (!all.is_empty()).then(|| TransferProgress {
+        bytes: sum(all.iter().map(|one| one.bytes).collect()),
+        bytes_per_second: sum(all.iter().map(|one| one.bytes_per_second).collect()),
+        seconds_left: seconds_left.collect::<Option<Vec<_>>>().and_then(|each| each.into_iter().max()?.try_into().ok()),
+        total_bytes: all.iter().map(|one| one.total_bytes).collect::<Option<_>>().map(sum),
+    })
 }

@@ -21,6 +21,13 @@ pub fn for_agent() -> ResourceRequirements {
     ResourceRequirements { requests: Some(amounts("50m", "128Mi")), limits: Some(amounts("1", "256Mi")), claims: None }
 }
 
+/// Each core that compresses needs buffers of its own.
+pub fn for_transfer(cores: i32) -> ResourceRequirements {
+    let cores = cores.clamp(1, 64);
+    let limits = amounts(&cores.to_string(), &format!("{}Mi", 256 + 32 * (cores - 2).max(0)));
+    ResourceRequirements { limits: Some(limits), ..for_agent() }
+}
+
 /// The gateway buffers at most 128 MiB of uploads.
 pub fn for_gateway() -> ResourceRequirements {
     ResourceRequirements { requests: Some(amounts("50m", "128Mi")), limits: Some(amounts("1", "512Mi")), claims: None }

@@ -1,7 +1,9 @@
 //! Backup and Restore requests. Each creates one object and follows its progress, and never waits in the queue.
 
+use std::collections::BTreeSet;
+
 use ashlar_api::{
-    Cluster, Phase, Reason,
+    Cluster, Component, ComponentDefinition, Phase, Reason,
     backup::{Backup, BackupPhase, BackupPolicy, BackupSpec, BackupType},
     keys::{annotation, label},
     operations::{OpsPhase, OpsRequest, OpsStatus, OpsType, RestoreOps},
@@ -11,7 +13,7 @@ use ashlar_kinds::{AnyObject, Key, Kind, labels};
 use ashlar_runtime::{Context, Event};
 use ashlar_shared::{conditions, lookup, restore_request::RESTORED};
 
-use super::{ARRIVAL_SECONDS, Halt, Step, created, now, time};
+use super::{ARRIVAL_SECONDS, Halt, Operation, Step, arrival_seconds, created, now, time};
 
 /// The annotation that holds the request's UID on the object that the request created.
 const MADE_BY: &str = annotation::REQUEST;
@@ -133,7 +135,8 @@ fn back_up(ctx: &mut Context, request: &OpsRequest, status: &mut OpsStatus) -> S
         let wait = cluster.key().wait(Reason::WrongPhase, "it is stopped, and a backup is read from a pod that runs");
         return Err(wait.with_remedy("Start it first.").into());
     }
-    let methods = policy.spec.backup_methods.iter().filter(|method| is_method_supported(&method.basics));
+    let methods = policy.spec.backup_methods.iter();
+    let methods = methods.filter(|method| is_method_supported(&method.basics) && !method.basics.snapshot_volumes);
     let mut full = methods
         .filter(|method| method_action_set(ctx, method).is_ok_and(|set| set.spec.backup_type == BackupType::Full));
     let choices = [
@@ -159,6 +162,46 @@ fn back_up(ctx: &mut Context, request: &OpsRequest, status: &mut OpsStatus) -> S
     Err(Halt::Acting)
 }
 
+pub fn find_source<'a>(ctx: &Context<'a>, request: &OpsRequest, restore: &RestoreOps) -> Step<Source<'a>> {
+    let RestoreOps { backup_namespace, backup_name, restore_point_in_time, .. } = restore;
+    Ok(Source::find(ctx, request.namespace(), backup_namespace, backup_name, restore_point_in_time)?)
+}
+
+impl<'a> Operation<'_, 'a> {
+    /// The source of a restore into the existing Cluster. A Backup that does not come fails the request.
+    pub(super) fn source(&mut self, restore: &RestoreOps) -> Step<Source<'a>> {
+        if restore.replicas.is_some() || restore.without_schedule || (restore.in_place && restore.database.is_some()) {
+            let message = "inPlace and database exclude each other, and also replicas and withoutSchedule";
+            return Err(self.request.key().invalid(message).at("spec.restore").into());
+        }
+        match find_source(self.ctx, self.request, restore) {
+            Err(Halt::Wait(wait))
+                if matches!(wait.reason, Reason::MissingObject | Reason::NotAllowed)
+                    && self.ctx.has_elapsed(created(self.request), arrival_seconds(self.request)) =>
+            {
+                Err(wait.into())
+            }
+            found => found,
+        }
+    }
+
+    /// The component or sharding that takes the backup's data: one of its engine, by preference the namesake.
+    pub(super) fn receiving_component(&self, source: &Source) -> Step<&'a str> {
+        let backup = source.top.backup;
+        let wanted = backup.annotation(annotation::SERVICE_KIND).unwrap_or_default();
+        let fits = |component: &&Component| {
+            let definition = self.ctx.get::<ComponentDefinition>("", &component.spec.comp_def);
+            definition.is_some_and(|definition| definition.spec.service_kind.eq_ignore_ascii_case(wanted))
+        };
+        let components = self.ctx.list::<Component>(&lookup::scope(self.cluster)).into_iter().filter(fits);
+        let names = BTreeSet::from_iter(components.map(|component| lookup::name_of(component)));
+        let chosen = names.get(lookup::name_of(backup)).or(names.first().filter(|_| names.len() == 1));
+        let message =
+            format!("{} is of {wanted}, and the Cluster has not exactly one component of that engine", backup.key());
+        Ok(chosen.copied().ok_or_else(|| self.cluster.key().invalid(message))?)
+    }
+}
+
 fn restore(ctx: &mut Context, request: &OpsRequest, status: &mut OpsStatus) -> Step<OpsPhase> {
     let key = Key::new(Kind::Cluster, request.namespace(), &request.spec.cluster_name);
     if let Some(cluster) =
@@ -182,13 +225,7 @@ fn restore(ctx: &mut Context, request: &OpsRequest, status: &mut OpsStatus) -> S
         .restore
         .as_ref()
         .ok_or_else(|| request.key().invalid("it has no spec.restore").at("spec.restore"))?;
-    let source = Source::find(
-        ctx,
-        &key.namespace,
-        &requested.backup_namespace,
-        &requested.backup_name,
-        &requested.restore_point_in_time,
-    )?;
+    let source = find_source(ctx, request, requested)?;
     let requested = RestoreOps { restore_point_in_time: source.time_text(), ..requested.clone() };
     let mut cluster = restored_cluster(&source.recorded_cluster(), &requested, &key.namespace, &key.name)?;
     cluster.metadata.annotations.get_or_insert_default().insert(MADE_BY.into(), request.uid().into());

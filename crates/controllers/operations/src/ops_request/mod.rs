@@ -13,8 +13,10 @@
 mod backups;
 mod change;
 mod custom;
+mod database;
 mod edits;
 mod expose;
+mod in_place;
 mod owner;
 mod progress;
 mod queue;
@@ -85,7 +87,7 @@ pub fn reconcile<'a>(ctx: &mut Context<'a>, request: &'a OpsRequest) {
         (None, OpsType::Backup, Some(cluster)) => {
             owner::attach(ctx, request, cluster).and_then(|()| backups::advance(ctx, request, &mut status))
         }
-        (None, OpsType::Restore, _) => backups::advance(ctx, request, &mut status),
+        (None, OpsType::Restore, _) if creates_cluster(request) => backups::advance(ctx, request, &mut status),
         (None, _, Some(cluster)) => Operation { ctx, request, cluster, status: &mut status }.advance(),
         (None, _, None) => {
             let is_late = ctx.has_elapsed(created(request), arrival_seconds(request));
@@ -102,10 +104,18 @@ fn check(request: &OpsRequest, cluster: Option<&Cluster>) -> Step {
         return Err(mistake.wait(&request.key(), "metadata.").into());
     }
     match cluster {
-        // A restore creates its own Cluster.
-        Some(cluster) if request.spec.r#type != OpsType::Restore => owner::check(request, cluster),
+        Some(cluster) if !creates_cluster(request) => owner::check(request, cluster),
         _ => Ok(()),
     }
+}
+
+fn is_in_place(request: &OpsRequest) -> bool {
+    request.spec.r#type == OpsType::Restore && request.spec.restore.as_ref().is_some_and(|restore| restore.in_place)
+}
+
+fn creates_cluster(request: &OpsRequest) -> bool {
+    request.spec.r#type == OpsType::Restore
+        && request.spec.restore.as_ref().is_none_or(|restore| !restore.in_place && restore.database.is_none())
 }
 
 /// How long a request waits for its Cluster to be created.
@@ -132,6 +142,9 @@ fn clean_up(ctx: &mut Context, request: &OpsRequest, cluster: Option<&Cluster>) 
         queue::leave(ctx, request, cluster);
     }
     custom::stop(ctx, request);
+    if in_place::release(ctx, request, cluster) {
+        ctx.remove_our_finalizers(request);
+    }
     let spec = &request.spec;
     let ended = request.status.as_ref().map(|status| time(&status.completion_timestamp)).unwrap_or_default();
     let is_success = request.phase() == OpsPhase::Succeed;
@@ -152,6 +165,9 @@ impl Operation<'_, '_> {
             return Err(Halt::End(OpsPhase::Aborted, deletion::terminating(self.cluster)));
         }
         owner::attach(self.ctx, self.request, self.cluster)?;
+        if let Some(restore) = spec.restore.as_ref().filter(|_| spec.r#type == OpsType::Restore) {
+            return if restore.in_place { self.restore_in_place(restore) } else { self.restore_database(restore) };
+        }
         if phase == OpsPhase::Pending {
             return self.start().map(|()| OpsPhase::Creating);
         }

@@ -16,7 +16,7 @@ use ashlar_shared::{index, lookup};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Halt, Operation, Step, created, time};
+use super::{Halt, Operation, Step, created, is_in_place, time};
 
 const MAX_QUEUED: usize = 20;
 
@@ -33,6 +33,9 @@ fn queue_of(kind: OpsType) -> Option<OpsType> {
 
 fn skips_queue(request: &OpsRequest) -> bool {
     let spec = &request.spec;
+    if is_in_place(request) {
+        return false;
+    }
     matches!(spec.r#type, OpsType::Backup | OpsType::Custom | OpsType::Restore)
         || (spec.force && !spec.enqueue_on_force && spec.r#type != OpsType::Start)
 }
@@ -98,10 +101,18 @@ impl<'a> Operation<'_, 'a> {
         let spec = &self.request.spec;
         let started = entries(self.cluster);
         let has_started = |other: &OpsRequest| started.iter().any(|entry| entry.name == other.name());
-        if has_started(request) || skips_queue(request) {
+        if has_started(request) {
             return Ok(());
         }
         let mut others = self.ctx.list::<OpsRequest>(&lookup::scope(self.cluster));
+        // Not even `force` passes a restore in place, whose pods and volumes are about to be replaced.
+        let is_restoring = |other: &&&OpsRequest| is_in_place(other) && has_started(other) && !other.phase().is_final();
+        if let Some(restore) = others.iter().find(is_restoring) {
+            return Err(Halt::Wait(restore.key().wait(Reason::Predecessor, "this restore in place comes first")));
+        }
+        if skips_queue(request) {
+            return Ok(());
+        }
         others.retain(|other| other.uid() != request.uid() && queue_of(other.spec.r#type) == queue_of(spec.r#type));
         others.sort_by_key(|other| (!has_started(other), created(other), other.name()));
 

@@ -1,7 +1,8 @@
-//! The pods' volume claims. They are deleted in two places only: by scaling in, and with the set.
+//! The pods' volume claims. One that a pod has used is deleted in two places only: by scaling in, and with the set.
 
 use ashlar_api::{
     InstanceSet, Membership, Reason, Retention, SetClaimTemplate, Wait,
+    backup::VolumeSnapshot,
     keys::{annotation, label},
 };
 use ashlar_kinds::{AnyObject, Key, Kind, Labels, labels};
@@ -96,6 +97,11 @@ pub fn provide(ctx: &mut Context, set: &Set, replica: &Replica) -> bool {
                             && let Some(annotations) = &mut claim.metadata.annotations
                         {
                             annotations.insert(annotation::RESTORE_REQUEST.into(), request.text());
+                            if let Some(snapshot) = request.snapshot_of(claim_name(template)) {
+                                let spec = claim.spec.get_or_insert_default();
+                                spec.data_source = Some(VolumeSnapshot::data_source(snapshot));
+                                spec.data_source_ref = None;
+                            }
                         }
                         ctx.create(&claim, None);
                         Some(claim.key().wait(Reason::Reconciling, "it is being created"))

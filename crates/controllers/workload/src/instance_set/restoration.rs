@@ -86,12 +86,17 @@ fn fill(ctx: &mut Context, set: &Set, replica: &Replica) -> Result<(), Wait> {
             .copied()
             .filter(|claim| request.volumes.iter().any(|name| name == claim.label(label::CLAIM_TEMPLATE))),
     );
-    // The user has asked for another backup or time.
+    // The user has asked for another backup or time. A newer base of the same archive is no reason to start again.
+    let is_other =
+        |newer: &RestoreRequest| RestoreRequest { snapshots: request.snapshots.clone(), ..newer.clone() } != request;
     if let Some(newer) = self::request(ctx, set, replica)
         .ok()
         .flatten()
-        .filter(|newer| *newer != request && RestoreRequest::on(set.object).is_some())
+        .filter(|newer| is_other(newer) && RestoreRequest::on(set.object).is_some())
     {
+        if !request.snapshots.is_empty() || !newer.snapshots.is_empty() {
+            return Err(start_again(ctx, &own, marked));
+        }
         for claim in &own {
             ctx.annotate(*claim, annotation::RESTORE_REQUEST, &newer.text(), None);
         }
@@ -106,6 +111,9 @@ fn fill(ctx: &mut Context, set: &Set, replica: &Replica) -> Result<(), Wait> {
         return Err(deletion::terminating(*earlier));
     }
     let Some(restore) = restores.first() else {
+        if marked.annotation(annotation::RESTORE_STARTED).is_some() {
+            return Err(start_again(ctx, &own, marked));
+        }
         let mut own_labels = own_labels(set.object);
         own_labels.extend(labels([(label::POD, replica.name()), (label::INSTANCE, set.object.label(label::INSTANCE))]));
         let restore = Restore {
@@ -120,13 +128,23 @@ fn fill(ctx: &mut Context, set: &Set, replica: &Replica) -> Result<(), Wait> {
         for claim in all.into_iter().filter(|claim| RestoreRequest::on(*claim).is_some()) {
             let event =
                 Event::normal("Restored", format!("filled claim {} from Backup {}", claim.name(), request.name));
-            let annotations =
-                json!({annotation::RESTORE_REQUEST: null, annotation::RESTORED_FROM: receipt(set, &request)});
+            let annotations = json!({annotation::RESTORE_REQUEST: null, annotation::RESTORE_STARTED: null, annotation::RESTORED_FROM: receipt(set, &request)});
             ctx.patch(claim, json!({"metadata": {"annotations": annotations}}), Some(event));
         }
     }
     let wait = restore.status.as_ref().and_then(|status| status.waits.first().cloned());
     Err(wait.unwrap_or(restore.key().wait(Reason::Reconciling, "it is between two steps")))
+}
+
+/// Deletes PVCs that no pod has used, because only a new PVC can start from a snapshot.
+fn start_again(ctx: &mut Context, claims: &[&Claim], marked: &Claim) -> Wait {
+    for claim in claims.iter().filter(|claim| RestoreRequest::on(**claim).is_some()) {
+        ctx.delete_unchanged(
+            *claim,
+            Event::normal("Deleted", format!("deleted claim {} to restore it anew", claim.name())),
+        );
+    }
+    deletion::terminating(marked)
 }
 
 fn spec(ctx: &Context, set: &Set, replica: &Replica, request: &RestoreRequest, claims: &[&Claim]) -> RestoreSpec {

@@ -18,6 +18,24 @@ pub fn write_durably(path: &Path, content: &[u8]) -> std::io::Result<()> {
     File::open(path.parent().unwrap_or(path))?.sync_all()
 }
 
+/// Returns once everything on the folder's file system is on disk.
+pub async fn sync_volume(folder: &Path) -> Result<()> {
+    let folder = File::open(folder)?;
+    #[cfg(target_os = "linux")]
+    let sync = || nix::unistd::syncfs(folder);
+    #[cfg(not(target_os = "linux"))]
+    let sync = move || folder.sync_all();
+    tokio::task::spawn_blocking(sync).await?.context("cannot write to the data volume")
+}
+
+/// Removes a file, if it exists.
+pub fn remove_file(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+        removed => removed.with_context(|| format!("cannot remove {}", path.display())),
+    }
+}
+
 /// Removes a folder, if it exists. The folder is renamed first: the removal goes on after this future is dropped,
 /// and must not touch a new folder at the same path.
 pub async fn remove_folder(folder: &Path) -> Result<()> {

@@ -12,7 +12,7 @@ use ashlar_protocol::Waiting;
 
 pub use self::{
     declarations::{Logins, Step, keep_declarations},
-    files::{disk_space, remove_folder, write_durably},
+    files::{disk_space, remove_file, remove_folder, sync_volume, write_durably},
     image::ensure_series,
     marker::{Marker, check_claim, check_reuse},
     server::{ErrorFilter, POLL_INTERVAL, Server},

@@ -5,7 +5,7 @@ use std::{fs, os::unix::fs::OpenOptionsExt, time::Duration};
 use anyhow::Result;
 use ashlar_agent::output;
 use ashlar_engine_kit::driver::remove_folder;
-use ashlar_engine_replication::driver::{Upstream, access, certificates};
+use ashlar_engine_replication::driver::{Upstream, access, ask, certificates};
 use tokio::process::Command;
 
 use super::{
@@ -13,6 +13,7 @@ use super::{
     logins::{self, NO_POLICY, REPLICA_LOGIN},
     session::{ADDRESS, PORT, USER, error_code, is_access_denied, literal},
     settings,
+    standbys::Question,
 };
 
 pub const RUN_FOLDER: &str = "/var/run/mysqld";
@@ -224,6 +225,8 @@ impl MySql {
             literal(&host),
             literal(&logins::derive_password(&upstream.password)),
         );
+        // An older agent does not know the question, and takes no physical backups either.
+        let _ = ask::<()>(&self.context, &upstream.address, &Question::AllowClone).await;
         self.may_be_writable.set(true);
         if let Err(error) = self.control.another().run(&statements).await
             && error_code(&error) != Some(CANNOT_RESTART)

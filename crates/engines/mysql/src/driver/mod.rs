@@ -6,7 +6,9 @@ mod backup;
 mod binlog;
 mod channel;
 mod comparison;
+mod database_copy;
 mod databases;
+mod dump;
 mod errant;
 mod health;
 mod history;
@@ -17,6 +19,7 @@ mod maintenance;
 mod metrics;
 mod options;
 mod passwords;
+mod physical;
 mod relay;
 mod restore;
 mod retention;
@@ -94,6 +97,8 @@ pub struct MySql {
     recorded_for_primary: Shared<Option<Instant>>,
     /// The unreplicated objects of the last primary that this one has not been seen to have.
     inherited: Shared<BTreeSet<String>>,
+    /// Notified when a replica is about to clone this server.
+    clone_wanted: tokio::sync::Notify,
 
     // The fields below describe the running process.
     /// Set before writes are enabled, since the statement takes effect even if its caller is cancelled.
@@ -241,6 +246,7 @@ impl Engine for MySql {
             primary_changes: Shared::default(),
             recorded_for_primary: Shared::default(),
             inherited: Shared::default(),
+            clone_wanted: tokio::sync::Notify::new(),
             may_be_writable: Shared::default(),
             is_promoted: Shared::default(),
             is_fencing: Shared::default(),

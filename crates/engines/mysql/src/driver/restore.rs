@@ -1,35 +1,41 @@
-//! Loads a dump, and applies the binlog that came after it.
+//! Fills a volume from a backup or a volume snapshot, and applies the binlog that came after it.
 
-use std::{
-    collections::BTreeMap,
-    io::{BufRead, BufReader},
-    time::Duration,
-};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use ashlar_agent::{RestoreSource, Signal};
-use ashlar_engine_kit::driver::POLL_INTERVAL;
+use ashlar_agent::{RestoreSource, Signal, output};
+use ashlar_engine_kit::driver::{POLL_INTERVAL, remove_file, remove_folder};
 use ashlar_protocol::failover::Position;
 use jiff::Timestamp;
-use tokio::time::{Instant, sleep};
+use tokio::{
+    process::Command,
+    time::{Instant, sleep},
+};
 
 use super::{
     MySql, REFUSED_ENGINE,
-    backup::DumpMetadata,
+    backup::BackupMetadata,
     history,
     passwords::run_despite_policy,
+    physical,
     relay::{FIRST_FILE, Relay},
     session::{ADDRESS, Row, full_name, literal},
     tables::non_innodb_tables,
 };
 
 /// A backup may hold tables that could no longer be created. The zone that `my.cnf` names is not loaded at first.
-const LOADING: [&str; 3] = ["--disabled-storage-engines=", "--event-scheduler=OFF", "--default-time-zone=+00:00"];
+pub const LOADING: [&str; 6] = [
+    "--disabled-storage-engines=",
+    "--loose-restrict-fk-on-non-standard-key=OFF",
+    "--event-scheduler=OFF",
+    "--default-time-zone=+00:00",
+    "--innodb-buffer-pool-load-at-startup=OFF",
+    "--innodb-buffer-pool-dump-at-shutdown=OFF",
+];
 /// A restore that is interrupted starts over, so nothing need reach the disk before the end.
-const WITHOUT_DURABILITY: &str = "SET GLOBAL super_read_only = OFF, GLOBAL sync_binlog = 0, \
+pub const WITHOUT_DURABILITY: &str = "SET GLOBAL super_read_only = OFF, GLOBAL sync_binlog = 0, \
     GLOBAL innodb_flush_log_at_trx_commit = 0, GLOBAL max_allowed_packet = 1073741824, \
     GLOBAL log_bin_trust_function_creators = ON";
-const NO_SUCH_TABLESPACE: &str = "ERROR 3510 ";
 const NO_SUCH_EVENT: &str = "1539";
 const IDLE_TIME: Duration = Duration::from_secs(10);
 
@@ -38,43 +44,14 @@ const IDLE_TIME: Duration = Duration::from_secs(10);
 #[error("applying the log fails with error {0}")]
 struct NotApplied(String);
 
-/// The statements that create the general tablespaces which the tables of a dump are in.
-fn tablespaces(dump: impl BufRead) -> Result<String> {
-    let mut all = BTreeMap::new();
-    for line in dump.split(b'\n') {
-        let line = line?;
-        let Some(line) = str::from_utf8(&line).ok().filter(|text| text.starts_with(") /*!50100 TABLESPACE `")) else {
-            continue;
-        };
-        let name = line.split_once("TABLESPACE ").and_then(|(_, rest)| rest.split_once(" */")).unwrap_or_default().0;
-        let size =
-            line.split_once(" KEY_BLOCK_SIZE=").and_then(|(_, rest)| rest.split([' ', ';']).next()?.parse::<u8>().ok());
-        // In a name that is properly quoted, backticks come in pairs.
-        let inner = name
-            .strip_prefix('`')
-            .and_then(|text| text.strip_suffix('`'))
-            .filter(|text| !text.replace("``", "").contains('`'));
-        if inner.is_some_and(|inner| !inner.starts_with("innodb_") && inner != "mysql") {
-            all.insert(name.to_owned(), size.map(|size| format!(" FILE_BLOCK_SIZE = {size}K")).unwrap_or_default());
-        }
-    }
-    Ok(all.iter().map(|(name, size)| format!("CREATE TABLESPACE {name}{size} ENGINE = InnoDB; ")).collect())
+/// The series of the image's server, such as 8.4.
+async fn own_series() -> Result<String> {
+    let printed = output(Command::new("mysqld").arg("--version"), Duration::from_secs(60)).await?.checked()?;
+    let version = printed.split_once("Ver ").unwrap_or_default().1;
+    Ok(Vec::from_iter(version.split('.').take(2)).join("."))
 }
 
 impl MySql {
-    /// Returns the code and line of the client's error, if it fails. The rest of its message could quote the data.
-    async fn load(&self, source: &RestoreSource, first: &str) -> Result<Option<String>> {
-        self.initialize(&LOADING).await?;
-        let DumpMetadata { series, .. } = serde_json::from_value(source.facts.clone())?;
-        let own = self.series().await?;
-        ensure!(series == own, "the backup is of MySQL {series}, and this is {own}");
-        self.control.run(&format!("{WITHOUT_DURABILITY}; {first}DO 0")).await?;
-        let loaded = source.pipe_into(self.client("mysql")?.arg("--binary-mode")).await?;
-        let cause =
-            loaded.stderr.lines().find(|line| line.starts_with("ERROR")).and_then(|line| line.split(':').next());
-        Ok((!loaded.status.success()).then(|| cause.unwrap_or("the client has failed").into()))
-    }
-
     /// A table that InnoDB does not take stays as it is, and a notice names it.
     async fn convert(&self, matches: impl Fn(&str) -> bool) -> Result<()> {
         let session = self.control.another();
@@ -178,46 +155,101 @@ impl MySql {
     /// The binlog names the storage engine that a client asked for, even where the server substituted InnoDB. So it is
     /// applied with the original's `disabled_storage_engines`, unless it shows that those were lifted after the dump.
     pub async fn restore_from(&self, source: &RestoreSource) -> Result<()> {
-        let DumpMetadata { refused_engines, .. } = serde_json::from_value(source.facts.clone())?;
-        match self.restore_refusing(source, &refused_engines).await {
-            Err(error) if error.downcast_ref::<NotApplied>().is_some_and(|failure| failure.0 == REFUSED_ENGINE) => {
-                self.restore_refusing(source, "").await
+        if let Some(copy) = &source.database {
+            self.check_database_copy(copy).await?;
+        }
+        let own = own_series().await?;
+        let metadata = if source.is_snapshot() {
+            BackupMetadata {
+                series: own.clone(),
+                refused_engines: self.options()?.refused_engines().join(","),
+                is_physical: true,
+            }
+        } else {
+            serde_json::from_value(source.facts.clone())?
+        };
+        let series = &metadata.series;
+        let is_upgrade = *series < own && !metadata.is_physical && source.until.is_none();
+        ensure!(
+            *series == own || is_upgrade,
+            "the backup is of MySQL {series}, and this is {own}; only a backup of the method mysqldump moves to a later series"
+        );
+        match self.restore_refusing(source, &metadata, is_upgrade, &metadata.refused_engines).await {
+            // A snapshot's files have been changed by now.
+            Err(error)
+                if error.downcast_ref::<NotApplied>().is_some_and(|failure| failure.0 == REFUSED_ENGINE)
+                    && !source.is_snapshot() =>
+            {
+                self.restore_refusing(source, &metadata, is_upgrade, "").await
             }
             result => result,
         }
     }
 
-    async fn restore_refusing(&self, source: &RestoreSource, engines: &str) -> Result<()> {
-        let mut load_error = self.load(source, "").await?;
-        // An older agent's dump does not create its tablespaces.
-        if load_error.as_ref().is_some_and(|error| error.starts_with(NO_SUCH_TABLESPACE)) {
-            load_error = self.load(source, &source.read_full(|dump| tablespaces(BufReader::new(dump))).await?).await?;
+    /// Puts the files in place, and starts the server, which recovers them.
+    async fn load_files(&self, source: &RestoreSource, options: &[&str]) -> Result<()> {
+        self.server.kill().await;
+        if source.is_snapshot() {
+            // Only its binlog says which of the last transactions were committed.
+            self.start_on(ADDRESS, options).await?;
+            self.server.stop(Signal::SIGTERM, Duration::MAX).await;
+            // Under the original's UUID, the server would give new transactions the original's GTIDs.
+            remove_file(&self.data.join("auto.cnf"))?;
+        } else {
+            remove_folder(&self.data).await?;
+            source.unpack(&self.data).await?;
+            let data = self.data.clone();
+            tokio::task::spawn_blocking(move || physical::assemble(&data)).await??;
         }
-        ensure!(load_error.is_none(), "the dump does not load: {}", load_error.unwrap_or_default());
-        self.set_loaded_events().await?;
-        let loaded = history::parse(&self.executed().await?)?;
-        let others = non_innodb_tables(&self.maintenance).await?;
-        if !source.as_replica {
-            // The rows of MEMORY tables would be lost when the server stops.
-            self.convert(|engine| engine == "MEMORY").await?;
+        remove_folder(&self.logs).await?;
+        self.start_on(ADDRESS, options).await?;
+        self.control.run(&format!("{WITHOUT_DURABILITY}; RESET REPLICA ALL")).await
+    }
+
+    async fn restore_refusing(
+        &self,
+        source: &RestoreSource,
+        metadata: &BackupMetadata,
+        is_upgrade: bool,
+        engines: &str,
+    ) -> Result<()> {
+        let refusal = format!("--disabled-storage-engines={engines}");
+        // A FEDERATED table would pass the binlog's changes on to its remote server.
+        let mut options = [&LOADING[..], &["--loose-federated=OFF", refusal.as_str()]].concat();
+        if metadata.is_physical {
+            self.load_files(source, &options).await?;
+        } else {
+            self.load_dump(source).await?;
         }
-        self.server.stop(Signal::SIGTERM, Duration::MAX).await;
         if source.as_replica {
+            self.server.stop(Signal::SIGTERM, Duration::MAX).await;
             return Ok(());
         }
-        let goal = match source.until {
-            Some(until) => self.write_relay_logs(source, until, &loaded).await?,
-            None => None,
-        };
-        let refusal = format!("--disabled-storage-engines={engines}");
-        // Only at this start does the server read the dump's accounts. A FEDERATED table would pass the binlog's
-        // changes on to its remote server.
-        self.start_on(ADDRESS, &[&LOADING[..], &["--loose-federated=OFF", refusal.as_str()]].concat()).await?;
-        self.control.run(WITHOUT_DURABILITY).await?;
+        let loaded = history::parse(&self.executed().await?)?;
+        let others = non_innodb_tables(&self.maintenance).await?;
+        // The rows of MEMORY tables would be lost when the server stops.
+        self.convert(|engine| engine == "MEMORY").await?;
+        let mut goal = None;
+        // Only at a start does the server read a dump's accounts, and find relay logs.
+        if !metadata.is_physical || source.until.is_some() {
+            self.server.stop(Signal::SIGTERM, Duration::MAX).await;
+            if let Some(until) = source.until {
+                goal = self.write_relay_logs(source, until, &loaded).await?;
+            }
+            // The dump has replaced the system tables with those of its own series.
+            options.extend(is_upgrade.then_some("--upgrade=FORCE"));
+            self.start_on(ADDRESS, &options).await?;
+            self.control.run(WITHOUT_DURABILITY).await?;
+        }
         if let Some(goal) = goal {
             self.replay(&goal, &others).await?;
             // The binlog has what administrators did to the agent's login, but not the repairs.
             self.repair_own_login().await?;
+        }
+        if let Some(copy) = &source.database {
+            let copied = self.copy_database(copy).await;
+            self.server.kill().await;
+            return copied;
         }
         self.convert_refused_engines().await?;
         if non_innodb_tables(&self.maintenance).await?.iter().any(|table| &table["engine"] == "FEDERATED") {
@@ -231,27 +263,5 @@ impl MySql {
         run_despite_policy(&self.control.another(), &format!("SET sql_log_bin = 1; {reset}")).await?;
         self.server.stop(Signal::SIGTERM, Duration::MAX).await;
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_backup_of_a_first_agent_refuses_no_engine() {
-        let facts: DumpMetadata = serde_json::from_str(r#"{"series":"8.4"}"#).unwrap();
-        assert_eq!(facts.refused_engines, "");
-    }
-
-    #[test]
-    fn the_tablespaces_of_a_dump_that_does_not_create_them_are_found_in_its_tables() {
-        let dump = ") /*!50100 TABLESPACE `mysql` */ ENGINE=InnoDB;\n) /*!50100 TABLESPACE `innodb_system` */ ENGINE=InnoDB;\n\
-            ) /*!50100 TABLESPACE `a``b` */ ENGINE=InnoDB;\n) /*!50100 TABLESPACE `z` */ ENGINE=InnoDB KEY_BLOCK_SIZE=8;\n\
-            ) /*!50100 TABLESPACE `x`; DROP DATABASE `d` */\nINSERT INTO t VALUES (') /*!50100 TABLESPACE `no` */');\n";
-        assert_eq!(
-            tablespaces(dump.as_bytes()).unwrap(),
-            "CREATE TABLESPACE `a``b` ENGINE = InnoDB; CREATE TABLESPACE `z` FILE_BLOCK_SIZE = 8K ENGINE = InnoDB; "
-        );
     }
 }

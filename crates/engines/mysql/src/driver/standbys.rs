@@ -25,6 +25,8 @@ pub enum Question {
     ReadPosition,
     /// For the names of the objects in which the replica differs from the primary.
     Differences,
+    /// From a replica that is about to clone the primary, which ends any physical backup there.
+    AllowClone,
 }
 
 /// Commits that wait, with no change in the number of those that were acknowledged.
@@ -88,6 +90,7 @@ impl MySql {
                 json!(format!("{} {}", &replica["Source_Log_File"], &replica["Read_Source_Log_Pos"]))
             }
             Question::Differences => json!(self.compare_now().await?),
+            Question::AllowClone => json!(self.clone_wanted.notify_waiters()),
         })
     }
 

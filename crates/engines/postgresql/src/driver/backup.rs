@@ -1,21 +1,14 @@
-//! Full backups, the WAL archive, and point-in-time recovery.
+//! Full backups and the WAL archive.
 
-use std::{
-    fs::{self, File},
-    io::{self, BufRead, BufReader, Read, Seek, SeekFrom},
-    path::Path,
-    time::Duration,
-};
+use std::{fs, io::SeekFrom};
 
 use anyhow::{Context as _, Result, ensure};
-use ashlar_agent::{RestoreSource, Signal, Sink};
-use ashlar_engine_replication::driver::{Backups, Engine};
+use ashlar_agent::{RestoreSource, Sink};
+use ashlar_engine_replication::driver::{Backups, Dumped, Engine};
 use ashlar_protocol::backup::Advance;
 use async_trait::async_trait;
 use jiff::Timestamp;
-use postgres_protocol::{escape::escape_literal, password::scram_sha_256};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncSeekExt};
 
 use super::{
@@ -34,9 +27,6 @@ const END_CLIENTS: &str = "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_
 const ACTIVITY: &str = "SELECT pg_snapshot_xmin(now), pg_snapshot_xmax(now), \
     (extract(epoch FROM statement_timestamp()) * 1e6)::bigint, (SELECT bytes_per_wal_segment FROM pg_control_init()) \
     FROM pg_current_snapshot() now";
-/// A restored database would consume changes that are meant for the original, and dropping a subscription would drop
-/// the original's slot. `ALTER SUBSCRIPTION` does the same, but only from within each database.
-const DETACH_SUBSCRIPTIONS: &str = "UPDATE pg_subscription SET subenabled = false, subslotname = NULL";
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -51,12 +41,12 @@ pub struct Cursor {
 
 /// A byte range of a file in `pg_wal`. In a piece of the archive, it is a line of JSON before those bytes.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-struct FileRange {
-    file: String,
-    offset: u64,
-    length: u64,
+pub struct FileRange {
+    pub file: String,
+    pub offset: u64,
+    pub length: u64,
     /// The size of the whole file.
-    size: u64,
+    pub size: u64,
 }
 
 /// The ranges of WAL segments between two positions, or None if `from` is not in the history of `to`.
@@ -84,26 +74,6 @@ fn wal_ranges(from: &History, to: &History, size: u64) -> Option<Vec<FileRange>>
     Some(ranges)
 }
 
-/// Writes a piece of the archive into `folder`, and returns the LSN of its heartbeat.
-fn unpack_piece(source: &mut dyn Read, folder: &Path) -> Result<u64> {
-    let mut source = BufReader::new(source);
-    let mut line = String::new();
-    source.read_line(&mut line)?;
-    let heartbeat = line.trim().parse()?;
-    loop {
-        line.clear();
-        if source.by_ref().take(1024).read_line(&mut line)? == 0 {
-            return Ok(heartbeat);
-        }
-        let FileRange { file, offset, length, size } = serde_json::from_str(&line)?;
-        ensure!(file.trim_end_matches(".history").bytes().all(|byte| byte.is_ascii_hexdigit()), "{file} is no log");
-        let mut file = File::options().write(true).create(true).truncate(false).open(folder.join(file))?;
-        file.set_len(size)?;
-        file.seek(SeekFrom::Start(offset))?;
-        ensure!(io::copy(&mut source.by_ref().take(length), &mut file)? == length, "it is cut short");
-    }
-}
-
 fn time(microseconds: &str) -> Result<Timestamp> {
     Ok(Timestamp::from_microsecond(microseconds.parse()?)?)
 }
@@ -113,9 +83,18 @@ impl Backups for Postgres {
     type Cursor = Cursor;
     const DUMP_BLOCKS_FAILOVER: bool = false;
 
-    async fn dump(&self, sink: &mut Sink<'_>) -> Result<Value> {
-        self.send_base_backup(sink).await?;
-        Ok(Value::Null)
+    async fn size(&self) -> Result<u64> {
+        let [bytes] = self.session.connect().await?.row("SELECT sum(pg_database_size(oid)) FROM pg_database").await?;
+        number(&bytes)
+    }
+
+    /// A standby's backup begins at the primary's last checkpoint, and must hold all WAL since.
+    async fn prepare_primary(&self, address: &str) {
+        self.request_checkpoint(address).await;
+    }
+
+    async fn dump(&self, _: bool, sink: &mut Sink<'_>) -> Result<Dumped> {
+        self.send_base_backup(sink).await.map(|()| Dumped::default())
     }
 
     /// Clients can still connect over the Unix socket, but their commits wait for a standby that does not exist.
@@ -187,39 +166,7 @@ impl Backups for Postgres {
     }
 
     async fn restore(&self, source: &RestoreSource) -> Result<()> {
-        self.clear().await?;
-        let data = self.data.clone();
-        source.read_full(move |tar| Ok(tar::Archive::new(tar).unpack(data)?)).await?;
-        if source.as_replica {
-            return Ok(());
-        }
-        // The backup may be a replica's.
-        self.set_standby(false)?;
-        let mut heartbeat = 0;
-        for piece in &source.log {
-            let folder = self.data.join("pg_wal");
-            heartbeat = source.read(piece, move |piece| unpack_piece(piece, &folder)).await?;
-        }
-        // As a hot standby the server would require the original's limits, such as max_connections.
-        let mut recovery = vec!["--hot_standby=off".to_owned(), "--max_logical_replication_workers=0".into()];
-        let target = source.until.filter(|_| source.reaches_past);
-        if !source.log.is_empty() {
-            fs::write(self.data.join("recovery.signal"), "")?;
-            // When restore_command fails, the server looks in pg_wal.
-            recovery.extend(["--restore_command=exit 1".into(), "--recovery_target_action=promote".into()]);
-            recovery.extend(target.map(|time| time.strftime("--recovery_target_time=%F %T%.6f+00").to_string()));
-        }
-        self.start_with(false, &recovery).await?;
-        let has_all = format!("coalesce(pg_last_wal_replay_lsn(), pg_current_wal_flush_lsn()) - '0/0' >= {heartbeat}");
-        ensure!(target.is_some() || self.session.is_true(&has_all).await?, "recovery has ended before the log did");
-        let secret = escape_literal(&scram_sha_256(self.context.require("POSTGRES_PASSWORD")?.as_bytes()));
-        if self.session.is_true("to_regrole('postgres') IS NOT NULL").await? {
-            self.session.repair(&format!("ALTER ROLE postgres PASSWORD {secret}")).await?;
-        }
-        self.session.repair(DETACH_SUBSCRIPTIONS).await?;
-        self.server.stop(Signal::SIGINT, Duration::MAX).await;
-        // As a standby it must be promoted, which takes it off the original's timeline.
-        self.set_standby(true)
+        self.restore_from(source).await
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod backup;
 mod base_backup;
+mod database_copy;
 mod databases;
 mod health;
 mod history;
@@ -15,6 +16,7 @@ mod overrides;
 mod peers;
 mod pooler_login;
 mod promotion;
+mod restore;
 mod roles;
 mod session;
 mod settings;

@@ -27,6 +27,9 @@ const MAX_FILE_BYTES: usize = 1 << 20;
 /// The agent keeps only so much of a program's output.
 const MAX_FILE_BYTES_BY_PSQL: usize = 48 << 10;
 const PSQL_TIME: Duration = Duration::from_secs(5);
+const CHECKPOINT_ATTEMPTS: usize = 12;
+/// A question that fails sooner was refused, as by an older agent, and did not time out.
+const REFUSAL_TIME: Duration = Duration::from_secs(4);
 /// Each fetch by `psql` starts two processes, so it is rare while the primary has no slot.
 const PSQL_PERIOD_AT_REST: Duration = Duration::from_secs(60);
 
@@ -41,6 +44,8 @@ enum Question {
     },
     /// From the primary, for the slots that a promotion would lose. The replica fetches them first.
     Losses,
+    /// From a replica that is about to be backed up, for a checkpoint.
+    Checkpoint,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -108,6 +113,18 @@ impl Postgres {
                 Ok(json!(parse(&text)?))
             }
             Question::Losses => Ok(json!(self.losses().await?)),
+            Question::Checkpoint => Ok(json!(self.session.connect().await?.run("CHECKPOINT").await?)),
+        }
+    }
+
+    /// A checkpoint may take longer than a question, and goes on meanwhile. A failure only makes the backup larger.
+    pub async fn request_checkpoint(&self, primary: &str) {
+        for _ in 0..CHECKPOINT_ATTEMPTS {
+            let began = Instant::now();
+            let answer = ask::<()>(&self.context, primary, &Question::Checkpoint).await;
+            if answer.is_ok() || began.elapsed() < REFUSAL_TIME {
+                return;
+            }
         }
     }
 

@@ -32,13 +32,20 @@ pub fn restore(context: Context, source: RestoreSource) -> BoxFuture<'static, Re
     Box::pin(async move {
         ensure!(!context.path(DATA_DIR).exists(), "the volume holds a node that has been in service");
         // A node that joins gets the cluster's definitions, and must not bring back what has been deleted there.
-        if source.as_replica { Ok(()) } else { source.save_full(&context.path(RESTORED)).await }
+        if source.as_replica {
+            return Ok(());
+        }
+        source.save_full(&context.path(RESTORED)).await?;
+        ashlar_engine_kit::driver::sync_volume(&context.path(RESTORED)).await
     })
 }
 
 impl RabbitMq {
     pub(super) async fn send_backup(&self, what: Extract, sink: &mut Sink<'_>) -> Result<Value> {
-        ensure!(what == Extract::Full, "this engine has no log to archive");
+        if what == Extract::Size {
+            return Ok(Value::Null);
+        }
+        ensure!(matches!(what, Extract::Full | Extract::Files), "this engine has no log to archive");
         ensure!(!self.context.path(RESTORED).exists(), "this broker has not imported its own backup yet");
         let start = Timestamp::now();
         self.membership().await?;
@@ -47,7 +54,7 @@ impl RabbitMq {
         self.plugins.note_edits()?;
         definitions.set_plugins(self.plugins.with_pending(&status.plugins));
         sink.send(&serde_json::to_vec(&definitions)?).await?;
-        Ok(json!(FullBackup { start, end: Timestamp::now(), metadata: Value::Null }))
+        Ok(json!(FullBackup { start, end: Timestamp::now(), metadata: Value::Null, notices: Vec::new() }))
     }
 
     fn restored(&self) -> Result<Option<Definitions>> {

@@ -33,7 +33,7 @@ use tokio::{sync::watch, time::Instant};
 use self::state_file::StateFile;
 pub use self::{
     access::access,
-    backup::{Backups, restore},
+    backup::{Backups, Dumped, restore},
     engine::{Damaged, Engine, Postponed, PrimaryInfo, Progress, Rejoin, Upstream},
 };
 

@@ -93,6 +93,12 @@ impl StateFile {
         })
     }
 
+    /// Forgets all that the volume's files have been part of, and marks them as incomplete.
+    pub fn reset(&mut self) -> Result<()> {
+        let data_id = random_id()?;
+        self.update(|stored| *stored = StoredState { version: VERSION, data_id, ..Default::default() })
+    }
+
     /// Stores a desired role, and fails unless its term is on disk. A full volume does not keep an engine from starting
     /// in the term that it already had.
     pub fn accept(&mut self, desired: &DesiredRole, last_primary: Option<LastPrimary>, pod_uid: &str) -> Result<()> {

@@ -40,6 +40,7 @@ const RECIPES: &[(&str, Recipe)] = &[
     ("cloudnative-pg/postgresql", sql::postgres_with_vector),
     ("cloudnative-pg/postgis", sql::postgres_with_postgis),
     ("cloudnative-pg/pgbouncer", sql::pgbouncer),
+    ("pgbackrest", sql::pgbackrest),
     ("gitea/gitea", gitea::gitea),
     ("library/mysql", sql::mysql),
     ("camellia-redis-proxy", camellia::camellia),

@@ -45,6 +45,15 @@ fn postgres_with(builder: &Builder, extensions: &[&str]) -> Result<Made> {
     })
 }
 
+/// PostgreSQL with Debian's pgBackRest, against which the benchmark of backups measures.
+pub fn pgbackrest(builder: &Builder) -> Result<Made> {
+    let mut made = postgres(builder)?;
+    let program =
+        builder.layer("pgbackrest", |tree| debian::install(builder.workshop, &["pgbackrest"], &tree.path("/")))?;
+    made.contents.layers.insert(1, program);
+    Ok(made)
+}
+
 pub fn pgbouncer(builder: &Builder) -> Result<Made> {
     let program = builder.layer("pgbouncer", |tree| {
         debian::install(builder.workshop, &["pgbouncer"], &tree.path("/"))?;

@@ -330,6 +330,10 @@ impl Driver for ClusterDriver {
             Operation::Role => Ok(self.server.role_probe()),
             Operation::Reconfigure { parameter } => self.server.reconfigure(parameter).await,
             Operation::Switchover { candidate, .. } => self.switch_over(candidate.as_deref()).await,
+            Operation::Flush => {
+                anyhow::ensure!(!self.view().await?.myself.has_open_slots(), "slots are being moved");
+                self.server.flush().await
+            }
             Operation::AddShard { shard } => self.reshard(&shard, Change::Add).await,
             Operation::RemoveShard { shard } => self.reshard(&shard, Change::Remove).await,
             other => Err(other.unsupported()),
@@ -338,10 +342,14 @@ impl Driver for ClusterDriver {
 
     async fn extract(&self, what: Extract, sink: &mut Sink<'_>) -> anyhow::Result<serde_json::Value> {
         let slots = async || {
-            let me = self.view().await?.myself;
-            anyhow::ensure!(me.replica_of.is_none(), "it is not the primary of its shard");
-            anyhow::ensure!(!me.has_open_slots(), "slots are being moved");
-            Ok(me.slots)
+            // Only the primary knows which of the shard's slots are being moved.
+            let primary = match self.server.primary_connection().await? {
+                Some(connection) => View::parse(&connection.ask::<String>(("CLUSTER", "NODES")).await?)?.myself,
+                None => self.view().await?.myself,
+            };
+            anyhow::ensure!(primary.replica_of.is_none(), "its shard is changing its primary");
+            anyhow::ensure!(!primary.has_open_slots(), "slots are being moved");
+            Ok(primary.slots)
         };
         let before = slots().await?;
         let taken = self.server.send_backup(what, Some(before.clone()), sink).await?;

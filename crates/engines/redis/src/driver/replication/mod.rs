@@ -242,6 +242,7 @@ impl Driver for ReplicationDriver {
         match operation {
             Operation::Role => Ok(self.server.role_probe()),
             Operation::Reconfigure { parameter } => self.server.reconfigure(parameter).await,
+            Operation::Flush => self.server.flush().await,
             Operation::Switchover { candidate, .. } => self.switch_over(candidate.as_deref()).await,
             other => Err(other.unsupported()),
         }

@@ -22,7 +22,7 @@ use super::{Shared, server::Server};
 const FILE: &str = "/data/ashlar-users-v1.json";
 
 /// Time for the other pods to read a change.
-const PROPAGATION_TIME: Duration = Duration::from_secs(3);
+pub const PROPAGATION_TIME: Duration = Duration::from_secs(3);
 
 /// The ACL users that this pod knows of, and how far the server and the volume have them.
 pub struct UserStore {
