@@ -76,7 +76,7 @@ impl Controller for RestoreController {
         (Kind::Secret, Access::Manage),
         (Kind::PersistentVolumeClaim, Access::Manage),
         (Kind::Backup, Access::Create),
-        (Kind::VolumeSnapshot, Access::Read),
+        (Kind::Service, Access::Read),
         (Kind::BackupRepo, Access::Read),
         (Kind::ActionSet, Access::Read),
     ];

@@ -63,6 +63,7 @@ pub async fn install(client: &Client, crds: &[CustomResourceDefinition]) -> Resu
     let class = json!({
         "apiVersion": VolumeSnapshotClass::api_version(&()),
         "kind": VolumeSnapshotClass::kind(&()),
+        "metadata": {"name": CLASS},
         "driver": PROVISIONER,
         "deletionPolicy": "Delete",
     });

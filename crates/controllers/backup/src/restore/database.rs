@@ -5,12 +5,13 @@
 use ashlar_api::{
     InstanceSet, Reason, Wait,
     backup::{RestoredDatabase, VolumeSnapshot},
-    keys::annotation,
+    keys::{annotation, label},
 };
 use ashlar_kinds::{AnyObject, json_of};
 use ashlar_protocol::backup::{DatabaseCopy, env};
 use ashlar_runtime::Context;
-use k8s_openapi::api::core::v1::{EphemeralVolumeSource, PersistentVolumeClaimTemplate, Volume};
+use ashlar_shared::index;
+use k8s_openapi::api::core::v1::{EphemeralVolumeSource, PersistentVolumeClaimTemplate, Service, Volume};
 
 use super::{
     RestoreContext, Source, SourcePod, Stage, imitate_engine, prepare_worker, source::Layer, variables, worker_spec,
@@ -29,6 +30,18 @@ impl Source<'_> {
         let wait = self.top.backup.key().wait(Reason::Unsupported, "its engine cannot restore one database alone");
         Err(wait.with_remedy("Restore it into a new Cluster."))
     }
+}
+
+/// The Service that leads to the pod which takes writes, also after a failover.
+fn primary_service<'a>(ctx: &Context<'a>, set: &InstanceSet) -> Result<&'a Service, Wait> {
+    let role = set.spec.roles.iter().max_by_key(|role| role.update_priority).map(|role| &role.name);
+    let selects_role =
+        |service: &&Service| service.spec.as_ref().and_then(|spec| spec.selector.as_ref()?.get(label::ROLE)) == role;
+    let services = ctx.list::<Service>(&index::component(set.namespace(), set.name()));
+    services
+        .into_iter()
+        .find(selects_role)
+        .ok_or_else(|| set.key().wait(Reason::MissingObject, "no Service leads to its primary"))
 }
 
 impl<'a> RestoreContext<'_, 'a> {
@@ -61,7 +74,7 @@ impl<'a> RestoreContext<'_, 'a> {
             let copy = DatabaseCopy {
                 name: database.name.clone(),
                 target_name: database.target_name.clone(),
-                host: format!("{}.{}.svc.{}", set.name(), set.namespace(), ctx.settings().cluster_domain),
+                host: format!("{}.{}.svc", primary_service(ctx, set)?.name(), set.namespace()),
             };
             worker.set([escaped(env::DATABASE_COPY, &json_of(&copy).to_string())]);
             prepare_worker(ctx, restore, layer, worker, name)

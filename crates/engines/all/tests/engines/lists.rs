@@ -43,7 +43,7 @@ fn each_command_of_the_agent_names_something_that_exists_and_each_driver_is_used
                 }
                 ["driver", operation] => operation.parse::<OperationName>().is_ok(),
                 ["worker", "restore", name] => driver(name).is_some_and(|driver| driver.restore.is_some()),
-                ["worker", "take" | "archive"] => true,
+                ["worker", "take" | "archive"] | ["worker", "take", "--dump"] => true,
                 _ => false,
             };
             assert!(exists, "{} runs `ashlar-agent {}`", name(object), command.join(" "));

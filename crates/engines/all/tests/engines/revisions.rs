@@ -85,7 +85,10 @@ fn features(world: &World, namespace: &str) -> BTreeMap<String, Vec<Value>> {
     {
         for object in in_namespace(world, kind, namespace) {
             let cluster = text(&object["metadata"]["labels"][label::INSTANCE]);
-            features.entry(cluster.into()).or_default().push(json!([kind, object["spec"][field]]));
+            let mut value = object["spec"][field].clone();
+            // The names of shards are random.
+            value.as_array_mut().into_iter().flatten().for_each(|method| method["targets"] = Value::Null);
+            features.entry(cluster.into()).or_default().push(json!([kind, value]));
         }
     }
     features

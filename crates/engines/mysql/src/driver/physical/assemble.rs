@@ -100,6 +100,8 @@ pub fn assemble(data: &Path) -> Result<()> {
         };
         file.set_len(wanted.max(length))?;
     }
+    // The server needs this folder before it creates those of the other schemas.
+    fs::create_dir_all(data.join("mysql"))?;
     CLONE_STATUS_FILES.iter().try_for_each(|name| open(&data.join(name)).map(drop))?;
     Ok(fs::remove_dir_all(own)?)
 }
