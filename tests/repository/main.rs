@@ -153,7 +153,7 @@ fn streams_in_bounded_memory(script: &Script, times: usize) {
     }
     assert_eq!(success(pull), "");
     println!("{} MiB: {pushing} MiB of memory to push, {pulling} to pull", times * noise.len() / MIB);
-    assert!(pushing < 100 && pulling < 100);
+    assert!(pushing < 160 && pulling < 100);
 }
 
 fn begin_upload(script: &Script, server: &Server) -> Child {

@@ -294,6 +294,8 @@ pub mod annotation {
                 pub const MISCONFIGURED: &str = "ashlar.dev/misconfigured";
                 /// The OpsRequests that have started and not ended.
                 pub const OPS_REQUESTS: &str = "kubeblocks.io/ops-request" => Json on [Cluster];
+                /// The last OpsRequest that has restored the Cluster in place.
+                pub const RESTORED_IN_PLACE: &str = "ashlar.dev/restored-in-place" => Text on [Cluster];
                 /// The Cluster as it was when the backup started.
                 pub const CLUSTER_SNAPSHOT: &str = "kubeblocks.io/cluster-snapshot" => Json on [Backup];
                 /// On a certificate's Secret: when the operator next renews the certificate.
@@ -333,7 +335,7 @@ pub mod annotation {
                 pub const RESTORE_STARTED: &str = "ashlar.dev/restore-started";
                 /// On a Cluster: what a restore in place needs of its components, as JSON.
                 pub const IN_PLACE_RESTORE: &str = "ashlar.dev/in-place-restore";
-                /// On a continuous Backup: a restore in place has replaced the data whose log it archives.
+                /// On a Backup: a restore in place has replaced its Cluster's data since. An archive then ends.
                 pub const SUPERSEDED: &str = "ashlar.dev/superseded";
                 /// On a VolumeSnapshot: the pod's UID, role and epoch when the snapshot was asked for.
                 pub const TAKEN_FROM: &str = "ashlar.dev/taken-from";

@@ -513,6 +513,8 @@ api_structs! {
     }
 
     pub struct KeptVolume {
+        /// The annotations of the Cluster's PVC, without those of Kubernetes.
+        pub annotations: BTreeMap<String, String>,
         /// The name of the Cluster's PVC.
         pub claim_name: String,
         /// The name of the PVC that keeps the volume.

@@ -26,7 +26,11 @@ fn running(spec: Value) -> Scenario {
 
 fn back_up(s: &mut Scenario, name: &str, method: &str) -> Value {
     s.world.server.now += SignedDuration::from_mins(1);
-    s.apply(&object(Kind::Backup, name, json!({"spec": {"backupPolicyName": "pg-postgresql-backup-policy", "backupMethod": method}})));
+    s.apply(&object(
+        Kind::Backup,
+        name,
+        json!({"spec": {"backupPolicyName": "pg-postgresql-backup-policy", "backupMethod": method}}),
+    ));
     s.settle();
     s.get(Kind::Backup, name)["status"].clone()
 }
@@ -84,7 +88,9 @@ fn the_manifest_for_gitops_starts_empty_only_without_a_backup() {
     back_up(&mut s, "today", "pg-basebackup");
     recreate(&mut s);
     s.expect_running("pg");
-    assert!(reason(&s) == "Restored" && s.get(Kind::PersistentVolumeClaim, CLAIM).to_string().contains("default/today"));
+    assert!(
+        reason(&s) == "Restored" && s.get(Kind::PersistentVolumeClaim, CLAIM).to_string().contains("default/today")
+    );
 
     s.change("pg", "persistentVolumeClaimRetentionPolicy", json!({"whenDeleted": "Retain"}));
     s.settle();
@@ -112,7 +118,7 @@ fn bind_volumes(s: &mut Scenario) {
                 s.apply(&object(Kind::PersistentVolume, &name, json!({"spec": spec})));
                 s.world.server.edit(&key, |claim| claim["spec"]["volumeName"] = name.into());
             }
-            Some(name) if s.get(Kind::PersistentVolume, name)["spec"]["claimRef"]["uid"] == *uid => {
+            Some(name) if s.get(Kind::PersistentVolume, name)["spec"]["claimRef"]["name"] == key.name => {
                 s.world.server.edit(&key, |claim| claim["status"]["phase"] = "Bound".into());
             }
             _ => {}
@@ -130,11 +136,15 @@ fn begin_in_place(s: &mut Scenario) -> Value {
     back_up(s, "today", "pg-basebackup");
     bind_volumes(s);
     let old = volume_of(s, CLAIM);
-    let spec = json!({"clusterName": "pg", "type": "Restore", "restore": {"backupName": "today", "inPlace": true}});
-    s.apply(&object(Kind::OpsRequest, "back", json!({"spec": spec})));
-    s.settle();
+    request_in_place(s, "back");
     assert_eq!(s.get(Kind::OpsRequest, "back")["status"]["inPlace"]["step"], "MovingVolumes");
     old
+}
+
+fn request_in_place(s: &mut Scenario, name: &str) {
+    let spec = json!({"clusterName": "pg", "type": "Restore", "restore": {"backupName": "today", "inPlace": true}});
+    s.apply(&object(Kind::OpsRequest, name, json!({"spec": spec})));
+    s.settle();
 }
 
 #[test]
@@ -147,6 +157,13 @@ fn a_restore_in_place_keeps_the_old_volume() {
     assert_eq!(status["phase"], "Succeed", "{status:#}");
     s.expect_running("pg");
     assert!(s.get(Kind::PersistentVolumeClaim, CLAIM).to_string().contains("default/today"));
+
+    let superseded =
+        |name: &&str| s.get(Kind::Backup, name)["metadata"]["annotations"]["ashlar.dev/superseded"].is_string();
+    let (earlier, later): (Vec<_>, Vec<_>) = s.names(Kind::Backup).into_iter().partition(superseded);
+    assert!(
+        earlier == ["today"] && s.get(Kind::Backup, later[0])["status"]["clusterHistory"][0]["wasRestored"] == true
+    );
 
     s.set(Kind::Cluster, "pg", "/spec/terminationPolicy", json!("WipeOut"));
     s.delete(Kind::Cluster, "pg");
@@ -174,4 +191,31 @@ fn a_restore_in_place_that_is_deleted_or_fails_gives_the_old_volume_back() {
         let phase = s.find(Kind::OpsRequest, "back").map(|request| text(&request["status"]["phase"]));
         assert_eq!(phase, (moment == "failing").then_some("Failed"));
     }
+}
+
+#[test]
+fn a_cluster_whose_old_volume_was_deleted_stays_stopped_until_it_is_restored_again() {
+    let mut s = running(json!({}));
+    s.world.workers.stalls = |pod| task(pod) == "restore";
+    let old = begin_in_place(&mut s);
+    bind_volumes(&mut s);
+    s.delete(Kind::PersistentVolume, text(&old));
+    s.patch(Kind::OpsRequest, "back", json!({"spec": {"cancel": true}}));
+    s.expect_wait("pg", "RestoreFailed OpsRequest back", "stays stopped");
+    assert!(s.find(Kind::Pod, "pg-postgresql-0").is_none());
+
+    s.world.workers.stalls = |_| false;
+    request_in_place(&mut s, "again");
+    s.expect_running("pg");
+    assert!(s.get(Kind::PersistentVolumeClaim, CLAIM).to_string().contains("default/today"));
+}
+
+#[test]
+fn stopping_the_cluster_cancels_a_restore_in_place() {
+    let mut s = running(json!({}));
+    let old = begin_in_place(&mut s);
+    s.change("pg", "stop", true.into());
+    s.settle();
+    bind_volumes(&mut s);
+    assert_eq!((&s.get(Kind::OpsRequest, "back")["status"]["phase"], volume_of(&s, CLAIM)), (&json!("Cancelled"), old));
 }

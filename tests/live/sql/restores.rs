@@ -246,6 +246,18 @@ fn mysql_snapshots_start_clusters_recoveries_and_replicas() {
     snapshots_start_clusters_recoveries_and_replicas(Engine::MySql);
 }
 
+/// What a dump of one database would fail on, or would let reach into the original.
+const AWKWARD_SCHEMA: [&str; 8] = [
+    "CREATE TABLESPACE own",
+    "CREATE TABLE ledger.parent (f FLOAT PRIMARY KEY)",
+    "CREATE TABLE ledger.child (f FLOAT PRIMARY KEY, FOREIGN KEY (f) REFERENCES ledger.parent (f)) TABLESPACE own",
+    "INSERT ledger.parent VALUES (16777215)",
+    "INSERT ledger.child VALUES (16777215)",
+    "CREATE PROCEDURE ledger.purge_all() DELETE FROM ledger.entries",
+    "CREATE PROCEDURE ledger.harmless() DELETE FROM entries",
+    "ALTER DATABASE ledger CHARACTER SET latin1",
+];
+
 async fn volumes(t: &Test, selector: &str) -> Result<HashSet<String>> {
     Ok(t.list("PersistentVolumeClaim", selector)
         .await?
@@ -260,6 +272,12 @@ fn is_restored_in_place_and_one_database_at_a_time(engine: Engine) {
         let cluster = database.cluster;
         let start = Instant::now();
         let writers = database.writers().await?;
+        if engine == Engine::MySql {
+            let mut client = database.login().await?.connect().await?;
+            for statement in AWKWARD_SCHEMA {
+                client.column(statement).await?;
+            }
+        }
         let log = database.archive_to(&store).await?;
         let (at_time, time) = Expected::around(&writers, start, async { Ok(Timestamp::now().to_string()) }).await?;
 
@@ -267,7 +285,22 @@ fn is_restored_in_place_and_one_database_at_a_time(engine: Engine) {
         let one = [cluster, "--time", &time, "--database", source];
         let refusal = backup::run_restore(t, &one).await.err().context("a database was overwritten")?;
         assert!(format!("{refusal:#}").contains("never overwritten"), "{refusal:#}");
-        backup::run_restore(t, &[&one[..], &["--as", "Old Ledger"]].concat()).await?;
+        database
+            .login()
+            .await?
+            .run(database.choose(r#"CREATE DATABASE "Old Ledger""#, "CREATE DATABASE `Old Ledger`"))
+            .await?;
+        if engine == Engine::MySql {
+            database.login().await?.run("ALTER DATABASE ledger CHARACTER SET utf8mb4; DROP TABLE ledger.child; DROP TABLESPACE own").await?;
+        }
+        let printed = backup::run_restore(t, &[&one[..], &["--as", "Old Ledger"]].concat()).await?;
+        if engine == Engine::MySql {
+            let facts = "SELECT concat(default_character_set_name, ' ', (SELECT cast(f AS SIGNED) FROM `Old Ledger`.child), ' ', \
+                (SELECT group_concat(routine_name) FROM information_schema.routines WHERE routine_schema = 'Old Ledger')) \
+                FROM information_schema.schemata WHERE schema_name = 'ledger'";
+            assert_eq!(database.login().await?.value(facts).await?, "utf8mb4 16777215 harmless");
+            assert!(printed.contains("procedure purge_all"), "{printed}");
+        }
         let replica = database.replicas().await?.concat();
         eventually("the database on the replica", 30, async || {
             at_time.check(

@@ -111,15 +111,18 @@ pub async fn run(task: Task, context: &Context, drivers: &[DriverEntry]) -> Resu
                     let source = RestoreSource::find(&worker).await?;
                     let total = Some(source.stored_bytes);
                     let before = worker.repository.downloaded();
+                    let notice = source.notice.clone();
                     tokio::select! {
-                        result = restore(context.clone(), source) => result,
+                        result = restore(context.clone(), source) => result.map(|()| notice.get().cloned()),
                         never = worker.report_transfer(total, || worker.repository.downloaded() - before) => match never {},
                     }
                 };
-                if let Err(error) = restored.await {
-                    let damage = worker.find_damage(&error).await.map(|damage| format!("; {damage}"));
-                    anyhow::bail!("{}{}", ashlar_repository::describe(&error), damage.unwrap_or_default());
-                }
+                let error = match restored.await {
+                    Ok(notice) => return Ok(notice.unwrap_or_default()),
+                    Err(error) => error,
+                };
+                let damage = worker.find_damage(&error).await.map(|damage| format!("; {damage}"));
+                anyhow::bail!("{}{}", ashlar_repository::describe(&error), damage.unwrap_or_default());
             }
             Task::Describe => worker.describe().await?,
             Task::Remove => worker.remove().await?,

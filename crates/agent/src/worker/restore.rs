@@ -5,6 +5,7 @@ use std::{
     io::{self, Read},
     path::Path,
     process::Stdio,
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -46,6 +47,7 @@ pub struct RestoreSource {
     pub facts: Value,
     /// The volume is only scratch space, from which this database is to be copied.
     pub database: Option<DatabaseCopy>,
+    pub(super) notice: Arc<OnceLock<String>>,
 }
 
 /// How far the archive goes without a gap, from a full backup that began at `start`.
@@ -103,7 +105,23 @@ impl RestoreSource {
         }
         let as_replica = context.var(env::AS_REPLICA).is_some();
         let database = context.var(env::DATABASE_COPY).map(|text| serde_json::from_str(&text)).transpose()?;
-        Ok(Self { repository, files, stored_bytes, log, until, reaches_past, as_replica, facts, database })
+        Ok(Self {
+            repository,
+            files,
+            stored_bytes,
+            log,
+            until,
+            reaches_past,
+            as_replica,
+            facts,
+            database,
+            notice: Arc::default(),
+        })
+    }
+
+    /// Tells the user what the restored data lacks. Only the first call counts.
+    pub fn set_notice(&self, text: String) {
+        self.notice.get_or_init(|| text);
     }
 
     /// Whether the volume was made from a snapshot, and so already holds the files of a server that was running.

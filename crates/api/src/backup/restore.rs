@@ -270,7 +270,7 @@ api_structs! {
         pub backup_name: Required<String>,
         /// When the step ended.
         pub end_time: Option<Time>,
-        /// Why the step failed.
+        /// Why the step failed, or what the copy of a database lacks.
         pub message: String,
         /// The step's name.
         pub name: Required<String>,

@@ -62,6 +62,10 @@ pub fn newest<'a>(all: &[&'a Backup], title: &str) -> Result<Choice<'a>> {
             "{title} has only backups that are damaged or failed their verification; to try one anyway, give --backup {}",
             bad.name()
         ),
+        NoChoice::Superseded(backup) => anyhow!(
+            "{title} was restored in place after its newest backup, {}; wait for the next backup, or give --backup",
+            backup.name()
+        ),
         NoChoice::None => anyhow!("{title} has no completed backup"),
     })
 }

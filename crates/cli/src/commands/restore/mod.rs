@@ -172,9 +172,7 @@ pub async fn run(options: Options) -> Result<String> {
     if options.wait.no_wait && *output != Format::Text {
         return output.render(&request, String::new);
     }
-    if options.in_place
-        && let Ok(ended) = connection.api::<OpsRequest>().get(request.name()).await
-    {
+    if !is_new && let Ok(ended) = connection.api::<OpsRequest>().get(request.name()).await {
         let conditions = ended.status.into_iter().flat_map(|status| status.conditions);
         conditions.filter(|condition| condition.type_ == "Notice").for_each(|notice| screen.notice(&notice.message));
     }

@@ -4,6 +4,7 @@
 use ashlar_api::{
     Cluster, Component, ComponentDefinition, Reason, Wait,
     keys::{annotation, label},
+    operations::OpsRequest,
 };
 use ashlar_backup::{Source, Stop};
 use ashlar_kinds::{AnyObject, Key, Kind};
@@ -165,15 +166,19 @@ pub fn assign(
 
 fn assign_in_place(ctx: &mut Context, cluster: &Cluster, in_place: InPlaceRestore, groups: &mut ComponentGroups) {
     let key = Key::new(Kind::OpsRequest, cluster.namespace(), &in_place.ops_request);
-    if !ctx.exists(&key) {
+    let request = ctx.get::<OpsRequest>(&key.namespace, &key.name);
+    if !in_place.stopped.is_empty() && request.is_none_or(|request| request.phase().is_final()) {
         let remedy = format!(
-            "The old volumes are in the PVCs with the label {}. Put the right ones in place, and then remove the annotation {}.",
+            "Restore in place again. Or put the right volumes in place, of which those set aside have the label {}, and \
+             remove the annotation {}.",
             label::KEPT_FROM,
             annotation::IN_PLACE_RESTORE
         );
-        ctx.wait(
-            key.wait(Reason::MissingObject, "it was removed in the middle of a restore in place").with_remedy(remedy),
+        let wait = key.wait(
+            Reason::RestoreFailed,
+            "it has ended in the middle of a restore in place, so the Cluster stays stopped",
         );
+        ctx.wait(wait.with_remedy(remedy));
     }
     for (name, group) in groups {
         group.is_held_stopped = in_place.stopped.contains(name);

@@ -17,7 +17,7 @@ use ashlar_shared::{
     accounts,
     choices::Choices,
     conditions, lookup,
-    restore_request::{NO_BACKUP, RESTORED},
+    restore_request::{InPlaceRestore, NO_BACKUP, RESTORED},
 };
 use k8s_openapi::api::core::v1::ConfigMap;
 
@@ -125,7 +125,9 @@ impl BackupContext<'_, '_> {
             config_maps: config_maps(self.ctx, cluster, parameters.clone(), &last),
             parameters,
             since: last.since.clone(),
-            was_restored: restore.is_some_and(|condition| condition.status != "False" && condition.reason != NO_BACKUP),
+            was_restored: cluster.annotation(annotation::RESTORED_IN_PLACE).is_some()
+                || InPlaceRestore::on(cluster).is_some_and(|own| !own.requests.is_empty())
+                || restore.is_some_and(|condition| condition.status != "False" && condition.reason != NO_BACKUP),
         };
         if history.last() == Some(&record) {
             return Ok(());

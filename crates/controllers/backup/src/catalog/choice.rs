@@ -35,6 +35,8 @@ pub enum NoChoice<'a> {
     Recreated(Vec<Choice<'a>>),
     /// This is the newest of the backups, all of which are damaged or have failed their verification.
     OnlyBad(&'a Backup),
+    /// This Backup has the newest data, but a restore in place has discarded that.
+    Superseded(&'a Backup),
     None,
 }
 
@@ -119,6 +121,9 @@ impl<'a> Choice<'a> {
         let was_restored =
             |choice: &Self| RecordedCluster::of(choice.backup).record.is_some_and(|record| record.was_restored);
         match (choices.last(), all.iter().filter(|backup| is_bad(backup)).max_by_key(|backup| end(backup))) {
+            (Some(newest), _) if newest.backup.annotation(annotation::SUPERSEDED).is_some() => {
+                Err(NoChoice::Superseded(newest.backup))
+            }
             // A Cluster that was recreated under the same name starts empty, and yet its first backup is the newest.
             (Some(newest), _) if by_cluster.len() > 1 && !was_restored(newest) => {
                 let mut each = Vec::from_iter(by_cluster.into_values());

@@ -79,9 +79,16 @@ impl<'a> RestoreContext<'_, 'a> {
             worker.set([escaped(env::DATABASE_COPY, &json_of(&copy).to_string())]);
             prepare_worker(ctx, restore, layer, worker, name)
         };
+        let mut notice = "";
         self.run_once(layer, "database", Stage::PrepareData, |context| {
             let retries = restore.spec.backoff_limit.unwrap_or(0);
-            Ok((Workers::of(restore).run(context.ctx, ("database", ()), retries, build)?.pod.name().into(), None))
-        })
+            let finished = Workers::of(restore).run(context.ctx, ("database", ()), retries, build)?;
+            notice = finished.message;
+            Ok((finished.pod.name().into(), None))
+        })?;
+        if let Some(step) = self.steps(Stage::PrepareData).last_mut() {
+            step.message.push_str(notice);
+        }
+        Ok(())
     }
 }

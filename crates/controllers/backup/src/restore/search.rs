@@ -77,6 +77,9 @@ fn refusal(cause: NoChoice, any: &Backup) -> Stop {
         NoChoice::OnlyBad(bad) => {
             (bad, "it is damaged or has failed its verification, and there is no good backup".into())
         }
+        NoChoice::Superseded(backup) => {
+            (backup, "it is the newest, but the Cluster was restored in place after it".into())
+        }
         NoChoice::None => (any, "it has no full backup to start from".into()),
     };
     let remedy = "Name a Backup in the Cluster's spec.restore, or remove spec.restore to start empty.";

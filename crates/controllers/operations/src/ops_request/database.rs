@@ -5,17 +5,29 @@ use ashlar_api::{
     backup::{BackupRef, Restore, RestorePhase, RestoreSpec, RestoredDatabase},
     keys::label,
     names,
-    operations::{OpsPhase, RestoreOps},
+    operations::{OpsPhase, OpsRequest, RestoreOps},
 };
 use ashlar_kinds::{AnyObject, Key, Kind, labels};
-use ashlar_runtime::{Event, digest::digest};
+use ashlar_runtime::{Context, Event, digest::digest};
 
 use super::{Halt, Operation, Step, now, time};
+
+fn restore_name(request: &OpsRequest) -> String {
+    format!("{}-database-{:.8}", request.spec.cluster_name, digest(&request.uid()))
+}
+
+/// What the copy lacks, if the request is for one database.
+pub fn notice(ctx: &Context, request: &OpsRequest) -> Option<String> {
+    request.spec.restore.as_ref()?.database.as_ref()?;
+    let restore = ctx.get::<Restore>(request.namespace(), &restore_name(request))?;
+    let step = restore.status.as_ref()?.actions.as_ref()?.prepare_data.first()?;
+    Some(step.message.clone()).filter(|message| !message.is_empty())
+}
 
 impl Operation<'_, '_> {
     pub(super) fn restore_database(&mut self, requested: &RestoreOps) -> Step<OpsPhase> {
         let request = self.request;
-        let name = format!("{}-database-{:.8}", self.cluster.name(), digest(&request.uid()));
+        let name = restore_name(request);
         let key = Key::new(Kind::Restore, request.namespace(), &name);
         let Some(restore) = self.ctx.get::<Restore>(&key.namespace, &name) else {
             if request.spec.cancel {

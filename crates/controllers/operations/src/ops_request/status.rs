@@ -11,7 +11,7 @@ use ashlar_shared::{
     overdue,
 };
 
-use super::{Halt, Step, in_place, now, progress::needs_intervention};
+use super::{Halt, Step, database, in_place, now, progress::needs_intervention};
 use crate::gitops;
 
 /// The object whose spec the request edits.
@@ -83,7 +83,8 @@ pub fn report(ctx: &mut Context, request: &OpsRequest, mut status: OpsStatus, ou
         is_too_late.then(|| "it has begun, and only a scaling of resources or replicas can be taken back".into());
     let kept =
         status.in_place.as_ref().filter(|_| phase.is_final()).and_then(|record| in_place::notice(request, record));
-    conditions.set_list(NOTICE, overwritten.into_iter().chain(too_late).chain(kept));
+    conditions
+        .set_list(NOTICE, overwritten.into_iter().chain(too_late).chain(kept).chain(database::notice(ctx, request)));
     status.conditions = conditions.list;
 
     let change = if status.phase.replace(phase) == Some(phase) {

@@ -195,6 +195,8 @@ impl MySql {
             self.server.stop(Signal::SIGTERM, Duration::MAX).await;
             // Under the original's UUID, the server would give new transactions the original's GTIDs.
             remove_file(&self.data.join("auto.cnf"))?;
+            // What `SET PERSIST` has stored is in no other kind of backup either.
+            remove_file(&self.data.join("mysqld-auto.cnf"))?;
         } else {
             remove_folder(&self.data).await?;
             source.unpack(&self.data).await?;
@@ -247,7 +249,7 @@ impl MySql {
             self.repair_own_login().await?;
         }
         if let Some(copy) = &source.database {
-            let copied = self.copy_database(copy).await;
+            let copied = self.copy_database(copy, source).await;
             self.server.kill().await;
             return copied;
         }
