@@ -119,7 +119,10 @@ impl<'a> Database<'a> {
         let write = eventually("a write", 1800, async || {
             let restores = t.list("Restore", "app.kubernetes.io/instance=copy").await?;
             has_progress |= restores.iter().any(|it| it["status"]["progress"]["secondsLeft"].is_number());
-            copy.login().await?.run("CREATE TABLE shop.written (id INT PRIMARY KEY)").await
+            // A connection that is begun before the Service has a pod can hang for seconds.
+            let login = copy.login().await?;
+            let mut client = tokio::time::timeout(Duration::from_millis(500), login.connect()).await??;
+            client.column("CREATE TABLE shop.written (id INT PRIMARY KEY)").await
         });
         let (time, peak) = watch_worker("restore", write).await?;
         let whole = start.elapsed();

@@ -103,6 +103,8 @@ pub fn advance<'a>(ctx: &mut Context<'a>, set: &Set<'a>) {
             let event = transition.map(|transition| event(transition, &new));
             ctx.report_field(set.object, "failover", old, &new, event);
         }
+        // The restore's own wait says more.
+        Decision::Await(_) if set.pods.is_empty() && set.object.annotation(annotation::RESTORE_REQUEST).is_some() => {}
         Decision::Await(pods) => ctx.wait(wait(format!("a primary is chosen once {} has reported", pods.join(", ")))),
         Decision::Blocked(pods) => ctx.wait(blocked(set, &view, &pods, old.map_or(0, |record| record.epoch))),
         Decision::Keep => {

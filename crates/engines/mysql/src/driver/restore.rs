@@ -52,6 +52,14 @@ async fn own_series() -> Result<String> {
 }
 
 impl MySql {
+    /// A server that stops gives its open connections two seconds, so they are closed first.
+    async fn shut_down(&self) {
+        for session in [&self.probe, &self.control, &self.maintenance] {
+            let _ = session.close().await;
+        }
+        self.server.stop(Signal::SIGTERM, Duration::MAX).await;
+    }
+
     /// A table that InnoDB does not take stays as it is, and a notice names it.
     async fn convert(&self, matches: impl Fn(&str) -> bool) -> Result<()> {
         let session = self.control.another();
@@ -192,7 +200,7 @@ impl MySql {
         if source.is_snapshot() {
             // Only its binlog says which of the last transactions were committed.
             self.start_on(ADDRESS, options).await?;
-            self.server.stop(Signal::SIGTERM, Duration::MAX).await;
+            self.shut_down().await;
             // Under the original's UUID, the server would give new transactions the original's GTIDs.
             remove_file(&self.data.join("auto.cnf"))?;
             // What `SET PERSIST` has stored is in no other kind of backup either.
@@ -224,7 +232,7 @@ impl MySql {
             self.load_dump(source).await?;
         }
         if source.as_replica {
-            self.server.stop(Signal::SIGTERM, Duration::MAX).await;
+            self.shut_down().await;
             return Ok(());
         }
         let loaded = history::parse(&self.executed().await?)?;
@@ -234,7 +242,7 @@ impl MySql {
         let mut goal = None;
         // Only at a start does the server read a dump's accounts, and find relay logs.
         if !metadata.is_physical || source.until.is_some() {
-            self.server.stop(Signal::SIGTERM, Duration::MAX).await;
+            self.shut_down().await;
             if let Some(until) = source.until {
                 goal = self.write_relay_logs(source, until, &loaded).await?;
             }
@@ -263,7 +271,7 @@ impl MySql {
              ALTER USER IF EXISTS root DISCARD OLD PASSWORD, root@localhost DISCARD OLD PASSWORD"
         );
         run_despite_policy(&self.control.another(), &format!("SET sql_log_bin = 1; {reset}")).await?;
-        self.server.stop(Signal::SIGTERM, Duration::MAX).await;
+        self.shut_down().await;
         Ok(())
     }
 }
