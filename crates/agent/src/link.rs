@@ -20,6 +20,9 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use crate::{Context, context::cryptography};
 
+/// By itself rustls reads 4 KiB and writes 64 KiB in a system call, which would limit the speed of a backup.
+const BUFFER_BYTES: usize = 512 << 10;
+
 /// Who is at the other end, by the name in its certificate.
 #[derive(Clone, Copy)]
 pub enum Caller {
@@ -50,7 +53,8 @@ impl Link {
         config.send_tls13_tickets = 0;
 
         socket.set_nodelay(true)?;
-        let stream = TlsAcceptor::from(Arc::new(config)).accept(socket).await?;
+        let mut stream = TlsAcceptor::from(Arc::new(config)).accept(socket).await?;
+        stream.get_mut().1.set_buffer_limit(Some(BUFFER_BYTES));
         let presented = stream.get_ref().1.peer_certificates().and_then(<[_]>::first).context("no certificate")?;
         let presented = ParsedCertificate::try_from(presented)?;
         let caller = if verify_server_name(&presented, &ServerName::try_from(pod::OPERATOR_IDENTITY)?).is_ok() {
@@ -71,6 +75,7 @@ impl Link {
             .with_client_auth_cert(chain, key)?;
         let socket = TcpStream::connect(address).await?;
         socket.set_nodelay(true)?;
+        let socket = BufReader::with_capacity(BUFFER_BYTES, socket);
         Ok(Self::new(TlsConnector::from(Arc::new(config)).connect(identity(context)?, socket).await?))
     }
 

@@ -29,8 +29,8 @@ impl<'a> Sink<'a> {
         for chunk in bytes.chunks(CHUNK_BYTES) {
             self.is_inside_chunk = true;
             let sending = async {
-                self.link.stream.write_u32(chunk.len() as u32).await?;
-                self.link.stream.write_all(chunk).await?;
+                // In one piece, or the length would be a packet of its own.
+                self.link.stream.write_all(&[&(chunk.len() as u32).to_be_bytes(), chunk].concat()).await?;
                 self.link.stream.flush().await
             };
             tokio::time::timeout(self.timeout, sending).await.context("the receiver has stopped reading")??;

@@ -21,6 +21,8 @@ use super::{
 };
 
 const BUFFER_BYTES: usize = 256 << 10;
+/// An increment spends its time on reading, so it can afford to compress its few changes harder.
+const CHANGES_LEVEL: Option<i32> = Some(7);
 
 /// What an upload has stored.
 struct Stored {
@@ -112,9 +114,10 @@ impl Worker {
             }
         };
         let data_path = self.file(if parent.is_some() { CHANGES_FILE } else { DATA_FILE })?;
+        let level = if parent.is_some() { CHANGES_LEVEL } else { COMPRESSION_LEVEL };
         let checksums_path = self.file(CHECKSUMS_FILE)?;
         let (data, checksums) = tokio::join!(
-            self.repository.write(&data_path, produce, COMPRESSION_LEVEL, stop()),
+            self.repository.write(&data_path, produce, level, stop()),
             self.repository.push(&checksums_path, checksums, COMPRESSION_LEVEL, stop()),
         );
         Ok(Stored { bytes: checksums? + data?, has_checksums: true, parent })

@@ -44,10 +44,17 @@ fn open_file(path: &Path) -> Result<File> {
 }
 
 /// A thread that writes files to the disk while others are still being unpacked. It only saves time: the caller must
-/// still sync the file system.
+/// still sync the file system. Written pages leave the cache, so that a restore does not push out those of the node's
+/// other pods, and can use the same memory again.
 fn flusher() -> SyncSender<File> {
     let (sender, receiver) = sync_channel::<File>(1);
-    std::thread::spawn(move || receiver.iter().for_each(|file| drop(file.sync_data())));
+    std::thread::spawn(move || {
+        for file in receiver {
+            let _ = file.sync_data();
+            #[cfg(target_os = "linux")]
+            let _ = nix::fcntl::posix_fadvise(&file, 0, 0, nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+        }
+    });
     sender
 }
 
