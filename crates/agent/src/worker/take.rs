@@ -67,15 +67,23 @@ impl Worker {
         let folder = facts::resolve(&own, &path);
         let read = async {
             let facts = Facts::read(&self.repository, &folder).await?;
-            for file in facts.chain(&self.repository, &folder).await? {
-                if !self.repository.has(&file).await? {
+            let chain = facts.chain(&self.repository, &folder).await?;
+            let Some(id) = facts.id else { return Ok(None) };
+            let mut checksums: Option<BlockChecksums> = None;
+            for (index, file) in chain.iter().enumerate() {
+                if !self.repository.has(file).await? {
                     return Ok(None);
                 }
+                let stored = facts::resolve(file, &format!("../{CHECKSUMS_FILE}"));
+                let local = self.context.path(SCRATCH_DIR).join(format!("checksums-{}", index % 2));
+                let mut local = File::options().read(true).write(true).create(true).truncate(true).open(local)?;
+                let read = move |source: &mut dyn Read| match checksums {
+                    Some(earlier) => earlier.advance(source, local),
+                    None => io::copy(source, &mut local).map_err(Into::into).and_then(|_| BlockChecksums::open(local)),
+                };
+                checksums = Some(self.repository.read(&stored, true, read).await?);
             }
-            let Some(id) = facts.id else { return Ok(None) };
-            let local = self.context.path(SCRATCH_DIR).join(CHECKSUMS_FILE);
-            self.repository.pull(&format!("{folder}/{CHECKSUMS_FILE}"), true, File::create(&local)?).await?;
-            anyhow::Ok(Some((Parent { path, id }, BlockChecksums::open(File::open(local)?)?)))
+            anyhow::Ok(checksums.map(|checksums| (Parent { path, id }, checksums)))
         };
         match read.await {
             Err(error) if error.is::<Damaged>() => Ok(None),

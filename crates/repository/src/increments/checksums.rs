@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     fs::File,
-    io::{self, BufRead, BufReader, Seek, SeekFrom, Write},
+    io::{self, BufRead, BufReader, BufWriter, Read, Seek, SeekFrom, Write},
 };
 
 use anyhow::{Result, anyhow, ensure};
@@ -16,8 +16,9 @@ use super::{read_array, read_path, write_path};
 const MIN_BLOCK_BYTES: u64 = 1 << 10;
 const MAX_BLOCK_BYTES: u64 = 64 << 10;
 const DEFAULT_BLOCK_BYTES: u64 = 8 << 10;
-/// Blocks grow with the data, so that their checksums take at most 512 MiB of a worker's disk.
+/// Blocks grow with the data, so that their checksums take at most 512 MiB, of which a worker has two on its disk.
 const MAX_BLOCKS: u64 = 64 << 20;
+const SCHEME_BYTES: usize = 12;
 
 /// How the backups of one chain are cut into blocks and checksummed.
 #[derive(Clone, Copy)]
@@ -78,6 +79,25 @@ impl BlockChecksums {
             file.seek_relative(count.saturating_mul(8).try_into()?)?;
         }
         Ok(Self { scheme, file, files })
+    }
+
+    /// The checksums of the increment that follows, in the empty `file`. An increment stores each checksum XORed with
+    /// its parent's, so that those of unchanged blocks take no room.
+    pub fn advance(mut self, differences: impl Read, file: File) -> Result<Self> {
+        let mut differences = BufReader::new(differences);
+        let mut sink = BufWriter::new(file);
+        sink.write_all(&read_array::<SCHEME_BYTES>(&mut differences)?)?;
+        while !differences.fill_buf()?.is_empty() {
+            let path = read_path(&mut differences)?;
+            let count = u64::from_be_bytes(read_array(&mut differences)?);
+            write_file_header(&mut sink, &path, count)?;
+            let mut earlier = self.take(&path)?;
+            for _ in 0..count {
+                let checksum = u64::from_be_bytes(read_array(&mut differences)?) ^ earlier.next()?.unwrap_or(0);
+                sink.write_all(&checksum.to_be_bytes())?;
+            }
+        }
+        Self::open(sink.into_inner()?)
     }
 
     /// A path's checksums are given out once. If an archive has the path twice, its first entry changes the file, so

@@ -35,7 +35,8 @@ pub fn copy(archive: impl Read, data: impl Write, scheme: Scheme, checksums: imp
     scan(Tee { source: archive, copy: data }, io::sink(), scheme, None, checksums)
 }
 
-/// Writes to `changes` what [`apply`] needs to turn the files of `parent` into those of `archive`.
+/// Writes to `changes` what [`apply`] needs to turn the files of `parent` into those of `archive`, and to
+/// `checksums` what [`BlockChecksums::advance`] needs.
 pub fn compare(archive: impl Read, changes: impl Write, parent: BlockChecksums, checksums: impl Write) -> Result<()> {
     scan(archive, changes, parent.scheme, Some(parent), checksums)
 }
@@ -70,10 +71,9 @@ fn scan(
             let mut offset = start;
             for block in bytes.chunks(scheme.block_bytes as usize) {
                 let checksum = scheme.checksum(block);
-                checksums.write_all(&checksum.to_be_bytes())?;
-                if let Some(earlier) = &mut earlier
-                    && earlier.next()? != Some(checksum)
-                {
+                let before = earlier.as_mut().map(|earlier| earlier.next()).transpose()?.flatten();
+                checksums.write_all(&(checksum ^ before.unwrap_or(0)).to_be_bytes())?;
+                if earlier.is_some() && before != Some(checksum) {
                     Record::Block { offset, length: block.len() as u32 }.write(&mut changes)?;
                     changes.write_all(block)?;
                 }

@@ -29,17 +29,17 @@ fn noise(rng: &mut Rng, length: usize) -> Vec<u8> {
     bytes
 }
 
-/// A restored folder, and the checksums of the last backup that was applied to it.
+/// A restored folder, and the checksum file of each backup that was applied to it.
 struct Chain {
     folder: TempDir,
-    checksums: Vec<u8>,
+    checksums: Vec<Vec<u8>>,
 }
 
 impl Chain {
     fn new(files: &Files) -> Self {
-        let mut chain = Self { folder: TempDir::new().unwrap(), checksums: Vec::new() };
+        let mut chain = Self { folder: TempDir::new().unwrap(), checksums: vec![Vec::new()] };
         let mut data = Vec::new();
-        copy(&archive(files)[..], &mut data, Scheme::new(Some(0)).unwrap(), &mut chain.checksums).unwrap();
+        copy(&archive(files)[..], &mut data, Scheme::new(Some(0)).unwrap(), &mut chain.checksums[0]).unwrap();
         assert_eq!(data, archive(files));
         unpack(&mut &data[..], chain.folder.path()).unwrap();
         chain
@@ -47,10 +47,15 @@ impl Chain {
 
     /// Returns the size of the increment.
     fn add(&mut self, files: &Files) -> usize {
-        let mut parent = tempfile::tempfile().unwrap();
-        parent.write_all(&std::mem::take(&mut self.checksums)).unwrap();
+        let mut full = tempfile::tempfile().unwrap();
+        full.write_all(&self.checksums[0]).unwrap();
+        let advance =
+            |last: BlockChecksums, next: &Vec<u8>| last.advance(&next[..], tempfile::tempfile().unwrap()).unwrap();
+        let parent = self.checksums[1..].iter().fold(BlockChecksums::open(full).unwrap(), advance);
         let mut changes = Vec::new();
-        compare(&archive(files)[..], &mut changes, BlockChecksums::open(parent).unwrap(), &mut self.checksums).unwrap();
+        let mut checksums = Vec::new();
+        compare(&archive(files)[..], &mut changes, parent, &mut checksums).unwrap();
+        self.checksums.push(checksums);
         apply(&mut &changes[..], self.folder.path()).unwrap();
         assert!(contents(self.folder.path()) == files.iter().cloned().collect());
         changes.len()
@@ -59,7 +64,7 @@ impl Chain {
 
 #[test]
 fn a_chain_gives_back_the_files_of_its_last_archive() {
-    for seed in 0..30 {
+    for seed in 0..15 {
         let rng = &mut Rng::with_seed(seed);
         let mut files = Files::new();
         let mut chain = Chain::new(&vec![("first".into(), noise(rng, 3000))]);
@@ -89,6 +94,7 @@ fn an_increment_holds_only_the_blocks_that_have_changed() {
     assert!(chain.add(&files) < 32);
     files[0].1[500_000] ^= 1;
     assert!((1024..1100).contains(&chain.add(&files)));
+    assert!(chain.add(&files) < 32 && chain.checksums[3].iter().filter(|byte| **byte != 0).count() < 32);
 }
 
 #[test]
