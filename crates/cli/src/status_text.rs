@@ -144,17 +144,7 @@ pub fn tree(status: &Status) -> String {
             table(&[], status.operations.iter().take(MAX_ROWS).map(operation).collect()),
         ),
         ("Backups", status.backups.len(), table(&[], status.backups.iter().take(MAX_ROWS).map(backup).collect())),
-        (
-            "Transfers",
-            0,
-            lines(
-                status
-                    .transfers
-                    .iter()
-                    .map(|transfer| format!("{} {}: {}", transfer.kind, transfer.name, transfer.text()))
-                    .collect(),
-            ),
-        ),
+        ("Transfers", 0, lines(status.transfers.iter().map(|transfer| transfer.line()).collect())),
         (
             "Restores to any time",
             0,

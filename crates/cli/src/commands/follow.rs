@@ -122,9 +122,7 @@ impl Tracker<'_> {
         let mut lines = Vec::from_iter(self.progress(key).await);
         if cause.reason == Reason::Transferring {
             let transfers = Transfer::read(self.connection, self.cluster).await.unwrap_or_default();
-            lines.extend(
-                transfers.iter().map(|transfer| format!("{} {}: {}", transfer.kind, transfer.name, transfer.text())),
-            );
+            lines.extend(transfers.iter().map(Transfer::line));
         }
         if cause.reason != Reason::Reconciling || age >= SHORT_STEP {
             lines.push(text::one_line(cause));

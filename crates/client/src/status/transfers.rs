@@ -35,6 +35,10 @@ impl Transfer {
         Ok(Self::all(&backups, &restores))
     }
 
+    pub fn line(&self) -> String {
+        format!("{} {}: {}", self.kind, self.name, self.text())
+    }
+
     /// Such as `1.00 GiB of 4.00 GiB, 100.00 MiB/s, 31 seconds left`.
     pub fn text(&self) -> String {
         let size = |bytes: i64| HumanBytes(bytes.unsigned_abs());

@@ -30,7 +30,7 @@ pub use self::{
     backup::{is_file_deletion_undecided, is_wiped_with, unfinished_archive},
     catalog::{
         choice::{Choice, NoChoice},
-        is_archived,
+        is_archived, is_continuous, is_selective, is_snapshot,
     },
     cluster_spec::{recorded::RecordedCluster, restored_cluster},
     controllers::*,

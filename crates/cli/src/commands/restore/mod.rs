@@ -39,7 +39,7 @@ pub struct Options {
     /// Copy only this database into the existing Cluster, which keeps running
     #[arg(long, group = "existing", conflicts_with_all = ["replicas", "no_schedule"])]
     database: Option<String>,
-    /// The name that the database gets, which must not exist [default: its own]
+    /// The name that the database gets, which must be free or that of an empty database [default: its own]
     #[arg(long = "as", value_name = "NAME", requires = "database")]
     target_name: Option<String>,
     /// Recover to this point in time, such as 2026-03-01T12:00:00Z; needs a WAL or binlog archive

@@ -131,7 +131,7 @@ impl BackupContext<'_, '_> {
         outcomes.sort_by_key(|outcome| outcome.end);
         if is_continuous(backup) {
             self.record_archive_damage(&outcomes);
-        } else {
+        } else if !outcomes.is_empty() {
             for outcome in &outcomes {
                 outcome.apply_to_full(self.ctx, backup, &mut self.status, true);
             }
@@ -168,9 +168,6 @@ impl BackupContext<'_, '_> {
 
     /// Applies the outcomes to the other full and incremental backups, which these restores may have read.
     fn update_siblings(&mut self, outcomes: &[Outcome], was_read: impl Fn(&Outcome, &Backup) -> bool) {
-        if outcomes.is_empty() {
-            return;
-        }
         for full in siblings(self.ctx, self.backup).into_iter().filter(|sibling| !is_continuous(sibling)) {
             let Some(mut status) = full.status.clone() else { continue };
             for outcome in outcomes {

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use ashlar_api::{
-    backup::{Backup, BackupPhase, BackupType},
+    backup::{Backup, BackupPhase},
     keys::{annotation, label},
 };
 use ashlar_kinds::AnyObject;
@@ -12,7 +12,7 @@ use ashlar_protocol::backup::Span;
 use ashlar_shared::restore_request::LATEST;
 use jiff::{SignedDuration, Timestamp};
 
-use super::{is_available, is_continuous, window};
+use super::{is_available, is_continuous, is_selective, window};
 use crate::cluster_spec::recorded::RecordedCluster;
 
 /// Status rounds the end of an archive down and that of a full backup up, to whole seconds.
@@ -63,11 +63,6 @@ fn windows(archive: &Backup) -> impl Iterator<Item = Span> {
 
 fn is_full(backup: &Backup) -> bool {
     !is_continuous(backup) && is_available(backup)
-}
-
-/// A selective backup, such as a dump, may lack something, so it is restored only by its name.
-fn is_selective(backup: &Backup) -> bool {
-    backup.label(label::BACKUP_TYPE) == BackupType::Selective.to_string()
 }
 
 /// An import first creates all Backups, and then fills in their status one by one. The operator then reconciles each

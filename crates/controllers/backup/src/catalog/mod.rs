@@ -51,6 +51,11 @@ pub fn action_set<'a>(ctx: &Context<'a>, backup: &Backup) -> Result<&'a ActionSe
     definitions::action_set_of(ctx, method.map_or(&Default::default(), |method| &method.basics))
 }
 
+/// Whether the Backup may lack some of the data, as a dump does.
+pub fn is_selective(backup: &Backup) -> bool {
+    backup.label(label::BACKUP_TYPE) == BackupType::Selective.to_string()
+}
+
 /// Whether the Backup's data is in VolumeSnapshots.
 pub fn is_snapshot(backup: &Backup) -> bool {
     backup.status.as_ref().is_some_and(BackupStatus::is_snapshot)

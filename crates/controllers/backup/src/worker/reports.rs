@@ -60,8 +60,7 @@ pub fn obstacle(ctx: &mut Context, worker: &Pod) -> Option<Stop> {
 
 /// The sum of the transfers that the running workers report.
 pub fn progress(ctx: &Context, workers: &[&Pod]) -> Option<TransferProgress> {
-    let is_running =
-        |worker: &&&Pod| worker.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Running"));
+    let is_running = |worker: &&&Pod| super::phase(worker) == "Running";
     let transfer = |worker: &&Pod| match ctx.agent(worker.uid())?.report.as_ref()?.worker_report.as_deref()? {
         WorkerReport::Transfer(transfer) => Some(*transfer),
         _ => None,

@@ -13,7 +13,7 @@ use ashlar_kinds::{AnyObject, Key, Kind, labels};
 use ashlar_runtime::{Context, Event};
 use ashlar_shared::{conditions, lookup, restore_request::RESTORED};
 
-use super::{ARRIVAL_SECONDS, Halt, Operation, Step, arrival_seconds, created, now, time};
+use super::{ARRIVAL_SECONDS, Halt, Operation, Step, arrival_seconds, created, exceeded_timeout, now};
 
 /// The annotation that holds the request's UID on the object that the request created.
 const MADE_BY: &str = annotation::REQUEST;
@@ -28,8 +28,7 @@ impl From<Stop> for Halt {
 }
 
 pub fn advance(ctx: &mut Context, request: &OpsRequest, status: &mut OpsStatus) -> Step<OpsPhase> {
-    let limit = request.spec.timeout_seconds.filter(|seconds| *seconds > 0 && status.start_timestamp.is_some());
-    if let Some(seconds) = limit.filter(|seconds| ctx.has_elapsed(time(&status.start_timestamp), (*seconds).into())) {
+    if let Some(seconds) = exceeded_timeout(ctx, request, status) {
         let wait = request.key().wait(Reason::Overtaken, format!("it took more than {seconds} s"));
         return Err(Halt::End(OpsPhase::Aborted, wait.with_remedy("What it has made goes on.")));
     }

@@ -10,7 +10,7 @@ use ashlar_api::{
 use ashlar_kinds::{AnyObject, Key, Kind, labels};
 use ashlar_runtime::{Context, Event, digest::digest};
 
-use super::{Halt, Operation, Step, now, time};
+use super::{Halt, Operation, Step, exceeded_timeout, now};
 
 fn restore_name(request: &OpsRequest) -> String {
     format!("{}-database-{:.8}", request.spec.cluster_name, digest(&request.uid()))
@@ -42,9 +42,7 @@ impl Operation<'_, '_> {
             self.status.start_timestamp = now(self.ctx);
             return Ok(OpsPhase::Running);
         }
-        let limit = request.spec.timeout_seconds.filter(|seconds| *seconds > 0);
-        let is_late =
-            limit.is_some_and(|seconds| self.ctx.has_elapsed(time(&self.status.start_timestamp), seconds.into()));
+        let is_late = exceeded_timeout(self.ctx, request, self.status).is_some();
         let wait = restore.status.as_ref().and_then(|status| status.waits.first().cloned());
         let wait = wait.unwrap_or(key.wait(Reason::Reconciling, "it is starting"));
         match restore.phase() {

@@ -123,6 +123,12 @@ fn arrival_seconds(request: &OpsRequest) -> i64 {
     ARRIVAL_SECONDS.max(request.spec.pre_condition_deadline_seconds.into())
 }
 
+/// The request's `timeoutSeconds`, once they have passed since its start.
+fn exceeded_timeout(ctx: &mut Context, request: &OpsRequest, status: &OpsStatus) -> Option<i32> {
+    let start = status.start_timestamp.as_ref()?.0;
+    request.spec.timeout_seconds.filter(|seconds| *seconds > 0 && ctx.has_elapsed(start, (*seconds).into()))
+}
+
 fn created(request: &OpsRequest) -> Timestamp {
     time(&request.metadata.creation_timestamp)
 }
@@ -171,10 +177,7 @@ impl Operation<'_, '_> {
         if phase == OpsPhase::Pending {
             return self.start().map(|()| OpsPhase::Creating);
         }
-        let limit = spec.timeout_seconds.filter(|seconds| *seconds > 0);
-        if let Some(seconds) =
-            limit.filter(|seconds| self.ctx.has_elapsed(time(&self.status.start_timestamp), (*seconds).into()))
-        {
+        if let Some(seconds) = exceeded_timeout(self.ctx, self.request, self.status) {
             let cause =
                 self.status.waits.first().map(|wait| format!(", and was waiting for {wait}")).unwrap_or_default();
             let wait = self.request.key().wait(Reason::Overtaken, format!("it took more than {seconds} s{cause}"));

@@ -2,10 +2,11 @@
 
 use ashlar_api::{
     Reason, Wait,
-    backup::{Backup, BackupPhase, BackupSpec, BackupType},
+    backup::{Backup, BackupPhase, BackupSpec},
     keys::{annotation, label},
     operations::InPlaceStatus,
 };
+use ashlar_backup::{is_continuous, is_selective, is_snapshot};
 use ashlar_kinds::{AnyObject, Key, Kind, labels};
 use ashlar_runtime::{Event, digest::digest};
 use ashlar_shared::index;
@@ -15,10 +16,6 @@ use crate::ops_request::Operation;
 
 /// How long an archive may take to record its end once the pods are gone.
 const ARCHIVE_SECONDS: i64 = 90;
-
-fn is_continuous(backup: &Backup) -> bool {
-    backup.label(label::BACKUP_TYPE) == BackupType::Continuous.to_string()
-}
 
 impl<'a> Operation<'_, 'a> {
     fn started_backups(&self, record: &InPlaceStatus) -> Vec<&'a Backup> {
@@ -59,10 +56,8 @@ impl<'a> Operation<'_, 'a> {
             !is_continuous(backup) && self.ctx.exists(&policy)
         });
         let latest = earlier.into_iter().max_by_key(|backup| {
-            let status = backup.status.as_ref();
-            let is_in_store = status.is_some_and(|status| !status.is_snapshot());
-            let is_whole = backup.label(label::BACKUP_TYPE) != BackupType::Selective.to_string();
-            (is_whole, is_in_store, status.and_then(|status| status.start_timestamp.as_ref()))
+            let start = backup.status.as_ref().and_then(|status| status.start_timestamp.as_ref());
+            (!is_selective(backup), !is_snapshot(backup), start)
         });
         let Some(latest) =
             latest.filter(|_| !is_archived && !record.replaced_sets.is_empty() && !self.ctx.exists(&key))

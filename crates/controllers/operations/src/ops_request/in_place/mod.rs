@@ -26,7 +26,7 @@ use ashlar_shared::{
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use serde_json::json;
 
-use super::{Halt, Operation, Step, now, time};
+use super::{Halt, Operation, Step, exceeded_timeout, now};
 
 /// Removes an ended request's annotation from its Cluster. Returns whether the request is done with it. A request that
 /// could not put the old volumes back leaves the Cluster stopped.
@@ -91,9 +91,7 @@ impl<'a> Operation<'_, 'a> {
     /// Why the user no longer wants the restore, if so.
     fn interruption(&mut self, components: &[String]) -> Option<Wait> {
         let request = self.request;
-        let limit =
-            request.spec.timeout_seconds.filter(|seconds| *seconds > 0 && self.status.start_timestamp.is_some());
-        let late = limit.filter(|seconds| self.ctx.has_elapsed(time(&self.status.start_timestamp), (*seconds).into()));
+        let late = exceeded_timeout(self.ctx, request, self.status);
         let cancelled = (request.spec.cancel || request.is_terminating()).then(|| "it was cancelled".to_owned());
         let stopped = self.stopped_by_user(components).map(|name| format!("{name} was stopped"));
         let cause = cancelled.or(stopped).or(late.map(|seconds| format!("it took more than {seconds} s")))?;
