@@ -157,6 +157,8 @@ api_structs! {
         pub annotations: BTreeMap<String, String>,
         /// The component or sharding whose pods the Service selects. Defaults to all of the Cluster's pods.
         pub component_selector: String,
+        /// Labels to add to the Service.
+        pub labels: BTreeMap<String, String>,
         /// Select only pods with this role. Needs `componentSelector`.
         pub role_selector: String,
         /// The Service is named `CLUSTER-SERVICENAME`, or just `CLUSTER` if this is empty.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::{core::v1::PodSpec, rbac::v1::PolicyRule};
+use k8s_openapi::api::{core::v1::{PodSpec, ServicePort}, rbac::v1::PolicyRule};
 
 use crate::{
     Action, ClientSupport, ComponentService, DefinitionStatus, LifecycleActions, PasswordConfig, PodUpdatePolicy,
@@ -48,7 +48,8 @@ api_structs! {
         pub configs: Vec<FileTemplate>,
         /// Free text for readers.
         pub description: String,
-        /// Do not create the headless Service that gives each pod a DNS name.
+        /// Do not create the headless Service that gives each pod a DNS name. The pods then keep the `subdomain` of
+        /// `runtime`, in which `$(VAR)` is expanded.
         pub disable_default_headless_service: bool,
         /// The container that exports metrics, which a Cluster can remove with `disableExporter`.
         pub exporter: Option<Exporter>,
@@ -65,6 +66,9 @@ api_structs! {
         pub log_configs: Vec<LogConfig>,
         /// How long a pod must have been ready before it counts as available. Defaults to 0.
         pub min_ready_seconds: Option<i32>,
+        /// The plugins that listen on ports. Only with this list does a Cluster's `plugins` have an effect: the agent
+        /// gets its names in the variable `ASHLAR_PLUGINS`.
+        pub plugins: Vec<PluginPorts>,
         /// Whether new pods are created one by one. Defaults to `OrderedReady`.
         pub pod_management_policy: Option<PodManagementPolicy>,
         /// How a change reaches the pods. A Cluster can override any value but `ReCreate`.
@@ -113,6 +117,16 @@ api_structs! {
         pub common: DefinitionStatus,
         /// A digest of each field that may not change while a Component uses the definition.
         pub accepted: BTreeMap<String, String>,
+    }
+
+    /// The ports that a plugin adds to the Service named `default`.
+    pub struct PluginPorts {
+        /// The plugin, and any others that enable it.
+        pub names: Vec<String>,
+        /// The port without TLS.
+        pub port: Option<ServicePort>,
+        /// The port with TLS, which the Service gets if the component has `tls`.
+        pub tls_port: Option<ServicePort>,
     }
 
     pub struct AgentRevision {
@@ -346,5 +360,12 @@ impl FileTemplate {
     /// The namespace of the ConfigMap that holds the templates.
     pub fn template_namespace(&self) -> &str {
         if self.namespace.is_empty() { "default" } else { &self.namespace }
+    }
+}
+
+impl ComponentDefinitionSpec {
+    /// The ports of the plugins that are enabled.
+    pub fn ports_of<'a>(&'a self, enabled: &'a [String]) -> impl Iterator<Item = &'a PluginPorts> {
+        self.plugins.iter().filter(|plugin| plugin.names.iter().any(|name| enabled.contains(name)))
     }
 }

@@ -1,11 +1,12 @@
 //! The CustomResourceDefinitions, generated from the types.
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
-    CustomResourceColumnDefinition, CustomResourceDefinition, JSONSchemaProps, JSONSchemaPropsOrArray,
+    CustomResourceColumnDefinition, CustomResourceDefinition, JSON, JSONSchemaProps, JSONSchemaPropsOrArray,
     JSONSchemaPropsOrBool, ValidationRule,
 };
 use kube::{CustomResourceExt, core::ApiResource};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde_json::json;
 
 use crate::{
     database,
@@ -47,7 +48,9 @@ impl Served {
             } else if self.resource.group == database::GROUP {
                 make_immutable(schema, |name| database::immutable_fields(kind).contains(&name));
             }
-            if self.resource.group == topology::GROUP {
+            if kind == "RabbitmqCluster" {
+                complete_rabbitmq_cluster(schema);
+            } else if self.resource.group == topology::GROUP {
                 topology::rules::complete(kind, schema);
             }
         }
@@ -105,6 +108,27 @@ fn make_immutable(schema: &mut JSONSchemaProps, is_immutable: impl Fn(&str) -> b
     spec.x_kubernetes_validations = Some(
         spec.properties.iter().flat_map(|fields| fields.keys()).filter(|name| is_immutable(name)).map(rule).collect(),
     );
+}
+
+/// Adds a RabbitmqCluster's defaults, and drops the requirements that its manifests and stored objects do not meet.
+fn complete_rabbitmq_cluster(schema: &mut JSONSchemaProps) {
+    fn at<'a>(schema: &'a mut JSONSchemaProps, path: &str) -> Option<&'a mut JSONSchemaProps> {
+        path.split_terminator('.').try_fold(schema, |part, step| match step {
+            "*" => element(part),
+            name => part.properties.as_mut()?.get_mut(name),
+        })
+    }
+    for path in ["", "spec.override.statefulSet.spec.template.spec", "status.conditions.*"] {
+        if let Some(part) = at(schema, path) {
+            part.required = None;
+        }
+    }
+    // The API server applies defaults whenever it reads an object, so these hold for as long as the CRD is Ashlar's.
+    for (path, value) in [("spec", json!({})), ("status", json!({})), ("status.operator", json!(topology::OPERATOR))] {
+        if let Some(part) = at(schema, path) {
+            part.default = Some(JSON(value));
+        }
+    }
 }
 
 fn column(name: &str, kind: &str, path: &str) -> CustomResourceColumnDefinition {

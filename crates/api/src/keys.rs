@@ -85,6 +85,8 @@ pub mod label {
             /// On a Backup, with the value `Retain`: the Backup outlives a Cluster whose `terminationPolicy` is
             /// `WipeOut`.
             pub const BACKUP_PROTECTION: &str = "kubeblocks.io/backup-protection";
+            /// `true` on a RabbitmqCluster: changes to its spec are not applied. Its pods are still repaired.
+            pub const PAUSE_RECONCILIATION: &str = "rabbitmq.com/pauseReconciliation";
         }
 
         Informational {
@@ -94,6 +96,10 @@ pub mod label {
             pub const INSTANCE: &str = "app.kubernetes.io/instance";
             /// The ComponentDefinition's name.
             pub const APP_COMPONENT: &str = "app.kubernetes.io/component";
+            /// On the pods and other objects of a RabbitmqCluster: its name.
+            pub const APP_NAME: &str = "app.kubernetes.io/name";
+            /// `rabbitmq` on the pods and other objects of a RabbitmqCluster.
+            pub const PART_OF: &str = "app.kubernetes.io/part-of";
             /// On a Cluster: its ClusterDefinition's name.
             pub const CLUSTER_DEFINITION: &str = "clusterdefinition.kubeblocks.io/name";
             /// On a Component: its ComponentDefinition's name.
@@ -164,6 +170,8 @@ pub mod label {
         }
 
         Internal {
+            /// On a pod that RabbitMQ's cluster operator has made: it may stop without waiting for its peers.
+            pub const SKIP_STOP_CHECKS: &str = "skipPreStopChecks";
             /// On a pod that restores a PVC: the InstanceSet that the PVC is for.
             pub const RESTORE_TARGET: &str = "ashlar.dev/fills";
         }
@@ -244,6 +252,11 @@ pub mod annotation {
                 /// from its address.
                 pub const TLS_SERVER_NAME: &str = "ashlar.dev/tls-server-name"
                     => Text on [Cluster, RabbitmqCluster, Secret];
+                /// The RabbitMQ version in the image, such as `4.1.3`, if the image's tag does not give it.
+                pub const RABBITMQ_VERSION: &str = "rabbitmq.com/version" => Text on [RabbitmqCluster];
+                /// Do not give the pods the default constraint that spreads them over zones.
+                pub const NO_DEFAULT_SPREAD: &str = "rabbitmq.com/disable-default-topology-spread-constraints"
+                    => Flag on [RabbitmqCluster];
             }
 
             Author {
@@ -416,14 +429,17 @@ pub mod finalizer {
     pub const OPS_REQUEST: &str = "opsrequest.kubeblocks.io/finalizer";
     /// On a Database or DatabaseUser.
     pub const DATABASE: &str = "databases.ashlar.dev/finalizer";
+    pub const RABBITMQ_CLUSTER: &str = "rabbitmqclusters.ashlar.dev/finalizer";
+    /// Marks a RabbitmqCluster as that of RabbitMQ's cluster operator, until `ashlar adopt` removes it.
+    pub const CLUSTER_OPERATOR: &str = "deletion.finalizers.rabbitmqclusters.rabbitmq.com";
 
     /// The finalizer of a `rabbitmq.com` kind, by the plural of its name.
     pub fn topology(plural: &str) -> String {
         format!("deletion.finalizers.{plural}.rabbitmq.com")
     }
 
-    /// All finalizers except those of the `rabbitmq.com` kinds.
-    pub const ALL: [&str; 9] = [
+    /// All finalizers except those of the topology kinds and of other operators.
+    pub const ALL: [&str; 10] = [
         CLUSTER,
         COMPONENT,
         INSTANCE_SET,
@@ -433,6 +449,7 @@ pub mod finalizer {
         BACKUP,
         OPS_REQUEST,
         DATABASE,
+        RABBITMQ_CLUSTER,
     ];
 }
 

@@ -90,5 +90,10 @@ pub fn cluster_role(definition: &str) -> String {
 }
 
 pub fn pod_fqdn(pod: &str, component: &str, namespace: &str, domain: &str) -> String {
-    format!("{pod}.{component}-headless.{namespace}.svc.{domain}")
+    host_fqdn(pod, &headless_service(component), namespace, domain)
+}
+
+/// The name of a pod under the headless Service `subdomain`.
+pub fn host_fqdn(pod: &str, subdomain: &str, namespace: &str, domain: &str) -> String {
+    format!("{pod}.{subdomain}.{namespace}.svc.{domain}")
 }

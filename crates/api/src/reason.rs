@@ -47,7 +47,7 @@ reasons! {
         "No operator holds the leader lease. Only `ashlar why` reports this reason.",
         "Look at the pods of the Deployment `ashlar-operator`.";
     NotAdopted, 0, 0,
-        "KubeBlocks has written the Cluster's objects, so Ashlar leaves them alone.",
+        "KubeBlocks or RabbitMQ's cluster operator has written the objects, so Ashlar leaves them alone.",
         "Run `ashlar adopt`, or take the namespace out of `watchNamespaces`.";
     InvalidSpec, 1, 0,
         "The object's spec is invalid.",

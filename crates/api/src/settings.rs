@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::{
     api::core::v1::{
-        Affinity, ConfigMapVolumeSource, EnvVar, PersistentVolumeClaimSpec, PodDNSConfig, ResourceRequirements,
+        Affinity, ConfigMapVolumeSource, EnvVar, PersistentVolumeClaimSpec, PodDNSConfig, PodSpec, ResourceRequirements,
         Toleration, TopologySpreadConstraint, Volume,
     },
     apimachinery::pkg::util::intstr::IntOrString,
@@ -108,6 +108,14 @@ api_structs! {
         pub parallel_pod_management_concurrency: Option<IntOrString>,
         /// Whether PVCs are kept after a scale-in and after deletion. By default they are deleted.
         pub persistent_volume_claim_retention_policy: Option<RetentionPolicy>,
+        /// Plugins to enable, in an engine that has them, such as `rabbitmq_mqtt`. The component's Service gets their
+        /// ports. A change restarts no pod.
+        #[schemars(length(max = 100))]
+        pub plugins: Vec<String>,
+        /// A partial pod spec that is merged into the pods. Containers, variables and volumes merge by name, and mounts
+        /// by path. It cannot ask for privileges, or replace the command of a built-in engine.
+        #[schemars(schema_with = "crate::schema::any_object")]
+        pub pod_spec: Option<PodSpec>,
         /// How a change reaches the pods. Defaults to the definition's policy. If neither sets one, only images change
         /// in place.
         pub pod_update_policy: Option<PodUpdatePolicy>,

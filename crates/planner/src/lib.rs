@@ -9,7 +9,7 @@ use ashlar_apps as apps;
 use ashlar_backup as backup;
 use ashlar_database::LoginController;
 use ashlar_operations as operations;
-use ashlar_rabbitmq::TopologyController;
+use ashlar_rabbitmq::{RabbitmqClusterController, TopologyController};
 use ashlar_shared::{Controller, controller::registration, foreign_kinds};
 use ashlar_workload as workload;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
@@ -24,6 +24,7 @@ pub use ashlar_runtime::*;
 pub use ashlar_shared::{
     annotations::key_mistakes,
     authority,
+    lookup::rabbitmq_cluster_of,
     restore_request::LATEST,
     tls::end_of_certificates,
     versions::{Pattern, compare_names, compare_versions, image_rules},
@@ -74,6 +75,7 @@ controllers! {
     backup::StorageProviderController,
     LoginController<database::Database>,
     LoginController<database::DatabaseUser>,
+    RabbitmqClusterController,
     TopologyController<topology::Vhost>,
     TopologyController<topology::User>,
     TopologyController<topology::Permission>,

@@ -47,6 +47,8 @@ pub mod env {
     pub const IDENTITY: &str = "ASHLAR_IDENTITY";
     pub const AGENT_PORT: &str = "ASHLAR_AGENT_PORT";
     pub const HEALTH_PORT: &str = "ASHLAR_HEALTH_PORT";
+    /// The component's `plugins`, separated by commas.
+    pub const PLUGINS: &str = "ASHLAR_PLUGINS";
     /// Not set if the agent is to serve no metrics.
     pub const METRICS_PORT: &str = "ASHLAR_METRICS_PORT";
     /// For a reconfigure action: the parameter that has changed. Exec actions get both as arguments too.

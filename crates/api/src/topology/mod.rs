@@ -1,4 +1,4 @@
-//! The `rabbitmq.com` kinds: what a broker should hold.
+//! The `rabbitmq.com` kinds: a broker, and what it should hold.
 
 mod access;
 mod links;

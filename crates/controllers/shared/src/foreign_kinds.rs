@@ -27,7 +27,6 @@ pub fn registrations() -> Vec<Registration> {
             Kind::PodDisruptionBudget,
             Cache { indexes: budget_indexes, spec: budget_spec, ignores_status: true, ..all() },
         ),
-        (Kind::RabbitmqCluster, all()),
         (Kind::RoleBinding, ours_and_names()),
         (Kind::Secret, Cache { is_sensitive: true, ..ours_and_names() }),
         (Kind::Service, ours_and_names()),

@@ -91,3 +91,10 @@ pub fn cluster_of<'a>(ctx: &Context<'a>, component: &Component) -> Option<&'a Cl
     let cluster = ctx.get_spec::<Cluster>(component.namespace(), component.label(label::INSTANCE));
     cluster.filter(|cluster| component.annotation(annotation::CLUSTER_UID) == Some(cluster.uid()))
 }
+
+/// The RabbitmqCluster that writes the Cluster's spec, if any.
+pub fn rabbitmq_cluster_of(cluster: &Cluster) -> Option<ashlar_kinds::Key> {
+    let kind = ashlar_kinds::Kind::RabbitmqCluster;
+    let owner = cluster.controller().filter(|owner| owner.kind == kind.name())?;
+    Some(ashlar_kinds::Key::new(kind, cluster.namespace(), &owner.name))
+}

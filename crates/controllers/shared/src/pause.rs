@@ -24,7 +24,8 @@ pub fn find(ctx: &Context, key: &Key) -> Option<Wait> {
         };
         return is_on(key).then(wait);
     }
-    let name = if key.kind == Kind::Cluster { &key.name } else { ctx.get_any(key)?.label(label::INSTANCE) };
+    let is_named_alike = matches!(key.kind, Kind::Cluster | Kind::RabbitmqCluster);
+    let name = if is_named_alike { &key.name } else { ctx.get_any(key)?.label(label::INSTANCE) };
     of_cluster(ctx, &Key::new(Kind::Cluster, &key.namespace, name))
 }
 

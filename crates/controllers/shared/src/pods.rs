@@ -100,6 +100,11 @@ pub fn has_driver(spec: &PodSpec) -> bool {
     agent_container(spec).and_then(|container| container.command.as_ref()?.get(1)).is_some_and(|word| word == "run")
 }
 
+/// Whether a built-in engine's pod was adopted from another operator, and so has no agent until it is recreated.
+pub fn lacks_driver(pod: &Pod, template: &PodSpec) -> bool {
+    has_driver(template) && action_container(pod).is_none()
+}
+
 pub fn agent_container(spec: &PodSpec) -> Option<&Container> {
     spec.containers.iter().find(|container| runs_agent(container))
 }

@@ -21,7 +21,8 @@ pub fn ensure(ctx: &mut Context, cluster: &Cluster, groups: &ComponentGroups) {
         if let Some(mut selector) = ctx.attempt(selector.map_err(|wait| wait.at(format!("spec.services[{index}]")))) {
             selector.extend(own.clone());
             let spec = declared.spec.clone().unwrap_or_default();
-            ctx.apply(service::build(cluster.child(&name, own), &declared.annotations, spec, selector));
+            let all = declared.labels.clone().into_iter().chain(own).collect();
+            ctx.apply(service::build(cluster.child(&name, all), &declared.annotations, spec, selector));
         }
         wanted.push(name);
     }

@@ -32,6 +32,12 @@ pub fn post_provision(ctx: &mut Context, resolved: &ResolvedComponent) {
     };
     if let Some(time) = provisioned(resolved.object, resolved.set) {
         ctx.annotate(resolved.object, POST_PROVISION_DONE, time, None);
+    } else if pods::of_set(ctx, resolved.namespace(), resolved.name())
+        .iter()
+        .any(|pod| pods::lacks_driver(pod, &resolved.defined.runtime))
+    {
+        // Another operator has provisioned the engine.
+        ctx.annotate(resolved.object, POST_PROVISION_DONE, &format!("{:.0}", ctx.now()), None);
     } else if resolved.set.is_some() && !resolved.settings.is_stopped() {
         let result = Precondition::check(ctx, resolved.object, "postProvision", action)
             .and_then(|()| run(ctx, resolved.object, "postProvision", action, Labels::new()));

@@ -6,7 +6,7 @@ use ashlar_runtime::Context;
 use ashlar_shared::{ordinals::MAX_REPLICAS, pods, quantity, validate::distinct};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
-use super::{ResolvedComponent, access, images, rendering::Template, services, tls, upgrades, volumes};
+use super::{ResolvedComponent, access, images, plugins, pod_spec, rendering::Template, services, tls, upgrades, volumes};
 
 const MAX_NAME: usize = 63;
 
@@ -22,6 +22,8 @@ pub fn check(ctx: &Context, resolved: &ResolvedComponent) -> Result<(), Wait> {
     volumes::check(resolved)?;
     tls::check(ctx, resolved)?;
     access::check(resolved)?;
+    plugins::check(resolved)?;
+    pod_spec::check(resolved)?;
     images::check(ctx, resolved)?;
     let limit = resolved.defined.replicas_limit.as_ref();
     let (min, max) = limit.map_or((1, MAX_REPLICAS), |limit| (limit.min_replicas, limit.max_replicas));
@@ -156,5 +158,7 @@ pub fn ignored_fields(component: &Component, defined: &ComponentDefinitionSpec) 
         .chain(unknown_references.map(|reference| ("serviceRefs", &reference.name)))
         .map(|(field, name)| format!("{field} names {name}, which {} does not have", spec.comp_def));
     let stored = settings.enable_instance_api.then(|| "enableInstanceAPI: not acted on yet".to_owned());
-    stored.into_iter().chain(unknown).collect()
+    let plugins = (!settings.plugins.is_empty() && defined.plugins.is_empty())
+        .then(|| format!("plugins: {} takes none", spec.comp_def));
+    stored.into_iter().chain(plugins).chain(unknown).collect()
 }

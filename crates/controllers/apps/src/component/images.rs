@@ -17,7 +17,10 @@ use super::{ResolvedComponent, workload};
 
 const PASSWD: &str = "ashlar-passwd";
 
-pub fn version_labels(definition: &str, version: &str) -> Labels {
+pub fn version_labels(definition: &ComponentDefinition, version: &str) -> Labels {
+    // Applications may select the pods of a built-in engine by a value that another operator gave them.
+    let own = definition.spec.labels.get(label::APP_COMPONENT).filter(|_| pods::has_driver(&definition.spec.runtime));
+    let definition = own.map_or(definition.name(), String::as_str);
     // A label cannot hold the `+` before a version's build number.
     labels([(label::APP_COMPONENT, definition), (label::SERVICE_VERSION, &version.replace('+', "_"))])
 }
@@ -40,7 +43,7 @@ pub fn recorded_image_for(spec: &InstanceSetSpec) -> Option<&String> {
 /// The image of each container. Images change only for the user's reasons, or if they cannot be pulled.
 pub fn current(ctx: &Context, resolved: &ResolvedComponent) -> Result<BTreeMap<String, String>, Wait> {
     let version = workload::version(resolved);
-    let wanted = version_labels(resolved.definition.name(), version);
+    let wanted = version_labels(resolved.definition, version);
     let kept = resolved.set.filter(|set| {
         let labels = set.spec.template.metadata.as_ref().map(|metadata| &metadata.labels);
         labels.is_some_and(|labels| wanted.iter().all(|(name, value)| labels.get(name) == Some(value)))

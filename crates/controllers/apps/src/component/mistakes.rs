@@ -72,6 +72,7 @@ fn in_claims(ctx: &Context, component: &Component, definition: &ComponentDefinit
         component.spec.sidecars.iter().filter_map(|sidecar| ctx.get::<SidecarDefinition>("", &sidecar.sidecar_def));
     let containers =
         pods::containers(&definition.spec.runtime).chain(sidecars.flat_map(|sidecar| &sidecar.spec.containers));
+    let containers = containers.chain(settings.pod_spec.iter().flat_map(pods::containers));
     let mounted: Vec<&str> = containers.flat_map(pods::used_volumes).collect();
     let lacking = ephemeral_volumes(definition, settings);
     let remedy = match lacking.as_slice() {

@@ -11,7 +11,9 @@ mod image_check;
 mod images;
 pub mod mistakes;
 mod parameters;
+mod plugins;
 mod pod;
+mod pod_spec;
 mod rbac;
 mod rendering;
 mod services;
@@ -96,6 +98,8 @@ pub fn check_data<'a>(ctx: &Context<'a>, object: &'a Component) -> Result<(), Wa
     upgrades::check(ctx, &resolved)?;
     images::check(ctx, &resolved)?;
     access::check(&resolved)?;
+    plugins::check(&resolved)?;
+    pod_spec::check(&resolved)?;
     volumes::check(&resolved)?;
     volumes::check_scale_in(&resolved)
 }

@@ -14,7 +14,7 @@ use k8s_openapi::{
     apimachinery::pkg::{api::resource::Quantity, util::intstr::IntOrString},
 };
 
-use super::{ResolvedComponent, files::Files, host_ports::Ports, rbac, rendering::Template, tls, vars::Vars};
+use super::{ResolvedComponent, files::Files, host_ports::Ports, pod_spec, rbac, rendering::Template, tls, vars::Vars};
 
 const MIN_MEMORY_VOLUME: u64 = 64 << 20;
 
@@ -70,6 +70,13 @@ pub fn build(
         container.env_from.get_or_insert_default().push(from);
     }
     let certificate = tls::mount(resolved, &mut spec);
+    if resolved.defined.disable_default_headless_service {
+        spec.subdomain.clone_from(&vars.subdomain);
+    }
+    // The user's own containers come after the vars, so that they get none of the engine's passwords.
+    if let Some(given) = &settings.pod_spec {
+        pod_spec::merge(&mut spec, given.clone());
+    }
     add_volumes(&mut spec, settings.volumes.iter().chain(&files.volumes).chain(&certificate));
     configure_network(&mut spec, resolved, ports);
     if let Some(policy) = &settings.scheduling_policy {

@@ -7,12 +7,13 @@ use ashlar_kinds::{AnyObject, Kind, labels};
 use ashlar_runtime::Context;
 use ashlar_shared::{deletion, endpoints, index, service};
 
-use super::{ResolvedComponent, base_labels, scope};
+use super::{ResolvedComponent, base_labels, plugins, scope};
 
 /// The Services that the definition declares for this Component, with the user's overrides.
 pub fn declared(component: &Component, defined: &ComponentDefinitionSpec) -> Vec<ComponentService> {
     let changed = |service: &ComponentService| {
         let mut service = service.clone();
+        plugins::add_ports(component, defined, &mut service);
         if let Some(own) = component.spec.services.iter().find(|own| own.name == service.name) {
             let spec = service.spec.get_or_insert_default();
             spec.type_ = own.spec.as_ref().and_then(|spec| spec.type_.clone()).or(spec.type_.take());

@@ -41,7 +41,7 @@ pub fn build(
     selector.insert(label::RELEASE_PHASE.into(), "stable".into());
     let mut pod_labels = resolved.all_labels();
     pod_labels.extend(selector.clone());
-    pod_labels.extend(version_labels(resolved.definition.name(), version(resolved)));
+    pod_labels.extend(version_labels(resolved.definition, version(resolved)));
     let mut annotations = resolved.all_annotations().into_iter().chain(files.annotations.clone()).collect();
     let mut pod = pod::build(resolved, vars, files, ports, &images::current(ctx, resolved)?);
     images::adapt_pod(resolved, &mut annotations, &mut pod);
@@ -156,7 +156,8 @@ fn instance_template(
         let own = versions::Choice { definition: resolved.definition.name().into(), version: version(resolved).into() };
         let pattern = if template.comp_def.is_empty() { &own.definition } else { &template.comp_def };
         let choice = versions::choose(ctx, pattern, &template.service_version, Some(&own))?;
-        images = images::of_version(ctx, resolved, ctx.require("", &choice.definition)?, &choice.version)?;
+        let definition = ctx.require("", &choice.definition)?;
+        images = images::of_version(ctx, resolved, definition, &choice.version)?;
         // The agent's sidecar runs one of these images too.
         let sidecar = pod::sidecar(resolved, &resolved.defined.runtime, &images);
         if let Some(sidecar) = sidecar
@@ -164,7 +165,7 @@ fn instance_template(
         {
             images.insert(sidecar.name, image);
         }
-        variation.labels.extend(version_labels(&choice.definition, &choice.version));
+        variation.labels.extend(version_labels(definition, &choice.version));
     }
     let volume_claim_templates = template.volume_claim_templates.iter().map(claim_template).collect();
     Ok(SetInstanceTemplate { variation, images, volume_claim_templates })

@@ -15,7 +15,8 @@ use k8s_openapi::api::rbac::v1::ClusterRole;
 use super::{Invalid, distinct, first_user, protect, require, status};
 
 /// The fields that may change under a running Component.
-const MUTABLE: [&str; 9] = [
+const MUTABLE: [&str; 10] = [
+    "plugins",
     "agentRevisions",
     "clients",
     "provider",

@@ -197,7 +197,7 @@ impl<'a> BackupContext<'_, 'a> {
         {
             return Ok(());
         }
-        let definition = self.ctx.get::<ComponentDefinition>("", pod.label(label::APP_COMPONENT));
+        let definition = ashlar_shared::lookup::definition(self.ctx, cluster, ashlar_shared::lookup::name_of(pod));
         let kind = definition.map(|definition| &definition.spec.service_kind);
         let annotations = json!({
             annotation::CLUSTER_SNAPSHOT: cluster_spec::serialize(cluster),

@@ -33,6 +33,9 @@ pub fn serialize(cluster: &Cluster) -> String {
     let kept = KEPT.iter().filter_map(|&name| Some((name.to_owned(), cluster.annotation(name)?.to_owned())));
     copy.metadata.annotations = Some(kept.collect());
     copy.spec.restore = None;
+    if lookup::rabbitmq_cluster_of(cluster).is_some() {
+        detach(&mut copy);
+    }
     for (name, component) in components_mut(&mut copy) {
         if let Some(chosen) = lookup::status(cluster, &name) {
             component.component_def = chosen.comp_def.clone();
@@ -41,6 +44,18 @@ pub fn serialize(cluster: &Cluster) -> String {
         }
     }
     copy.to_json().to_string()
+}
+
+/// Removes what ties a Cluster to its RabbitmqCluster: the objects that go with that, and the labels by which
+/// applications select its pods.
+fn detach(cluster: &mut Cluster) {
+    cluster.spec.termination_policy = Default::default();
+    cluster.spec.services.iter_mut().for_each(|service| service.labels.clear());
+    for (_, component) in components_mut(cluster) {
+        component.settings.labels.clear();
+        component.settings.service_account_name.clear();
+        component.settings.system_accounts.clear();
+    }
 }
 
 /// The Cluster's components and the templates of its shardings, by name.

@@ -87,7 +87,9 @@ pub fn connect(
         wanted.find_map(|container| pods::port(container, &port.port_name)).map(i32::from)
     });
     let number = named.or(containers.first().and_then(|first| Some(first.ports.as_ref()?.first()?.container_port)));
-    let host = names::pod_fqdn(pod.name(), pod.label(label::SET), pod.namespace(), &ctx.settings().cluster_domain);
+    let subdomain = pod.spec.as_ref().and_then(|spec| spec.subdomain.clone());
+    let subdomain = subdomain.unwrap_or_else(|| names::headless_service(pod.label(label::SET)));
+    let host = names::host_fqdn(pod.name(), &subdomain, pod.namespace(), &ctx.settings().cluster_domain);
     worker.set(
         [literal("DP_DB_HOST", host)].into_iter().chain(number.map(|number| literal("DP_DB_PORT", number.to_string()))),
     );

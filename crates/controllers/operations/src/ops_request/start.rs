@@ -28,6 +28,14 @@ impl Operation<'_, '_> {
             ..self.status.clone()
         };
         let edited = edits::apply(self.ctx, self.request, self.cluster, &started)?;
+        if let Some(owner) = lookup::rabbitmq_cluster_of(self.cluster)
+            && edited.spec != self.cluster.spec
+            && self.request.spec.r#type != OpsType::Restart
+        {
+            let remedy = format!("Edit it instead: `kubectl edit rabbitmqcluster -n {} {}`.", owner.namespace, owner.name);
+            let wait = owner.wait(Reason::Unsupported, "it writes the Cluster's spec, and would undo the change");
+            return Err(wait.with_remedy(remedy).into());
+        }
         if edited.spec != self.cluster.spec && self.request.spec.r#type != OpsType::Stop {
             ashlar_apps::dry_run(self.ctx, &edited, &targets::named(self.request, self.cluster))?;
         }

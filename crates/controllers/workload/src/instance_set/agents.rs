@@ -114,6 +114,19 @@ pub fn lacking_protections(ctx: &Context, set: &Set) -> Vec<String> {
     definition.into_iter().flat_map(|definition| &definition.spec.agent_revisions).filter_map(notice).collect()
 }
 
+pub fn absence_notice(set: &Set) -> Option<String> {
+    let names = Vec::from_iter(set.pods.iter().filter(|pod| set.lacks_driver(pod)).map(|pod| pod.name()).take(16));
+    (!names.is_empty()).then(|| {
+        format!(
+            "Until the next restart, there is no agent in {}, which another operator has made. Backups and the repair \
+             of a lost volume need one: run `ashlar restart {} -n {}` when it suits you.",
+            names.join(", "),
+            set.object.label(label::INSTANCE),
+            set.object.namespace()
+        )
+    })
+}
+
 fn configuration(ctx: &Context, set: &Set, container: &Container) -> Result<Configuration, Wait> {
     let object = set.object;
     let env_name = names::env_config_map(set.object.name());

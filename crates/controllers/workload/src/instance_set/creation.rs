@@ -91,7 +91,7 @@ fn build(ctx: &Context, set: &Set, replica: &Replica, template: &Template) -> Re
     }
     let mut spec = template.spec.clone();
     spec.hostname = Some(replica.name().into());
-    spec.subdomain = Some(ashlar_api::names::headless_service(set.object.name()));
+    spec.subdomain = Some(set.subdomain());
     for claim in &template.claims {
         let claim_name_in_namespace = claims::name(set, claim, replica.name());
         let source = PersistentVolumeClaimVolumeSource { claim_name: claim_name_in_namespace, read_only: None };

@@ -29,6 +29,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use ashlar_api::{
     Action, InstanceSet, InstanceStatus, Membership, Reason, Wait,
     keys::{finalizer, label},
+    names,
 };
 use ashlar_kinds::{AnyObject, Key, Kind, Labels, labels};
 use ashlar_runtime::{Context, Event, Scope, Verb};
@@ -198,8 +199,20 @@ impl<'a> Set<'a> {
         Key::new(kind, self.object.namespace(), name)
     }
 
+    /// The headless Service that gives the pods their DNS names.
+    fn subdomain(&self) -> String {
+        let spec = &self.object.spec;
+        let own = spec.template.spec.as_ref().filter(|_| spec.disable_default_headless_service);
+        own.and_then(|pod| pod.subdomain.clone()).unwrap_or_else(|| names::headless_service(self.object.name()))
+    }
+
     fn fqdn(&self, ctx: &Context, pod: &str) -> String {
-        ashlar_api::names::pod_fqdn(pod, self.object.name(), self.object.namespace(), &ctx.settings().cluster_domain)
+        names::host_fqdn(pod, &self.subdomain(), self.object.namespace(), &ctx.settings().cluster_domain)
+    }
+
+    /// See [`pods::lacks_driver`].
+    fn lacks_driver(&self, pod: &Pod) -> bool {
+        self.object.spec.template.spec.as_ref().is_some_and(|template| pods::lacks_driver(pod, template))
     }
 
     /// A number, or a percentage of the replicas rounded up.

@@ -164,6 +164,7 @@ fn notices(ctx: &Context, set: &Set) -> Vec<String> {
     notices.extend(eviction::notice(ctx, set));
     notices.extend(agents::lacking_protections(ctx, set));
     notices.extend(kbagent::notice(&set.pods));
+    notices.extend(agents::absence_notice(set));
     // What comes from a template is the Component's to report.
     let is_copy = |key: &str| {
         set.templates

@@ -230,6 +230,10 @@ pub fn hand_over(ctx: &mut Context, set: &Set, replica: &Replica) -> Result<(), 
     if switchover_action(set.object).is_none() || set.replicas.len() == 1 || membership::skips_actions(replica) {
         return Ok(());
     }
+    // The other operator's stop hook holds such a pod back for as long as its peers need it.
+    if replica.pod.is_some_and(|pod| set.lacks_driver(pod)) {
+        return Ok(());
+    }
     let succeeded = switch(ctx, set, replica, None).map_err(|wait| {
         let escape =
             format!("To go ahead regardless, annotate {} with {}=true.", replica.name(), annotation::SKIP_ACTIONS);

@@ -66,6 +66,8 @@ pub struct Vars {
     /// The env of each container. Credentials come first, so that the kubelet can expand them in the rest.
     pub inline: Vec<EnvVar>,
     pub credential_names: Vec<String>,
+    /// The `subdomain` of the definition's pod, with its references expanded.
+    pub subdomain: Option<String>,
 }
 
 pub fn resolve(ctx: &Context, resolved: &ResolvedComponent) -> Result<Vars, Wait> {
@@ -117,6 +119,8 @@ pub fn resolve(ctx: &Context, resolved: &ResolvedComponent) -> Result<Vars, Wait
         }
     }
     vars.inline.extend(deferred);
+    vars.shared.extend(super::plugins::variable(resolved));
+    vars.subdomain = resolved.defined.runtime.subdomain.as_ref().and_then(|name| expand(name, &values));
     Ok(vars)
 }
 
