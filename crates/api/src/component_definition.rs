@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::{core::v1::{PodSpec, ServicePort}, rbac::v1::PolicyRule};
+use k8s_openapi::api::{
+    core::v1::{PodSpec, ServicePort},
+    rbac::v1::PolicyRule,
+};
 
 use crate::{
     Action, ClientSupport, ComponentService, DefinitionStatus, LifecycleActions, PasswordConfig, PodUpdatePolicy,

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::{
     api::core::v1::{
-        Affinity, ConfigMapVolumeSource, EnvVar, PersistentVolumeClaimSpec, PodDNSConfig, PodSpec, ResourceRequirements,
-        Toleration, TopologySpreadConstraint, Volume,
+        Affinity, ConfigMapVolumeSource, EnvVar, PersistentVolumeClaimSpec, PodDNSConfig, PodSpec,
+        ResourceRequirements, Toleration, TopologySpreadConstraint, Volume,
     },
     apimachinery::pkg::util::intstr::IntOrString,
 };

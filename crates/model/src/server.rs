@@ -326,6 +326,7 @@ impl Server {
 
 fn set_defaults(key: &Key, object: &mut Value, old: Option<&Value>) {
     match key.kind {
+        Kind::RabbitmqCluster => ashlar_api::topology::RabbitmqCluster::fill_defaults(object),
         Kind::Secret => {
             let Some(Value::Object(texts)) = object.as_object_mut().and_then(|fields| fields.remove("stringData"))
             else {

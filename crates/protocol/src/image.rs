@@ -23,3 +23,15 @@ pub struct Needs {
     /// The version of each of the C library's locales that indexes are sorted by. Empty if it has none.
     pub locales: BTreeMap<String, String>,
 }
+
+const SERIES: &str = " is of the series ";
+
+/// The check's refusal of an image whose program is of another series than the Component's version.
+pub fn wrong_series(program: &str, found: &str, version: &str) -> String {
+    format!("its {program}{SERIES}{found}, and serviceVersion is {version}")
+}
+
+/// The image's series, from a message that holds [`wrong_series`].
+pub fn found_series(message: &str) -> Option<&str> {
+    Some(message.split_once(SERIES)?.1.split_once(',')?.0)
+}

@@ -5,6 +5,7 @@ mod links;
 mod rabbitmq_cluster;
 mod routing;
 pub(crate) mod rules;
+pub mod server;
 mod status;
 
 use std::{borrow::Cow, collections::BTreeMap};

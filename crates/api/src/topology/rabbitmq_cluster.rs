@@ -18,38 +18,6 @@ use crate::{
     SetClaimTemplate, Wait,
 };
 
-/// The names that the controller, the engine and `ashlar adopt` agree on. Most are those of RabbitMQ's cluster operator.
-pub mod server {
-    pub const CRD: &str = "rabbitmqclusters.rabbitmq.com";
-    /// The ComponentDefinition without its revision. No pattern for the ordinary RabbitMQ definition selects it.
-    pub const DEFINITION: &str = "rmq-server";
-    pub const COMPONENT: &str = "server";
-    /// The end of the headless Service's name, which is part of every node's name.
-    pub const NODES_SERVICE: &str = "nodes";
-    pub const CONTAINER: &str = "rabbitmq";
-    pub const COOKIE_ACCOUNT: &str = "erlang-cookie";
-
-    pub const DATA_VOLUME: &str = "persistence";
-    pub const DATA_FOLDER: &str = "/var/lib/rabbitmq/mnesia/";
-    pub const LOGIN_VOLUME: &str = "rabbitmq-confd";
-    pub const LOGIN_FILE: &str = "default_user.conf";
-    pub const TLS_FOLDER: &str = "/etc/rabbitmq-tls/";
-
-    /// The config's name, its volume, and its files. Each file holds the variable that stands beside it.
-    pub const CONFIG: &str = "conf";
-    pub const CONFIG_VOLUME: &str = "server-conf";
-    pub const DEFAULTS_FILE: (&str, &str) = ("operatorDefaults.conf", "defaults");
-    pub const SETTINGS_FILE: (&str, &str) = ("userDefinedConfiguration.conf", "settings");
-    pub const ADVANCED_FILE: (&str, &str) = ("advanced.config", "advancedConfig");
-    pub const ENV_FILE: (&str, &str) = ("rabbitmq-env.conf", "envConfig");
-    pub const INET_FILE: (&str, &str) = ("erl_inetrc", "erlangInetConfig");
-
-    /// Set in a pod whose driver is to enable feature flags.
-    pub const ENABLES_FLAGS: &str = "ASHLAR_ENABLE_FEATURE_FLAGS";
-    /// Set in a pod whose driver is not to rebalance the queues' leaders.
-    pub const SKIPS_REBALANCE: &str = "ASHLAR_SKIP_REBALANCE";
-}
-
 /// The value of `status.operator`.
 pub(crate) const OPERATOR: &str = "Ashlar";
 
@@ -94,7 +62,7 @@ api_structs! {
         pub service: Option<RabbitmqService>,
         /// Do not spread the queues' leaders over the nodes after an update.
         pub skip_post_deploy_steps: bool,
-        /// How long a pod may take to stop. Defaults to a week.
+        /// How long a pod may take to stop. Defaults to 60.
         #[schemars(range(min = 0))]
         pub termination_grace_period_seconds: Option<i64>,
         /// Serve TLS with your own certificate.

@@ -1,6 +1,6 @@
 //! `ashlar delete`.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use ashlar_api::{Cluster, Retention, TerminationPolicy};
 use ashlar_client::api_error::explain;
 use ashlar_client::screen::Screen;
@@ -41,6 +41,12 @@ pub async fn run(Options { yes, wait, subject }: Options) -> Result<String> {
     let name = &subject.name;
     let cluster = connection.cluster(name).await?;
     let title = connection.title(name);
+    if let Some(owner) = ashlar_planner::rabbitmq_cluster_of(&cluster) {
+        bail!(
+            "{title} belongs to a RabbitmqCluster; run `kubectl delete rabbitmqcluster -n {} {name}`",
+            owner.namespace
+        );
+    }
     ensure!(
         cluster.spec.termination_policy != TerminationPolicy::DoNotTerminate,
         "{title} is protected; set its terminationPolicy to Delete first"

@@ -23,7 +23,11 @@ pub struct Options {
 fn subject(text: &str) -> Result<(Kind, String)> {
     let (given, name) = text.split_once('/').unwrap_or(("cluster", text));
     let given = given.split('.').next().unwrap_or_default().to_lowercase();
-    let given = if given == "ops" { "opsrequest".into() } else { given };
+    let given = match given.as_str() {
+        "ops" => "opsrequest",
+        "rmq" => "rabbitmqcluster",
+        other => other,
+    };
     let kinds = Kind::ALL.iter().filter(|kind| why::can_explain(**kind));
     let singular = |kind: &Kind| kind.to_string().to_lowercase();
     let kind = kinds.clone().find(|kind| given == singular(kind) || given == kind.resource().plural);

@@ -75,10 +75,6 @@ fn read<'a>(manifest: &'a Manifest, findings: &mut Vec<Finding>) -> Option<Objec
         return None;
     }
     let key = ashlar_model::key_of(&manifest.body)?;
-    if key.kind == Kind::RabbitmqCluster {
-        let message = "Ashlar does not run this kind, so it was not checked; it needs RabbitMQ's cluster operator";
-        findings.push(Finding::new(manifest, Severity::Note, &["kind".into()], message));
-    }
     match key.kind.parse(manifest.body.clone()) {
         Ok(_) if key.kind == Kind::Pod => None,
         Ok(typed) => {

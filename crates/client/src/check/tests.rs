@@ -316,7 +316,6 @@ fn no_kind_or_version_of_the_replaced_operators_is_passed_over() {
         ("storage.kubeblocks.io/v1alpha1", "StorageProvider", Severity::Fault, "dataprotection.kubeblocks.io"),
         ("rabbitmq.com/v1", "RabbitmqCluster", Severity::Fault, "does not serve"),
         ("rabbitmq.com/v1beta1", "Stream", Severity::Fault, ""),
-        ("rabbitmq.com/v1beta1", "RabbitmqCluster", Severity::Note, "was not checked"),
     ] {
         let found =
             findings(&format!("{{apiVersion: {api_version}, kind: {kind}, metadata: {{name: a}}, spec: {{}}}}"));

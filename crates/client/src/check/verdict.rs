@@ -125,9 +125,6 @@ fn explain(world: &World, object: &Object, wait: &Wait, blocked_entities: &BTree
             let message = format!("it is not in the input, so the {kind} waits unless it exists ({})", wait.message);
             Some(reworded(Severity::Note, message))
         }
-        Reason::MissingValue if wait.object.kind == Kind::RabbitmqCluster.to_string() => {
-            Some(reworded(Severity::Note, "RabbitMQ's cluster operator must run it first".into()))
-        }
         Reason::Paused | Reason::BrokerStopped | Reason::ClusterStopped => {
             Some(Finding::of_wait(object.manifest, Severity::Note, wait))
         }

@@ -3,6 +3,7 @@
 mod backup;
 mod database;
 mod operator;
+mod rabbitmq_cluster;
 mod request;
 pub mod text;
 mod topology;
@@ -51,7 +52,7 @@ pub struct Explanation {
 
 /// Whether [`examine`] knows objects of this kind.
 pub fn can_explain(kind: Kind) -> bool {
-    matches!(kind, Kind::Cluster | Kind::OpsRequest)
+    matches!(kind, Kind::Cluster | Kind::OpsRequest | Kind::RabbitmqCluster)
         || backup::KINDS.contains(&kind)
         || kind.is_topology()
         || kind.is_login()
@@ -95,9 +96,18 @@ struct Trace {
 }
 
 async fn read_and_trace(client: &Client, key: &Key) -> Result<Option<Trace>> {
-    if key.kind == Kind::Cluster {
+    if key.kind == Kind::RabbitmqCluster {
+        rabbitmq_cluster::trace(client, key).await
+    } else if key.kind == Kind::Cluster {
         let found = Api::<Cluster>::namespaced(client.clone(), &key.namespace).get_opt(&key.name).await;
-        let Some(cluster) = found.map_err(explain)? else { return Ok(None) };
+        let found = found.map_err(explain)?;
+        // A RabbitmqCluster may be waiting before it has made or changed its Cluster.
+        if found.as_ref().is_none_or(|cluster| ashlar_planner::rabbitmq_cluster_of(cluster).is_some())
+            && let Ok(Some(trace)) = rabbitmq_cluster::trace(client, key).await
+        {
+            return Ok(Some(trace));
+        }
+        let Some(cluster) = found else { return Ok(None) };
         let phase = cluster.status.as_ref().and_then(|status| Some(status.phase?.to_string()));
         let waits = waits_of(&cluster);
         let (chain, cause) = trace(client, cluster).await;

@@ -33,7 +33,11 @@ pub async fn trace(client: &Client, mut object: Object) -> (Vec<ObjectName>, Opt
     };
     let ObjectName { kind, namespace, name } = &wait.object;
     let candidates: Vec<&str> = match kind.parse() {
-        Ok(Kind::Cluster) if !matches!(wait.reason, Reason::NotAllowed | Reason::BrokerStopped) => vec![name],
+        Ok(Kind::Cluster | Kind::RabbitmqCluster)
+            if !matches!(wait.reason, Reason::NotAllowed | Reason::BrokerStopped) =>
+        {
+            vec![name]
+        }
         Ok(Kind::Secret) if wait.reason == Reason::MissingObject => names::prefixes(name).collect(),
         _ => Vec::new(),
     };

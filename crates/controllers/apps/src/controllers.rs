@@ -34,6 +34,7 @@ impl Controller for ClusterController {
         (Kind::Backup, Access::Manage),
         (Kind::Restore, Access::Manage),
         (Kind::OpsRequest, Access::Read),
+        (Kind::RabbitmqCluster, Access::Read),
         (Kind::InstanceSet, Access::Patch),
         (Kind::Pod, Access::Patch),
         (Kind::PersistentVolumeClaim, Access::Patch),

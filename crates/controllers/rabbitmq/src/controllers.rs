@@ -1,14 +1,54 @@
-//! The controller of the topology kinds, as the runtime sees it.
+//! The controllers, as the runtime sees them.
 
 use std::marker::PhantomData;
 
-use ashlar_api::Wait;
+use ashlar_api::{Wait, topology::RabbitmqCluster};
 use ashlar_kinds::{Kind, Object};
 use ashlar_runtime::{Access, Context, Family, Priority, Readiness, Scope};
-use ashlar_shared::Controller;
+use ashlar_shared::{Controller, controller::priority_by_status};
 use serde_json::{Value, json};
 
-use crate::topology::{self, Resource};
+use crate::{
+    cluster,
+    topology::{self, Resource},
+};
+
+pub struct RabbitmqClusterController;
+
+impl Controller for RabbitmqClusterController {
+    type Object = RabbitmqCluster;
+
+    const READINESS: Readiness = Readiness::Ready;
+    const USES: &'static [(Kind, Access)] = &[
+        (Kind::Cluster, Access::Manage),
+        (Kind::Secret, Access::Manage),
+        (Kind::ServiceAccount, Access::Manage),
+        (Kind::Pod, Access::Patch),
+        (Kind::ComponentDefinition, Access::Read),
+        (Kind::ComponentVersion, Access::Read),
+    ];
+    const IS_CRD_OPTIONAL: bool = true;
+    const NAMED_AFTER: Kind = Kind::RabbitmqCluster;
+
+    fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a RabbitmqCluster) {
+        cluster::reconcile(ctx, object);
+    }
+
+    /// Under the CRD of RabbitMQ's cluster operator the API server drops this field, so that operator's objects stay as
+    /// they are.
+    fn refusal_status(wait: &Wait, _: Option<i64>) -> Value {
+        json!({"waits": [wait]})
+    }
+
+    fn report_standstill<'a>(ctx: &mut Context<'a>, object: &'a RabbitmqCluster) {
+        cluster::report_standstill(ctx, object);
+    }
+
+    fn priority(object: &RabbitmqCluster, is_known: bool) -> Priority {
+        let status = object.status.as_ref().filter(|status| status.observed_generation.is_some());
+        priority_by_status(object, is_known, status.map(|status| (status.observed_generation, &status.waits[..])))
+    }
+}
 
 /// One controller serves every kind that declares something in a broker.
 pub struct TopologyController<T>(PhantomData<T>);

@@ -1,9 +1,10 @@
-//! The controllers of RabbitMQ's queues, users and other topology.
+//! The controllers of RabbitmqClusters, and of RabbitMQ's queues, users and other topology.
 //!
 //! The controllers do no I/O. [`broker`] has the types in which they ask for polls and changes, which the operator
 //! carries out through the management API.
 
 pub mod broker;
+mod cluster;
 mod controllers;
 mod topology;
 

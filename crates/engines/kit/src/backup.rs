@@ -25,6 +25,8 @@ pub struct BackupMethods {
     pub driver: &'static str,
     /// A regular expression for the ComponentDefinitions of every revision. Only those with a driver are matched.
     pub definitions: &'static str,
+    /// The volume that a backup is restored into.
+    pub volume: &'static str,
     /// Whether the engine has a primary. A backup is then taken from a replica, if one is ready.
     pub has_primary: bool,
     /// The name of the method for full backups.
@@ -70,6 +72,7 @@ impl BackupMethods {
         Self {
             driver,
             definitions,
+            volume: DATA_VOLUME,
             has_primary: false,
             full,
             incremental: None,
@@ -128,7 +131,7 @@ impl BackupMethods {
             action_set_name: self.action_set_name(name),
             compatible_method: if matches!(method, Method::Incremental) { self.full.into() } else { String::new() },
             snapshot_volumes: matches!(method, Method::Snapshot),
-            target_volumes: Some(TargetVolumes { volumes: vec![DATA_VOLUME.into()], ..Default::default() }),
+            target_volumes: Some(TargetVolumes { volumes: vec![self.volume.into()], ..Default::default() }),
             ..Default::default()
         };
         let target = matches!(method, Method::Continuous | Method::Snapshot)

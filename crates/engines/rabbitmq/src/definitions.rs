@@ -2,34 +2,37 @@
 
 use ashlar_api::{
     Action, AgentRevision, ClusterVar, ComponentDefinition, ComponentDefinitionSpec, DataVolume, ExecAction,
-    LetterCase, LifecycleActions, PasswordConfig, PodManagementPolicy, PodUpdatePolicy, ServiceVar, SystemAccount,
-    TargetPods, TlsVar, Var,
+    LetterCase, LifecycleActions, PasswordConfig, PluginPorts, PodManagementPolicy, PodUpdatePolicy, ServiceVar,
+    SystemAccount, TargetPods, TlsVar, Var,
     keys::annotation,
     parameters::{FileFormat, ParametersDefinitionSpec},
+    topology::server,
 };
 use ashlar_engine_kit::{
     OperationName, PodDefinitions, Revision, SharedDefinitions,
     definitions::{
         DATA_VOLUME, OPTIONAL, REQUIRED, Releases, cluster_definition, component_definition, component_version, config,
         config_template, container_port, default_service, driver_action, driver_command, driver_container, env,
-        env_from_field, env_from_resource, minor_versions, mount, named, password_var, patch_releases, readiness_probe,
-        restricted_pod, service_port, tls_files, topology, username_var, var,
+        env_from_field, env_from_resource, mount, named, password_var, patch_releases, readiness_probe, restricted_pod,
+        service_port, strings, tls_files, topology, username_var, var,
     },
     every_revision,
     parameters::{file_format, parameters_definition},
 };
-use k8s_openapi::api::core::v1::{Container, PodSpec, Probe, Volume};
+use k8s_openapi::api::core::v1::{Container, EnvVar, PodSpec, Probe, ServicePort, Volume};
 
 use crate::{
     NAME, backup,
-    versions::{DEFINITION_VERSION, UPGRADE_PATHS, VERSIONS, image},
+    driver::Layout,
+    server_definition,
+    versions::{DEFINITION_VERSION, SERIES, UPGRADE_PATHS, VERSIONS, image},
 };
 
 /// The user of the official image.
 const USER: i64 = 999;
 const ROOT: &str = "root";
 /// This account is no user. Its password is the secret by which the nodes know each other.
-const COOKIE: &str = "erlang-cookie";
+const COOKIE: &str = server::COOKIE_ACCOUNT;
 const CONFIG: &str = "config";
 const CONFIG_VOLUME: &str = "rabbitmq-config";
 const CONFIG_FILE: &str = "rabbitmq.conf";
@@ -43,13 +46,14 @@ pub fn for_pods(revision: Revision) -> PodDefinitions {
         ("enabled_plugins", include_str!("../templates/enabled_plugins")),
     ];
     PodDefinitions {
-        components: vec![definition(revision, &template)],
-        templates: vec![config_template(&template, &files)],
+        components: vec![definition(revision, &template), server_definition::definition(revision)],
+        templates: vec![config_template(&template, &files), server_definition::template(revision)],
     }
 }
 
 pub fn shared(revisions: &[Revision]) -> SharedDefinitions {
     let images = VERSIONS.iter().map(|&version| (version, image(version))).collect();
+    let definitions = [NAME, server::DEFINITION].map(|base| every_revision(revisions, base)).join("|");
     // By major number, so that a user's copy such as `rabbitmq-1-custom` has parameters too.
     let prefixes = Vec::from_iter(revisions.iter().map(|Revision(major, ..)| format!("{NAME}-{major}")));
     let file = ParametersDefinitionSpec {
@@ -59,16 +63,13 @@ pub fn shared(revisions: &[Revision]) -> SharedDefinitions {
         file_format_config: Some(file_format(FileFormat::Properties)),
         ..Default::default()
     };
-    let rules = vec![patch_releases(minor_versions(VERSIONS), image("${1}"))];
+    let rules = vec![patch_releases(SERIES, image("${1}"))];
     let table = include_str!("../parameters.tsv");
     SharedDefinitions {
         clusters: vec![cluster_definition(NAME, vec![topology("clustermode", &[(NAME, "rabbitmq-")])])],
-        versions: vec![component_version(
-            NAME,
-            [Releases { definitions: every_revision(revisions, NAME), images, rules }],
-        )],
+        versions: vec![component_version(NAME, [Releases { definitions, images, rules }])],
         parameters: vec![parameters_definition(&Revision::FIRST.name(NAME), table, NAME, file)],
-        backups: vec![backup::METHODS],
+        backups: vec![backup::METHODS, backup::SERVER_METHODS],
         ..Default::default()
     }
 }
@@ -80,15 +81,40 @@ fn definition(revision: Revision, template: &str) -> ComponentDefinition {
         (annotation::TLS_NEEDS_STOP, "true"),
         (annotation::UPGRADE_PATHS, UPGRADE_PATHS),
     ];
+    let agent_revision = |revision, protections: &str| AgentRevision { revision, protections: protections.into() };
     let spec = ComponentDefinitionSpec {
-        provider: "Ashlar".into(),
         description: "A RabbitMQ cluster whose quorum queues follow its members.".into(),
-        agent_revisions: vec![AgentRevision {
-            revision: 1,
-            protections: "plugins that are kept, the check for empty classic queues on a leaving node, the repair of \
-                damaged files, and the repair of the root user"
-                .into(),
-        }],
+        agent_revisions: vec![
+            agent_revision(
+                1,
+                "plugins that are kept, the check for empty classic queues on a leaving node, the repair of damaged \
+                 files, and the repair of the root user",
+            ),
+            agent_revision(3, "the component's list of plugins"),
+        ],
+        tls: Some(tls_files("ca.crt", "tls.crt", "tls.key")),
+        services: vec![default_service(CLIENT_PORTS.map(|(name, port)| service_port(name, port)).into())],
+        volumes: vec![DataVolume { name: DATA_VOLUME.into(), ..Default::default() }],
+        configs: vec![config(CONFIG, template, CONFIG_VOLUME)],
+        system_accounts: vec![account(ROOT, 16), cookie_account()],
+        vars: vars(),
+        runtime: runtime(),
+        ..common()
+    };
+    component_definition(&revision.name(NAME), &traits, spec)
+}
+
+/// What the definitions of a Cluster's broker and of a RabbitmqCluster's have in common.
+pub fn common() -> ComponentDefinitionSpec {
+    // The pods do not name these ports, because a new port would restart them.
+    let port = |port: server::Port| ServicePort { target_port: None, ..service_port(port.name, port.number) };
+    let ports = |listener: server::Listener| PluginPorts {
+        names: strings(listener.plugins),
+        port: Some(port(listener.plain)),
+        tls_port: Some(port(listener.tls)),
+    };
+    ComponentDefinitionSpec {
+        provider: "Ashlar".into(),
         service_kind: NAME.into(),
         service_version: DEFINITION_VERSION.into(),
         // After a full stop each node waits for the others, so all pods must start at once.
@@ -96,17 +122,14 @@ fn definition(revision: Revision, template: &str) -> ComponentDefinition {
         // A new image must not restart a node in place before the others have agreed.
         pod_upgrade_policy: Some(PodUpdatePolicy::ReCreate),
         pod_update_policy: Some(PodUpdatePolicy::PreferInPlace),
-        tls: Some(tls_files("ca.crt", "tls.crt", "tls.key")),
-        services: vec![default_service(CLIENT_PORTS.map(|(name, port)| service_port(name, port)).into())],
-        volumes: vec![DataVolume { name: DATA_VOLUME.into(), ..Default::default() }],
-        configs: vec![config(CONFIG, template, CONFIG_VOLUME)],
-        system_accounts: vec![account(ROOT, 16), account(COOKIE, 32)],
-        vars: vars(),
+        plugins: server::PLUGINS.map(ports).into(),
         lifecycle_actions: Some(actions()),
-        runtime: runtime(),
         ..Default::default()
-    };
-    component_definition(&revision.name(NAME), &traits, spec)
+    }
+}
+
+pub fn cookie_account() -> SystemAccount {
+    account(COOKIE, 32)
 }
 
 fn account(name: &str, password_length: i32) -> SystemAccount {
@@ -154,29 +177,37 @@ fn actions() -> LifecycleActions {
 fn runtime() -> PodSpec {
     let ports =
         [("epmd", 4369)].into_iter().chain(CLIENT_PORTS).chain([("communication", 25672), ("prometheus", 15692)]);
+    let pod = [env_from_field("POD_NAME", "metadata.name"), env_from_field("POD_NAMESPACE", "metadata.namespace")];
+    let node = "rabbit@$(POD_NAME).$(HEADLESS_SERVICE).$(POD_NAMESPACE)";
     let container = Container {
-        env: Some(vec![
-            env_from_field("POD_NAME", "metadata.name"),
-            env_from_field("POD_NAMESPACE", "metadata.namespace"),
-            env_from_resource("MEMORY_LIMIT", "limits.memory", Some("1")),
-            env_from_resource("CPU_LIMIT", "limits.cpu", Some("1")),
-            // The rest is set here and not by the driver, so that `kubectl exec ... rabbitmqctl` works.
-            env("RABBITMQ_NODENAME", "rabbit@$(POD_NAME).$(HEADLESS_SERVICE).$(POD_NAMESPACE)"),
-            env("RABBITMQ_USE_LONGNAME", "true"),
-            env("RABBITMQ_MNESIA_BASE", "/var/lib/rabbitmq/mnesia"),
-            env("RABBITMQ_ENABLED_PLUGINS_FILE", "/tmp/rabbitmq/enabled_plugins"),
-            env("RABBITMQ_CTL_ERL_ARGS", "+S 1:1 +Q 1024 +sbwt none +sbwtdcpu none +sbwtdio none"),
-            env("HOME", "/tmp/rabbitmq"),
-        ]),
+        env: Some([&pod[..], &variables(node, Layout::Cluster)].concat()),
         ports: Some(ports.map(|(name, number)| container_port(name, number)).collect()),
-        readiness_probe: Some(Probe { timeout_seconds: Some(5), failure_threshold: Some(2), ..readiness_probe() }),
-        volume_mounts: Some(vec![
-            mount(DATA_VOLUME, "/var/lib/rabbitmq"),
-            mount(CONFIG_VOLUME, "/etc/rabbitmq"),
-            mount("scratch", "/tmp"),
-        ]),
+        volume_mounts: Some(vec![mount(DATA_VOLUME, "/var/lib/rabbitmq"), mount(CONFIG_VOLUME, "/etc/rabbitmq")]),
         ..driver_container(NAME, &image(DEFINITION_VERSION))
     };
+    pod_around(container)
+}
+
+pub fn variables(node: &str, layout: Layout) -> Vec<EnvVar> {
+    // It would hide the flags of a RabbitmqCluster's `envConfig`, which may hold those for TLS between nodes.
+    let tool_flags = (layout == Layout::Cluster)
+        .then(|| env("RABBITMQ_CTL_ERL_ARGS", "+S 1:1 +Q 1024 +sbwt none +sbwtdcpu none +sbwtdio none"));
+    let common = [
+        env_from_resource("MEMORY_LIMIT", "limits.memory", Some("1")),
+        env_from_resource("CPU_LIMIT", "limits.cpu", Some("1")),
+        // The rest is set here and not by the driver, so that `kubectl exec ... rabbitmqctl` works.
+        env("RABBITMQ_NODENAME", node),
+        env("RABBITMQ_USE_LONGNAME", "true"),
+        env("RABBITMQ_MNESIA_BASE", "/var/lib/rabbitmq/mnesia"),
+        env("RABBITMQ_ENABLED_PLUGINS_FILE", layout.plugin_list()),
+    ];
+    common.into_iter().chain(tool_flags).chain([env("HOME", layout.home())]).collect()
+}
+
+pub fn pod_around(mut container: Container) -> PodSpec {
+    container.readiness_probe =
+        Some(Probe { timeout_seconds: Some(5), failure_threshold: Some(2), ..readiness_probe() });
+    container.volume_mounts.get_or_insert_default().push(mount("scratch", "/tmp"));
     let scratch = Volume { name: "scratch".into(), empty_dir: Some(Default::default()), ..Default::default() };
     PodSpec {
         termination_grace_period_seconds: Some(60),

@@ -4,9 +4,15 @@ mod backup;
 mod client;
 mod definitions;
 mod driver;
+mod server_definition;
 mod versions;
 
+use ashlar_api::topology::server;
 use ashlar_engine_kit::{DriverEntry, Engine, Revision, driver::ensure_series, example};
+use ashlar_protocol::image::ImageCheck;
+use futures::future::BoxFuture;
+
+use self::driver::Layout;
 
 const NAME: &str = "rabbitmq";
 
@@ -16,15 +22,25 @@ pub const ENGINES: &[Engine] = &[Engine {
     pod_definitions: definitions::for_pods,
     shared_definitions: definitions::shared,
     clients: &[client::RABBITMQCTL],
-    examples: &[example!("rabbitmq.yaml"), example!("rabbitmq-topology.yaml")],
+    examples: &[example!("rabbitmq.yaml"), example!("rabbitmq-topology.yaml"), example!("rabbitmq-cluster.yaml")],
     conformance: client::CONFORMANCE,
 }];
 
-pub const DRIVERS: &[DriverEntry] = &[DriverEntry {
-    name: NAME,
-    new: driver::new,
-    restore: Some(driver::restore),
-    check_image: Some(|check| {
-        Box::pin(async move { ensure_series("rabbitmqctl", "version", &check.version, 2).await })
-    }),
-}];
+pub const DRIVERS: &[DriverEntry] = &[
+    DriverEntry {
+        name: NAME,
+        new: |context| driver::new(context, Layout::Cluster),
+        restore: Some(|context, source| driver::restore(context, source, Layout::Cluster)),
+        check_image: Some(check_image),
+    },
+    DriverEntry {
+        name: server::DEFINITION,
+        new: |context| driver::new(context, Layout::RabbitmqCluster),
+        restore: Some(|context, source| driver::restore(context, source, Layout::RabbitmqCluster)),
+        check_image: Some(check_image),
+    },
+];
+
+fn check_image(check: ImageCheck) -> BoxFuture<'static, anyhow::Result<()>> {
+    Box::pin(async move { ensure_series("rabbitmqctl", "version", &check.version, 2).await })
+}

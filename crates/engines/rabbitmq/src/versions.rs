@@ -1,6 +1,10 @@
 //! The versions of RabbitMQ, and their images.
 
-pub const VERSIONS: &[&str] = &["3.12.14", "3.13.7", "4.0.9", "4.1.6", "4.2.1", "4.3.1"];
+/// The last is the default, so it is one that the tests run.
+pub const VERSIONS: &[&str] = &["3.12.14", "3.13.7", "4.0.9", "4.1.6", "4.2.1", "4.2.5"];
+
+/// The series whose patch releases run when a Cluster names them.
+pub const SERIES: [&str; 6] = ["3.12", "3.13", "4.0", "4.1", "4.2", "4.3"];
 
 /// The version whose image the ComponentDefinition itself names.
 pub const DEFINITION_VERSION: &str = "3.13.7";

@@ -6,6 +6,7 @@ mod session;
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result};
+use ashlar_api::topology::{RabbitmqCluster, server};
 use ashlar_api::{ComponentDefinition, names};
 use ashlar_client::api_error::explain;
 use ashlar_client::connection::Connection;
@@ -98,18 +99,24 @@ impl Options {
         let pod = connection.api::<Pod>().get(&replica.name).await.map_err(explain)?;
         let container = pod.spec.and_then(|spec| spec.containers.into_iter().next()).context("the pod is empty")?;
         let accounts = &definition.system_accounts;
-        let mut credentials = match accounts.iter().find(|account| account.init_account).or(accounts.first()) {
-            Some(account) => {
-                let secret = connection.api::<Secret>().get(&names::account_secret(&group.name, &account.name)).await;
+        let account = accounts.iter().find(|account| account.init_account).or(accounts.first());
+        let mut secret = account.map(|account| names::account_secret(&group.name, &account.name));
+        let mut tls_volume = definition.tls.as_ref().map(|tls| tls.volume_name.as_str());
+        // The one account of a RabbitmqCluster's definition is the Erlang cookie.
+        if component.definition.starts_with(server::DEFINITION) {
+            let broker = connection.api::<RabbitmqCluster>().get_opt(&self.subject.name).await.map_err(explain)?;
+            secret = broker.and_then(|broker| Some(broker.status?.binding?.name));
+            tls_volume = Some(server::TLS_VOLUME);
+        }
+        let mut credentials = match secret {
+            Some(name) => {
+                let secret = connection.api::<Secret>().get(&name).await;
                 secret.map_err(explain).context("cannot read the password")?.data.unwrap_or_default()
             }
             None => Default::default(),
         };
         let mut text = |key| String::from_utf8(credentials.remove(key).unwrap_or_default().0);
-        let has_tls = definition
-            .tls
-            .iter()
-            .any(|tls| container.volume_mounts.iter().flatten().any(|mount| mount.name == tls.volume_name));
+        let has_tls = container.volume_mounts.iter().flatten().any(|mount| Some(mount.name.as_str()) == tls_volume);
         let engine = Engine::of(&definition.service_kind);
         let entrances = engine.entrances(&container, has_tls);
         let user = text("username")?;

@@ -65,6 +65,9 @@ struct ComponentGroup<'a> {
 type ComponentGroups<'a> = BTreeMap<String, ComponentGroup<'a>>;
 
 pub fn reconcile<'a>(ctx: &mut Context<'a>, cluster: &'a Cluster) {
+    if teardown::will_be_recreated(ctx, cluster) {
+        return teardown::orphan(ctx, cluster);
+    }
     let mut groups = observe(ctx, cluster);
     let mut restored = restore::progress(cluster);
     if !deletion::lives_on(cluster) {

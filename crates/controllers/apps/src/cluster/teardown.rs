@@ -10,7 +10,7 @@ use ashlar_kinds::{AnyObject, Key, Kind};
 use ashlar_runtime::Context;
 use ashlar_shared::{
     deletion::{self, ACCESSORIES},
-    index,
+    index, lookup,
 };
 use ashlar_workload::instance_set;
 use serde_json::json;
@@ -21,9 +21,21 @@ use super::{
     orphans, scope, shard_actions,
 };
 
+/// Whether the Cluster was deleted while its RabbitmqCluster still wants it, and so will make a successor.
+pub fn will_be_recreated(ctx: &Context, cluster: &Cluster) -> bool {
+    let owner = lookup::rabbitmq_cluster_of(cluster).filter(|_| cluster.is_terminating());
+    let owner = owner.and_then(|key| ctx.get_any(&key));
+    owner.is_some_and(|owner| cluster.is_owned_by(owner) && !owner.is_terminating())
+}
+
+/// Lets the Cluster go, and leaves all that it owns.
+pub fn orphan(ctx: &mut Context, cluster: &Cluster) {
+    deletion::orphan(ctx, cluster, &scope(cluster), &[Kind::Component, Kind::Service, Kind::Secret]);
+}
+
 pub fn reconcile(ctx: &mut Context, cluster: &Cluster, groups: &mut ComponentGroups) {
     if cluster.has_finalizer("orphan") {
-        return deletion::orphan(ctx, cluster, &scope(cluster), &[Kind::Component, Kind::Service, Kind::Secret]);
+        return orphan(ctx, cluster);
     }
     for group in groups.values_mut() {
         group.is_wanted = false;

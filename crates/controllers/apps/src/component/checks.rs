@@ -6,7 +6,9 @@ use ashlar_runtime::Context;
 use ashlar_shared::{ordinals::MAX_REPLICAS, pods, quantity, validate::distinct};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
-use super::{ResolvedComponent, access, images, plugins, pod_spec, rendering::Template, services, tls, upgrades, volumes};
+use super::{
+    ResolvedComponent, access, images, plugins, pod_spec, rendering::Template, services, tls, upgrades, volumes,
+};
 
 const MAX_NAME: usize = 63;
 

@@ -3,7 +3,7 @@
 //! The choices are stored in the Backup, because a Backup must outlive its BackupPolicy.
 
 use ashlar_api::{
-    Cluster, Component, ComponentDefinition, Reason,
+    Cluster, Component, Reason,
     backup::{
         ActionSet, Backup, BackupMethod, BackupPhase, BackupPolicy, BackupStatus, BackupType, Encryption,
         SelectedTarget,

@@ -32,7 +32,8 @@ impl Operation<'_, '_> {
             && edited.spec != self.cluster.spec
             && self.request.spec.r#type != OpsType::Restart
         {
-            let remedy = format!("Edit it instead: `kubectl edit rabbitmqcluster -n {} {}`.", owner.namespace, owner.name);
+            let remedy =
+                format!("Edit it instead: `kubectl edit rabbitmqcluster -n {} {}`.", owner.namespace, owner.name);
             let wait = owner.wait(Reason::Unsupported, "it writes the Cluster's spec, and would undo the change");
             return Err(wait.with_remedy(remedy).into());
         }

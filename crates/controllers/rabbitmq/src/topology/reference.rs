@@ -4,7 +4,7 @@ use ashlar_api::{
     Cluster, Reason, Wait,
     keys::{annotation, label},
     names,
-    topology::RabbitmqCluster,
+    topology::{RabbitmqCluster, server},
 };
 use ashlar_kinds::{AnyObject, Key, Kind};
 use ashlar_runtime::Context;
@@ -156,7 +156,7 @@ fn address(
 fn from_rabbitmq_cluster(ctx: &Context, cluster: &RabbitmqCluster) -> Result<Connection, Wait> {
     let spec = &cluster.spec;
     let namespace = cluster.namespace();
-    check_running(cluster, cluster.is_terminating(), spec.replicas == Some(0))?;
+    check_running(cluster, cluster.is_terminating(), spec.node_count() == 0)?;
     let vault = spec.secret_backend.as_ref().and_then(|backend| backend.vault.as_ref());
     if vault.is_some_and(|vault| !vault.default_user_path.is_empty()) {
         return Err(vault_refusal(cluster, "Refer to the broker with a connectionSecret."));
@@ -168,21 +168,15 @@ fn from_rabbitmq_cluster(ctx: &Context, cluster: &RabbitmqCluster) -> Result<Con
         cluster
             .key()
             .wait(Reason::MissingValue, "its status names no Service and Secret yet")
-            .with_remedy("Check RabbitMQ's cluster operator.")
+            .with_remedy("See why the RabbitmqCluster is not ready.")
     })?;
 
     let tls = spec.tls.clone().unwrap_or_default();
     let has_tls = !tls.secret_name.is_empty()
         || vault.and_then(|vault| vault.tls.as_ref()).is_some_and(|tls| !tls.pki_issuer_path.is_empty());
     let is_tls = has_tls && (tls.is_required || !ctx.settings().prefers_plain_http);
-    let settings = spec
-        .rabbitmq
-        .iter()
-        .flat_map(|rabbitmq| rabbitmq.additional_config.lines())
-        .filter_map(|line| line.split_once('='));
-    let prefix = settings.rev().find(|(name, _)| name.trim() == "management.path_prefix");
-    let prefix =
-        prefix.and_then(|(_, value)| value.split('#').next()).unwrap_or_default().trim().trim_matches(['"', '\'']);
+    let settings = spec.rabbitmq.as_ref().map_or("", |rabbitmq| &rabbitmq.additional_config);
+    let prefix = server::setting(settings, "management.path_prefix").unwrap_or_default();
     let connection = address(ctx, cluster, ctx.require(namespace, service)?, is_tls, prefix)?;
 
     let secret_names = [&tls.ca_secret_name, &tls.secret_name].into_iter().filter(|name| !name.is_empty());

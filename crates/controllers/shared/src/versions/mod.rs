@@ -156,6 +156,15 @@ fn releases<'a>(ctx: &Context<'a>, definition: &ComponentDefinition) -> Vec<&'a 
     found
 }
 
+/// The versions that are listed for the definitions that a pattern selects, oldest first.
+pub fn listed<'a>(ctx: &Context<'a>, pattern: &str) -> Vec<&'a str> {
+    let definitions = candidates::<ComponentDefinition>(ctx, pattern).unwrap_or_default();
+    let releases = definitions.into_iter().flat_map(|definition| releases(ctx, definition));
+    let mut versions = Vec::from_iter(releases.map(|release| release.service_version.as_str()));
+    versions.sort_by(|left, right| compare_versions(left, right));
+    versions
+}
+
 /// Whether a release, or the definition itself, has images for this version.
 pub fn is_listed(ctx: &Context, definition: &ComponentDefinition, version: &str) -> bool {
     version == definition.spec.service_version

@@ -13,7 +13,7 @@ pub async fn ensure_series(program: &str, argument: &str, version: &str, parts: 
     let printed = async { output(Command::new(program).arg(argument).env("HOME", "/tmp"), TIMEOUT).await?.checked() };
     let printed = printed.await.with_context(|| format!("it has no {program} that runs"))?;
     let [found, wanted] = [printed.as_str(), version].map(|text| series(text, parts));
-    ensure!(found == wanted, "its {program} is of the series {found}, and serviceVersion is {version}");
+    ensure!(found == wanted, ashlar_protocol::image::wrong_series(program, &found, version));
     Ok(())
 }
 

@@ -108,6 +108,9 @@ handle(keep_off, #{<<"vhost">> := VHost, <<"component">> := Kind, <<"name">> := 
     ok = ashlar_links:keep_off(VHost, Kind, Name, Value);
 handle(enable_flags, _) ->
     ok = rabbit_feature_flags:enable(disabled_flags());
+handle(rebalance, _) ->
+    spawn(fun() -> catch rabbit_amqqueue:rebalance(all, <<".*">>, <<".*">>) end),
+    ok;
 %% Connections between nodes have a cache of their own.
 handle(reload_certificates, _) ->
     _ = (catch gen_server:call(ssl_pem_cache_dist, {unconditionally_clear_pem_cache, []})),

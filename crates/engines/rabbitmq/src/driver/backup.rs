@@ -1,6 +1,6 @@
 //! Backup and restore of the broker's definitions. Messages are not backed up.
 
-use std::fs;
+use std::{fs, path::PathBuf};
 
 use anyhow::{Context as _, Result, ensure};
 use ashlar_agent::{Context, RestoreSource, Sink};
@@ -14,29 +14,33 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::{
-    RabbitMq, USER,
+    Layout, RabbitMq,
     bridge::{Change, Status},
     definitions::Definitions,
-    launch::DATA_DIR,
+    layout::DATA_DIR,
     plugins::{Choices, Names},
     quorum::NodeName,
-    volume::unless_absent,
+    volume::{RECORD_FILE, unless_absent},
 };
 
 /// Holds the restored definitions until the broker has imported them.
-const RESTORED: &str = "/var/lib/rabbitmq/restored-definitions.json";
+const RESTORED: &str = "restored-definitions.json";
 pub const SHOVEL_PLUGIN: &str = "rabbitmq_shovel";
 
 /// Saves a backup on an unused volume, for the broker to import once the cluster has formed.
-pub fn restore(context: Context, source: RestoreSource) -> BoxFuture<'static, Result<()>> {
+pub fn restore(context: Context, source: RestoreSource, layout: Layout) -> BoxFuture<'static, Result<()>> {
     Box::pin(async move {
-        ensure!(!context.path(DATA_DIR).exists(), "the volume holds a node that has been in service");
+        let mut names =
+            fs::read_dir(context.path(DATA_DIR)).into_iter().flatten().flatten().map(|file| file.file_name());
+        let has_served = names.any(|name| name == RECORD_FILE || name.to_string_lossy().contains('@'));
+        ensure!(!has_served, "the volume holds a node that has been in service");
         // A node that joins gets the cluster's definitions, and must not bring back what has been deleted there.
         if source.as_replica {
             return Ok(());
         }
-        source.save_full(&context.path(RESTORED)).await?;
-        ashlar_engine_kit::driver::sync_volume(&context.path(RESTORED)).await
+        let path = context.path(&layout.on_volume(RESTORED));
+        source.save_full(&path).await?;
+        ashlar_engine_kit::driver::sync_volume(&path).await
     })
 }
 
@@ -46,7 +50,7 @@ impl RabbitMq {
             return Ok(Value::Null);
         }
         ensure!(matches!(what, Extract::Full | Extract::Files), "this engine has no log to archive");
-        ensure!(!self.context.path(RESTORED).exists(), "this broker has not imported its own backup yet");
+        ensure!(!self.restored_path().exists(), "this broker has not imported its own backup yet");
         let start = Timestamp::now();
         self.membership().await?;
         let status = self.bridge.status().await?;
@@ -57,8 +61,12 @@ impl RabbitMq {
         Ok(json!(FullBackup { start, end: Timestamp::now(), metadata: Value::Null, notices: Vec::new() }))
     }
 
+    fn restored_path(&self) -> PathBuf {
+        self.context.path(&self.layout.on_volume(RESTORED))
+    }
+
     fn restored(&self) -> Result<Option<Definitions>> {
-        let text = unless_absent(fs::read(self.context.path(RESTORED)))?;
+        let text = unless_absent(fs::read(self.restored_path()))?;
         text.map(|text| serde_json::from_slice(&text).context("the backup's definitions are damaged")).transpose()
     }
 
@@ -68,7 +76,9 @@ impl RabbitMq {
         let Some(definitions) = self.restored()? else { return Ok(Choices::new()) };
         let mut choices = definitions.plugins();
         if self.has_static_shovels() {
-            let all = template.iter().chain(choices.keys()).filter(|name| name.starts_with(SHOVEL_PLUGIN));
+            let listed = self.listed_plugins();
+            let all =
+                template.iter().chain(&listed).chain(choices.keys()).filter(|name| name.starts_with(SHOVEL_PLUGIN));
             let off = Vec::from_iter(all.map(|name| (name.clone(), false)));
             choices.extend(off);
         }
@@ -78,7 +88,7 @@ impl RabbitMq {
     /// Imports the restored definitions once all nodes have joined, so that queues get all their replicas from the
     /// start.
     pub(super) async fn import_restored(&self, status: &Status) -> Result<Option<Waiting>> {
-        if !self.context.path(RESTORED).exists() {
+        if !self.restored_path().exists() {
             return Ok(None);
         }
         let is_up =
@@ -91,13 +101,13 @@ impl RabbitMq {
         if let Some(definitions) = self.restored()? {
             self.import(definitions).await.context("cannot import the backup's definitions")?;
         }
-        fs::remove_file(self.context.path(RESTORED))?;
+        fs::remove_file(self.restored_path())?;
         nix::unistd::sync();
         Ok(None)
     }
 
     async fn import(&self, definitions: Definitions) -> Result<()> {
-        let parts = definitions.split(&self.context.require(USER)?);
+        let parts = definitions.split(&self.login()?.unwrap_or_default().user);
         self.bridge.change(Change::Import { definitions: &parts.base }).await?;
         for link in &parts.links {
             self.bridge.change(Change::KeepOff(link)).await?;

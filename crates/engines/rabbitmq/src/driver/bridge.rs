@@ -145,6 +145,8 @@ pub enum Change<'a> {
         definitions: &'a Definitions,
     },
     EnableFlags,
+    /// Begins to spread the leaders of all queues over the nodes.
+    Rebalance,
     ReloadCertificates,
 }
 

@@ -1,16 +1,19 @@
 //! RabbitMQ: forms one cluster, and moves quorum queue replicas as nodes join and leave. See `docs/rabbitmq.md`.
 
+mod account;
 mod backup;
 mod bridge;
 mod damage;
 mod definitions;
 mod formation;
 mod launch;
+mod layout;
 mod membership;
 mod notices;
 mod peers;
 mod plugins;
 mod quorum;
+mod settings;
 mod supervision;
 mod volume;
 
@@ -28,7 +31,10 @@ use async_trait::async_trait;
 use serde_json::Value;
 use tokio::sync::Mutex;
 
-pub use self::backup::restore;
+pub use self::{
+    backup::restore,
+    layout::{LOGIN_FOLDER, Layout},
+};
 use self::{bridge::Bridge, membership::Eviction, plugins::Plugins, quorum::NodeName, volume::Volume};
 
 const USER: &str = "RABBITMQ_DEFAULT_USER";
@@ -40,6 +46,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 struct RabbitMq {
     this: Weak<Self>,
     context: Context,
+    layout: Layout,
     node: NodeName,
     volume: Volume,
     bridge: Bridge,
@@ -47,17 +54,19 @@ struct RabbitMq {
     evictions: Mutex<BTreeMap<NodeName, Eviction>>,
 }
 
-pub fn new(context: Context) -> anyhow::Result<Arc<dyn Driver>> {
-    context.add_secret(&context.require(PASSWORD)?);
+pub fn new(context: Context, layout: Layout) -> anyhow::Result<Arc<dyn Driver>> {
+    context.var(PASSWORD).inspect(|password| context.add_secret(password));
     context.add_secret(&context.require(COOKIE)?);
     let node = NodeName(context.require("RABBITMQ_NODENAME")?);
-    let volume = Volume::open(context.path(launch::DATA_DIR), &node)?;
-    let bridge = Bridge { socket: context.path(launch::BRIDGE_SOCKET) };
-    let plugins = Plugins::open(context.path(launch::PLUGIN_LIST), context.path(launch::PLUGIN_RECORD))?;
+    let volume = Volume::open(context.path(layout::DATA_DIR), &node, layout)?;
+    let bridge = Bridge { socket: context.path(layout::BRIDGE_SOCKET) };
+    let record = context.path(&layout.on_volume("ashlar-plugins-v1.json"));
+    let plugins = Plugins::open(context.path(layout.plugin_list()), record)?;
     let evictions = Mutex::default();
     Ok(Arc::<RabbitMq>::new_cyclic(|this| RabbitMq {
         this: this.clone(),
         context,
+        layout,
         node,
         volume,
         bridge,

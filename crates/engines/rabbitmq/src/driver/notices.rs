@@ -1,6 +1,6 @@
 //! Notices: what users should know about a node, although it blocks nothing.
 
-use super::{RabbitMq, backup::SHOVEL_PLUGIN, bridge::Status, plugins::Names, quorum::FAULT_TOLERANT_SIZE};
+use super::{Layout, RabbitMq, backup::SHOVEL_PLUGIN, bridge::Status, plugins::Names, quorum::FAULT_TOLERANT_SIZE};
 
 impl RabbitMq {
     /// A resource alarm is a notice and not a wait reason, since it must not block the update that raises the limit.
@@ -9,9 +9,8 @@ impl RabbitMq {
         let alarm = |resource| format!("{pod} is short of {resource}, so RabbitMQ blocks all publishers.");
         let mut notices: Vec<_> = status.alarms.iter().map(alarm).collect();
         notices.extend(status.overridden.iter().map(|setting| {
-            format!(
-                "{setting} was changed by hand on {pod}, until that pod restarts. `ashlar configure` keeps a value."
-            )
+            let place = if self.layout == Layout::Cluster { "`ashlar configure`" } else { "additionalConfig" };
+            format!("{setting} was changed by hand on {pod}, until that pod restarts. {place} keeps a value.")
         }));
         notices.extend(
             missing_plugins.iter().map(|name| format!("The plugin {name} is enabled, but the image lacks it.")),
@@ -35,12 +34,23 @@ impl RabbitMq {
                 "The shovels of advanced.config are off. `rabbitmq-plugins enable {SHOVEL_PLUGIN}` starts them."
             ));
         }
+        if status.lacks_flags && self.layout == Layout::RabbitmqCluster && !self.enables_flags() {
+            notices.push(
+                "Some of this version's feature flags are off, and the next upgrade needs them. Run `rabbitmqctl \
+                 enable_feature_flag all`, or set autoEnableAllFeatureFlags."
+                    .into(),
+            );
+        }
         let Some(configuration) = self.context.configuration() else { return notices };
         if configuration.replicas.len() < FAULT_TOLERANT_SIZE {
             notices.push("With fewer than three members, queues are unavailable while any member restarts.".into());
         }
         if !configuration.durable {
-            notices.push("There is no volume claim named data, so a pod loses its data when it is replaced.".into());
+            let cause = match self.layout {
+                Layout::Cluster => "There is no volume claim named data",
+                Layout::RabbitmqCluster => "The storage is 0",
+            };
+            notices.push(format!("{cause}, so a pod loses its data when it is replaced."));
         }
         notices
     }

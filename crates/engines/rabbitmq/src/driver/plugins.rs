@@ -1,4 +1,4 @@
-//! Plugins that are enabled or disabled by hand.
+//! Plugins: those that the Component lists, and those that are enabled or disabled by hand.
 //!
 //! `rabbitmq-plugins` edits a file that is lost with the pod. The driver detects each edit, stores it on the volume,
 //! and shares it as a global parameter, which every node applies and every backup holds.
@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     RabbitMq,
+    backup::SHOVEL_PLUGIN,
     bridge::{Change, Status},
     volume::{unless_absent, write_durably},
 };
@@ -47,6 +48,8 @@ struct Record {
 struct State {
     record: Record,
     template: Names,
+    /// The Component's `plugins`, which cannot be disabled by hand.
+    declared: Names,
     /// The list that the broker runs with. None after an edit, until the list is applied again.
     applied: Option<Names>,
     edited_at: Option<Instant>,
@@ -84,7 +87,7 @@ impl State {
         let is_name = |name: &str| name.len() < 256 && parse(name).contains(name);
         let added = choices.iter().filter(|(name, is_on)| **is_on && is_name(name)).map(|(name, _)| name);
         let kept = self.template.iter().filter(|name| *name == MANAGEMENT || choices.get(*name) != Some(&false));
-        kept.chain(added).cloned().collect()
+        kept.chain(added).chain(&self.declared).cloned().collect()
     }
 }
 
@@ -95,14 +98,22 @@ impl Plugins {
         Ok(Self { list, record, state: Shared::new(State { record: found.unwrap_or_default(), ..Default::default() }) })
     }
 
-    /// Writes the list that the broker starts with. `restored` are choices that the cluster does not have yet.
-    pub fn prepare(&self, template: Names, restored: Choices) -> anyhow::Result<()> {
+    pub fn declare(&self, names: Names) {
+        self.state.with(|state| state.declared = names);
+    }
+
+    /// Adds choices that the cluster does not have yet.
+    pub fn choose(&self, choices: Choices) -> anyhow::Result<()> {
+        self.update(|record| {
+            record.shared.extend(choices.clone());
+            record.pending.extend(choices);
+        })
+    }
+
+    /// Writes the list that the broker starts with.
+    pub fn prepare(&self, template: Names) -> anyhow::Result<()> {
         self.state.with(|state| state.template = template);
         self.note_edits()?;
-        self.update(|record| {
-            record.shared.extend(restored.clone());
-            record.pending.extend(restored);
-        })?;
         let list = self.state.with(|state| state.list_for(&state.record.shared));
         self.write_list(&list)?;
         self.state.with(|state| {
@@ -172,10 +183,28 @@ impl Plugins {
 }
 
 impl RabbitMq {
+    /// The Component's `plugins`.
+    pub(super) fn listed_plugins(&self) -> Names {
+        parse(&self.context.var(ashlar_protocol::pod::env::PLUGINS).unwrap_or_default())
+    }
+
+    /// The listed plugins that are to run. In a restored broker, static shovels could take the original's messages, so
+    /// their plugin stays off until it is enabled by hand.
+    pub(super) fn declared_plugins(&self) -> Names {
+        let mut names = self.listed_plugins();
+        if self.plugins.with_pending(&self.plugins.shared()).get(SHOVEL_PLUGIN) == Some(&false)
+            && self.has_static_shovels()
+        {
+            names.retain(|name| !name.starts_with(SHOVEL_PLUGIN));
+        }
+        names
+    }
+
     /// Shares this node's edits, and applies those of the others. Returns whether the broker's plugins may have
     /// changed.
     pub(super) async fn sync_plugins(&self, status: &Status) -> anyhow::Result<bool> {
         let plugins = &self.plugins;
+        plugins.declare(self.declared_plugins());
         if !plugins.state.with(|state| state.record.has_adopted) {
             self.adopt_plugins(status).await?;
         }
@@ -186,7 +215,7 @@ impl RabbitMq {
         let (list, pending, template, is_applied) = plugins.state.with(|state| {
             let list = state.list_for(&choices);
             let is_applied = state.applied.as_ref() == Some(&list);
-            (list, state.record.pending.clone(), state.template.clone(), is_applied)
+            (list, state.record.pending.clone(), &state.template | &self.listed_plugins(), is_applied)
         });
         // An edit that is made during the calls below stays pending.
         let settle = |record: &mut Record| record.pending.retain(|name, is_on| pending.get(name) != Some(is_on));
@@ -229,9 +258,8 @@ impl RabbitMq {
         let types = self.bridge.unknown_exchange_types().await?;
         found.extend(types.iter().filter_map(|name| for_exchange_type(name)).map(String::from));
         let known = self.plugins.with_pending(&status.plugins);
-        self.plugins
-            .state
-            .with(|state| found.retain(|name| !state.template.contains(name) && !known.contains_key(name)));
+        let listed = self.plugins.state.with(|state| &state.template | &state.declared);
+        found.retain(|name| !listed.contains(name) && !known.contains_key(name));
         self.plugins.update(|record| {
             record.pending.extend(found.into_iter().map(|name| (name, true)));
             record.has_adopted = true;
@@ -253,7 +281,7 @@ mod tests {
         let list = root.path().join("enabled_plugins");
         let start = |template| {
             let plugins = Plugins::open(list.clone(), root.path().join("record")).unwrap();
-            plugins.prepare(parse(template), Choices::new()).unwrap();
+            plugins.prepare(parse(template)).unwrap();
             plugins
         };
         let plugins = start("% Ours, with c.\n[a, 'b'].");
@@ -271,6 +299,12 @@ mod tests {
         plugins.set_shared(edits.clone()).unwrap();
         let plugins = start("[b, d].");
         assert_eq!((plugins.listed(), plugins.with_pending(&Choices::new())), (parse("c d"), edits));
+    }
+
+    #[test]
+    fn a_listed_plugin_cannot_be_disabled_by_hand() {
+        let state = State { template: parse("a b"), declared: parse("b c"), ..Default::default() };
+        assert_eq!(state.list_for(&choices([("a", false), ("b", false), ("c", false)])), parse("b c"));
     }
 
     #[test]

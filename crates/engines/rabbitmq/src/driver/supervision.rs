@@ -7,14 +7,15 @@ use std::{
 };
 
 use anyhow::Context as _;
-use ashlar_engine_kit::driver::{CertificateWatch, Certificates};
+use ashlar_api::topology::server;
+use ashlar_engine_kit::driver::CertificateWatch;
 use ashlar_protocol::Waiting;
 
 use super::{
-    COOKIE, PASSWORD, RETRY_INTERVAL, RabbitMq, USER,
+    COOKIE, Layout, RETRY_INTERVAL, RabbitMq,
+    account::Login,
     bridge::{Change, Repair, Status},
     damage::{Inspections, Verdict, damaged},
-    launch::write_cookie,
     plugins::Names,
     quorum::{NodeName, pods},
     volume::Stage,
@@ -47,7 +48,8 @@ struct Run {
     is_current: bool,
     current: BTreeSet<String>,
     inspections: Inspections,
-    applied_password: Option<String>,
+    has_rebalanced: bool,
+    applied_login: Option<Login>,
     applied_cookie: Option<String>,
     applied_certificate: CertificateWatch,
 }
@@ -185,7 +187,7 @@ impl RabbitMq {
             return Ok(Some(self.explain_not_running(run, status)));
         }
         self.record_membership(run, status).await?;
-        let account = self.apply_account(run).await;
+        let account = self.apply_account(&mut run.applied_login).await;
         let plugins = self.apply_plugins(run, status).await;
         self.context.set_ready(self.is_serving(run, status));
         if status.drained && !run.is_marked_as_leaving {
@@ -199,8 +201,7 @@ impl RabbitMq {
         }
         self.inspect(&mut run.inspections, status).await?;
         account.and(plugins)?;
-        // The next upgrade needs the flags, so this one is not finished without them. A user's own list is left alone.
-        if status.lacks_flags && self.context.var("RABBITMQ_FEATURE_FLAGS").is_none() {
+        if status.lacks_flags && self.enables_flags() {
             self.context.set_waiting(Some(waiting("this version's feature flags are being enabled", "")));
             self.bridge.change(Change::EnableFlags).await.context("cannot enable the feature flags")?;
         }
@@ -208,6 +209,7 @@ impl RabbitMq {
         if let Some(problem) = run.inspections.problem.clone().or(catching_up) {
             return Ok(Some(problem));
         }
+        self.rebalance(run, status).await?;
         match self.find_partition(status).await {
             None => self.import_restored(status).await,
             partition => Ok(partition),
@@ -266,7 +268,9 @@ impl RabbitMq {
         let repairs =
             if is_bootstrapping || has_new_id { self.ensure_account(true).await? } else { Default::default() };
         if is_bootstrapping || repairs.contains(&Repair::Account) {
-            self.bridge.change(Change::RemoveGuest).await?;
+            if self.login()?.is_none_or(|login| login.user != "guest") {
+                self.bridge.change(Change::RemoveGuest).await?;
+            }
             if !is_bootstrapping {
                 let text = "RabbitMQ has started without its queues and users, as after `rabbitmqctl reset`.";
                 self.bridge.change(Change::NoteLoss { text }).await?;
@@ -287,23 +291,23 @@ impl RabbitMq {
         })
     }
 
-    async fn apply_account(&self, run: &mut Run) -> anyhow::Result<()> {
-        let password = Some(self.context.require(PASSWORD)?);
-        self.ensure_account(run.applied_password != password).await?;
-        run.applied_password = password;
-        Ok(())
+    /// The next upgrade needs the flags, but they rule out a way back. So a RabbitmqCluster must ask for them, and a
+    /// user's own list is left alone.
+    pub(super) fn enables_flags(&self) -> bool {
+        let is_wanted = self.layout == Layout::Cluster || self.context.var(server::ENABLES_FLAGS).is_some();
+        is_wanted && self.context.var("RABBITMQ_FEATURE_FLAGS").is_none()
     }
 
-    /// The operator logs in with this account, so any change to it by hand is reverted.
-    pub(super) async fn ensure_account(&self, is_new: bool) -> anyhow::Result<Vec<Repair>> {
-        let user = self.context.require(USER)?;
-        let password = self.context.require(PASSWORD)?;
-        let repairs = self.bridge.ensure_account(&user, &password, is_new).await;
-        let repairs = repairs.with_context(|| format!("cannot set the account {user}"))?;
-        if !repairs.is_empty() {
-            tracing::info!("set for the user {user}: {repairs:?}");
+    /// Spreads the queues' leaders of a RabbitmqCluster. Its first node does that, since an update restarts it last.
+    async fn rebalance(&self, run: &mut Run, status: &Status) -> anyhow::Result<()> {
+        let is_wanted = self.layout == Layout::RabbitmqCluster && self.context.var(server::SKIPS_REBALANCE).is_none();
+        let is_first = self.desired_nodes().is_some_and(|nodes| nodes.len() > 1 && nodes[0] == self.node);
+        let is_whole = status.members.iter().all(|node| *node == self.node || status.connected.contains(node));
+        if is_wanted && is_first && is_whole && !run.has_rebalanced {
+            self.bridge.change(Change::Rebalance).await.context("cannot rebalance the queues")?;
+            run.has_rebalanced = true;
         }
-        Ok(repairs)
+        Ok(())
     }
 
     /// A plugin that fails to start is reported, but does not make the node unready.
@@ -320,7 +324,7 @@ impl RabbitMq {
         let reload = async {
             self.bridge.change(Change::ReloadCertificates).await.map(drop).context("cannot reload the certificate")
         };
-        run.applied_certificate.reload_if_changed(Certificates::find(&self.context).as_ref(), reload).await
+        run.applied_certificate.reload_if_changed(self.certificates().as_ref(), reload).await
     }
 
     /// Applies a changed cookie. Open connections stay open, and every node gets the cookie before it needs a new
@@ -328,7 +332,7 @@ impl RabbitMq {
     async fn apply_cookie(&self, run: &mut Run) -> anyhow::Result<()> {
         let cookie = self.context.require(COOKIE)?;
         if run.applied_cookie.as_ref() != Some(&cookie) {
-            write_cookie(&self.context, &cookie)?;
+            self.write_cookie(&cookie)?;
             self.bridge.change(Change::SetCookie { cookie: &cookie }).await.context("cannot set the cookie")?;
             run.applied_cookie = Some(cookie);
         }

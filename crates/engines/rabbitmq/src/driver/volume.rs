@@ -1,8 +1,9 @@
 //! The record on the data volume of this node's cluster membership.
 
 use std::{
-    fs::{self, File},
+    fs::{self, File, Permissions},
     io::{self, ErrorKind, Write},
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     sync::{Mutex, MutexGuard, PoisonError},
 };
@@ -10,10 +11,10 @@ use std::{
 use anyhow::Context as _;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 
-use super::quorum::NodeName;
+use super::{Layout, quorum::NodeName};
 
 /// The record is inside the data folder, so that one rename moves both.
-const RECORD_FILE: &str = "ashlar.json";
+pub const RECORD_FILE: &str = "ashlar.json";
 const RECORD_VERSION: u32 = 1;
 /// The least free space with which the broker accepts messages.
 const SPARE_BYTES: u64 = 64 << 20;
@@ -56,6 +57,9 @@ pub struct Record {
     /// A digest of the version and the settings with which the broker last started.
     #[serde(default)]
     pub started_with: String,
+    /// A digest of a RabbitmqCluster's default user, as last seen.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub login: String,
 }
 
 impl Record {
@@ -66,6 +70,7 @@ impl Record {
             cluster_id: String::new(),
             peers: Vec::new(),
             started_with: String::new(),
+            login: String::new(),
         }
     }
 
@@ -78,11 +83,13 @@ impl Record {
 
 pub struct Volume {
     folder: PathBuf,
+    node: NodeName,
+    layout: Layout,
     record: Mutex<Record>,
 }
 
 impl Volume {
-    pub fn open(folder: PathBuf, node: &NodeName) -> anyhow::Result<Self> {
+    pub fn open(folder: PathBuf, node: &NodeName, layout: Layout) -> anyhow::Result<Self> {
         let path = folder.join(RECORD_FILE);
         let has_data =
             unless_absent(fs::read_dir(folder.join(&node.0)))?.is_some_and(|mut files| files.next().is_some());
@@ -99,7 +106,7 @@ impl Volume {
         anyhow::ensure!(record.version == RECORD_VERSION, "{} is from a newer Ashlar", path.display());
         // Started without its data, a member would become a second cluster.
         let record = if record.stage.is_member() && !has_data { Record::new(Stage::Empty) } else { record };
-        Ok(Self { folder, record: Mutex::new(record) })
+        Ok(Self { folder, node: node.clone(), layout, record: Mutex::new(record) })
     }
 
     pub fn record(&self) -> Record {
@@ -129,7 +136,7 @@ impl Volume {
         self.update(|record| record.stage = stage)
     }
 
-    /// Makes the node empty, and keeps its data as `mnesia.former`, replacing any older copy.
+    /// Makes the node empty, and keeps its data in `mnesia.former` at the top of the volume, replacing any older copy.
     pub fn move_aside(&self) -> anyhow::Result<()> {
         self.move_to("former").map(|path| tracing::warn!("this node is no member; its data is now {}", path.display()))
     }
@@ -147,11 +154,32 @@ impl Volume {
     }
 
     fn move_to(&self, extension: &str) -> anyhow::Result<PathBuf> {
-        let target = self.folder.with_extension(extension);
-        unless_absent(fs::remove_dir_all(&target))?;
-        unless_absent(fs::rename(&self.folder, &target))?;
+        let target = match self.layout {
+            Layout::Cluster => self.folder.with_extension(extension),
+            Layout::RabbitmqCluster => self.folder.join("mnesia").with_extension(extension),
+        };
+        if self.layout == Layout::Cluster {
+            unless_absent(fs::remove_dir_all(&target))?;
+            unless_absent(fs::rename(&self.folder, &target))?;
+        } else {
+            self.move_entries(&target)?;
+        }
         *self.lock() = Record::new(Stage::Empty);
         Ok(target)
+    }
+
+    /// Moves the node's files out of a folder that cannot be renamed. Its data goes first, since a member without data
+    /// counts as empty. A repeat after a crash keeps what has been moved.
+    fn move_entries(&self, target: &Path) -> anyhow::Result<()> {
+        let node = &self.node.0;
+        if self.folder.join(node).exists() {
+            unless_absent(fs::remove_dir_all(target))?;
+        }
+        fs::create_dir_all(target)?;
+        for name in [node, &format!("{node}-feature_flags"), RECORD_FILE] {
+            unless_absent(fs::rename(self.folder.join(name), target.join(name)))?;
+        }
+        Ok(File::open(&self.folder)?.sync_all()?)
     }
 
     fn write(&self, record: &Record) -> io::Result<()> {
@@ -172,6 +200,14 @@ pub fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
     file.sync_all()?;
     fs::rename(partial, path)?;
     path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
+}
+
+/// Replaces a file that only its owner may read.
+pub fn write_privately(path: &Path, text: &str) -> io::Result<()> {
+    let partial = path.with_extension("partial");
+    fs::write(&partial, text)?;
+    fs::set_permissions(&partial, Permissions::from_mode(0o600))?;
+    fs::rename(partial, path)
 }
 
 fn size_of_folder(folder: &Path) -> u64 {
@@ -196,10 +232,15 @@ mod tests {
 
     #[test]
     fn only_a_node_with_data_comes_back_as_a_member() {
+        comes_back(Layout::Cluster, "mnesia.former");
+        comes_back(Layout::RabbitmqCluster, "mnesia/mnesia.former");
+    }
+
+    fn comes_back(layout: Layout, former: &str) {
         let root = tempfile::tempdir().unwrap();
         let folder = root.path().join("mnesia");
         let node = NodeName("rabbit@a.b.c".into());
-        let open = || Volume::open(folder.clone(), &node).unwrap();
+        let open = || Volume::open(folder.clone(), &node, layout).unwrap();
         assert_eq!(open().stage(), Stage::Empty);
         open().enter(Stage::Bootstrapping).unwrap();
         assert_eq!(open().stage(), Stage::Bootstrapping);
@@ -219,7 +260,7 @@ mod tests {
         open().move_aside().unwrap();
         assert_eq!(open().stage(), Stage::Empty);
         open().erase().unwrap();
-        assert!(root.path().join("mnesia.former/rabbit@a.b.c/quorum").exists());
+        assert!(root.path().join(former).join("rabbit@a.b.c/quorum").exists());
     }
 
     #[test]
