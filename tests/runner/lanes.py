@@ -38,7 +38,7 @@ TOUCHES = (
     (r"crates/(controllers/backup|repository)/", "backup"),
     (r"crates/controllers/operations/", "^(operations|parameters|rollout|\\w+::day_two)::|requests"),
     (r"crates/controllers/database/", "applications::|declared_users"),
-    (r"crates/controllers/rabbitmq/", "^topology::"),
+    (r"crates/controllers/rabbitmq/", "^(topology|rabbitmq::clusters)::"),
     (r"crates/(installer/|manifests/)|charts/", "^(cli|install|upgrade|upstream)::"),
     (r"crates/(cli|client|console|model)/|contrib/", "^(cli|commands)::"),
     (r"crates/sandbox/", "^(cli|sandbox)::"),

@@ -10,6 +10,7 @@ mod database;
 mod operations;
 mod properties;
 mod rabbitmq;
+mod rabbitmq_cluster;
 mod restores;
 mod scenario;
 mod store;

@@ -25,10 +25,13 @@ pub struct Client {
 impl Client {
     /// Logs in with the generated account, and declares the queue.
     pub async fn new(t: &Test, cluster: &str) -> Result<Self> {
-        let secret = format!("{cluster}-rabbitmq-account-root");
-        let user = t.secret(&secret, "username").await?;
-        let password = t.secret(&secret, "password").await?;
-        let url = format!("amqp://{user}:{password}@{}:5672/%2f", t.host(&format!("{cluster}-rabbitmq")));
+        Self::with_secret(t, &format!("{cluster}-rabbitmq"), &format!("{cluster}-rabbitmq-account-root")).await
+    }
+
+    pub async fn with_secret(t: &Test, service: &str, secret: &str) -> Result<Self> {
+        let user = t.secret(secret, "username").await?;
+        let password = t.secret(secret, "password").await?;
+        let url = format!("amqp://{user}:{password}@{}:5672/%2f", t.host(service));
         let client = Self { url, next: Cell::default(), confirmed: RefCell::default() };
         eventually("the queue to be declared", 60, async || client.open().await.map(drop)).await?;
         Ok(client)

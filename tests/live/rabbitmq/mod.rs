@@ -1,6 +1,8 @@
 //! RabbitMQ, with a real client.
 
 pub mod client;
+mod clusters;
+mod protocols;
 mod state;
 
 use anyhow::{Context, Result, ensure};

@@ -26,7 +26,6 @@ pub async fn start(t: &Test) -> Result<Broker<'_>> {
     )
     .await?;
     t.apply(POD).await?;
-    t.kubectl(&["wait", "--for=condition=Established", "crd/rabbitmqclusters.rabbitmq.com"]).await?;
     let host = t.host("foreign");
     let http = reqwest::Client::builder().no_proxy().build()?;
     let url = format!("http://{host}:15672/mq");
@@ -36,13 +35,18 @@ pub async fn start(t: &Test) -> Result<Broker<'_>> {
     Ok(broker)
 }
 
-/// As RabbitMQ's cluster operator would leave it.
+/// With the status that RabbitMQ's cluster operator would give it. The label keeps Ashlar from running it.
 pub async fn describe(t: &Test, name: &str, changes: Value) -> Result<()> {
     let mut cluster =
         manifest("RabbitmqCluster", name, json!({"rabbitmq": {"additionalConfig": "management.path_prefix = /mq\n"}}));
+    cluster["metadata"]["labels"] = json!({"rabbitmq.com/pauseReconciliation": "true"});
     cluster["status"] = json!({"binding": {"name": "login"}, "defaultUser": {"serviceReference": {"name": "foreign"}}});
     json_patch::merge(&mut cluster, &changes);
-    t.create(cluster).await
+    let status = json!({"status": cluster["status"].take()}).to_string();
+    t.create(cluster).await?;
+    t.kubectl(&["patch", "rabbitmqcluster", name, "--subresource=status", "--type=merge", "-p", &status])
+        .await
+        .map(drop)
 }
 
 fn by_secret(name: &str, queue: &str) -> Value {

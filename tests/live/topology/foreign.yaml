@@ -1,18 +1,4 @@
 # A broker that Ashlar does not run: the official image, with TLS and a path prefix, and no volume.
-apiVersion: apiextensions.k8s.io/v1
-kind: CustomResourceDefinition
-metadata: {name: rabbitmqclusters.rabbitmq.com}
-spec:
-  group: rabbitmq.com
-  scope: Namespaced
-  names: {kind: RabbitmqCluster, plural: rabbitmqclusters}
-  versions:
-    - name: v1beta1
-      served: true
-      storage: true
-      schema:
-        openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}
----
 apiVersion: v1
 kind: Secret
 metadata: {name: login}

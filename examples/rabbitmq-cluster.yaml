@@ -1,0 +1,1 @@
+../crates/engines/rabbitmq/examples/rabbitmq-cluster.yaml
