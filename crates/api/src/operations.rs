@@ -434,7 +434,7 @@ api_structs! {
     pub struct DatabaseChoice {
         /// The database's name in the Backup.
         pub name: Required<String>,
-        /// The name that the database gets. It must not exist. Defaults to `name`.
+        /// The name that the database gets. A database of that name must be empty. Defaults to `name`.
         pub target_name: String,
     }
 

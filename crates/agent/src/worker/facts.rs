@@ -14,7 +14,7 @@ pub const CHANGES_FILE: &str = "changes.zst";
 pub const CHECKSUMS_FILE: &str = "blocks.zst";
 /// It is written last, so the other files are complete if it exists.
 pub const FACTS_FILE: &str = "facts.json.zst";
-const MAX_CHAIN: usize = 1000;
+pub const MAX_CHAIN: usize = 1000;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -58,7 +58,8 @@ impl Worker {
         Ok(json!({"totalSize": stored.bytes.to_string(), "timeRange": time_range, "extras": notices}).to_string())
     }
 
-    /// The backup to compare with. None if there is none, or if it lacks checksums or a file of its own chain.
+    /// The backup to compare with. None if there is none, if it lacks checksums or a file of its own chain, or if a
+    /// longer chain could not be restored.
     async fn read_parent(&self) -> Result<Option<(Parent, BlockChecksums)>> {
         let Some(name) = self.context.var(env::PARENT) else { return Ok(None) };
         let own = self.context.require(env::BASE_PATH)?;
@@ -68,7 +69,7 @@ impl Worker {
         let read = async {
             let facts = Facts::read(&self.repository, &folder).await?;
             let chain = facts.chain(&self.repository, &folder).await?;
-            let Some(id) = facts.id else { return Ok(None) };
+            let Some(id) = facts.id.filter(|_| chain.len() < facts::MAX_CHAIN) else { return Ok(None) };
             let mut checksums: Option<BlockChecksums> = None;
             for (index, file) in chain.iter().enumerate() {
                 if !self.repository.has(file).await? {

@@ -92,7 +92,7 @@ api_structs! {
         pub instance_set_name: Required<String>,
         /// The database's name in the Backup.
         pub name: Required<String>,
-        /// The name that the database gets. It must not exist.
+        /// The name that the database gets. A database of that name must be empty.
         pub target_name: Required<String>,
     }
 

@@ -102,6 +102,7 @@ fn entry(
     let name = entry_name(expose, service);
     let component_selector = expose.component_name.clone();
     Ok(ClusterService {
+        labels: Default::default(),
         service_name: name.clone(),
         name,
         annotations,
