@@ -59,7 +59,8 @@ async fn control(t: &Test, name: &str, words: &[&str]) -> Result<String> {
 }
 
 async fn declare_queue(t: &Test, broker: &str) -> Result<()> {
-    let spec = json!({"name": "declared", "durable": true, "rabbitmqClusterReference": {"name": broker}});
+    let spec =
+        json!({"name": "declared", "durable": true, "type": "quorum", "rabbitmqClusterReference": {"name": broker}});
     t.create(json!({"apiVersion": "rabbitmq.com/v1beta1", "kind": "Queue", "metadata": {"name": "q"}, "spec": spec}))
         .await?;
     t.wait_for("Queue", "q", 90, |it| condition(it, "Ready")["status"] == "True").await.map(drop)

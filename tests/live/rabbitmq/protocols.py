@@ -41,8 +41,8 @@ def over_stomp():
         connection.set_ssl(address, ca_certs=authority[0])
     connection.set_listener("", Listener())
     connection.connect(user, password, wait=True)
-    connection.subscribe(f"/queue/{body}", id="1", headers={"auto-delete": "true"})
-    connection.send(f"/queue/{body}", body)
+    connection.subscribe(f"/queue/stomp-{body}", id="1", headers={"auto-delete": "true"})
+    connection.send(f"/queue/stomp-{body}", body)
     return received.get(timeout=20)
 
 

@@ -82,7 +82,7 @@ pub const PROMETHEUS: Listener = Listener {
     plain: port("prometheus", 15692, "prometheus.io/metrics"),
     tls: port("prometheus-tls", 15691, "prometheus.io/metric-tls"),
     tls_setting: "prometheus.ssl.port",
-    closing_setting: None,
+    closing_setting: Some("prometheus.tcp.listener"),
 };
 /// Only the commercial image has this plugin.
 pub const WEB_AMQP: Listener = Listener {

@@ -75,7 +75,11 @@ fn read<'a>(manifest: &'a Manifest, findings: &mut Vec<Finding>) -> Option<Objec
         return None;
     }
     let key = ashlar_model::key_of(&manifest.body)?;
-    match key.kind.parse(manifest.body.clone()) {
+    let mut body = manifest.body.clone();
+    if key.kind == Kind::RabbitmqCluster {
+        topology::RabbitmqCluster::fill_defaults(&mut body);
+    }
+    match key.kind.parse(body) {
         Ok(_) if key.kind == Kind::Pod => None,
         Ok(typed) => {
             let pods = (&*typed as &dyn Any).downcast_ref::<Cluster>().map_or(0, |cluster| pod_count(&cluster.spec));

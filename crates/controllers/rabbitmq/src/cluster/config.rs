@@ -83,6 +83,7 @@ fn defaults(broker: &Broker, users: &Settings) -> Settings {
         ("cluster_name", broker.name()),
         ("cluster_partition_handling", "pause_minority"),
         ("log.console", "true"),
+        ("log.console.use_colors", "off"),
         ("queue_leader_locator", "balanced"),
         ("disk_free_limit.absolute", "2GB"),
         ("auth_mechanisms.1", "PLAIN"),
