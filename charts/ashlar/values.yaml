@@ -18,6 +18,22 @@ clusterDomain: cluster.local
 # clusters does what KubeBlocks does, and topology what RabbitMQ's Messaging Topology Operator does.
 controllers: [clusters, topology]
 
+# The HashiCorp Vault that holds the logins of RabbitmqClusters and SchemaReplications.
+vault:
+  # Such as https://vault.vault.svc:8200. Empty means that there is none.
+  address: ""
+  # The role and the path of the Kubernetes auth method that the operator logs in with.
+  role: messaging-topology-operator
+  authPath: auth/kubernetes
+  # The audience that the role expects. If it is set, Vault gets a token that the API server does not accept.
+  audience: ""
+  # The namespace in Vault Enterprise.
+  namespace: ""
+  # A Secret in the operator's namespace, whose key ca.crt holds Vault's private CA.
+  caSecretName: ""
+  # The namespaces that may use a secret whose custom metadata has no ashlar.dev/allowed-namespaces. "*" means all.
+  allowedNamespaces: []
+
 # The built-in engines to install. The default is all of them: the chart that `ashlar chart` writes lists them here.
 engines:
 

@@ -1,4 +1,6 @@
 {{- $namespace := toJson .Release.Namespace -}}
+{{- $vault := .Values.vault | default (dict) -}}
+{{- $hasVaultFiles := and $vault.address (or $vault.caSecretName $vault.audience) -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -68,6 +70,27 @@ spec:
             {{- range .Values.imagePullSecrets }}
             - {{ print "--image-pull-secret=" . | toJson }}
             {{- end }}
+            {{- if $vault.address }}
+            - {{ print "--vault-address=" $vault.address | toJson }}
+            {{- with $vault.role }}
+            - {{ print "--vault-role=" . | toJson }}
+            {{- end }}
+            {{- with $vault.authPath }}
+            - {{ print "--vault-auth-path=" . | toJson }}
+            {{- end }}
+            {{- with $vault.namespace }}
+            - {{ print "--vault-namespace=" . | toJson }}
+            {{- end }}
+            {{- if $vault.caSecretName }}
+            - --vault-ca-file=/vault/ca.crt
+            {{- end }}
+            {{- if $vault.audience }}
+            - --vault-jwt-file=/vault/token
+            {{- end }}
+            {{- range $vault.allowedNamespaces }}
+            - {{ print "--vault-allowed-namespaces=" . | toJson }}
+            {{- end }}
+            {{- end }}
           env:
             - name: POD_NAME
               valueFrom:
@@ -95,6 +118,21 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
+      {{- if $hasVaultFiles }}
+          volumeMounts:
+            - {name: vault, mountPath: /vault, readOnly: true}
+      volumes:
+        - name: vault
+          projected:
+            sources:
+              {{- with $vault.caSecretName }}
+              # A missing CA must not keep the operator from its other work.
+              - secret: {name: {{ toJson . }}, optional: true, items: [{key: ca.crt, path: ca.crt}]}
+              {{- end }}
+              {{- with $vault.audience }}
+              - serviceAccountToken: {audience: {{ toJson . }}, path: token}
+              {{- end }}
+      {{- end }}
 {{- if gt (int .Values.replicas) 1 }}
 ---
 apiVersion: policy/v1

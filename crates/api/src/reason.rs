@@ -57,7 +57,7 @@ reasons! {
         "Remove the field.";
     NotAllowed, 1, 0,
         "A Secret, Backup, Cluster or other object in another namespace does not exist, or does not allow this namespace to use it.",
-        "Annotate that object with `ashlar.dev/allowed-namespaces`, or a broker with `rabbitmq.com/topology-allowed-namespaces`. For a Database, list its namespace in the Cluster's `databaseNamespaces`.";
+        "Annotate that object with `ashlar.dev/allowed-namespaces`, or a broker with `rabbitmq.com/topology-allowed-namespaces`. For a Database, list its namespace in the Cluster's `databaseNamespaces`. For a secret in Vault, set `ashlar.dev/allowed-namespaces` in its custom metadata.";
     Conflict, 1, 0,
         "An older object declares the same thing in the broker differently, or the change would lock the operator out of the broker. Or a database or login exists already, and is not this object's.",
         "Make the two objects agree, or delete one. For a database or login, choose another name or set `adopt`.";
@@ -82,6 +82,9 @@ reasons! {
     BrokerRefused, 2, 0,
         "RabbitMQ refuses a request: a bad value, a limit, a missing plugin or a missing permission.",
         "Remove the cause that the message quotes. The request is repeated.";
+    VaultRefused, 2, 0,
+        "Vault refuses to read a path: the operator's role may not read it, or it is not that of a KV version 2 secret.",
+        "Correct the path, or the role's policy. The request is repeated.";
     BrokerDiffers, 2, 0,
         "A queue or exchange exists with other settings, which RabbitMQ cannot change.",
         "Drain the queue or exchange and delete it in the broker, or declare it with the settings that it has.";
@@ -139,6 +142,9 @@ reasons! {
     BrokerUnreachable, 3, 120,
         "RabbitMQ's management API does not answer, is not trusted or refuses the login.",
         "Check the broker, and the address, certificate and credentials that the message names.";
+    VaultUnreachable, 3, 120,
+        "A login is in Vault, which is not configured, does not answer, is sealed, is not trusted or refuses the operator's login.",
+        "Check Vault, and the values under `vault` in Ashlar's installation.";
     ForeignFinalizer, 3, 60,
         "Another controller's finalizer blocks the deletion of an object.",
         "Check that controller. Remove the finalizer only if the controller is gone.";

@@ -166,6 +166,32 @@ mod tests {
     }
 
     #[test]
+    fn the_values_for_vault_become_flags_and_files() {
+        let pod = |values| {
+            let deployment = rendered(values, "own").into_iter().find(|manifest| manifest.kind.kind == "Deployment");
+            deployment.unwrap().body["spec"]["template"]["spec"].take()
+        };
+        assert!(!pod("vault: {caSecretName: ca}").to_string().contains("vault"));
+        assert!(pod("vault: {address: 'http://v'}")["volumes"].is_null());
+
+        let pod = pod("vault: {address: 'https://v', namespace: team, caSecretName: ca, allowedNamespaces: ['*']}");
+        let args = pod["containers"][0]["args"].as_array().unwrap().iter().flat_map(Value::as_str);
+        assert_eq!(
+            Vec::from_iter(args.filter_map(|arg| arg.strip_prefix("--vault-"))),
+            [
+                "address=https://v",
+                "role=messaging-topology-operator",
+                "auth-path=auth/kubernetes",
+                "namespace=team",
+                "ca-file=/vault/ca.crt",
+                "allowed-namespaces=*"
+            ]
+        );
+        assert_eq!(pod["containers"][0]["volumeMounts"][0]["mountPath"], "/vault");
+        assert_eq!(pod["volumes"][0]["projected"]["sources"][0]["secret"]["name"], "ca");
+    }
+
+    #[test]
     fn the_topology_controller_alone_gets_no_engine_and_no_right_to_pods_or_roles() {
         let manifests = rendered("controllers: [topology]", "own");
         assert!(manifests.iter().all(|manifest| manifest.body["metadata"]["labels"][label::PART] == "operator"));

@@ -35,6 +35,8 @@ pub struct Values {
     pub cluster_domain: String,
     #[schemars(length(min = 1))]
     pub controllers: Vec<Controller>,
+    #[serde(default)]
+    vault: Vault,
     pub engines: Vec<Engine>,
     #[serde(default)]
     pub add_on_roles: Option<bool>,
@@ -58,6 +60,30 @@ pub struct Values {
 struct PodMonitor {
     enabled: bool,
     labels: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Default, Deserialize, Serialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+struct Vault {
+    address: String,
+    role: String,
+    auth_path: String,
+    audience: String,
+    namespace: String,
+    ca_secret_name: String,
+    allowed_namespaces: Vec<String>,
+}
+
+impl Vault {
+    fn validate(&self) -> Result<()> {
+        let is_url = ["http://", "https://"].iter().any(|scheme| self.address.starts_with(scheme));
+        ensure!(is_url || self.address.is_empty(), "vault.address must begin with https:// or http://");
+        for name in self.allowed_namespaces.iter().filter(|name| *name != "*") {
+            ashlar_client::connection::object_name(name)
+                .map_err(|error| anyhow!("vault.allowedNamespaces has {name:?}, but {error}"))?;
+        }
+        Ok(())
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, Serialize, JsonSchema, strum::Display)]
@@ -86,6 +112,7 @@ impl Values {
                 .map_err(|error| anyhow!("watchNamespaces has {name:?}, but {error}"))?;
         }
         values.registries()?;
+        values.vault.validate()?;
         Ok(values)
     }
 
@@ -128,6 +155,8 @@ mod tests {
             ("controllers: []", "no controller"),
             ("replicas: two", "replicas: invalid type"),
             ("registryMirrors: {docker.io: 'https://m.example'}", "is not a registry"),
+            ("vault: {address: 'vault:8200'}", "vault.address must begin with https://"),
+            ("vault: {allowedNamespaces: ['team-*']}", "vault.allowedNamespaces has \"team-*\""),
             ("- image", "mine.yaml:1: expected one mapping"),
             ("image: a\n---\nimage: b", "mine.yaml:3: expected one mapping"),
         ] {

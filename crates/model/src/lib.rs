@@ -1,4 +1,4 @@
-//! A model of the API server, the kubelet, the agents and RabbitMQ brokers, in which the real controllers run.
+//! A model of the API server, the kubelet, the agents, RabbitMQ brokers and Vault, in which the real controllers run.
 //!
 //! `ashlar check` and `ashlar plan` let it [settle](World::settle). The simulator takes its steps one by one, in any
 //! order, with faults in between. Nothing here reads a clock or a random source, so every run can be replayed.
@@ -13,6 +13,7 @@ mod permissions;
 mod replicas;
 mod server;
 mod trace;
+mod vault;
 mod workers;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -32,6 +33,7 @@ pub use self::{
     operator::Operator,
     server::{Change, Server},
     trace::{Accesses, Address, Trace},
+    vault::Vault,
     workers::{Workers, task, variable},
 };
 
@@ -64,6 +66,7 @@ pub struct World {
     pub server: Server,
     pub engines: Engines,
     pub brokers: Brokers,
+    pub vault: Vault,
     pub workers: Workers,
     pub operator: Operator,
     pub journal: Vec<JournalEntry>,
@@ -89,6 +92,7 @@ impl World {
             server,
             engines: Engines::default(),
             brokers: Brokers::default(),
+            vault: Vault::default(),
             workers: Workers::default(),
             operator,
             journal: Vec::new(),
@@ -151,6 +155,13 @@ impl World {
     pub fn step_broker_request(&mut self, index: usize, is_answer_lost: bool) -> bool {
         let Operator { core, broker_requests, .. } = &mut self.operator;
         self.brokers.step_request(index, is_answer_lost, broker_requests, core, self.server.now, &mut self.journal)
+    }
+
+    /// Lets Vault answer the oldest poll. Returns whether there was one.
+    fn step_vault_poll(&mut self) -> bool {
+        let Some(poll) = self.operator.vault_polls.pop_front() else { return false };
+        self.vault.answer(poll, &mut self.operator.core, self.server.now);
+        true
     }
 
     /// Moves every pod and PVC one step on, and collects garbage.
@@ -233,6 +244,7 @@ impl World {
             || self.operator.plan(&self.server)
             || self.call(0, None)
             || self.step_broker_request(0, false)
+            || self.step_vault_poll()
     }
 
     /// Like [`Self::step`], but the kubelet, the watches and the agents answer before the next reconcile.
@@ -251,7 +263,7 @@ impl World {
             return true;
         }
         self.operator.poll_latest_agents(&mut self.engines, &mut self.workers, &self.server);
-        self.operator.plan(&self.server) || self.step_broker_request(0, false)
+        self.operator.plan(&self.server) || self.step_broker_request(0, false) || self.step_vault_poll()
     }
 }
 

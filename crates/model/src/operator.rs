@@ -8,7 +8,7 @@ use std::{
 use ashlar_api::keys::label;
 use ashlar_planner::{
     Agent, Answer, CallId, Key, Kind, Reconciler, Refusal, Settings, Source, Verb, Watched, Write, broker::RabbitMq,
-    external::AnyMutation, registry,
+    external::AnyMutation, registry, vault,
 };
 use ashlar_protocol::{ACCESS_REVISION, Call, Configuration, Outcome};
 use jiff::{SignedDuration, Timestamp};
@@ -43,6 +43,7 @@ pub struct Operator {
     /// The writes that each plan has left to make.
     outbox: Vec<(Arc<Key>, VecDeque<Write>)>,
     pub(crate) broker_requests: VecDeque<BrokerRequest>,
+    pub(crate) vault_polls: VecDeque<vault::Poll>,
     /// The UIDs of the pods that each set is connected to.
     links: BTreeMap<Arc<Key>, BTreeSet<String>>,
     /// By pod UID, what each agent has been told. Only a configured agent can be called.
@@ -66,6 +67,7 @@ impl Operator {
             cursors,
             outbox: Vec::new(),
             broker_requests: VecDeque::new(),
+            vault_polls: VecDeque::new(),
             links: BTreeMap::new(),
             configured: HashMap::new(),
             calls: BTreeMap::new(),
@@ -172,6 +174,7 @@ impl Operator {
         self.core.notice_changes();
         self.broker_requests
             .extend(self.core.polls::<RabbitMq>(server.now).into_iter().map(|poll| BrokerRequest::Poll(poll, None)));
+        self.vault_polls.extend(self.core.polls(server.now));
         let Some(key) = self.next_due(server.now) else { return false };
         self.last_reconciled = Some(key.clone());
         self.reconciles += 1;

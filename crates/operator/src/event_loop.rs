@@ -3,10 +3,11 @@
 use std::{
     convert::Infallible,
     panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use ashlar_planner::{Key, Reconciler, Settings, Source, broker::RabbitMq, external::AnyMutation};
+use ashlar_planner::{Key, Reconciler, Settings, Source, broker::RabbitMq, external::AnyMutation, vault::Vault};
 use jiff::{SignedDuration, Timestamp};
 use kube::Client;
 use tokio::{sync::mpsc, task::JoinSet};
@@ -19,6 +20,7 @@ use crate::{
     log::Reconcile,
     management::Clients,
     metrics::{Metrics, Recorder},
+    vault::VaultReader,
     watch::Watches,
 };
 
@@ -30,6 +32,7 @@ pub struct EventLoop {
     watches: Watches,
     agents: Agents,
     brokers: Clients,
+    vault: Arc<VaultReader>,
     executor: Executor,
     recorder: Recorder,
     busy: usize,
@@ -38,7 +41,7 @@ pub struct EventLoop {
 }
 
 impl EventLoop {
-    pub fn new(client: Client, settings: Settings, dialer: Dialer, metrics: Metrics) -> Self {
+    pub fn new(client: Client, settings: Settings, dialer: Dialer, vault: VaultReader, metrics: Metrics) -> Self {
         let (inbox, messages) = Inbox::channel();
         let mut tasks = JoinSet::new();
         let watches = Watches::start(&client, &settings, &inbox, &mut tasks);
@@ -46,7 +49,8 @@ impl EventLoop {
         let executor = Executor { client, inbox };
         let reconciler = ashlar_planner::reconciler(settings);
         let recorder = Recorder::new(metrics);
-        Self { reconciler, watches, agents, brokers: Clients::default(), executor, recorder, busy: 0, messages, tasks }
+        let brokers = Clients::default();
+        Self { reconciler, watches, agents, brokers, vault: vault.into(), executor, recorder, busy: 0, messages, tasks }
     }
 
     /// Runs until the future is dropped, which ends every task that it started.
@@ -65,6 +69,9 @@ impl EventLoop {
             let may_reconcile = self.watches.have_started() && self.busy < MAX_BUSY;
             for poll in self.reconciler.polls::<RabbitMq>(now) {
                 self.tasks.spawn(self.executor.clone().poll(self.brokers.get(&poll.server), poll));
+            }
+            for poll in self.reconciler.polls::<Vault>(now) {
+                self.tasks.spawn(self.executor.clone().poll_vault(self.vault.clone(), poll));
             }
             if may_reconcile && let Some(key) = self.reconciler.queue.next(now) {
                 self.reconcile(Reconcile::new(key), now);
@@ -103,6 +110,7 @@ impl EventLoop {
                 queue.finish(&key);
             }
             Message::Polled(poll, listings) => self.reconciler.polled(poll, listings, Timestamp::now()),
+            Message::PolledVault(poll, listings) => self.reconciler.polled(poll, listings, Timestamp::now()),
             Message::Mutated(owner, mutated) => {
                 let (mutation, result) = *mutated;
                 self.reconciler.mutated(&owner, mutation, result, Timestamp::now());

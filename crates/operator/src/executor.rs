@@ -1,10 +1,11 @@
 //! Carries out a plan's requests, one after the other, and makes no choice of its own.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use ashlar_planner::{
     Document, Event, Key, Kind, Refusal, Verb, Write,
     broker::{Change, Failure, Mutation, Poll},
+    vault,
 };
 use http::{HeaderValue, header::CONTENT_TYPE};
 use jiff::Timestamp;
@@ -20,6 +21,7 @@ use crate::{
     log::Reconcile,
     management::Management,
     refusal,
+    vault::VaultReader,
 };
 
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
@@ -82,6 +84,11 @@ impl Executor {
     pub async fn poll(self, broker: Management, poll: Poll) {
         let listings = broker.poll(&poll.queries).await;
         self.inbox.send(Message::Polled(poll, listings)).await;
+    }
+
+    pub async fn poll_vault(self, reader: Arc<VaultReader>, poll: vault::Poll) {
+        let listings = vault::listings(&poll, reader.read(&poll.server.connection).await);
+        self.inbox.send(Message::PolledVault(poll, listings)).await;
     }
 
     pub async fn mutate(self, broker: Management, reconcile: Reconcile, uid: String, mut mutation: Mutation) {

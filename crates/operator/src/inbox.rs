@@ -5,6 +5,8 @@ use std::sync::Arc;
 use ashlar_planner::{
     Document, Key, Kind, Refusal, Source, Write,
     broker::{Listing, Mutation, MutationResult, Poll},
+    external,
+    vault::{self, Vault},
 };
 use ashlar_protocol::{Capability, Outcome, Report, ToAgent};
 use tokio::sync::mpsc;
@@ -41,6 +43,7 @@ pub enum Message {
     /// All fetches or writes of the object's plan have ended.
     Finished(Arc<Key>),
     Polled(Poll, Vec<Listing>),
+    PolledVault(vault::Poll, Vec<external::Listing<Vault>>),
     Mutated(Arc<Key>, Box<(Mutation, MutationResult)>),
 }
 

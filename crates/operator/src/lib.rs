@@ -22,7 +22,9 @@ mod management;
 mod metrics;
 mod refusal;
 mod unparsed;
+mod vault;
 mod watch;
+mod web;
 
 use std::{
     collections::BTreeSet, convert::Infallible, net::SocketAddr, path::PathBuf, process::ExitCode, time::Duration,
@@ -38,7 +40,7 @@ use kube::{Api, Client, Config, config::Kubeconfig, core::ObjectMeta};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::{event_loop::EventLoop, health::Readiness, lease::Election, metrics::Metrics};
+use self::{event_loop::EventLoop, health::Readiness, lease::Election, metrics::Metrics, vault::VaultReader};
 
 /// Runs databases and message brokers on Kubernetes.
 #[derive(Parser)]
@@ -90,6 +92,8 @@ struct Options {
     /// Use this file instead of those in KUBECONFIG, or else the pod's own account.
     #[arg(long)]
     kubeconfig: Option<PathBuf>,
+    #[command(flatten)]
+    vault: vault::Options,
 }
 
 impl Options {
@@ -218,7 +222,8 @@ async fn work(client: &Client, options: &Options, readiness: &Readiness, metrics
                     watched_namespaces: options.watched_namespaces(),
                     adopted_namespaces: options.adopted_namespaces.iter().cloned().collect(),
                 };
-                return EventLoop::new(client.clone(), settings, dialer, metrics.clone()).run().await;
+                let vault = VaultReader::new(options.vault.clone());
+                return EventLoop::new(client.clone(), settings, dialer, vault, metrics.clone()).run().await;
             }
             Err(error) => {
                 readiness.set(false);

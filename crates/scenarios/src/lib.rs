@@ -13,6 +13,7 @@ mod rabbitmq;
 mod restores;
 mod scenario;
 mod store;
+mod vault;
 mod workload;
 
 #[global_allocator]

@@ -15,8 +15,8 @@ const WAITING: [(&str, &str, &str, &str); 7] = [
     ("Federation", "federation-example", "MissingKey", "uri"),
     ("Permission", "testuser-permission", "MissingObject", "test-user"),
     ("Queue", "non-operator-qq-example", "BrokerUnreachable", "my.rabbit"),
-    ("Queue", "queue-a", "Unsupported", "Vault"),
-    ("Queue", "queue-c", "Unsupported", "Vault"),
+    ("Queue", "queue-a", "VaultUnreachable", "VAULT_ADDR"),
+    ("Queue", "queue-c", "VaultUnreachable", "VAULT_ADDR"),
 ];
 
 /// Some examples use the same names, and are given their own here.

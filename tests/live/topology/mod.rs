@@ -9,6 +9,7 @@ mod fleet;
 mod foreign;
 mod guards;
 mod repairs;
+mod vault;
 
 use anyhow::Result;
 use ashlar_e2e::{Live, Test};

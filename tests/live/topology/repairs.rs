@@ -109,7 +109,7 @@ pub async fn waits_are_explained(b: &Broker<'_>) -> Result<()> {
     b.waiting("Permission", "root", "Conflict", "lock itself out").await?;
     let vault = json!({"endpoints": "a:5672", "secretBackend": {"vault": {"secretPath": "a"}}});
     b.create("SchemaReplication", "vault", vault).await?;
-    b.waiting("SchemaReplication", "vault", "Unsupported", "Vault").await.map(drop)
+    b.waiting("SchemaReplication", "vault", "VaultUnreachable", "VAULT_ADDR").await.map(drop)
 }
 
 pub async fn log_lines_name_their_kind(t: &Test) -> Result<()> {

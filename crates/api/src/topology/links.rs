@@ -176,7 +176,7 @@ api_structs! {
         pub endpoints: String,
         /// The broker in which to declare this object. It cannot be changed.
         pub rabbitmq_cluster_reference: BrokerReference,
-        /// Not supported. Use `upstreamSecret`.
+        /// Where the login for the upstream is, in place of `upstreamSecret`. It needs `endpoints`.
         pub secret_backend: Option<SecretBackend>,
         /// A Secret with the keys `username` and `password` for the upstream.
         pub upstream_secret: Option<LocalName>,

@@ -51,12 +51,12 @@ api_structs! {
     }
 
     pub struct SecretBackend {
-        /// Not supported. An object that sets it is refused.
+        /// A secret in the operator's HashiCorp Vault.
         pub vault: Option<VaultPath>,
     }
 
     pub struct VaultPath {
-        /// Not supported.
+        /// The path of a KV version 2 secret with the keys `username` and `password`, such as `secret/data/upstream`.
         pub secret_path: String,
     }
 }

@@ -328,6 +328,26 @@ fn no_kind_or_version_of_the_replaced_operators_is_passed_over() {
 }
 
 #[test]
+fn a_login_in_vault_is_taken_to_exist_but_its_path_is_checked() {
+    let broker = include_str!("../../../../examples/rabbitmq.yaml");
+    let replication = |path: &str| {
+        let reference = json!({"name": "broker"});
+        let backend = json!({"vault": {"secretPath": path}});
+        let spec = json!({"endpoints": "a:5672", "secretBackend": backend, "rabbitmqClusterReference": reference});
+        let kind = "SchemaReplication";
+        let object =
+            json!({"apiVersion": "rabbitmq.com/v1beta1", "kind": kind, "metadata": {"name": "a"}, "spec": spec});
+        findings(&format!("{broker}\n---\n{object}"))
+    };
+    assert_eq!(replication("secret/data/upstream"), []);
+    let found = replication("secret/../sys");
+    assert!(
+        matches!(&found[..], [finding] if finding.severity == Severity::Fault && finding.message.contains("has . or ..")),
+        "{found:#?}"
+    );
+}
+
+#[test]
 fn a_misspelt_key_is_a_fault_on_other_peoples_kinds_too() {
     let found =
         findings("{apiVersion: v1, kind: Secret, metadata: {name: a, annotations: {ashlar.dev/allowed-namespace: b}}}");

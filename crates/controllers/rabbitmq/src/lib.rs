@@ -1,11 +1,12 @@
 //! The controllers of RabbitMQ's queues, users and other topology.
 //!
 //! The controllers do no I/O. [`broker`] has the types in which they ask for polls and changes, which the operator
-//! carries out through the management API.
+//! carries out through the management API. [`vault`] has those for the logins that are in Vault.
 
 pub mod broker;
 mod controllers;
 mod topology;
+pub mod vault;
 
 pub use self::{
     controllers::*,

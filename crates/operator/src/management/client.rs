@@ -1,7 +1,6 @@
 //! Requests to one broker, and what its refusals mean.
 
 use std::{
-    error::Error,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -12,19 +11,21 @@ use std::{
 use ashlar_planner::broker::{Connection, Failure};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::{
-    Certificate, Method, StatusCode, Url,
+    Method, StatusCode, Url,
     dns::{Addrs, Name, Resolve, Resolving},
     redirect,
 };
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::Value;
 
+use crate::web::{self, unreachable};
+
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const READ_TIMEOUT: Duration = Duration::from_secs(15);
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(30);
 /// The broker closes a connection that has been idle for a minute.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(45);
-const MAX_ANSWER_BYTES: usize = 128 << 20;
+const MAX_ANSWER_MEBIBYTES: usize = 128;
 
 #[derive(Clone)]
 pub struct Client {
@@ -76,11 +77,8 @@ impl Client {
         if url.scheme() == "http" {
             builder = builder.tls_certs_only([]);
         } else {
-            let authorities = Certificate::from_pem_bundle(connection.authorities.as_bytes());
             let damaged = |_| Failure::Unreachable("its ca.crt is not PEM".into());
-            // The operator's image has no file of public authorities.
-            let public = webpki_root_certs::TLS_SERVER_ROOT_CERTS.iter().flat_map(|root| Certificate::from_der(root));
-            builder = builder.tls_certs_merge(authorities.map_err(damaged)?.into_iter().chain(public));
+            builder = web::trusting(builder, connection.authorities.as_bytes()).map_err(damaged)?;
             if !connection.server_name.is_empty() {
                 let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']).to_owned();
                 builder = builder.dns_resolver(FixedHost(host));
@@ -148,26 +146,12 @@ impl Client {
         let request = self.http.request(method, format!("{}{path}", self.base)).timeout(time);
         let request = request.basic_auth(&self.connection.username, Some(&self.connection.password));
         let request = if let Some(body) = body { request.json(body) } else { request };
-        let failure = |error: reqwest::Error| {
-            if error.is_timeout() {
-                Failure::Unreachable("no answer in time".into())
-            } else {
-                unreachable(&error.without_url())
-            }
-        };
         let answer = request.send().await;
         if !answer.as_ref().is_ok_and(|answer| answer.status() == StatusCode::NOT_FOUND) {
             self.has_answered.store(answer.as_ref().is_ok_and(|answer| answer.status().is_success()), Relaxed);
         }
-        let mut answer = answer.map_err(failure)?;
-        let mut bytes = Vec::new();
-        while let Some(chunk) = answer.chunk().await.map_err(failure)? {
-            if bytes.len() + chunk.len() > MAX_ANSWER_BYTES {
-                return Err(Failure::Unreachable(format!("its answer exceeds {} MiB", MAX_ANSWER_BYTES >> 20)));
-            }
-            bytes.extend(chunk);
-        }
-        Ok((answer.status(), bytes))
+        let mut answer = answer.map_err(web::request_failure)?;
+        Ok((answer.status(), web::body(&mut answer, MAX_ANSWER_MEBIBYTES).await?))
     }
 
     /// Only the broker's own words are quoted, so nobody can use the operator to read another server's pages.
@@ -197,10 +181,4 @@ fn is_from_broker(body: &[u8]) -> bool {
 fn unescape(text: &str) -> String {
     let entities = [("&lt;", "<"), ("&gt;", ">"), ("&quot;", "\""), ("&#39;", "'"), ("&amp;", "&")];
     entities.iter().fold(text.into(), |text: String, (entity, character)| text.replace(entity, character))
-}
-
-fn unreachable(error: &dyn Error) -> Failure {
-    let root = std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string();
-    // The time of day would make each attempt's message a new one.
-    Failure::Unreachable(root.split(": verification time").next().unwrap_or_default().into())
 }

@@ -81,16 +81,16 @@ pub fn state(session: &mut Session) -> Step<Desired> {
             arguments: spec.arguments.clone().unwrap_or_default(),
         },
         (Spec::Queue(spec), _) => queue(session, spec, &id)?,
-        (Spec::Federation(spec), _) => from_link(links::federation(session, spec), "uriSecret")?,
-        (Spec::Shovel(spec), _) => from_link(links::shovel(session, spec), "uriSecret")?,
-        (Spec::SchemaReplication(spec), _) => from_link(links::schema_replication(session, spec), "upstreamSecret")?,
+        (Spec::Federation(spec), _) => from_link(links::federation(session, spec))?,
+        (Spec::Shovel(spec), _) => from_link(links::shovel(session, spec))?,
+        (Spec::SchemaReplication(spec), _) => Entity::Parameter(links::schema_replication(session, spec)?),
         (Spec::Binding(_) | Spec::User(_) | Spec::SuperStream(_), _) => Entity::Binding,
     };
     Ok(Desired { id, entity, limits })
 }
 
-fn from_link(value: Result<serde_json::Value, Wait>, field: &str) -> Step<Entity> {
-    Ok(Entity::Parameter(value.map_err(|wait| wait.at(format!("spec.{field}")))?))
+fn from_link(value: Result<serde_json::Value, Wait>) -> Step<Entity> {
+    Ok(Entity::Parameter(value.map_err(|wait| wait.at("spec.uriSecret"))?))
 }
 
 fn queue(session: &mut Session, spec: &QueueSpec, id: &EntityId) -> Step<Entity> {

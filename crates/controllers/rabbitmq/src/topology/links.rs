@@ -11,8 +11,9 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{
-    Session,
-    reference::{secret_value, trimmed_value, vault_refusal},
+    Session, Step,
+    reference::{secret_value, trimmed_value},
+    vault_login::{self, Login},
 };
 
 fn secret<'a>(session: &Session<'_, 'a>, name: &LocalName) -> Result<&'a Secret, Wait> {
@@ -58,14 +59,27 @@ pub fn deletes_itself(spec: &ShovelSpec) -> bool {
         .any(|setting| !matches!(setting.as_str(), "" | "never"))
 }
 
-pub fn schema_replication(session: &Session, spec: &SchemaReplicationSpec) -> Result<Value, Wait> {
-    if spec.secret_backend.as_ref().is_some_and(|backend| backend.vault.is_some()) {
-        return Err(vault_refusal(session.resource.object, "Use upstreamSecret in place of secretBackend."));
-    }
+pub fn schema_replication(session: &mut Session, spec: &SchemaReplicationSpec) -> Step<Value> {
+    let vault = spec.secret_backend.as_ref().and_then(|backend| backend.vault.as_ref());
+    let (login, endpoints) = match vault {
+        Some(_) if spec.endpoints.is_empty() => {
+            return Err(session.resource.invalid("endpoints", "secretBackend.vault needs endpoints").into());
+        }
+        Some(vault) => {
+            let owner = session.resource.object.key();
+            let field = "spec.secretBackend.vault.secretPath";
+            (vault_login::read(session.ctx, &owner, &vault.secret_path, field)?, list(&spec.endpoints))
+        }
+        None => upstream_from_secret(session, spec).map_err(|wait| wait.at("spec.upstreamSecret"))?,
+    };
+    Ok(json!({"username": login.username, "password": login.password, "endpoints": endpoints}))
+}
+
+/// The login and the endpoints.
+fn upstream_from_secret(session: &Session, spec: &SchemaReplicationSpec) -> Result<(Login, Value), Wait> {
     let missing = || session.resource.invalid("upstreamSecret", "it needs upstreamSecret");
     let secret = secret(session, spec.upstream_secret.as_ref().ok_or_else(missing)?)?;
     let endpoints = if spec.endpoints.is_empty() { trimmed_value(secret, "endpoints")? } else { &spec.endpoints };
-    Ok(
-        json!({"username": trimmed_value(secret, "username")?, "password": secret_value(secret, "password")?, "endpoints": list(endpoints)}),
-    )
+    let username = trimmed_value(secret, "username")?.into();
+    Ok((Login { username, password: secret_value(secret, "password")?.into() }, list(endpoints)))
 }

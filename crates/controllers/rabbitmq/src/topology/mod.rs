@@ -14,6 +14,7 @@ mod session;
 mod status;
 mod super_stream;
 mod users;
+mod vault_login;
 
 use ashlar_api::{
     Wait,
@@ -29,7 +30,7 @@ pub use self::resource::Resource;
 
 /// Why a reconcile ends before the broker has what the object declares.
 enum Halt {
-    /// The broker has not answered yet, so there is nothing new to report.
+    /// The broker or Vault has not answered yet, so there is nothing new to report.
     Reading,
     /// A write to Kubernetes or a change in the broker has been planned.
     Acting,

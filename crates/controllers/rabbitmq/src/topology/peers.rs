@@ -35,7 +35,18 @@ impl<'a> Session<'_, 'a> {
     /// Whether `other` uses the same broker. Naming it is not enough: `other` must be able to log in, or have done so.
     fn is_peer(&mut self, other: Resource) -> Step<bool> {
         let own = self.broker.clone();
-        let theirs = reference::resolve(self.ctx, other).ok().map(|(_, broker)| broker);
+        let was_ready = other.status.is_some_and(|status| status.observed_generation.is_some());
+        let mut theirs = None;
+        if let Ok((target, connection)) = reference::resolve(self.ctx, other) {
+            // This needs no login, so an outage of Vault does not cost `other` its entity.
+            if was_ready && connection.url == own.connection.url {
+                return Ok(true);
+            }
+            theirs = match reference::complete(self.ctx, &target, connection) {
+                Err(Halt::Wait(_)) => None,
+                broker => Some(broker?),
+            };
+        }
         if theirs.as_ref().is_some_and(|theirs| theirs.id == own.id) {
             return Ok(true);
         }
@@ -46,8 +57,7 @@ impl<'a> Session<'_, 'a> {
         let is_own = |id: &str| id == own_id && !["", UNKNOWN_BROKER].contains(&id);
         let was_here = other.status.is_some_and(|status| is_own(&status.broker_id));
         let Some((theirs, observation)) = theirs.zip(observation.transpose()?) else { return Ok(was_here) };
-        let has_logged_in = !matches!(observation, Err(Failure::Unreachable(_)))
-            || other.status.is_some_and(|status| status.observed_generation.is_some());
+        let has_logged_in = !matches!(observation, Err(Failure::Unreachable(_)));
         Ok(was_here
             || (has_logged_in && theirs.connection.url == own.connection.url)
             || is_own(self.cluster_id(&theirs)?))

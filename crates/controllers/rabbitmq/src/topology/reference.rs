@@ -13,17 +13,18 @@ use k8s_openapi::api::core::v1::{Secret, Service};
 use percent_encoding::percent_decode_str;
 use url::Url;
 
-use super::Resource;
+use super::{Resource, Step, vault_login};
 use crate::broker::{Broker, Connection};
 
+const FIELD: &str = "spec.rabbitmqClusterReference";
 const PLAIN_PORT: &str = "management";
 const TLS_PORT: &str = "management-tls";
 const AUTHORITIES: &str = "ca.crt";
 /// The account that a Cluster's broker is managed with.
 const ADMINISTRATOR: &str = "root";
 
-/// The object that the reference names, and the connection to its broker.
-pub fn resolve(ctx: &Context, resource: Resource) -> Result<(Key, Broker), Wait> {
+/// The object that the reference names, and the connection to its broker. [`complete`] adds a login that is in Vault.
+pub fn resolve(ctx: &Context, resource: Resource) -> Result<(Key, Connection), Wait> {
     let reference = resource.reference;
     let own = resource.object.namespace();
     let namespace = if reference.namespace.is_empty() { own } else { &reference.namespace };
@@ -34,8 +35,21 @@ pub fn resolve(ctx: &Context, resource: Resource) -> Result<(Key, Broker), Wait>
             if ctx.exists(&theirs) { theirs } else { Key { kind: Kind::Cluster, ..theirs } }
         }
     };
-    let connection = connect(ctx, &key, own).map_err(|wait| wait.at("spec.rabbitmqClusterReference"))?;
-    Ok((key, Broker::new(connection)))
+    let connection = connect(ctx, &key, own).map_err(|wait| wait.at(FIELD))?;
+    Ok((key, connection))
+}
+
+/// The broker for what [`resolve`] has returned.
+pub fn complete(ctx: &mut Context, key: &Key, connection: Connection) -> Step<Broker> {
+    let cluster = (key.kind == Kind::RabbitmqCluster).then(|| ctx.get(&key.namespace, &key.name)).flatten();
+    let Some(path) = cluster.and_then(default_user_path) else { return Ok(Broker::new(connection)) };
+    let login = vault_login::read(ctx, key, path, FIELD)?;
+    Ok(Broker::new(Connection { username: login.username, password: login.password, ..connection }))
+}
+
+fn default_user_path(cluster: &RabbitmqCluster) -> Option<&str> {
+    let path = &cluster.spec.secret_backend.as_ref()?.vault.as_ref()?.default_user_path;
+    (!path.is_empty()).then_some(path)
 }
 
 fn connect(ctx: &Context, key: &Key, reader: &str) -> Result<Connection, Wait> {
@@ -75,13 +89,6 @@ pub fn trimmed_value<'a>(secret: &'a Secret, name: &str) -> Result<&'a str, Wait
     Some(secret_value(secret, name)?.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}'))
         .filter(|text| !text.is_empty())
         .ok_or_else(empty)
-}
-
-pub fn vault_refusal(source: &dyn AnyObject, remedy: &str) -> Wait {
-    source
-        .key()
-        .wait(Reason::Unsupported, "its credentials are in Vault, which Ashlar cannot read yet")
-        .with_remedy(remedy)
 }
 
 /// Error messages never quote the URI, because it may contain a password.
@@ -158,12 +165,13 @@ fn from_rabbitmq_cluster(ctx: &Context, cluster: &RabbitmqCluster) -> Result<Con
     let namespace = cluster.namespace();
     check_running(cluster, cluster.is_terminating(), spec.replicas == Some(0))?;
     let vault = spec.secret_backend.as_ref().and_then(|backend| backend.vault.as_ref());
-    if vault.is_some_and(|vault| !vault.default_user_path.is_empty()) {
-        return Err(vault_refusal(cluster, "Refer to the broker with a connectionSecret."));
-    }
-    let named = cluster.status.as_ref().and_then(|status| {
-        Some((&status.default_user.as_ref()?.service_reference.as_ref()?.name, &status.binding.as_ref()?.name))
-    });
+    let status = cluster.status.as_ref();
+    let service =
+        status.and_then(|status| Some(status.default_user.as_ref()?.service_reference.as_ref()?.name.as_str()));
+    let named = match default_user_path(cluster) {
+        Some(_) => Some((service.unwrap_or(cluster.name()), None)),
+        None => service.zip(status.and_then(|status| status.binding.as_ref()).map(|secret| Some(&secret.name))),
+    };
     let (service, secret) = named.ok_or_else(|| {
         cluster
             .key()
@@ -187,7 +195,11 @@ fn from_rabbitmq_cluster(ctx: &Context, cluster: &RabbitmqCluster) -> Result<Con
 
     let secret_names = [&tls.ca_secret_name, &tls.secret_name].into_iter().filter(|name| !name.is_empty());
     let authorities: Vec<&str> = secret_names.filter_map(|name| text(ctx.get(namespace, name)?, AUTHORITIES)).collect();
-    with_login(Connection { authorities: authorities.join("\n"), ..connection }, ctx.require(namespace, secret)?)
+    let connection = Connection { authorities: authorities.join("\n"), ..connection };
+    match secret {
+        Some(secret) => with_login(connection, ctx.require(namespace, secret)?),
+        None => Ok(connection),
+    }
 }
 
 /// Whatever its definition, the broker is the Component behind a Service port named `management`.

@@ -13,6 +13,7 @@ use super::{
     Halt, Resource, Session, Step,
     resource::{declaring, in_vhost},
     session::entity_wait,
+    vault_login,
 };
 use crate::broker::{Change, Guard};
 
@@ -30,7 +31,7 @@ pub fn reconcile<'a>(ctx: &mut Context<'a>, resource: Resource<'a>, status: &mut
     }
     let event = match Session::open(ctx, resource, status) {
         // Waiting for a broker that is gone, or may no longer be used, would block the namespace's deletion for ever.
-        Err(wait) => {
+        Err(Halt::Wait(wait)) if !vault_login::is_outage(&wait) => {
             let has_same_reference = |other: &Resource| {
                 other.object.namespace() == object.namespace() && other.reference == resource.reference
             };
@@ -49,6 +50,7 @@ pub fn reconcile<'a>(ctx: &mut Context<'a>, resource: Resource<'a>, status: &mut
                 format!("left the broker as it is, because of {}: {}", wait.object, wait.message),
             )
         }
+        Err(halt) => return Err(halt),
         Ok(mut session) => match session.remove_all()? {
             Some(reason) => {
                 for (kind, scope) in dependents(resource) {

@@ -29,12 +29,9 @@ pub struct Session<'s, 'a> {
 }
 
 impl<'s, 'a> Session<'s, 'a> {
-    pub fn open(
-        ctx: &'s mut Context<'a>,
-        resource: Resource<'a>,
-        status: &'s mut TopologyStatus,
-    ) -> Result<Self, Wait> {
-        let (target, broker) = reference::resolve(ctx, resource)?;
+    pub fn open(ctx: &'s mut Context<'a>, resource: Resource<'a>, status: &'s mut TopologyStatus) -> Step<Self> {
+        let (target, connection) = reference::resolve(ctx, resource)?;
+        let broker = reference::complete(ctx, &target, connection)?;
         if target.kind == Kind::Cluster && ctx.pause.is_none() {
             ctx.pause = pause::of_cluster(ctx, &target);
         }

@@ -7,6 +7,7 @@ mod redis;
 mod sql;
 mod system;
 mod tree;
+mod vault;
 
 use anyhow::{Context, Result};
 use oci_spec::distribution::Reference;
@@ -42,6 +43,7 @@ const RECIPES: &[(&str, Recipe)] = &[
     ("cloudnative-pg/pgbouncer", sql::pgbouncer),
     ("pgbackrest", sql::pgbackrest),
     ("gitea/gitea", gitea::gitea),
+    ("hashicorp/vault", vault::vault),
     ("library/mysql", sql::mysql),
     ("camellia-redis-proxy", camellia::camellia),
     ("library/busybox", system::busybox),

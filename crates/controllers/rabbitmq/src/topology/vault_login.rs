@@ -1,0 +1,63 @@
+//! Takes a login from the path in Vault that a manifest names.
+
+use ashlar_api::{ObjectName, Reason, Wait, keys::annotation};
+use ashlar_kinds::Key;
+use ashlar_runtime::{
+    Context,
+    external::{Failure, Server},
+};
+
+use super::{Halt, Step};
+use crate::vault::{Vault, VaultPath};
+
+pub struct Login {
+    pub username: String,
+    pub password: String,
+}
+
+/// Halts until a poll has read the secret. `owner` is the object that names the path, and `field` is where a wait points.
+///
+/// Whoever writes `owner` also chooses the server that gets the login, so the secret must allow the owner's namespace.
+pub fn read(ctx: &mut Context, owner: &Key, path: &str, field: &str) -> Step<Login> {
+    let path: VaultPath =
+        path.parse().map_err(|fault| owner.invalid(format!("its path in Vault {fault}")).at(field))?;
+    let object = ObjectName { kind: "Vault secret".into(), name: path.to_string(), ..Default::default() };
+    let wait = |reason, message: &str, remedy: &str| {
+        let wait = Wait { reason, object: object.clone(), message: message.into(), ..Default::default() };
+        Halt::Wait(wait.with_remedy(remedy).at(field))
+    };
+    let secret = match ctx.observe(&Server::<Vault>::new(path), &()).ok_or(Halt::Reading)? {
+        Ok(Some(secret)) => secret,
+        Ok(None) => {
+            return Err(wait(Reason::MissingObject, "it does not exist", "Write it to Vault, or correct the path."));
+        }
+        Err(Failure::Unreachable(cause)) => {
+            let remedy = "Start or unseal Vault, or correct the values under vault in Ashlar's installation.";
+            return Err(wait(Reason::VaultUnreachable, cause, remedy));
+        }
+        Err(Failure::Refused(cause) | Failure::Guarded(cause) | Failure::NotTaken(cause)) => {
+            let remedy = "Give a path of the form MOUNT/data/NAME, and let the operator's role in Vault read it.";
+            return Err(wait(Reason::VaultRefused, cause, remedy));
+        }
+    };
+    let namespace = &owner.namespace;
+    if !secret.allowed_namespaces.iter().any(|allowed| allowed == namespace || allowed == "*") {
+        let remedy = format!(
+            "List {namespace} in its custom metadata {}. Without that key, the installation's vault.allowedNamespaces \
+             decides.",
+            annotation::ALLOWED_NAMESPACES
+        );
+        return Err(wait(Reason::NotAllowed, &format!("it does not allow namespace {namespace} to use it"), &remedy));
+    }
+    let missing = |key| wait(Reason::MissingKey, &format!("it has no text under the key {key}"), "Add the key.");
+    let username = secret.username.as_deref().map(str::trim).filter(|name| !name.is_empty());
+    Ok(Login {
+        username: username.ok_or_else(|| missing("username"))?.into(),
+        password: secret.password.clone().ok_or_else(|| missing("password"))?,
+    })
+}
+
+/// Whether the wait is for Vault itself. It then says nothing about whether the secret or the broker is gone.
+pub fn is_outage(wait: &Wait) -> bool {
+    matches!(wait.reason, Reason::VaultUnreachable | Reason::VaultRefused)
+}
