@@ -107,7 +107,7 @@ pub async fn waits_are_explained(b: &Broker<'_>) -> Result<()> {
     b.remove("User", "root").await?;
     b.create("Permission", "root", json!({"vhost": "/", "user": "root", "permissions": {"read": ".*"}})).await?;
     b.waiting("Permission", "root", "Conflict", "lock itself out").await?;
-    let vault = json!({"endpoints": "a:5672", "secretBackend": {"vault": {"secretPath": "a"}}});
+    let vault = json!({"endpoints": "a:5672", "secretBackend": {"vault": {"secretPath": "secret/data/a"}}});
     b.create("SchemaReplication", "vault", vault).await?;
     b.waiting("SchemaReplication", "vault", "VaultUnreachable", "VAULT_ADDR").await.map(drop)
 }

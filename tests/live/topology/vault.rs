@@ -151,7 +151,7 @@ async fn changed_passwords_are_picked_up(b: &Broker<'_>, vault: &Vault<'_>) -> R
     vault.put("upstream", "third").await?;
     vault.allow_namespace("upstream").await?;
     b.create("SchemaReplication", "copy", at("secret/upstream")).await?;
-    b.waiting("SchemaReplication", "copy", "VaultRefused", "MOUNT/data/NAME").await?;
+    b.waiting("SchemaReplication", "copy", "InvalidSpec", "MOUNT/data/NAME").await?;
     b.t.patch("SchemaReplication", "copy", json!({"spec": at("secret/data/upstream?version=1")})).await?;
     b.waiting("SchemaReplication", "copy", "MissingObject", "?version=1").await?;
     b.edit("SchemaReplication", "copy", at("secret/data/upstream")).await?;

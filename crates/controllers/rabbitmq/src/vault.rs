@@ -64,9 +64,16 @@ pub enum InvalidPath {
     TooLong,
     ControlCharacter,
     DotSegment,
+    NoDataSegment,
 }
 
 impl VaultPath {
+    /// Accepts only the form `MOUNT/data/NAME`. Elsewhere in Vault, a mere read can issue credentials.
+    pub fn of_secret(text: &str) -> Result<Self, InvalidPath> {
+        let path: Self = text.parse()?;
+        if path.0.contains("/data/") { Ok(path) } else { Err(InvalidPath::NoDataSegment) }
+    }
+
     pub fn segments(&self) -> impl Iterator<Item = &str> {
         self.0.split('/')
     }
@@ -105,6 +112,7 @@ impl fmt::Display for InvalidPath {
             Self::TooLong => write!(f, "is longer than {MAX_PATH_BYTES} bytes"),
             Self::ControlCharacter => f.write_str("has a line break or another control character"),
             Self::DotSegment => f.write_str("has . or .. as a segment"),
+            Self::NoDataSegment => f.write_str("lacks /data/ between the mount and the secret's name"),
         }
     }
 }
@@ -121,5 +129,13 @@ mod tests {
         assert_eq!(parse("secret/../../ui"), Err(InvalidPath::DotSegment));
         assert_eq!(parse("secret/.\t./ui"), Err(InvalidPath::ControlCharacter));
         assert_eq!(parse(&"a".repeat(MAX_PATH_BYTES + 1)), Err(InvalidPath::TooLong));
+    }
+
+    #[test]
+    fn the_path_of_a_secret_has_data_between_a_mount_and_a_name() {
+        assert!(VaultPath::of_secret("teams/kv/data/a/b").is_ok());
+        for text in ["secret/mq", "/data/mq", "secret/data/", "database/creds/admin"] {
+            assert_eq!(VaultPath::of_secret(text), Err(InvalidPath::NoDataSegment), "{text}");
+        }
     }
 }

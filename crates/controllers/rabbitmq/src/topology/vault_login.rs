@@ -19,8 +19,10 @@ pub struct Login {
 ///
 /// Whoever writes `owner` also chooses the server that gets the login, so the secret must allow the owner's namespace.
 pub fn read(ctx: &mut Context, owner: &Key, path: &str, field: &str) -> Step<Login> {
-    let path: VaultPath =
-        path.parse().map_err(|fault| owner.invalid(format!("its path in Vault {fault}")).at(field))?;
+    let path = VaultPath::of_secret(path).map_err(|fault| {
+        let wait = owner.invalid(format!("its path in Vault {fault}"));
+        wait.with_remedy("Give a path of the form MOUNT/data/NAME, such as secret/data/rabbitmq.").at(field)
+    })?;
     let object = ObjectName { kind: "Vault secret".into(), name: path.to_string(), ..Default::default() };
     let wait = |reason, message: &str, remedy: &str| {
         let wait = Wait { reason, object: object.clone(), message: message.into(), ..Default::default() };
@@ -32,11 +34,12 @@ pub fn read(ctx: &mut Context, owner: &Key, path: &str, field: &str) -> Step<Log
             return Err(wait(Reason::MissingObject, "it does not exist", "Write it to Vault, or correct the path."));
         }
         Err(Failure::Unreachable(cause)) => {
-            let remedy = "Start or unseal Vault, or correct the values under vault in Ashlar's installation.";
+            let remedy = "Start or unseal Vault. If it refuses the login, bind the role to the operator's \
+                          ServiceAccount. The address, the role and the CA are the installation's values under vault.";
             return Err(wait(Reason::VaultUnreachable, cause, remedy));
         }
         Err(Failure::Refused(cause) | Failure::Guarded(cause) | Failure::NotTaken(cause)) => {
-            let remedy = "Give a path of the form MOUNT/data/NAME, and let the operator's role in Vault read it.";
+            let remedy = "Correct the path, or give the operator's role in Vault a policy that may read it.";
             return Err(wait(Reason::VaultRefused, cause, remedy));
         }
     };
@@ -49,7 +52,8 @@ pub fn read(ctx: &mut Context, owner: &Key, path: &str, field: &str) -> Step<Log
         );
         return Err(wait(Reason::NotAllowed, &format!("it does not allow namespace {namespace} to use it"), &remedy));
     }
-    let missing = |key| wait(Reason::MissingKey, &format!("it has no text under the key {key}"), "Add the key.");
+    let remedy = "Add the key with vault kv patch. vault kv put drops the keys that it is not given.";
+    let missing = |key| wait(Reason::MissingKey, &format!("it has no text under the key {key}"), remedy);
     let username = secret.username.as_deref().map(str::trim).filter(|name| !name.is_empty());
     Ok(Login {
         username: username.ok_or_else(|| missing("username"))?.into(),
