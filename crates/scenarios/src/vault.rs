@@ -119,6 +119,7 @@ fn a_deletion_waits_for_vault_unless_the_broker_or_its_secret_is_gone() {
     s.world.restart_operator();
     s.settle();
     assert_eq!(state(&s, Kind::Vhost, "first"), "VaultUnreachable");
+    assert!(text(&s.get(Kind::Vhost, "first")["status"]["waits"][0]["remedy"]).contains("remove the finalizer"));
     answer(&mut s, PATH, secret(Some("s3cret"), "*"));
     assert!(s.find(Kind::Vhost, "first").is_none() && !has_vhost(&mut s, "first"));
 

@@ -5,6 +5,7 @@
 use std::{sync::Arc, time::Duration};
 
 use ashlar_planner::{external::Failure, vault::VaultPath};
+use reqwest::StatusCode;
 use serde::Deserialize;
 use tokio::{sync::Mutex, time::Instant};
 
@@ -102,7 +103,11 @@ async fn log_in(client: &Client, options: &Options) -> Result<Token, Failure> {
         if !request.jwt.is_empty() {
             cause = cause.replace(request.jwt, "********");
         }
-        return Err(client.outage(format!("it refuses the login with the role {:?} at {path}: {cause}", request.role)));
+        return Err(client.outage(match answer.status {
+            // Vault is sealed, or has no active node. The role is not at fault.
+            StatusCode::SERVICE_UNAVAILABLE => format!("it answers {cause}"),
+            _ => format!("it refuses the login with the role {:?} at {path}: {cause}", request.role),
+        }));
     }
     let Response { auth } = answer.parse().ok_or_else(|| client.outage("its answer to the login has no token"))?;
     Ok(Token { text: auth.client_token, issued, lifetime: Duration::from_secs(auth.lease_duration.into()) })

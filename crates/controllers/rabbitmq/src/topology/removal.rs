@@ -50,6 +50,10 @@ pub fn reconcile<'a>(ctx: &mut Context<'a>, resource: Resource<'a>, status: &mut
                 format!("left the broker as it is, because of {}: {}", wait.object, wait.message),
             )
         }
+        Err(Halt::Wait(wait)) => {
+            let remedy = format!("{} Or remove the finalizer {finalizer}, to leave the broker as it is.", wait.remedy);
+            return Err(wait.with_remedy(remedy).into());
+        }
         Err(halt) => return Err(halt),
         Ok(mut session) => match session.remove_all()? {
             Some(reason) => {

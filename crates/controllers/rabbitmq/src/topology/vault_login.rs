@@ -46,8 +46,8 @@ pub fn read(ctx: &mut Context, owner: &Key, path: &str, field: &str) -> Step<Log
     let namespace = &owner.namespace;
     if !secret.allowed_namespaces.iter().any(|allowed| allowed == namespace || allowed == "*") {
         let remedy = format!(
-            "List {namespace} in its custom metadata {}. Without that key, the installation's vault.allowedNamespaces \
-             decides.",
+            "If the users of {namespace} may know this login, list {namespace} in the secret's custom metadata {}. \
+             Without that key, the installation's vault.allowedNamespaces decides.",
             annotation::ALLOWED_NAMESPACES
         );
         return Err(wait(Reason::NotAllowed, &format!("it does not allow namespace {namespace} to use it"), &remedy));
