@@ -14,6 +14,7 @@ mod rabbitmq_cluster;
 mod restores;
 mod scenario;
 mod store;
+mod vault;
 mod workload;
 
 #[global_allocator]
