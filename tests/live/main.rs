@@ -11,6 +11,7 @@ mod custom;
 mod drain;
 mod healing;
 mod install;
+mod legacy;
 mod logs;
 mod observed;
 mod operations;

@@ -10,6 +10,7 @@ use k8s_openapi::{
 use crate::{
     ClaimTemplate, ComponentSettings, InstanceTemplate, Issuer, Ordinals, Phase, Required, SchedulingPolicy,
     TerminationPolicy, Wait,
+    legacy::{LegacyClusterFields, LegacyComponentFields, StoredSpec},
 };
 
 api_enums! {
@@ -50,6 +51,9 @@ api_structs! {
         /// The components, such as a database, its sentinels or a proxy. A Cluster has at most 128 components and
         /// shardings. Removing an entry deletes that component.
         pub component_specs: Vec<ClusterComponent>,
+        /// Keep the Secret `CLUSTER-conn-credential`, and a Service `CLUSTER-NAME` for each component, as KubeBlocks did
+        /// before 1.0.
+        pub connection_credential: Option<CredentialSource>,
         /// The other namespaces whose Databases and DatabaseUsers may use this Cluster, or `*` for all.
         pub database_namespaces: Vec<String>,
         /// Fills a new Cluster from a Backup. It has no effect on a Cluster that already exists.
@@ -66,6 +70,16 @@ api_structs! {
         pub termination_policy: TerminationPolicy,
         /// The name of one of the ClusterDefinition's topologies. Defaults to its default topology.
         pub topology: String,
+        #[serde(flatten)]
+        pub legacy: LegacyClusterFields,
+        #[serde(skip)]
+        pub stored: StoredSpec,
+    }
+
+    pub struct CredentialSource {
+        /// The component whose first account and Service the Secret has, under the keys `username`, `password`, `host`,
+        /// `port` and `endpoint`.
+        pub component_name: Required<String>,
     }
 
     pub struct ClusterBackup {
@@ -135,6 +149,8 @@ api_structs! {
         pub services: Vec<ServiceOverride>,
         /// Serve TLS. The definition must support it.
         pub tls: bool,
+        #[serde(flatten)]
+        pub legacy: LegacyComponentFields,
     }
 
     /// Changes one of the definition's Services. Listing a Service also creates it if it is off by default.
@@ -161,6 +177,8 @@ api_structs! {
         pub role_selector: String,
         /// The Service is named `CLUSTER-SERVICENAME`, or just `CLUSTER` if this is empty.
         pub service_name: String,
+        /// From `v1alpha1`. Use `componentSelector`.
+        pub sharding_selector: Option<String>,
         /// The Service's spec, to whose selector the operator adds its labels. It needs ports unless it is headless or
         /// an ExternalName.
         pub spec: Option<ServiceSpec>,

@@ -1,14 +1,14 @@
 //! The CustomResourceDefinitions, generated from the types.
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
-    CustomResourceColumnDefinition, CustomResourceDefinition, JSONSchemaProps, JSONSchemaPropsOrArray,
-    JSONSchemaPropsOrBool, ValidationRule,
+    CustomResourceColumnDefinition, CustomResourceDefinition, CustomResourceDefinitionVersion, JSONSchemaProps,
+    JSONSchemaPropsOrArray, JSONSchemaPropsOrBool, ValidationRule,
 };
 use kube::{CustomResourceExt, core::ApiResource};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 
 use crate::{
-    database,
+    database, legacy,
     schema::{Definition, Type, Types, Variant},
     topology,
 };
@@ -16,6 +16,8 @@ use crate::{
 /// A kind that Ashlar serves. Generating a CRD is slow, so it is done on demand.
 pub struct Served {
     pub resource: ApiResource,
+    /// The name of the kind's type among [`Self::types`]. Two groups have a kind named OpsRequest.
+    pub type_name: String,
     generate: fn() -> CustomResourceDefinition,
     /// Adds the kind, and every type that it consists of, to a generator's definitions.
     add_types: fn(&mut SchemaGenerator) -> Schema,
@@ -23,7 +25,12 @@ pub struct Served {
 
 impl Served {
     pub fn of<T: CustomResourceExt + JsonSchema>() -> Self {
-        Self { resource: T::api_resource(), generate: T::crd, add_types: SchemaGenerator::subschema_for::<T> }
+        Self {
+            resource: T::api_resource(),
+            type_name: T::schema_name().into(),
+            generate: T::crd,
+            add_types: SchemaGenerator::subschema_for::<T>,
+        }
     }
 
     /// Every type that these kinds consist of.
@@ -41,7 +48,7 @@ impl Served {
                 continue;
             };
             normalize(schema);
-            describe_kind(schema, &types, kind);
+            describe_kind(schema, &types, &self.type_name);
             if kind == "OpsRequest" {
                 make_immutable(schema, is_immutable_in_request);
             } else if self.resource.group == database::GROUP {
@@ -51,7 +58,19 @@ impl Served {
                 topology::rules::complete(kind, schema);
             }
         }
+        if let Some(current) = crd.spec.versions.first().filter(|_| self.has_legacy_version()) {
+            let mut old =
+                CustomResourceDefinitionVersion { name: legacy::VERSION.into(), storage: false, ..current.clone() };
+            // With the descriptions twice, the CRD would be too large for a client-side apply.
+            old.schema.iter_mut().flat_map(|schema| &mut schema.open_api_v3_schema).for_each(normalize);
+            crd.spec.versions.push(old);
+        }
         crd
+    }
+
+    /// Whether the kind is also served as `v1alpha1`. Both versions have the same fields, so no webhook is needed.
+    pub fn has_legacy_version(&self) -> bool {
+        self.resource.kind == "Cluster"
     }
 
     /// The columns of `kubectl get` that follow the kind's own.

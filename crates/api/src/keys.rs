@@ -305,6 +305,8 @@ pub mod annotation {
             Internal {
                 /// On a Component or InstanceSet: its Cluster's UID.
                 pub const CLUSTER_UID: &str = "apps.kubeblocks.io/cluster-uid";
+                /// On an OpsRequest: the UID of the request of the group `apps.kubeblocks.io` that it carries out.
+                pub const LEGACY_REQUEST: &str = "ashlar.dev/legacy-request";
                 /// On a Component and its InstanceSet: when `postProvision` succeeded.
                 pub const POST_PROVISION_DONE: &str = "kubeblocks.io/post-provision-done";
                 /// On a Component: when `preTerminate` succeeded or was skipped.

@@ -43,6 +43,7 @@ mod definitions;
 mod failover;
 mod instance_set;
 pub mod keys;
+pub mod legacy;
 pub mod names;
 pub mod operations;
 pub mod ops_definition;

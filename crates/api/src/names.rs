@@ -34,6 +34,11 @@ pub fn shared_account_secret(cluster: &str, sharding: &str, account: &str) -> St
     format!("{cluster}-{sharding}-{}", account.replace('_', "-").to_lowercase())
 }
 
+/// The Secret with a Cluster's login and address, as KubeBlocks made it before 1.0.
+pub fn connection_secret(cluster: &str) -> String {
+    format!("{cluster}-conn-credential")
+}
+
 /// The Secret with the generated credentials of a RabbitMQ User.
 pub fn user_secret(user: &str) -> String {
     format!("{user}-user-credentials")

@@ -257,8 +257,8 @@ api_structs! {
         pub component_name: String,
         /// The full name of the Component that has the pod, in place of `componentName`.
         pub component_object_name: String,
-        /// The pod that is the primary now.
-        pub instance_name: Required<String>,
+        /// The pod that is the primary now. Defaults to the component's primary when the request starts.
+        pub instance_name: String,
     }
 
     pub struct Expose {

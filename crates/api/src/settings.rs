@@ -21,6 +21,8 @@ api_enums! {
         Delete,
         /// Keep everything running until the policy is changed.
         DoNotTerminate,
+        /// From a `v1alpha1` Cluster. It acts as `DoNotTerminate`.
+        Halt,
         /// Like `Delete`, and also delete the Cluster's Backups.
         WipeOut,
     }

@@ -65,7 +65,9 @@ impl Connection {
     /// Fails if there is no such Cluster.
     pub async fn cluster(&self, name: &str) -> Result<Cluster> {
         let found = self.api().get_opt(name).await.map_err(explain)?;
-        found.with_context(|| self.absence(&self.key(Kind::Cluster, name)))
+        let mut cluster: Cluster = found.with_context(|| self.absence(&self.key(Kind::Cluster, name)))?;
+        cluster.read_legacy_fields();
+        Ok(cluster)
     }
 
     /// The message that an object does not exist, with the namespace and context that were searched.

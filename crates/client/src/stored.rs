@@ -5,6 +5,7 @@ use ashlar_api::keys::label;
 use ashlar_planner::{Key, Kind};
 use kube::api::{Api, DynamicObject, ListParams, TypeMeta};
 use kube::{Client, ResourceExt};
+use serde_json::Value;
 
 use crate::api_error::explain;
 
@@ -36,4 +37,9 @@ pub async fn list(client: &Client, kind: Kind, namespace: &str) -> Result<Option
         (key, DynamicObject { types: types.clone(), ..object })
     };
     Ok(Some(objects.into_iter().map(keyed).collect()))
+}
+
+/// The name of the Cluster that a request is about, also in the API of KubeBlocks 0.8.
+pub fn cluster_of(request: &Value) -> Option<&str> {
+    request["spec"]["clusterName"].as_str().or(request["spec"]["clusterRef"].as_str())
 }

@@ -27,8 +27,10 @@ impl ClusterCache {
             .with_context(|| format!("cannot list the Clusters{hint}"))?;
         let (clusters, writer) = reflector::store();
         let (report, last_error) = watch::channel(None);
-        let events =
-            watcher(api, Default::default()).default_backoff().modify(|cluster| cluster.managed_fields_mut().clear());
+        let events = watcher(api, Default::default()).default_backoff().modify(|cluster| {
+            cluster.managed_fields_mut().clear();
+            cluster.read_legacy_fields();
+        });
         tokio::spawn(events.reflect(writer).for_each(move |event| {
             report.send_replace(event.err().map(|error| error.to_string()));
             std::future::ready(())

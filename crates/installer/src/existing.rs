@@ -7,6 +7,7 @@ use ashlar_api::{Component, keys::label};
 use ashlar_client::api_error::explain;
 use ashlar_client::apply::{Applied, Applier};
 use ashlar_client::engines::{self, ADD_ON_MARK, Engine};
+use ashlar_client::screen::Screen;
 use ashlar_manifests::Manifest;
 use k8s_openapi::api::core::v1::ConfigMap;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
@@ -111,6 +112,22 @@ pub async fn refuse_foreign_crds(applier: &mut Applier, crds: &[&Manifest]) -> R
             };
             bail!("the CRD {name} is another operator's; leave {controller} out of controllers{alternative}");
         }
+    }
+    Ok(())
+}
+
+/// Leaves out the CRD of the old OpsRequests while that of KubeBlocks 0.9 is left over. A group cannot have one kind
+/// twice, and the requests that it holds must not run again.
+pub async fn leave_out_old_requests(client: &Client, crds: &mut Vec<Manifest>, screen: &Screen) -> Result<()> {
+    let own = ashlar_planner::Kind::LegacyOpsRequest.resource();
+    let [own, theirs] = [own.plural.as_str(), "opsrequests"].map(|plural| format!("{plural}.{}", own.group));
+    let found =
+        Api::<CustomResourceDefinition>::all(client.clone()).get_metadata_opt(&theirs).await.map_err(explain)?;
+    if found.is_some() && crds.iter().any(|crd| crd.name == own) {
+        crds.retain(|crd| crd.name != own);
+        screen.notice(&format!(
+            "nothing acts on the objects of {theirs}; for such manifests to work, delete that CRD and install again"
+        ));
     }
     Ok(())
 }

@@ -63,11 +63,12 @@ impl<'a> Installation<'a> {
             overrides.insert(ADOPTED.into(), json!(adopted));
         }
         let mut values = settings.values(&overrides)?;
-        let crds = crds_for(&values)?;
+        let mut crds = crds_for(&values)?;
         let is_adoption = matches!(purpose, Purpose::Adopt(_));
         ensure!(!is_adoption || values.runs(Controller::Clusters), "the values leave clusters out of controllers");
         let contested = crds.iter().filter(|crd| !is_adoption || controller_of(crd) != Controller::Clusters);
         existing::refuse_foreign_crds(&mut applier, &Vec::from_iter(contested)).await?;
+        existing::leave_out_old_requests(client, &mut crds, screen).await?;
         add_ons::disable_replaced_engines(&mut applier, &mut values, screen).await?;
         add_ons::detect_add_on_roles(client, &mut values, screen).await?;
         let mut manifests = namespaces(&applier, namespace, &values).await?;

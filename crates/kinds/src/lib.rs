@@ -16,6 +16,7 @@ use ashlar_api::{
         StorageProvider, VolumeSnapshot, VolumeSnapshotClass,
     },
     database::{self, Database, DatabaseUser},
+    legacy::{self, LegacyOpsRequest},
     operations::OpsRequest,
     ops_definition::OpsDefinition,
     parameters::{ComponentParameter, ParamConfigRenderer, Parameter, ParametersDefinition},
@@ -59,7 +60,7 @@ macro_rules! kinds {
                 match self { $(Self::$kind => ApiResource::erase::<$kind>(&())),* }
             }
 
-            /// As in a manifest's `kind`.
+            /// As in a manifest's `kind`, except for `LegacyOpsRequest`.
             pub fn name(self) -> &'static str {
                 match self { $(Self::$kind => stringify!($kind)),* }
             }
@@ -109,12 +110,23 @@ kinds! {
     Vhost, User, Permission, TopicPermission, Policy, OperatorPolicy, Exchange, Queue, Binding, Federation, Shovel,
     SchemaReplication, SuperStream,
     Database, DatabaseUser,
+    LegacyOpsRequest,
     Pod, PersistentVolumeClaim, Service, ConfigMap, Secret, ServiceAccount, RoleBinding, ClusterRole, EndpointSlice,
     PersistentVolume,
     StorageClass, Node, PodDisruptionBudget, RabbitmqCluster, VolumeSnapshot, VolumeSnapshotClass,
 }
 
 impl Kind {
+    /// The kind that a manifest with this `apiVersion` and `kind` has.
+    pub fn of_manifest(api_version: &str, kind: &str) -> Option<Self> {
+        match (api_version, kind.parse().ok()?) {
+            (legacy::API_VERSION, Self::Cluster) => Some(Self::Cluster),
+            (legacy::API_VERSION, Self::OpsRequest) => Some(Self::LegacyOpsRequest),
+            (_, Self::LegacyOpsRequest) => None,
+            (_, kind) => (kind.resource().api_version == api_version).then_some(kind),
+        }
+    }
+
     /// As [`Self::read`], from parsed JSON.
     pub fn parse(self, json: Value) -> serde_json::Result<Arc<dyn AnyObject>> {
         self.read(&json.to_string())
@@ -131,6 +143,11 @@ impl Kind {
     /// Whether the kind exists only where Kubernetes' snapshot controller is installed.
     pub fn is_of_snapshots(self) -> bool {
         self.group() == SNAPSHOT_GROUP
+    }
+
+    /// Whether this is the OpsRequest of either group.
+    pub fn is_request(self) -> bool {
+        matches!(self, Self::OpsRequest | Self::LegacyOpsRequest)
     }
 
     /// Whether objects of this kind declare a login inside a Cluster's engine.

@@ -2,6 +2,7 @@
 
 mod error;
 mod place;
+mod rewrite;
 mod scalar;
 #[cfg(test)]
 mod tests;
@@ -18,6 +19,7 @@ use serde_json::{Map, Value};
 
 use self::error::{InvalidObject, InvalidText};
 pub use self::place::Place;
+pub use self::rewrite::{Source, rewrite, sources};
 
 /// The size limit of a file. It applies both to the text and to the values with their aliases expanded.
 const MAX_BYTES: usize = 16 << 20;

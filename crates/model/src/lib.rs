@@ -118,7 +118,13 @@ impl World {
     /// Applies a manifest as a user would. Kinds that no controller reads are ignored.
     pub fn apply(&mut self, manifest: &Value) -> anyhow::Result<Option<Key>> {
         let Some(key) = key_of(manifest) else { return Ok(None) };
-        let result = self.server.execute(&key, Verb::Apply, manifest);
+        // The API server stores one version of each kind, and drops the namespace of a cluster-wide object.
+        let mut manifest = manifest.clone();
+        manifest["apiVersion"] = key.kind.resource().api_version.into();
+        if let Some(metadata) = manifest["metadata"].as_object_mut().filter(|_| !key.kind.is_namespaced()) {
+            metadata.remove("namespace");
+        }
+        let result = self.server.execute(&key, Verb::Apply, &manifest);
         result.map(|_| Some(key)).map_err(|refusal| anyhow::anyhow!(refusal.message))
     }
 
@@ -272,12 +278,8 @@ fn settings(authority: &Authority, agent_image: &str, cluster_domain: &str) -> S
 
 /// None for a kind that no controller reads. An object that names no namespace is in `default`.
 pub fn key_of(object: &Value) -> Option<Key> {
-    let kind: Kind = object["kind"].as_str()?.parse().ok()?;
+    let kind = Kind::of_manifest(object["apiVersion"].as_str()?, object["kind"].as_str()?)?;
     let namespace =
         if kind.is_namespaced() { object["metadata"]["namespace"].as_str().unwrap_or("default") } else { "" };
-    (object["apiVersion"] == kind.resource().api_version).then_some(Key::new(
-        kind,
-        namespace,
-        object["metadata"]["name"].as_str()?,
-    ))
+    Some(Key::new(kind, namespace, object["metadata"]["name"].as_str()?))
 }

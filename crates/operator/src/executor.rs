@@ -109,7 +109,7 @@ impl Executor {
             "metadata": {"generateName": format!("{}-", key.name)},
             "involvedObject": {
                 "apiVersion": key.kind.resource().api_version,
-                "kind": key.kind.to_string(),
+                "kind": key.kind.resource().kind,
                 "namespace": key.namespace,
                 "name": key.name,
                 "uid": uid,

@@ -63,6 +63,7 @@ controllers! {
     apps::ParameterController,
     workload::InstanceSetController,
     operations::OpsRequestController,
+    operations::LegacyRequestController,
     operations::RolloutController,
     backup::BackupController,
     backup::RestoreController,

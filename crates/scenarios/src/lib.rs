@@ -7,6 +7,7 @@ mod apps;
 mod backup;
 mod built_in;
 mod database;
+mod legacy;
 mod operations;
 mod properties;
 mod rabbitmq;

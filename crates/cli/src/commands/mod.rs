@@ -8,6 +8,7 @@ mod check;
 mod confirm;
 mod connect;
 mod console;
+mod convert;
 mod create;
 mod delete;
 mod follow;
@@ -64,6 +65,8 @@ pub enum Command {
     Why(why::Options),
     /// Find what in manifests would be refused or would get stuck; needs no cluster
     Check(check::Options),
+    /// Rewrite the Clusters and OpsRequests of KubeBlocks 0.8 and 0.9 in today's API; needs no cluster
+    Convert(convert::Options),
     /// Print the objects that manifests would lead to, or what they would do to a running cluster
     Plan(plan::Options),
     /// Stop every change and repair but failover, for one Cluster or all
@@ -110,6 +113,7 @@ pub async fn run(command: Command) -> Result<Answer> {
         }
         Command::Why(options) => return why::run(options).await,
         Command::Check(options) => return check::run(&options),
+        Command::Convert(options) => return convert::run(&options),
         Command::Adopt(options) => return adopt::run(options).await,
         Command::Plan(options) => return plan::run(options).await,
         Command::Pause(options) => pause::set(options, true).await?,

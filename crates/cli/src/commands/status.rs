@@ -43,12 +43,13 @@ pub async fn list(List { all_namespaces, output, scope }: List) -> Result<String
     let connection = scope.connect().await?;
     let screen = Screen::new();
     let api: Api<Cluster> = if all_namespaces { Api::all(connection.client.clone()) } else { connection.api() };
-    let clusters = match api.list(&Default::default()).await {
+    let mut clusters = match api.list(&Default::default()).await {
         Err(kube::Error::Api(status)) if status.code == 404 => {
             anyhow::bail!("Ashlar is not installed in the context {}; see `ashlar install`", connection.context)
         }
         found => found.map_err(explain).context("cannot list Clusters")?,
     };
+    clusters.iter_mut().for_each(Cluster::read_legacy_fields);
     let items = Vec::from_iter(clusters.iter().map(Summary::of));
     if items.is_empty() && output == Format::Text {
         let place = if all_namespaces { String::new() } else { format!("the namespace {} of ", connection.namespace) };

@@ -82,7 +82,10 @@ fn read<'a>(manifest: &'a Manifest, findings: &mut Vec<Finding>) -> Option<Objec
     match key.kind.parse(manifest.body.clone()) {
         Ok(_) if key.kind == Kind::Pod => None,
         Ok(typed) => {
-            let pods = (&*typed as &dyn Any).downcast_ref::<Cluster>().map_or(0, |cluster| pod_count(&cluster.spec));
+            let pods = (&*typed as &dyn Any).downcast_ref::<Cluster>().cloned().map_or(0, |mut cluster| {
+                cluster.read_legacy_fields();
+                pod_count(&cluster.spec)
+            });
             Some(Object { key, replaced: Vec::new(), manifest, pods })
         }
         Err(error) => {

@@ -3,7 +3,10 @@
 #[cfg(test)]
 mod batch_tests;
 mod batches;
+pub mod convert;
 mod input;
+#[cfg(test)]
+mod legacy_tests;
 #[cfg(test)]
 mod running_tests;
 mod schema;
@@ -101,6 +104,11 @@ pub fn apply(world: &mut World, manifests: &[Manifest]) -> Result<(BTreeSet<Key>
     Ok((objects.into_iter().map(|object| object.key).collect(), findings))
 }
 
+/// The keys and indices in a path such as `spec.componentSpecs[0]`.
+fn steps(field: &str) -> Vec<String> {
+    field.split(['.', '[', ']']).filter(|step| !step.is_empty()).map(Into::into).collect()
+}
+
 impl Finding {
     fn new(manifest: &Manifest, severity: Severity, path: &[String], message: &str) -> Self {
         let step = |step: &String| if step.parse::<usize>().is_ok() { format!("[{step}]") } else { format!(".{step}") };
@@ -116,8 +124,7 @@ impl Finding {
 
     /// The message names the object that is awaited, unless that is the manifest's own.
     fn of_wait(manifest: &Manifest, severity: Severity, wait: &Wait) -> Self {
-        let path: Vec<String> =
-            wait.field.split(['.', '[', ']']).filter(|step| !step.is_empty()).map(Into::into).collect();
+        let path = steps(&wait.field);
         let text = wait.to_string();
         let is_own = (&wait.object.kind, &wait.object.name) == (&manifest.kind.kind, &manifest.name);
         let prefix = if is_own { format!("{}: ", wait.object) } else { String::new() };

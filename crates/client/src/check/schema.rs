@@ -2,7 +2,7 @@
 
 use std::sync::{LazyLock, OnceLock};
 
-use ashlar_api::Served;
+use ashlar_api::{Served, legacy};
 use ashlar_manifests::{Manifest, unusual_space};
 use ashlar_planner::key_mistakes;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
@@ -46,12 +46,17 @@ pub fn validate(Manifest { kind, body, .. }: &Manifest) -> Vec<Fault> {
     let namesake = SCHEMAS
         .iter()
         .map(|(served, _)| &served.resource)
-        .find(|resource| resource.kind == kind.kind && resource.group != kind.group);
+        .filter(|resource| resource.kind == kind.kind)
+        .max_by_key(|resource| (resource.group == kind.group, resource.api_version != legacy::API_VERSION))
+        .filter(|resource| resource.group != kind.group);
     if let Some(meant) = namesake.filter(|resource| nearest(&kind.group, [resource.group.as_str()]).is_some()) {
         return refuse("apiVersion", format!("unknown group; did you mean {}?", meant.api_version));
     }
     match own_group.clone().find(|(served, _)| served.resource.kind == kind.kind) {
-        Some((served, _)) if served.resource.version != kind.version => {
+        Some((served, _))
+            if served.resource.version != kind.version
+                && !(served.has_legacy_version() && kind.version == legacy::VERSION) =>
+        {
             refuse("apiVersion", format!("only {} is served", served.resource.api_version))
         }
         Some((served, schema)) => {

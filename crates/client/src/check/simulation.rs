@@ -6,7 +6,6 @@ use std::collections::btree_map::Entry;
 use anyhow::Result;
 use ashlar_manifests::Manifest;
 use ashlar_model::{Server, Trace, World};
-use ashlar_planner::Kind;
 use jiff::Timestamp;
 
 use super::batches::{self, Batch};
@@ -79,7 +78,7 @@ impl<'a> Simulation<'a> {
         }
         let members = batch.iter().map(|position| (*position, &self.objects[*position]));
         let (requests, others): (Vec<_>, Vec<_>) =
-            members.clone().partition(|(_, object)| object.key.kind == Kind::OpsRequest);
+            members.clone().partition(|(_, object)| object.key.kind.is_request());
         self.apply(&mut world, &others)?;
         // A request is meant for a Cluster that runs.
         if !requests.is_empty() {

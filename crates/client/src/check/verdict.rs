@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use super::input::Object;
 use super::{Finding, Severity};
+use crate::stored::cluster_of;
 
 /// A longer name is not compared with the engines' names, since that takes quadratic time.
 const MAX_TYPO_BYTES: usize = 64;
@@ -50,7 +51,7 @@ pub fn examine(world: &World, object: &Object, blocked_entities: &BTreeSet<Strin
         return Verdict::default();
     };
     let status = &stored["status"];
-    if key.kind == Kind::OpsRequest {
+    if key.kind.is_request() {
         return Verdict { findings: Vec::from_iter(failed_request(world, object, status)), ..Default::default() };
     }
     if let Some(cause) = failure(key.kind, status) {
@@ -83,8 +84,7 @@ pub fn examine(world: &World, object: &Object, blocked_entities: &BTreeSet<Strin
 /// A failure is a fault only if the request was tried on a Cluster that runs, or would fail on any.
 fn failed_request(world: &World, Object { key, manifest, .. }: &Object, status: &Value) -> Option<Finding> {
     let message = status["message"].as_str().filter(|_| status["phase"] == "Failed")?;
-    let cluster =
-        Key::new(Kind::Cluster, &key.namespace, manifest.body["spec"]["clusterName"].as_str().unwrap_or_default());
+    let cluster = Key::new(Kind::Cluster, &key.namespace, cluster_of(&manifest.body).unwrap_or_default());
     let is_running = world.server.get(&cluster).is_some_and(|cluster| cluster["status"]["waits"].is_null());
     if is_running || status["conditions"][0]["reason"] == Reason::Unsupported.to_string() {
         return Some(Finding::new(manifest, Severity::Fault, &["spec".into(), "type".into()], message));

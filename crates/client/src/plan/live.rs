@@ -36,7 +36,7 @@ pub async fn forecast_requests(connection: &Connection, cluster: &str, requests:
     objects.retain(|key, object| {
         let owner = match key.kind {
             Kind::Cluster => Some(key.name.as_str()),
-            _ => object["metadata"]["labels"][label::INSTANCE].as_str().or(object["spec"]["clusterName"].as_str()),
+            _ => object["metadata"]["labels"][label::INSTANCE].as_str().or(stored::cluster_of(object)),
         };
         let is_of_other_cluster = key.kind.is_namespaced()
             && owner.is_some_and(|name| name != cluster && !spec.contains(&format!("\"cluster\":\"{name}\"")));
@@ -91,7 +91,7 @@ pub fn forecast_in(mut world: World, manifests: &[Manifest]) -> Result<Forecast>
     for (key, object) in applied.iter().filter_map(|key| Some((key, world.server.get(key)?))) {
         let status = &object["status"];
         let failures: &[&str] = match key.kind {
-            Kind::OpsRequest => &["Failed", "Aborted", "Cancelled"],
+            Kind::OpsRequest | Kind::LegacyOpsRequest => &["Failed", "Aborted", "Cancelled"],
             _ => &["MergeFailed", "Unavailable"],
         };
         ensure!(
@@ -99,7 +99,7 @@ pub fn forecast_in(mut world: World, manifests: &[Manifest]) -> Result<Forecast>
             "{key} would fail: {}",
             status["message"].as_str().unwrap_or_default()
         );
-        if matches!(key.kind, Kind::Cluster | Kind::OpsRequest) || key.kind.is_topology() || key.kind.is_login() {
+        if key.kind == Kind::Cluster || key.kind.is_request() || key.kind.is_topology() || key.kind.is_login() {
             waits.extend(Vec::<Wait>::deserialize(&status["waits"]).unwrap_or_default().into_iter().map(as_forecast));
         }
     }

@@ -22,7 +22,7 @@ pub fn finish(world: &mut World, manifests: &[Manifest]) -> Result<Vec<Wait>> {
         manifests.iter().filter_map(|manifest| Some((ashlar_model::key_of(&manifest.body)?, &manifest.body))),
     );
     let clusters = BTreeSet::from_iter(keys.iter().filter_map(|(key, body)| {
-        let name = if key.kind == Kind::Cluster { key.name.as_str() } else { body["spec"]["clusterName"].as_str()? };
+        let name = if key.kind == Kind::Cluster { key.name.as_str() } else { crate::stored::cluster_of(body)? };
         Some(Key::new(Kind::Cluster, &key.namespace, name))
     }));
     let requests = keys.iter().filter(|(key, _)| key.kind == Kind::OpsRequest);

@@ -39,7 +39,7 @@ impl Unready {
 impl Sign {
     /// `None` for kinds that are ready as soon as they exist.
     pub fn of(kind: &GroupVersionKind) -> Option<Self> {
-        let own = kind.kind.parse().ok().filter(|own: &Kind| own.group() == kind.group);
+        let own = Kind::of_manifest(&kind.api_version(), &kind.kind);
         if let Some(resource) = own.and_then(|own| registry().get(own).custom_resource.as_ref()) {
             return (resource.readiness != Readiness::Exists).then_some(Self::Own(resource.readiness));
         }

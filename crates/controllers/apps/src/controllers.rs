@@ -38,6 +38,7 @@ impl Controller for ClusterController {
         (Kind::Pod, Access::Patch),
         (Kind::PersistentVolumeClaim, Access::Patch),
         (Kind::ConfigMap, Access::Patch),
+        (Kind::ServiceAccount, Access::Create),
         (Kind::ServiceAccount, Access::Patch),
         (Kind::RoleBinding, Access::Patch),
         (Kind::ComponentParameter, Access::Patch),
@@ -69,6 +70,10 @@ impl Controller for ClusterController {
 
     fn report_standstill<'a>(ctx: &mut Context<'a>, object: &'a Cluster) {
         cluster::report_standstill(ctx, object);
+    }
+
+    fn migrate(object: &mut Cluster) {
+        object.read_legacy_fields();
     }
 
     /// Each shard reads its Cluster. If every change of the status woke them all, the work would be quadratic in

@@ -4,7 +4,8 @@ use std::sync::LazyLock;
 
 use ashlar_api::{
     ComponentDefinition, Reason, Wait,
-    backup::{ActionSet, BackupMethod, BackupPolicy, BackupPolicyTemplate, MethodBasics, TemplateStatus},
+    backup::{ActionSet, Backup, BackupMethod, BackupPolicy, BackupPolicyTemplate, MethodBasics, TemplateStatus},
+    legacy::successors,
     operations::NamedValue,
 };
 use ashlar_config::Schema;
@@ -86,11 +87,18 @@ pub fn is_method_supported(method: &MethodBasics) -> bool {
 /// The policy's supported method of this name.
 pub fn find_method<'a>(policy: &'a BackupPolicy, name: &str) -> Result<&'a BackupMethod, Wait> {
     let supported = || policy.spec.backup_methods.iter().filter(|method| is_method_supported(&method.basics));
-    supported().find(|method| method.basics.name == name).ok_or_else(|| {
+    let named = |name: &str| supported().find(|method| method.basics.name == name);
+    named(name).or_else(|| named(successors::backup_method(name)?)).ok_or_else(|| {
         let known = Vec::from_iter(supported().map(|method| method.basics.name.as_str())).join(", ");
         let wait = policy.key().wait(Reason::Unsupported, format!("there is no method {name:?}; there are {known}"));
         wait.with_remedy("Use one of them.")
     })
+}
+
+/// The method that took the backup. It differs from the spec's if it stood in for that one.
+pub fn method_name(backup: &Backup) -> &str {
+    let recorded = backup.status.as_ref().and_then(|status| status.backup_method.as_ref());
+    recorded.map(|method| &method.basics.name).filter(|name| !name.is_empty()).unwrap_or(&backup.spec.backup_method)
 }
 
 /// The method's ActionSet, once that has passed validation.

@@ -1,12 +1,12 @@
 //! The controllers of this crate, as the runtime sees them.
 
-use ashlar_api::{Rollout, Wait, operations::OpsRequest};
+use ashlar_api::{Rollout, Wait, legacy::LegacyOpsRequest, operations::OpsRequest};
 use ashlar_kinds::{AnyObject, Kind};
 use ashlar_runtime::{Access, Context, Readiness, Scope};
 use ashlar_shared::{Controller, index};
 use serde_json::{Value, json};
 
-use crate::{ops_request, rollout};
+use crate::{legacy_request, ops_request, rollout};
 
 pub struct OpsRequestController;
 
@@ -29,6 +29,7 @@ impl Controller for OpsRequestController {
         (Kind::Secret, Access::Manage),
         (Kind::Component, Access::Read),
         (Kind::OpsDefinition, Access::Read),
+        (Kind::LegacyOpsRequest, Access::Read),
         (Kind::BackupPolicy, Access::Read),
         (Kind::Service, Access::Read),
         (Kind::StorageClass, Access::Read),
@@ -45,6 +46,25 @@ impl Controller for OpsRequestController {
 
     fn indexes(request: &OpsRequest) -> Vec<Scope> {
         vec![index::cluster(request.namespace(), &request.spec.cluster_name)]
+    }
+}
+
+pub struct LegacyRequestController;
+
+impl Controller for LegacyRequestController {
+    type Object = LegacyOpsRequest;
+
+    const READINESS: Readiness = Readiness::Succeeded;
+    const USES: &'static [(Kind, Access)] =
+        &[(Kind::LegacyOpsRequest, Access::Delete), (Kind::OpsRequest, Access::Manage), (Kind::Cluster, Access::Read)];
+    const IS_CRD_OPTIONAL: bool = true;
+
+    fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a LegacyOpsRequest) {
+        legacy_request::reconcile(ctx, object);
+    }
+
+    fn refusal_status(wait: &Wait, _: Option<i64>) -> Value {
+        json!({"waits": [wait]})
     }
 }
 

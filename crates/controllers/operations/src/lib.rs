@@ -5,6 +5,7 @@
 
 mod controllers;
 mod gitops;
+mod legacy_request;
 mod ops_request;
 mod rollout;
 

@@ -21,7 +21,7 @@ async fn kubeblocks_crds(client: &Client) -> Result<Vec<String>> {
     Ok(made.filter(|name| name.ends_with(".kubeblocks.io")).collect())
 }
 
-/// Reports stored versions that Ashlar does not serve, and objects of kinds that it does not have.
+/// Reports stored versions that Ashlar does not store, and objects of kinds that it does not have.
 pub async fn examine(client: &Client, ours: &[Manifest], assessment: &mut Assessment) -> Result<()> {
     for name in kubeblocks_crds(client).await? {
         let crd = api(client).get(&name).await.map_err(explain)?.data;
@@ -31,7 +31,7 @@ pub async fn examine(client: &Client, ours: &[Manifest], assessment: &mut Assess
             let served = &own.body["spec"]["versions"][0]["name"];
             assessment.obstacles.extend(stored.filter(|version| served != version).map(|version| {
                 format!(
-                    "the CRD {name} may hold objects stored as {version}, and Ashlar serves only {served}. Finish the \
+                    "the CRD {name} may hold objects stored as {version}, and Ashlar stores only {served}. Finish the \
                      upgrade to KubeBlocks 1.0, then migrate the stored version as docs/migrating.md says."
                 )
             }));

@@ -2,7 +2,7 @@
 
 use super::table;
 use ashlar_api::{
-    Served,
+    Served, legacy,
     schema::{Definition, Field, Type, Types},
 };
 
@@ -11,7 +11,7 @@ pub fn kinds_table(kinds: &[&Served], page: &str) -> String {
     let types = Served::types(kinds.iter().copied());
     let row = |served: &&Served| {
         let kind = &served.resource.kind;
-        [link(kind, page), served.resource.version.clone(), types.get(kind).unwrap().description()]
+        [link(kind, page), served.resource.version.clone(), types.get(&served.type_name).unwrap().description()]
     };
     table(["Kind", "Version", "Description"], kinds.iter().map(row))
 }
@@ -28,7 +28,7 @@ pub fn page(group: &str, kinds: &[&Served]) -> String {
     for (name, definition) in types.all() {
         // schemars numbers the types that share a name.
         assert!(!name.ends_with(|last: char| last.is_ascii_digit()), "{group} has two types named like {name}");
-        if kinds.iter().all(|served| served.resource.kind != name) {
+        if kinds.iter().all(|served| served.type_name != name) {
             page += &type_section(name, definition, &types);
         }
     }
@@ -37,11 +37,14 @@ pub fn page(group: &str, kinds: &[&Served]) -> String {
 
 fn kind_section(served: &Served, types: &Types) -> String {
     let kind = &served.resource.kind;
-    let definition = types.get(kind).unwrap();
+    let definition = types.get(&served.type_name).unwrap();
     let crd = served.crd().spec;
     let names = [crd.names.plural].into_iter().chain(crd.names.short_names.into_iter().flatten());
     let mut section = format!("### {kind}\n\n{}\n\n", definition.description());
     section += &format!("- `apiVersion`: `{}`\n", served.resource.api_version);
+    if served.has_legacy_version() {
+        section += &format!("- Also served as `{}`, with [the same fields](../v1alpha1.md)\n", legacy::API_VERSION);
+    }
     section += &format!("- Scope: {}\n", if crd.scope == "Namespaced" { "namespaced" } else { "cluster-wide" });
     section += &format!("- Names for `kubectl`: `{}`\n", names.collect::<Vec<_>>().join("`, `"));
     for part in definition.fields() {
@@ -52,7 +55,12 @@ fn kind_section(served: &Served, types: &Types) -> String {
 
 fn type_section(name: &str, definition: Definition, types: &Types) -> String {
     let is_user = |(_, other): &(&str, Definition)| other.fields().iter().any(|field| refers_to(&field.r#type, name));
-    let users: Vec<_> = types.all().into_iter().filter(is_user).map(|(user, _)| link(user, "")).collect();
+    let users: Vec<_> = types
+        .all()
+        .into_iter()
+        .filter(is_user)
+        .map(|(user, _)| link(user.strip_prefix("Legacy").filter(|kind| *kind == "OpsRequest").unwrap_or(user), ""))
+        .collect();
     let introduction = format!("{} Used in {}.", definition.description(), users.join(", "));
     let mut section = format!("### {name}\n\n{}\n\n", introduction.trim_start());
 

@@ -44,7 +44,7 @@ fn every_crd_fits_a_client_side_apply() {
 fn every_field_and_every_enum_value_has_a_description() {
     let kinds = served();
     let types = Served::types(&kinds);
-    let is_kind = |name: &str| kinds.iter().any(|kind| kind.resource.kind == name);
+    let is_kind = |name: &str| kinds.iter().any(|kind| kind.type_name == name);
     let mut lacking = Vec::new();
     for (name, definition) in types.all().into_iter().filter(|(name, _)| !is_kind(name)) {
         let fields = definition.fields().into_iter().map(|field| (field.name, field.description));

@@ -97,6 +97,11 @@ pub fn prune(ctx: &mut Context, cluster: &Cluster, groups: &ComponentGroups) -> 
     secrets.retain(|secret| {
         if tls::is_authority(*secret) {
             groups.values().all(is_gone)
+        } else if secret.name() == names::connection_secret(cluster.name()) {
+            // One that KubeBlocks made stays for as long as its Cluster, since applications may read it.
+            let is_unwanted =
+                cluster.spec.connection_credential.is_none() && secret.annotation(annotation::APPLIED).is_some();
+            is_unwanted || !deletion::lives_on(cluster)
         } else {
             groups.get(secret.label(label::SHARDING)).is_none_or(is_gone)
         }

@@ -4,6 +4,7 @@ mod accounts;
 mod admission;
 mod backups;
 mod components;
+mod connection;
 mod cycles;
 mod extensions;
 mod layout;
@@ -11,6 +12,7 @@ mod post_ready;
 mod removal;
 mod restore_requests;
 mod schedules;
+mod service_accounts;
 mod services;
 mod shard_actions;
 mod sharding;
@@ -18,6 +20,7 @@ mod shards;
 mod sidecars;
 mod size;
 mod status;
+mod substitutes;
 mod teardown;
 mod waits;
 
@@ -177,6 +180,7 @@ fn ensure<'a>(ctx: &mut Context<'a>, cluster: &'a Cluster, layout: &Layout<'a>, 
         }
     }
     sidecars::assign(ctx, cluster, layout, groups);
+    service_accounts::ensure(ctx, cluster, layout);
     // Whether a component may be updated depends on the earlier stages, so those are reconciled first.
     let mut in_order: Vec<&DesiredComponent> = layout.components.iter().collect();
     in_order.sort_by_key(|desired| TopologyOrder::Update.stage(layout.topology, &desired.name));
@@ -201,6 +205,7 @@ fn ensure<'a>(ctx: &mut Context<'a>, cluster: &'a Cluster, layout: &Layout<'a>, 
     }
     ctx.waiter.clear();
     services::ensure(ctx, cluster, groups);
+    connection::ensure_secret(ctx, cluster, groups);
     backups::ensure(ctx, cluster, groups);
     accounts::prune(ctx, cluster, groups);
     teardown::delete_leftovers(ctx, cluster, groups);

@@ -6,6 +6,7 @@ use ashlar_api::{
         ActionSet, BackupPolicyTemplate, BackupSchedule, BackupScheduleSpec, BackupType, MergedBackup, ScheduleEntry,
     },
     keys::annotation,
+    legacy::successors,
 };
 use ashlar_backup::is_method_supported;
 use ashlar_kinds::{AnyObject, json_of};
@@ -81,6 +82,12 @@ pub fn ensure_schedule(
     }
 }
 
+/// The method that runs under this name: the template's own, or else the one that stands in for it.
+pub fn method_for<'n>(template: &BackupPolicyTemplate, name: &'n str) -> &'n str {
+    let has = |name: &str| template.spec.backup_methods.iter().any(|method| method.basics.name == name);
+    successors::backup_method(name).filter(|successor| !has(name) && has(successor)).unwrap_or(name)
+}
+
 /// The template's methods that `spec.backup` selects: the full, the incremental and the continuous one.
 fn methods<'t>(ctx: &Context, template: &'t BackupPolicyTemplate, backup: &ClusterBackup) -> [Option<&'t str>; 3] {
     let all = || {
@@ -88,14 +95,16 @@ fn methods<'t>(ctx: &Context, template: &'t BackupPolicyTemplate, backup: &Clust
     };
     let is_continuous =
         |set: &str| ctx.get::<ActionSet>("", set).is_some_and(|set| set.spec.backup_type == BackupType::Continuous);
-    let full = all().find(|method| method.name == backup.method);
-    let increment = all().find(|method| method.compatible_method == backup.method);
+    let [full_name, continuous_name] =
+        [&backup.method, &backup.continuous_method].map(|name| method_for(template, name));
+    let full = all().find(|method| method.name == full_name);
+    let increment = all().find(|method| method.compatible_method == full_name);
     // A log is never replayed on a selective backup.
     let is_base =
         |set: &str| ctx.get::<ActionSet>("", set).is_none_or(|set| set.spec.backup_type != BackupType::Selective);
-    let continuous = all().filter(|_| full.is_some_and(|full| is_base(&full.action_set_name))).find(|method| {
-        is_continuous(&method.action_set_name) && [&method.name, ""].contains(&backup.continuous_method.as_str())
-    });
+    let continuous = all()
+        .filter(|_| full.is_some_and(|full| is_base(&full.action_set_name)))
+        .find(|method| is_continuous(&method.action_set_name) && [&method.name, ""].contains(&continuous_name));
     [full, increment, continuous].map(|method| full.and(method).map(|method| method.name.as_str()))
 }
 

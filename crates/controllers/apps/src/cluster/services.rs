@@ -6,11 +6,12 @@ use ashlar_runtime::Context;
 use ashlar_shared::{deletion, endpoints, service};
 use k8s_openapi::api::core::v1::Service;
 
-use super::{ComponentGroups, scope};
+use super::{ComponentGroups, connection, scope};
 
 pub fn ensure(ctx: &mut Context, cluster: &Cluster, groups: &ComponentGroups) {
     let mut wanted = Vec::new();
-    for (index, declared) in cluster.spec.services.iter().enumerate() {
+    for (index, declared) in cluster.spec.services.iter().chain(&connection::services(ctx, cluster, groups)).enumerate()
+    {
         let name = names::join(cluster.name(), &declared.service_name);
         let own = labels([(label::MANAGED_BY, label::MANAGER), (label::INSTANCE, cluster.name())]);
         let selector = if wanted.contains(&name) {

@@ -1,6 +1,6 @@
 //! A Cluster's status: its own waits, then its Components'.
 
-use ashlar_api::{Cluster, ClusterStatus, Component, Phase, Reason, keys::label};
+use ashlar_api::{Cluster, ClusterStatus, Component, Phase, Reason, keys::label, legacy::Effect};
 use ashlar_kinds::AnyObject;
 use ashlar_runtime::{Context, Event, Family};
 use ashlar_shared::{
@@ -11,7 +11,9 @@ use ashlar_shared::{
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
-use super::{ComponentGroup, ComponentGroups, admission, current_phase, restore_requests, schedules, waits};
+use super::{
+    ComponentGroup, ComponentGroups, admission, current_phase, restore_requests, schedules, substitutes, waits,
+};
 use crate::restore::Progress;
 
 pub fn report<'a>(ctx: &mut Context<'a>, cluster: &'a Cluster, mut groups: ComponentGroups, restored: Progress) {
@@ -35,6 +37,9 @@ pub fn report<'a>(ctx: &mut Context<'a>, cluster: &'a Cluster, mut groups: Compo
     let generation = cluster.metadata.generation;
     let waits = waits::gather(ctx, cluster, &groups);
     let backups = schedules::check(ctx, cluster, &groups);
+    let substitutes = substitutes::notices(ctx, cluster, &groups);
+    let remarks =
+        |effect| cluster.legacy_remarks().iter().filter(move |remark| remark.effect == effect).map(ToString::to_string);
     let mut new = ClusterStatus { observed_generation: generation, waits, ..Default::default() };
     let mut phases = Vec::new();
     for (name, mut group) in groups {
@@ -72,10 +77,10 @@ pub fn report<'a>(ctx: &mut Context<'a>, cluster: &'a Cluster, mut groups: Compo
     if let Some(result) = backups {
         conditions.unless("Backup", "Scheduled", result.err().as_ref());
     }
-    conditions.set_list(FIELDS_IGNORED, component_items(&live, FIELDS_IGNORED));
+    conditions.set_list(FIELDS_IGNORED, component_items(&live, FIELDS_IGNORED).chain(remarks(Effect::Ignored)));
     let own = admission::own_mistakes(ctx, cluster, live.iter().map(|component| component.spec.comp_def.clone()));
     conditions.set_list(MISCONFIGURED, own.iter().map(conditions::item).chain(component_items(&live, MISCONFIGURED)));
-    conditions.set_list(NOTICE, component_items(&live, NOTICE));
+    conditions.set_list(NOTICE, component_items(&live, NOTICE).chain(remarks(Effect::Substituted)).chain(substitutes));
 
     new.conditions = conditions.list;
     new.phase = Some(phase);

@@ -24,6 +24,7 @@ use ashlar_api::{
     Reason,
     backup::{Backup, BackupPhase, BackupStatus},
     keys::annotation,
+    legacy::successors,
 };
 use ashlar_kinds::AnyObject;
 use ashlar_runtime::{Context, Event};
@@ -135,7 +136,12 @@ impl<'a> BackupContext<'_, 'a> {
         for name in [VERIFIED, INTACT, continuous_end::FLUSHED] {
             conditions.keep(name);
         }
-        conditions.set_list(NOTICE, status.extras.iter().filter_map(|extra| extra.get("notice").cloned()));
+        let (asked, used) =
+            (&backup.spec.backup_method, status.backup_method.as_ref().map(|method| &*method.basics.name));
+        let substitute = successors::backup_method(asked).filter(|successor| used == Some(*successor));
+        let substitute = substitute.map(|method| format!("{asked} runs as {method}, whose files only Ashlar restores"));
+        conditions
+            .set_list(NOTICE, status.extras.iter().filter_map(|extra| extra.get("notice").cloned()).chain(substitute));
         status.conditions = conditions.list;
         let change = if phase == backup.phase() {
             None

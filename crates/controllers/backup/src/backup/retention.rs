@@ -11,6 +11,7 @@ use ashlar_shared::period;
 use super::{BackupContext, continuous::retention_cutoff};
 use crate::{
     catalog::{action_set, health::Confidence, is_available, is_continuous, running_restore, siblings, window},
+    definitions::method_name,
     step::Step,
 };
 
@@ -84,7 +85,7 @@ impl BackupContext<'_, '_> {
             // An increment would otherwise keep its whole chain after its schedule was turned off.
             let method = backup.status.iter().flat_map(|status| &status.backup_method).next();
             let full_method = method.map_or("", |method| &method.basics.compatible_method);
-            [&*backup.spec.backup_method, full_method].contains(&&*other.spec.backup_method)
+            [method_name(backup), full_method].contains(&method_name(other))
                 && end(other) > end(backup)
                 && Confidence::of(other) >= Confidence::of(backup)
         };

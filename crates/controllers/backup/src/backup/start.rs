@@ -159,9 +159,9 @@ impl<'a> BackupContext<'_, 'a> {
             return Ok(None);
         }
         let fits = |candidate: &&Backup| {
-            let is_increment =
-                set.spec.backup_type == BackupType::Incremental && candidate.spec.backup_method == method.basics.name;
-            (is_increment || candidate.spec.backup_method == method.basics.compatible_method)
+            let taken_with = definitions::method_name(candidate);
+            let is_increment = set.spec.backup_type == BackupType::Incremental && taken_with == method.basics.name;
+            (is_increment || taken_with == method.basics.compatible_method)
                 && (spec.parent_backup_name.is_empty() || candidate.name() == spec.parent_backup_name)
                 && candidate.label(label::BACKUP_CLUSTER_UID) == cluster.uid()
                 && candidate.status.as_ref().is_some_and(|status| location(status) == location(&self.status))

@@ -21,6 +21,9 @@ use crate::definitions::check_path;
 /// Parameters that every provider takes.
 const AUTHORITY: &str = "caCert";
 const ACCOUNT: &str = "serviceAccountName";
+const PATH_STYLE: &str = "forcePathStyle";
+/// The name that AWS's libraries and Velero have for it.
+const PATH_STYLE_ALIAS: &str = "s3ForcePathStyle";
 const DEFAULT_CAPACITY: &str = "100Gi";
 pub const AUTHORITY_FILE: &str = "authority.pem";
 
@@ -183,6 +186,10 @@ fn parameters(ctx: &Context, repo: &BackupRepo, provider: &StorageProvider) -> R
         for key in secret.data.iter().flat_map(|data| data.keys()) {
             given.insert(key.clone(), accounts::require_text(secret, key)?.into());
         }
+    }
+    if all.contains_key(PATH_STYLE) && !all.contains_key(PATH_STYLE_ALIAS) && !given.contains_key(PATH_STYLE) {
+        let value = given.remove(PATH_STYLE_ALIAS);
+        given.extend(value.map(|value| (PATH_STYLE.into(), value)));
     }
     let unused = given.keys().filter(|name| !schema.is_null() && !all.contains_key(*name)).cloned().collect();
     let trimmed = given.into_iter().map(|(name, value)| (name, value.trim_start_matches('\u{feff}').trim().to_owned()));

@@ -144,8 +144,9 @@ fn back_up(ctx: &mut Context, request: &OpsRequest, status: &mut OpsStatus) -> S
         full.next().map(|method| &method.basics.name),
     ];
     let method = choices.into_iter().flatten().find(|name| !name.is_empty()).map_or("", String::as_str);
+    find_method(policy, method)?;
     let spec = BackupSpec {
-        backup_method: find_method(policy, method)?.basics.name.clone(),
+        backup_method: method.into(),
         backup_policy_name: policy.name().into(),
         deletion_policy: if requested.deletion_policy.is_empty() { "Delete".into() } else { requested.deletion_policy },
         parameters: requested.parameters,

@@ -23,7 +23,8 @@ impl Operation<'_, '_> {
             Some(tool) => Event::warning("Overwritten", gitops::notice(tool)),
             None => Event::normal("Applied", format!("changed the spec of {}", self.cluster.key())),
         };
-        if edited.spec == self.cluster.spec || !self.ctx.edit(self.cluster, &edited, event) {
+        let [stored, changed] = self.cluster.with_edit_as_stored(&edited);
+        if edited.spec == self.cluster.spec || !self.ctx.edit(&stored, &changed, event) {
             self.status.cluster_generation = self.cluster.metadata.generation;
             return Ok(());
         }

@@ -107,6 +107,7 @@ fn entry(
         annotations,
         component_selector,
         role_selector: role.clone(),
+        sharding_selector: None,
         spec: Some(spec),
     })
 }

@@ -39,6 +39,8 @@ use ashlar_shared::{annotations, deletion, pause, watch_failure};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
+use crate::legacy_request::{self, Origin};
+
 pub use self::queue::queues_behind;
 
 /// How long to wait for an object that is applied together with the request and may arrive just after it.
@@ -77,11 +79,15 @@ pub fn reconcile<'a>(ctx: &mut Context<'a>, request: &'a OpsRequest) {
     let key = Key::new(Kind::Cluster, request.namespace(), &request.spec.cluster_name);
     let cluster = ctx.get::<Cluster>(&key.namespace, &key.name);
     ctx.pause = pause::find(ctx, &request.key()).or(pause::of_cluster(ctx, &key));
+    let origin = legacy_request::origin(ctx, request);
+    if matches!(origin, Origin::Deleted(_)) {
+        ctx.delete(request, None);
+    }
     if request.phase().is_final() {
         return clean_up(ctx, request, cluster);
     }
     let mut status = request.status.clone().unwrap_or_default();
-    let blocker = ctx.pause.clone().or(watch_failure::any(ctx, Family::Clusters));
+    let blocker = ctx.pause.clone().or(watch_failure::any(ctx, Family::Clusters)).or(origin.into_wait());
     let outcome = check(request, cluster).and_then(|()| match (blocker, request.spec.r#type, cluster) {
         (Some(wait), ..) => Err(Halt::Wait(wait)),
         (None, OpsType::Backup, Some(cluster)) => {

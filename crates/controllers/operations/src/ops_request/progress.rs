@@ -61,6 +61,7 @@ impl Operation<'_, '_> {
                 Ok(())
             }),
             OpsType::Switchover => spec.switchover.iter().try_for_each(|switchover| {
+                let switchover = &self.with_primary(switchover)?;
                 self.check_switchover(switchover)
                     .map(|(component, role)| add_pod(component, &switchover.instance_name, role))
             }),

@@ -15,15 +15,53 @@ use super::{Halt, Operation, Step, progress::Observation, time};
 
 const TIMEOUT_SECONDS: i64 = 300;
 
+fn names_set(switchover: &Switchover, set: &InstanceSet) -> bool {
+    [set.name(), ""].contains(&switchover.component_object_name.as_str())
+        && [lookup::name_of(set), set.label(label::COMPONENT), ""].contains(&switchover.component_name.as_str())
+}
+
 impl<'a> Operation<'_, 'a> {
+    /// Fills in the pod that gives up its role. Once the request has started, that is the one in its status.
+    pub fn with_primary(&self, switchover: &Switchover) -> Result<Switchover, Wait> {
+        if !switchover.instance_name.is_empty() {
+            return Ok(switchover.clone());
+        }
+        let details = self.status.components.values().flat_map(|progress| &progress.progress_details);
+        let recorded = Vec::from_iter(details.filter_map(|detail| detail.object_key.strip_prefix("Pod/")));
+        let mut primaries = Vec::new();
+        for set in self.ctx.list::<InstanceSet>(&lookup::scope(self.cluster)) {
+            let members = set.status.iter().flat_map(|status| &status.instance_status);
+            let members = Vec::from_iter(members.map(|record| record.pod_name.as_str()));
+            // The candidate tells which shard is meant.
+            let is_other_shard = !set.label(label::SHARDING).is_empty()
+                && !switchover.candidate_name.is_empty()
+                && !members.contains(&switchover.candidate_name.as_str());
+            if !names_set(switchover, set) || is_other_shard {
+                continue;
+            }
+            if recorded.is_empty() {
+                let pods = pods::of_set(self.ctx, set.namespace(), set.name()).into_iter();
+                let leading = pods.filter(|pod| instance_set::is_leading(set, pod.label(label::ROLE)));
+                primaries.extend(leading.map(|pod| pod.name()));
+            } else {
+                primaries.extend(members.into_iter().filter(|pod| recorded.contains(pod)));
+            }
+        }
+        let [primary] = primaries[..] else {
+            let fault = format!("what it names must have exactly one primary, and has {primaries:?}");
+            return Err(self
+                .request
+                .key()
+                .invalid(fault)
+                .with_remedy("Name the component, or the pod in instanceName."));
+        };
+        Ok(Switchover { instance_name: primary.into(), ..switchover.clone() })
+    }
+
     fn set_of(&self, switchover: &Switchover) -> Result<(&'a InstanceSet, Vec<&'a Pod>, &'a Action), Wait> {
         let name = &switchover.instance_name;
         let sets = self.ctx.list::<InstanceSet>(&lookup::scope(self.cluster));
-        let is_named = |set: &&InstanceSet| {
-            [set.name(), ""].contains(&switchover.component_object_name.as_str())
-                && [lookup::name_of(*set), set.label(label::COMPONENT), ""]
-                    .contains(&switchover.component_name.as_str())
-        };
+        let is_named = |set: &&InstanceSet| names_set(switchover, set);
         let pods_of = |set: &'a InstanceSet| {
             set.status.iter().flat_map(|status| &status.instance_status).map(|record| record.pod_name.as_str())
         };
@@ -65,6 +103,7 @@ impl<'a> Operation<'_, 'a> {
     }
 
     pub fn switch(&mut self, switchover: &Switchover) -> Step<Observation> {
+        let switchover = &self.with_primary(switchover)?;
         let (set, pods, action) = self.set_of(switchover)?;
         let name = &switchover.instance_name;
         let candidate = &switchover.candidate_name;

@@ -80,7 +80,8 @@ fn advance<'a>(
     if !edits.is_empty() && is_recorded {
         let names = Vec::from_iter(entries().map(|entry: &RolloutComponent| entry.name.as_str()));
         ashlar_apps::dry_run(ctx, &edited, &names)?;
-        ctx.edit(cluster, &edited, Event::normal("Rolling", edits.join("; ")));
+        let [stored, changed] = cluster.with_edit_as_stored(&edited);
+        ctx.edit(&stored, &changed, Event::normal("Rolling", edits.join("; ")));
     }
     Ok(is_done)
 }

@@ -9,7 +9,7 @@ use std::{
     sync::Arc,
 };
 
-use ashlar_api::{ComponentDefinition, ComponentVersion, Reason, Release, Wait};
+use ashlar_api::{ComponentDefinition, ComponentVersion, Reason, Release, Wait, legacy::successors};
 use ashlar_kinds::{AnyObject, Key, Kind, Object};
 use ashlar_runtime::Context;
 use regex::{Regex, RegexBuilder};
@@ -99,6 +99,14 @@ pub fn still_selects(ctx: &Context, kind: Kind, pattern: &str, chosen: &str) -> 
     pattern == chosen || (Pattern::new(pattern).matches(chosen) && !ctx.exists(&Key::new(kind, "", pattern)))
 }
 
+/// Whether a built-in definition takes the place of one that is not installed, such as another chart version of it.
+pub fn stands_in(ctx: &Context, definition: &ComponentDefinition, missing: &str) -> bool {
+    let own = successors::definition(definition.name()).unwrap_or(definition.name());
+    successors::definition(missing) == Some(own)
+        && crate::pods::has_driver(&definition.spec.runtime)
+        && !ctx.exists(&Key::new(Kind::ComponentDefinition, "", missing))
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Choice {
     pub definition: String,
@@ -108,12 +116,21 @@ pub struct Choice {
 /// Chooses a definition and a version. `pinned` stays for as long as it fits, so installing a definition upgrades
 /// nothing.
 pub fn choose(ctx: &Context, pattern: &str, version: &str, pinned: Option<&Choice>) -> Result<Choice, Wait> {
-    let is_kept = |pinned: &&Choice| still_selects(ctx, Kind::ComponentDefinition, pattern, &pinned.definition);
+    let is_kept = |pinned: &&Choice| {
+        still_selects(ctx, Kind::ComponentDefinition, pattern, &pinned.definition)
+            || ctx.get("", &pinned.definition).is_some_and(|definition| stands_in(ctx, definition, pattern))
+    };
     if let Some(pinned) = pinned.filter(|pinned| version.is_empty() || version == pinned.version).filter(is_kept) {
         return Ok(pinned.clone());
     }
     let mut offers = Vec::new();
-    for definition in candidates::<ComponentDefinition>(ctx, pattern).map_err(|wait| wait.at("componentDef"))? {
+    let definitions = candidates::<ComponentDefinition>(ctx, pattern).or_else(|wait| {
+        let mut built_in = ctx.list::<ComponentDefinition>(&index::cluster_wide());
+        built_in.retain(|definition| stands_in(ctx, definition, pattern) && !definition.is_terminating());
+        built_in.sort_by(|left, right| compare_names(left.name(), right.name()));
+        if built_in.is_empty() { Err(wait.at("componentDef")) } else { Ok(built_in) }
+    })?;
+    for definition in definitions {
         let releases = releases(ctx, definition).into_iter().map(|release| &release.service_version);
         let is_derived = !version.is_empty() && ImageRules::of(ctx, definition).image(version, &[]).is_some();
         let versions = releases.chain([&definition.spec.service_version]).map(String::as_str);
