@@ -33,6 +33,7 @@ TOUCHES = (
     (r"crates/engines/camellia/", "^redis::proxy::"),
     (r"crates/engines/rabbitmq/", "rabbitmq|^topology::"),
     (r"crates/engines/(?P<name>\w+)/", "{name}"),
+    (r"crates/.*legacy", "^legacy::"),
     (r"crates/controllers/workload/", "^(agent|causes|custom|drain|healing|observed|sql::(faults|damage))::"),
     (r"crates/controllers/apps/", "^(causes|custom|healing|logs|observed|parameters|upstream|\\w+::day_two)::"),
     (r"crates/(controllers/backup|repository)/", "backup"),

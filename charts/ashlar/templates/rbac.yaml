@@ -157,6 +157,10 @@ rules:
     verbs: [create, delete, get, list, patch, watch]
   - apiGroups: ["apps.kubeblocks.io"]
     resources:
+      - legacyopsrequests
+    verbs: [delete, get, list, patch, watch]
+  - apiGroups: ["apps.kubeblocks.io"]
+    resources:
       - rollouts
       - servicedescriptors
     verbs: [get, list, patch, watch]
@@ -164,6 +168,7 @@ rules:
     resources:
       - clusters/status
       - components/status
+      - legacyopsrequests/status
       - rollouts/status
       - servicedescriptors/status
     verbs: [patch]
@@ -171,6 +176,7 @@ rules:
     resources:
       - clusters/finalizers
       - components/finalizers
+      - legacyopsrequests/finalizers
       - rollouts/finalizers
       - servicedescriptors/finalizers
     verbs: [update]
@@ -217,7 +223,7 @@ rules:
   - apiGroups: ["operations.kubeblocks.io"]
     resources:
       - opsrequests
-    verbs: [delete, get, list, patch, watch]
+    verbs: [create, delete, get, list, patch, watch]
   - apiGroups: ["operations.kubeblocks.io"]
     resources:
       - opsrequests/status

@@ -48,6 +48,7 @@ fn message<'a>(s: &'a Scenario, kind: Kind, name: &str, of: &str) -> &'a str {
 fn an_old_cluster_gets_its_secret_and_service_and_keeps_its_spec() {
     let mut s = running(json!({}));
     assert_eq!(s.get(Kind::Cluster, "old")["spec"], parse(CLUSTER)[0]["spec"]);
+    assert_eq!(s.get(Kind::Cluster, "old")["metadata"]["labels"], parse(CLUSTER)[0]["metadata"]["labels"]);
     assert_eq!(s.password(SECRET), s.password("old-postgresql-account-postgres"));
     assert_eq!(s.get(Kind::Service, "old-postgresql")["spec"]["selector"]["kubeblocks.io/role"], "primary");
     assert_eq!(s.get(Kind::Pod, "old-postgresql-0")["spec"]["tolerations"][0]["key"], "databases");
@@ -148,6 +149,19 @@ fn an_old_request_runs_once_and_goes_with_its_successor() {
     s.delete(Kind::LegacyOpsRequest, "again");
     s.settle();
     assert!(s.find(Kind::OpsRequest, "again").is_none());
+}
+
+#[test]
+fn a_converted_request_that_gitops_applies_outlives_the_old_one() {
+    let mut s = running(json!({}));
+    succeeds(&mut s, "again", "Restart", restart());
+    let pods = s.uids(Kind::Pod);
+    s.patch(Kind::OpsRequest, "again", json!({"metadata": {"labels": {"kustomize.toolkit.fluxcd.io/name": "db"}}}));
+    s.delete(Kind::LegacyOpsRequest, "again");
+    s.settle();
+    assert_eq!(s.get(Kind::OpsRequest, "again")["status"]["phase"], "Succeed");
+    assert_eq!(request(&mut s, "again", "Restart", restart())["phase"], "Failed");
+    assert_eq!(s.uids(Kind::Pod), pods);
 }
 
 #[test]

@@ -3,6 +3,8 @@ apiVersion: apps.kubeblocks.io/v1alpha1
 kind: Cluster
 metadata:
   name: old
+  labels:
+    clusterdefinition.kubeblocks.io/name: postgresql
 spec:
   clusterDefinitionRef: postgresql
   clusterVersionRef: postgresql-18.4.0 # the version

@@ -51,7 +51,7 @@ fn an_old_cluster_takes_old_requests_and_is_converted_without_a_restart() {
         let mut convert = std::process::Command::new(crate::ASHLAR);
         convert.args(["convert", "-f", "-"]);
         let converted = t.run(convert, &CLUSTER.replace("replicas: 1", "replicas: 2")).await?;
-        apply(t, &String::from_utf8(converted.stdout)?).await?;
+        apply(t, &converted.success()?).await?;
         let cluster = t.wait_running("old").await?;
         ensure!(cluster["spec"]["clusterDefinitionRef"].is_null(), "{cluster}");
         ensure!(t.pods("old").await?.iter().map(uid).eq(pods.iter().map(uid)), "a pod was replaced");

@@ -230,11 +230,18 @@ fn set_versions(old: &LegacyClusterFields, engine: Option<&Engine>, entries: &mu
         return remarks.ignored("spec.clusterVersionRef", "it has no version number; set serviceVersion instead");
     };
     let count = entries.len();
-    for entry in entries.iter_mut().filter(|entry| entry.component.settings.service_version.is_empty()) {
-        if engine.map_or(count == 1, |engine| engine.is_versioned(entry.definition_or_name())) {
-            entry.component.settings.service_version = version.into();
-        } else if engine.is_none() {
-            remarks.ignored("spec.clusterVersionRef", format!("set serviceVersion on {} instead", entry.name));
+    for entry in entries {
+        let applies = engine.map_or(count == 1, |engine| engine.is_versioned(entry.definition_or_name()));
+        let (name, own) = (&entry.name, &mut entry.component.settings.service_version);
+        match (applies, own.is_empty()) {
+            (true, true) => *own = version.into(),
+            (true, false) if own != version => {
+                remarks.ignored("spec.clusterVersionRef", format!("{name} has the serviceVersion {own} instead"));
+            }
+            (false, true) if engine.is_none() => {
+                remarks.ignored("spec.clusterVersionRef", format!("set serviceVersion on {name} instead"));
+            }
+            _ => {}
         }
     }
 }

@@ -46,6 +46,16 @@ fn parts_become_definitions_whatever_the_components_are_named() {
 }
 
 #[test]
+fn a_version_that_a_component_overrides_is_named() {
+    let mut spec = redis();
+    spec["componentSpecs"][0]["serviceVersion"] = "7.0.6".into();
+    spec["componentSpecs"][1] = json!({"name": "cache", "componentDefRef": "redis", "serviceVersion": "7.2.7"});
+    let cluster = read(spec);
+    assert_eq!(cluster.spec.component_specs[1].settings.service_version, "7.2.7");
+    assert_eq!(remarked(&cluster), ["spec.clusterVersionRef"]);
+}
+
+#[test]
 fn another_add_ons_part_never_becomes_a_built_in_engine() {
     let components = json!([{"name": "mysql", "componentDefRef": "mysql"}]);
     let cluster = read(json!({"clusterDefinitionRef": "polardbx", "componentSpecs": components}));

@@ -160,7 +160,7 @@ fn miss(folder: &Path, example: &str) -> Option<String> {
 fn the_examples_of_release_0_9_work_or_miss_for_a_known_cause() {
     let root = PathBuf::from(std::env::var_os("ASHLAR_ADDONS_0_9").expect("ASHLAR_ADDONS_0_9"));
     let (mut total, mut misses) = (0, Vec::new());
-    for engine in ["apecloud-mysql", "mysql", "postgresql", "rabbitmq", "redis"] {
+    for engine in ["apecloud-mysql", "camellia-redis-proxy", "mysql", "postgresql", "rabbitmq", "redis"] {
         let folder = root.join("examples").join(engine);
         let files = fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
         for example in BTreeSet::from_iter(files.filter_map(|name| Some(name.strip_suffix(".yaml")?.to_owned()))) {

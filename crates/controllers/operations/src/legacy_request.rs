@@ -20,6 +20,8 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::json;
 
+use crate::gitops;
+
 /// What an OpsRequest learns from the old request that it carries out.
 pub enum Origin {
     /// There is none, or it has recorded the OpsRequest.
@@ -44,7 +46,7 @@ impl Origin {
 pub fn origin(ctx: &Context, request: &OpsRequest) -> Origin {
     let Some(uid) = request.annotation(annotation::LEGACY_REQUEST) else { return Origin::Settled };
     // A request that has started may have to clean up before it goes.
-    if request.is_terminating() && request.phase() != OpsPhase::Pending {
+    if request.is_terminating() && request.phase() != OpsPhase::Pending || is_taken_over(request) {
         return Origin::Settled;
     }
     let key = Key::new(Kind::LegacyOpsRequest, request.namespace(), request.name());
@@ -53,6 +55,11 @@ pub fn origin(ctx: &Context, request: &OpsRequest) -> Origin {
         None if watch_failure::any(ctx, Family::Clusters).is_none() => Origin::Deleted(key),
         _ => Origin::Unrecorded(key),
     }
+}
+
+/// Whether GitOps applies the converted request. If that went with the old one, it would be made anew and run again.
+fn is_taken_over(request: &OpsRequest) -> bool {
+    gitops::tool(request).is_some() && request.phase() != OpsPhase::Pending
 }
 
 fn recorded_uid(old: &LegacyOpsRequest) -> &str {
@@ -84,9 +91,11 @@ pub fn reconcile<'a>(ctx: &mut Context<'a>, old: &'a LegacyOpsRequest) {
 }
 
 fn create(ctx: &mut Context, old: &LegacyOpsRequest, spec: OpsSpec, namesake: Option<&OpsRequest>) {
+    let is_left_over =
+        |other: &OpsRequest| other.annotation(annotation::LEGACY_REQUEST).is_some() && !is_taken_over(other);
     match namesake {
         // The request of an earlier object of this name is on its way out.
-        Some(earlier) if earlier.annotation(annotation::LEGACY_REQUEST).is_some() || earlier.is_terminating() => {
+        Some(earlier) if is_left_over(earlier) || earlier.is_terminating() => {
             ctx.wait(deletion::terminating(earlier));
         }
         // Waiting for the name would run the request at some later time, when it may be unwanted.

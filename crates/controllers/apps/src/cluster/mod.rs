@@ -160,7 +160,9 @@ fn prepare(ctx: &mut Context, cluster: &Cluster) -> bool {
         return false;
     }
     let definition = Some(&cluster.spec.cluster_def).filter(|name| !name.is_empty());
-    if ctx.is_settled() && cluster.label(label::CLUSTER_DEFINITION) != cluster.spec.cluster_def {
+    // Manifests from before 1.0 set the label themselves, and GitOps would keep putting it back.
+    let is_users = definition.is_none() && cluster.spec.connection_credential.is_some();
+    if ctx.is_settled() && !is_users && cluster.label(label::CLUSTER_DEFINITION) != cluster.spec.cluster_def {
         ctx.patch(cluster, json!({"metadata": {"labels": {label::CLUSTER_DEFINITION: definition}}}), None);
     }
     true

@@ -233,7 +233,7 @@ pub fn apply(ctx: &mut Context, component: &Component, built: Option<(&ResolvedC
 }
 
 fn is_protected(component: &Component) -> bool {
-    component.spec.termination_policy == Some(TerminationPolicy::DoNotTerminate)
+    matches!(component.spec.termination_policy, Some(TerminationPolicy::DoNotTerminate | TerminationPolicy::Halt))
 }
 
 /// Copies `stop` and the volumes' retention and protection to the InstanceSet, even if the rest of the spec is invalid.
