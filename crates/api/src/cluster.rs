@@ -52,7 +52,7 @@ api_structs! {
         /// shardings. Removing an entry deletes that component.
         pub component_specs: Vec<ClusterComponent>,
         /// Keep the Secret `CLUSTER-conn-credential`, and a Service `CLUSTER-NAME` for each component, as KubeBlocks did
-        /// before 1.0.
+        /// before 1.0. If the field is removed, they stay until you delete the Secret.
         pub connection_credential: Option<CredentialSource>,
         /// The other namespaces whose Databases and DatabaseUsers may use this Cluster, or `*` for all.
         pub database_namespaces: Vec<String>,

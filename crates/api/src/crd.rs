@@ -61,7 +61,7 @@ impl Served {
         if let Some(current) = crd.spec.versions.first().filter(|_| self.has_legacy_version()) {
             let mut old =
                 CustomResourceDefinitionVersion { name: legacy::VERSION.into(), storage: false, ..current.clone() };
-            // With the descriptions twice, the CRD would be too large for a client-side apply.
+            // The descriptions would only make the CRD larger: `kubectl explain` reads those of `v1`.
             old.schema.iter_mut().flat_map(|schema| &mut schema.open_api_v3_schema).for_each(normalize);
             crd.spec.versions.push(old);
         }

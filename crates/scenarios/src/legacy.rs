@@ -60,6 +60,21 @@ fn an_old_cluster_gets_its_secret_and_service_and_keeps_its_spec() {
 }
 
 #[test]
+fn the_secret_and_service_outlive_a_conversion_by_hand() {
+    let mut s = running(json!({}));
+    let uids = |s: &Scenario| [s.uids(Kind::Secret), s.uids(Kind::Service), s.uids(Kind::Pod)];
+    let before = uids(&s);
+    s.apply_yaml(&CLUSTER.replace("clusterDefinitionRef", "clusterDef"));
+    s.expect_running("old");
+    assert!(s.get(Kind::Cluster, "old")["spec"]["clusterDefinitionRef"].is_null());
+    assert_eq!(uids(&s), before);
+
+    s.delete(Kind::Secret, SECRET);
+    s.expect_running("old");
+    assert!(s.find(Kind::Secret, SECRET).is_none() && s.find(Kind::Service, "old-postgresql").is_none());
+}
+
+#[test]
 fn halt_keeps_everything_until_the_policy_changes() {
     let mut s = running(json!({}));
     succeeds(&mut s, "again", "Restart", restart());

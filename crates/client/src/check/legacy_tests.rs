@@ -103,9 +103,6 @@ fn an_object_that_cannot_be_converted_stays_as_it_is() {
     }
 }
 
-/// Each example that does not reach its goal on the model, with words of the cause.
-const MISSES: &[(&str, &str)] = &[];
-
 /// What an example builds on, as its README says.
 fn prerequisites(folder: &Path, example: &str) -> String {
     let earlier: &[&str] = match example {
@@ -165,15 +162,8 @@ fn the_examples_of_release_0_9_work_or_miss_for_a_known_cause() {
         let files = fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
         for example in BTreeSet::from_iter(files.filter_map(|name| Some(name.strip_suffix(".yaml")?.to_owned()))) {
             total += 1;
-            misses.extend(miss(&folder, &example).map(|cause| (format!("{engine}/{example}"), cause)));
+            misses.extend(miss(&folder, &example).map(|cause| format!("{engine}/{example}: {cause}")));
         }
     }
-    println!("{} of {total} examples work. The others: {misses:#?}", total - misses.len());
-    assert_eq!(
-        Vec::from_iter(misses.iter().map(|(name, _)| name)),
-        Vec::from_iter(MISSES.iter().map(|(name, _)| *name))
-    );
-    for ((name, cause), (_, words)) in misses.iter().zip(MISSES) {
-        assert!(cause.contains(words), "{name}: {cause}");
-    }
+    insta::assert_snapshot!(format!("{} of {total} examples work.\n{}", total - misses.len(), misses.join("\n")));
 }

@@ -94,14 +94,14 @@ fn ensure_secret(ctx: &mut Context, account: &Account) -> Result<(), Wait> {
 pub fn prune(ctx: &mut Context, cluster: &Cluster, groups: &ComponentGroups) -> bool {
     let mut secrets = deletion::owned(ctx, cluster, &scope(cluster), &[Kind::Secret]);
     let is_gone = |group: &ComponentGroup| !group.is_wanted && group.live.is_empty();
+    let is_asked_for = cluster.spec.connection_credential.is_some();
     secrets.retain(|secret| {
         if tls::is_authority(*secret) {
             groups.values().all(is_gone)
         } else if secret.name() == names::connection_secret(cluster.name()) {
             // One that KubeBlocks made stays for as long as its Cluster, since applications may read it.
-            let is_unwanted =
-                cluster.spec.connection_credential.is_none() && secret.annotation(annotation::APPLIED).is_some();
-            is_unwanted || !deletion::lives_on(cluster)
+            let component = accounts::connection_component(ctx, cluster).filter(|_| !is_asked_for);
+            component.is_some_and(|name| groups.get(&name).is_none_or(is_gone)) || !deletion::lives_on(cluster)
         } else {
             groups.get(secret.label(label::SHARDING)).is_none_or(is_gone)
         }

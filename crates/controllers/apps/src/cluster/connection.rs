@@ -4,7 +4,7 @@
 use ashlar_api::{Cluster, ClusterService, ComponentDefinition, ComponentService, Reason, Wait, keys::label, names};
 use ashlar_kinds::{AnyObject, labels};
 use ashlar_runtime::Context;
-use ashlar_shared::accounts::{self, PASSWORD, USERNAME};
+use ashlar_shared::accounts::{self, HOST, PASSWORD, USERNAME};
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 
 use super::{ComponentGroup, ComponentGroups, full_name};
@@ -24,8 +24,9 @@ fn main_service(definition: &ComponentDefinition) -> Option<&ComponentService> {
 
 /// A Service with the name of each component that has none.
 pub fn services(ctx: &Context, cluster: &Cluster, groups: &ComponentGroups) -> Vec<ClusterService> {
+    let has_secret = accounts::connection_component(ctx, cluster).is_some();
     let service = |(name, group): (&String, &ComponentGroup)| {
-        let is_wanted = cluster.spec.connection_credential.is_some() && group.is_wanted && !group.is_sharding;
+        let is_wanted = has_secret && group.is_wanted && !group.is_sharding;
         if !is_wanted || cluster.spec.services.iter().any(|own| own.service_name == *name) {
             return None;
         }
@@ -43,8 +44,11 @@ pub fn services(ctx: &Context, cluster: &Cluster, groups: &ComponentGroups) -> V
 }
 
 pub fn ensure_secret(ctx: &mut Context, cluster: &Cluster, groups: &ComponentGroups) {
-    if let Some(source) = &cluster.spec.connection_credential {
-        let result = write_secret(ctx, cluster, &source.component_name, groups);
+    let is_wanted = |name: &String| {
+        cluster.spec.connection_credential.is_some() || groups.get(name).is_some_and(|group| group.is_wanted)
+    };
+    if let Some(name) = accounts::connection_component(ctx, cluster).filter(is_wanted) {
+        let result = write_secret(ctx, cluster, &name, groups);
         ctx.attempt(result.map_err(|wait| wait.at(FIELD)));
     }
 }
@@ -74,7 +78,7 @@ fn write_secret(ctx: &mut Context, cluster: &Cluster, name: &str, groups: &Compo
         (USERNAME, account.name.clone()),
         (PASSWORD, password.into()),
         ("endpoint", format!("{host}:{port}")),
-        ("host", host),
+        (HOST, host),
         ("port", port.to_string()),
     ];
     let data = Some(data.map(|(key, text)| (key.to_owned(), ByteString(text.into()))).into());

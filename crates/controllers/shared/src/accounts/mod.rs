@@ -7,8 +7,9 @@ pub mod backed_up;
 mod password;
 
 use ashlar_api::{
-    AccountOverride, PasswordConfig, Reason, SystemAccount, Wait,
+    AccountOverride, Cluster, PasswordConfig, Reason, SystemAccount, Wait,
     keys::{annotation, finalizer, label},
+    names,
 };
 use ashlar_kinds::{AnyObject, Key, Kind, Labels};
 use ashlar_runtime::{Context, Event, digest::digest};
@@ -19,11 +20,24 @@ use crate::{accounts::backed_up::inherited_password, deletion, restore_request::
 
 pub const USERNAME: &str = "username";
 pub const PASSWORD: &str = "password";
+pub const HOST: &str = "host";
 const SAVED: &str = "-saved";
 
 /// The value under `key`, if it is there and is UTF-8.
 pub fn text<'a>(secret: &'a Secret, key: &str) -> Option<&'a str> {
     str::from_utf8(&secret.data.as_ref()?.get(key)?.0).ok()
+}
+
+/// The component that `CLUSTER-conn-credential` is for. Applications read that Secret, so it outlives the field that
+/// asked for it, which is easily lost when a manifest is converted by hand.
+pub fn connection_component(ctx: &Context, cluster: &Cluster) -> Option<String> {
+    if let Some(source) = &cluster.spec.connection_credential {
+        return Some(source.component_name.clone());
+    }
+    let secret = ctx.get::<Secret>(cluster.namespace(), &names::connection_secret(cluster.name()))?;
+    let is_ours = secret.is_owned_by(cluster) && secret.annotation(annotation::APPLIED).is_some();
+    let host = text(secret, HOST).filter(|_| is_ours)?;
+    Some(host.strip_prefix(cluster.name())?.strip_prefix('-')?.into())
 }
 
 pub fn require_text<'a>(secret: &'a Secret, key: &str) -> Result<&'a str, Wait> {

@@ -164,7 +164,7 @@ pub fn service_names(ctx: &Context, cluster: &Cluster, component: &str, services
         cluster.spec.services.iter().filter(|service| ["", component].contains(&service.component_selector.as_str()));
     let mut all = BTreeSet::from(["localhost", "127.0.0.1", "::1"].map(String::from));
     all.extend([format!("*.{namespace}.svc"), format!("*.{namespace}.svc.{domain}")]);
-    let bare = cluster.spec.connection_credential.as_ref().map(|_| names::join(cluster.name(), component));
+    let bare = accounts::connection_component(ctx, cluster).map(|_| names::join(cluster.name(), component));
     for service in own.map(|service| names::join(cluster.name(), &service.service_name)).chain(bare).chain(services) {
         all.extend(addresses(ctx, namespace, &service));
         all.extend(qualified(ctx, namespace, &service).into_iter().chain([service]));

@@ -71,6 +71,11 @@ pub fn mysql(builder: &Builder) -> Result<Made> {
                 fs::remove_file(program.path())?;
             }
         }
+        // conda-forge's 8.0.30 looks for its plugins in /usr/local itself.
+        for plugin in fs::read_dir(tree.path("/usr/local/lib/plugin")).into_iter().flatten().flatten() {
+            let name = plugin.file_name().to_string_lossy().into_owned();
+            tree.link(&format!("/usr/local/{name}"), &format!("lib/plugin/{name}"))?;
+        }
         ["/var/lib/mysql", "/run/mysqld"].into_iter().try_for_each(|folder| tree.open_folder(folder, USER))?;
         tree.write("/etc/my.cnf", "[client]\nsocket=/var/run/mysqld/mysqld.sock\n")?;
         tree.users(&[("mysql", USER, "/var/lib/mysql")])
