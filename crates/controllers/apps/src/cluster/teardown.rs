@@ -25,7 +25,9 @@ use super::{
 pub fn will_be_recreated(ctx: &Context, cluster: &Cluster) -> bool {
     let owner = lookup::rabbitmq_cluster_of(cluster).filter(|_| cluster.is_terminating());
     let owner = owner.and_then(|key| ctx.get_any(&key));
-    owner.is_some_and(|owner| cluster.is_owned_by(owner) && !owner.is_terminating())
+    let is_active =
+        |owner: &dyn AnyObject| !owner.is_terminating() && owner.label(label::PAUSE_RECONCILIATION) != "true";
+    owner.is_some_and(|owner| cluster.is_owned_by(owner) && is_active(owner))
 }
 
 /// Lets the Cluster go, and leaves all that it owns.
