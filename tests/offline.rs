@@ -107,3 +107,19 @@ fn each_add_on_is_accepted_and_its_cluster_gets_pods() {
     println!("{} of {} are planned", folders.len() - misses, folders.len());
     assert!(misses == 0 && !folders.is_empty());
 }
+
+/// `ASHLAR_RABBITMQ_EXAMPLES` is the folder `docs/examples` of RabbitMQ's cluster operator.
+#[test]
+#[ignore = "needs ASHLAR_RABBITMQ_EXAMPLES"]
+fn the_examples_of_the_cluster_operator_pass_the_check() {
+    let folders = fs::read_dir(env::var("ASHLAR_RABBITMQ_EXAMPLES").expect("ASHLAR_RABBITMQ_EXAMPLES")).unwrap();
+    let files = folders.flatten().flat_map(|folder| fs::read_dir(folder.path())).flatten().flatten();
+    let is_broker = |path: &_| fs::read_to_string(path).is_ok_and(|text| text.contains("\nkind: RabbitmqCluster\n"));
+    let paths = files.map(|file| file.path()).filter(|path| path.extension().is_some_and(|ending| ending == "yaml"));
+    let paths = Vec::from_iter(paths.filter(is_broker));
+    let check = |path| Command::new(env!("CARGO_BIN_EXE_ashlar")).args(["check", "-f"]).arg(path).output().unwrap();
+    let misses = paths.iter().map(check).filter(|output| !output.status.success());
+    let misses = Vec::from_iter(misses.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()));
+    println!("{} of {} pass\n{}", paths.len() - misses.len(), paths.len(), misses.concat());
+    assert!(paths.len() > 20 && misses.iter().all(|miss| miss.contains("has RabbitMQ 3.9")));
+}
