@@ -15,6 +15,8 @@ spec:
     protections: >-
       plugins that are kept, the check for empty classic queues on a leaving node,
       the repair of damaged files, and the repair of the root user
+  - revision: 3
+    protections: the component's list of plugins
   configs:
   - name: config
     namespace: ashlar-system
@@ -50,6 +52,51 @@ spec:
         - driver
         - permit-stop
       timeoutSeconds: 120
+  plugins:
+  - names:
+    - rabbitmq_mqtt
+    - rabbitmq_web_mqtt
+    port:
+      name: mqtt
+      port: 1883
+    tlsPort:
+      name: mqtts
+      port: 8883
+  - names:
+    - rabbitmq_stomp
+    - rabbitmq_web_stomp
+    port:
+      name: stomp
+      port: 61613
+    tlsPort:
+      name: stomps
+      port: 61614
+  - names:
+    - rabbitmq_stream
+    - rabbitmq_stream_management
+    - rabbitmq_multi_dc_replication
+    port:
+      name: stream
+      port: 5552
+    tlsPort:
+      name: streams
+      port: 5551
+  - names:
+    - rabbitmq_web_mqtt
+    port:
+      name: web-mqtt
+      port: 15675
+    tlsPort:
+      name: web-mqtt-tls
+      port: 15676
+  - names:
+    - rabbitmq_web_stomp
+    port:
+      name: web-stomp
+      port: 15674
+    tlsPort:
+      name: web-stomp-tls
+      port: 15673
   podManagementPolicy: Parallel
   podUpdatePolicy: PreferInPlace
   podUpgradePolicy: ReCreate

@@ -6,17 +6,17 @@ metadata:
 spec:
   compatibilityRules:
   - compDefs:
-    - rabbitmq-1.0.0
+    - rabbitmq-1.0.0|rmq-server-1.0.0
     releases:
     - "3.12.14"
     - "3.13.7"
     - "4.0.9"
     - "4.1.6"
     - "4.2.1"
-    - "4.3.1"
+    - "4.2.5"
   imageRules:
   - compDefs:
-    - rabbitmq-1.0.0
+    - rabbitmq-1.0.0|rmq-server-1.0.0
     image: docker.io/library/rabbitmq:${1}-management
     versions: ^((?:3\.12|3\.13|4\.0|4\.1|4\.2|4\.3)\.\d+)$
   releases:
@@ -40,7 +40,7 @@ spec:
     images:
       rabbitmq: docker.io/library/rabbitmq:4.2.1-management
     serviceVersion: "4.2.1"
-  - name: "4.3.1"
+  - name: "4.2.5"
     images:
-      rabbitmq: docker.io/library/rabbitmq:4.3.1-management
-    serviceVersion: "4.3.1"
+      rabbitmq: docker.io/library/rabbitmq:4.2.5-management
+    serviceVersion: "4.2.5"
