@@ -39,6 +39,15 @@ impl Served {
     }
 
     pub fn crd(&self) -> CustomResourceDefinition {
+        let mut crd = self.stored_crd();
+        if self.has_legacy_version() {
+            add_legacy_version(&mut crd.spec.versions);
+        }
+        crd
+    }
+
+    /// The CRD with only the version that is stored, and with the whole schema of every field.
+    pub fn stored_crd(&self) -> CustomResourceDefinition {
         let kind = self.resource.kind.as_str();
         let types = Self::types([self]);
         let mut crd = (self.generate)();
@@ -57,13 +66,6 @@ impl Served {
             if self.resource.group == topology::GROUP {
                 topology::rules::complete(kind, schema);
             }
-        }
-        if let Some(current) = crd.spec.versions.first().filter(|_| self.has_legacy_version()) {
-            let mut old =
-                CustomResourceDefinitionVersion { name: legacy::VERSION.into(), storage: false, ..current.clone() };
-            // The descriptions would only make the CRD larger: `kubectl explain` reads those of `v1`.
-            old.schema.iter_mut().flat_map(|schema| &mut schema.open_api_v3_schema).for_each(normalize);
-            crd.spec.versions.push(old);
         }
         crd
     }
@@ -132,6 +134,39 @@ fn column(name: &str, kind: &str, path: &str) -> CustomResourceColumnDefinition 
         type_: kind.into(),
         json_path: path.into(),
         ..Default::default()
+    }
+}
+
+/// A second whole schema would make the CRD too large for a client-side apply. So the old version and the old list of
+/// shardings have no descriptions, and the API server does not look into their largest fields.
+fn add_legacy_version(versions: &mut Vec<CustomResourceDefinitionVersion>) {
+    let Some(current) = versions.first_mut() else { return };
+    let mut old = CustomResourceDefinitionVersion { name: legacy::VERSION.into(), storage: false, ..current.clone() };
+    old.schema.iter_mut().flat_map(|schema| &mut schema.open_api_v3_schema).for_each(abridge);
+    let root = current.schema.as_mut().and_then(|schema| schema.open_api_v3_schema.as_mut());
+    let spec = root.and_then(|root| root.properties.as_mut()?.get_mut("spec"));
+    if let Some(sharding) = spec.and_then(|spec| element(spec.properties.as_mut()?.get_mut("shardingSpecs")?)) {
+        abridge(sharding);
+    }
+    versions.push(old);
+}
+
+fn abridge(schema: &mut JSONSchemaProps) {
+    const LARGE: [&str; 5] = ["reconfigure", "reconfigureAction", "schedulingPolicy", "shardTemplates", "volumes"];
+    schema.description = None;
+    for (name, field) in schema.properties.iter_mut().flatten() {
+        let object = match &mut field.items {
+            Some(JSONSchemaPropsOrArray::Schema(item)) => &mut **item,
+            _ => &mut *field,
+        };
+        if LARGE.contains(&name.as_str()) && object.properties.is_some() {
+            let (type_, x_kubernetes_preserve_unknown_fields) = (Some("object".into()), Some(true));
+            *object = JSONSchemaProps { type_, x_kubernetes_preserve_unknown_fields, ..Default::default() };
+        }
+        abridge(field);
+    }
+    if let Some(element) = element(schema) {
+        abridge(element);
     }
 }
 

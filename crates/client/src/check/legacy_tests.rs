@@ -87,6 +87,10 @@ fn check_takes_old_manifests_and_names_what_is_not_acted_on() {
 fn an_object_that_cannot_be_converted_stays_as_it_is() {
     for (text, field) in [
         (CLUSTER.replace("monitor:", "monitr:"), "spec.componentSpecs[0].monitr"),
+        (
+            CLUSTER.replace("monitor: false", "schedulingPolicy: {nodeSelectr: {}}"),
+            "spec.componentSpecs[0].schedulingPolicy.nodeSelectr",
+        ),
         (CLUSTER.replace("kind: Cluster", "kind: ClusterVersion"), "kind"),
         (REQUESTS.replace("Reconfiguring", "DataScript"), "spec.type"),
         (
@@ -108,6 +112,7 @@ fn prerequisites(folder: &Path, example: &str) -> String {
     let earlier: &[&str] = match example {
         "backuprepo" | "replication-with-node-port" => &[],
         _ if example.starts_with("cluster") => &[],
+        "configure" => &["cluster", "verticalscale"],
         "restore" => &["cluster", "backup"],
         "restore-cmpd" => &["cluster-cmpd", "backup"],
         "onlineinstance" => &["cluster", "horizontalscale", "offlineinstance"],
@@ -146,7 +151,7 @@ fn miss(folder: &Path, example: &str) -> Option<String> {
     if !["Running", "Succeed", "Completed", "Ready"].iter().any(|phase| status["phase"] == *phase)
         || !status["waits"].is_null()
     {
-        return Some(status["message"].to_string());
+        return Some(status["message"].as_str().unwrap_or_default().into());
     }
     assert_same_meaning(&mut world, &text);
     None

@@ -60,7 +60,7 @@ pub fn validate(Manifest { kind, body, .. }: &Manifest) -> Vec<Fault> {
             refuse("apiVersion", format!("only {} is served", served.resource.api_version))
         }
         Some((served, schema)) => {
-            let schema = schema.get_or_init(|| served.crd().spec.versions.pop()?.schema?.open_api_v3_schema);
+            let schema = schema.get_or_init(|| served.stored_crd().spec.versions.pop()?.schema?.open_api_v3_schema);
             schema.iter().flat_map(|schema| validate_body(body, schema)).collect()
         }
         None if !is_replaced(&kind.group) => Vec::new(),
