@@ -4,7 +4,7 @@ use std::sync::{LazyLock, OnceLock};
 
 use ashlar_api::{Served, legacy};
 use ashlar_manifests::{Manifest, unusual_space};
-use ashlar_planner::key_mistakes;
+use ashlar_planner::{Kind, key_mistakes};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     JSONSchemaProps, JSONSchemaPropsOrArray, JSONSchemaPropsOrBool,
 };
@@ -57,7 +57,9 @@ pub fn validate(Manifest { kind, body, .. }: &Manifest) -> Vec<Fault> {
             if served.resource.version != kind.version
                 && !(served.has_legacy_version() && kind.version == legacy::VERSION) =>
         {
-            refuse("apiVersion", format!("only {} is served", served.resource.api_version))
+            let today = Kind::OpsRequest.resource();
+            let meant = if kind.kind == today.kind { &today.api_version } else { &served.resource.api_version };
+            refuse("apiVersion", format!("only {meant} is served"))
         }
         Some((served, schema)) => {
             let schema = schema.get_or_init(|| served.stored_crd().spec.versions.pop()?.schema?.open_api_v3_schema);

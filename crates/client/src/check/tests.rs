@@ -23,7 +23,7 @@ fn each_fault_is_found_on_its_line() {
     let long_name = format!("name: {}", "c".repeat(55));
     for (base, good, bad, words) in [
         (REDIS, "replicas: 1", "replica: 1", "spec.componentSpecs[0].replica: unknown field; did you mean replicas?"),
-        (REDIS, "clusterDef: redis", "clusterDefinition: redis", "did you mean clusterDef?"),
+        (REDIS, "clusterDef: redis", "clusterDefs: redis", "did you mean clusterDef?"),
         (REDIS, "topology: standalone", "serviceVersion: 8.4.0", "it belongs under componentSpecs"),
         (REDIS, "kubeblocks.io/v1", "kubeblock.io/v1", "did you mean apps.kubeblocks.io/v1?"),
         (REDIS, "kind: Cluster", "kind: Clustr", "did you mean Cluster?"),
@@ -311,7 +311,8 @@ fn the_conventions_of_upstream_add_ons_block_no_cluster() -> Result<()> {
 #[test]
 fn no_kind_or_version_of_the_replaced_operators_is_passed_over() {
     for (api_version, kind, severity, words) in [
-        ("apps.kubeblocks.io/v1alpha1", "OpsRequest", Severity::Fault, "only operations.kubeblocks.io/v1alpha1"),
+        ("apps.kubeblocks.io/v1", "OpsRequest", Severity::Fault, "operations.kubeblocks.io/v1alpha1"),
+        ("apps.kubeblocks.io/v1alpha1", "ClusterVersion", Severity::Fault, "does not serve"),
         ("apps.kubeblocks.io/v1beta1", "ConfigConstraint", Severity::Fault, "does not serve"),
         ("storage.kubeblocks.io/v1alpha1", "StorageProvider", Severity::Fault, "dataprotection.kubeblocks.io"),
         ("rabbitmq.com/v1", "RabbitmqCluster", Severity::Fault, "does not serve"),
