@@ -15,7 +15,7 @@ adoptedNamespaces: []
 
 clusterDomain: cluster.local
 
-# clusters does what KubeBlocks does, and topology what RabbitMQ's Messaging Topology Operator does.
+# clusters does what KubeBlocks and RabbitMQ's cluster operator do, and topology what its Messaging Topology Operator does.
 controllers: [clusters, topology]
 
 # The HashiCorp Vault that holds the logins of RabbitmqClusters and SchemaReplications.

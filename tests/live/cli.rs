@@ -146,7 +146,7 @@ fn without_a_sandbox_no_command_turns_to_the_users_cluster() -> Result<()> {
 #[ignore = "needs ASHLAR_SHARED"]
 fn crds_accept_every_field_that_upstream_has() -> Result<()> {
     let crds = tempfile::NamedTempFile::new()?;
-    assert!(Command::new(ASHLAR).arg("crds").stdout(crds.reopen()?).status()?.success());
+    assert!(Command::new(ASHLAR).args(["crds", "--with-rabbitmq-cluster"]).stdout(crds.reopen()?).status()?.success());
     let check = Command::new("python3")
         .arg(shared("contract/crd-fields"))
         .args(["check", "Cluster", "ClusterDefinition", "Component", "ComponentDefinition", "ComponentVersion"])

@@ -81,7 +81,7 @@ impl Installation<'_> {
 async fn start_bare<'a>(t: &'a ashlar_e2e::Test, nodes: u8) -> Result<Installation<'a>> {
     let private = Installation(PrivateSandbox::new(t)?);
     private.write("redis.yaml", include_str!("../../examples/redis.yaml"))?;
-    private.ashlar(&format!("up --start_bare --nodes {nodes}")).await?;
+    private.ashlar(&format!("up --bare --nodes {nodes}")).await?;
     assert_eq!(private.names("crds").await?, "");
     for image in IMAGES {
         private.ashlar(&format!("image ashlar.tar --name {image}")).await?;

@@ -254,6 +254,18 @@ rules:
     resources:
       - poddisruptionbudgets
     verbs: [create, delete, get, list, patch, watch]
+  - apiGroups: ["rabbitmq.com"]
+    resources:
+      - rabbitmqclusters
+    verbs: [get, list, patch, watch]
+  - apiGroups: ["rabbitmq.com"]
+    resources:
+      - rabbitmqclusters/status
+    verbs: [patch]
+  - apiGroups: ["rabbitmq.com"]
+    resources:
+      - rabbitmqclusters/finalizers
+    verbs: [update]
   - apiGroups: ["rbac.authorization.k8s.io"]
     resources:
       - rolebindings
@@ -290,6 +302,10 @@ rules:
     resources:
       - clusters
     verbs: [get, list, watch]
+  - apiGroups: ["rabbitmq.com"]
+    resources:
+      - rabbitmqclusters
+    verbs: [get, list, watch]
   # END
   {{- end }}
   {{- if $topology }}
@@ -313,10 +329,6 @@ rules:
       - users
       - vhosts
     verbs: [get, list, patch, watch]
-  - apiGroups: ["rabbitmq.com"]
-    resources:
-      - rabbitmqclusters
-    verbs: [get, list, watch]
   - apiGroups: ["rabbitmq.com"]
     resources:
       - bindings/status

@@ -11,7 +11,7 @@ use ashlar_model::OPERATOR_NAMESPACE;
 use schemars::generate::SchemaSettings;
 use serde_json::json;
 
-use crate::objects;
+use crate::objects::{self, BrokerCrd};
 use crate::values::{self, Values};
 
 const DESCRIPTION: &str = include_str!("../../../charts/ashlar/Chart.yaml");
@@ -34,7 +34,7 @@ pub fn render(values: &Values, namespace: &str) -> Result<Vec<Manifest>> {
 }
 
 /// Writes the chart into a folder, which must be empty.
-pub fn write(folder: &Path) -> Result<()> {
+pub fn write(folder: &Path, broker: BrokerCrd) -> Result<()> {
     // Helm would install what an older chart had left there.
     let is_empty = fs::read_dir(folder).into_iter().flatten().next().is_none();
     ensure!(is_empty, "the folder {} is not empty", folder.display());
@@ -47,8 +47,8 @@ pub fn write(folder: &Path) -> Result<()> {
         ("templates/guards.yaml".into(), GUARDS.into()),
     ]);
     // Without indentation, because Helm keeps the whole chart in one Secret of at most 1 MiB.
-    files
-        .extend(objects::crds()?.iter().map(|crd| (format!("crds/{}.yaml", crd.name), format!("---\n{}\n", crd.body))));
+    let crds = objects::crds(broker)?;
+    files.extend(crds.iter().map(|crd| (format!("crds/{}.yaml", crd.name), format!("---\n{}\n", crd.body))));
     for (path, text) in files {
         let path = folder.join(path);
         let written = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(&path, text));

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
-use ashlar_api::{Component, keys::label};
+use ashlar_api::{Component, keys::label, topology::server};
 use ashlar_client::api_error::explain;
 use ashlar_client::apply::{Applied, Applier};
 use ashlar_client::engines::{self, ADD_ON_MARK, Engine};
@@ -25,7 +25,7 @@ pub const OPERATOR_PART: &str = "operator";
 /// The ConfigMap in which `install` keeps the values, and its one key.
 pub const RECORD: &str = "ashlar-values";
 pub const RECORD_KEY: &str = "values.json";
-/// KubeBlocks' CRDs and those of RabbitMQ's topology operator have this annotation, and Ashlar's do not.
+/// KubeBlocks' CRDs and those of RabbitMQ's operators have this annotation, and Ashlar's do not.
 pub const GENERATOR: &str = "controller-gen.kubebuilder.io/version";
 
 /// An object of an installation.
@@ -132,18 +132,36 @@ pub async fn leave_out_old_requests(client: &Client, crds: &mut Vec<Manifest>, s
     Ok(())
 }
 
+/// The CRD of RabbitmqCluster, if it is that of RabbitMQ's cluster operator.
+pub async fn foreign_broker_crd(client: &Client) -> Result<Option<CustomResourceDefinition>> {
+    let crd = Api::<CustomResourceDefinition>::all(client.clone()).get_opt(server::CRD).await.map_err(explain)?;
+    Ok(crd.filter(is_foreign_broker_crd))
+}
+
+/// The schema counts too, because people remove the annotation from all CRDs of the group to move the topology kinds.
+fn is_foreign_broker_crd(crd: &CustomResourceDefinition) -> bool {
+    let own_field = crd.spec.versions.iter().find_map(|version| {
+        let schema = version.schema.as_ref()?.open_api_v3_schema.as_ref()?;
+        schema.properties.as_ref()?.get("status")?.properties.as_ref()?.get("operator")
+    });
+    crd.name_any() == server::CRD && (has_annotation(&crd.metadata, GENERATOR) || own_field.is_none())
+}
+
 /// Ashlar's CRDs that are missing or differ from this program's. Applying the others would change nothing, and would
-/// still cost the API server seconds.
+/// still cost the API server seconds. The CRD of RabbitMQ's cluster operator is left to it.
 pub async fn outdated_crds(client: &Client) -> Result<Vec<CustomResourceDefinition>> {
     let api = Api::<CustomResourceDefinition>::all(client.clone());
     let mut served = api.list(&Default::default()).await.map_err(explain)?.items;
+    let mut own = ashlar_planner::crds();
+    if served.iter().any(is_foreign_broker_crd) {
+        own.retain(|own| own.name_any() != server::CRD);
+    }
     served.retain(|crd| conditions::is_crd_established().matches_object(Some(crd)));
     for crd in &mut served {
         // The server fills these in.
         crd.spec.conversion = None;
         crd.spec.names.list_kind = None;
     }
-    let mut own = ashlar_planner::crds();
     own.retain(|own| !served.iter().any(|crd| crd.spec == own.spec));
     Ok(own)
 }

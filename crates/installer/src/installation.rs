@@ -14,7 +14,7 @@ use kube::{Client, api::DeleteParams};
 use serde_json::json;
 
 use crate::existing::{self, InstalledObject, OPERATOR_PART};
-use crate::objects::{built_in, controller_of, crds_for, own_namespace};
+use crate::objects::{BrokerCrd, built_in, controller_of, crds_for, own_namespace};
 use crate::settings::Settings;
 use crate::values::{Controller, Overrides, Values};
 use crate::{add_ons, chart};
@@ -26,12 +26,14 @@ pub enum Purpose<'a> {
     Install,
     /// Adopts these namespaces in addition to those already adopted, or the whole cluster if the list is empty.
     Adopt(&'a [String]),
+    /// Installs beside RabbitMQ's cluster operator, whose brokers are taken over next.
+    AdoptBrokers,
 }
 
 pub struct Installation<'a> {
     pub(crate) values: Values,
     pub(crate) crds: Vec<Manifest>,
-    manifests: Vec<Manifest>,
+    pub(crate) manifests: Vec<Manifest>,
     /// Objects of the earlier installation that this one no longer has.
     obsolete: Vec<InstalledObject>,
     applier: Applier,
@@ -54,7 +56,7 @@ impl<'a> Installation<'a> {
         let mut overrides = settings.overrides.clone().unwrap_or(recorded.clone());
         let mut adopted = BTreeSet::from_iter(Values::new(&recorded)?.adopted_namespaces);
         match purpose {
-            Purpose::Install => {}
+            Purpose::Install | Purpose::AdoptBrokers => {}
             Purpose::Adopt([]) => adopted.clear(),
             Purpose::Adopt(only) => adopted.extend(only.iter().cloned()),
         }
@@ -63,7 +65,14 @@ impl<'a> Installation<'a> {
             overrides.insert(ADOPTED.into(), json!(adopted));
         }
         let mut values = settings.values(&overrides)?;
-        let mut crds = crds_for(&values)?;
+        let mut broker = BrokerCrd::Included;
+        if values.runs(Controller::Clusters) && existing::foreign_broker_crd(client).await?.is_some() {
+            if !matches!(purpose, Purpose::AdoptBrokers) {
+                screen.notice("RabbitmqClusters are left to RabbitMQ's cluster operator, whose CRD is installed");
+            }
+            broker = BrokerCrd::LeftOut;
+        }
+        let mut crds = crds_for(&values, broker)?;
         let is_adoption = matches!(purpose, Purpose::Adopt(_));
         ensure!(!is_adoption || values.runs(Controller::Clusters), "the values leave clusters out of controllers");
         let contested = crds.iter().filter(|crd| !is_adoption || controller_of(crd) != Controller::Clusters);

@@ -6,9 +6,10 @@ use anyhow::{Result, ensure};
 use ashlar_manifests::Manifest;
 
 use crate::chart;
-use crate::objects::{crds_for, own_namespace};
+use crate::objects::{BrokerCrd, crds_for, own_namespace};
 use crate::values::{Overrides, Values};
 
+#[derive(Clone)]
 pub struct Settings {
     /// Where the operator runs.
     pub namespace: String,
@@ -35,9 +36,9 @@ impl Settings {
     }
 
     /// Everything that an installation applies to an empty cluster.
-    pub fn render(&self) -> Result<Vec<Manifest>> {
+    pub fn render(&self, broker: BrokerCrd) -> Result<Vec<Manifest>> {
         let values = self.values(&self.overrides.clone().unwrap_or_default())?;
         let namespace = &self.namespace;
-        Ok([vec![own_namespace(namespace)?], crds_for(&values)?, chart::render(&values, namespace)?].concat())
+        Ok([vec![own_namespace(namespace)?], crds_for(&values, broker)?, chart::render(&values, namespace)?].concat())
     }
 }

@@ -94,12 +94,6 @@ pub enum Controller {
     Topology,
 }
 
-impl Controller {
-    pub fn of_group(group: &str) -> Self {
-        if group == "rabbitmq.com" { Self::Topology } else { Self::Clusters }
-    }
-}
-
 impl Values {
     /// Merges as Helm does: mappings key by key, and lists as a whole.
     pub fn new(overrides: &Overrides) -> Result<Self> {

@@ -20,6 +20,8 @@ pub struct Client {
     url: String,
     next: Cell<u64>,
     confirmed: RefCell<BTreeSet<u64>>,
+    /// How often [`Self::publish_during`] has had to connect again.
+    pub failures: Cell<u32>,
 }
 
 impl Client {
@@ -32,7 +34,7 @@ impl Client {
         let user = t.secret(secret, "username").await?;
         let password = t.secret(secret, "password").await?;
         let url = format!("amqp://{user}:{password}@{}:5672/%2f", t.host(service));
-        let client = Self { url, next: Cell::default(), confirmed: RefCell::default() };
+        let client = Self { url, next: Cell::default(), confirmed: RefCell::default(), failures: Cell::default() };
         eventually("the queue to be declared", 60, async || client.open().await.map(drop)).await?;
         Ok(client)
     }
@@ -80,6 +82,7 @@ impl Client {
     pub async fn publish_during<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let publishing = async {
             while self.publish_while(Duration::from_millis(20), || self.next.get() < MAX_MESSAGES).await.is_err() {
+                self.failures.update(|count| count + 1);
                 sleep(Duration::from_millis(300)).await;
             }
         };

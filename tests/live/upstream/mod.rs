@@ -1,7 +1,8 @@
 //! KubeBlocks and its add-ons as upstream publishes them, from the folder `ASHLAR_UPSTREAM`. `docs/migrating.md` says
-//! what that holds. Each test wipes the sandbox before and after.
+//! what that holds, and likewise for RabbitMQ's cluster operator. Each test wipes the sandbox before and after.
 
 mod add_ons;
+mod cluster_operator;
 mod takeover;
 
 use std::{env, fs};
@@ -24,11 +25,15 @@ async fn ashlar(t: &Test, line: &str) -> Result<String> {
 
 /// `body` gets a Kubernetes with no operator, on whose nodes are upstream's images and `ashlar:test`.
 fn on_a_bare_sandbox(body: impl AsyncFnOnce(&Test) -> Result<()> + Send) {
+    with_images(&path("images"), body);
+}
+
+fn with_images(folder: &str, body: impl AsyncFnOnce(&Test) -> Result<()> + Send) {
     Live::exclusive().run(async |t| {
         t.renew_sandbox(&["--bare"]).await?;
         let own = tempfile::NamedTempFile::new()?;
         ashlar(t, &format!("image {} --name ashlar:test", own.path().display())).await?;
-        for archive in fs::read_dir(path("images"))?.flatten().map(|it| it.path()).chain([own.path().into()]) {
+        for archive in fs::read_dir(folder)?.flatten().map(|it| it.path()).chain([own.path().into()]) {
             t.ashlar(&["sandbox", "load", &archive.to_string_lossy()]).await?.success()?;
         }
         body(t).await?;

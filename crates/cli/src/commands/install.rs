@@ -6,7 +6,8 @@ use std::time::Duration;
 use anyhow::Result;
 use ashlar_client::connection::{connect, object_name};
 use ashlar_client::screen::Screen;
-use ashlar_installer::{Installation, Purpose, Settings, objects};
+use ashlar_installer::objects::{self, BrokerCrd};
+use ashlar_installer::{Installation, Purpose, Settings};
 use kube::Client;
 
 #[derive(clap::Args)]
@@ -43,11 +44,28 @@ pub struct InstallFlags {
     pub destination: Destination,
 }
 
+/// For the commands that reach no cluster, and so cannot see whose CRD is installed.
 #[derive(clap::Args)]
+pub struct CrdFlags {
+    /// Include the CRD of RabbitmqCluster; not for a cluster that has RabbitMQ's cluster operator
+    #[arg(long)]
+    with_rabbitmq_cluster: bool,
+}
+
+impl CrdFlags {
+    pub fn broker_crd(&self) -> BrokerCrd {
+        if self.with_rabbitmq_cluster { BrokerCrd::Included } else { BrokerCrd::LeftOut }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(mut_arg("with_rabbitmq_cluster", |flag| flag.requires("dry_run")))]
 pub struct Options {
     /// Print what a first install applies, and reach no cluster
     #[arg(long)]
     dry_run: bool,
+    #[command(flatten)]
+    crds: CrdFlags,
     #[command(flatten)]
     flags: InstallFlags,
 }
@@ -64,10 +82,10 @@ impl InstallFlags {
     }
 }
 
-pub async fn install(Options { dry_run, flags }: Options) -> Result<String> {
+pub async fn install(Options { dry_run, crds, flags }: Options) -> Result<String> {
     let settings = flags.settings()?;
     if dry_run {
-        return objects::as_yaml(&settings.render()?);
+        return objects::as_yaml(&settings.render(crds.broker_crd())?);
     }
     settings.validate()?;
     let (client, context) = flags.destination.connect().await?;

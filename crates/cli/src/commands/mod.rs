@@ -75,12 +75,16 @@ pub enum Command {
     Resume(pause::Options),
     /// Install or upgrade the operator in the cluster of your current kube context
     Install(install::Options),
-    /// Install it there in place of KubeBlocks, and restart no database
+    /// Install it there in place of KubeBlocks or RabbitMQ's cluster operator, and restart no pod
     Adopt(adopt::Options),
     /// Remove the operator from it, and leave databases and CRDs as they are
     Uninstall(install::Destination),
     /// Write the Helm chart that installs the same
-    Chart { folder: PathBuf },
+    Chart {
+        folder: PathBuf,
+        #[command(flatten)]
+        crds: install::CrdFlags,
+    },
     /// List the images of the built-in engines, for a cluster that cannot reach Docker Hub
     Images {
         /// The chart's values, which choose engines and mirrors
@@ -88,7 +92,7 @@ pub enum Command {
         values: Option<PathBuf>,
     },
     /// Print the CustomResourceDefinitions as YAML
-    Crds,
+    Crds(install::CrdFlags),
     /// Print the script that completes commands in your shell
     Completion { shell: clap_complete::Shell },
 }
@@ -120,12 +124,12 @@ pub async fn run(command: Command) -> Result<Answer> {
         Command::Resume(options) => pause::set(options, false).await?,
         Command::Install(options) => install::install(options).await?,
         Command::Uninstall(destination) => install::uninstall(destination).await?,
-        Command::Chart { folder } => {
-            chart::write(&folder)?;
+        Command::Chart { folder, crds } => {
+            chart::write(&folder, crds.broker_crd())?;
             format!("Wrote the chart to {}\n", folder.display())
         }
         Command::Images { values } => images::list(values.as_deref())?,
-        Command::Crds => objects::as_yaml(&objects::crds()?)?,
+        Command::Crds(crds) => objects::as_yaml(&objects::crds(crds.broker_crd())?)?,
         #[cfg(target_os = "linux")]
         Command::Local(command) => sandbox::run(command).await?,
     };

@@ -122,6 +122,11 @@ impl Finding {
         }
     }
 
+    /// The field and what is wrong with it, for an object that comes from no file.
+    pub fn without_place(&self) -> String {
+        if self.field.is_empty() { self.message.clone() } else { format!("{}: {}", self.field, self.message) }
+    }
+
     /// The message names the object that is awaited, unless that is the manifest's own.
     fn of_wait(manifest: &Manifest, severity: Severity, wait: &Wait) -> Self {
         let path = steps(&wait.field);

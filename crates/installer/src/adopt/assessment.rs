@@ -5,12 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use ashlar_api::{ObjectName, Wait, keys::label, operations::OpsPhase};
 use ashlar_client::text::count;
-use ashlar_model::{JournalEntry, World};
-use ashlar_planner::{Key, Kind, Verb};
+use ashlar_model::World;
+use ashlar_planner::{Key, Kind};
 use jiff::Timestamp;
 use kube::{Client, api::DynamicObject};
 use serde::{Deserialize, Serialize};
 
+use super::effects::{self, Effect};
 use super::inventory::{Inventory, MANAGER, label, status_writers};
 use super::{accounts, crds, handover, kubeblocks::KubeBlocks};
 use crate::installation::Installation;
@@ -96,23 +97,11 @@ impl Assessment {
         }
         world.settle()?;
         let clusters = BTreeSet::from_iter(inventory.clusters().map(|(key, _)| key));
-        let mut seen = BTreeSet::new();
-        for entry in &world.journal {
-            let (JournalEntry::Wrote { key, .. } | JournalEntry::Called { pod: key, .. }) = entry else { continue };
-            let now = world.server.get(key).and_then(|object| DynamicObject::deserialize(object).ok());
-            let old = inventory.objects.get(key);
-            let new = now.as_ref();
-            if !old.or(new).is_some_and(|object| clusters.contains(&Inventory::cluster_of(key, object))) {
-                continue;
-            }
-            let (list, line) = match effect(entry, old, new) {
-                Some(Effect::Harm(line)) => (&mut self.obstacles, line),
-                Some(Effect::Change(line)) => (&mut self.notes, line),
-                None => continue,
-            };
-            let line = format!("{key}: {line}");
-            if seen.insert(line.clone()) {
-                list.push(line);
+        let is_adopted = |key: &Key, object: &DynamicObject| clusters.contains(&Inventory::cluster_of(key, object));
+        for effect in effects::of(&world, &inventory.objects, is_adopted) {
+            match effect {
+                Effect::Harm(line) => self.obstacles.push(line),
+                Effect::Change(line) => self.notes.push(line),
             }
         }
         for key in clusters {
@@ -135,17 +124,11 @@ impl Assessment {
         if !kinds.is_empty() {
             carried.push(kinds);
         }
-        let mut text = String::new();
-        for (heading, lines) in [
+        let mut text = sections([
             ("Carries over", &carried),
             ("Changes, or does not carry over", &self.notes),
             ("In the way", &self.obstacles),
-        ] {
-            if !lines.is_empty() {
-                text += &format!("{heading}:\n");
-            }
-            text.extend(lines.iter().map(|line| format!("  {line}\n")));
-        }
+        ]);
         text += &match (self.adopted, self.obstacles.is_empty()) {
             (true, _) => format!("Ashlar has taken over {}.\n", count(self.clusters.len(), "Cluster")),
             (false, true) => "Nothing is in the way, and no pod would restart. Nothing was changed.\n".into(),
@@ -153,6 +136,16 @@ impl Assessment {
         };
         ashlar_client::screen::printable(&text)
     }
+}
+
+/// Each list that is not empty, under its heading.
+pub(super) fn sections(lists: [(&str, &[String]); 3]) -> String {
+    let mut text = String::new();
+    for (heading, lines) in lists.into_iter().filter(|(_, lines)| !lines.is_empty()) {
+        text += &format!("{heading}:\n");
+        text.extend(lines.iter().map(|line| format!("  {line}\n")));
+    }
+    text
 }
 
 /// Describes the work that KubeBlocks has not finished on the object, if there is any.
@@ -182,60 +175,4 @@ fn loss(kind: Kind, object: &DynamicObject) -> Option<&'static str> {
         Kind::Backup if has("volumeSnapshots") => Some("it is a volume snapshot, which Ashlar cannot restore"),
         _ => None,
     }
-}
-
-enum Effect {
-    /// It prevents the adoption.
-    Harm(String),
-    /// It is only reported.
-    Change(String),
-}
-
-fn effect(entry: &JournalEntry, old: Option<&DynamicObject>, new: Option<&DynamicObject>) -> Option<Effect> {
-    let (key, verb, remark) = match entry {
-        JournalEntry::Wrote { key, verb, remark, .. } => (key, verb, remark),
-        JournalEntry::Called { action, .. } => return Some(Effect::Change(format!("the action {action} runs in it"))),
-        _ => return None,
-    };
-    let is_replica = old.or(new).is_some_and(|object| !label(object, label::SET).is_empty());
-    let differs =
-        |pointer| old.zip(new).is_some_and(|(old, new)| old.data.pointer(pointer) != new.data.pointer(pointer));
-    let because = remark.split_once(", because ").map(|(_, cause)| format!(", because {cause}")).unwrap_or_default();
-    Some(match (key.kind, verb) {
-        (Kind::Pod, Verb::Delete | Verb::Update | Verb::Resize) if is_replica => {
-            Effect::Harm(format!("it would be restarted{because}"))
-        }
-        (Kind::Pod, _) if is_replica && old.is_none() => Effect::Harm("it would be created".into()),
-        (Kind::PersistentVolumeClaim | Kind::Service | Kind::Secret | Kind::Component, Verb::Delete)
-            if old.is_some() =>
-        {
-            Effect::Harm("it would be deleted".into())
-        }
-        (Kind::PersistentVolumeClaim, _) if old.is_none() => Effect::Harm("it would be created".into()),
-        (Kind::Secret, _) if differs("/data") => Effect::Harm("its content would change".into()),
-        (Kind::Service, _) if old.zip(new).is_some_and(|(old, new)| !ports(old).is_subset(&ports(new))) => {
-            Effect::Harm("it would lose a port".into())
-        }
-        (Kind::ConfigMap, _) if differs("/data") => {
-            let old = old?.data["data"].as_object()?;
-            let new = &new?.data["data"];
-            let changed =
-                Vec::from_iter(old.iter().filter(|(name, text)| new[*name] != **text).map(|(name, _)| name.as_str()));
-            Effect::Change(format!(
-                "these entries are written differently: {}",
-                Some(changed).filter(|names| !names.is_empty())?.join(", ")
-            ))
-        }
-        _ => return None,
-    })
-}
-
-/// The Service's ports, without those of KubeBlocks' agent, which is reached at the pod's own address.
-fn ports(service: &DynamicObject) -> BTreeSet<u64> {
-    let ports = service.data["spec"]["ports"].as_array().into_iter().flatten();
-    let is_agents = |name: &str| service.data["spec"]["clusterIP"] == "None" && ["http", "streaming"].contains(&name);
-    ports
-        .filter(|port| !port["name"].as_str().is_some_and(is_agents))
-        .filter_map(|port| port["port"].as_u64())
-        .collect()
 }

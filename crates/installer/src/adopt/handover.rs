@@ -6,15 +6,14 @@ use ashlar_api::names;
 use ashlar_client::api_error::explain;
 use ashlar_client::stored;
 use ashlar_planner::{Key, Kind};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{FieldsV1, ManagedFieldsEntry};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
 use kube::api::{DynamicObject, Patch, PatchParams, PostParams};
 use kube::{Client, Resource, ResourceExt};
 use serde_json::{Value, json};
 
-use super::inventory::{Inventory, MANAGER, is_kubeblocks, label};
+use super::fields::{self, HANDOVER_MANAGER};
+use super::inventory::{Inventory, is_kubeblocks, label};
 
-/// The field manager of these edits. It is not the operator's, so the operator's applies do not remove them.
-const HANDOVER_MANAGER: &str = "ashlar-adopt";
 const ATTEMPTS: u32 = 10;
 /// The kinds that the operator writes with server-side apply.
 const APPLIED_KINDS: [Kind; 7] = [
@@ -71,7 +70,10 @@ pub fn edited(inventory: &Inventory, key: &Key, original: &DynamicObject) -> Dyn
     if original.managed_fields().iter().any(is_theirs) {
         drop_finalizers(key.kind, &mut object);
         if APPLIED_KINDS.contains(&key.kind) && label(original, label::MANAGED_BY) == label::MANAGER {
-            take_fields(&mut object, is_theirs);
+            // The operator adds these with a patch. If an apply removed them, their actions would run again.
+            let done = [annotation::POST_PROVISION_DONE, annotation::PRE_TERMINATE_DONE];
+            let released = Value::from_iter(done.map(|name| (format!("f:{name}"), Value::Null)));
+            fields::take(&mut object, is_theirs, &json!({"f:annotations": released}));
         }
     }
     match key.kind {
@@ -160,45 +162,6 @@ fn drop_finalizers(kind: Kind, object: &mut DynamicObject) {
     if let Some(finalizers) = &mut object.metadata.finalizers {
         finalizers.retain(|name| name == kept || !name.ends_with(".kubeblocks.io/finalizer"));
     }
-}
-
-/// Makes the operator the manager of KubeBlocks' fields, so that its first apply removes those that it does not set.
-fn take_fields(object: &mut DynamicObject, is_theirs: impl Fn(&ManagedFieldsEntry) -> bool) {
-    let is_ours = |entry: &ManagedFieldsEntry| {
-        (entry.manager.as_deref(), entry.operation.as_deref()) == (Some(MANAGER), Some("Apply"))
-    };
-    let entries = object.metadata.managed_fields.take().into_iter().flatten();
-    let (taken, mut others): (Vec<_>, Vec<_>) = entries.partition(|entry| is_theirs(entry) || is_ours(entry));
-    let mut fields = json!({});
-    let outside_status = taken.iter().filter(|entry| entry.subresource.is_none());
-    for owned in outside_status.flat_map(|entry| &entry.fields_v1) {
-        json_patch::merge(&mut fields, &owned.0);
-    }
-    // The operator adds these annotations with a patch. If an apply removed them, their actions would run again.
-    for name in [annotation::POST_PROVISION_DONE, annotation::PRE_TERMINATE_DONE] {
-        if let Some(owned) = fields.pointer_mut("/f:metadata/f:annotations").and_then(Value::as_object_mut) {
-            owned.remove(&format!("f:{name}"));
-        }
-    }
-    json_patch::merge(&mut fields, &json!({"f:metadata": {"f:finalizers": null}}));
-    fields = without_empty_metadata(fields);
-    others.push(ManagedFieldsEntry {
-        manager: Some(MANAGER.into()),
-        operation: Some("Apply".into()),
-        api_version: object.types.as_ref().map(|types| types.api_version.clone()),
-        fields_type: Some("FieldsV1".into()),
-        fields_v1: Some(FieldsV1(fields)),
-        ..Default::default()
-    });
-    object.metadata.managed_fields = Some(others);
-}
-
-/// In managed fields, an empty set would mean ownership of all of `metadata`.
-fn without_empty_metadata(mut fields: Value) -> Value {
-    if fields["f:metadata"] == json!({}) {
-        json_patch::merge(&mut fields, &json!({"f:metadata": null}));
-    }
-    fields
 }
 
 /// Removes the `configs` that KubeBlocks wrote into a Cluster to apply parameters. Ashlar would take them for the

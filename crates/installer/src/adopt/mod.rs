@@ -1,14 +1,18 @@
 //! Installs Ashlar in place of KubeBlocks. Every step is idempotent, so running it again finishes an interrupted
-//! adoption.
+//! adoption. [`rabbitmq`] does the same for RabbitMQ's cluster operator.
 
 mod accounts;
 mod assessment;
 mod crds;
+mod deployments;
+mod effects;
+mod fields;
 mod handover;
 mod inventory;
 mod kubeblocks;
 mod leftovers;
 mod protection;
+pub mod rabbitmq;
 
 use std::time::Duration;
 

@@ -14,14 +14,15 @@ use kube::api::{Api, ListParams};
 use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 
-use super::kubeblocks::{KubeBlocks, namespace_of};
+use super::deployments::{namespace_of, users};
+use super::kubeblocks::KubeBlocks;
 
 const GUARDS: &str = include_str!("guards.yaml");
 const SEPARATOR: &str = "\n---\n";
 
 /// Applies the admission policies of `guards.yaml` to `namespaces`, or to all namespaces if that is empty.
 pub async fn guard(client: &Client, kubeblocks: &KubeBlocks, namespaces: &[String]) -> Result<()> {
-    let data = json!({"users": BTreeSet::from_iter(kubeblocks.users()), "namespaces": namespaces});
+    let data = json!({"users": users(&kubeblocks.deployments), "namespaces": namespaces});
     let guards = manifest::parse("guards", &ashlar_config::render_objects("guards", GUARDS, &data)?)?;
     Applier::new(client.clone()).apply(&guards).await.map(drop)
 }
