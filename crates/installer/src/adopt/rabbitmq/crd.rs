@@ -33,7 +33,8 @@ pub async fn foreign(client: &Client) -> Result<Option<DynamicObject>> {
 pub async fn make_ours(client: &Client, limit: Duration) -> Result<()> {
     let served = ashlar_planner::served().into_iter().find(|kind| kind.resource.kind == Kind::RabbitmqCluster.name());
     let spec = serde_json::to_value(served.context("Ashlar has no such CRD")?.crd().spec)?;
-    let replaced = writes::edit_in(&api(client), server::CRD, |crd| {
+    let api = api(client);
+    let replaced = writes::edit_in(&api, server::CRD, |crd| {
         crd.annotations_mut().retain(|name, _| name != GENERATOR && name != LAST_APPLIED);
         crd.data["spec"] = spec.clone();
     });

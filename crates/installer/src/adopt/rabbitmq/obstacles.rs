@@ -181,7 +181,7 @@ pub fn to_handback(broker: &Broker) -> Vec<String> {
 /// The number of nodes, unless one is joining or leaving.
 fn settled_nodes(set: &InstanceSet) -> Option<usize> {
     let mut records = set.status.iter().flat_map(|status| &status.instance_status);
-    let wanted = usize::try_from(set.spec.replicas.unwrap_or(1)).ok()?;
+    let wanted = usize::try_from(set.spec.replicas).ok()?;
     let is_settled = |membership| matches!(membership, Some(Membership::Member | Membership::Bootstrapping));
     (records.clone().count() <= wanted && records.all(|record| is_settled(record.membership))).then_some(wanted)
 }
