@@ -112,7 +112,6 @@ fn prerequisites(folder: &Path, example: &str) -> String {
     let earlier: &[&str] = match example {
         "backuprepo" | "replication-with-node-port" => &[],
         _ if example.starts_with("cluster") => &[],
-        "configure" => &["cluster", "verticalscale"],
         "restore" => &["cluster", "backup"],
         "restore-cmpd" => &["cluster-cmpd", "backup"],
         "onlineinstance" => &["cluster", "horizontalscale", "offlineinstance"],
@@ -151,7 +150,7 @@ fn miss(folder: &Path, example: &str) -> Option<String> {
     if !["Running", "Succeed", "Completed", "Ready"].iter().any(|phase| status["phase"] == *phase)
         || !status["waits"].is_null()
     {
-        return Some(status["message"].as_str().unwrap_or_default().into());
+        return Some(status["message"].to_string());
     }
     assert_same_meaning(&mut world, &text);
     None
