@@ -34,6 +34,8 @@ fn outcome(s: &Scenario) -> BTreeMap<Key, Value> {
     let essence = |(key, object): (&Key, &Value)| {
         let content = match key.kind {
             Kind::Secret => json!(object["data"].as_object().map(|data| Vec::from_iter(data.keys()))),
+            // The operator creates a RabbitmqCluster's Cluster, so that UID cannot be set beforehand.
+            Kind::BackupPolicy => json!(object["spec"].to_string().replace(&s.uid(Kind::Cluster, "events"), "")),
             _ => json!([object["spec"], object["data"], object["rules"], object["subjects"]]),
         };
         let status = &object["status"];

@@ -58,6 +58,46 @@ fn deleting_its_cluster_or_its_cookie_restarts_nothing() {
 }
 
 #[test]
+fn a_new_cluster_keeps_the_replicas_and_the_restart_of_the_deleted_one() {
+    let mut s = running(json!({}));
+    s.change("events", "annotations", json!({"kubeblocks.io/restart": "2026-01-01T00:00:00Z"}));
+    s.expect_running("events");
+    let pods = s.uids(Kind::Pod);
+    s.delete(Kind::Cluster, "events");
+    s.expect_running("events");
+    assert_eq!(s.uids(Kind::Pod), pods);
+
+    s.patch(KIND, "events", json!({"spec": {"replicas": 0}}));
+    s.settle();
+    s.delete(Kind::Cluster, "events");
+    s.settle();
+    s.patch(KIND, "events", json!({"spec": {"replicas": 3, "image": "rabbitmq:4.1.6"}}));
+    s.settle();
+    assert_eq!(s.names(Kind::PersistentVolumeClaim).len(), 3);
+}
+
+#[test]
+fn data_is_put_on_no_volume_that_is_lost_or_empty() {
+    let mut s = running(json!({"replicas": 1, "persistence": {"storage": "0"}}));
+    let pods = s.uids(Kind::Pod);
+    s.patch(KIND, "events", json!({"spec": {"persistence": {"storage": "1Gi"}}}));
+    s.settle();
+    assert!(said(&s, "Ready", "message").contains("from 0") && s.uids(Kind::Pod) == pods);
+
+    let mount = json!({"name": "rabbitmq", "volumeMounts": [{"name": "a", "mountPath": "/var/lib/rabbitmq/mnesia"}]});
+    for (spec, words) in [
+        (json!({"rabbitmq": {"envConfig": "STREAM_DIR=/var/lib/rabbitmq/streams"}}), "is on no PVC"),
+        (json!({"override": {"statefulSet": {"spec": {"template": {"spec": {"containers": [mount]}}}}}}), "volume a"),
+    ] {
+        let mut s = built_in::installed();
+        s.apply(&manifest(json!({"spec": spec})));
+        s.settle();
+        assert!(said(&s, "Ready", "message").contains(words), "{}", said(&s, "Ready", "message"));
+        assert!(s.names(Kind::Pod).is_empty());
+    }
+}
+
+#[test]
 fn a_retention_that_comes_with_the_deletion_keeps_the_volumes() {
     let mut s = running(json!({}));
     let policy = json!({"persistentVolumeClaimRetentionPolicy": {"whenDeleted": "Retain"}});
@@ -70,16 +110,23 @@ fn a_retention_that_comes_with_the_deletion_keeps_the_volumes() {
 #[test]
 fn a_spec_that_cannot_work_is_named_and_changes_no_pod() {
     let pod = |spec: Value| json!({"override": {"statefulSet": {"spec": {"template": {"spec": spec}}}}});
+    let mount = |mount: Value| pod(json!({"containers": [{"name": "rabbitmq", "volumeMounts": [mount]}]}));
+    let data = "/var/lib/rabbitmq/mnesia";
+    let refused = "InvalidConfiguration";
     for (spec, reason, words) in [
-        (json!({"rabbitmq": {"additionalConfig": "a = 1\nsecret\n"}}), "InvalidConfiguration", "line 2"),
-        (json!({"rabbitmq": {"envConfig": "A=$(id)"}}), "InvalidConfiguration", "substitution"),
-        (json!({"rabbitmq": {"envConfig": "export RABBITMQ_MNESIA_DIR=/a"}}), "InvalidConfiguration", "MNESIA_DIR"),
-        (json!({"rabbitmq": {"additionalPlugins": ["a, b"]}}), "InvalidConfiguration", "not the name of a plugin"),
-        (json!({"image": "rabbitmq:3.9.7"}), "InvalidConfiguration", "3.9.7"),
-        (json!({"image": "rabbitmq:3.13.7"}), "InvalidConfiguration", "cannot go from version 4.2.5"),
-        (json!({"persistence": {"storage": "0"}}), "InvalidConfiguration", "holds data"),
+        (mount(json!({"name": "persistence", "mountPath": data, "subPath": "data"})), refused, "the data is there"),
+        (mount(json!({"name": "other", "mountPath": format!("{data}/a")})), refused, "the data is there"),
+        (json!({"rabbitmq": {"envConfig": format!("RABBITMQ_QUORUM_DIR={data}/q")}}), refused, "would start empty"),
+        (json!({"rabbitmq": {"advancedConfig": "[{ra, [{wal_data_dir, \"/w\"}]}]."}}), refused, "wal_data_dir"),
+        (json!({"rabbitmq": {"additionalConfig": "a = 1\nsecret\n"}}), refused, "line 2"),
+        (json!({"rabbitmq": {"envConfig": "A=$(id)"}}), refused, "substitution"),
+        (json!({"rabbitmq": {"envConfig": "export RABBITMQ_MNESIA_DIR=/a"}}), refused, "MNESIA_DIR"),
+        (json!({"rabbitmq": {"additionalPlugins": ["a, b"]}}), refused, "not the name of a plugin"),
+        (json!({"image": "rabbitmq:3.9.7"}), refused, "3.9.7"),
+        (json!({"image": "rabbitmq:3.13.7"}), refused, "cannot go from version 4.2.5"),
+        (json!({"persistence": {"storage": "0"}}), refused, "to 0"),
         (json!({"tls": {"secretName": "absent"}}), "TLSError", "absent"),
-        (pod(json!({"hostPID": true})), "InvalidConfiguration", "may not"),
+        (pod(json!({"hostPID": true})), refused, "may not"),
     ] {
         let mut s = running(json!({}));
         let pods = s.uids(Kind::Pod);

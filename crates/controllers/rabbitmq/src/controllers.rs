@@ -24,6 +24,7 @@ impl Controller for RabbitmqClusterController {
         (Kind::Secret, Access::Manage),
         (Kind::ServiceAccount, Access::Manage),
         (Kind::Pod, Access::Patch),
+        (Kind::Component, Access::Read),
         (Kind::ComponentDefinition, Access::Read),
         (Kind::ComponentVersion, Access::Read),
     ];

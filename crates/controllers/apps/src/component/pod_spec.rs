@@ -1,16 +1,22 @@
 //! A component's `podSpec`, which is merged into its pods as Kubernetes merges a strategic patch.
 
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
+
 use ashlar_api::Wait;
 use ashlar_shared::pods;
 use k8s_openapi::{
     DeepMerge,
-    api::core::v1::{Container, PodSpec},
+    api::core::v1::{Container, PodSpec, VolumeMount},
 };
 
 use super::ResolvedComponent;
 
 /// Refuses what would give the pods rights that the user may lack, or take the engine away from its agent.
 pub fn check(resolved: &ResolvedComponent) -> Result<(), Wait> {
+    check_data_mounts(resolved)?;
     let Some(given) = &resolved.settings.pod_spec else { return Ok(()) };
     let fault = privilege(given).map(|what| (format!("its pods may not {what}"), "Remove that.")).or_else(|| {
         let own = &resolved.defined.runtime;
@@ -35,6 +41,41 @@ pub fn check(resolved: &ResolvedComponent) -> Result<(), Wait> {
         }
     });
     fault.map_or(Ok(()), |(message, remedy)| Err(resolved.invalid(message).with_remedy(remedy).at("podSpec")))
+}
+
+/// Refuses mounts that would hide the engine's data, or put it on a volume that is lost with the pod.
+fn check_data_mounts(resolved: &ResolvedComponent) -> Result<(), Wait> {
+    let own = &resolved.defined.runtime;
+    if resolved.settings.pod_spec.is_none() && !pods::has_driver(own) {
+        return Ok(());
+    }
+    let Some(engine) = own.containers.first() else { return Ok(()) };
+    let is_data = |name: &str| resolved.defined.volumes.iter().any(|volume| volume.name == name);
+    let folders = Vec::from_iter(engine.volume_mounts.iter().flatten().filter(|mount| is_data(&mount.name)));
+    let in_data_folders = |spec: &PodSpec| {
+        let container = spec.containers.iter().find(|container| container.name == engine.name);
+        let mut mounts = container.and_then(|container| container.volume_mounts.clone()).unwrap_or_default();
+        mounts.retain(|mount| folders.iter().any(|data| Path::new(&mount.mount_path).starts_with(&data.mount_path)));
+        let place =
+            |mount: VolumeMount| (mount.name, PathBuf::from(mount.mount_path), mount.sub_path, mount.sub_path_expr);
+        BTreeSet::from_iter(mounts.into_iter().map(place))
+    };
+    let mut merged = own.clone();
+    merge(&mut merged, resolved.settings.pod_spec.clone().unwrap_or_default());
+    let wanted = in_data_folders(&merged);
+    let running = resolved.set.filter(|_| resolved.has_served()).and_then(|set| set.spec.template.spec.as_ref());
+    let running = running.filter(|spec| spec.containers.iter().any(|container| container.name == engine.name));
+    let is_claim = |name: &str| resolved.settings.volume_claim_templates.iter().any(|claim| claim.name == name);
+    let fault = match running.map(in_data_folders) {
+        Some(running) => wanted
+            .symmetric_difference(&running)
+            .next()
+            .map(|(_, path, ..)| format!("the mount at {} cannot change, because the data is there", path.display())),
+        None => wanted.difference(&in_data_folders(own)).find(|(name, ..)| !is_claim(name)).map(|(name, path, ..)| {
+            format!("the volume {name} would hold data at {}, and has no volume claim template", path.display())
+        }),
+    };
+    fault.map_or(Ok(()), |message| Err(resolved.invalid(message).with_remedy("Take that change back.").at("podSpec")))
 }
 
 /// The first privilege that the spec asks for.
@@ -93,6 +134,13 @@ fn merge_containers(containers: &mut Vec<Container>, all: Vec<Container>) {
         }
         if given.security_context.take_if(|context| *context == Default::default()).is_some() {
             own.security_context = None;
+        }
+        // A path with another spelling would be mounted a second time, over the first.
+        for mount in given.volume_mounts.iter_mut().flatten() {
+            let is_same = |other: &&VolumeMount| Path::new(&other.mount_path) == Path::new(&mount.mount_path);
+            if let Some(same) = own.volume_mounts.iter().flatten().find(is_same) {
+                mount.mount_path.clone_from(&same.mount_path);
+            }
         }
         own.merge_from(given);
     }

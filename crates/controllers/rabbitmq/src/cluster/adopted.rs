@@ -24,7 +24,7 @@ fn without_agent<'a>(ctx: &Context<'a>, broker: &Broker) -> Vec<&'a Pod> {
 
 /// Only agents add nodes, remove them and start plugins. So the pods are replaced before such a change is made.
 pub fn hold_changes(ctx: &mut Context, broker: &Broker, component: &mut ClusterComponent) -> Result<(), Wait> {
-    let Some(live) = broker.live().map(|live| &live.settings) else { return Ok(()) };
+    let Some(live) = broker.live else { return Ok(()) };
     let wanted = &mut component.settings;
     if wanted.is_stopped() {
         return allow_stop(ctx, broker);
@@ -34,8 +34,16 @@ pub fn hold_changes(ctx: &mut Context, broker: &Broker, component: &mut ClusterC
     {
         wanted.replicas = live.replicas;
         wanted.plugins.clone_from(&live.plugins);
-        wanted.annotations.entry(annotation::RESTART.into()).or_insert(format!("{:.0}", ctx.now()));
-        ctx.wait(pod.key().wait(Reason::Updating, "it is restarted with an agent, before replicas or plugins change"));
+        if wanted.volume_claim_templates.is_empty() {
+            let message = "it needs a restart before replicas or plugins change, and has no volume to keep its data";
+            let remedy = "Take the change back, or delete the pod to give its data up.";
+            ctx.wait(pod.key().wait(Reason::LastCopy, message).with_remedy(remedy));
+        } else {
+            wanted.annotations.entry(annotation::RESTART.into()).or_insert(format!("{:.0}", ctx.now()));
+            ctx.wait(
+                pod.key().wait(Reason::Updating, "it is restarted with an agent, before replicas or plugins change"),
+            );
+        }
     }
     Ok(())
 }

@@ -24,7 +24,7 @@ pub fn build(ctx: &Context, broker: &Broker, ignored: &mut Ignored) -> Result<Cl
     let set = broker.spec.stateful_set().cloned().unwrap_or_default();
     let metadata = set.template.as_ref().and_then(|template| template.metadata.clone()).unwrap_or_default();
     let pod = pod::build(broker, ignored)?;
-    let live = broker.live().map(|live| &live.settings);
+    let live = broker.live;
     let count = broker.spec.node_count();
 
     let mut annotations = vault_injector::annotations(broker)?;
@@ -100,6 +100,10 @@ pub fn has_claims(spec: &RabbitmqClusterSpec) -> bool {
 fn claims(broker: &Broker, set: &StatefulSetSpecPatch, ignored: &mut Ignored) -> Result<Vec<ClaimTemplate>, Wait> {
     let field = format!("{STATEFUL_SET}.spec.volumeClaimTemplates");
     let given = &set.volume_claim_templates;
+    if broker.has_run && broker.live.is_some_and(|live| live.has_volumes() != has_claims(broker.spec)) {
+        let message = "its storage cannot change from 0 or to 0, because the data would be lost";
+        return Err(broker.invalid("persistence", message, "Take that change back, or move to a new RabbitmqCluster."));
+    }
     if !has_claims(broker.spec) {
         ignored.extend((!given.is_empty()).then(|| format!("{field}: persistence.storage is 0")));
         return Ok(Vec::new());

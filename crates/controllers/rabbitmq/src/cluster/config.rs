@@ -138,9 +138,13 @@ fn check_environment(broker: &Broker) -> Result<(), Wait> {
     if script.contains("$(") || script.contains('`') {
         return Err(broker.invalid(ENV_FIELD, "envConfig holds a command substitution", "Write the value itself."));
     }
-    let mut assigned =
-        script.lines().filter_map(|line| Some(line.trim().trim_start_matches("export ").split_once('=')?.0));
-    assigned.try_for_each(|name| check_variable(broker, ENV_FIELD, name.trim_start_matches("RABBITMQ_")))
+    assignments(script).try_for_each(|(name, _)| check_variable(broker, ENV_FIELD, name))
+}
+
+/// The variables that an `envConfig` sets, without the prefix `RABBITMQ_`, and their values.
+pub fn assignments(script: &str) -> impl Iterator<Item = (&str, &str)> {
+    let pairs = script.lines().filter_map(|line| line.trim().trim_start_matches("export ").split_once('='));
+    pairs.map(|(name, value)| (name.trim().trim_start_matches("RABBITMQ_"), value.trim().trim_matches(['"', '\''])))
 }
 
 pub fn check_variable(broker: &Broker, field: &str, name: &str) -> Result<(), Wait> {

@@ -3,6 +3,7 @@
 mod adopted;
 mod component;
 mod config;
+mod data_paths;
 mod pod;
 mod secrets;
 mod services;
@@ -12,8 +13,8 @@ mod vault_injector;
 mod version;
 
 use ashlar_api::{
-    Cluster, ClusterComponent, ClusterSpec, Reason, TerminationPolicy, Wait,
-    keys::{finalizer, label},
+    Cluster, ClusterComponent, ClusterSpec, Component, ComponentSettings, Reason, TerminationPolicy, Wait,
+    keys::{annotation, finalizer, label},
     names,
     topology::{RabbitmqCluster, RabbitmqClusterSpec, RabbitmqConfig, RabbitmqTls, server},
 };
@@ -34,6 +35,10 @@ struct Broker<'a> {
     tls: RabbitmqTls,
     /// The Cluster that runs it.
     cluster: Option<&'a Cluster>,
+    /// The settings that were last applied.
+    live: Option<&'a ComponentSettings>,
+    /// Whether it may hold data.
+    has_run: bool,
 }
 
 /// The fields that have no effect, each with the reason.
@@ -49,12 +54,20 @@ pub fn reconcile<'a>(ctx: &mut Context<'a>, object: &'a RabbitmqCluster) {
         return report_standstill(ctx, object);
     }
     let found = ctx.get::<Cluster>(object.namespace(), object.name());
+    let cluster = found.filter(|cluster| cluster.is_owned_by(object) || is_orphan(cluster));
+    let component = own_component(ctx, object);
+    let live = match cluster {
+        Some(cluster) => cluster.spec.component_specs.first().map(|component| &component.settings),
+        None => component.map(|component| &component.spec.settings),
+    };
     let broker = Broker {
         object,
         spec: &object.spec,
         config: object.spec.rabbitmq.clone().unwrap_or_default(),
         tls: object.spec.tls.clone().unwrap_or_default(),
-        cluster: found.filter(|cluster| cluster.is_owned_by(object) || is_orphan(cluster)),
+        cluster,
+        live,
+        has_run: component.is_some_and(|component| component.annotation(annotation::POST_PROVISION_DONE).is_some()),
     };
     if object.is_terminating() {
         teardown::reconcile(ctx, &broker);
@@ -85,6 +98,12 @@ fn is_orphan(cluster: &Cluster) -> bool {
     cluster.controller().is_none() && cluster.spec.component_specs.first().is_some_and(is_server)
 }
 
+/// The broker's Component, which goes on running if its Cluster is deleted.
+fn own_component<'a>(ctx: &Context<'a>, object: &RabbitmqCluster) -> Option<&'a Component> {
+    let component = ctx.get::<Component>(object.namespace(), &names::join(object.name(), server::COMPONENT))?;
+    (component.spec.comp_def.starts_with(server::DEFINITION) && !component.is_terminating()).then_some(component)
+}
+
 fn apply<'a>(ctx: &mut Context<'a>, broker: &Broker<'a>, ignored: &mut Ignored) -> Result<(), Wait> {
     let account = broker.name_of(server::COMPONENT);
     // Users make this account themselves, to bind it to a role in their cloud.
@@ -94,6 +113,7 @@ fn apply<'a>(ctx: &mut Context<'a>, broker: &Broker<'a>, ignored: &mut Ignored) 
     }
     // A spec that is refused must not create the default user, which it may be about to name.
     let mut component = component::build(ctx, broker, ignored)?;
+    data_paths::check(broker, &component.settings)?;
     secrets::ensure(ctx, broker, ignored)?;
     adopted::hold_changes(ctx, broker, &mut component)?;
     let spec = ClusterSpec {
@@ -125,11 +145,6 @@ impl<'a> Broker<'a> {
 
     fn invalid(&self, field: &str, message: impl Into<String>, remedy: &str) -> Wait {
         self.object.key().invalid(message).with_remedy(remedy).at(format!("spec.{field}"))
-    }
-
-    /// The component as the Cluster has it now.
-    fn live(&self) -> Option<&'a ClusterComponent> {
-        self.cluster?.spec.component_specs.first()
     }
 
     /// The labels by which applications select the broker's objects.

@@ -20,7 +20,7 @@ pub fn of_image(ctx: &Context, broker: &Broker, image: &str) -> Result<String, W
     let status = broker.cluster.and_then(|cluster| cluster.status.as_ref());
     let running = status.and_then(|status| status.components.get(server::COMPONENT));
     let running = running.map(|component| component.service_version.as_str()).filter(|version| !version.is_empty());
-    let live = broker.live().map(|live| &live.settings).filter(|live| live.image == image);
+    let live = broker.live.filter(|live| live.image == image);
     let refusals =
         status.into_iter().flat_map(|status| &status.waits).filter(|wait| wait.reason == Reason::ImageRefused);
     let found = refusals.filter_map(|wait| found_series(&wait.message)).next().filter(|_| live.is_some());

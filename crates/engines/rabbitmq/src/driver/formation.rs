@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use ashlar_protocol::{Outcome, Waiting};
 
 use super::{
-    RETRY_INTERVAL, RabbitMq,
+    Layout, RETRY_INTERVAL, RabbitMq,
     peers::Question,
     quorum::{NodeName, pods},
     volume::Stage,
@@ -90,8 +90,9 @@ impl RabbitMq {
             return Ok(Some(waiting("this node is empty, and waits for a running member to join", remedy)));
         }
         if configuration.durable {
-            let remedy = "Restore the volumes, or delete the Cluster and create it again.";
-            return Ok(Some(waiting("this cluster has run before, but every volume is empty", remedy)));
+            let kind = if self.layout == Layout::Cluster { "Cluster" } else { "RabbitmqCluster" };
+            let remedy = format!("Restore the volumes, or delete the {kind} and create it again.");
+            return Ok(Some(waiting("this cluster has run before, but every volume is empty", &remedy)));
         }
         // Without volumes, a restart of every pod has lost all data, so the cluster is bootstrapped again.
         if desired_nodes.first() != Some(&self.node) {

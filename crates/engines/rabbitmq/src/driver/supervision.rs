@@ -373,7 +373,8 @@ impl RabbitMq {
         }
         let mut cut_off: Vec<_> = poll.running().map(|(node, _)| node).chain(&poll.unresponsive).collect();
         cut_off.retain(|node| status.members.contains(node));
-        let remedy = "If those pods run, check that ports 4369 and 25672 are open between the pods.";
+        let remedy = "If those pods run, check that ports 4369 and 25672 are open between the pods. If they do not \
+                      exist, raise replicas until they do.";
         (!cut_off.is_empty()).then(|| waiting(format!("this node cannot reach {}", pods(cut_off)), remedy))
     }
 }
