@@ -49,7 +49,7 @@ pub enum Stage {
     /// Neither operator has made anything for it.
     New,
     Theirs,
-    /// It has no StatefulSet, and Ashlar leaves it alone, so nothing replaces its pods.
+    /// It has no StatefulSet, and Ashlar has not taken it up, so nothing replaces its pods.
     Between,
     Ours,
 }
@@ -119,13 +119,20 @@ impl Broker {
             (true, _) if !was_ours => Stage::Theirs,
             (false, true) if was_ours || self.before.is_some() => Stage::Between,
             (_, true) => Stage::Theirs,
-            _ if was_ours => Stage::Ours,
+            _ if was_ours && self.has_own_status() => Stage::Ours,
+            _ if was_ours => Stage::Between,
             _ => Stage::New,
         }
     }
 
     pub fn has_finalizer(&self, name: &str) -> bool {
         self.object.metadata.finalizers.iter().flatten().any(|own| own == name)
+    }
+
+    /// Whether Ashlar has reported on it. The cluster operator has no condition `Ready`.
+    fn has_own_status(&self) -> bool {
+        let mut conditions = self.object.data["status"]["conditions"].as_array().into_iter().flatten();
+        conditions.any(|condition| condition["type"] == "Ready")
     }
 
     pub fn has_own_cluster(&self) -> bool {

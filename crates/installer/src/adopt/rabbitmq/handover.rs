@@ -2,21 +2,28 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use ashlar_api::keys::{finalizer, label};
 use ashlar_api::topology::server;
+use ashlar_api::{Reason, Wait};
 use ashlar_client::api_error::explain;
+use ashlar_client::stored;
 use ashlar_planner::{Key, Kind};
+use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::{ControllerRevision, StatefulSet};
 use k8s_openapi::api::core::v1::ConfigMap;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ManagedFieldsEntry, Time};
 use kube::api::{Api, DynamicObject, ListParams, Patch};
 use kube::{Client, ResourceExt};
 use serde_json::json;
+use tokio::time::{sleep, timeout};
 
 use super::broker::{Before, Broker};
 use super::{record::Record, writes};
 use crate::adopt::fields;
+
+const TAKING_OVER: &str = "it is being taken over";
+const NUDGE_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Records the broker for the way back, and makes sure that Ashlar leaves it alone when the CRD changes.
 pub async fn prepare(client: &Client, broker: &Broker) -> Result<()> {
@@ -41,6 +48,36 @@ pub async fn carry_out(client: &Client, broker: Broker, limit: Duration) -> Resu
         writes::edit(client, &key, |object| edit(&broker, &key, object)).await?;
     }
     Ok(())
+}
+
+/// Rewrites the status of each broker until the operator replaces it.
+///
+/// For some seconds after the CRD has changed, an open watch still delivers objects as the old CRD has them. The
+/// operator takes those for the cluster operator's, and sees them again only when they next change.
+pub async fn await_operator(client: &Client, keys: &[Key], limit: Duration) -> Result<()> {
+    let mut unseen = Vec::from_iter(keys);
+    let nudging = async {
+        while !unseen.is_empty() {
+            for key in &unseen {
+                let wait = Wait { since: Some(Time(Timestamp::now())), ..key.wait(Reason::NotAdopted, TAKING_OVER) };
+                let patch = Patch::Merge(json!({"status": {"waits": [wait]}}));
+                let api = stored::api(client, key.kind, &key.namespace);
+                match api.patch_status(&key.name, &Default::default(), &patch).await {
+                    Err(kube::Error::Api(status)) if status.code == 404 => {}
+                    result => _ = result.map_err(explain)?,
+                }
+            }
+            sleep(NUDGE_INTERVAL).await;
+            let mut brokers = stored::list(client, Kind::RabbitmqCluster, "").await?.unwrap_or_default();
+            brokers.retain(|(_, broker)| broker.data["status"]["waits"][0]["message"] == TAKING_OVER);
+            unseen.retain(|key| brokers.iter().any(|(other, _)| other == *key));
+        }
+        Ok(())
+    };
+    timeout(limit, nudging)
+        .await
+        .ok()
+        .context("Ashlar's operator has not taken up every RabbitmqCluster; see its log")?
 }
 
 /// The StatefulSet's revisions tell its successor that the pods are up to date. They now go with the broker.

@@ -151,6 +151,7 @@ async fn hand_over(
     }
 
     screen.step(&format!("Handing over {}", count(brokers.len(), "RabbitmqCluster")));
+    let keys = Vec::from_iter(brokers.iter().map(|broker| broker.key.clone()));
     let mut running = Vec::new();
     for broker in brokers {
         let key = broker.key.clone();
@@ -160,6 +161,7 @@ async fn hand_over(
             .with_context(|| format!("cannot hand over {key}"))?;
     }
     screen.step("Waiting until Ashlar reports on each RabbitmqCluster");
+    handover::await_operator(client, &keys, settings.timeout).await?;
     Waiter { client, image_builder: None, screen }.wait(&running, settings.timeout).await
 }
 

@@ -110,16 +110,19 @@ fn after_an_interruption_the_record_shows_a_spec_that_no_operator_has_applied() 
 }
 
 #[test]
-fn a_broker_is_between_the_operators_from_the_loss_of_its_statefulset_to_that_of_the_finalizer() {
+fn a_broker_is_between_the_operators_from_the_loss_of_its_statefulset_to_ashlars_first_report() {
     let with = |finalizers: &[&str]| broker(&json!({"RabbitmqCluster": {"metadata": {"finalizers": finalizers}}}));
     let (theirs, ours) = (finalizer::CLUSTER_OPERATOR, finalizer::RABBITMQ_CLUSTER);
+    let status = json!({"conditions": [{"type": "Ready"}]});
+    let reported = json!({"RabbitmqCluster": {"metadata": {"finalizers": [ours]}, "status": status}});
     for (broker, stage) in [
         (with(&[]), Stage::Theirs),
         (Broker { before: before(), ..with(&[theirs]) }, Stage::Theirs),
         (Broker { stateful_set: None, ..with(&[theirs]) }, Stage::Theirs),
         (Broker { stateful_set: None, before: before(), ..with(&[theirs]) }, Stage::Between),
         (Broker { stateful_set: None, ..with(&[ours, theirs]) }, Stage::Between),
-        (Broker { stateful_set: None, before: before(), ..with(&[ours]) }, Stage::Ours),
+        (Broker { stateful_set: None, before: before(), ..with(&[ours]) }, Stage::Between),
+        (Broker { stateful_set: None, ..broker(&reported) }, Stage::Ours),
         (Broker { stateful_set: None, ..with(&[]) }, Stage::New),
     ] {
         assert_eq!(broker.stage(), stage, "{:?}", broker.object.metadata.finalizers);
