@@ -6,11 +6,13 @@
 use ashlar_api::keys::{annotation, label};
 use ashlar_api::topology::{RabbitmqClusterSpec, server};
 use ashlar_api::{InstanceSet, Membership};
+use ashlar_api::{Reason, Wait};
 use ashlar_config::quantity::thousandths;
 use ashlar_planner::{AnyObject, compare_versions};
 use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use serde::Deserialize;
 use serde::Deserialize;
 
 use super::broker::{Broker, image_of};
@@ -174,6 +176,11 @@ pub fn to_handback(broker: &Broker) -> Vec<String> {
         found.push(format!(
             "it runs {image}, and Ashlar has not accepted the image in its spec. Take that change back."
         ));
+    }
+    // The cluster operator would carry out what Ashlar has refused, such as a new folder for the data.
+    let waits = Vec::<Wait>::deserialize(&broker.object.data["status"]["waits"]).unwrap_or_default();
+    if let Some(wait) = waits.iter().find(|wait| found.is_empty() && wait.reason == Reason::InvalidSpec) {
+        found.push(format!("Ashlar has refused its spec: {}. Take that change back.", wait.message));
     }
     found
 }

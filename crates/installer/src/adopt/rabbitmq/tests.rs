@@ -138,6 +138,7 @@ fn a_spec_that_ashlar_has_not_applied_is_not_given_to_the_cluster_operator() {
         (json!({}), &["Member", "Leaving"], "number of nodes is changing"),
         (spec(json!({"image": "rabbitmq:3.13"})), &["Member"], "has not accepted the image"),
         (spec(json!({"persistence": {"storage": "0"}})), &["Member"], "its spec asks for none"),
+        (json!({"RabbitmqCluster": {"status": {"waits": [{"reason": "InvalidSpec"}]}}}), &["Member"], "has refused"),
     ] {
         assert_only(&obstacles::to_handback(&adopted(&changes, members)), words);
     }
