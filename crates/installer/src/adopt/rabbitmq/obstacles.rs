@@ -5,14 +5,12 @@
 
 use ashlar_api::keys::{annotation, label};
 use ashlar_api::topology::{RabbitmqClusterSpec, server};
-use ashlar_api::{InstanceSet, Membership};
-use ashlar_api::{Reason, Wait};
+use ashlar_api::{InstanceSet, Membership, Reason, Wait};
 use ashlar_config::quantity::thousandths;
 use ashlar_planner::{AnyObject, compare_versions};
 use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
-use serde::Deserialize;
 use serde::Deserialize;
 
 use super::broker::{Broker, image_of};
