@@ -10,7 +10,6 @@ use ashlar_config::quantity::thousandths;
 use ashlar_planner::{AnyObject, compare_versions};
 use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use serde::Deserialize;
 
 use super::broker::{Broker, image_of};
@@ -18,6 +17,16 @@ use super::broker::{Broker, image_of};
 const OLDEST_VERSION: &str = "3.12";
 /// With another value for one of these, the pod that Ashlar makes would not find the node's data.
 const IDENTITY_VARIABLES: [&str; 4] = ["NODENAME", "USE_LONGNAME", "MNESIA_BASE", "MNESIA_DIR"];
+
+/// A condition as the cluster operator writes it, which may lack fields that Kubernetes' own type requires.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Condition {
+    r#type: String,
+    status: String,
+    reason: String,
+    message: String,
+}
 
 /// What either direction needs: a spec that can be read, and that the other operator would act on.
 fn settled_spec(broker: &Broker) -> Result<&RabbitmqClusterSpec, String> {
@@ -123,7 +132,7 @@ fn unapplied_spec(broker: &Broker, has_their_crd: bool) -> Option<String> {
     let status = &broker.object.data["status"];
     let conditions = Vec::<Condition>::deserialize(&status["conditions"]).unwrap_or_default();
     let failure =
-        conditions.iter().find(|condition| condition.type_ == "ReconcileSuccess" && condition.status != "True");
+        conditions.iter().find(|condition| condition.r#type == "ReconcileSuccess" && condition.status != "True");
     let is_observed = status["observedGeneration"].as_i64() == broker.object.metadata.generation;
     let cause = failure.map(|failure| format!(" ({})", format!("{} {}", failure.reason, failure.message).trim()));
     (failure.is_some() || !is_observed).then(|| {
@@ -169,18 +178,22 @@ pub fn to_handback(broker: &Broker) -> Vec<String> {
     {
         found.push("its number of nodes is changing. Let Ashlar finish that, or take the change back.".into());
     }
-    let wanted = overridden_pod(spec).and_then(image_of).unwrap_or(&spec.image);
-    if let Some(image) = broker.own_image().filter(|image| !wanted.is_empty() && *image != wanted) {
-        found.push(format!(
-            "it runs {image}, and Ashlar has not accepted the image in its spec. Take that change back."
-        ));
-    }
+    found.extend(other_image(broker));
     // The cluster operator would carry out what Ashlar has refused, such as a new folder for the data.
     let waits = Vec::<Wait>::deserialize(&broker.object.data["status"]["waits"]).unwrap_or_default();
     if let Some(wait) = waits.iter().find(|wait| found.is_empty() && wait.reason == Reason::InvalidSpec) {
         found.push(format!("Ashlar has refused its spec: {}. Take that change back.", wait.message));
     }
     found
+}
+
+/// The obstacle in a spec that names another image than Ashlar runs. An upgrade cannot be undone, and nobody may have
+/// asked for it: the cluster operator's webhook fills in an image that is missing.
+pub fn other_image(broker: &Broker) -> Option<String> {
+    let spec = broker.spec.as_ref().ok()?;
+    let wanted = overridden_pod(spec).and_then(image_of).unwrap_or(&spec.image);
+    let running = broker.own_image().filter(|image| !wanted.is_empty() && *image != wanted)?;
+    Some(format!("it runs {running}, and its spec names {wanted}. Set the image to the one that runs, for now."))
 }
 
 /// The number of nodes, unless one is joining or leaving.

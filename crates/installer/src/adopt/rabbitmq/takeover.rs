@@ -92,9 +92,11 @@ async fn assess(client: &Client, own: &OwnOperator, theirs: &ClusterOperator) ->
     for broker in Broker::all(client).await?.into_iter().filter(|broker| broker.stage() != Stage::Ours) {
         let mut obstacles = Vec::from_iter(own.obstacle_for(&broker.key));
         let mut notes = notes(&broker, theirs);
-        // A broker without a StatefulSet gains nothing by waiting.
         if broker.stage() == Stage::Theirs {
             obstacles.extend(obstacles::to_takeover(&broker, theirs.crd.is_some()));
+        } else {
+            // Nothing repairs this broker while it waits, so only a change that cannot be undone holds it up.
+            obstacles.extend(obstacles::other_image(&broker));
         }
         if broker.stage() == Stage::Theirs && obstacles.is_empty() {
             let surroundings = match surroundings.entry(broker.key.namespace.clone()) {

@@ -17,8 +17,8 @@ fn typed<T: DeserializeOwned>(value: Value) -> T {
 
 /// The object of a kind in `broker.yaml`. `changes` has a merge patch for each kind.
 fn object(kind: &str, changes: &Value) -> Value {
-    let all = ashlar_manifests::parse("broker.yaml", include_str!("broker.yaml")).unwrap();
-    let mut object = all.into_iter().find(|manifest| manifest.kind.kind == kind).unwrap().body;
+    let all = serde_saphyr::from_multiple::<Value>(include_str!("broker.yaml")).unwrap();
+    let mut object = all.into_iter().find(|object| object["kind"] == kind).unwrap();
     json_patch::merge(&mut object, changes.get(kind).unwrap_or(&json!({})));
     object
 }
@@ -48,7 +48,7 @@ fn adopted(changes: &Value, members: &[&str]) -> Broker {
     let set = json!({
         "metadata": {},
         "spec": {"replicas": 1, "selector": {}, "template": {"spec": object("Pod", &json!({}))["spec"]}},
-        "status": {"instanceStatus": Vec::from_iter(members.iter().enumerate().map(record))},
+        "status": {"replicas": 1, "instanceStatus": Vec::from_iter(members.iter().enumerate().map(record))},
     });
     Broker { stateful_set: None, instance_set: Some(typed(set)), before: before(), ..broker(changes) }
 }
@@ -136,7 +136,7 @@ fn a_spec_that_ashlar_has_not_applied_is_not_given_to_the_cluster_operator() {
     for (changes, members, words) in [
         (spec(json!({"replicas": 3})), &["Member"][..], "number of nodes is changing"),
         (json!({}), &["Member", "Leaving"], "number of nodes is changing"),
-        (spec(json!({"image": "rabbitmq:3.13"})), &["Member"], "has not accepted the image"),
+        (spec(json!({"image": "rabbitmq:3.13"})), &["Member"], "its spec names rabbitmq:3.13"),
         (spec(json!({"persistence": {"storage": "0"}})), &["Member"], "its spec asks for none"),
         (json!({"RabbitmqCluster": {"status": {"waits": [{"reason": "InvalidSpec"}]}}}), &["Member"], "has refused"),
     ] {
