@@ -315,7 +315,7 @@ fn no_kind_or_version_of_the_replaced_operators_is_passed_over() {
         ("apps.kubeblocks.io/v1alpha1", "ClusterVersion", Severity::Fault, "does not serve"),
         ("apps.kubeblocks.io/v1beta1", "ConfigConstraint", Severity::Fault, "does not serve"),
         ("storage.kubeblocks.io/v1alpha1", "StorageProvider", Severity::Fault, "dataprotection.kubeblocks.io"),
-        ("rabbitmq.com/v1", "RabbitmqCluster", Severity::Fault, "does not serve"),
+        ("rabbitmq.com/v1", "RabbitmqCluster", Severity::Fault, "rabbitmq.com/v1beta1"),
         ("rabbitmq.com/v1beta1", "Stream", Severity::Fault, ""),
     ] {
         let found =

@@ -4,7 +4,6 @@ mod backup;
 mod client;
 mod definitions;
 mod driver;
-mod server_definition;
 mod versions;
 
 use ashlar_api::topology::server;

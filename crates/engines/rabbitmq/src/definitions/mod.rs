@@ -1,5 +1,7 @@
 //! The definitions, under the names that KubeBlocks' add-on uses. The folder `rendered` has them as YAML.
 
+mod rabbitmq_cluster;
+
 use ashlar_api::{
     Action, AgentRevision, ClusterVar, ComponentDefinition, ComponentDefinitionSpec, DataVolume, ExecAction,
     LetterCase, LifecycleActions, PasswordConfig, PluginPorts, PodManagementPolicy, PodUpdatePolicy, ServiceVar,
@@ -24,7 +26,6 @@ use k8s_openapi::api::core::v1::{Container, EnvVar, PodSpec, Probe, ServicePort,
 use crate::{
     NAME, backup,
     driver::Layout,
-    server_definition,
     versions::{DEFINITION_VERSION, SERIES, UPGRADE_PATHS, VERSIONS, image},
 };
 
@@ -42,12 +43,12 @@ const CLIENT_PORTS: [(&str, i32); 5] =
 pub fn for_pods(revision: Revision) -> PodDefinitions {
     let template = revision.name_unless_first("rabbitmq-config-template");
     let files = [
-        (CONFIG_FILE, include_str!("../templates/rabbitmq.conf")),
-        ("enabled_plugins", include_str!("../templates/enabled_plugins")),
+        (CONFIG_FILE, include_str!("../../templates/rabbitmq.conf")),
+        ("enabled_plugins", include_str!("../../templates/enabled_plugins")),
     ];
     PodDefinitions {
-        components: vec![definition(revision, &template), server_definition::definition(revision)],
-        templates: vec![config_template(&template, &files), server_definition::template(revision)],
+        components: vec![definition(revision, &template), rabbitmq_cluster::definition(revision)],
+        templates: vec![config_template(&template, &files), rabbitmq_cluster::template(revision)],
     }
 }
 
@@ -64,7 +65,7 @@ pub fn shared(revisions: &[Revision]) -> SharedDefinitions {
         ..Default::default()
     };
     let rules = vec![patch_releases(SERIES, image("${1}"))];
-    let table = include_str!("../parameters.tsv");
+    let table = include_str!("../../parameters.tsv");
     SharedDefinitions {
         clusters: vec![cluster_definition(NAME, vec![topology("clustermode", &[(NAME, "rabbitmq-")])])],
         versions: vec![component_version(NAME, [Releases { definitions, images, rules }])],
@@ -105,7 +106,7 @@ fn definition(revision: Revision, template: &str) -> ComponentDefinition {
 }
 
 /// What the definitions of a Cluster's broker and of a RabbitmqCluster's have in common.
-pub fn common() -> ComponentDefinitionSpec {
+fn common() -> ComponentDefinitionSpec {
     // The pods do not name these ports, because a new port would restart them.
     let port = |port: server::Port| ServicePort { target_port: None, ..service_port(port.name, port.number) };
     let ports = |listener: server::Listener| PluginPorts {
@@ -128,7 +129,7 @@ pub fn common() -> ComponentDefinitionSpec {
     }
 }
 
-pub fn cookie_account() -> SystemAccount {
+fn cookie_account() -> SystemAccount {
     account(COOKIE, 32)
 }
 
@@ -188,7 +189,7 @@ fn runtime() -> PodSpec {
     pod_around(container)
 }
 
-pub fn variables(node: &str, layout: Layout) -> Vec<EnvVar> {
+fn variables(node: &str, layout: Layout) -> Vec<EnvVar> {
     // It would hide the flags of a RabbitmqCluster's `envConfig`, which may hold those for TLS between nodes.
     let tool_flags = (layout == Layout::Cluster)
         .then(|| env("RABBITMQ_CTL_ERL_ARGS", "+S 1:1 +Q 1024 +sbwt none +sbwtdcpu none +sbwtdio none"));
@@ -204,7 +205,7 @@ pub fn variables(node: &str, layout: Layout) -> Vec<EnvVar> {
     common.into_iter().chain(tool_flags).chain([env("HOME", layout.home())]).collect()
 }
 
-pub fn pod_around(mut container: Container) -> PodSpec {
+fn pod_around(mut container: Container) -> PodSpec {
     container.readiness_probe =
         Some(Probe { timeout_seconds: Some(5), failure_threshold: Some(2), ..readiness_probe() });
     container.volume_mounts.get_or_insert_default().push(mount("scratch", "/tmp"));

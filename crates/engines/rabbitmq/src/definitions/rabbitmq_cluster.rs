@@ -15,9 +15,9 @@ use ashlar_engine_kit::{
 };
 use k8s_openapi::api::core::v1::{ConfigMap, Container, PodSpec, VolumeMount};
 
+use super::{common, cookie_account, pod_around, variables};
 use crate::{
     NAME,
-    definitions::{common, cookie_account, pod_around, variables},
     driver::{LOGIN_FOLDER, Layout},
     versions::{DEFINITION_VERSION, UPGRADE_PATHS, image},
 };
