@@ -4,6 +4,7 @@ use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use anyhow::Result;
@@ -20,6 +21,7 @@ pub const ADDRESS: &str = "127.0.0.1";
 pub const PORT: u16 = 3506;
 const _: () = assert!(PORT < 32_768);
 const CLIENTS_PORT: u16 = 3306;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Nothing that the agent does is replicated unless it says so, and no global setting changes how it is read.
 const SETUP: &str = "SET sql_log_bin = 0, sql_mode = '', autocommit = 1, wait_timeout = 31536000, \
@@ -102,7 +104,7 @@ impl Session {
             let is_alive = if let Some(kept) = slot.as_mut() { kept.ping().await.is_ok() } else { false };
             let connection = match slot.take().filter(|_| is_alive) {
                 Some(kept) => slot.insert(kept),
-                None => slot.insert(Conn::new(options).await?),
+                None => slot.insert(connect(options, CONNECT_TIMEOUT).await?),
             };
             let mut result = connection.query_iter(statements).await?;
             let mut last = Vec::new();
@@ -136,6 +138,12 @@ impl Session {
     pub fn close_later(self) {
         tokio::spawn(async move { self.close().await });
     }
+}
+
+/// The server speaks first, so a connection that is made as the server dies may never end. It would hold up every later
+/// statement of its session.
+async fn connect(options: Opts, limit: Duration) -> mysql_async::Result<Conn> {
+    tokio::time::timeout(limit, Conn::new(options)).await.map_err(std::io::Error::from)?
 }
 
 /// The file of the authorities that must have signed a certificate, and a name that it must have.
@@ -185,4 +193,17 @@ pub fn is_access_denied(error: &anyhow::Error) -> bool {
 
 pub fn error_code(error: &anyhow::Error) -> Option<u16> {
     if let mysql_async::Error::Server(refusal) = error.downcast_ref()? { Some(refusal.code) } else { None }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_server_that_never_greets_is_given_up() {
+        let silent = std::net::TcpListener::bind((ADDRESS, 0)).unwrap();
+        let options = over_tls(ADDRESS, silent.local_addr().unwrap().port(), None);
+        let error = connect(options.into(), Duration::from_millis(50)).await.unwrap_err();
+        assert!(error.to_string().contains("timed out"), "{error}");
+    }
 }

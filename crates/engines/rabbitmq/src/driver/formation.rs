@@ -59,6 +59,11 @@ impl RabbitMq {
             return Ok(Some(waiting(message, "If this lasts, check the headless Service and the cluster's DNS.")));
         }
         let record = self.volume.record();
+        if record.has_data_outside(&self.data_folders()) {
+            let message =
+                "RABBITMQ_QUORUM_DIR or RABBITMQ_STREAM_DIR has changed, so this node's queues would be empty";
+            return Ok(Some(waiting(message, "Take that change back.")));
+        }
         let is_forgotten = || async { self.poll(&record.peers).await.has_forgotten(&self.node, &record.cluster_id) };
         if record.stage == Stage::Left || is_forgotten().await {
             self.volume.move_aside()?;

@@ -126,6 +126,13 @@ impl RabbitMq {
         list.map(String::as_str).filter(|list| !["", "ALL"].contains(list))
     }
 
+    /// The container's variables that put queue data in other folders.
+    pub(super) fn data_folders(&self) -> String {
+        let variables = self.context.container_environment();
+        let given = |name: &str| Some(format!("{name}={}", variables.get(name)?));
+        Vec::from_iter(["RABBITMQ_QUORUM_DIR", "RABBITMQ_STREAM_DIR"].into_iter().filter_map(given)).join(" ")
+    }
+
     fn user_file(&self, name: &str) -> Vec<u8> {
         fs::read(self.context.path(TEMPLATE_DIR).join(name)).unwrap_or_default()
     }

@@ -288,6 +288,7 @@ impl RabbitMq {
             record.peers = status.members.iter().filter(|member| **member != self.node).cloned().collect();
             record.peers.sort();
             record.started_with.clone_from(&run.digest);
+            record.folders = Some(self.data_folders());
         })
     }
 

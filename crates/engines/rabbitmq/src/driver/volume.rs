@@ -60,6 +60,9 @@ pub struct Record {
     /// A digest of a RabbitmqCluster's default user, as last seen.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub login: String,
+    /// The variables that named other folders for queue data when the broker last ran.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub folders: Option<String>,
 }
 
 impl Record {
@@ -71,7 +74,13 @@ impl Record {
             peers: Vec::new(),
             started_with: String::new(),
             login: String::new(),
+            folders: None,
         }
+    }
+
+    /// Whether the node's queues are elsewhere than in `folders`, so that it would start with empty ones.
+    pub fn has_data_outside(&self, folders: &str) -> bool {
+        self.stage.is_member() && self.folders.as_ref().is_some_and(|known| known != folders)
     }
 
     /// Whether a node that had peers now runs a new cluster of its own, as after `rabbitmqctl reset`. A new cluster ID
@@ -261,6 +270,14 @@ mod tests {
         assert_eq!(open().stage(), Stage::Empty);
         open().erase().unwrap();
         assert!(root.path().join(former).join("rabbit@a.b.c/quorum").exists());
+    }
+
+    #[test]
+    fn only_a_member_whose_folders_are_known_is_tied_to_them() {
+        let record = Record { folders: Some(String::new()), ..Record::new(Stage::Member) };
+        assert!(record.has_data_outside("RABBITMQ_QUORUM_DIR=/a") && !record.has_data_outside(""));
+        assert!(!Record { stage: Stage::Left, ..record }.has_data_outside("RABBITMQ_QUORUM_DIR=/a"));
+        assert!(!Record::new(Stage::Member).has_data_outside("RABBITMQ_QUORUM_DIR=/a"));
     }
 
     #[test]
