@@ -19,7 +19,7 @@ pub use ashlar_backup::{Choice, NoChoice, RecordedCluster, restored_cluster};
 pub use ashlar_database::Resource as LoginResource;
 pub use ashlar_kinds::{AnyObject, Key, Kind, Object};
 pub use ashlar_operations::queues_behind;
-pub use ashlar_rabbitmq::{broker, declared_by, topology_status, vault};
+pub use ashlar_rabbitmq::{broker, declared_by, has_claims, topology_status, vault};
 pub use ashlar_runtime::*;
 pub use ashlar_shared::{
     annotations::key_mistakes,

@@ -7,15 +7,10 @@ use serde_json::{Value, json};
 
 use super::client::{Client, QUEUE};
 use super::protocols;
-use crate::backup::{self, Store};
+use crate::backup::{self, Store, condition, put_secret};
 
 const EXAMPLE: &str = include_str!("../../../examples/rabbitmq-cluster.yaml");
 const KIND: &str = "RabbitmqCluster";
-
-fn condition<'a>(object: &'a Value, name: &str) -> &'a Value {
-    let mut all = object["status"]["conditions"].as_array().into_iter().flatten();
-    all.find(|condition| condition["type"] == name).unwrap_or(&Value::Null)
-}
 
 async fn wait_ready(t: &Test, name: &str) -> Result<Value> {
     let holds = |it: &Value, name: &str| condition(it, name)["status"] == "True";
@@ -35,10 +30,6 @@ async fn create(t: &Test, name: &str, spec: Value) -> Result<()> {
     let mut manifest: Value = serde_saphyr::from_str(EXAMPLE)?;
     json_patch::merge(&mut manifest, &json!({"metadata": {"name": name}, "spec": spec}));
     t.create(manifest).await
-}
-
-async fn put_secret(t: &Test, name: &str, data: Value) -> Result<()> {
-    t.create(json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": data})).await
 }
 
 /// Returns the authority's certificate.

@@ -6,10 +6,12 @@
 pub mod broker;
 mod cluster;
 mod controllers;
+mod spec;
 mod topology;
 pub mod vault;
 
 pub use self::{
     controllers::*,
+    spec::has_claims,
     topology::{declared_by, topology_status},
 };

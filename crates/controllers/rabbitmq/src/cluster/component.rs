@@ -8,13 +8,13 @@ use ashlar_api::{
 };
 use ashlar_kinds::Labels;
 use ashlar_runtime::Context;
-use ashlar_shared::quantity;
 use k8s_openapi::{
     api::core::v1::{PersistentVolumeClaimSpec, ResourceRequirements, VolumeResourceRequirements},
     apimachinery::pkg::{api::resource::Quantity, util::intstr::IntOrString},
 };
 
 use super::{Broker, Ignored, config, pod, secrets, vault_injector, version};
+use crate::spec::has_claims;
 
 const STATEFUL_SET: &str = "override.statefulSet";
 /// RabbitMQ's cluster operator writes this default into every spec.
@@ -90,11 +90,6 @@ pub fn retention(spec: &RabbitmqClusterSpec) -> RetentionPolicy {
         Some(given.map_or(Retention::Delete, |given| field(given).unwrap_or(Retention::Retain)))
     };
     RetentionPolicy { when_deleted: choose(|given| given.when_deleted), when_scaled: choose(|given| given.when_scaled) }
-}
-
-pub fn has_claims(spec: &RabbitmqClusterSpec) -> bool {
-    let size = spec.persistence.as_ref().and_then(|persistence| persistence.storage.as_ref());
-    size.is_none_or(|size| quantity::whole(size) != Some(0))
 }
 
 fn claims(broker: &Broker, set: &StatefulSetSpecPatch, ignored: &mut Ignored) -> Result<Vec<ClaimTemplate>, Wait> {

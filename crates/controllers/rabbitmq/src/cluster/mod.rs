@@ -23,6 +23,7 @@ use ashlar_runtime::Context;
 use k8s_openapi::{api::core::v1::ServiceAccount, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 
 pub use self::status::report_standstill;
+use crate::spec;
 
 /// Labels and annotations of these tools would make them take an object for one of their manifests, and prune it.
 const TRACKING: [&str; 5] = ["argocd.argoproj.io/", "toolkit.fluxcd.io/", "helm.sh/", "kapp.k14s.io/", "ashlar.dev/"];
@@ -168,11 +169,11 @@ impl<'a> Broker<'a> {
     }
 
     fn has_vault_tls(&self) -> bool {
-        self.spec.vault().and_then(|vault| vault.tls.as_ref()).is_some_and(|tls| !tls.pki_issuer_path.is_empty())
+        spec::vault_tls(self.spec).is_some()
     }
 
     fn has_tls(&self) -> bool {
-        !self.tls.secret_name.is_empty() || self.has_vault_tls()
+        spec::has_tls(self.spec)
     }
 
     /// The listeners of the plugins that are enabled.

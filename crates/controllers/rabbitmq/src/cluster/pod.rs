@@ -16,7 +16,8 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::LabelSelector,
 };
 
-use super::{Broker, Ignored, component, config, secrets};
+use super::{Broker, Ignored, config, secrets};
+use crate::spec::has_claims;
 
 pub const FIELD: &str = "override.statefulSet.spec.template.spec";
 /// The containers of RabbitMQ's cluster operator whose work the agent does.
@@ -155,7 +156,7 @@ fn volumes(broker: &Broker) -> Vec<Volume> {
     if !certificates.is_empty() {
         volumes.push(projected(server::TLS_VOLUME, certificates));
     }
-    if !component::has_claims(broker.spec) {
+    if !has_claims(broker.spec) {
         let given = broker.spec.persistence.as_ref().and_then(|persistence| persistence.empty_dir.clone());
         let given = given.unwrap_or_default();
         let medium = Some(given.medium).filter(|medium| !medium.is_empty());

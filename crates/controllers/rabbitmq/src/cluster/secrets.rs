@@ -15,6 +15,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 
 use super::{Broker, Ignored};
+use crate::spec::vault_user_path;
 
 pub const COOKIE_KEY: &str = ".erlang.cookie";
 /// The `field` of the waits for a certificate.
@@ -27,7 +28,7 @@ type Data = BTreeMap<String, String>;
 
 /// The Secret with the default user. None if Vault has that user.
 pub fn login_secret(broker: &Broker) -> Option<String> {
-    if broker.spec.vault().is_some_and(|vault| !vault.default_user_path.is_empty()) {
+    if vault_user_path(broker.spec).is_some() {
         return None;
     }
     Some(external(broker).map_or_else(|| broker.name_of(DEFAULT_USER), Into::into))

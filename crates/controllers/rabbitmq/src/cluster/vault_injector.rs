@@ -8,6 +8,7 @@ use ashlar_kinds::Labels;
 use serde_json::Value;
 
 use super::Broker;
+use crate::spec::{vault_tls, vault_user_path};
 
 const PREFIX: &str = "vault.hashicorp.com/";
 
@@ -21,12 +22,12 @@ pub fn annotations(broker: &Broker) -> Result<Labels, Wait> {
     if vault.role.is_empty() && !vault.annotations.contains_key(&format!("{PREFIX}role")) {
         return Err(broker.invalid("secretBackend.vault.role", "it names no Vault role", "Set the role."));
     }
-    if !vault.default_user_path.is_empty() {
+    if let Some(path) = vault_user_path(broker.spec) {
         let lines = "default_user = {{ .Data.data.username }}\ndefault_pass = {{ .Data.data.password }}\n";
-        all.extend(file(server::SETTINGS_FOLDER, server::VAULT_LOGIN_FILE, &[&vault.default_user_path], lines));
+        all.extend(file(server::SETTINGS_FOLDER, server::VAULT_LOGIN_FILE, &[path], lines));
         all.push((format!("agent-inject-perms-{}", server::VAULT_LOGIN_FILE), "0640".into()));
     }
-    if let Some(tls) = vault.tls.as_ref().filter(|_| broker.has_vault_tls()) {
+    if let Some(tls) = vault_tls(broker.spec) {
         all.extend(certificate_files(broker, tls));
     }
     let own = all.into_iter().map(|(key, value)| (format!("{PREFIX}{key}"), value));

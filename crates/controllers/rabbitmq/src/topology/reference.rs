@@ -14,7 +14,10 @@ use percent_encoding::percent_decode_str;
 use url::Url;
 
 use super::{Resource, Step, vault_login};
-use crate::broker::{Broker, Connection};
+use crate::{
+    broker::{Broker, Connection},
+    spec::{has_tls, vault_user_path},
+};
 
 const FIELD: &str = "spec.rabbitmqClusterReference";
 const PLAIN_PORT: &str = "management";
@@ -42,14 +45,11 @@ pub fn resolve(ctx: &Context, resource: Resource) -> Result<(Key, Connection), W
 /// The broker for what [`resolve`] has returned.
 pub fn complete(ctx: &mut Context, key: &Key, connection: Connection) -> Step<Broker> {
     let cluster = (key.kind == Kind::RabbitmqCluster).then(|| ctx.get(&key.namespace, &key.name)).flatten();
-    let Some(path) = cluster.and_then(default_user_path) else { return Ok(Broker::new(connection)) };
+    let Some(path) = cluster.and_then(|cluster: &RabbitmqCluster| vault_user_path(&cluster.spec)) else {
+        return Ok(Broker::new(connection));
+    };
     let login = vault_login::read(ctx, key, path, FIELD)?;
     Ok(Broker::new(Connection { username: login.username, password: login.password, ..connection }))
-}
-
-fn default_user_path(cluster: &RabbitmqCluster) -> Option<&str> {
-    let path = &cluster.spec.secret_backend.as_ref()?.vault.as_ref()?.default_user_path;
-    (!path.is_empty()).then_some(path)
 }
 
 fn connect(ctx: &Context, key: &Key, reader: &str) -> Result<Connection, Wait> {
@@ -164,11 +164,10 @@ fn from_rabbitmq_cluster(ctx: &Context, cluster: &RabbitmqCluster) -> Result<Con
     let spec = &cluster.spec;
     let namespace = cluster.namespace();
     check_running(cluster, cluster.is_terminating(), spec.node_count() == 0)?;
-    let vault = spec.secret_backend.as_ref().and_then(|backend| backend.vault.as_ref());
     let status = cluster.status.as_ref();
     let service =
         status.and_then(|status| Some(status.default_user.as_ref()?.service_reference.as_ref()?.name.as_str()));
-    let named = match default_user_path(cluster) {
+    let named = match vault_user_path(spec) {
         Some(_) => Some((service.unwrap_or(cluster.name()), None)),
         None => service.zip(status.and_then(|status| status.binding.as_ref()).map(|secret| Some(&secret.name))),
     };
@@ -180,9 +179,7 @@ fn from_rabbitmq_cluster(ctx: &Context, cluster: &RabbitmqCluster) -> Result<Con
     })?;
 
     let tls = spec.tls.clone().unwrap_or_default();
-    let has_tls = !tls.secret_name.is_empty()
-        || vault.and_then(|vault| vault.tls.as_ref()).is_some_and(|tls| !tls.pki_issuer_path.is_empty());
-    let is_tls = has_tls && (tls.is_required || !ctx.settings().prefers_plain_http);
+    let is_tls = has_tls(spec) && (tls.is_required || !ctx.settings().prefers_plain_http);
     let settings = spec.rabbitmq.as_ref().map_or("", |rabbitmq| &rabbitmq.additional_config);
     let prefix = server::setting(settings, "management.path_prefix").unwrap_or_default();
     let connection = address(ctx, cluster, ctx.require(namespace, service)?, is_tls, prefix)?;

@@ -11,14 +11,14 @@ use std::{
 };
 
 use anyhow::Context as _;
-use ashlar_engine_kit::driver::Shared;
+use ashlar_engine_kit::driver::{Shared, write_durably};
 use serde::{Deserialize, Serialize};
 
 use super::{
     RabbitMq,
     backup::SHOVEL_PLUGIN,
     bridge::{Change, Status},
-    volume::{unless_absent, write_durably},
+    volume::unless_absent,
 };
 
 pub type Names = BTreeSet<String>;

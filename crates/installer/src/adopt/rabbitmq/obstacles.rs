@@ -6,8 +6,7 @@
 use ashlar_api::keys::{annotation, label};
 use ashlar_api::topology::{RabbitmqClusterSpec, server};
 use ashlar_api::{InstanceSet, Membership, Reason, Wait};
-use ashlar_config::quantity::thousandths;
-use ashlar_planner::{AnyObject, compare_versions};
+use ashlar_planner::{AnyObject, compare_versions, has_claims};
 use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use serde::Deserialize;
@@ -45,8 +44,7 @@ fn settled_spec(broker: &Broker) -> Result<&RabbitmqClusterSpec, String> {
 }
 
 pub fn is_ephemeral(spec: &RabbitmqClusterSpec) -> bool {
-    let size = spec.persistence.as_ref().and_then(|persistence| persistence.storage.as_ref());
-    size.is_some_and(|size| thousandths(&size.0) == Some(0))
+    !has_claims(spec)
 }
 
 /// The obstacles to taking over a broker that the cluster operator has made. `has_their_crd` says whether the status is
